@@ -1,0 +1,51 @@
+"""Writing a file so that it is either whole or untouched."""
+
+import errno
+import os
+import secrets
+import stat
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+
+@contextmanager
+def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
+    """Open a binary file that takes the place of `path` when the block ends without an exception.
+
+    As with `open(path, "wb")`, a symlink is followed, an existing file keeps its permissions, a new one honours the
+    umask, and a read-only one is refused. The folder must be writable too.
+    """
+    try:
+        mode = os.stat(path).st_mode
+    except FileNotFoundError:
+        mode = None
+
+    if mode is not None and not stat.S_ISREG(mode):
+        # A rename would replace the pipe or device instead of writing to it. For a folder, open raises.
+        with open(path, "wb") as stream:
+            yield stream
+        return
+    if mode is not None and not os.access(path, os.W_OK):
+        raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
+
+    target = Path(os.path.realpath(path))
+    # Not built on the target's name, which may already be as long as the file system allows.
+    temporary = target.with_name(f".pumice-{secrets.token_hex(8)}.tmp")
+    try:
+        # The kernel applies the umask here; Python could only read it by changing it for every thread.
+        descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+
+    try:
+        with open(descriptor, "wb") as file:
+            yield file
+            file.flush()
+            os.fsync(descriptor)  # or a power cut could leave the new name on data that never reached the disk
+        if mode is not None:
+            temporary.chmod(stat.S_IMODE(mode))
+        os.replace(temporary, target)
+    finally:
+        temporary.unlink(missing_ok=True)
