@@ -1,0 +1,1 @@
+"""GLSL kernels, and the code that compiles, caches and reads them."""

@@ -1,0 +1,44 @@
+"""The disk cache. It only saves time: a damaged, read-only or shared folder does no harm."""
+
+import contextlib
+import hashlib
+import os
+import tempfile
+from pathlib import Path
+
+_DIGEST_BYTES = 32
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("PUMICE_CACHE"):
+        return Path(chosen)
+    import platformdirs  # slow to import, and not needed when the folder is given
+
+    return platformdirs.user_cache_path("pumice", appauthor=False)
+
+
+def _path(kind: str, key: str) -> Path:
+    return cache_folder() / kind / hashlib.sha256(key.encode()).hexdigest()[:40]
+
+
+def load(kind: str, key: str) -> bytes | None:
+    """What was stored under the key, if it is still whole. Drivers crash on damaged SPIR-V or pipelines."""
+    try:
+        stored = _path(kind, key).read_bytes()
+    except OSError:
+        return None
+    digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
+    return data if hashlib.sha256(data).digest() == digest else None
+
+
+def store(kind: str, key: str, data: bytes) -> None:
+    path = _path(kind, key)
+    with contextlib.suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        handle, temporary = tempfile.mkstemp(dir=path.parent)
+        try:
+            with os.fdopen(handle, "wb") as file:
+                file.write(hashlib.sha256(data).digest() + data)
+            os.replace(temporary, path)
+        finally:
+            Path(temporary).unlink(missing_ok=True)

@@ -1,0 +1,48 @@
+"""A kernel is a shader file with its variant chosen. Compiled once, it is kept on disk."""
+
+import functools
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from pumice.shaders import cache, shaderc
+
+_INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+GENERATED = "generated.glsl"
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str  # of a .comp file beside this module
+    defines: tuple[tuple[str, str], ...] = ()
+    generated: str = ""  # fused elementwise code, which the shader includes as generated.glsl
+    subgroup: int = 0  # the subgroup size that a cooperative-matrix kernel requires
+
+    def files(self) -> dict[str, str]:
+        """The shader's text and that of everything it may include."""
+        files, wanted = {GENERATED: self.generated}, [f"{self.name}.comp"]
+        while wanted:
+            name = wanted.pop()
+            if name not in files:
+                files[name] = read_source(name)
+                wanted += _INCLUDE.findall(files[name])
+        return files
+
+    def spirv(self) -> bytes:
+        files, defines = self.files(), dict(self.defines)
+        key = repr((shaderc.version(), self.name, self.defines, self.subgroup, sorted(files.items())))
+        if (spirv := cache.load("spirv", key)) is None:
+            spirv = shaderc.compile_glsl(
+                f"{self.name}.comp",
+                files,
+                defines,
+                vulkan_minor=3 if self.subgroup else 1,
+                optimize="PAGE_BYTES" in defines,
+            )
+            cache.store("spirv", key, spirv)
+        return spirv
+
+
+@functools.cache
+def read_source(name: str) -> str:
+    return (Path(__file__).parent / name).read_text(encoding="utf-8")

@@ -1,0 +1,6 @@
+// How generated code moves a run of LANES neighbouring elements between a tensor and an array.
+#define FETCH_PACKED(t, into, at, step) { VALUE4(t) four = t##_load4((at) / 4); UNROLLED(lane, 4) into[lane] = four[lane]; }
+#define FETCH_ONE(t, into, at, step) { VALUE(t) one = t##_load(at); UNROLLED(lane, LANES) into[lane] = one; }
+#define FETCH_EACH(t, into, at, step) UNROLLED(lane, LANES) into[lane] = t##_load((at) + lane * (step));
+#define PUT_PACKED(t, from, at, step) t##_store4((at) / 4, VALUE4(t)(from[0], from[1], from[2], from[3]));
+#define PUT_EACH(t, from, at, step) UNROLLED(lane, LANES) t##_store((at) + lane * (step), from[lane]);

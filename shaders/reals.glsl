@@ -1,0 +1,86 @@
+// Functions of one floating-point type R, which math.glsl includes once for float and once for double.
+// GLSL leaves many of them undefined outside their domain, or loose, so those cases are written out.
+
+R op_add(R a, R b) { return a + b; }
+R op_neg(R a) { return -a; }
+R op_sub(R a, R b) { return a - b; }
+R op_abs(R a) { return abs(a); }
+R op_mul(R a, R b) { precise R product = a * b; return product; }  // or 0 * infinity may be folded to 0
+bool op_less(R a, R b) { return !isnan(a) && !isnan(b) && a < b; }
+bool op_less_equal(R a, R b) { return !isnan(a) && !isnan(b) && a <= b; }
+R op_max(R a, R b) { return isnan(a) ? a : isnan(b) ? b : max(a, b); }
+R op_min(R a, R b) { return isnan(a) ? a : isnan(b) ? b : min(a, b); }
+R op_sign(R a) { return isnan(a) ? R(0) : sign(a); }
+R op_floor(R a) { return floor(a); }
+R op_round(R a) { return fract(a) == R(0.5) ? 2 * round(a / 2) : round(a); }  // lavapipe's roundEven fails doubles
+R op_div(R a, R b) { precise R quotient = a / b; return quotient; }
+R op_quotient(R a, R b) { return trunc(a / b); }
+bool op_equal(R a, R b) { return !isnan(a) && !isnan(b) && a == b; }
+
+R op_remainder(R a, R b) {
+    if (isinf(b) && !isinf(a)) return a == 0 || (a < 0) == (b < 0) || isnan(a) ? a : b;
+    R r = fma(-floor(a / b), b, a);
+    // The quotient may have rounded across a whole number.
+    return r != 0 && (r < 0) != (b < 0) ? r + b : abs(r) >= abs(b) ? r - b : r;
+}
+R op_floor_divide(R a, R b) {
+    if (isinf(b) && !isinf(a) && !isnan(a)) return -R(a != 0 && (a < 0) != (b < 0));
+    return b == 0 ? a / b : roundEven((a - op_remainder(a, b)) / b);
+}
+
+R op_sqrt(R a) { return a < 0 ? R(NAN) : a == 0 || isinf(a) ? a : sqrt(a); }
+R op_rsqrt(R a) { return a < 0 ? R(NAN) : a == 0 ? R(INFINITY) : isinf(a) ? R(0) : inversesqrt(a); }
+R op_exp(R a) { return isnan(a) ? a : exp_of(a); }
+R op_log(R a) { return a < 0 || isnan(a) ? R(NAN) : a == 0 ? -R(INFINITY) : isinf(a) ? a : log_of(a); }
+R op_sigmoid(R a) { return 1 / (1 + op_exp(-a)); }
+
+R op_expm1(R a) {
+    if (!(abs(a) < R(0.25))) return op_exp(a) - 1;
+    R sum = 1;
+    [[unroll]] for (int k = SERIES_TERMS; k > 1; k--) sum = 1 + sum * a * (R(1) / k);
+    return sum * a;
+}
+
+R op_log1p(R a) { return abs(a) < R(0.25) ? 2 * atanh_series(a / (2 + a)) : op_log(1 + a); }
+
+R op_tanh(R a) {
+    R e = op_expm1(-2 * abs(a));
+    return (a < 0 ? e : -e) / (e + 2);
+}
+
+R op_pow(R a, R b) {
+    if (b == 0 || a == 1) return R(1);
+    bool whole = b == floor(b);
+    if (whole && abs(b) <= 16) {
+        R result = 1, square = a;
+        UNROLLED(bit, 5) { result = (int(abs(b)) >> bit & 1) != 0 ? result * square : result; square *= square; }
+        return b < 0 ? 1 / result : result;
+    }
+    R magnitude = abs(a) == 1 && !isnan(b) ? R(1) : op_exp(b * op_log(abs(a)));
+    return !(a < 0) ? magnitude : !whole && !isinf(a) ? R(NAN) : whole && fract(b / 2) == R(0.5) ? -magnitude : magnitude;
+}
+
+// sin(a + quarter turns). Pi / 2 is subtracted in parts whose products with a whole number are exact.
+R sine(R a, int quarters) {
+    R n = roundEven(a * TWO_OVER_PI);
+    precise R r = a - n * HALF_PI_1 - n * HALF_PI_2 - n * HALF_PI_3 - n * HALF_PI_4;
+    int quadrant = int(n - 4 * floor(n / 4)) + quarters;
+    bool cosine = (quadrant & 1) != 0;
+    R sum = 1;
+    [[unroll]] for (int k = SERIES_TERMS * 2 / 3; k > 0; k--)
+        sum = 1 - sum * r * r * (cosine ? R(1) / (2 * k * (2 * k - 1)) : R(1) / (2 * k * (2 * k + 1)));
+    sum *= cosine ? R(1) : r;
+    return isinf(a) ? R(NAN) : (quadrant & 2) != 0 ? -sum : sum;
+}
+R op_sin(R a) { return sine(a, 0); }
+R op_cos(R a) { return sine(a, 1); }
+
+R op_erf(R a) { return isnan(a) ? a : sign(a) * erf_of(abs(a)); }
+
+int to_int32(R a) { return int(a); }
+int to_bool(R a) { return int(isnan(a) || a != 0); }
+uvec2 to_int64(R a) {
+    R high = floor(abs(a) * R(1.0 / 4294967296.0));
+    uvec2 magnitude = uvec2(abs(a) - high * R(4294967296.0), high);
+    return a < 0 ? op_neg(magnitude) : magnitude;
+}
