@@ -1,0 +1,1 @@
+"""Devices, storage and views, dispatch records and the planner. No operator is known here by name."""

@@ -1,0 +1,35 @@
+"""What each thread is in the middle of."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, TypeVar
+
+from pumice.engine.dispatch import Observer
+
+if TYPE_CHECKING:
+    from pumice.engine.engine import Engine
+    from pumice.engine.recording import Recording
+
+AnyObserver = TypeVar("AnyObserver", bound=Observer)
+
+
+class _Context(threading.local):
+    recording: Recording | None = None
+    observers: tuple[Observer, ...] = ()
+    engine: Engine | None = None  # of the innermost `with Engine()`
+    outer_engines: tuple[Engine | None, ...] = ()
+
+
+context = _Context()
+
+
+@contextlib.contextmanager
+def observe(observer: AnyObserver) -> Iterator[AnyObserver]:
+    outer, context.observers = context.observers, (*context.observers, observer)
+    try:
+        yield observer
+    finally:
+        context.observers = outer

@@ -1,0 +1,287 @@
+"""The Engine: one open device, with its memory, its kernels and its queue."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pumice.engine import timing
+from pumice.engine.context import context
+from pumice.engine.contract import Contract
+from pumice.engine.devices import Device, choose_device
+from pumice.engine.dispatch import Launch, SemanticDispatch
+from pumice.engine.errors import CaptureError, OutOfMemoryError
+from pumice.engine.pipelines import Pipelines, device_key, saved_pipelines
+from pumice.engine.plan import Helper, Plan, make_plan
+from pumice.engine.pool import Memory, Pool
+from pumice.engine.queue import Queue
+from pumice.engine.spec import ALIGNMENT, FLOAT16, FLOAT64, Array, DType, Spec
+from pumice.engine.storage import NOWHERE, Derived, Storage, View
+from pumice.engine.transfers import Transfers
+from pumice.engine.tuning import Tuning
+
+MAX_PLANS = 4096
+MAX_DERIVED = 4  # kept with one storage
+_FEATURES = {FLOAT16: "storageBuffer16BitAccess", FLOAT64: "shaderFloat64"}
+
+
+class Engine:
+    """One open device.
+
+    `device` is an index or part of a name; without it PUMICE_DEVICE decides, and without that the best device is
+    taken. `memory_limit` caps the bytes of device memory. As a context manager, the engine is this thread's default
+    inside the block and is closed at its end.
+    """
+
+    def __init__(self, device: int | str | Device | None = None, *, memory_limit: int | None = None) -> None:
+        if memory_limit is not None and (not isinstance(memory_limit, int) or memory_limit <= 0):
+            raise ValueError(f"memory_limit must be a positive whole number of bytes, not {memory_limit!r}")
+        self.device = choose_device(device)
+        saved = saved_pipelines(self.device)
+        self.queue = Queue(self.device, saved)
+        self.pool = Pool(self.queue, memory_limit)
+        self.transfers = Transfers(self.queue)
+        self.pipelines = Pipelines(self.queue, len(saved))
+        self.tuning = Tuning(device_key(self.device))
+        self.plans: dict[tuple[Any, ...], Plan] = {}
+        self.state: dict[str, Any] = {}  # for what operators keep on the device, such as the random state
+        self.epoch = 0  # rises when something that a captured graph folded may have changed
+        self.generation = 0  # rises when plans must be made again
+        self.slack = 0  # bytes bound and allocated past each tensor, where a checker can see stray writes
+        self._memory_limit = memory_limit
+        self._holders: weakref.WeakSet[Storage] = weakref.WeakSet()  # storages that keep derived tensors
+        self._closer = weakref.finalize(self, _close, self.queue, self.pipelines)
+        _engines.add(self)
+
+    def __repr__(self) -> str:
+        return f"Engine({self.device.name!r})"
+
+    def __enter__(self) -> Engine:
+        context.outer_engines, context.engine = (*context.outer_engines, context.engine), self
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        context.outer_engines, context.engine = context.outer_engines[:-1], context.outer_engines[-1]
+        self.close()
+
+    def close(self) -> None:
+        """Give everything back to the driver. Using the engine or its Matrices afterwards is an error."""
+        self._closer()
+
+    def synchronize(self) -> None:
+        """Wait until everything asked for so far is done."""
+        with self.queue.lock:
+            ticket = self.queue.submit()
+        self.queue.wait(ticket)
+
+    def memory(self) -> Memory:
+        with self.queue.lock:
+            return self.pool.memory()
+
+    def tune(self) -> dict[str, dict[str, float]]:
+        """Time the kernel variants of the work that has run so far, and use the fastest from now on.
+
+        The choices are kept on disk for this device and driver. Returns the seconds of each variant that was timed.
+        """
+        results = timing.tune(self, list(self.plans.values()))
+        if results:
+            self.tuning.save()
+            self.forget_plans()
+        return results
+
+    def forget_plans(self) -> None:
+        """After a change to `tuning`. Captured functions plan their graphs again too."""
+        self.plans.clear()
+        self.generation += 1
+
+    def require_dtype(self, dtype: DType) -> None:
+        if dtype in _FEATURES and dtype.name not in self.device.features:
+            raise TypeError(
+                f"{dtype} needs the Vulkan feature {_FEATURES[dtype]}, which {self.device.name} lacks. Use float32."
+            )
+
+    def allocate(self, nbytes: int) -> Storage:
+        size = self.footprint(nbytes)
+        with self.queue.lock:
+            return Storage(self, nbytes, self._take(size), size)
+
+    def footprint(self, nbytes: int) -> int:
+        """Never zero, so that an empty tensor can still be bound."""
+        return (nbytes + self.slack + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT or ALIGNMENT
+
+    def _take(self, size: int) -> int:
+        try:
+            return self.pool.take(size)
+        except OutOfMemoryError:
+            for storage in list(self._holders):
+                storage.derived = None
+            gc.collect()
+        try:
+            return self.pool.take(size)
+        except OutOfMemoryError as error:
+            memory, limit = self.pool.memory(), self._memory_limit
+            ceiling = f"the device has {self.device.memory:,}" if limit is None else f"memory_limit is {limit:,}"
+            raise OutOfMemoryError(
+                f"no room for {size:,} bytes on {self.device.name}: {memory.used:,} are in use, {memory.reserved:,} "
+                f"are reserved, and {ceiling} ({error}). Free some Matrices, or use smaller batches or tiles."
+            ) from None
+
+    def upload(self, array: Array, order: Sequence[int] | None = None) -> View:
+        """A new tensor with the array's values, its axes in `order` in memory."""
+        self.require_dtype(array.dtype)
+        spec = Spec.dense(array.shape, array.dtype, order)
+        storage = self.allocate(spec.extent)
+        data = np.ascontiguousarray(array if order is None else array.transpose(order))
+        self.transfers.upload(storage.address, data.reshape(-1).view(np.uint8))
+        return View(storage, spec)
+
+    def download(self, view: View) -> Array:
+        """The view's values, with its strides. This is where work is submitted and waited for."""
+        if context.recording is not None:
+            raise CaptureError(
+                "a value cannot be read on the host inside pm.capture: nothing has run yet, and later calls would "
+                "not read it again. Return the Matrix, and read it after the call."
+            )
+        require_values(view.storage)
+        return view.spec.show(self.transfers.download(view.address, view.spec.extent))
+
+    def plan(self, contract: Contract, inputs: Sequence[Spec]) -> Plan:
+        """Memoised. The plan may not be linked yet."""
+        key = (contract, *inputs)
+        if (plan := self.plans.get(key)) is None:
+            plan = make_plan(self, contract, inputs)
+            with self.queue.lock:
+                if len(self.plans) >= MAX_PLANS:
+                    for oldest in list(self.plans)[: MAX_PLANS // 4]:
+                        del self.plans[oldest]
+                self.plans[key] = plan
+        return plan
+
+    def run(self, contract: Contract, inputs: Sequence[View]) -> Sequence[View]:
+        """Put a contract in the batch, or in the capture that is being recorded. Returns its new outputs."""
+        specs, addresses = [], []
+        for view in inputs:
+            storage = view.storage
+            if storage.engine is not self:
+                raise ValueError(
+                    f"{contract.name}: the operands belong to two engines, {self} and {storage.engine}. "
+                    "Move one with pm.matrix(x.numpy(), engine=...)."
+                )
+            if storage.address == NOWHERE:
+                require_values(storage)
+            specs.append(view.spec)
+            addresses.append(storage.address + view.base)
+        if context.recording is not None:
+            return context.recording.add(self, contract, tuple(inputs))
+        plan = self.plans.get((contract, *specs)) or self.plan(contract, specs)
+        if plan.program is None:
+            self.pipelines.link([plan])
+        with self.queue.lock:
+            outputs = []
+            for spec in plan.outputs:
+                size = self.footprint(spec.extent)
+                address = self._take(size)
+                outputs.append(View(Storage(self, spec.extent, address, size), spec))
+                addresses.append(address)
+            if plan.extras or contract.writes or context.observers:
+                self.launch(plan, inputs, outputs)
+            else:
+                self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
+        return outputs
+
+    def launch(
+        self,
+        plan: Plan,
+        inputs: Sequence[View],
+        outputs: Sequence[View],
+        semantics: tuple[SemanticDispatch, ...] | None = None,
+    ) -> None:
+        """Put a linked plan in the batch, with the outputs given. The caller holds the lock."""
+        extras = [
+            self.allocate(extra.extent) if isinstance(extra, Spec) else self.derive(extra, inputs[extra.source]).storage
+            for extra in plan.extras
+        ]
+        addresses = [view.storage.address + view.base for view in (*inputs, *outputs)]
+        addresses += [storage.address for storage in extras]
+        written = [inputs[i] for i in plan.contract.writes] if plan.contract else []
+        if context.observers:
+            operands = tuple(inputs), (*outputs, *written)
+            if semantics is None:
+                semantics = (SemanticDispatch(plan.contract, *operands),) if plan.contract else ()
+            self.launch_observed(Launch(plan, semantics, *operands, tuple(addresses)))
+        else:
+            self.queue.launch(timing.program_of(plan), addresses)
+        for view in written:
+            view.storage.touch()
+
+    def launch_observed(self, launch: Launch) -> None:
+        for observer in context.observers:
+            observer.before(launch)
+        self.queue.launch(timing.program_of(launch.plan), launch.addresses)
+        for observer in reversed(context.observers):
+            observer.after(launch)
+
+    def derived(self, helper: Helper, source: View) -> Derived:
+        """Where the helper's result for this source is kept. It may be stale."""
+        storage = source.storage
+        key: Hashable = helper.key, source.base
+        if storage.derived is None or (derived := storage.derived.get(key)) is None:
+            derived = Derived(self.allocate(helper.spec.extent))
+            storage.derived = dict(list((storage.derived or {}).items())[1 - MAX_DERIVED :]) | {key: derived}
+            self._holders.add(storage)
+        return derived
+
+    def derive(self, helper: Helper, source: View, derived: Derived | None = None) -> Derived:
+        """The helper's result, computed again if the source has been written since."""
+        derived = derived or self.derived(helper, source)
+        if derived.version != source.storage.version:
+            self.launch(helper.plan, [source], [View(derived.storage, helper.spec)])
+            derived.version = source.storage.version
+        return derived
+
+
+def require_values(storage: Storage) -> None:
+    if storage.address == NOWHERE and (storage.recording is None or storage.recording is not context.recording):
+        raise CaptureError(
+            "this Matrix has no values: it was made inside a pm.capture that failed, or that another thread is "
+            "still recording. Compute it again outside."
+        )
+
+
+def _close(queue: Queue, pipelines: Pipelines) -> None:
+    with queue.lock:
+        with contextlib.suppress(RuntimeError, MemoryError):  # a lost device has nothing to save
+            pipelines.save()
+        queue.close()
+
+
+_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
+_default: Engine | None = None
+_choosing = threading.Lock()
+
+
+def default_engine() -> Engine:
+    """The engine of the innermost `with Engine()` on this thread; else one for the process, opened on first use."""
+    global _default
+    if context.engine is not None:
+        return context.engine
+    with _choosing:
+        if _default is None or _default.queue.failure is not None:
+            _default = Engine()
+        return _default
+
+
+def _abandon_all() -> None:
+    for engine in _engines:
+        engine.queue.abandon()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_abandon_all)

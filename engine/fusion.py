@@ -1,0 +1,213 @@
+"""Groups SemanticDispatches that one kernel can do together: pointwise chains, and an anchor with its epilogue."""
+
+from __future__ import annotations
+
+import heapq
+from collections import defaultdict
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from pumice.engine.contract import Contract, finite, widen
+from pumice.engine.dispatch import SemanticDispatch
+from pumice.engine.lowering import infer
+from pumice.engine.spec import Array, DType, Spec
+from pumice.engine.storage import Storage, View
+
+if TYPE_CHECKING:
+    from pumice.engine.lowering import Lowering
+
+MAX_OPERANDS = 7  # that the pointwise parts of a group read from memory
+MAX_PARTS = 32
+
+
+@dataclass(frozen=True)
+class Part:
+    contract: Contract
+    operands: tuple[int, ...]  # counted through the group's inputs, then through the results of earlier parts
+
+
+@dataclass(frozen=True)
+class Fused(Contract):
+    """Contracts composed. Only the last one's results reach memory, and only the first may be an anchor."""
+
+    parts: tuple[Part, ...]
+
+    @property
+    def name(self) -> str:  # type: ignore[override]
+        return "+".join(part.contract.name for part in self.parts)
+
+    @property
+    def writes(self) -> tuple[int, ...]:  # type: ignore[override]
+        return tuple(self.parts[-1].operands[i] for i in self.parts[-1].contract.writes)
+
+    def specs(self, inputs: Sequence[Spec]) -> list[Spec]:
+        """Of the inputs, then of each part's results."""
+        specs = list(inputs)
+        for part in self.parts:
+            specs += infer(part.contract, [specs[i] for i in part.operands])
+        return specs
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return tuple(self.specs(inputs)[len(inputs) + len(self.parts) - 1 :])
+
+    def lower(self, on: Lowering, *operands: View) -> None:
+        self.parts[-1].contract.lower_fused(on, self, *operands)
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        specs = self.specs(inputs)
+        return sum(part.contract.flops([specs[i] for i in part.operands], outputs[:1]) for part in self.parts)
+
+    def expected(self, specs: Sequence[Spec], inputs: Sequence[Array]) -> tuple[Array, ...]:
+        specs, values = self.specs(specs), list(inputs)
+        for part in self.parts:
+            results = part.contract.expected([specs[i] for i in part.operands], [values[i] for i in part.operands])
+            values += results
+        return results
+
+    def allowed_errors(
+        self, specs: Sequence[Spec], inputs: Sequence[Array], expected: Sequence[Array], dtypes: Sequence[DType]
+    ) -> list[Array]:
+        """Each part's own allowance, and what it makes of the errors allowed to the parts before it."""
+        specs, values = self.specs(specs), list(inputs)
+        errors: list[Array | None] = [None] * len(inputs)
+        for part in self.parts:
+            own_specs, own = [specs[i] for i in part.operands], [values[i] for i in part.operands]
+            results = part.contract.expected(own_specs, own)
+            own_dtypes = dtypes if part is self.parts[-1] else [specs[len(values)].dtype]
+            allowed = part.contract.allowed_errors(own_specs, own, results, own_dtypes)
+            for place, operand in enumerate(part.operands):
+                if (error := errors[operand]) is not None and error.any():
+                    moved = [
+                        part.contract.expected(own_specs, [*own[:place], nudged, *own[place + 1 :]])
+                        for nudged in _nudged(own[place], error)
+                    ]
+                    for k, result in enumerate(results):
+                        allowed[k] = allowed[k] + np.maximum(*(np.abs(finite(m[k]) - finite(result)) for m in moved))
+            values += results
+            errors += allowed
+        return allowed
+
+
+def _nudged(value: Array, error: Array) -> tuple[Array, Array]:
+    if value.dtype == bool:
+        return value ^ (error > 0), value
+    error = error.astype(widen(value).dtype)
+    return value + error, value - error
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """What becomes one launch."""
+
+    contract: Contract
+    semantics: tuple[SemanticDispatch, ...]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]  # the new ones
+
+
+def group_of(members: Sequence[SemanticDispatch]) -> Group:
+    """The members are in order, and each but the last has one output, which only later members read."""
+    last = members[-1]
+    outputs = () if last.contract.writes else last.outputs
+    if len(members) == 1:
+        return Group(last.contract, (last,), last.inputs, outputs)
+    inputs = _outside_inputs(members)
+    values = [*inputs, *(member.outputs[0] for member in members[:-1])]
+    parts = [
+        Part(member.contract, tuple(next(i for i, v in enumerate(values) if v.same(view)) for view in member.inputs))
+        for member in members
+    ]
+    return Group(Fused(tuple(parts)), tuple(members), tuple(inputs), outputs)
+
+
+def _outside_inputs(members: Sequence[SemanticDispatch]) -> list[View]:
+    inside = {member.outputs[0].storage for member in members[:-1]}
+    views = (view for member in members for view in member.inputs if view.storage not in inside)
+    return list({(view.storage, view.spec, view.base): view for view in views}.values())
+
+
+def fuse(dispatches: Sequence[SemanticDispatch], kept: Set[Storage]) -> list[Group]:
+    """Groups in an order that gives the same results. Whatever is `kept`, or read twice, still reaches memory."""
+    return _Fuser(dispatches, kept).groups()
+
+
+class _Fuser:
+    def __init__(self, dispatches: Sequence[SemanticDispatch], kept: Set[Storage]) -> None:
+        self.dispatches, self.kept = dispatches, kept
+        self.maker: dict[Storage, int] = {}
+        self.readers: dict[Storage, list[int]] = defaultdict(list)
+        self.writers: dict[Storage, list[int]] = defaultdict(list)  # in place
+        self.depth: list[int] = []
+        for i, dispatch in enumerate(dispatches):
+            self.depth.append(1 + max((self.depth[j] for j in self.makers(i)), default=0))
+            for view in dispatch.inputs:
+                self.readers[view.storage].append(i)
+            for view in dispatch.outputs:
+                if dispatch.contract.writes:
+                    self.writers[view.storage].append(i)
+                else:
+                    self.maker[view.storage] = i
+
+    def makers(self, i: int) -> list[int]:
+        return [self.maker[view.storage] for view in self.dispatches[i].inputs if view.storage in self.maker]
+
+    def groups(self) -> list[Group]:
+        taken: set[int] = set()
+        groups = []
+        for root in reversed(range(len(self.dispatches))):
+            if root not in taken:
+                members = self.grow(root) if self.dispatches[root].contract.fusion == "pointwise" else [root]
+                taken.update(members)
+                groups.append(group_of([self.dispatches[i] for i in members]))
+        return groups[::-1]
+
+    def grow(self, root: int) -> list[int]:
+        """Latest first, so that all of a candidate's readers have had their chance to join."""
+        members, anchors = [root], []
+        waiting = sorted({-i for i in self.makers(root)})
+        seen = set(waiting)
+        while waiting:
+            i = -heapq.heappop(waiting)
+            if not self.can_move(i, members):
+                continue
+            if self.dispatches[i].contract.fusion == "anchor":
+                anchors.append(i)
+            elif len(members) < MAX_PARTS and len(self.operands([i, *members])) <= MAX_OPERANDS:
+                members.insert(0, i)
+                for new in {-j for j in self.makers(i)} - seen:
+                    seen.add(new)
+                    heapq.heappush(waiting, new)
+        # The deepest anchor is the one that the group would wait for anyway.
+        for i in sorted(anchors, key=lambda i: -self.depth[i]):
+            anchor, last = self.dispatches[i], self.dispatches[root]
+            made = anchor.outputs[0]
+            operands = [view.spec for view in self.operands(members) if not view.same(made)]
+            fits = len(last.outputs) == 1 and not last.contract.writes and last.outputs[0].strides == made.strides
+            if fits and last.outputs[0].dtype.kind == "f" and anchor.contract.absorbs(made.spec, operands):
+                return [i, *members]
+        return members
+
+    def operands(self, members: Sequence[int]) -> list[View]:
+        return _outside_inputs([self.dispatches[i] for i in members])
+
+    def can_move(self, i: int, members: Sequence[int]) -> bool:
+        """Whether dispatch i can run at the root's place, with its result left in registers."""
+        dispatch, root = self.dispatches[i], members[-1]
+        made = dispatch.outputs[0]
+        if dispatch.contract.fusion is None or len(dispatch.outputs) > 1 or made.storage in self.kept:
+            return False
+        if made.storage in self.writers or made.shape != self.dispatches[root].outputs[0].shape:
+            return False
+        for reader in self.readers[made.storage]:
+            views = [view for view in self.dispatches[reader].inputs if view.storage is made.storage]
+            if reader not in members or not all(view.same(made) for view in views):
+                return False
+        for view in dispatch.inputs:
+            for writer in self.writers.get(view.storage, ()):
+                # The root may write the very element that it has just read, but no other.
+                if i < writer < root or (writer == root and not any(map(view.same, self.dispatches[root].outputs))):
+                    return False
+        return True

@@ -1,0 +1,118 @@
+"""A planned capture: command buffers that are kept, and what must be brought up to date before they run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from pumice.engine.context import context
+from pumice.engine.dispatch import Launch
+from pumice.engine.fusion import Group
+from pumice.engine.plan import Helper, Plan
+from pumice.engine.queue import SUBMIT_SECONDS, Program
+from pumice.engine.storage import Derived, Storage, View
+from pumice.engine.timing import program_of
+
+if TYPE_CHECKING:
+    from pumice.engine.engine import Engine
+
+
+@dataclass(eq=False)
+class Folded:
+    """Work on constants, which runs outside the graph and again only when one of them is written."""
+
+    plan: Plan
+    group: Group
+    versions: list[int] | None = field(default=None)
+
+    def refresh(self, engine: Engine) -> None:
+        versions = [view.storage.version for view in self.group.inputs]
+        if versions != self.versions:
+            engine.launch(self.plan, self.group.inputs, self.group.outputs, self.group.semantics)
+            for view in self.group.outputs:
+                view.storage.touch()
+            for view in self.group.inputs:
+                view.storage.watched = True
+            self.versions = versions
+
+
+@dataclass(eq=False)
+class Packed:
+    """A derived tensor that the graph shares with eager calls and with other graphs."""
+
+    helper: Helper
+    source: View
+    derived: Derived
+
+    def refresh(self, engine: Engine) -> None:
+        engine.derive(self.helper, self.source, self.derived)
+        self.source.storage.watched = True
+
+
+class Graph:
+    def __init__(
+        self,
+        engine: Engine,
+        launches: Sequence[Launch],
+        slots: Sequence[View],
+        results: Sequence[View],
+        changed: Set[Storage],
+        constants: Sequence[Folded | Packed],
+        arenas: Sequence[Storage],
+    ) -> None:
+        self.engine = engine
+        self.launches = tuple(launches)
+        self.slots = tuple(slots)
+        self.results = tuple(results)
+        self.arenas = tuple(arenas)
+        self.changed_slots = tuple(i for i, slot in enumerate(slots) if slot.storage in changed)
+        # Storage that lives outside the arenas, and that each run writes.
+        self.written = frozenset(view.storage for launch in launches for view in launch.outputs if view.storage.pooled)
+        self.read = frozenset(view.storage for launch in launches for view in launch.inputs if view.storage.pooled)
+        self._constants = tuple(constants)
+        self._epoch = -1
+        self._programs = [engine.queue.bake(run) for run in _runs(launches)]
+
+    def run(self, inputs: Sequence[View]) -> list[View]:
+        """Copy the inputs, which have the slots' Specs, in; run; copy the results out; and submit.
+
+        All of it enters the batch under the lock, so calls from several threads cannot meet in the arenas.
+        """
+        engine, queue = self.engine, self.engine.queue
+        with queue.lock:
+            if self._epoch != engine.epoch:
+                for constant in self._constants:
+                    constant.refresh(engine)
+                self._epoch = engine.epoch
+            outputs = [View(engine.allocate(result.spec.extent), result.spec) for result in self.results]
+            for view, slot in zip(inputs, self.slots, strict=True):
+                queue.copy(view.address, slot.address, slot.spec.extent)
+            if context.observers:
+                for launch in self.launches:
+                    engine.launch_observed(launch)
+            else:
+                for program in self._programs:
+                    queue.launch(program)
+            for result, output in zip(self.results, outputs, strict=True):
+                queue.copy(result.address, output.address, result.spec.extent)
+            for i in self.changed_slots:
+                queue.copy(self.slots[i].address, inputs[i].address, inputs[i].spec.extent)
+                inputs[i].storage.touch()
+            for storage in self.written:
+                storage.touch()
+            queue.submit()
+        return outputs
+
+
+def _runs(launches: Sequence[Launch]) -> list[list[tuple[Program, Sequence[int]]]]:
+    """Cut where the work is enough for one submit."""
+    runs: list[list[tuple[Program, Sequence[int]]]] = []
+    seconds = 0.0
+    for launch in launches:
+        if not runs or seconds + launch.plan.seconds > SUBMIT_SECONDS:
+            runs.append([])
+            seconds = 0.0
+        runs[-1].append((program_of(launch.plan), launch.addresses))
+        seconds += launch.plan.seconds
+    return runs

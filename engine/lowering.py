@@ -1,0 +1,155 @@
+"""What a contract's `lower` is given to turn a SemanticDispatch into ComputeDispatches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
+
+from pumice.engine import splitter
+from pumice.engine.contract import Contract
+from pumice.engine.dispatch import BufferBinding, ComputeDispatch
+from pumice.engine.spec import FLOAT16, FLOAT64, Spec, ceil_divide, round_up
+from pumice.engine.storage import Storage, View
+from pumice.engine.tuning import Choice
+from pumice.shaders.kernel import Kernel
+
+if TYPE_CHECKING:
+    from pumice.engine.engine import Engine
+
+MAX_TENSORS = 12  # in one dispatch: prelude.glsl's HEADER has a shift for each
+PUSH_WORDS = 28  # left for a kernel after the HEADER
+
+Variant = TypeVar("Variant")
+
+
+@dataclass(frozen=True, eq=False)
+class Derivation:
+    """How to compute a slot that is kept with one of the inputs, such as packed weights."""
+
+    key: Hashable
+    source: int  # which input
+    spec: Spec
+    lowering: Lowering  # its slots are that input and the result
+
+
+class Lowering:
+    """Collects dispatches. Their bindings name slots: the operands, then scratch and derived tensors as they come."""
+
+    def __init__(self, engine: Engine, specs: Sequence[Spec], inputs: int, prefer: Mapping[str, str]) -> None:
+        self.engine = engine
+        self.device = engine.device
+        self.dispatches: list[ComputeDispatch] = []
+        self.choices: list[Choice] = []
+        self.extras: list[Spec | Derivation] = []  # the slots after the operands
+        self._slots: dict[Storage, int] = {}
+        self._inputs = inputs
+        self._prefer = prefer
+        self.operands = [self._new_slot(spec) for spec in specs]
+
+    def _new_slot(self, spec: Spec) -> View:
+        storage = Storage(self.engine, spec.extent)
+        self._slots[storage] = len(self._slots)
+        return View(storage, spec)
+
+    def scratch(self, spec: Spec) -> View:
+        """Memory for the length of this launch."""
+        self.extras.append(spec)
+        return self._new_slot(spec)
+
+    def run(self, contract: Contract, *inputs: View) -> tuple[View, ...]:
+        """Lower another contract as a part of this one, into scratch memory."""
+        outputs = tuple(self.scratch(spec) for spec in infer(contract, [view.spec for view in inputs]))
+        contract.lower(self, *inputs, *outputs)
+        return outputs
+
+    def derived(self, how: Hashable, source: View, spec: Spec, build: Callable[[Lowering, View, View], None]) -> View:
+        """A tensor that `build` computes from `source` alone, and that is computed again only after a write to it.
+
+        `how` names the computation. `build` may use no scratch memory.
+        """
+        slot = self._slots[source.storage]
+        if slot >= self._inputs:
+            build(self, source, result := self.scratch(spec))
+            return result
+        inner = Lowering(self.engine, [self.operands[slot].spec, spec], 0, self._prefer)
+        build(inner, View(inner.operands[0].storage, source.spec, source.base), inner.operands[1])
+        self.extras.append(Derivation((how, source.spec, source.base, spec), slot, spec, inner))
+        return self._new_slot(spec)
+
+    def choose(self, family: str, bucket: Hashable, variants: Sequence[Variant]) -> Variant:
+        """One of several ways to the same result, each named by its str(). The first is the rule's choice."""
+        names = tuple(map(str, variants))
+        key = f"{family} {bucket}"
+        chosen = self._prefer.get(key) or self.engine.tuning.pick(family, key, names)
+        self.choices.append(Choice(family, key, names, chosen))
+        return variants[names.index(chosen)]
+
+    def reaches(self, view: View) -> bool:
+        """Whether one descriptor covers the view. A kernel that goes round prelude.glsl's accessors needs that."""
+        return self._size(view) <= self.device.limits.binding_range
+
+    def _size(self, view: View) -> int:
+        return round_up(max(view.spec.extent, 1), 4) + self.engine.slack
+
+    def dispatch(
+        self,
+        kernel: str,
+        *,
+        reads: Mapping[str, View],
+        writes: Mapping[str, View],
+        push: Mapping[str, Any],
+        groups: int | None = None,
+        threads: int = 0,
+        defines: Mapping[str, int | str] | None = None,
+        generated: str = "",
+        subgroup: int = 0,
+    ) -> None:
+        """Run shaders/<kernel>.comp in a line of `groups` workgroups, or in enough for `threads` invocations."""
+        device, limits = self.device, self.device.limits
+        macros: dict[str, int | str] = {"THREADS": device.threads, **(defines or {})}
+        if groups is None:
+            groups = ceil_divide(threads, int(macros["THREADS"]))
+        if not groups:
+            return
+        bindings: list[BufferBinding] = []
+        shifts = descriptors = 0
+        sides: tuple[tuple[Literal["read", "write"], Mapping[str, View]], ...] = ("read", reads), ("write", writes)
+        for access, views in sides:
+            for name, view in views.items():
+                size, number = self._size(view), len(bindings)
+                pages = len(splitter.pages(view.base, size, limits))
+                macros |= {f"{name}_BINDING": number, f"{name}_DTYPE": view.dtype.name, f"{name}_REACH": "DIRECT"}
+                if pages > 1:
+                    macros |= {f"{name}_REACH": "PAGED", f"{name}_PAGES": pages}
+                    macros["PAGE_BYTES"] = f"{splitter.page_bytes(limits)}u"
+                if view.dtype in (FLOAT16, FLOAT64):
+                    macros[view.dtype.name.upper()] = 1
+                if view.dtype.itemsize == 1 and access == "write" and "storage8" in device.features:
+                    macros["STORAGE8"] = 1
+                shifts |= view.spec.low * view.dtype.itemsize << 8 * number
+                descriptors += pages
+                bindings.append(BufferBinding(name, self._slots[view.storage], view.base, size, access))
+        if descriptors > limits.bindings or len(bindings) > MAX_TENSORS:
+            sizes = ", ".join(f"{binding.size:,}" for binding in bindings)
+            raise ValueError(
+                f"{kernel}: operands of {sizes} bytes need {descriptors} bindings, but {device.name} has "
+                f"{limits.bindings} of {limits.binding_range:,} bytes each. Use smaller batches or tiles."
+            )
+        if shifts:
+            macros["SHIFTED"] = 1
+        header = {"groups": groups, "shifts": tuple(shifts >> 32 * word & 0xFFFFFFFF for word in range(3))}
+        variant = Kernel(
+            kernel,
+            tuple((key, str(int(v) if isinstance(v, bool) else v)) for key, v in macros.items()),
+            generated,
+            subgroup,
+        )
+        self.dispatches.append(
+            ComputeDispatch(variant, tuple(bindings), {**header, **push}, splitter.fold(groups, limits))
+        )
+
+
+def infer(contract: Contract, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
+    outputs = contract.infer(*inputs)
+    return outputs if isinstance(outputs, tuple) else (outputs,)

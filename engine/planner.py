@@ -1,0 +1,172 @@
+"""Turns a Recording into a Graph: drops dead work, folds constants, fuses, orders, and plans memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence, Set
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from pumice.engine import arena
+from pumice.engine.dispatch import Launch, SemanticDispatch
+from pumice.engine.fusion import Group, fuse
+from pumice.engine.graph import Folded, Graph, Packed
+from pumice.engine.plan import Helper, Plan
+from pumice.engine.recording import Recording
+from pumice.engine.spec import Spec
+from pumice.engine.storage import NOWHERE, Storage, View
+
+if TYPE_CHECKING:
+    from pumice.engine.engine import Engine
+
+_SMALL = 1 << 12  # elements: a constant this small is worth keeping, whatever it was made from
+
+
+@dataclass(eq=False)
+class _Step:
+    plan: Plan
+    semantics: tuple[SemanticDispatch, ...]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    extras: tuple[Storage, ...]
+    level: int = 0
+
+    @property
+    def written(self) -> tuple[View, ...]:
+        return (*self.outputs, *(self.inputs[i] for i in (self.plan.contract.writes if self.plan.contract else ())))
+
+    @property
+    def storages(self) -> list[Storage]:
+        return [*(view.storage for view in (*self.inputs, *self.outputs)), *self.extras]
+
+
+def plan_graph(engine: Engine, recording: Recording, results: Sequence[View], escaped: Set[Storage]) -> Graph:
+    """`results` are copied out after each run. `escaped` storage is still in use outside, and gets its own memory."""
+    kept = {view.storage for view in results} | escaped
+    dispatches = _live(recording.dispatches, kept)
+    changed = {view.storage for dispatch in dispatches if dispatch.contract.writes for view in dispatch.outputs}
+    constant, varying = _split_constants(dispatches, kept | changed)
+    folds = fuse(constant, {view.storage for dispatch in varying for view in dispatch.inputs})
+    groups = fuse(varying, kept)
+    plans = {group: engine.plan(group.contract, [view.spec for view in group.inputs]) for group in (*folds, *groups)}
+    engine.pipelines.link(plans.values())
+
+    with engine.queue.lock:
+        for storage in [view.storage for fold in folds for view in fold.outputs]:
+            _give_memory(engine, storage)
+        steps, packed = _steps(engine, groups, plans, changed)
+        for storage in escaped:
+            _give_memory(engine, storage)
+        _order(steps)
+        slots = [view.storage for view in recording.slots]
+        arenas = _plan_memory(engine, steps, slots, kept | (changed & set(slots)))
+        launches = [
+            Launch(
+                step.plan,
+                step.semantics,
+                step.inputs,
+                step.written,
+                (*(view.address for view in (*step.inputs, *step.outputs)), *(extra.address for extra in step.extras)),
+            )
+            for step in steps
+        ]
+        folded = [Folded(plans[fold], fold) for fold in folds]
+        return Graph(engine, launches, recording.slots, results, changed, [*folded, *packed], arenas)
+
+
+def _live(dispatches: Sequence[SemanticDispatch], kept: Set[Storage]) -> list[SemanticDispatch]:
+    needed, live = set(kept), []
+    for dispatch in reversed(dispatches):
+        if dispatch.contract.writes or any(view.storage in needed for view in dispatch.outputs):
+            needed.update(view.storage for view in dispatch.inputs)
+            live.append(dispatch)
+    return live[::-1]
+
+
+def _split_constants(
+    dispatches: Sequence[SemanticDispatch], unfit: Set[Storage]
+) -> tuple[list[SemanticDispatch], list[SemanticDispatch]]:
+    """Pointwise work on weights that the graph does not write, such as folding batch norm, and the rest."""
+    constant: list[SemanticDispatch] = []
+    varying: list[SemanticDispatch] = []
+    folded: set[Storage] = set()
+    for dispatch in dispatches:
+        is_constant = (
+            dispatch.contract.fusion == "pointwise"
+            and all(view.storage.address != NOWHERE or view.storage in folded for view in dispatch.inputs)
+            and not any(view.storage in unfit for view in (*dispatch.inputs, *dispatch.outputs))
+            and dispatch.outputs[0].spec.size <= max([_SMALL, *(view.spec.size for view in dispatch.inputs)])
+        )
+        (constant if is_constant else varying).append(dispatch)
+        if is_constant:
+            folded.update(view.storage for view in dispatch.outputs)
+    return constant, varying
+
+
+def _give_memory(engine: Engine, storage: Storage) -> None:
+    owner = engine.allocate(storage.nbytes)
+    storage.address, storage.pooled, owner.pooled = owner.address, owner.pooled, 0
+
+
+def _steps(
+    engine: Engine, groups: Sequence[Group], plans: dict[Group, Plan], changed: Set[Storage]
+) -> tuple[list[_Step], list[Packed]]:
+    """Weights that the graph leaves alone are packed outside it; others are packed by a step, once for each value."""
+    steps: list[_Step] = []
+    packed: dict[Hashable, Packed] = {}
+    fresh: dict[Storage, dict[Hashable, Storage]] = defaultdict(dict)
+
+    def derived(helper: Helper, source: View) -> Storage:
+        key = source.storage, helper.key, source.base
+        if source.storage.address != NOWHERE and source.storage not in changed:
+            if key not in packed:
+                packed[key] = Packed(helper, source, engine.derived(helper, source))
+            return packed[key].derived.storage
+        if key not in fresh[source.storage]:
+            fresh[source.storage][key] = storage = Storage(engine, helper.spec.extent)
+            steps.append(_Step(helper.plan, (), (source,), (View(storage, helper.spec),), ()))
+        return fresh[source.storage][key]
+
+    for group in groups:
+        extras = tuple(
+            Storage(engine, extra.extent) if isinstance(extra, Spec) else derived(extra, group.inputs[extra.source])
+            for extra in plans[group].extras
+        )
+        steps.append(_Step(plans[group], group.semantics, group.inputs, group.outputs, extras))
+        for view in steps[-1].written:
+            fresh.pop(view.storage, None)
+    return steps, list(packed.values())
+
+
+def _order(steps: list[_Step]) -> None:
+    """Sort steps into levels whose members do not depend on each other, so that one barrier serves them all."""
+    written_at: dict[Storage, int] = {}
+    used_at: dict[Storage, int] = {}
+    for step in steps:
+        targets = [view.storage for view in step.written]
+        waits = [*(written_at.get(storage, 0) for storage in step.storages), *(used_at.get(s, 0) for s in targets)]
+        step.level = 1 + max(waits, default=0)
+        written_at.update(dict.fromkeys(targets, step.level))
+        used_at.update({storage: max(step.level, used_at.get(storage, 0)) for storage in step.storages})
+    # The next step overlaps only a plan's last dispatch, so long plans go first.
+    steps.sort(key=lambda step: (step.level, -len(step.plan.dispatches)))
+
+
+def _plan_memory(engine: Engine, steps: Sequence[_Step], slots: Sequence[Storage], kept: Set[Storage]) -> list[Storage]:
+    spans = {storage: [0, 0] for storage in slots}
+    for step in steps:
+        for storage in step.storages:
+            spans.setdefault(storage, [step.level, step.level])[1] = step.level
+    end = steps[-1].level if steps else 0
+    homeless = [storage for storage in spans if storage.address == NOWHERE]
+    lifetimes = [
+        arena.Lifetime(
+            engine.footprint(storage.nbytes), spans[storage][0], end if storage in kept else spans[storage][1]
+        )
+        for storage in homeless
+    ]
+    sizes, places = arena.place(lifetimes, min(arena.MAX_ARENA, engine.device.limits.allocation // 2))
+    arenas = [engine.allocate(size) for size in sizes]
+    for storage, (which, offset) in zip(homeless, places, strict=True):
+        storage.address = arenas[which].address + offset
+    return arenas

@@ -1,0 +1,167 @@
+"""One device's queue: the batch of commands not yet submitted, and the submissions that are running."""
+
+from __future__ import annotations
+
+import ctypes as ct
+import threading
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from typing import Any
+
+from pumice.engine import bridge
+from pumice.engine.devices import Device
+from pumice.engine.errors import DeviceLostError
+
+MAX_BATCH = 48  # entries: enough to hide the cost of a submit, and few enough to keep the GPU fed
+MAX_RUNNING = 16
+SUBMIT_SECONDS = 0.25  # of estimated work; desktop drivers reset a GPU that is busy for two
+_WAIT_NANOSECONDS = 100_000_000  # between chances for Python to see Ctrl-C
+
+
+class Program:
+    """Commands held by the bridge: a plan's dispatches, or a baked run of launches."""
+
+    __slots__ = ("_parts", "_queue", "handle", "label", "seconds")
+
+    def __init__(self, queue: Queue, handle: int, label: str, seconds: float, parts: Sequence[Program] = ()) -> None:
+        self._queue = queue
+        self._parts = parts  # a baked stream points into them
+        self.handle = handle
+        self.label = label
+        self.seconds = seconds  # a cautious guess
+
+    def __del__(self) -> None:
+        self._queue.forgotten.append(self.handle)
+
+
+class Queue:
+    """Callers hold `lock` for everything but `wait`."""
+
+    def __init__(self, device: Device, pipeline_cache: bytes) -> None:
+        self.device = device
+        self.lock = threading.RLock()
+        self.forgotten: deque[int] = deque()  # any thread appends, without the lock
+        self.submitted = 0  # the newest ticket
+        self.finished = 0  # a ticket that is known to have ended
+        self.failure: RuntimeError | None = None  # why nothing can run any more
+        self._bridge = bridge.library()
+        self._words = array("Q")
+        self._programs: list[Program] = []
+        self._seconds = 0.0
+        self._latest: deque[list[Program]] = deque(maxlen=2)
+        self._context = ct.c_void_p()
+        self._ticket = ct.c_uint64()
+        self._outside = 0  # threads that are in the bridge without the lock
+        self._left = threading.Condition(threading.Lock())
+        bridge.check(self._bridge.pm_open(device.index, pipeline_cache, len(pipeline_cache), ct.byref(self._context)))
+
+    def require_open(self) -> None:
+        if self.failure is not None:
+            raise type(self.failure)(*self.failure.args)
+
+    def call(self, function: Any, *arguments: object) -> int:
+        self.require_open()
+        result: int = function(self._context, *arguments)
+        if result >= 0:
+            return result
+        try:
+            return bridge.check(result)
+        except DeviceLostError as error:
+            labels = [program.label for batch in (*self._latest, self._programs) for program in batch]
+            self.failure = DeviceLostError(
+                f"{self.device.name} was lost ({error}). The last dispatches were: {', '.join(labels[-8:]) or 'none'}. "
+                "This engine's Matrices are gone; make a new Engine and load them again."
+            )
+            raise DeviceLostError(*self.failure.args) from None
+
+    def call_unlocked(self, function: Any, *arguments: object) -> int:
+        """For the slow calls that need no lock. `close` waits for them."""
+        with self._left:
+            self._outside += 1
+        try:
+            return self.call(function, *arguments)
+        finally:
+            with self._left:
+                self._outside -= 1
+                self._left.notify_all()
+
+    def make(self, function: Any, *arguments: object) -> int:
+        made = ct.c_uint64()
+        self.call(function, *arguments, ct.byref(made))
+        return made.value
+
+    def allocate_block(self, size: int, mapping: ct.c_void_p | None = None) -> int:
+        """A block of device memory, or of host memory if there is somewhere to put its mapping."""
+        return self.make(self._bridge.pm_allocate, size, None if mapping is None else ct.byref(mapping))
+
+    def free_block(self, address: int) -> None:
+        self.wait(self.submit())
+        self.call(self._bridge.pm_free, address)
+
+    def bake(self, entries: Sequence[tuple[Program, Sequence[int]]]) -> Program:
+        """Record entries into a command buffer that is kept."""
+        words = array("Q", [word for program, addresses in entries for word in (program.handle, *addresses)])
+        parts = [program for program, _ in entries]
+        handle = self.make(self._bridge.pm_bake, *words.buffer_info())
+        label = f"a captured graph from {parts[0].label} to {parts[-1].label}"
+        return Program(self, handle, label, sum(part.seconds for part in parts), parts)
+
+    def launch(self, program: Program, addresses: Sequence[int] = ()) -> None:
+        if self.failure is not None:
+            self.require_open()
+        if len(self._programs) >= MAX_BATCH or self._seconds + program.seconds > SUBMIT_SECONDS:
+            self.submit()
+        self._programs.append(program)
+        self._words.fromlist([program.handle, *addresses])  # in one step, whenever Ctrl-C comes
+        self._seconds += program.seconds
+
+    def copy(self, source: int, target: int, size: int) -> None:
+        self.require_open()
+        if len(self._words) > MAX_BATCH * 64:
+            self.submit()
+        if size:
+            self._words.fromlist([bridge.COPY, source, target, size])
+
+    def submit(self, barriers: ct.Array[ct.c_uint8] | None = None, stamps: int = 0) -> int:
+        """Send the batch. Returns the ticket that covers everything so far. See pm_submit for the arguments."""
+        self.require_open()
+        if self._words:
+            if self.submitted - self.finished >= MAX_RUNNING:
+                self.wait(self.submitted - MAX_RUNNING // 2)
+            words, self._words = self._words, array("Q")
+            try:
+                self.call(self._bridge.pm_submit, *words.buffer_info(), barriers, stamps, ct.byref(self._ticket))
+            finally:
+                if self._ticket.value == self.submitted:  # refused: the batch stays for the next try
+                    self._words = words
+                self.submitted = self._ticket.value
+            self._latest.append(self._programs)
+            self._programs, self._seconds = [], 0.0
+        while self.forgotten:
+            self.call(self._bridge.pm_forget, self.forgotten.popleft())
+        return self.submitted
+
+    def wait(self, ticket: int) -> None:
+        if ticket > self.finished:
+            while self.call_unlocked(self._bridge.pm_wait, ticket, _WAIT_NANOSECONDS) == bridge.TIMEOUT:
+                pass
+            self.finished = max(self.finished, ticket)
+
+    def close(self) -> None:
+        """Drop the batch, let what runs end, and destroy the device."""
+        self.failure = RuntimeError("this Engine is closed, and its Matrices with it. Make a new Engine.")
+        with self._left:
+            self._left.wait_for(lambda: not self._outside)
+        if self._context:
+            context, self._context = self._context, ct.c_void_p()
+            self._bridge.pm_close(context)
+
+    def abandon(self) -> None:
+        """In a forked child, which has the handles but none of the driver's threads."""
+        self.failure = RuntimeError(
+            "this Engine was opened before the process forked, and Vulkan does not survive a fork. "
+            "Start workers with multiprocessing's 'spawn' method."
+        )
+        self.lock, self._left = threading.RLock(), threading.Condition(threading.Lock())
+        self._context, self._outside = ct.c_void_p(), 0

@@ -1,0 +1,27 @@
+"""Fits a dispatch to a device's limits, the same way for every kernel. prelude.glsl is the other half.
+
+A line of workgroups that is too long is folded into rows. A view that is larger than the binding range is cut into
+pages, each with a descriptor of its own, so that no kernel or operator has to know about the range.
+"""
+
+from pumice.engine.devices import Limits
+from pumice.engine.spec import ceil_divide
+
+
+def fold(groups: int, limits: Limits) -> tuple[int, int, int]:
+    rows = ceil_divide(groups, limits.grid)
+    layers = ceil_divide(rows, limits.grid)
+    rows = ceil_divide(rows, layers)
+    return ceil_divide(groups, rows * layers), rows, layers
+
+
+def page_bytes(limits: Limits) -> int:
+    return 1 << (limits.binding_range.bit_length() - 1)
+
+
+def pages(offset: int, size: int, limits: Limits) -> list[tuple[int, int]]:
+    """The offset and size of each descriptor."""
+    if size <= limits.binding_range:
+        return [(offset, size)]
+    page = page_bytes(limits)
+    return [(offset + start, min(page, size - start)) for start in range(0, size, page)]

@@ -1,0 +1,82 @@
+"""Moves bytes between the host and the device, through mapped blocks that are used again and again."""
+
+import ctypes as ct
+from collections import deque
+
+import numpy as np
+
+from pumice.engine.queue import Queue
+from pumice.engine.spec import ALIGNMENT, Array, round_up
+
+CHUNK = 8 << 20
+_UPLOAD_BLOCKS = 3
+
+
+class HostBlock:
+    def __init__(self, queue: Queue, size: int) -> None:
+        mapping = ct.c_void_p()
+        self.address = queue.allocate_block(size, mapping)
+        self.bytes: Array = np.ctypeslib.as_array((ct.c_uint8 * size).from_address(mapping.value or 0))
+        self.ticket = 0  # of the last submission that may use it
+
+
+class Transfers:
+    def __init__(self, queue: Queue) -> None:
+        self._queue = queue
+        self._uploads: deque[HostBlock] = deque()  # the last one is being filled
+        self._filled = CHUNK
+        self._downloads: list[HostBlock] = []  # those that no reader holds
+
+    def upload(self, address: int, data: Array) -> None:
+        """Put a copy in the batch. `data` is a flat array of bytes, free to change once this returns."""
+        queue = self._queue
+        with queue.lock:
+            queue.require_open()
+            for start in range(0, len(data), CHUNK):
+                part = data[start : start + CHUNK]
+                block = self._block_with_room(len(part))
+                block.bytes[self._filled : self._filled + len(part)] = part
+                queue.copy(block.address + self._filled, address + start, len(part))
+                block.ticket = queue.submitted + 1
+                self._filled += round_up(len(part), ALIGNMENT)
+
+    def _block_with_room(self, size: int) -> HostBlock:
+        queue = self._queue
+        if self._uploads and self._uploads[-1].ticket <= queue.finished:
+            self._filled = 0
+        elif self._filled + size > CHUNK:
+            queue.submit()
+            if len(self._uploads) < _UPLOAD_BLOCKS:
+                self._uploads.append(HostBlock(queue, CHUNK))
+            else:
+                queue.wait(self._uploads[0].ticket)
+                self._uploads.rotate(-1)
+            self._filled = 0
+        return self._uploads[-1]
+
+    def download(self, address: int, size: int) -> Array:
+        """Submit the batch, and wait for the bytes without holding the lock."""
+        queue, data = self._queue, np.empty(size, np.uint8)
+        block = self.borrow()
+        try:
+            for start in range(0, size, CHUNK):
+                part = data[start : start + CHUNK]
+                with queue.lock:
+                    queue.copy(address + start, block.address, len(part))
+                    ticket = queue.submit()
+                queue.wait(ticket)
+                with queue.lock:  # against a close that would unmap the block
+                    queue.require_open()
+                    part[:] = block.bytes[: len(part)]
+        finally:
+            self.give_back(block)
+        return data
+
+    def borrow(self) -> HostBlock:
+        """A block of CHUNK bytes for the device to write."""
+        with self._queue.lock:
+            self._queue.require_open()
+            return self._downloads.pop() if self._downloads else HostBlock(self._queue, CHUNK)
+
+    def give_back(self, block: HostBlock) -> None:
+        self._downloads.append(block)
