@@ -1,0 +1,109 @@
+"""Checks of the arguments that many operators share. Each error names the operator, the argument and its value."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pumice.engine.spec import DTYPES, FLOAT32, FLOAT64, MAX_ELEMENTS, DType, Shape, Spec
+from pumice.ml.matrix import Matrix
+
+_KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
+
+
+def matrices(name: str, **given: object) -> None:
+    for argument, value in given.items():
+        if not isinstance(value, Matrix):
+            raise TypeError(
+                f"{name}: {argument} must be a Matrix, not {type(value).__name__}. Make one with pm.matrix(...)."
+            )
+
+
+def whole(name: str, argument: str, value: Any, least: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}: {argument} must be a whole number, not {value!r}") from None
+    if least is not None and not least <= number <= MAX_ELEMENTS:
+        raise ValueError(f"{name}: {argument} must be from {least} to {MAX_ELEMENTS:,}, not {value!r}")
+    return number
+
+
+def per_axis(name: str, argument: str, value: Any, count: int, least: int) -> Shape:
+    """One whole number for all spatial axes, or one for each."""
+    values = tuple(value) if isinstance(value, Sequence) and not isinstance(value, str) else (value,)
+    if len(values) not in (1, count):
+        raise ValueError(f"{name}: {argument} must be a whole number or {count} of them, not {value!r}")
+    return tuple(whole(name, argument, one, least) for one in values) * (count // len(values))
+
+
+def axis_in(name: str, axis: Any, rank: int) -> int:
+    number, room = whole(name, "axis", axis), max(rank, 1)
+    if not -room <= number < room:
+        raise ValueError(f"{name}: axis {number} is out of range for {rank} axes; use {-room} to {room - 1}")
+    return number % room
+
+
+def axes_in(name: str, axes: Any, rank: int) -> Shape:
+    """Sorted. None means all of them."""
+    if axes is None:
+        return tuple(range(rank))
+    found = sorted(axis_in(name, axis, rank) for axis in (axes if isinstance(axes, Sequence) else [axes]))
+    if len(set(found)) < len(found):
+        raise ValueError(f"{name}: axis {axes!r} names an axis twice")
+    return tuple(found) if rank else ()
+
+
+def one_of(name: str, argument: str, value: object, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}: {argument} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def as_dtype(name: str, given: Any) -> DType:
+    try:
+        dtype: DType | None = np.dtype(given).newbyteorder("=")
+    except TypeError:
+        dtype = None
+    if given is None or dtype is None or dtype not in DTYPES:
+        shown = given if dtype is None or given is None else str(dtype)
+        raise TypeError(f"{name}: dtype must be one of {', '.join(map(str, DTYPES))}, not {shown!r}")
+    return DTYPES[DTYPES.index(dtype)]
+
+
+def floats(name: str, **given: Spec | None) -> DType:
+    """The widest of the dtypes, which must all be floats."""
+    for argument, spec in given.items():
+        if spec is not None and spec.dtype.kind != "f":
+            raise TypeError(
+                f"{name}: {argument} must have a float dtype, not {spec.dtype}. Convert with astype('float32')."
+            )
+    return promote([spec.dtype for spec in given.values() if spec is not None])
+
+
+def promote(dtypes: Sequence[DType]) -> DType:
+    """As PyTorch: the highest kind (bool, integer, float) wins, and within it the widest."""
+    return max(dtypes, key=lambda dtype: (_KINDS[dtype.kind], dtype.itemsize))
+
+
+def outranks(dtype: DType, other: DType) -> bool:
+    return _KINDS[dtype.kind] > _KINDS[other.kind]
+
+
+def sum_dtype(*dtypes: DType) -> DType:
+    """What sums of floats accumulate in."""
+    return FLOAT64 if FLOAT64 in dtypes else FLOAT32
+
+
+def broadcast_shape(name: str, *shapes: Shape) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    result = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        others = set(sizes) - {1}
+        if len(others) > 1:
+            raise ValueError(
+                f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast. "
+                "Counted from the last axis, sizes must be equal or 1."
+            )
+        result.append(others.pop() if others else 1)
+    return tuple(result)

@@ -1,0 +1,42 @@
+"""Python state that a captured function depended on. When it changes, the function is recorded again."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+
+class Changes:
+    """Counts changes to anything that may be guarded, so that a call with none since the last need check nothing."""
+
+    count = 0
+
+
+def changed(_reference: object = None) -> None:
+    Changes.count += 1
+
+
+class Guards:
+    def __init__(self) -> None:
+        self._values: dict[tuple[int, str], tuple[weakref.ref[Any], Any]] = {}
+        self._checked_at = -1
+        self._held = True
+
+    def add(self, owner: object, attribute: str) -> None:
+        """The attribute must keep its value, and its owner must live. Whoever sets it calls `changed`."""
+        key = id(owner), attribute
+        if key not in self._values:
+            self._values[key] = weakref.ref(owner, changed), getattr(owner, attribute)
+
+    def lost(self) -> list[Any]:
+        """The values whose owners are gone."""
+        return [value for reference, value in self._values.values() if reference() is None]
+
+    def hold(self) -> bool:
+        if self._checked_at != (count := Changes.count):
+            self._held = all(
+                (owner := reference()) is not None and getattr(owner, attribute) == value
+                for (_, attribute), (reference, value) in self._values.items()
+            )
+            self._checked_at = count
+        return self._held

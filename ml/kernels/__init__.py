@@ -1,0 +1,1 @@
+"""Lowering that several operators share: the Python side of the shader families."""

@@ -1,0 +1,145 @@
+"""The pieces of generated GLSL: values, push constants, and walking several strided tensors together."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pumice.engine.lowering import PUSH_WORDS
+from pumice.engine.spec import FLOAT64, INT64, DType, Shape
+from pumice.engine.storage import View
+
+Number = bool | int | float
+_WORDS = {"double": 2, "uvec2": 2, "Divisor": 2}
+_REQUIRED_WORDS = 6  # kept free for what map.comp and reduce.comp read by name
+
+
+def glsl_type(dtype: DType) -> str:
+    """What prelude.glsl computes that dtype in."""
+    return "double" if dtype == FLOAT64 else "uvec2" if dtype == INT64 else "float" if dtype.kind == "f" else "int"
+
+
+def _raw(value: Number, kind: str) -> Any:
+    if kind == "uvec2":
+        return int(value) & 0xFFFFFFFF, int(value) >> 32 & 0xFFFFFFFF
+    if kind == "float":
+        with np.errstate(over="ignore"):
+            return float(np.float32(value))
+    return float(value) if kind == "double" else int(value)
+
+
+def literal(value: Number, kind: str) -> str:
+    """Floats are written as their bits, which keeps NaN, the infinities and negative zero."""
+    raw = _raw(value, kind)
+    if kind == "float":
+        return f"uintBitsToFloat({struct.unpack('I', struct.pack('f', raw))[0]:#x}u)"
+    if kind == "double":
+        return "packDouble2x32(uvec2({:#x}u, {:#x}u))".format(*struct.unpack("II", struct.pack("d", raw)))
+    return "uvec2({}u, {}u)".format(*raw) if kind == "uvec2" else f"{kind}({raw & 0xFFFFFFFF}u)"
+
+
+class Parameters:
+    """Numbers that generated code needs. They are push constants while there is room, and compiled in after that."""
+
+    def __init__(self, room: int = PUSH_WORDS - _REQUIRED_WORDS) -> None:
+        self.values: dict[str, Any] = {}
+        self._kinds: dict[str, str] = {}
+        self._room = room
+
+    def add(self, name: str, value: Number, kind: str = "uint") -> str:
+        """Returns the GLSL for the value."""
+        if _WORDS.get(kind, 1) > self._room:
+            return literal(value, kind)
+        self._room -= _WORDS.get(kind, 1)
+        self.require(name, value, kind)
+        return f"p.{name}"
+
+    def require(self, name: str, value: Number, kind: str = "uint") -> None:
+        self.values[name], self._kinds[name] = _raw(value, kind), kind
+
+    def copy(self) -> "Parameters":
+        other = Parameters(self._room)
+        other.values, other._kinds = dict(self.values), dict(self._kinds)
+        return other
+
+    def declaration(self) -> str:
+        widest_first = sorted(self._kinds.items(), key=lambda item: -_WORDS.get(item[1], 1))
+        fields = " ".join(f"{kind} {name};" for name, kind in widest_first)
+        return f"layout(push_constant) uniform Push {{ HEADER; {fields} }} p;"
+
+
+@dataclass
+class Walk:
+    """A loop nest over several tensors, with neighbouring axes merged wherever all of them allow it."""
+
+    name: str
+    sizes: list[int] = field(default_factory=list)  # fastest first
+    strides: dict[str, list[int]] = field(default_factory=dict)
+    lanes: int = 1  # elements of the fastest axis that make one run
+
+    @staticmethod
+    def over(name: str, shape: Shape, axes: Sequence[int], strides: Mapping[str, Sequence[int]]) -> "Walk":
+        """`axes` are given slowest first."""
+        walk = Walk(name, [], {tensor: [] for tensor in strides})
+        for axis in reversed([axis for axis in axes if shape[axis] != 1]):
+            if walk.sizes and all(own[axis] == walk.strides[t][-1] * walk.sizes[-1] for t, own in strides.items()):
+                walk.sizes[-1] *= shape[axis]
+                continue
+            walk.sizes.append(shape[axis])
+            for tensor, own in strides.items():
+                walk.strides[tensor].append(own[axis])
+        if not walk.sizes:
+            walk.sizes, walk.strides = [1], {tensor: [0] for tensor in strides}
+        return walk
+
+    def use_lanes(self) -> None:
+        self.lanes = 4 if self.sizes[0] % 4 == 0 else 1
+
+    @property
+    def runs(self) -> int:
+        return int(np.prod(self.sizes, dtype=np.int64)) // self.lanes
+
+    def code(self, parameters: Parameters) -> tuple[str, dict[str, str], dict[str, str]]:
+        """For a run numbered by the variable `name`: statements, then each tensor's offset and its step along lanes."""
+        name, last = self.name, len(self.sizes) - 1
+        dense = [int(np.prod(self.sizes[:i])) for i in range(last + 1)]
+        lines, used = [], any(any(own) and own != dense for own in self.strides.values())
+        if used:
+            lines.append(f"uint {name}{last} = {name};")
+            for i, size in enumerate(self.sizes[:last]):
+                size = max(size // (self.lanes if i == 0 else 1), 1)
+                divisor = parameters.add(f"{name}_size{i}", size, "Divisor")
+                if divisor.startswith("p."):
+                    lines.append(f"uint {name}{i} = peel({name}{last}, {divisor});")
+                else:
+                    lines.append(f"uint {name}{i} = {name}{last} % {size}u; {name}{last} /= {size}u;")
+        known = {tuple(dense): (f"{name} * {self.lanes}u", "1u"), (0,) * (last + 1): ("0u", "0u")}
+        offsets, steps = {}, {}
+        for tensor, own in self.strides.items():
+            if tuple(own) not in known:
+                factors = [
+                    f"{s}u" if s in (0, 1) else parameters.add(f"{tensor}_{name}{i}", s % 2**32)
+                    for i, s in enumerate(own)
+                ]
+                terms = [f"{name}{i} * {factor}" for i, factor in enumerate(factors)]
+                known[tuple(own)] = " + ".join([f"{terms[0]} * {self.lanes}u", *terms[1:]]), factors[0]
+            offsets[tensor], steps[tensor] = known[tuple(own)]
+        return " ".join(lines), offsets, steps
+
+
+def access(view: View, name: str, walk: Walk, *others: Walk) -> str:
+    """Which of lanes.glsl's ways moves a run of this tensor."""
+    step, *outer = walk.strides[name]
+    outer += [stride for other in others for stride in other.strides.get(name, ())]
+    aligned = all(n % 4 == 0 for n in (*outer, view.spec.offset, view.spec.low))
+    return (
+        "PACKED" if walk.lanes == 4 and step == 1 and aligned and view.dtype.kind == "f" else "EACH" if step else "ONE"
+    )
+
+
+def origin(view: View, name: str, parameters: Parameters) -> str:
+    """A binding starts at the lowest address, which a negative stride makes different from the first element's."""
+    distance = view.spec.offset - view.spec.low
+    return f" + {parameters.add(f'{name}_origin', distance)}" if distance else ""

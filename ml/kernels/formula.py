@@ -1,0 +1,87 @@
+"""Builds the GLSL of pointwise contracts, one or many, and the epilogue that an anchor applies as it stores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pumice.engine.spec import DType, Spec
+from pumice.engine.storage import View
+from pumice.ml.kernels.codegen import Number, Parameters, glsl_type
+
+
+@dataclass(frozen=True)
+class Value:
+    """A GLSL expression that holds one element of a tensor."""
+
+    code: str
+    spec: Spec
+
+    def __str__(self) -> str:
+        return self.code
+
+
+class Formula:
+    def __init__(self, parameters: Parameters) -> None:
+        self.parameters = parameters
+        self.statements: list[str] = []
+        self._constants = 0
+
+    def constant(self, value: Number, dtype: DType) -> str:
+        self._constants += 1
+        return self.parameters.add(f"constant{self._constants}", value, glsl_type(dtype))
+
+    def cast(self, value: Value, dtype: DType) -> str:
+        """As the dtype's VALUE type. Nothing is rounded to float16, which is computed in float32."""
+        if glsl_type(value.spec.dtype) == glsl_type(dtype):
+            return value.code
+        return f"to_{'float32' if glsl_type(dtype) == 'float' else dtype.name}({value})"
+
+    def let(self, code: str, dtype: DType) -> str:
+        name = f"v{len(self.statements)}"
+        self.statements.append(f"{glsl_type(dtype)} {name} = {code};")
+        return name
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Pointwise code for shaders/epilogue.glsl, which turns `value` into the result."""
+
+    body: str = ""
+    reads: dict[str, View] = field(default_factory=dict)
+
+    def with_bias(self, bias: View | None) -> Epilogue:
+        """The bias must broadcast against the output."""
+        return self if bias is None else Epilogue(f"value += real(bias); {self.body}", {"bias": bias, **self.reads})
+
+    def generate(self, output: Spec, axis: int) -> str:
+        """`axis` is the output's channels."""
+        if not self.body:
+            return ""
+        fetches = []
+        for name, view in self.reads.items():
+            index = operand_index(view.spec, output, axis)
+            aligned = view.dtype.kind == "f" and view.spec.offset % 4 == 0
+            way = "ONE" if index == "0u" else "WHOLE" if aligned else "EACH"
+            fetches.append(f"VALUE({name}) {name}_run[LANES]; FETCH_{way}({name}, {name}_run, {index}, 1u)")
+        lines = [
+            *(f"INPUT({name})" for name in self.reads),
+            "#define EPILOGUE_FETCH " + " ".join(fetches),
+            "#define EPILOGUE_LANE " + " ".join(f"VALUE({n}) {n} = {n}_run[at_lane];" for n in self.reads) + self.body,
+        ]
+        return "\n".join(lines) + "\n"
+
+
+def operand_index(operand: Spec, output: Spec, axis: int) -> str | None:
+    """How an epilogue finds its element of an operand: by the output's index, by its channel, or not at all."""
+    strides = operand.broadcast_strides(output.shape)
+    if not any(strides):
+        return "0u"
+    if strides == output.strides:
+        return "index"
+    return "channel" if strides == tuple(int(i == axis % output.rank) for i in range(output.rank)) else None
+
+
+def can_absorb(output: Spec, operands: Sequence[Spec], axis: int) -> bool:
+    """For Contract.absorbs."""
+    return all(operand_index(operand, output, axis) is not None for operand in operands)

@@ -1,0 +1,76 @@
+"""Lowers elementwise GLSL to shaders/map.comp."""
+
+from collections.abc import Mapping, Sequence
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.storage import View
+from pumice.ml.kernels.codegen import Parameters, Walk, access, origin
+
+
+def map_elements(
+    on: Lowering,
+    body: str,
+    *,
+    reads: Mapping[str, View],
+    writes: Mapping[str, View],
+    parameters: Parameters | None = None,
+    indices: Mapping[str, Sequence[int]] | None = None,
+    tables: Mapping[str, View] | None = None,
+) -> None:
+    """Run GLSL statements for each element of `writes`, which all have one shape.
+
+    In the body, each of `reads` (broadcast to that shape) is a variable of its VALUE type, and each of `writes` is
+    one to assign. Each of `indices` is a uint: the element's coordinates times the given strides. `tables` are only
+    bound, for the body to call name_load() on. Names with an underscore, and `p`, are taken.
+    """
+    first = next(iter(writes.values()))
+    if not first.spec.size:
+        return
+    parameters, indices, tables = (parameters or Parameters()).copy(), indices or {}, tables or {}
+    views = {**reads, **writes}
+    strides = {name: view.spec.broadcast_strides(first.shape) for name, view in views.items()}
+    walk = Walk.over("run", first.shape, first.spec.order(), {**strides, **indices})
+    walk.use_lanes()
+    parameters.require("runs", walk.runs)
+    locate, offsets, steps = walk.code(parameters)
+    moves = {
+        name: f"({name}, {name}_run, {offsets[name]}{origin(view, name, parameters)}, {steps[name]})"
+        for name, view in views.items()
+    }
+    lines = [
+        f"#define LANES {walk.lanes}",
+        parameters.declaration(),
+        *(f"INPUT({name})" for name in (*reads, *tables)),
+        *(f"OUTPUT({name})" for name in writes),
+        "void compute(uint run) {",
+        locate,
+        *(f"VALUE({name}) {name}_run[LANES];" for name in views),
+        *(f"FETCH_{access(view, name, walk)}{moves[name]}" for name, view in reads.items()),
+        "UNROLLED(at_lane, LANES) {",
+        *(f"VALUE({name}) {name} = {name}_run[at_lane];" for name in reads),
+        *(f"uint {name} = {offsets[name]} + at_lane * {steps[name]};" for name in indices),
+        *(f"VALUE({name}) {name};" for name in writes),
+        body,
+        *(f"{name}_run[at_lane] = {name};" for name in writes),
+        "}",
+        *(f"PUT_{access(view, name, walk).replace('ONE', 'EACH')}{moves[name]}" for name, view in writes.items()),
+        "}",
+    ]
+    on.dispatch(
+        "map",
+        reads={**reads, **tables},
+        writes=writes,
+        push=parameters.values,
+        threads=walk.runs,
+        generated="\n".join(lines) + "\n",
+    )
+
+
+def copy(on: Lowering, source: View, target: View) -> None:
+    """With broadcasting, and conversion to the target's dtype."""
+    value = "x" if source.dtype == target.dtype else f"to_{target.dtype.name}(x)"
+    map_elements(on, f"y = {value};", reads={"x": source}, writes={"y": target})
+
+
+def fill_zero(on: Lowering, target: View) -> None:
+    map_elements(on, "y = VALUE(y)(0);", reads={}, writes={"y": target})

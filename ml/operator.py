@@ -1,0 +1,43 @@
+"""An Operator is a contract with its gradient rule. `apply` is the one way from Matrices to the engine."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, cast
+
+from pumice.engine.context import context
+from pumice.engine.contract import Contract
+from pumice.engine.engine import Engine
+from pumice.ml.autograd import Node, Rule, mode
+from pumice.ml.matrix import Matrix
+
+if TYPE_CHECKING:
+    from pumice.ml.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class Operator(Contract, Rule):
+    """See Contract for the forward and Rule for the backward. docs/operators.md walks through writing one."""
+
+
+def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | None = None) -> list[Matrix]:
+    """The operator's new outputs. `engine` is needed only by an operator with no inputs."""
+    views, needs_grad = [], False
+    for x in inputs:
+        if not isinstance(x, Matrix):
+            raise TypeError(
+                f"{operator.name}: expected a Matrix, not {type(x).__name__}. Make one with pm.matrix(...)."
+            )
+        views.append(x._view)
+        needs_grad = needs_grad or x._requires_grad
+    if context.recording is not None:
+        cast("Recorder", context.recording).note_used(inputs)
+    outputs = [Matrix(view) for view in (engine or views[0].storage.engine).run(operator, views)]
+    if needs_grad and mode.enabled and outputs:
+        Node(operator, inputs, outputs)
+    return outputs
+
+
+def apply(operator: Operator, *inputs: Matrix) -> Matrix:
+    return apply_all(operator, inputs)[0]

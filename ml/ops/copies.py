@@ -1,0 +1,234 @@
+"""Copies: to another dtype or layout, into a Matrix in place, and side by side."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import DTYPES, FLOAT16, Array, DType, Shape, Spec
+from pumice.engine.storage import View
+from pumice.ml import arguments
+from pumice.ml.autograd import Node, mode
+from pumice.ml.kernels import mapping
+from pumice.ml.kernels.formula import Formula, Value
+from pumice.ml.matrix import Matrix, Operand
+from pumice.ml.operator import Operator, apply, apply_all
+from pumice.ml.ops import creation, views
+from pumice.ml.pointwise import Pointwise
+from pumice.ml.samples import BadSample, Sample, draw, image
+
+__all__ = ["concat", "stack"]
+
+
+def _converted(x: Value, dtype: DType) -> str:
+    return x.code if x.spec.dtype == dtype else f"to_{dtype.name}({x})"
+
+
+def _converted_reference(x: Array, dtype: DType) -> Array:
+    """Floats are truncated toward zero, and integers wrap."""
+    if dtype.kind == "f":
+        return x.astype(np.float64)
+    return x.astype(dtype) if dtype.kind == "b" else x.astype(np.int64).astype(dtype)
+
+
+def astype(x: Matrix, dtype: DTypeLike) -> Matrix:
+    wanted = arguments.as_dtype("astype", dtype)
+    return x if wanted == x.dtype else apply(Convert(wanted.name, x._spec.order()), x)
+
+
+def clone(x: Matrix) -> Matrix:
+    return in_order(x, x._spec.order(), copy=True)
+
+
+def contiguous(x: Matrix) -> Matrix:
+    return in_order(x, tuple(range(x.ndim)))
+
+
+def in_order(x: Matrix, order: Shape, copy: bool = False) -> Matrix:
+    """Dense, with the axes in that order in memory."""
+    return apply(Convert(x.dtype.name, order), x) if copy or not x._spec.is_in_order(order) else x
+
+
+@dataclass(frozen=True)
+class Convert(Pointwise, name="convert"):
+    """A copy in another dtype or layout."""
+
+    dtype: str
+    order: Shape
+    tolerance = 1
+
+    def infer(self, x: Spec) -> Spec:
+        if sorted(self.order) != list(range(x.rank)):
+            raise ValueError(f"convert: order {self.order} must name each axis of {x.shape} once")
+        return Spec.dense(x.shape, arguments.as_dtype("astype", self.dtype), self.order)
+
+    def reference(self, x: Array) -> Array:
+        return _converted_reference(x, np.dtype(self.dtype))
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        return [np.zeros(())]
+
+    def formula(self, f: Formula, x: Value) -> str:
+        return _converted(x, np.dtype(self.dtype))
+
+    def backward(self, node: Node) -> list[Matrix]:
+        return [node.grad]
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        for source, target in itertools.permutations(DTYPES, 2):
+            if FLOAT16 not in (source, target) or "f" in (source.kind, target.kind) == ("f", "f"):
+                yield Sample(
+                    astype, draw(3, 7, dtype=source.name, low=0 if target.kind == "u" else -200, high=200), target.name
+                )
+        yield Sample(astype, draw(4, dtype="int64", values=(2**40 + 1, -(2**40), -1, 2**31)), "float32")
+        yield Sample(astype, draw(4, dtype="float32", values=(2.0**40, -(2.0**33) - 1024, -0.9, 3e9)), "int64")
+        yield Sample(
+            astype,
+            draw(6, dtype="float32", values=(65519, 65520, -1e6, np.nan, 1 + 2**-11, 1e-7), grad=False),
+            "float16",
+        )
+        yield Sample(contiguous, image(2, 8, 3, 5))
+        yield Sample(clone, image(2, 3, 4, 4))
+        yield BadSample(TypeError, "dtype must be one of", astype, draw(2), "complex64")
+
+
+def copy_into(target: Matrix, source: Operand | Array) -> Matrix:
+    if not isinstance(source, Matrix):
+        source = (
+            creation.full((), source, target.dtype, engine=target.engine)
+            if isinstance(source, bool | int | float | np.generic)
+            else creation.matrix(source, target.dtype, engine=target.engine)
+        )
+    if source._view.same(target._view):  # as after x[i] += y
+        return target
+    if mode.enabled and (target.requires_grad or source.requires_grad):
+        raise RuntimeError(
+            "a write in place has no gradient, but its target or source requires one. Write under no_grad() or "
+            "through detach(), or build a new Matrix with pm.concat or pm.where."
+        )
+    Assign().infer(target._spec, source._spec)
+    apply_all(Assign(), [target, source.clone() if source._view.overlaps(target._view) else source])
+    return target
+
+
+def update(target: Matrix, function: Callable[[Matrix, Operand], Matrix], other: Operand) -> Matrix:
+    """`target += other` and the like. Where a gradient is being recorded, the name gets a new Matrix instead."""
+    if mode.enabled and target.requires_grad and target._node is None:
+        raise RuntimeError("a Matrix made with requires_grad=True can be changed in place only under no_grad()")
+    result = function(target, other)
+    if result.shape != target.shape or arguments.outranks(result.dtype, target.dtype):
+        raise ValueError(
+            f"{function.__name__} in place gives {result.dtype}{list(result.shape)}, which does not fit in "
+            f"{target.dtype}{list(target.shape)}. Assign the result to a new name."
+        )
+    return result.astype(target.dtype) if result.requires_grad else copy_into(target, result)
+
+
+@dataclass(frozen=True)
+class Assign(Pointwise, name="assign"):
+    """Writes the second input, broadcast and converted, into the first."""
+
+    writes = (0,)
+    tolerance = 1
+
+    def infer(self, target: Spec, source: Spec) -> tuple[()]:
+        if arguments.broadcast_shape("copy_", target.shape, source.shape) != target.shape:
+            raise ValueError(
+                f"copy_: a source of shape {source.shape} does not broadcast to the target's {target.shape}"
+            )
+        if target.size and any(n > 1 and not stride for n, stride in zip(target.shape, target.strides, strict=True)):
+            raise ValueError(
+                f"copy_: the target, {target}, is expanded, so its elements share memory. Write to a clone()."
+            )
+        return ()
+
+    def reference(self, target: Array, source: Array) -> Array:
+        return np.broadcast_to(_converted_reference(source, target.dtype), target.shape)
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        return [np.zeros(())]
+
+    def formula(self, f: Formula, target: Value, source: Value) -> str:
+        return _converted(source, target.spec.dtype)
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(copy_into, image(2, 3, 4, 5, grad=False), draw(4, 1, dtype="int32"))
+        yield Sample(copy_into, draw(3, 5, dtype="uint8"), draw(3, 5, dtype="bool"))
+        yield BadSample(ValueError, "does not broadcast", copy_into, draw(3, grad=False), draw(2, 3, grad=False))
+
+
+def concat(matrices: Sequence[Matrix], axis: int = 0) -> Matrix:
+    """Join Matrices along an axis.
+
+    >>> pm.concat([pm.matrix([1, 2]), pm.matrix([3])]).tolist()
+    [1, 2, 3]
+    """
+    _require_list("concat", matrices)
+    return apply(Concat(arguments.axis_in("concat", axis, matrices[0].ndim)), *matrices)
+
+
+def stack(matrices: Sequence[Matrix], axis: int = 0) -> Matrix:
+    """Join Matrices of one shape along a new axis."""
+    _require_list("stack", matrices)
+    return concat([x.unsqueeze(axis) for x in matrices], axis)
+
+
+def _require_list(name: str, matrices: Sequence[Matrix]) -> None:
+    if not isinstance(matrices, list | tuple):
+        raise TypeError(f"{name}: matrices must be a list of Matrices, not {type(matrices).__name__}")
+    if not matrices:
+        raise ValueError(f"{name}: matrices is empty; give at least one Matrix")
+    arguments.matrices(name, **{f"matrices[{i}]": x for i, x in enumerate(matrices)})
+
+
+@dataclass(frozen=True)
+class Concat(Operator, name="concat"):
+    axis: int
+    tolerance = 0
+
+    def infer(self, *inputs: Spec) -> Spec:
+        first = inputs[0]
+        for i, x in enumerate(inputs):
+            if not 0 <= self.axis < x.rank == first.rank or any(
+                a != b for axis, (a, b) in enumerate(zip(x.shape, first.shape, strict=True)) if axis != self.axis
+            ):
+                raise ValueError(
+                    f"concat: matrices[{i}] has shape {x.shape} and matrices[0] has {first.shape}, "
+                    f"but they must have an axis {self.axis} and agree on all others"
+                )
+        shape = [
+            sum(x.shape[self.axis] for x in inputs) if axis == self.axis else n for axis, n in enumerate(first.shape)
+        ]
+        return max(inputs, key=lambda x: x.size).like(shape, arguments.promote([x.dtype for x in inputs]))
+
+    def reference(self, *inputs: Array) -> Array:
+        return np.concatenate(inputs, self.axis)
+
+    def places(self, inputs: Sequence[Spec]) -> list[tuple[int, int]]:
+        lengths = [x.shape[self.axis] for x in inputs]
+        return list(zip(itertools.accumulate(lengths, initial=0), lengths, strict=False))
+
+    def backward(self, node: Node) -> list[Matrix]:
+        return [views.narrow(node.grad, self.axis, *place) for place in self.places(node.specs)]
+
+    def lower(self, on: Lowering, *operands: View) -> None:
+        *inputs, y = operands
+        for x, place in zip(inputs, self.places([x.spec for x in inputs]), strict=True):
+            mapping.copy(on, x, y.narrow(self.axis, *place))
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(concat, [image(2, 8, 3, 5), draw(2, 4, 3, 5), image(2, 0, 3, 5)], axis=1)
+        yield Sample(concat, [draw(3, 2), draw(3, 5, dtype="int32")], axis=-1)
+        yield Sample(concat, [draw(3, dtype="bool"), draw(2, dtype="bool")])
+        yield Sample(stack, [draw(3, 2), draw(3, 2)], axis=1)
+        yield BadSample(ValueError, "agree on all others", concat, [draw(3, 2), draw(4, 2)], axis=1)
+        yield BadSample(ValueError, "out of range", concat, [draw(3, 2)], axis=2)
+        yield BadSample(ValueError, "empty", concat, [])

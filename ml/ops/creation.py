@@ -1,0 +1,132 @@
+"""Making Matrices: from the host's values, or filled on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pumice.engine.engine import Engine, default_engine
+from pumice.engine.spec import DTYPES, FLOAT32, Array, Shape, Spec
+from pumice.ml import arguments
+from pumice.ml.kernels.formula import Formula
+from pumice.ml.matrix import Matrix, Scalar, recorder
+from pumice.ml.operator import apply_all
+from pumice.ml.pointwise import Pointwise, default_dtype, require_fits, scalar_text, scalar_value
+from pumice.ml.samples import BadSample, Sample, image
+
+__all__ = ["full", "matrix", "ones", "ones_like", "zeros", "zeros_like"]
+
+
+def matrix(
+    array: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False, engine: Engine | None = None
+) -> Matrix:
+    """Copy values to the device: an array, a nested list, a number, a Pillow image or a host tensor with DLPack.
+
+    An array keeps its dtype. Python floats become float32, and Python integers int64.
+
+    >>> pm.matrix([[1.0, 2.0]])
+    Matrix([[1., 2.]], dtype=float32)
+    """
+    if isinstance(array, Matrix) and engine in (None, array.engine):
+        made = array.detach().astype(array.dtype if dtype is None else dtype).clone()
+    else:
+        made = Matrix(_chosen(engine).upload(_host_values(array, dtype)))
+        if recorder() is not None:
+            made = made.clone()  # so that each call starts from these values, even if the function writes them
+    if requires_grad:
+        made.requires_grad = True
+    return made
+
+
+def _chosen(engine: Engine | None) -> Engine:
+    if engine is not None and not isinstance(engine, Engine):
+        raise TypeError(f"engine must be a pm.Engine or None, not {engine!r}")
+    return engine or default_engine()
+
+
+def _host_values(given: Any, dtype: DTypeLike | None) -> Array:
+    try:
+        foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
+        values = np.from_dlpack(given) if foreign else np.asarray(given)
+    except (ValueError, BufferError, RuntimeError) as error:
+        raise ValueError(
+            f"matrix: this {type(given).__name__} is not a rectangular array in host memory: {error}"
+        ) from None
+    if values.dtype.kind not in "buif":
+        raise TypeError(f"matrix: array must hold numbers, not {values.dtype} ({type(given).__name__})")
+    if dtype is None:
+        plain = type(given) in (list, tuple, float) and values.dtype == np.float64
+        dtype = FLOAT32 if plain else values.dtype.newbyteorder("=")
+        if dtype not in DTYPES:
+            raise TypeError(f"matrix: an array of {dtype} needs dtype= one of {', '.join(map(str, DTYPES))}")
+    with np.errstate(over="ignore"):
+        return values.astype(arguments.as_dtype("matrix", dtype), copy=False)
+
+
+def full(
+    shape: int | Sequence[int], value: Scalar, dtype: DTypeLike | None = None, *, engine: Engine | None = None
+) -> Matrix:
+    """A Matrix with one value everywhere. Without a dtype, a float gives float32 and an integer int64."""
+    sizes = [arguments.whole("full", "a size", n, 0) for n in (shape if isinstance(shape, Sequence) else [shape])]
+    chosen = (
+        default_dtype(scalar_value(scalar_text("full", value))) if dtype is None else arguments.as_dtype("full", dtype)
+    )
+    return filled(Spec.dense(sizes, chosen), value, _chosen(engine))
+
+
+def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, engine: Engine | None = None) -> Matrix:
+    return full(shape, 0, dtype, engine=engine)
+
+
+def ones(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, engine: Engine | None = None) -> Matrix:
+    return full(shape, 1, dtype, engine=engine)
+
+
+def zeros_like(x: Matrix) -> Matrix:
+    """With the shape, dtype, layout and engine of x."""
+    arguments.matrices("zeros_like", x=x)
+    return filled(x._spec, 0, x.engine)
+
+
+def ones_like(x: Matrix) -> Matrix:
+    arguments.matrices("ones_like", x=x)
+    return filled(x._spec, 1, x.engine)
+
+
+def filled(spec: Spec, value: Scalar, engine: Engine) -> Matrix:
+    return apply_all(Fill(spec.shape, spec.dtype.name, spec.order(), scalar_text("full", value)), [], engine)[0]
+
+
+@dataclass(frozen=True)
+class Fill(Pointwise, name="fill"):
+    """One value everywhere."""
+
+    shape: Shape
+    dtype: str
+    order: Shape
+    value: str
+
+    def infer(self) -> Spec:
+        dtype = arguments.as_dtype("full", self.dtype)
+        require_fits("full", scalar_value(self.value), dtype)
+        return Spec.dense(self.shape, dtype, self.order)
+
+    def reference(self) -> Array:
+        with np.errstate(over="ignore"):
+            return np.full(self.shape, scalar_value(self.value)).astype(self.dtype)
+
+    def formula(self, f: Formula) -> str:
+        with np.errstate(over="ignore"):
+            return f.constant(np.array(scalar_value(self.value)).astype(self.dtype).item(), np.dtype(self.dtype))
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield from (Sample(full, (3, 5), value) for value in (-np.inf, 2**40, True))
+        yield Sample(zeros_like, image(2, 4, 3, 3, grad=False))
+        yield BadSample(ValueError, "does not fit uint8", full, (2,), 300, "uint8")
+        yield BadSample(ValueError, "at most 2,147,483,647 elements", full, (65536, 65536), 0.0)
+        yield BadSample(ValueError, "must be from 0", full, (-1,), 0.0)

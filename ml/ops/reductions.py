@@ -1,0 +1,249 @@
+"""Sums, means and extremes along axes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import numpy as np
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import INT32, INT64, Array, DType, Shape, Spec
+from pumice.engine.storage import View
+from pumice.ml import arguments
+from pumice.ml.autograd import Node
+from pumice.ml.kernels.codegen import Parameters, glsl_type
+from pumice.ml.kernels.reducing import Total, reduce_elements
+from pumice.ml.matrix import Axes, Matrix
+from pumice.ml.operator import Operator, apply
+from pumice.ml.ops.logic import where
+from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image
+
+
+@dataclass(frozen=True)
+class Reduction(Operator):
+    axes: Shape
+    keepdims: bool
+
+    @classmethod
+    def call(cls, x: Matrix, axis: Axes, keepdims: bool) -> Matrix:
+        arguments.matrices(cls.name, x=x)
+        return apply(cls(arguments.axes_in(cls.name, axis, x.ndim), bool(keepdims)), x)
+
+    def dtype(self, x: Spec) -> DType:
+        return x.dtype
+
+    def kept_shape(self, x: Spec) -> Shape:
+        return tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape))
+
+    def terms(self, *inputs: Spec) -> int:
+        return math.prod(inputs[0].shape[axis] for axis in self.axes)
+
+    def infer(self, x: Spec) -> Spec:
+        y = x.like(self.kept_shape(x), self.dtype(x))
+        left = [axis for axis in range(x.rank) if self.keepdims or axis not in self.axes]
+        return Spec(tuple(y.shape[axis] for axis in left), tuple(y.strides[axis] for axis in left), y.dtype)
+
+    def with_axes(self, y: View, x: View) -> View:
+        """The output, with the reduced axes in place."""
+        kept = y.reshape(self.kept_shape(x.spec))
+        assert kept is not None
+        return kept
+
+
+def sum(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
+    """Integers and bools give int64."""
+    return Sum.call(x, axis, keepdims)
+
+
+@dataclass(frozen=True)
+class Sum(Reduction, name="sum"):
+    multilinear = True
+
+    def dtype(self, x: Spec) -> DType:
+        return x.dtype if x.dtype.kind == "f" else INT64
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(x.sum(self.axes, x.dtype if x.dtype.kind == "f" else np.int64, keepdims=self.keepdims))
+
+    def backward(self, node: Node) -> list[Matrix]:
+        return [node.grad.reshape(self.kept_shape(node.specs[0])).expand(node.specs[0].shape)]
+
+    def lower(self, on: Lowering, x: View, y: View) -> None:
+        dtype = arguments.sum_dtype(x.dtype) if x.dtype.kind == "f" else INT64
+        totals = {"total": Total("add", f"to_{dtype.name}(x)", dtype)}
+        reduce_elements(
+            on, x.shape, self.axes, totals, "y = total;", reads={"x": x}, writes={"y": self.with_axes(y, x)}
+        )
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(sum, draw(3, 5, 7))
+        yield Sample(sum, image(2, 8, 30, 50), (0, 2, 3))
+        yield Sample(sum, draw(2, 8, 30, 50), (0, 2, 3), True)
+        yield Sample(sum, draw(5, 3, 7), -2)
+        yield Sample(sum, draw(70_001, low=-0.5, high=1))
+        yield Sample(sum, draw(3, 0), 1)
+        yield Sample(sum, draw())
+        yield Sample(sum, draw(3, 900, dtype="int32", low=2**30, high=2**31 - 1), 1)
+        yield Sample(sum, draw(3, 9, dtype="bool"))
+        yield BadSample(ValueError, "out of range", sum, draw(2, 3), 2)
+        yield BadSample(ValueError, "twice", sum, draw(2, 3), (1, -1))
+
+
+def mean(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
+    return Mean.call(x, axis, keepdims)
+
+
+@dataclass(frozen=True)
+class Mean(Reduction, name="mean"):
+    multilinear = True
+
+    def dtype(self, x: Spec) -> DType:
+        return arguments.floats("mean", x=x)
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(x.sum(self.axes, keepdims=self.keepdims) / math.prod(x.shape[axis] for axis in self.axes))
+
+    def backward(self, node: Node) -> list[Matrix]:
+        x = node.specs[0]
+        return [(node.grad / max(self.terms(x), 1)).reshape(self.kept_shape(x)).expand(x.shape)]
+
+    def lower(self, on: Lowering, x: View, y: View) -> None:
+        dtype, parameters = arguments.sum_dtype(x.dtype), Parameters()
+        count = parameters.add("count", self.terms(x.spec), glsl_type(dtype))
+        reduce_elements(
+            on,
+            x.shape,
+            self.axes,
+            {"total": Total("add", "x", dtype)},
+            f"y = op_div(total, {count});",
+            reads={"x": x},
+            writes={"y": self.with_axes(y, x)},
+            parameters=parameters,
+        )
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(mean, image(2, 8, 7, 7), (2, 3))
+        yield Sample(mean, draw(256, 256, low=200, high=300))
+        yield Sample(mean, draw(3, 0), 1)
+        yield BadSample(TypeError, "float dtype", mean, draw(2, dtype="int32"))
+
+
+@dataclass(frozen=True)
+class Extreme(Reduction):
+    combine: ClassVar[Literal["max", "min"]]
+    saves: ClassVar[tuple[int, ...]] = (0,)
+    saves_outputs, tolerance = True, 0
+
+    def infer(self, x: Spec) -> Spec:
+        if not self.terms(x):
+            raise ValueError(
+                f"{self.name}: x {x.shape} is empty along axis {self.axes}; there must be an element to pick"
+            )
+        return super().infer(x)
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(getattr(x, self.combine)(self.axes, keepdims=self.keepdims))
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        return [np.zeros(())]
+
+    def backward(self, node: Node) -> list[Matrix]:
+        """Shared evenly among ties."""
+        shape = self.kept_shape(node.specs[0])
+        hit = node.input(0) == node.output().reshape(shape)
+        return [where(hit, node.grad.reshape(shape) / hit.sum(self.axes, keepdims=True), 0)]
+
+    def lower(self, on: Lowering, x: View, y: View) -> None:
+        dtype = arguments.sum_dtype(x.dtype) if x.dtype.kind == "f" else INT64 if x.dtype == INT64 else INT32
+        totals = {"best": Total(self.combine, "x", dtype)}
+        reduce_elements(on, x.shape, self.axes, totals, "y = best;", reads={"x": x}, writes={"y": self.with_axes(y, x)})
+
+
+def amax(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
+    """NaN wins."""
+    return Max.call(x, axis, keepdims)
+
+
+def amin(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
+    return Min.call(x, axis, keepdims)
+
+
+class Max(Extreme, name="max"):
+    combine = "max"
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(amax, image(2, 8, 30, 50), (2, 3))
+        yield Sample(amax, draw(6, 2, values=SPECIAL, grad=False), 1)
+        yield Sample(amax, draw(2, 3, values=(1, 1, 0)), 1)
+        yield Sample(amax, draw(3, 9, dtype="int64", low=-(2**40), high=-5), 1)
+        yield BadSample(ValueError, "empty", amax, draw(2, 0), 1)
+
+
+class Min(Extreme, name="min"):
+    combine = "min"
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(amin, draw(5, 33), 0, True)
+        yield Sample(amin, draw(3, 9, dtype="uint8", low=5, high=255))
+
+
+@dataclass(frozen=True)
+class ExtremeIndex(Extreme):
+    """The first place of the extreme, along one axis or in the flattened Matrix."""
+
+    saves, saves_outputs = (), False
+
+    def dtype(self, x: Spec) -> DType:
+        return INT64
+
+    def reference(self, x: Array) -> Array:
+        axis = self.axes[0] if len(self.axes) == 1 else None
+        return np.asarray(getattr(x, f"arg{self.combine}")(axis, keepdims=self.keepdims))
+
+    def lower(self, on: Lowering, x: View, y: View) -> None:
+        (best,) = on.run((Max if self.combine == "max" else Min)(self.axes, True), x)
+        places = Spec.dense([n if axis in self.axes else 1 for axis, n in enumerate(x.shape)], INT32).strides
+        found = "op_equal(x, best)" + (" || isnan(x)" if x.dtype.kind == "f" else "")
+        reduce_elements(
+            on,
+            x.shape,
+            self.axes,
+            {"first": Total("min", f"{found} ? int(place) : 0x7fffffff", INT32)},
+            "y = to_int64(first);",
+            reads={"x": x, "best": best},
+            writes={"y": self.with_axes(y, x)},
+            indices={"place": places},
+        )
+
+
+def argmax(x: Matrix, axis: int | None = None, keepdims: bool = False) -> Matrix:
+    return ArgMax.call(x, None if axis is None else arguments.whole("argmax", "axis", axis), keepdims)
+
+
+def argmin(x: Matrix, axis: int | None = None, keepdims: bool = False) -> Matrix:
+    return ArgMin.call(x, None if axis is None else arguments.whole("argmin", "axis", axis), keepdims)
+
+
+class ArgMax(ExtremeIndex, name="argmax"):
+    combine = "max"
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(argmax, draw(4, 1000), 1)
+        yield Sample(argmax, image(2, 8, 3, 5))
+        yield Sample(argmax, draw(2, 3, values=(1, 2, 2, 0, np.nan, 5)), 1, True)
+
+
+class ArgMin(ExtremeIndex, name="argmin"):
+    combine = "min"
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(argmin, draw(9, 4, dtype="int32"), 0)

@@ -1,0 +1,165 @@
+"""Views: other shapes and strides on the same memory. They launch nothing, so they have a gradient but no contract."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pumice.engine.spec import Shape
+from pumice.engine.storage import View
+from pumice.ml import arguments
+from pumice.ml.autograd import Node, Rule, mode
+from pumice.ml.matrix import Axes, Matrix, recorder
+
+
+def _shown(x: Matrix, view: View, rule: Rule) -> Matrix:
+    if (capture := recorder()) is not None:
+        capture.note_used([x])
+    y = Matrix(view)
+    if x._requires_grad and mode.enabled:
+        Node(rule, [x], [y])
+    return y
+
+
+class _Reshape(Rule):
+    name = "reshape"
+
+    def backward(self, node: Node) -> list[Matrix]:
+        return [reshape(node.grad, node.specs[0].shape)]
+
+
+def reshape(x: Matrix, shape: Sequence[int]) -> Matrix:
+    sizes = [arguments.whole("reshape", "a size", n) for n in shape]
+    known = math.prod(n for n in sizes if n != -1)
+    if sizes.count(-1) == 1 and known:
+        sizes[sizes.index(-1)] = x.size // known
+    if min(sizes, default=0) < 0 or math.prod(sizes) != x.size:
+        raise ValueError(
+            f"reshape: shape {tuple(shape)} does not hold the {x.size} elements of {x.shape}. "
+            "The sizes must multiply to that; one of them may be -1."
+        )
+    view = x._view.reshape(sizes)
+    return reshape(x.contiguous(), sizes) if view is None else _shown(x, view, _Reshape())
+
+
+def flatten(x: Matrix, start: int = 0, end: int = -1) -> Matrix:
+    first, last = (arguments.axis_in("flatten", axis, x.ndim) for axis in (start, end))
+    if first > last:
+        raise ValueError(f"flatten: start ({start}) must not come after end ({end})")
+    return reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+
+
+def squeeze(x: Matrix, axis: Axes = None) -> Matrix:
+    axes = arguments.axes_in("squeeze", axis, x.ndim)
+    return reshape(x, [n for i, n in enumerate(x.shape) if n != 1 or i not in axes])
+
+
+def unsqueeze(x: Matrix, axis: int) -> Matrix:
+    at = arguments.axis_in("unsqueeze", axis, x.ndim + 1)
+    return reshape(x, (*x.shape[:at], 1, *x.shape[at:]))
+
+
+@dataclass(frozen=True)
+class _Permute(Rule):
+    name = "permute"
+    axes: Shape
+
+    def backward(self, node: Node) -> list[Matrix]:
+        return [permute(node.grad, [self.axes.index(axis) for axis in range(len(self.axes))])]
+
+
+def permute(x: Matrix, axes: Sequence[int]) -> Matrix:
+    order = tuple(arguments.axis_in("permute", axis, x.ndim) for axis in axes)
+    if sorted(order) != list(range(x.ndim)):
+        raise ValueError(f"permute: axes {tuple(axes)} must name each of the {x.ndim} axes of {x.shape} once")
+    return _shown(x, x._view.permute(order), _Permute(order))
+
+
+def transpose(x: Matrix, first: int, second: int) -> Matrix:
+    a, b = (arguments.axis_in("transpose", axis, x.ndim) for axis in (first, second))
+    return permute(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
+class _Expand(Rule):
+    name = "expand"
+
+    def backward(self, node: Node) -> list[Matrix]:
+        return [node.grad]
+
+
+def expand(x: Matrix, shape: Sequence[int]) -> Matrix:
+    """A size of -1 keeps the axis as it is."""
+    old = (1,) * (len(shape) - x.ndim) + x.shape
+    new = tuple(
+        n if wanted == -1 else arguments.whole("expand", "a size", wanted, 0)
+        for wanted, n in zip(shape, old, strict=False)
+    )
+    if len(new) != len(old) or any(n not in (1, wanted) for wanted, n in zip(new, old, strict=True)):
+        raise ValueError(
+            f"expand: {x.shape} cannot become {tuple(shape)}; only axes of size 1 and new leading axes can grow"
+        )
+    return _shown(x, x._view.broadcast(new), _Expand())
+
+
+@dataclass(frozen=True)
+class _Select(Rule):
+    name = "index"
+    pick: Callable[[View], View]
+
+    def backward(self, node: Node) -> list[Matrix]:
+        from pumice.ml.ops.creation import filled
+
+        grad = filled(node.specs[0].like(dtype=node.grad.dtype), 0, node.grad.engine)
+        Matrix(self.pick(grad._view)).copy_(node.grad)
+        return [grad]
+
+
+def index(x: Matrix, key: Any) -> Matrix:
+    """NumPy's basic indexing: whole numbers, slices of any step, None and an ellipsis."""
+    items = key if isinstance(key, tuple) else (key,)
+    for item in items:
+        if isinstance(item, bool) or not (item is None or item is ... or isinstance(item, slice | int | np.integer)):
+            raise TypeError(
+                f"a Matrix is indexed with whole numbers, slices, None and ..., not {type(item).__name__}. "
+                "To pick by a Matrix of indices or a mask, use pm.index_select or pm.where."
+            )
+    named, ellipses = sum(item is not None and item is not ... for item in items), items.count(...)
+    if named > x.ndim or ellipses > 1:
+        raise IndexError(f"index {key!r} does not fit shape {x.shape}: give at most {x.ndim} indices and one ...")
+    at = items.index(...) if ellipses else len(items)
+    items = (*items[:at], *[slice(None)] * (x.ndim - named), *items[at + 1 :])
+
+    def pick(view: View) -> View:
+        shape, strides, offset, axis = [], [], 0, 0
+        for item in items:
+            if item is None:
+                shape.append(1)
+                strides.append(0)
+                continue
+            n, stride = view.shape[axis], view.strides[axis]
+            if isinstance(item, slice):
+                picked = range(n)[item]
+                shape.append(len(picked))
+                strides.append(stride * picked.step)
+                offset += picked.start * stride
+            elif -n <= item < n:
+                offset += int(item) % n * stride
+            else:
+                raise IndexError(f"index {item} is out of range for axis {axis} of {view.shape}; use {-n} to {n - 1}")
+            axis += 1
+        return view.restride(shape, strides, offset)
+
+    return _shown(x, pick(x._view), _Select(pick))
+
+
+def narrow(x: Matrix, axis: int, start: int, length: int) -> Matrix:
+    return index(x, (*[slice(None)] * axis, slice(start, start + length)))
+
+
+def flip(x: Matrix, axis: int | Sequence[int]) -> Matrix:
+    axes = arguments.axes_in("flip", axis, x.ndim)
+    return index(x, tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim)))

@@ -1,0 +1,236 @@
+"""Operators that compute each output element from the matching input elements. They share one kernel, and fuse."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+
+from pumice.engine.contract import finite
+from pumice.engine.fusion import Fused, Part
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, Array, DType, Spec
+from pumice.engine.storage import View
+from pumice.ml import arguments
+from pumice.ml.kernels.codegen import Number, Parameters
+from pumice.ml.kernels.formula import Epilogue, Formula, Value
+from pumice.ml.kernels.mapping import map_elements
+from pumice.ml.matrix import Matrix, Operand
+from pumice.ml.operator import Operator, apply_all
+
+if TYPE_CHECKING:
+    from pumice.ml.autograd import Node
+
+_NUDGE = 1e-7
+
+
+def broadcast_spec(name: str, inputs: Sequence[Spec], dtype: DType) -> Spec:
+    """With the layout of the first input that has a say in it."""
+    shape = arguments.broadcast_shape(name, *(spec.shape for spec in inputs))
+    leader = max(inputs, key=lambda spec: sum(map(bool, spec.strides)))
+    return Spec.dense(shape, dtype, Spec(shape, leader.broadcast_strides(shape), BOOL).order())
+
+
+@dataclass(frozen=True)
+class Pointwise(Operator):
+    """Subclasses write `infer`, `reference` and `formula`. All outputs have one shape."""
+
+    fusion = "pointwise"
+    tolerance = 16
+    results: ClassVar[int] = 1  # new outputs, unless it writes
+
+    if TYPE_CHECKING:
+        # formula(f: Formula, *inputs: Value) gives GLSL for each output, of that output's VALUE type.
+        formula: ClassVar[Callable[..., str | tuple[str, ...]]]
+
+    def lower(self, on: Lowering, *operands: View) -> None:
+        count = len(operands) - (0 if self.writes else self.results)
+        self.lower_fused(on, Fused((Part(self, tuple(range(count))),)), *operands)
+
+    def lower_fused(self, on: Lowering, fused: Fused, *operands: View) -> None:
+        count = len(operands) - (0 if self.writes else self.results)
+        inputs, outputs = operands[:count], [*operands[count:], *(operands[i] for i in fused.writes)]
+        specs = fused.specs([view.spec for view in inputs])
+        values = [Value(f"x{i}", spec) for i, spec in enumerate(specs[:count])]
+        anchor = fused.parts[0] if fused.parts[0].contract.fusion == "anchor" else None
+        f = Formula(Parameters() if anchor is None else Parameters(room=0))
+        for part in fused.parts:
+            if isinstance(part.contract, Pointwise):
+                made = part.contract.formula(f, *(values[i] for i in part.operands))
+            else:
+                made = f"VALUE_{specs[count].dtype.name}(value)"
+            results = made if isinstance(made, tuple) else (made,)
+            if part is not fused.parts[-1]:
+                values.append(Value(f.let(results[0], specs[len(values)].dtype), specs[len(values)]))
+        targets = (
+            [f"y{i} = {code};" for i, code in enumerate(results)]
+            if anchor is None
+            else [f"value = real({results[0]});"]
+        )
+        body = " ".join([*f.statements, *targets])
+        reads = {f"x{i}": inputs[i] for i in sorted({int(number) for number in re.findall(r"\bx(\d+)\b", body)})}
+        if anchor is None:
+            writes = {f"y{i}": view for i, view in enumerate(outputs)}
+            map_elements(on, body, reads=reads, writes=writes, parameters=f.parameters)
+        else:
+            anchor.contract.lower(on, *(inputs[i] for i in anchor.operands), *outputs, epilogue=Epilogue(body, reads))
+
+
+@dataclass(frozen=True)
+class Elementwise(Pointwise):
+    """A function of Matrices and Python numbers, with PyTorch's type promotion.
+
+    Subclasses give `glsl`, a template with a place for each operand, and `numpy`, the same for the reference.
+    """
+
+    # For each operand, None for a Matrix or the number as text, so that -0.0, NaN and 1 == 1.0 confuse no cache.
+    scalars: tuple[str | None, ...]
+
+    glsl: ClassVar[str]
+    numpy: ClassVar[Callable[..., Any]]
+    # What it computes in: any dtype; any but bool; floats, to which integers are converted; or no floats.
+    domain: ClassVar[Literal["any", "numbers", "floats", "integers"]] = "any"
+    compares: ClassVar[bool] = False  # the GLSL gives a bool
+    cancels: ClassVar[bool] = False  # it subtracts numbers near 1, so a small result has no small error
+
+    @classmethod
+    def call(cls, *operands: Operand) -> Matrix:
+        for operand in operands:
+            if operand.__class__ is not Matrix:
+                break
+        else:
+            return apply_all(_instance(cls, (None,) * len(operands)), operands)[0]  # type: ignore[arg-type]
+        inputs = [x for x in operands if isinstance(x, Matrix)]
+        scalars = tuple([None if isinstance(x, Matrix) else scalar_text(cls.name, x) for x in operands])
+        if not inputs:
+            raise TypeError(
+                f"{cls.name}: an operand must be a Matrix, not only {operands}. Make one with pm.matrix(...)."
+            )
+        return apply_all(_instance(cls, scalars), inputs)[0]
+
+    def numbers(self) -> list[Number]:
+        return [scalar_value(text) for text in self.scalars if text is not None]
+
+    def working_dtype(self, inputs: Sequence[Spec]) -> DType:
+        """Matrices with axes decide; those without, and then Python numbers, count only if of a higher kind."""
+        tiers = (
+            [spec.dtype for spec in inputs if spec.rank],
+            [spec.dtype for spec in inputs if not spec.rank],
+            [default_dtype(number) for number in self.numbers()],
+        )
+        dtype, *weaker = (arguments.promote(tier) for tier in tiers if tier)
+        for other in weaker:
+            dtype = other if arguments.outranks(other, dtype) else dtype
+        if (self.domain == "numbers" and dtype == BOOL) or (self.domain == "integers" and dtype.kind == "f"):
+            wanted = "numbers" if self.domain == "numbers" else "bools or integers"
+            raise TypeError(f"{self.name}: operands must be {wanted}, not {dtype}. Convert with astype(...).")
+        return FLOAT32 if self.domain == "floats" and dtype.kind != "f" else dtype
+
+    def infer(self, *inputs: Spec) -> Spec:
+        dtype = self.working_dtype(inputs)
+        for number in self.numbers():
+            require_fits(self.name, number, dtype)
+        return broadcast_spec(self.name, inputs, BOOL if self.compares else dtype)
+
+    def _rounded(self, number: Number, dtype: DType) -> Any:
+        """Arithmetic on float16 is done in float32, so its numbers keep that precision."""
+        with np.errstate(over="ignore"):
+            return (FLOAT32 if dtype == FLOAT16 and not self.compares else dtype).type(number)
+
+    def merge(self, matrices: Sequence[Any], number: Callable[[Number], Any]) -> list[Any]:
+        """All the operands, in order."""
+        rest = iter(matrices)
+        return [next(rest) if text is None else number(scalar_value(text)) for text in self.scalars]
+
+    def formula(self, f: Formula, *inputs: Value) -> str:
+        dtype = self.working_dtype([x.spec for x in inputs])
+        operands = self.merge([f.cast(x, dtype) for x in inputs], lambda n: f.constant(self._rounded(n, dtype), dtype))
+        code = self.glsl.format(*operands, T=f"VALUE_{dtype.name}")
+        return f"int({code})" if self.compares else f"to_{dtype.name}({code})" if dtype in (UINT8, BOOL) else code
+
+    def reference(self, *operands: Array) -> Array:
+        return np.asarray(type(self).numpy(*operands))
+
+    def expected(self, specs: Sequence[Spec], inputs: Sequence[Array]) -> tuple[Array, ...]:
+        dtype = self.working_dtype(specs)
+        wide = FLOAT64 if dtype.kind == "f" else dtype
+        with np.errstate(all="ignore"):
+            arrays = [(x if x.dtype.kind == "f" else x.astype(dtype)).astype(wide) for x in inputs]
+            result = self.reference(*self.merge(arrays, lambda n: np.asarray(self._rounded(n, dtype), wide)))
+            return (result.astype(BOOL if self.compares else wide),)
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        """The result, and how much a rounding of each operand moves it."""
+        if expected[0].dtype.kind != "f":
+            return [np.zeros(())]
+        operands = self.merge([x.astype(FLOAT64) for x in inputs], lambda n: np.asarray(n, FLOAT64))
+        result = self.reference(*operands)
+        size = np.abs(finite(result))
+        for i, operand in enumerate(operands):
+            moved = self.reference(*operands[:i], operand * (1 + _NUDGE), *operands[i + 1 :])
+            size = size + np.abs(finite(moved - result)) / _NUDGE
+        if self.cancels:
+            size = size + functools.reduce(np.multiply, [1 + np.abs(x) for x in operands[1:]], np.abs(operands[0]))
+        return [size]
+
+    def backward(self, node: Node) -> list[Matrix | None]:
+        places = [place for place, text in enumerate(self.scalars) if text is None]
+        return [
+            self.gradient(Saved(self, node), place) if need else None
+            for place, need in zip(places, node.needs, strict=True)
+        ]
+
+    def gradient(self, saved: Saved, place: int) -> Matrix | None:
+        """With respect to the operand at that place."""
+        raise NotImplementedError(f"{self.name} has no gradient. Call it under no_grad(), or on detach()ed inputs.")
+
+
+class Saved:
+    """What an elementwise gradient is computed from. Indexing gives an operand, Matrix or number."""
+
+    def __init__(self, operator: Elementwise, node: Node) -> None:
+        self._scalars, self._node = operator.scalars, node
+        self.grad = node.grad
+
+    def __getitem__(self, place: int) -> Any:
+        text = self._scalars[place]
+        return self._node.input(self._scalars[:place].count(None)) if text is None else scalar_value(text)
+
+    @property
+    def result(self) -> Matrix:
+        return self._node.output()
+
+
+_instance: Callable[[type[Elementwise], tuple[str | None, ...]], Elementwise] = functools.lru_cache(maxsize=1024)(
+    lambda kind, scalars: kind(scalars)
+)
+
+
+def scalar_text(name: str, value: object) -> str:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if not isinstance(value, bool | int | float):
+        raise TypeError(
+            f"{name}: expected a Matrix or a number, not {type(value).__name__}. Make a Matrix with pm.matrix(...)."
+        )
+    return repr(value)
+
+
+def scalar_value(text: str) -> Number:
+    return text == "True" if text in ("True", "False") else int(text) if text.lstrip("-").isdigit() else float(text)
+
+
+def default_dtype(number: Number) -> DType:
+    return BOOL if isinstance(number, bool) else INT64 if isinstance(number, int) else FLOAT32
+
+
+def require_fits(name: str, number: Number, dtype: DType) -> None:
+    if dtype.kind in "iu" and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
+        info = np.iinfo(dtype)
+        raise ValueError(
+            f"{name}: {number} does not fit {dtype}, which holds {info.min} to {info.max}. Convert with astype(...)."
+        )

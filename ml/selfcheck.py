@@ -1,0 +1,51 @@
+"""Runs a contract's samples, forward and backward, with every launch compared with its reference."""
+
+from __future__ import annotations
+
+import zlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from pumice.engine.checking import Checker
+from pumice.engine.context import observe
+from pumice.engine.engine import Engine
+from pumice.engine.spec import Array, DType
+from pumice.ml.matrix import Matrix
+from pumice.ml.samples import Draw, Sample
+
+
+@dataclass
+class Outcome:
+    checker: Checker
+    arrays: list[Array]  # that stood for the sample's Draws
+    inputs: list[Matrix]
+    results: list[Matrix]
+    seed: Array | None  # the gradient that the first result was given
+
+
+def dtypes_of(sample: Sample, floats: DType) -> set[str]:
+    """The dtypes that a device must have to run the sample."""
+    named = [value for value in (*sample.args, *sample.kwargs.values()) if isinstance(value, str)]
+    return {one.dtype or floats.name for one in sample.draws()} | {name for name in named if name.startswith("float")}
+
+
+def run_sample(sample: Sample, floats: DType, engine: Engine) -> Outcome:
+    """Draws with no dtype of their own get `floats`. A sample with no Draws runs on the default engine."""
+    random = np.random.default_rng(zlib.crc32(repr(sample).encode()))
+    outcome = Outcome(Checker(), [], [], [], None)
+
+    def make(one: Draw) -> Matrix:
+        outcome.arrays.append(array := one.array(random, floats))
+        outcome.inputs.append(x := Matrix(engine.upload(array, one.order)))
+        x.requires_grad = one.grad and array.dtype.kind == "f"
+        return x
+
+    args, kwargs = sample.arguments(make)
+    with observe(outcome.checker):
+        result = sample.function(*args, **kwargs)
+        outcome.results = list(result) if isinstance(result, tuple | list) else [result]
+        if (first := outcome.results[0]) is not None and first.requires_grad:
+            outcome.seed = np.asarray(random.uniform(-1, 1, first.shape), first.dtype)
+            first.backward(Matrix(engine.upload(outcome.seed, first._spec.order())))
+    return outcome

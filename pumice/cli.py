@@ -1,0 +1,36 @@
+"""The `pumice` command. The subcommands are the modules of pumice.commands."""
+
+import argparse
+import importlib
+import logging
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from typing import TypeAlias
+
+from pumice import __version__, commands
+
+Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
+BAD_INPUT, INTERRUPTED = 2, 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="pumice", description="Run and train convolutional networks on any GPU.")
+    parser.add_argument("--version", action="version", version=f"pumice {__version__}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
+    for module in pkgutil.iter_modules(commands.__path__):
+        importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
+    options = parser.parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("pumice").setLevel(logging.INFO)
+    try:
+        return int(options.run(options))
+    except BrokenPipeError:  # as under `| head`; Python would complain again as it flushes
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (ValueError, TypeError, OSError, RuntimeError, MemoryError, ImportError) as error:
+        print(f"pumice: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED

@@ -1,0 +1,1 @@
+"""The subcommands. Each module has `register(commands)`, which adds parsers whose `run` gives the exit status."""

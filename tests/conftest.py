@@ -1,0 +1,56 @@
+import contextlib
+import logging
+
+import pytest
+import torch
+
+import pumice as pm
+from pumice.engine import bridge
+from pumice.engine.context import context
+
+pytest.register_assert_rewrite("helpers")
+
+import helpers  # noqa: E402
+
+torch.set_num_threads(1)
+logging.getLogger("pumice").setLevel(logging.ERROR)
+
+
+def pytest_collection_modifyitems(items):
+    """SwiftShader, the floor, runs every test that needs no optional feature and is not only about the host."""
+    for item in items:
+        dtype = getattr(item, "callspec", None) and item.callspec.params.get("dtype")
+        if str(dtype) not in ("float16", "float64") and not any(map(item.get_closest_marker, ("needs", "host"))):
+            item.add_marker(pytest.mark.portable)
+
+
+@pytest.fixture(autouse=True)
+def clean_validation():
+    """With PUMICE_VALIDATE=1, anything that the validation layers say fails the test."""
+    yield
+    assert not bridge.validation_messages()
+
+
+@pytest.fixture
+def engine():
+    """The default engine, for a test that says so."""
+    return pm.default_engine()
+
+
+@pytest.fixture
+def use():
+    """`use(helpers.engine_like(...))` makes that engine the default for the rest of the test."""
+    with contextlib.ExitStack() as stack:
+
+        def use(engine):
+            stack.callback(setattr, context, "engine", context.engine)
+            context.engine = engine
+            return engine
+
+        yield use
+
+
+@pytest.fixture(scope="session", autouse=True)
+def slack():
+    """Lets every check see writes past the end of an output."""
+    pm.default_engine().slack = helpers.SLACK

@@ -1,0 +1,146 @@
+"""One way to run a call against its references and against PyTorch, and engines that stand for other devices."""
+
+import contextlib
+import dataclasses
+import functools
+import importlib
+import importlib.util
+import os
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import pumice as pm
+from pumice.engine.checking import Checker
+from pumice.engine.context import observe
+from pumice.engine.contract import CONTRACTS
+from pumice.ml.samples import BadSample
+from pumice.ml.selfcheck import dtypes_of, run_sample
+
+FLOATS = ("float32", "float16", "float64")
+SLACK = 256
+FULL = bool(os.environ.get("PUMICE_TEST_FULL"))
+# Against PyTorch in float64, as a share of the largest magnitude in the result. A backward is several dispatches,
+# each rounded on store. The contracts' own, tighter, bounds are checked on every launch as well.
+TOLERANCE = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-12}
+
+
+def some(cases, count):
+    """A seeded `count` of a long list, to keep the suite quick; all of it with PUMICE_TEST_FULL=1."""
+    cases = list(cases)
+    picked = range(len(cases)) if FULL else sorted(random.Random(0).sample(range(len(cases)), min(count, len(cases))))
+    return [cases[i] for i in picked]
+
+
+@functools.cache
+def engine_like(kind=None, without=(), **limits):
+    """The default device with another kind (which picks other kernels), fewer features, or lower limits."""
+    device = pm.default_engine().device
+    engine = pm.Engine(
+        dataclasses.replace(
+            device,
+            kind=kind or device.kind,
+            features=device.features - set(without),
+            limits=dataclasses.replace(device.limits, **limits),
+        )
+    )
+    engine.slack = SLACK
+    return engine
+
+
+@contextlib.contextmanager
+def forced(*variants, engine=None):
+    """Use the named kernel variants, such as "conv/shared", wherever they can run."""
+    engine = engine or pm.default_engine()
+    engine.tuning.forced = set(variants)
+    engine.forget_plans()
+    try:
+        yield engine
+    finally:
+        engine.tuning.forced = set()
+        engine.forget_plans()
+
+
+@contextlib.contextmanager
+def checked():
+    """Compare every launch in the block with its contract's reference. Gives the Checker, with its `launches`."""
+    with observe(Checker()) as checker:
+        yield checker
+    assert_no_findings(checker)
+
+
+def assert_no_findings(checker):
+    assert not [f"{launch.plan.label} {launch.plan.inputs}: {text}" for launch, text in checker.findings]
+
+
+def assert_close(got, want, tolerance=None):
+    """Same shape, NaN and infinities in the same places, and the rest within tolerance of the largest magnitude."""
+    got, want = np.asarray(got), np.asarray(want.detach() if isinstance(want, torch.Tensor) else want)
+    assert got.shape == want.shape
+    if got.dtype.kind != "f":
+        return np.testing.assert_array_equal(got, want)
+    with np.errstate(over="ignore"):
+        want = np.where(np.isinf(rounded := want.astype(got.dtype)), rounded, want)
+    scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+    room = (TOLERANCE[got.dtype.name] if tolerance is None else tolerance) * scale + np.finfo(got.dtype).tiny
+    np.testing.assert_allclose(got.astype(np.float64), want, rtol=0, atol=room)
+
+
+def peer_of(function):
+    """PyTorch's counterpart: from tests/peers/<the operator's module>.py if it is there, else the one of that name."""
+    family = f"peers.{function.__module__.rpartition('.')[2]}"
+    homes = [importlib.import_module(family)] if importlib.util.find_spec(family) else []
+    return next(
+        getattr(home, function.__name__)
+        for home in (*homes, torch.nn.functional, torch)
+        if hasattr(home, function.__name__)
+    )
+
+
+def check(sample, dtype="float32", engine=None, peer=None):
+    """Run a Sample: each launch against its reference, then values and gradients against PyTorch in float64."""
+    outcome = run_sample(sample, np.dtype(dtype), engine or pm.default_engine())
+    assert_no_findings(outcome.checker)
+    tensors = [
+        torch.tensor(array.astype(np.float64) if array.dtype.kind == "f" else array, requires_grad=x.requires_grad)
+        for array, x in zip(outcome.arrays, outcome.inputs, strict=True)
+    ]
+    given = iter(tensors)
+    args, kwargs = sample.arguments(lambda _: next(given))
+    wanted = (peer or peer_of(sample.function))(*args, **kwargs)
+    wanted = list(wanted) if isinstance(wanted, tuple | list) else [wanted]
+    floats = [array.dtype.name for array in (*outcome.arrays, *outcome.results) if array.dtype.kind == "f"]
+    tolerance = max((TOLERANCE[name] for name in floats), default=0)
+    for got, want in zip(outcome.results, wanted, strict=True):
+        assert (got.dtype.kind == "f") == want.is_floating_point()
+        assert got.dtype.kind == "f" or str(want.dtype) == f"torch.{got.dtype}"
+        assert_close(got, want, tolerance)
+    assert (outcome.seed is not None) == wanted[0].requires_grad
+    if outcome.seed is not None:
+        wanted[0].backward(torch.tensor(outcome.seed).to(wanted[0].dtype))
+        for x, tensor in zip(outcome.inputs, tensors, strict=True):
+            assert (x.grad is None) == (tensor.grad is None)
+            if x.grad is not None:
+                assert x.grad.dtype == x.dtype
+                assert_close(x.grad, tensor.grad, tolerance)
+    return outcome
+
+
+def good_samples(*families):
+    """pytest parameters (sample, dtype) of the contracts in these modules of ml/ops, or of all contracts."""
+    for sample in samples(*families):
+        if not isinstance(sample, BadSample):
+            for dtype in FLOATS if any(one.dtype is None for one in sample.draws()) else FLOATS[:1]:
+                optional = dtypes_of(sample, np.dtype(dtype)) & {"float16", "float64"}
+                family = sample.function.__module__.rpartition(".")[2]
+                yield pytest.param(
+                    sample, dtype, id=f"{family}-{sample}-{dtype}", marks=[pytest.mark.needs] * bool(optional)
+                )
+
+
+def samples(*families):
+    for contract in CONTRACTS.values():
+        if "samples" in vars(contract) and (not families or contract.__module__.rpartition(".")[2] in families):
+            yield from contract.samples()
