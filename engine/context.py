@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar
 
-from pumice.engine.dispatch import Observer
+from pumice.engine.dispatch import Listener, Observer, Origin
 
 if TYPE_CHECKING:
     from pumice.engine.engine import Engine
@@ -19,6 +19,10 @@ AnyObserver = TypeVar("AnyObserver", bound=Observer)
 class _Context(threading.local):
     recording: Recording | None = None
     observers: tuple[Observer, ...] = ()
+    listeners: tuple[Listener, ...] = ()
+    path: str = ""  # of the module or node that is running
+    origin: Origin | None = None  # the last one that was noted
+    forward: Origin | None = None  # of the operator whose backward is running
     engine: Engine | None = None  # of the innermost `with Engine()`
     outer_engines: tuple[Engine | None, ...] = ()
 

@@ -16,8 +16,9 @@ from pumice.engine import timing
 from pumice.engine.context import context
 from pumice.engine.contract import Contract
 from pumice.engine.devices import Device, choose_device
-from pumice.engine.dispatch import Launch, SemanticDispatch
+from pumice.engine.dispatch import Launch, Origin, SemanticDispatch
 from pumice.engine.errors import CaptureError, OutOfMemoryError
+from pumice.engine.origins import here
 from pumice.engine.pipelines import Pipelines, device_key, saved_pipelines
 from pumice.engine.plan import Helper, Plan, make_plan
 from pumice.engine.pool import Memory, Pool
@@ -140,6 +141,9 @@ class Engine:
         storage = self.allocate(spec.extent)
         data = np.ascontiguousarray(array if order is None else array.transpose(order))
         self.transfers.upload(storage.address, data.reshape(-1).view(np.uint8))
+        for listener in context.listeners:
+            with self.queue.lock:
+                listener.copied(self.queue, None, storage.address, spec.extent)
         return View(storage, spec)
 
     def download(self, view: View) -> Array:
@@ -194,6 +198,8 @@ class Engine:
                 self.launch(plan, inputs, outputs)
             else:
                 self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
+                if context.listeners:
+                    self._tell(plan, addresses, (here(),))
         return outputs
 
     def launch(
@@ -214,10 +220,15 @@ class Engine:
         if context.observers:
             operands = tuple(inputs), (*outputs, *written)
             if semantics is None:
-                semantics = (SemanticDispatch(plan.contract, *operands),) if plan.contract else ()
+                origin = here() if plan.contract and context.listeners else None
+                semantics = (SemanticDispatch(plan.contract, *operands, origin),) if plan.contract else ()
             self.launch_observed(Launch(plan, semantics, *operands, tuple(addresses)))
         else:
             self.queue.launch(timing.program_of(plan), addresses)
+            if context.listeners and semantics is None:
+                self._tell(plan, addresses, (here(),) if plan.contract else ())
+            elif context.listeners and semantics:
+                self._tell(plan, addresses, [semantic.origin for semantic in semantics])
         for view in written:
             view.storage.touch()
 
@@ -225,8 +236,14 @@ class Engine:
         for observer in context.observers:
             observer.before(launch)
         self.queue.launch(timing.program_of(launch.plan), launch.addresses)
+        if context.listeners:
+            self._tell(launch.plan, launch.addresses, [semantic.origin for semantic in launch.semantics])
         for observer in reversed(context.observers):
             observer.after(launch)
+
+    def _tell(self, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
+        for listener in context.listeners:
+            listener.launched(self.queue, plan, addresses, origins)
 
     def derived(self, helper: Helper, source: View) -> Derived:
         """Where the helper's result for this source is kept. It may be stale."""

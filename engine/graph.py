@@ -10,7 +10,7 @@ from pumice.engine.context import context
 from pumice.engine.dispatch import Launch
 from pumice.engine.fusion import Group
 from pumice.engine.plan import Helper, Plan
-from pumice.engine.queue import SUBMIT_SECONDS, Program
+from pumice.engine.queue import SUBMIT_SECONDS
 from pumice.engine.storage import Derived, Storage, View
 from pumice.engine.timing import program_of
 
@@ -72,7 +72,10 @@ class Graph:
         self.read = frozenset(view.storage for launch in launches for view in launch.inputs if view.storage.pooled)
         self._constants = tuple(constants)
         self._epoch = -1
-        self._programs = [engine.queue.bake(run) for run in _runs(launches)]
+        self._programs = [
+            (engine.queue.bake([(program_of(launch.plan), launch.addresses) for launch in run]), run)
+            for run in _runs(launches)
+        ]
 
     def run(self, inputs: Sequence[View]) -> list[View]:
         """Copy the inputs, which have the slots' Specs, in; run; copy the results out; and submit.
@@ -86,33 +89,44 @@ class Graph:
                     constant.refresh(engine)
                 self._epoch = engine.epoch
             outputs = [View(engine.allocate(result.spec.extent), result.spec) for result in self.results]
+            listeners = context.listeners
+            copy = self._copy_aloud if listeners else queue.copy
             for view, slot in zip(inputs, self.slots, strict=True):
-                queue.copy(view.address, slot.address, slot.spec.extent)
+                copy(view.address, slot.address, slot.spec.extent)
+            for listener in listeners:
+                listener.graph_begins(queue, len(self.launches))
             if context.observers:
                 for launch in self.launches:
                     engine.launch_observed(launch)
             else:
-                for program in self._programs:
+                for program, launches in self._programs:
                     queue.launch(program)
+                    for listener in listeners:
+                        listener.ran(queue, program, launches)
             for result, output in zip(self.results, outputs, strict=True):
-                queue.copy(result.address, output.address, result.spec.extent)
+                copy(result.address, output.address, result.spec.extent)
             for i in self.changed_slots:
-                queue.copy(self.slots[i].address, inputs[i].address, inputs[i].spec.extent)
+                copy(self.slots[i].address, inputs[i].address, inputs[i].spec.extent)
                 inputs[i].storage.touch()
             for storage in self.written:
                 storage.touch()
             queue.submit()
         return outputs
 
+    def _copy_aloud(self, source: int, target: int, size: int) -> None:
+        self.engine.queue.copy(source, target, size)
+        for listener in context.listeners:
+            listener.copied(self.engine.queue, source, target, size)
 
-def _runs(launches: Sequence[Launch]) -> list[list[tuple[Program, Sequence[int]]]]:
+
+def _runs(launches: Sequence[Launch]) -> list[list[Launch]]:
     """Cut where the work is enough for one submit."""
-    runs: list[list[tuple[Program, Sequence[int]]]] = []
+    runs: list[list[Launch]] = []
     seconds = 0.0
     for launch in launches:
         if not runs or seconds + launch.plan.seconds > SUBMIT_SECONDS:
             runs.append([])
             seconds = 0.0
-        runs[-1].append((program_of(launch.plan), launch.addresses))
+        runs[-1].append(launch)
         seconds += launch.plan.seconds
     return runs

@@ -7,7 +7,7 @@ import threading
 from array import array
 from collections import deque
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from pumice.engine import bridge
 from pumice.engine.devices import Device
@@ -22,7 +22,7 @@ _WAIT_NANOSECONDS = 100_000_000  # between chances for Python to see Ctrl-C
 class Program:
     """Commands held by the bridge: a plan's dispatches, or a baked run of launches."""
 
-    __slots__ = ("_parts", "_queue", "handle", "label", "seconds")
+    __slots__ = ("__weakref__", "_parts", "_queue", "commands", "entries", "handle", "label", "seconds")
 
     def __init__(self, queue: Queue, handle: int, label: str, seconds: float, parts: Sequence[Program] = ()) -> None:
         self._queue = queue
@@ -30,9 +30,21 @@ class Program:
         self.handle = handle
         self.label = label
         self.seconds = seconds  # a cautious guess
+        self.entries = len(parts) or 1
+        self.commands: int = sum(part.commands for part in parts)  # dispatches; for a plan, set as it is linked
 
     def __del__(self) -> None:
         self._queue.forgotten.append(self.handle)
+
+
+class Tap(Protocol):
+    """What a trace puts on a queue, to time its batches and to write them down."""
+
+    def submit(self, programs: Sequence[Program], copies: int) -> None:
+        """Must call Queue.send for the batch, which has these programs and so many copies."""
+
+    def close(self) -> None:
+        """The queue is about to close, and may have failed."""
 
 
 class Queue:
@@ -45,7 +57,9 @@ class Queue:
         self.submitted = 0  # the newest ticket
         self.finished = 0  # a ticket that is known to have ended
         self.failure: RuntimeError | None = None  # why nothing can run any more
+        self.tap: Tap | None = None
         self._bridge = bridge.library()
+        self._copies = 0
         self._words = array("Q")
         self._programs: list[Program] = []
         self._seconds = 0.0
@@ -121,26 +135,38 @@ class Queue:
         if len(self._words) > MAX_BATCH * 64:
             self.submit()
         if size:
+            self._copies += 1
             self._words.fromlist([bridge.COPY, source, target, size])
+
+    def position(self) -> tuple[int, int]:
+        """How many programs and copies the batch holds."""
+        return len(self._programs), self._copies
 
     def submit(self, barriers: ct.Array[ct.c_uint8] | None = None, stamps: int = 0) -> int:
         """Send the batch. Returns the ticket that covers everything so far. See pm_submit for the arguments."""
         self.require_open()
         if self._words:
-            if self.submitted - self.finished >= MAX_RUNNING:
-                self.wait(self.submitted - MAX_RUNNING // 2)
-            words, self._words = self._words, array("Q")
-            try:
-                self.call(self._bridge.pm_submit, *words.buffer_info(), barriers, stamps, ct.byref(self._ticket))
-            finally:
-                if self._ticket.value == self.submitted:  # refused: the batch stays for the next try
-                    self._words = words
-                self.submitted = self._ticket.value
-            self._latest.append(self._programs)
-            self._programs, self._seconds = [], 0.0
+            if self.tap is None or barriers is not None:
+                self.send(barriers, stamps)
+            else:
+                self.tap.submit(self._programs, self._copies)
         while self.forgotten:
             self.call(self._bridge.pm_forget, self.forgotten.popleft())
         return self.submitted
+
+    def send(self, barriers: ct.Array[ct.c_uint8] | None, stamps: int) -> None:
+        """For `submit` and the tap alone."""
+        if self.submitted - self.finished >= MAX_RUNNING:
+            self.wait(self.submitted - MAX_RUNNING // 2)
+        words, self._words = self._words, array("Q")
+        try:
+            self.call(self._bridge.pm_submit, *words.buffer_info(), barriers, stamps, ct.byref(self._ticket))
+        finally:
+            if self._ticket.value == self.submitted:  # refused: the batch stays for the next try
+                self._words = words
+            self.submitted = self._ticket.value
+        self._latest.append(self._programs)
+        self._programs, self._seconds, self._copies = [], 0.0, 0
 
     def wait(self, ticket: int) -> None:
         if ticket > self.finished:
@@ -150,6 +176,8 @@ class Queue:
 
     def close(self) -> None:
         """Drop the batch, let what runs end, and destroy the device."""
+        if self.tap is not None:
+            self.tap.close()
         self.failure = RuntimeError("this Engine is closed, and its Matrices with it. Make a new Engine.")
         with self._left:
             self._left.wait_for(lambda: not self._outside)
@@ -164,4 +192,4 @@ class Queue:
             "Start workers with multiprocessing's 'spawn' method."
         )
         self.lock, self._left = threading.RLock(), threading.Condition(threading.Lock())
-        self._context, self._outside = ct.c_void_p(), 0
+        self._context, self._outside, self.tap = ct.c_void_p(), 0, None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from pumice.engine.contract import Contract
 from pumice.engine.dispatch import SemanticDispatch
+from pumice.engine.origins import here
 from pumice.engine.plan import check
 from pumice.engine.spec import Spec
 from pumice.engine.storage import Storage, View
@@ -41,7 +42,7 @@ class Recording:
         self._use(engine)
         outputs = tuple(self._new(engine, spec) for spec in check(engine, contract, [view.spec for view in inputs]))
         written = tuple(inputs[i] for i in contract.writes)
-        self.dispatches.append(SemanticDispatch(contract, inputs, outputs + written))
+        self.dispatches.append(SemanticDispatch(contract, inputs, outputs + written, here()))
         for view in written:
             view.storage.touch()
         return outputs

@@ -9,6 +9,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
+from pumice.engine.context import context
+from pumice.engine.dispatch import Origin
 from pumice.engine.errors import CaptureError
 from pumice.engine.spec import Spec
 from pumice.engine.storage import Storage
@@ -51,11 +53,12 @@ class Rule:
 
 
 class Node:
-    __slots__ = ("_saved", "grads", "needs", "number", "rule", "sources", "specs")
+    __slots__ = ("_saved", "grads", "needs", "number", "origin", "rule", "sources", "specs")
 
     def __init__(self, rule: Rule, inputs: Sequence[Matrix], outputs: Sequence[Matrix]) -> None:
         self.rule = rule
         self.number = next(_numbers)
+        self.origin: Origin | None = None  # of the forward's dispatch, under a capture or a trace
         self.specs = [x._view.spec for x in inputs]
         self.needs = [x._requires_grad for x in inputs]
         # For each input, a leaf, or the node that made it: never the input itself, whose memory may be freed.
@@ -170,14 +173,13 @@ def backward(result: Matrix, grad: Matrix | None, retain_graph: bool) -> None:
                     f"backward: the tape was freed at {node.rule.name} by an earlier backward. "
                     "Compute the result again, or pass retain_graph=True to the first call."
                 )
-            node.grads = arrived.pop(node)
+            node.grads, context.forward = arrived.pop(node), node.origin
             try:
-                grads = node.rule.backward(node)
+                for source, spec, one in zip(node.sources, node.specs, node.rule.backward(node), strict=False):
+                    if source is not None and one is not None:
+                        send(source, _fitted(one, spec))
             finally:
-                node.grads = [None] * len(node.grads)
-            for source, spec, one in zip(node.sources, node.specs, grads, strict=False):
-                if source is not None and one is not None:
-                    send(source, _fitted(one, spec))
+                node.grads, context.forward = [None] * len(node.grads), None
             if not retain_graph:
                 node.free()
         # Only now, so that an error on the way leaves every grad as it was.

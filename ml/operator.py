@@ -35,7 +35,9 @@ def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | Non
         cast("Recorder", context.recording).note_used(inputs)
     outputs = [Matrix(view) for view in (engine or views[0].storage.engine).run(operator, views)]
     if needs_grad and mode.enabled and outputs:
-        Node(operator, inputs, outputs)
+        node = Node(operator, inputs, outputs)
+        if context.listeners or context.recording is not None:
+            node.origin = context.origin
     return outputs
 
 

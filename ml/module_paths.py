@@ -1,0 +1,38 @@
+"""Gives the dispatches of a module's call that module's path, such as ResNet.layer1.0.conv1, for traces."""
+
+import threading
+import weakref
+from typing import Any
+
+from pumice.engine.context import context
+from pumice.ml.guards import Changes
+
+
+class _Running(threading.local):
+    def __init__(self) -> None:
+        self.paths: dict[int, str] = {}  # by id, of the modules inside the outermost one that is being called
+
+
+_running = _Running()
+_known: weakref.WeakKeyDictionary[Any, tuple[int, str, dict[int, str]]] = weakref.WeakKeyDictionary()
+
+
+def forward_with_path(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Module.__call__ comes here while its thread is being traced or captured."""
+    outer, outer_paths = context.path, _running.paths
+    try:
+        if (path := outer_paths.get(id(module))) is None:
+            path = f"{outer}.{type(module).__name__}" if outer else type(module).__name__
+            _running.paths = _paths_in(module, path)
+        context.path = path
+        return module.forward(*args, **kwargs)
+    finally:
+        context.path, _running.paths = outer, outer_paths
+
+
+def _paths_in(root: Any, prefix: str) -> dict[int, str]:
+    known = _known.get(root)
+    if known is None or known[:2] != (Changes.count, prefix):
+        paths = {id(module): f"{prefix}.{name}" if name else prefix for name, module in root.named_modules()}
+        known = _known[root] = Changes.count, prefix, paths
+    return known[2]
