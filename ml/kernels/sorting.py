@@ -1,0 +1,35 @@
+"""A merge sort in which each invocation finds the one element that belongs in its place."""
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.storage import View
+from pumice.ml.kernels.codegen import Parameters
+from pumice.ml.kernels.mapping import map_elements
+
+# The search finds how many of the elements before this place come from the left run.
+_MERGE = """
+uint left = place & ~(2 * p.width - 1), right = min(left + p.width, p.count), before = place - left;
+uint lefts = right - left, rights = min(p.width, p.count - right);
+uint low = before - min(before, rights), high = min(before, lefts);
+while (low < high) {
+    uint middle = (low + high) / 2;
+    if (op_less(x_load(right + before - middle - 1), x_load(left + middle))) high = middle; else low = middle + 1;
+}
+uint a = left + low, b = right + before - low;
+bool first = low < lefts;
+if (first && before - low < rights) first = !op_less(x_load(b), x_load(a));
+y = x_load(first ? a : b);
+"""
+
+
+def sort(on: Lowering, x: View) -> View:
+    """The integers of a dense scratch vector, rising. `x` is overwritten, and may be the result."""
+    count, other, width = x.spec.size, on.scratch(x.spec), 1
+    while width < count:
+        parameters = Parameters()
+        parameters.add("width", width)
+        parameters.add("count", count)
+        map_elements(
+            on, _MERGE, reads={}, writes={"y": other}, parameters=parameters, indices={"place": (1,)}, tables={"x": x}
+        )
+        x, other, width = other, x, 2 * width
+    return x

@@ -1,0 +1,339 @@
+"""Reading and writing by a Matrix of indices.
+
+Both contracts see x as [*before, *indexed, *after]. The last axis of `index` holds a coordinate for each indexed axis,
+and its others are [*before, *picks, *after], where `before` and `after` may be broadcast. What is read or written has
+those axes. A negative coordinate counts from the end. One out of range reads zero and writes nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import INT32, INT64, Array, Shape, Spec
+from pumice.engine.storage import View
+from pumice.ml import arguments
+from pumice.ml.autograd import Node
+from pumice.ml.kernels import mapping
+from pumice.ml.kernels.codegen import Parameters, Walk, origin
+from pumice.ml.kernels.sorting import sort
+from pumice.ml.matrix import Matrix
+from pumice.ml.operator import Operator, apply
+from pumice.ml.ops.copies import stack
+from pumice.ml.ops.creation import zeros
+from pumice.ml.ops.sequences import arange
+from pumice.ml.samples import BadSample, Sample, draw, image
+
+__all__ = ["index_select"]
+
+Reduction = Literal["none", "add", "mul", "max", "min"]
+REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
+_MAX_CPU_TERMS = 8192  # for each of four lanes: lavapipe silently ends an invocation's loops after 65,535 iterations
+
+
+def index_select(x: Matrix, axis: int, index: Matrix) -> Matrix:
+    """The slices of x that `index` names along an axis, which is replaced by the axes of `index`.
+
+    A negative index counts from the end. One out of range gives zeros, since the host never sees it.
+
+    >>> pm.index_select(pm.matrix([10, 20, 30]), 0, pm.matrix([2, 0, -1])).tolist()
+    [30, 10, 30]
+    """
+    arguments.matrices("index_select", x=x, index=index)
+    axis = arguments.axis_in("index_select", axis, x.ndim)
+    _require_integers("index_select", index._spec)
+    return apply(Gather(axis), x, index.reshape(*[1] * axis, *index.shape, *[1] * max(x.ndim - axis, 1)))
+
+
+def gather(x: Matrix, axis: int, index: Matrix) -> Matrix:
+    """For each element of `index`, the element of x with that coordinate along the axis and its own on the others."""
+    axis = _elementwise_axis("gather", x, axis, index)
+    covered = tuple(slice(None if i == axis else n) for i, n in enumerate(index.shape))
+    return apply(Gather(axis), x[covered], index.unsqueeze(-1))
+
+
+def gather_nd(x: Matrix, index: Matrix, batch_axes: int = 0) -> Matrix:
+    """The slices of x whose leading coordinates, after the shared batch axes, lie along the last axis of `index`."""
+    return apply(Gather(batch_axes), x, _over_slices("gather_nd", x, index, batch_axes))
+
+
+def scatter(x: Matrix, axis: int, index: Matrix, updates: Matrix, reduction: Reduction = "none") -> Matrix:
+    """A copy of x, with `updates` where `gather` would read."""
+    axis = _elementwise_axis("scatter", x, axis, index)
+    if all(i == axis or n == x.shape[i] for i, n in enumerate(index.shape)):
+        return apply(Scatter(axis, reduction), x, index.unsqueeze(-1), updates)
+    # The index covers only a corner of x, so every coordinate is spelled out.
+    lines = [
+        arange(0, 1, n, index.dtype, x.engine).reshape(n, *[1] * (x.ndim - i - 1)) for i, n in enumerate(index.shape)
+    ]
+    coordinates = [index if i == axis else line.expand(index.shape) for i, line in enumerate(lines)]
+    return scatter_nd(x, stack(coordinates, -1), updates, reduction)
+
+
+def scatter_nd(x: Matrix, index: Matrix, updates: Matrix, reduction: Reduction = "none") -> Matrix:
+    """A copy of x, with `updates` where `gather_nd` would read."""
+    return apply(Scatter(0, reduction), x, _over_slices("scatter_nd", x, index, 0), updates)
+
+
+def _require_integers(name: str, index: Spec) -> None:
+    if index.dtype not in (INT32, INT64):
+        raise TypeError(f"{name}: index must be int32 or int64, not {index.dtype}. Convert with astype('int64').")
+
+
+def _elementwise_axis(name: str, x: Matrix, axis: int, index: Matrix) -> int:
+    axis = arguments.axis_in(name, axis, x.ndim)
+    if index.ndim != x.ndim or any(i != axis and n > x.shape[i] for i, n in enumerate(index.shape)):
+        raise ValueError(
+            f"{name}: index {index.shape} must have as many axes as x {x.shape}, and be no larger on any but {axis}"
+        )
+    return axis
+
+
+def _over_slices(name: str, x: Matrix, index: Matrix, batch_axes: int) -> Matrix:
+    if not 0 <= batch_axes < index.ndim or not 1 <= index.shape[-1] <= x.ndim - batch_axes:
+        raise ValueError(
+            f"{name}: the last axis of index {index.shape} must hold from 1 to {x.ndim - batch_axes} coordinates "
+            f"of x {x.shape}"
+        )
+    return index.reshape(*index.shape[:-1], *[1] * (x.ndim - batch_axes - index.shape[-1]), index.shape[-1])
+
+
+@dataclass(frozen=True)
+class Indexed(Operator):
+    axis: int  # the first indexed axis
+
+    def around(self, own: Shape, index: Shape, picks: Sequence[int] | None = None) -> Shape:
+        """Sizes or strides of x, as those of what is picked. The axes of the picks get zeros unless given."""
+        after = own[self.axis + index[-1] :]
+        count = len(index) - 1 - self.axis - len(after)
+        return (*own[: self.axis], *((0,) * count if picks is None else picks[self.axis :][:count]), *after)
+
+    def picked_shape(self, x: Spec, index: Spec) -> Shape:
+        _require_integers(self.name, index)
+        if index.rank and 0 <= self.axis <= x.rank - index.shape[-1] < index.rank:
+            shape = self.around(x.shape, index.shape, index.shape)
+            if all(n in (1, full) for n, full in zip(index.shape, shape, strict=False)):
+                return shape
+        raise ValueError(f"{self.name}: index {index.shape} does not fit x {x.shape} at axis {self.axis}")
+
+    def places(self, x: Array, index: Array) -> tuple[Array, tuple[Array, ...]]:
+        """For the references: which of the picked elements lie in x, and the coordinates of those."""
+        shape, count = self.around(x.shape, index.shape, index.shape), index.shape[-1]
+        index, sizes = np.broadcast_to(index, (*shape, count)), np.array(x.shape[self.axis :][:count])
+        inside = np.asarray(((index >= -sizes) & (index < sizes)).all(-1))
+        own = [grid[inside] for grid in np.indices(shape)]
+        return inside, (*own[: self.axis], *index[inside].T, *own[len(own) - (x.ndim - self.axis - count) :])
+
+    def follow(self, x: Spec, index: View, parameters: Parameters) -> str:
+        """GLSL that reads the coordinates at `entry`, and gives `inside` and the element's `place` in x from `base`."""
+        lines = ["bool inside = true; uint place = base; uvec2 wide; int i;"]
+        first = f"entry{origin(index, 'index', parameters)}"
+        step = parameters.add("step", index.strides[-1] % 2**32) if index.shape[-1] > 1 else "0u"
+        for k in range(index.shape[-1]):
+            size = parameters.add(f"size{k}", x.shape[self.axis + k])
+            stride = parameters.add(f"stride{k}", x.strides[self.axis + k] % 2**32)
+            lines.append(
+                f"wide = to_int64(index_load({first} + {k}u * {step})); i = int(wide.x);"
+                f"inside = inside && wide == to_int64(i); if (i < 0) i += int({size});"
+                f"inside = inside && uint(i) < {size}; place += uint(i) * {stride};"
+            )
+        return "\n".join(lines)
+
+
+class Gather(Indexed, name="gather"):
+    saves, tolerance = (1,), 0
+
+    def infer(self, x: Spec, index: Spec) -> Spec:
+        shape = self.picked_shape(x, index)
+        return x.like(shape) if len(shape) == x.rank else Spec.dense(shape, x.dtype)
+
+    def reference(self, x: Array, index: Array) -> Array:
+        inside, places = self.places(x, index)
+        y = np.zeros(inside.shape, x.dtype)
+        y[inside] = x[places]
+        return y
+
+    def backward(self, node: Node) -> list[Matrix]:
+        nothing = zeros((), node.grad.dtype, engine=node.grad.engine).expand(node.specs[0].shape)
+        return [apply(Scatter(self.axis, "add"), nothing, node.input(1), node.grad)]
+
+    def lower(self, on: Lowering, x: View, index: View, y: View) -> None:
+        parameters = Parameters()
+        body = self.follow(x.spec, index, parameters)
+        body += f"y = VALUE(y)(0); if (inside) y = x_load(place{origin(x, 'x', parameters)});"
+        indices = {"entry": index.strides[:-1], "base": self.around(x.strides, index.shape)}
+        tables = {"x": x, "index": index}
+        mapping.map_elements(on, body, reads={}, writes={"y": y}, parameters=parameters, indices=indices, tables=tables)
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(index_select, draw(7, 8), 0, draw(3, 11, dtype="int64", low=-7, high=6))
+        yield Sample(index_select, image(2, 4, 3, 5), 2, draw(4, dtype="int32", low=0, high=2))
+        yield Sample(index_select, draw(3, 5, dtype="bool"), -1, draw(dtype="int64", values=(4,)))
+        yield Sample(index_select, draw(3, 2, dtype="float32"), 0, draw(5, dtype="int64", values=(3, -4, 2**32, 1)))
+        yield Sample(index_select, draw(3, 2, dtype="float32"), 0, draw(0, dtype="int64"))
+        yield Sample(gather, draw(4, 5, 3, dtype="float32"), 1, draw(3, 7, 3, dtype="int64", low=0, high=4))
+        yield Sample(gather_nd, draw(2, 3, 4, 2, dtype="float32"), draw(2, 5, 2, dtype="int64", low=-3, high=2), 1)
+        yield BadSample(TypeError, "int32 or int64", index_select, draw(3), 0, draw(2))
+        yield BadSample(ValueError, "out of range", index_select, draw(3), 1, draw(2, dtype="int64"))
+        yield BadSample(ValueError, "as many axes", gather, draw(3, 2), 0, draw(2, dtype="int64"))
+        yield BadSample(ValueError, "from 1 to 2 coordinates", gather_nd, draw(3, 2), draw(3, dtype="int64"))
+
+
+# The pairs are sorted by target, so an element's updates are a run of them. A pass takes `most` after `skipped`.
+_COMBINE = """
+uint low = 0, high = p.count;
+while (low < high) {{
+    uint middle = (low + high) / 2;
+    if (pairs_load(middle).y < target) low = middle + 1; else high = middle;
+}}
+y = x;
+low += p.skipped;
+for (high = min(p.count, low + p.most); low < high; low++) {{
+    uvec2 pair = pairs_load(low);
+    if (pair.y != target) break;
+    y = op_{reduction}(y, updates_load(pair.x + rest{origin}));
+}}
+"""
+
+
+@dataclass(frozen=True)
+class Scatter(Indexed, name="scatter"):
+    """With the reduction "none", an element that is named twice gets either update."""
+
+    reduction: Reduction
+    saves = (1,)
+
+    def infer(self, x: Spec, index: Spec, updates: Spec) -> Spec:
+        arguments.one_of("scatter", "reduction", self.reduction, ("none", *REDUCTIONS))
+        if updates.shape != (shape := self.picked_shape(x, index)):
+            raise ValueError(f"scatter: updates has shape {updates.shape}, but the index picks {shape} of x {x.shape}")
+        if updates.dtype != x.dtype:
+            raise TypeError(f"scatter: updates is {updates.dtype}, but x is {x.dtype}. Convert with astype(...).")
+        return x.like()
+
+    def terms(self, *inputs: Spec) -> int:
+        return 1 if self.reduction == "none" else max(inputs[1].size, 1)
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return inputs[2].size
+
+    def reference(self, x: Array, index: Array, updates: Array) -> Array:
+        inside, places = self.places(x, index)
+        y = x.copy()
+        if self.reduction == "none":
+            y[places] = updates[inside]
+        else:
+            REDUCTIONS[self.reduction].at(y, places, updates[inside])
+        return y
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        x, index, updates = inputs
+        return [self.reference(np.abs(x), index, np.abs(updates)) if self.reduction == "add" else np.abs(expected[0])]
+
+    def backward(self, node: Node) -> list[Matrix | None]:
+        if self.reduction not in ("none", "add"):
+            raise NotImplementedError(f"scatter has a gradient for 'none' and 'add', but not for {self.reduction!r}")
+        grad, index = node.grad, node.input(1)
+        kept = grad
+        if self.reduction == "none" and node.needs[0]:
+            kept = apply(self, grad, index, zeros((), grad.dtype, engine=grad.engine).expand(node.specs[2].shape))
+        return [kept, None, apply(Gather(self.axis), grad, index) if node.needs[2] else None]
+
+    def lower(self, on: Lowering, x: View, index: View, updates: View, y: View) -> None:
+        if self.reduction != "none" and updates.spec.size:
+            self._combine(on, x, index, updates, y)
+            return
+        mapping.copy(on, x, y)
+        if updates.spec.size:
+            self._overwrite(on, index, updates, y)
+
+    def _overwrite(self, on: Lowering, index: View, updates: View, y: View) -> None:
+        strides = {"entry": index.strides[:-1], "base": self.around(y.strides, index.shape), "own": updates.strides}
+        walk, parameters = Walk.over("run", updates.shape, range(updates.spec.rank), strides), Parameters()
+        parameters.require("runs", walk.runs)
+        locate, offsets, _ = walk.code(parameters)
+        statements = [
+            locate,
+            *(f"uint {name} = {offset};" for name, offset in offsets.items()),
+            self.follow(y.spec, index, parameters),
+            f"if (inside) y_store(place, updates_load(own{origin(updates, 'updates', parameters)}));",
+        ]
+        lines = [parameters.declaration(), "INPUT(index) INPUT(updates) OUTPUT(y)", "void compute(uint run) {"]
+        on.dispatch(
+            "map",
+            reads={"index": index, "updates": updates},
+            writes={"y": y},
+            push=parameters.values,
+            threads=walk.runs,
+            generated="\n".join([*lines, *statements, "}\n"]),
+        )
+
+    def _sorted_pairs(self, on: Lowering, targets: Spec, index: View, updates: View) -> View:
+        """For each entry of the index, its place in `targets` as the high word and in `updates` as the low one."""
+        entries, parameters = index.shape[:-1], Parameters()
+        pairs = on.scratch(Spec.dense([index.spec.size // index.shape[-1]], INT64))
+        shaped = pairs.reshape(entries)
+        assert shaped is not None
+        body = self.follow(targets, index, parameters) + "pair = uvec2(own, inside ? place : 0x7fffffffu);"
+        indices = {"entry": index.strides[:-1], "base": self.around(targets.strides, index.shape)}
+        mapping.map_elements(
+            on,
+            body,
+            reads={},
+            writes={"pair": shaped},
+            parameters=parameters,
+            indices={**indices, "own": updates.strides},
+            tables={"index": index},
+        )
+        return sort(on, pairs)
+
+    def _combine(self, on: Lowering, x: View, index: View, updates: View, y: View) -> None:
+        """Each element collects its own updates in a fixed order. Slices that move together are sorted as one."""
+        shift, indexed = updates.spec.rank - x.spec.rank, range(self.axis, self.axis + index.shape[-1])
+        theirs = [None if axis in indexed else axis + shift * (axis > self.axis) for axis in range(x.spec.rank)]
+        together = [axis if axis is not None and index.shape[axis] == 1 else None for axis in theirs]
+        targets = Spec.dense([n if axis is None else 1 for n, axis in zip(x.shape, together, strict=True)], INT32)
+        pairs = self._sorted_pairs(on, targets, index, updates)
+        indices = {"target": targets.strides, "rest": [0 if a is None else updates.strides[a] for a in together]}
+        count = pairs.spec.size
+        repeats = int(np.prod([index.shape[axis] for axis in range(updates.spec.rank) if axis not in theirs]))
+        most = min(repeats, _MAX_CPU_TERMS) if on.device.kind == "cpu" else repeats
+        passes = range(0, repeats, most)
+        between = y.spec.like(dtype=arguments.sum_dtype(y.dtype) if y.dtype.kind == "f" else y.dtype)
+        spare = [on.scratch(between) for _ in passes[1:3]]
+        for number, skipped in enumerate(passes):
+            parameters, result = Parameters(), y if skipped == passes[-1] else spare[number % 2]
+            for name, value in (("count", count), ("skipped", skipped), ("most", most)):
+                parameters.add(name, value)
+            body = _COMBINE.format(reduction=self.reduction, origin=origin(updates, "updates", parameters))
+            mapping.map_elements(
+                on,
+                body + ("y = to_bool(y);" if y.dtype.kind == "b" else ""),
+                reads={"x": x},
+                writes={"y": result},
+                parameters=parameters,
+                indices=indices,
+                tables={"pairs": pairs, "updates": updates},
+            )
+            x = result
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        rows = draw(3, 2, dtype="int64", values=(0, 1, -1, 2, 1, 0))
+        yield Sample(scatter_nd, draw(3, 4, 5), rows, draw(3, 5))
+        yield Sample(
+            scatter_nd, draw(4, dtype="uint8"), draw(2, 1, dtype="int32", values=(9, 1)), draw(2, dtype="uint8")
+        )
+        index, full = draw(2, 9, dtype="int64", low=0, high=3), {"dtype": "float32"}
+        yield Sample(scatter, draw(3, 4, **full), 1, index, draw(2, 9, **full), "add")
+        for reduction in ("mul", "max", "min"):
+            yield Sample(scatter, draw(2, 4, grad=False, **full), 1, index, draw(2, 9, grad=False, **full), reduction)
+        crowd = draw(70_001, 1, dtype="int32", values=(1,))
+        yield Sample(scatter_nd, draw(4, dtype="int32"), crowd, draw(70_001, dtype="int32", high=9), "add")
+        yield BadSample(ValueError, "the index picks", scatter_nd, draw(3, 4, 5), rows, draw(3, 4))
+        yield BadSample(ValueError, "reduction must be one of", scatter_nd, draw(3, 4), rows, draw(3), "sum")

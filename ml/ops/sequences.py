@@ -1,0 +1,210 @@
+"""Evenly spaced numbers, running sums, products along axes, and the places of nonzero elements."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from pumice.engine.engine import Engine, default_engine
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import BOOL, INT64, Array, DType, Shape, Spec
+from pumice.engine.storage import View
+from pumice.ml import arguments
+from pumice.ml.autograd import Node
+from pumice.ml.kernels.codegen import Parameters, glsl_type, origin
+from pumice.ml.kernels.mapping import map_elements
+from pumice.ml.kernels.reducing import Total, reduce_elements
+from pumice.ml.matrix import Axes, Matrix
+from pumice.ml.operator import Operator, apply, apply_all
+from pumice.ml.ops.reductions import Reduction
+from pumice.ml.samples import BadSample, Sample, draw, image
+
+_RADIX = 16  # terms that one pass of a running sum adds
+
+
+def _working(dtype: DType) -> DType:
+    return arguments.sum_dtype(dtype) if dtype.kind == "f" else INT64
+
+
+def arange(start: float, step: float, count: int, dtype: DTypeLike, engine: Engine | None = None) -> Matrix:
+    """start, start + step, and so on: `count` numbers."""
+    contract = Arange(
+        start, step, arguments.whole("arange", "count", count, 0), arguments.as_dtype("arange", dtype).name
+    )
+    return apply_all(contract, [], engine or default_engine())[0]
+
+
+@dataclass(frozen=True)
+class Arange(Operator, name="arange"):
+    start: float
+    step: float
+    count: int
+    dtype: str
+
+    def infer(self) -> Spec:
+        return Spec.dense([self.count], arguments.as_dtype("arange", self.dtype))
+
+    def reference(self) -> Array:
+        values = self.start + self.step * np.arange(self.count)
+        return values.astype(np.float64 if np.dtype(self.dtype).kind == "f" else self.dtype)
+
+    def lower(self, on: Lowering, y: View) -> None:
+        dtype, parameters = _working(y.dtype), Parameters()
+        parameters.add("start", self.start, glsl_type(dtype))
+        parameters.add("step", self.step, glsl_type(dtype))
+        body = f"y = to_{y.dtype.name}(op_add(p.start, op_mul(p.step, to_{dtype.name}(int(place)))));"
+        map_elements(on, body, reads={}, writes={"y": y}, parameters=parameters, indices={"place": (1,)})
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(arange, 2**40, -3, 7, "int64")
+        yield Sample(arange, -1.0, 0.1, 40, "float32")
+        yield BadSample(ValueError, "count must be from 0", arange, 0, 1, -1, "int64")
+
+
+def cumsum(x: Matrix, axis: int, exclusive: bool = False) -> Matrix:
+    """Each element's sum with those before it, or of those alone. Integers and bools give int64."""
+    arguments.matrices("cumsum", x=x)
+    return apply(CumulativeSum(arguments.axis_in("cumsum", axis, x.ndim), exclusive), x)
+
+
+@dataclass(frozen=True)
+class CumulativeSum(Operator, name="cumsum"):
+    axis: int
+    exclusive: bool
+    multilinear = True
+
+    def infer(self, x: Spec) -> Spec:
+        if not 0 <= self.axis < x.rank:
+            raise ValueError(f"cumsum: x {x.shape} has no axis {self.axis}")
+        return x.like(dtype=x.dtype if x.dtype.kind == "f" else INT64)
+
+    def terms(self, *inputs: Spec) -> int:
+        return _RADIX * math.ceil(math.log(inputs[0].shape[self.axis] + 1, _RADIX))
+
+    def reference(self, x: Array) -> Array:
+        if self.exclusive:
+            x = np.insert(x, 0, 0, self.axis).take(np.arange(x.shape[self.axis]), self.axis)
+        return np.cumsum(x, self.axis, x.dtype if x.dtype.kind == "f" else np.int64)
+
+    def backward(self, node: Node) -> list[Matrix]:
+        return [apply(self, node.grad.flip(self.axis)).flip(self.axis)]
+
+    def lower(self, on: Lowering, x: View, y: View) -> None:
+        """After the pass with gap g, each element holds the sum of the g × radix elements that end with it."""
+        dtype, gap, skipped = _working(x.dtype), 1, int(self.exclusive)
+        along = [int(axis == self.axis) for axis in range(y.spec.rank)]
+        while x is not y:
+            result = y if gap * _RADIX >= y.shape[self.axis] else on.scratch(y.spec.like(dtype=dtype))
+            parameters = Parameters()
+            for name, value in (("gap", gap), ("skipped", skipped), ("stride", x.strides[self.axis] % 2**32)):
+                parameters.add(name, value)
+            term = f"to_{dtype.name}(x_load(own - back * p.stride{origin(x, 'x', parameters)}))"
+            body = (
+                f"y = VALUE(y)(0); for (uint i = 0, back = p.skipped; i < {_RADIX} && back <= place; "
+                f"i++, back += p.gap) y = op_add(y, {term});"
+            )
+            indices = {"own": x.strides, "place": along}
+            map_elements(
+                on, body, reads={}, writes={"y": result}, parameters=parameters, indices=indices, tables={"x": x}
+            )
+            x, gap, skipped = result, gap * _RADIX, 0
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(cumsum, image(2, 4, 19, 3), 2)
+        yield Sample(cumsum, draw(3, 5, dtype="float32"), -1, exclusive=True)
+        yield Sample(cumsum, draw(4099, dtype="bool"), 0)
+        yield BadSample(ValueError, "has no axis", cumsum, draw(), 0)
+
+
+def prod(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
+    """Integers and bools give int64."""
+    return Product.call(x, axis, keepdims)
+
+
+@dataclass(frozen=True)
+class Product(Reduction, name="prod"):
+    def dtype(self, x: Spec) -> DType:
+        return x.dtype if x.dtype.kind == "f" else INT64
+
+    def reference(self, x: Array) -> Array:
+        return np.asarray(x.prod(self.axes, x.dtype if x.dtype.kind == "f" else np.int64, keepdims=self.keepdims))
+
+    def lower(self, on: Lowering, x: View, y: View) -> None:
+        dtype = _working(x.dtype)
+        totals = {"total": Total("mul", f"to_{dtype.name}(x)", dtype)}
+        writes = {"y": self.with_axes(y, x)}
+        reduce_elements(on, x.shape, self.axes, totals, "y = total;", reads={"x": x}, writes=writes)
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(prod, draw(3, 5, 2, grad=False), 1)
+        yield Sample(prod, draw(3, 9, dtype="int32", low=20, high=90), -1, True)
+
+
+def count_nonzero_so_far(x: Matrix) -> tuple[Matrix, Matrix]:
+    """The running count over the flattened x, which `nonzero_places` needs, and the count in all."""
+    counts = cumsum((x if x.dtype == BOOL else x != 0).reshape(-1), 0)
+    return counts, counts[-1] if counts.size else counts.sum()
+
+
+def nonzero_places(counts: Matrix, shape: Sequence[int], count: int) -> Matrix:
+    return apply(NonzeroPlaces(tuple(shape), count), counts)
+
+
+def nonzero(x: Matrix) -> Matrix:
+    """A row of coordinates for each element that is not zero. This waits for the device, to learn how many."""
+    counts, count = count_nonzero_so_far(x)
+    return nonzero_places(counts, x.shape, count.item())
+
+
+_FIND = """
+uint low = 0, high = p.last;
+while (low < high) {
+    uint middle = (low + high) / 2;
+    if (counts_load(middle).x <= row) low = middle + 1; else high = middle;
+}
+y = uvec2(0);
+"""
+
+
+@dataclass(frozen=True)
+class NonzeroPlaces(Operator, name="nonzero"):
+    """The coordinates, in `shape`, at which a running count first reaches 1, 2, and so on up to `count`."""
+
+    shape: Shape
+    count: int
+
+    def infer(self, counts: Spec) -> Spec:
+        size = math.prod(self.shape)
+        if (counts.shape, counts.dtype) != ((size,), INT64) or not counts.is_contiguous or self.count > size:
+            raise ValueError(f"nonzero: {counts} is not a running count to {self.count} over {self.shape}")
+        return Spec.dense((self.count, len(self.shape)), INT64)
+
+    def reference(self, counts: Array) -> Array:
+        if not self.shape or not self.count:
+            return np.zeros((self.count, len(self.shape)), np.int64)
+        return np.stack(np.unravel_index(np.searchsorted(counts, np.arange(self.count), "right"), self.shape), 1)
+
+    def lower(self, on: Lowering, counts: View, y: View) -> None:
+        parameters, body = Parameters(), _FIND
+        parameters.add("last", counts.spec.size - 1)
+        for axis in reversed(range(len(self.shape))):
+            size = parameters.add(f"size{axis}", self.shape[axis])
+            body += f"if (column == {axis}) y.x = low % {size}; low /= {size};"
+        indices = {"row": (1, 0), "column": (0, 1)}
+        map_elements(
+            on, body, reads={}, writes={"y": y}, parameters=parameters, indices=indices, tables={"counts": counts}
+        )
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(nonzero, image(2, 4, 3, 5, dtype="bool"))
+        yield Sample(nonzero, draw(6, values=(0, -0.0, np.nan, 1), grad=False))
+        yield Sample(nonzero, draw(2, 3, dtype="int32", values=(0,)))
+        yield Sample(nonzero, draw(0, 3, dtype="bool"))
