@@ -1,0 +1,197 @@
+"""How pooling and resizing join inputs to outputs along one axis. Each way is a sparse matrix of weights."""
+
+from __future__ import annotations
+
+import bisect
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import Literal, TypeAlias
+
+import numpy as np
+
+from pumice.engine.spec import Array, ceil_divide
+
+Filter: TypeAlias = Literal["box", "nearest_float32", "linear", "cubic", "lanczos3"]
+Entries: TypeAlias = tuple[Array, Array, Array]  # the output, the input and the weight of each entry
+
+_RADII = {"linear": 1, "cubic": 2, "lanczos3": 3}
+
+
+@dataclass(frozen=True)
+class Window:
+    """A sliding window. As a matrix, it averages."""
+
+    inputs: int
+    outputs: int
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+    counts_padding: bool = True
+
+    @property
+    def period(self) -> tuple[int, int] | None:
+        """Away from the edges, the weights repeat after this many outputs and inputs."""
+        return 1, self.stride
+
+    @property
+    def width(self) -> int:
+        """From the first input that an output reads to the last."""
+        return (self.kernel - 1) * self.dilation + 1
+
+    def taps(self, transposed: bool, tile: int = 1) -> int:
+        """The most inputs that an output reads; if transposed, the most windows that span an input."""
+        if transposed:
+            return min(ceil_divide(self.width, self.stride), self.outputs)
+        return min(self.kernel, ceil_divide(self.inputs, self.dilation))
+
+    def sources(self) -> Array:
+        """[output, tap]. Those in the padding are out of range."""
+        return np.arange(self.outputs)[:, None] * self.stride - self.before + np.arange(self.kernel) * self.dilation
+
+    def entries(self) -> Entries:
+        sources = self.sources()
+        inside = (sources >= 0) & (sources < self.inputs)
+        counted = sources < self.inputs + self.after if self.counts_padding else inside
+        return _entries(sources, inside / np.maximum(counted.sum(1, keepdims=True), 1))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Output o is a filter's average of the inputs around the coordinate scale * o + offset.
+
+    "box" averages from the floor of the coordinate to the floor of the coordinate plus `extent`.
+    "nearest_float32" takes input floor(float32(scale) * (o + offset / scale)), rounded as float32 arithmetic is.
+    """
+
+    inputs: int
+    outputs: int
+    filter: Filter
+    scale: Fraction
+    offset: Fraction
+    extent: Fraction = Fraction(0)
+    stretch: float = 1.0  # widens the filter
+    cubic: float = -0.75
+    clamps: bool = True  # taps outside the image read its edge; otherwise they are dropped
+
+    @property
+    def radius(self) -> int:
+        return math.ceil(_RADII.get(self.filter, 0) * self.stretch)
+
+    @property
+    def width(self) -> int:
+        if self.radius:
+            return 2 * self.radius
+        return math.floor(self.extent) + 1 if self.scale.denominator == 1 else math.ceil(self.extent) + 1
+
+    @property
+    def period(self) -> tuple[int, int] | None:
+        if not self.scale or max(self.scale.as_integer_ratio()) > 8:
+            return None
+        if self.filter == "nearest_float32":
+            # Rounding spoils the pattern only on very long axes, and for a few factors.
+            if max(self.inputs, self.outputs) > 1 << 20:
+                return None
+            o, (p, q) = np.arange(self.outputs), self.scale.as_integer_ratio()
+            exact = (2 * o + (self.offset != 0)) * p // (2 * q)
+            if not np.array_equal(self._float32_sources(o), exact):
+                return None
+        return self.scale.denominator, self.scale.numerator
+
+    def taps(self, transposed: bool, tile: int = 1) -> int:
+        """The most inputs that a tile of outputs reads; if transposed, the most outputs that read a tile of inputs."""
+        # float32 coordinates stray from the exact ones.
+        strays = self.filter == "nearest_float32"
+        if not transposed:
+            slack = 1 + (self.inputs >> 21) if strays and tile > 1 else 0
+            return min(math.ceil((tile - 1) * self.scale) + self.width + slack, self.inputs)
+        if not self.scale:
+            return self.outputs
+        most = math.ceil((tile - 1 + self.width) / self.scale) + (1 + (self.outputs >> 21) if strays else 0)
+        outputs = range(self.outputs)
+        first_tile = bisect.bisect_left(outputs, tile, key=lambda o: self._reach(o)[0])
+        last_tile = self.outputs - bisect.bisect_left(outputs, self.inputs - tile, key=lambda o: self._reach(o)[1])
+        return min(max(most, first_tile, last_tile), self.outputs)
+
+    def _reach(self, o: int) -> tuple[int, int]:
+        if self.filter == "nearest_float32":
+            first = last = int(self._float32_sources(np.asarray(o)))
+        else:
+            centre = self.scale * o + self.offset
+            first, last = math.floor(centre) - max(self.radius - 1, 0), math.floor(centre + self.extent) + self.radius
+        return min(max(first, 0), self.inputs - 1), min(max(last, 0), self.inputs - 1)
+
+    @property
+    def float32_terms(self) -> tuple[np.float32, np.float32]:
+        """The scale, and what is added to o before it."""
+        return np.float32(self.scale), np.float32(self.offset / self.scale if self.scale else 0)
+
+    def _float32_sources(self, o: Array) -> Array:
+        scale, shift = self.float32_terms
+        return np.asarray((o.astype(np.float32) + shift) * scale).astype(np.int64)
+
+    def _coordinates(self, offset: Fraction) -> tuple[Array, Array]:
+        """The whole parts and the fractions, as columns. Python's integers keep them exact."""
+        denominator = math.lcm(self.scale.denominator, offset.denominator)
+        tops = np.arange(self.outputs).astype(object) * int(self.scale * denominator) + int(offset * denominator)
+        return (tops // denominator).astype(np.int64)[:, None], (tops % denominator / denominator).astype(float)[
+            :, None
+        ]
+
+    def entries(self) -> Entries:
+        if self.filter == "nearest_float32":
+            sources = self._float32_sources(np.arange(self.outputs))[:, None]
+            weights = np.ones(sources.shape)
+        elif self.filter == "box":
+            sources = self._coordinates(self.offset)[0] + np.arange(self.width)
+            weights = (sources <= self._coordinates(self.offset + self.extent)[0]).astype(float)
+        else:
+            whole, fraction = self._coordinates(self.offset)
+            taps = np.arange(1 - self.radius, self.radius + 1)
+            sources, weights = whole + taps, self._filter(np.abs(taps - fraction) / self.stretch)
+        if not self.clamps:
+            weights = weights * ((sources >= 0) & (sources < self.inputs))
+        totals = weights.sum(1, keepdims=True)
+        return _entries(sources.clip(0, self.inputs - 1), weights / np.where(totals == 0, np.inf, totals))
+
+    def _filter(self, t: Array) -> Array:
+        if self.filter == "linear":
+            return np.asarray(np.maximum(1 - t, 0))
+        if self.filter == "cubic":
+            a = self.cubic
+            return np.where(t < 1, ((a + 2) * t - (a + 3)) * t * t + 1, (t < 2) * a * (t - 1) * (t - 2) ** 2)
+        return np.where((t < 3) & ((t == 0) | (t % 1 != 0)), np.sinc(t) * np.sinc(t / 3), 0)
+
+
+AxisMap: TypeAlias = Window | Sampling
+UNCHANGED = Window(1, 1)  # the height of a 1-D operator
+
+
+def _entries(sources: Array, weights: Array) -> Entries:
+    outputs, taps = np.nonzero(weights)
+    return outputs, sources[outputs, taps], weights[outputs, taps]
+
+
+def resized(axis: AxisMap, periods: int) -> AxisMap:
+    """The same map on an axis that is that many periods longer."""
+    outputs, inputs = axis.period or (0, 0)
+    return replace(axis, inputs=axis.inputs + periods * inputs, outputs=axis.outputs + periods * outputs)
+
+
+def multiply(x: Array, along: int, axis: AxisMap, transposed: bool, bound: bool = False) -> Array:
+    """The map, or its transpose, applied in NumPy. With `bound`, each weight is its magnitude plus a typical one."""
+    size = axis.inputs if transposed else axis.outputs
+    result = np.zeros((size, *np.moveaxis(x, along, 0).shape[1:]))
+    if x.size and size:
+        targets, sources, weights = axis.entries()
+        if bound:
+            weights = np.abs(weights) + 1 / np.bincount(targets)[targets]
+        if transposed:
+            order = np.argsort(sources, kind="stable")
+            targets, sources, weights = sources[order], targets[order], weights[order]
+        reached, starts = np.unique(targets, return_index=True)
+        terms = np.take(np.moveaxis(x, along, -1), sources, -1) * weights
+        result[reached] = np.moveaxis(np.add.reduceat(terms, starts, -1), -1, 0)
+    return np.moveaxis(result, 0, along)

@@ -1,0 +1,147 @@
+"""Lowers pooling and resizing of any geometry to shaders/window.comp."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import INT32, MAX_ELEMENTS, Spec, ceil_divide
+from pumice.engine.storage import View
+from pumice.ml.arguments import sum_dtype
+from pumice.ml.kernels import taps
+from pumice.ml.kernels.axes import AxisMap, Sampling, Window
+from pumice.ml.kernels.planes import CHANNEL, Launcher, Work, longest_run
+from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS, Total, reduce_elements
+
+_UNROLLED_TAPS = (1, 2, 3, 4, 6, 8, 12)  # few, so that a new scale seldom compiles
+_LEAST_CHUNK = 128
+_COMPILED_IN = 8  # larger windows and strides often follow the input's size, so they are push constants
+
+
+@dataclass(frozen=True)
+class Gather:
+    lanes: int
+    rows: int = 1
+    depth: int = 1
+
+    def __str__(self) -> str:
+        return f"gather/{self.lanes}x{self.rows}x{self.depth}"
+
+    def lower(self, on: Lowering, work: Work) -> None:
+        row_taps, column_taps = work.taps(self.rows)
+        chunk = _chunk(on, work)
+        split = chunk < work.taps()[0] * column_taps
+        if split:
+            whole, work = work, replace(work, y=View(work.y.storage, work.y.spec.like(dtype=sum_dtype(work.y.dtype))))
+        runs = [self.lanes if longest_run(v.spec, CHANNEL, self.lanes) == self.lanes else 1 for v in (work.x, work.y)]
+        launcher = Launcher(work, self.lanes, (self.rows, 1), (runs[0], runs[1]), CHANNEL)
+        if split:
+            chunk_columns = min(column_taps, chunk)
+            sizes = {"chunk_rows": chunk // chunk_columns, "chunk_columns": chunk_columns}
+            sizes["column_chunks"] = ceil_divide(column_taps, chunk_columns)
+            for name, size in {**sizes, "first_chunk": 0}.items():
+                launcher.parameters.add(name, size)
+            launcher.parameters.add("part_threads", launcher.threads, "Divisor")
+        reads = _describe(on, launcher, "row", work.rows, self.rows) | _describe(
+            on, launcher, "column", work.columns, 1
+        )
+        unrolled = 0 if split else next((n for n in _UNROLLED_TAPS if n >= column_taps), 0)
+        launcher.defines |= {"ROWS": self.rows, "DEPTH": self.depth, "TAPS": unrolled, "SPLIT": split}
+        if split:
+            _in_chunks(on, launcher, whole, reads, ceil_divide(row_taps, sizes["chunk_rows"]) * sizes["column_chunks"])
+        else:
+            launcher.dispatch(on, "window", reads)
+
+
+def variants(on: Lowering, work: Work) -> list[Gather]:
+    """The rule's choice first."""
+    channels = work.y.shape[CHANNEL]
+    packed = max(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))
+    lanes = packed if packed >= 4 else next(n for n in (4, 3, 2, 1) if channels % n == 0)
+    row_taps, column_taps = work.taps()
+    if _chunk(on, work) < row_taps * column_taps:
+        return [Gather(min(lanes, 4))]
+    if isinstance(work.rows, Window):
+        depth = min(row_taps, 3) if column_taps <= 4 and on.device.kind != "cpu" else 1
+        return [Gather(lanes, 1, n) for n in dict.fromkeys((depth, 1))]
+    if on.device.kind == "cpu":
+        shapes = [(4, 1), (1, 1)]
+    else:
+        shapes = [(4, 2), (8, 2), (4, 1), (8, 1), (4, 4), (2, 2), (1, 2), (1, 1)]
+    return [
+        Gather(lanes, rows, depth)
+        for rows, depth in shapes
+        if rows == 1 or work.taps(rows)[0] * column_taps <= MAX_SERIAL_TERMS
+    ]
+
+
+def _busy(on: Lowering) -> int:
+    """Results at a time that keep the device busy."""
+    return on.device.units * (1024 if on.device.kind == "cpu" else 4096)
+
+
+def _chunk(on: Lowering, work: Work) -> int:
+    """The most terms for one invocation: fewer where the results alone would leave the device idle."""
+    row_taps, column_taps = work.taps()
+    if on.device.kind == "cpu":
+        return MAX_SERIAL_TERMS
+    return min(max(row_taps * column_taps * work.y.spec.size // _busy(on), _LEAST_CHUNK), MAX_SERIAL_TERMS)
+
+
+def _describe(on: Lowering, launcher: Launcher, name: str, axis: AxisMap, tile: int) -> dict[str, View]:
+    """Tell the kernel about one axis. Returns the tables that it must read."""
+    work, key = launcher.work, name.upper()
+    if isinstance(axis, Sampling):
+        spans, weights = taps.tables(on, axis, work.transposed, tile, sum_dtype(work.x.dtype))
+        launcher.defines |= {f"{key}_KIND": "TABLE", f"{key}_WINDOW": "1, 1, 1, 0, 0, 0"}
+        return {f"{name}_spans": spans, f"{name}_weights": weights}
+    numbers = {
+        "kernel": axis.kernel,
+        "stride": axis.stride if axis.outputs > 1 else 1,
+        "dilation": axis.dilation,
+        "before": axis.before,
+    }
+    if not axis.counts_padding or work.operation != "sum":
+        numbers["after"] = 0
+    else:
+        numbers["after"] = axis.after
+    kernel, stride, dilation, before, after = (
+        str(n) if n <= _COMPILED_IN else launcher.parameters.add(f"{name}_{word}", n, "int")
+        for word, n in numbers.items()
+    )
+    inputs = f"{'Y' if work.transposed else 'X'}_{'HEIGHT' if name == 'row' else 'WIDTH'}"
+    low = f"-{before}" if axis.counts_padding else "0"
+    launcher.defines[f"{key}_KIND"] = "COVERING" if work.transposed else "WINDOW"
+    launcher.defines[f"{key}_WINDOW"] = f"{kernel}, {stride}, {dilation}, {before}, {low}, {inputs} + {after}"
+    return {}
+
+
+def _in_chunks(on: Lowering, launcher: Launcher, work: Work, reads: dict[str, View], chunks: int) -> None:
+    """The partial results take no more memory than y or a fixed amount, however long the window is."""
+    y, dtype = work.y, sum_dtype(work.y.dtype)
+    parts = min(chunks, max(2 * _busy(on) // y.spec.size, 1))
+    shape, order = (parts, *y.shape), (0, *(axis + 1 for axis in y.spec.order()))
+    partial = {"y": on.scratch(Spec.dense(shape, dtype, order))}
+    reads = reads | {"carried": partial["y"]}
+    finds_places = work.places is not None and work.operation != "route"
+    if finds_places:
+        reads["carried_places"] = partial["places"] = on.scratch(Spec.dense(shape, INT32, order))
+        launcher.defines["PLACES_BYTES"] = INT32.itemsize
+    for first in range(0, chunks, parts):
+        launcher.parameters.require("first_chunk", first)
+        launcher.dispatch(on, "window", reads, partial, min(parts, chunks - first))
+    result = y.broadcast((1, *y.shape))
+    total = Total("max" if work.operation == "max" else "min" if work.operation == "min" else "add", "x", dtype)
+    reduce_elements(on, shape, [0], {"total": total}, "y = total;", reads={"x": partial["y"]}, writes={"y": result})
+    if finds_places and work.places is not None:
+        # The first of equal values wins, but the last NaN.
+        key = f"place < 0 ? {MAX_ELEMENTS} : isnan(x) ? -place : op_equal(x, best) ? place : {MAX_ELEMENTS}"
+        reduce_elements(
+            on,
+            shape,
+            [0],
+            {"first": Total("min", key, INT32)},
+            f"y = first == {MAX_ELEMENTS} ? -1 : abs(first);",
+            reads={"x": partial["y"], "place": partial["places"], "best": result},
+            writes={"y": work.places.broadcast(result.shape)},
+        )

@@ -1,0 +1,65 @@
+"""Lowers a Sampling to tables of taps, which shaders/taps.comp computes."""
+
+from __future__ import annotations
+
+import math
+from fractions import Fraction
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import INT32, DType, Spec, ceil_divide
+from pumice.engine.storage import View
+from pumice.ml.kernels.axes import Sampling
+from pumice.ml.kernels.reducing import Total, reduce_elements
+
+_SERIAL_TAPS = 128  # each tap of a narrower filter sums the filter for itself
+
+
+def _fixed_point(value: Fraction) -> tuple[int, ...]:
+    """Rounded up, so that a coordinate that should be whole never falls just short."""
+    return tuple(math.ceil(value * 2**64) >> shift & 0xFFFFFFFF for shift in (0, 32, 64))
+
+
+def tables(on: Lowering, axis: Sampling, transposed: bool, tile: int, dtype: DType) -> tuple[View, View]:
+    """The spans and the weights."""
+    scale32, offset32 = axis.float32_terms
+    push = {
+        "narrowing": 1 / axis.stretch,
+        "cubic": axis.cubic,
+        "scale": _fixed_point(axis.scale),
+        "offset": _fixed_point(axis.offset),
+        "last_offset": _fixed_point(axis.offset + axis.extent),
+        "scale32": float(scale32),
+        "offset32": float(offset32),
+        "inputs": axis.inputs,
+        "outputs": axis.outputs,
+        "radius": axis.radius,
+        "tile": tile,
+        "clamps": axis.clamps,
+    }
+    reads = {}
+    if 2 * axis.radius > _SERIAL_TAPS:
+        parts = ceil_divide(2 * axis.radius, _SERIAL_TAPS)
+        partial = on.scratch(Spec.dense((parts, axis.outputs, 4), dtype))
+        on.dispatch(
+            "taps",
+            reads={},
+            writes={"sums": partial},
+            push=push | {"threads": parts * axis.outputs, "targets": axis.outputs},
+            threads=parts * axis.outputs,
+            defines={"FILTER": axis.filter.upper(), "PARTIAL_SUMS": _SERIAL_TAPS},
+        )
+        reads["sums"] = on.scratch(Spec.dense((1, axis.outputs, 4), dtype))
+        totals = {"total": Total("add", "x", dtype)}
+        reduce_elements(on, partial.shape, [0], totals, "y = total;", reads={"x": partial}, writes={"y": reads["sums"]})
+    tiles = ceil_divide(axis.inputs if transposed else axis.outputs, tile)
+    spans = on.scratch(Spec.dense((tiles, 2), INT32))
+    weights = on.scratch(Spec.dense((axis.taps(transposed, tile), tiles, tile), dtype))
+    on.dispatch(
+        "taps",
+        reads=reads,
+        writes={"spans": spans, "weights": weights},
+        push=push | {"threads": weights.spec.size, "targets": tiles * tile},
+        threads=weights.spec.size,
+        defines={"FILTER": axis.filter.upper(), "TRANSPOSED": transposed},
+    )
+    return spans, weights
