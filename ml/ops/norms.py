@@ -1,0 +1,265 @@
+"""Batch, instance, group and layer norm. The result has x's dtype; statistics are float32, or float64 for float64."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pumice.engine.spec import Array, Shape, Spec
+from pumice.ml import arguments
+from pumice.ml.autograd import Node, mode, no_grad
+from pumice.ml.kernels.formula import Formula, Value
+from pumice.ml.matrix import Matrix
+from pumice.ml.operator import apply, apply_all
+from pumice.ml.ops.arithmetic import rsqrt
+from pumice.ml.ops.standardize import narrowed, present, standardize, working
+from pumice.ml.pointwise import Pointwise
+from pumice.ml.ranges import real
+from pumice.ml.samples import BadSample, Draw, Sample, draw, image
+
+__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm"]
+
+
+def batch_norm(
+    x: Matrix,
+    running_mean: Matrix | None,
+    running_var: Matrix | None,
+    weight: Matrix | None = None,
+    bias: Matrix | None = None,
+    training: bool = False,
+    momentum: float | Matrix = 0.1,
+    eps: float = 1e-5,
+) -> Matrix:
+    """Standardize each channel of x, [N, C, ...], then scale it by weight and add bias.
+
+    Training uses the batch's statistics, and moves the running ones toward them in place, by the share `momentum`.
+
+    >>> pm.batch_norm(pm.matrix([[1.0], [3.0]]), None, None, training=True, eps=0).tolist()
+    [[-1.0], [1.0]]
+    """
+    return _channel_norm("batch_norm", x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+def instance_norm(
+    x: Matrix,
+    running_mean: Matrix | None = None,
+    running_var: Matrix | None = None,
+    weight: Matrix | None = None,
+    bias: Matrix | None = None,
+    use_input_stats: bool = True,
+    momentum: float | Matrix = 0.1,
+    eps: float = 1e-5,
+) -> Matrix:
+    """Batch norm with statistics for each channel of each item of x, [N, C, ...]."""
+    return _channel_norm("instance_norm", x, running_mean, running_var, weight, bias, use_input_stats, momentum, eps)
+
+
+def group_norm(
+    x: Matrix, num_groups: int, weight: Matrix | None = None, bias: Matrix | None = None, eps: float = 1e-5
+) -> Matrix:
+    """Standardize each group of channels of each item of x, [N, C, ...]. Weight and bias are [C]."""
+    channels, groups = _channels("group_norm", x), arguments.whole("group_norm", "num_groups", num_groups, 1)
+    if channels % groups:
+        raise ValueError(f"group_norm: num_groups ({groups}) must divide the {channels} channels of x {x.shape}")
+    _require_operands("group_norm", x, (channels,), weight=weight, bias=bias)
+    eps, split = real("group_norm", "eps", eps), (groups, channels // groups)
+    weight, bias = (None if one is None else one.reshape(*split, *[1] * (x.ndim - 2)) for one in (weight, bias))
+    grouped = x.reshape(x.shape[0], *split, *x.shape[2:])
+    return standardize(grouped, tuple(range(2, grouped.ndim)), weight, bias, eps)[0].reshape(x.shape)
+
+
+def layer_norm(
+    x: Matrix,
+    normalized_shape: int | Sequence[int],
+    weight: Matrix | None = None,
+    bias: Matrix | None = None,
+    eps: float = 1e-5,
+) -> Matrix:
+    """Standardize x over its last axes, whose sizes are `normalized_shape`. Weight and bias have that shape."""
+    arguments.matrices("layer_norm", x=x)
+    sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+    shape = tuple(arguments.whole("layer_norm", "normalized_shape", n, 0) for n in sizes)
+    if not shape or x.shape[-len(shape) :] != shape:
+        raise ValueError(f"layer_norm: normalized_shape {shape} must be the last one or more sizes of x {x.shape}")
+    _require_operands("layer_norm", x, shape, weight=weight, bias=bias)
+    axes = tuple(range(x.ndim - len(shape), x.ndim))
+    return standardize(x, axes, weight, bias, real("layer_norm", "eps", eps))[0]
+
+
+def _channels(name: str, x: Matrix) -> int:
+    arguments.matrices(name, x=x)
+    if x.ndim < 2:
+        raise ValueError(f"{name}: x must be [N, C, ...], not {x.shape}. Add a batch axis with x[None].")
+    return x.shape[1]
+
+
+def _require_operands(name: str, x: Matrix, shape: Shape, **optional: Matrix | None) -> None:
+    given = {argument: one for argument, one in optional.items() if one is not None}
+    arguments.matrices(name, **given)
+    arguments.floats(name, x=x._spec, **{argument: one._spec for argument, one in given.items()})
+    for argument, one in given.items():
+        if one.shape != shape:
+            raise ValueError(f"{name}: {argument} has shape {one.shape}, but x {x.shape} needs {shape}")
+        if one.engine is not x.engine:
+            raise ValueError(f"{name}: x and {argument} belong to two engines, {x.engine} and {one.engine}")
+
+
+def _channel_norm(
+    name: str,
+    x: Matrix,
+    mean: Matrix | None,
+    variance: Matrix | None,
+    weight: Matrix | None,
+    bias: Matrix | None,
+    measure: bool,
+    momentum: float | Matrix,
+    eps: float,
+) -> Matrix:
+    channels, eps = _channels(name, x), real(name, "eps", eps)
+    _require_operands(name, x, (channels,), running_mean=mean, running_var=variance, weight=weight, bias=bias)
+    running, per_channel = present(mean, variance), (channels, *[1] * (x.ndim - 2))
+    if len(running) != 2 and (running or not measure):
+        raise ValueError(f"{name}: give both running_mean and running_var, or neither and use x's own statistics")
+    if mode.enabled and any(one.requires_grad for one in running):
+        raise ValueError(f"{name}: running_mean and running_var have no gradient. Pass them detach()ed.")
+    if not measure:
+        fold = FoldNorm(eps, weight is not None, bias is not None)
+        scale, shift = apply_all(fold, [*running, *present(weight, bias)])
+        return apply(ScaleShift(), x, scale.reshape(per_channel), shift.reshape(per_channel))
+
+    axes = (*[0] * (name == "batch_norm"), *range(2, x.ndim))
+    count = math.prod(x.shape[axis] for axis in axes)
+    if count == 1:
+        raise ValueError(f"{name}: x {x.shape} has one value for each statistic, and a variance needs more")
+    if isinstance(momentum, Matrix):
+        _require_operands(name, x, (), momentum=momentum)
+    else:
+        momentum = real(name, "momentum", momentum, -math.inf)
+    if any(channels > 1 and not one._spec.strides[0] for one in running):
+        raise ValueError(f"{name}: running_mean and running_var are written, so neither may be expanded. Use clone().")
+    weight, bias = (None if one is None else one.reshape(per_channel) for one in (weight, bias))
+    y, *measured = standardize(x, axes, weight, bias, eps)
+    if running and x.size:
+        with no_grad():
+            measured = [(one if len(one) == 1 else one.mean(0)).reshape(channels) for one in measured]
+            if isinstance(momentum, Matrix):
+                apply_all(TrackMoments(count, None), [*running, *measured, momentum])
+            else:
+                apply_all(TrackMoments(count, momentum), [*running, *measured])
+    return y
+
+
+def _statistics(channels: int, dtype: str | None = None) -> tuple[Draw, Draw]:
+    return draw(channels, dtype=dtype, grad=False), draw(channels, dtype=dtype, low=0.5, grad=False)
+
+
+@dataclass(frozen=True)
+class TrackMoments(Pointwise, name="track_moments"):
+    """Moves the running mean and variance toward a batch's mean and unbiased variance."""
+
+    count: int
+    momentum: float | None  # None when it is the fifth input
+    writes = (0, 1)
+
+    def infer(self, *inputs: Spec) -> tuple[()]:
+        return ()
+
+    def reference(self, *inputs: Array) -> tuple[Array, Array]:
+        old_mean, old_variance, mean, variance, momentum = (*inputs, np.asarray(self.momentum))[:5]
+        unbiased = variance * self.count / (self.count - 1)
+        return (1 - momentum) * old_mean + momentum * mean, (1 - momentum) * old_variance + momentum * unbiased
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        return [np.abs(inputs[i]) + np.abs(inputs[i + 2]) for i in range(2)]
+
+    def formula(self, f: Formula, *inputs: Value) -> tuple[str, str]:
+        dtype, (old_mean, old_variance, mean, variance, *given) = working(f, *inputs)
+        momentum = given[0] if self.momentum is None else f.constant(self.momentum, dtype)
+        unbiased = f"{variance} * {f.constant(self.count / (self.count - 1), dtype)}"
+        return (
+            narrowed(f"(1 - {momentum}) * {old_mean} + {momentum} * {mean}", inputs[0].spec.dtype),
+            narrowed(f"(1 - {momentum}) * {old_variance} + {momentum} * {unbiased}", inputs[1].spec.dtype),
+        )
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(batch_norm, image(4, 8, 9, 11), *_statistics(8), draw(8), draw(8), True)
+        yield Sample(batch_norm, draw(5, 3), None, None, training=True)
+        yield Sample(instance_norm, draw(2, 3, 12), *_statistics(3), draw(3))
+        yield Sample(group_norm, image(2, 8, 3, 5), 2, draw(8), draw(8))
+        yield Sample(layer_norm, draw(3, 2, 12), (2, 12), draw(2, 12), draw(2, 12))
+        yield BadSample(ValueError, "a variance needs more", batch_norm, draw(1, 3), None, None, training=True)
+        yield BadSample(ValueError, "a variance needs more", instance_norm, draw(2, 3, 1))
+        yield BadSample(ValueError, "must divide the 6 channels", group_norm, draw(2, 6, 3), 4)
+        yield BadSample(ValueError, r"must be \[N, C", group_norm, draw(6), 2)
+        yield BadSample(ValueError, "last one or more sizes", layer_norm, draw(2, 6), (2,))
+        yield BadSample(ValueError, "eps must be finite and at least 0", layer_norm, draw(2, 6), 6, eps=-1)
+        yield BadSample(TypeError, "float dtype", layer_norm, draw(2, 6, dtype="int32"), 6)
+
+
+@dataclass(frozen=True)
+class FoldNorm(Pointwise, name="fold_batch_norm"):
+    """The scale and shift that do what batch norm does with this mean, variance, weight and bias."""
+
+    eps: float
+    weighted: bool
+    biased: bool
+    results, saves = 2, (0, 1)
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
+        return (inputs[0].like(dtype=arguments.sum_dtype(*(x.dtype for x in inputs))),) * 2
+
+    def _affine(self, given: Sequence[Any], one: Any, zero: Any) -> tuple[Any, Any]:
+        return given[0] if self.weighted else one, given[-1] if self.biased else zero
+
+    def reference(self, mean: Array, variance: Array, *affine: Array) -> tuple[Array, Array]:
+        weight, bias = self._affine(affine, 1, 0)
+        scale = weight / np.sqrt(variance + self.eps)
+        return scale, bias - mean * scale
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        scale, shift = expected
+        return [np.abs(scale), np.abs(shift) + np.abs(inputs[0] * scale)]
+
+    def formula(self, f: Formula, *inputs: Value) -> tuple[str, str]:
+        dtype, (mean, variance, *affine) = working(f, *inputs)
+        weight, bias = self._affine(affine, "1", "0")
+        scale = f.let(f"{weight} * op_rsqrt({variance} + {f.constant(self.eps, dtype)})", dtype)
+        return scale, f"{bias} - {mean} * {scale}"
+
+    def backward(self, node: Node) -> list[Matrix | None]:
+        scale, shift = node.grads
+        assert scale is not None and shift is not None
+        mean, variance = (node.input(i).astype(scale.dtype) for i in range(2))
+        weight = [(scale - shift * mean) * rsqrt(variance + self.eps)] if self.weighted else []
+        return [None, None, *weight, shift]
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(batch_norm, image(2, 8, 3, 5), *_statistics(8, "float32"), *[draw(8, dtype="float32")] * 2)
+        yield Sample(batch_norm, draw(2, 3, 5), *_statistics(3))
+        yield BadSample(ValueError, "give both running_mean", batch_norm, draw(2, 3), None, None)
+        yield BadSample(ValueError, r"running_mean has shape \(4,\)", batch_norm, draw(2, 3), *_statistics(4))
+
+
+class ScaleShift(Pointwise, name="scale_shift"):
+    """x * scale + shift, in x's dtype."""
+
+    saves, multilinear = (0, 1), True
+
+    def infer(self, x: Spec, scale: Spec, shift: Spec) -> Spec:
+        return x.like()
+
+    def reference(self, x: Array, scale: Array, shift: Array) -> Array:
+        return np.asarray(x * scale + shift)
+
+    def formula(self, f: Formula, *inputs: Value) -> str:
+        return narrowed(f"fma({', '.join(working(f, *inputs)[1])})", inputs[0].spec.dtype)
+
+    def backward(self, node: Node) -> list[Matrix | None]:
+        wide = node.grad.astype(arguments.promote([node.grad.dtype, node.specs[1].dtype]))
+        return [*(wide * node.input(1 - i) if node.needs[i] else None for i in range(2)), wide]
