@@ -52,7 +52,7 @@ def gradient_spec(name: str, grad: Spec, shape: Shape, order: Shape, maps: Seque
 
 @dataclass(frozen=True)
 class Separable(Operator):
-    """A subclass gives `maps`. Its gradient is a subclass of that and of Transposed, with fields `shape` and `order`."""
+    """A subclass gives `maps`. Its gradient is a subclass of Transposed and of it, in that order."""
 
     multilinear = True
     transposed: ClassVar[bool] = False

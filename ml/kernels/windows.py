@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pumice.engine.lowering import Lowering
 from pumice.engine.tuning import bucket
-from pumice.ml.kernels import gathering, mapping
+from pumice.ml.kernels import gathering, mapping, stencils
 from pumice.ml.kernels.planes import Work
 
 
@@ -12,7 +12,10 @@ def lower(on: Lowering, work: Work) -> None:
     if not work.x.spec.size:
         mapping.fill_zero(on, work.y)
         return
-    variants = gathering.variants(on, work)
+    general, unrolled = gathering.variants(on, work), stencils.variants(work)
+    variants: list[gathering.Gather | stencils.Stencil]
+    # A CPU driver takes longer to compile a large stencil than it saves.
+    variants = [*general, *unrolled[:1]] if on.device.kind == "cpu" else [*unrolled, *general]
     key = (
         work.operation,
         type(work.columns).__name__,
@@ -21,6 +24,7 @@ def lower(on: Lowering, work: Work) -> None:
         work.x.dtype.name,
         work.channels_adjoin,
         work.taps(),
+        str(variants[0]),
         bucket(work.x.spec.size),
         bucket(work.y.spec.size),
     )

@@ -63,8 +63,8 @@ class Pooling(Operator):
                 outputs -= 1
             if outputs < 1 or not size:
                 raise ValueError(
-                    f"{self.name}: the window spans {dilation}×({kernel} − 1) + 1 = {width}, but x {shape} has a padded "
-                    f"{word} of {before} + {size} + {after} = {padded}. "
+                    f"{self.name}: the window spans {dilation}×({kernel} − 1) + 1 = {width}, but x {shape} has a "
+                    f"padded {word} of {before} + {size} + {after} = {padded}. "
                     + ("Use a smaller kernel_size or more padding." if size else f"The {word} must not be 0.")
                 )
             if (end := max(padded, (outputs - 1) * stride + width)) > MAX_ELEMENTS:

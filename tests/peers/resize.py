@@ -26,7 +26,7 @@ def _each(value, count):
 
 
 def _nearest(x, size, scale_factor, mode):
-    """The indices of PyTorch's float32 kernel. Its float64 one rounds differently, and its backward differently again."""
+    """The indices of PyTorch's float32 kernel. Its float64 kernel and its backward each round differently."""
     for axis, m, factor in zip(range(2, x.ndim), _each(size, x.ndim - 2), _each(scale_factor, x.ndim - 2), strict=True):
         line = torch.arange(x.shape[axis], dtype=torch.float32).expand(1, 4, 1, -1)
         line = line.contiguous(memory_format=torch.channels_last)

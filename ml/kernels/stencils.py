@@ -1,0 +1,208 @@
+"""Lowers pooling and resizing whose weights repeat to shaders/stencil.comp."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import FLOAT64, Array, ceil_divide
+from pumice.ml.kernels import axes
+from pumice.ml.kernels.axes import AxisMap, Window
+from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, Work, longest_run
+
+# Beyond these a kernel runs out of registers, or takes seconds to compile.
+_MAX_REACH = 24
+_MAX_STEP = 8
+_MAX_TOTALS = 128
+_MAX_LOADED = 1200
+
+
+@dataclass(frozen=True)
+class Band:
+    """One axis's weights as stencil.comp takes them, which is the same for axes of every length."""
+
+    phases: int
+    step: int
+    first: int
+    numbers: tuple[tuple[float, ...], ...]
+    lead: int = 0
+    trail: int = 0
+
+    @property
+    def reach(self) -> int:
+        return len(self.numbers[0])
+
+    def patch(self, periods: int) -> int:
+        return (periods - 1) * self.step + self.reach
+
+    def matrix(self, targets: int, sources: int) -> Array:
+        matrix = np.zeros((targets, sources))
+        for target in range(targets):
+            row = target % self.phases
+            if target < self.lead or target >= targets - self.trail:
+                row = self.phases + target if target < self.lead else target - targets
+            for source, number in enumerate(self.numbers[row], target // self.phases * self.step + self.first):
+                if 0 <= source < sources and self.numbers[target % self.phases][source - self.start(target)]:
+                    matrix[target, source] = number
+        return matrix
+
+    def start(self, target: int) -> int:
+        return target // self.phases * self.step + self.first
+
+
+def _matrix(axis: AxisMap, transposed: bool) -> Array:
+    outputs, inputs, weights = axis.entries()
+    matrix = np.zeros((axis.outputs, axis.inputs))
+    np.add.at(matrix, (outputs, inputs), weights)
+    return matrix.T if transposed else matrix
+
+
+def _same(a: Array, b: Array) -> bool:
+    return bool(np.abs(a - b).max(initial=0) < 4e-16)
+
+
+@functools.lru_cache(256)
+def _band_of_model(model: AxisMap, period: tuple[int, int], transposed: bool) -> Band | None:
+    """Read off the matrix of an axis that is just long enough for its two edges not to meet."""
+    matrix = _matrix(model, transposed)
+    (targets, sources), (phases, step) = matrix.shape, period[::-1] if transposed else period
+    middle = targets // phases // 2
+    block = matrix[middle * phases : (middle + 1) * phases]
+    used = np.flatnonzero(block.any(0))
+    if not used.size or used[-1] - used[0] >= _MAX_REACH:
+        return None
+    usual = block[:, used[0] : used[-1] + 1]
+    band = Band(phases, step, int(used[0]) - middle * step, tuple(map(tuple, usual.tolist())))
+    plain = band.matrix(targets, sources)
+    odd = [target for target in range(targets) if not _same(plain[target], matrix[target])]
+    lead = max((target + 1 for target in odd if target < middle * phases), default=0)
+    trail = max((targets - target for target in odd if target >= middle * phases), default=0)
+    edges = tuple(
+        tuple(
+            float(matrix[target, source]) if 0 <= source < sources else number
+            for source, number in enumerate(band.numbers[target % phases], band.start(target))
+        )
+        for target in (*range(lead), *range(targets - trail, targets))
+    )
+    band = replace(band, numbers=band.numbers + edges, lead=lead, trail=trail)
+    return band if _same(band.matrix(targets, sources), matrix) else None
+
+
+def _weights(axis: AxisMap, transposed: bool) -> Band | None:
+    period = axis.period
+    if period is None or max(period) > _MAX_STEP or axis.width > _MAX_REACH:
+        return None
+    periods = ceil_divide(4 * axis.width, period[1]) + 8 - min(axis.outputs // period[0], axis.inputs // period[1])
+    model = axes.resized(axis, periods)
+    if max(model.inputs, model.outputs) > 1024:  # a crop of a long axis, or wide padding
+        return None
+    band = _band_of_model(model, period, transposed)
+    if band is None or periods <= 0:
+        return band
+    matrix = _matrix(axis, transposed)
+    return band if band.lead + band.trail <= len(matrix) and _same(band.matrix(*matrix.shape), matrix) else None
+
+
+def _taps(axis: AxisMap, transposed: bool) -> Band | None:
+    assert isinstance(axis, Window)
+    only_padding = axis.before >= axis.kernel or (axis.outputs - 1) * axis.stride - axis.before >= axis.inputs
+    if axis.dilation > 1 or only_padding or axis.kernel > _MAX_REACH or axis.stride > _MAX_STEP:
+        return None
+    if not transposed:
+        return Band(1, axis.stride, -axis.before, (tuple(range(1, axis.kernel + 1)),))
+    first, last = (
+        ceil_divide(axis.before - axis.kernel + 1, axis.stride),
+        (axis.stride - 1 + axis.before) // axis.stride,
+    )
+    taps = [[i + axis.before - o * axis.stride for o in range(first, last + 1)] for i in range(axis.stride)]
+    return Band(axis.stride, 1, first, tuple(tuple((0 <= t < axis.kernel) * (t + 1) for t in row) for row in taps))
+
+
+@dataclass(frozen=True)
+class Stencil:
+    down: Band
+    across: Band
+    lanes: int
+    rows: int  # periods in a tile
+    columns: int
+
+    def __str__(self) -> str:
+        return f"stencil/{self.lanes}x{self.rows * self.down.phases}x{self.columns * self.across.phases}"
+
+    @property
+    def totals(self) -> int:
+        return self.lanes * self.rows * self.down.phases * self.columns * self.across.phases
+
+    @property
+    def loaded(self) -> int:
+        return self.lanes * self.down.patch(self.rows) * self.across.patch(self.columns)
+
+    @property
+    def owned(self) -> int:
+        """The elements of x that a tile advances by."""
+        return self.lanes * self.rows * self.down.step * self.columns * self.across.step
+
+    def runs(self, work: Work) -> tuple[int, int]:
+        if self.lanes > 1:
+            return self.lanes, self.lanes
+        return (
+            longest_run(work.x.spec, COLUMN, self.columns * self.across.step),
+            longest_run(work.y.spec, COLUMN, self.columns * self.across.phases),
+        )
+
+    def lower(self, on: Lowering, work: Work) -> None:
+        tile, runs = (self.rows * self.down.phases, self.columns * self.across.phases), self.runs(work)
+        launcher = Launcher(work, self.lanes, tile, runs, CHANNEL if self.lanes > 1 else COLUMN)
+        suffix = "lf" if work.x.dtype == FLOAT64 else ""
+        for name, band, size, targets in zip(
+            ("ROW", "COLUMN"), (self.down, self.across), tile, work.y.shape[2:], strict=True
+        ):
+            own: dict[str, int | str] = {
+                "TILE": size,
+                "PHASES": band.phases,
+                "STEP": band.step,
+                "FIRST": band.first,
+                "REACH": band.reach,
+                "LEAD": band.lead,
+                "TRAIL": band.trail,
+                "LAST_PHASE": targets % band.phases if band.trail else 0,
+                "BAND": ",".join(f"{float(number)!r}{suffix}" for row in band.numbers for number in row),
+            }
+            launcher.defines |= {f"{name}_{key}": value for key, value in own.items()}
+        launcher.defines["COLUMN_SKEW"] = self.across.first % (runs[0] // self.lanes)
+        launcher.defines["WINDOW_WIDTH"] = work.columns.width
+        launcher.defines["THREADS"] = 128
+        launcher.dispatch(on, "stencil")
+
+
+def variants(work: Work) -> list[Stencil]:
+    """The likeliest first. None where the weights do not repeat."""
+    find = _weights if work.operation == "sum" else _taps
+    if (across := find(work.columns, work.transposed)) is None or (down := find(work.rows, work.transposed)) is None:
+        return []
+    packed = min(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))
+    if work.channels_adjoin or packed > 1:
+        shapes = itertools.product({packed, min(packed, 4)}, (1, 2, 4))
+    else:
+        # `least` periods make a whole run of the side that has more elements.
+        run = 16 // work.x.dtype.itemsize
+        least = run // math.gcd(run, max(across.phases, across.step))
+        shapes = itertools.product([1], {max(least // 2, 1), least, 2 * least})
+    heights = (1,) if work.y.shape[2] == 1 and work.x.shape[2] == 1 else (1, 2, 4, 8)
+    found = [Stencil(down, across, lanes, rows, columns) for lanes, columns in sorted(shapes) for rows in heights]
+    return sorted(
+        (one for one in found if one.totals <= _MAX_TOTALS and one.loaded <= _MAX_LOADED),
+        key=lambda one: _cost(one, work),
+    )
+
+
+def _cost(one: Stencil, work: Work) -> float:
+    """Accesses for each byte moved, and a penalty for tiles so large that few invocations fit on the device."""
+    x_run, y_run = one.runs(work)
+    accesses = one.loaded / x_run + one.totals / y_run + 4
+    return accesses / (one.owned + one.totals) * (1 + (one.totals + one.loaded / 2) / 96)

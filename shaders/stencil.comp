@@ -1,0 +1,119 @@
+#version 460
+// Pooling, resizing and their gradients where the weights repeat: whole factors, small ratios and small windows.
+// Each invocation loads a patch of x once, and computes a tile of ROW_TILE × COLUMN_TILE elements of y from it, for
+// LANES channels. Runs lie along the channels if LANES > 1, and along the row otherwise.
+//
+// Along each axis, PHASES targets advance by STEP sources and read REACH of them, from FIRST on. BAND has REACH
+// numbers for each phase, then for the LEAD first targets and the TRAIL last ones, which the edges make different.
+// The numbers are weights for SUM, and one more than the tap of the window for the rest. Zero means unused.
+// Every loop unrolls, so the band ends up in the instructions and unused taps cost nothing.
+#include "prelude.glsl"
+layout(local_size_x = THREADS) in;
+#include "planes.glsl"
+
+#define PATCH(A) ((A##_TILE / A##_PHASES - 1) * A##_STEP + A##_REACH)
+#define START(A, tile) ((tile) * (A##_TILE / A##_PHASES * A##_STEP) + (A##_FIRST))
+#define SOURCE(A, j, k) ((j) / A##_PHASES * A##_STEP + (k))
+#define EACH(i, count) [[unroll]] for (int i = 0; i < (count); i++)
+#define EACH_TAP(A, j, k) EACH(k, A##_REACH) if (A##_band[j % A##_PHASES * A##_REACH + k] != 0)
+
+#define WEIGHTS(A, tile, size) \
+    real A##_band[] = real[](A##_BAND), A##_weights[A##_TILE][A##_REACH]; \
+    EACH(j, A##_TILE) { \
+        EACH(k, A##_REACH) A##_weights[j][k] = A##_band[j % A##_PHASES * A##_REACH + k]; \
+        EACH(e, A##_LEAD + A##_TRAIL) { \
+            bool leads = e < A##_LEAD; \
+            int from_end = A##_LEAD + A##_TRAIL - e; \
+            if (leads ? e % A##_TILE == j : (j + from_end) % A##_PHASES == A##_LAST_PHASE) { \
+                bool here = tile * A##_TILE + j == (leads ? e : size - from_end); \
+                EACH(k, A##_REACH) A##_weights[j][k] = here ? A##_band[(A##_PHASES + e) * A##_REACH + k] : A##_weights[j][k]; \
+            } \
+        } \
+    }
+
+const int X_ACROSS = X_RUN / LANES, Y_ACROSS = Y_RUN / LANES;  // columns in a run
+const int LOADS = (COLUMN_SKEW + PATCH(COLUMN) + X_ACROSS - 1) / X_ACROSS, LINE = COLUMN_TILE * LANES;
+
+void main() {
+    if (thread_index() >= p.threads) return;
+    Place at = locate(thread_index());
+    int top = START(ROW, at.row), left = START(COLUMN, at.column);
+    uint corner = at.x_base + top * X_ROW + (left - COLUMN_SKEW) * X_COLUMN;
+    WEIGHTS(ROW, at.row, Y_HEIGHT)
+    WEIGHTS(COLUMN, at.column, Y_WIDTH)
+
+    real totals[ROW_TILE][LINE];
+    int found[ROW_TILE][LINE];
+    EACH(j, ROW_TILE) EACH(i, LINE) totals[j][i] = 0;
+
+    EACH(r, PATCH(ROW)) {
+        real loaded[LOADS * X_RUN];
+        int winners[LOADS * X_RUN];
+        EACH(load, LOADS) {
+            bool inside = uint(top + r) < uint(X_HEIGHT) && uint(left - COLUMN_SKEW + load * X_ACROSS) < uint(X_WIDTH);
+            uint source = corner + r * X_ROW + load * X_ACROSS * X_COLUMN;
+            real some[X_RUN];
+            fetch(inside, source, some);
+            EACH(i, X_RUN) loaded[load * X_RUN + i] = some[i];
+#if OPERATION == ROUTE
+            int theirs[X_RUN];
+            fetch_places(inside, source, theirs);
+            EACH(i, X_RUN) winners[load * X_RUN + i] = theirs[i];
+#endif
+        }
+#define TAP(i, k) ((COLUMN_SKEW + SOURCE(COLUMN, i / LANES, k)) * LANES + i % LANES)
+#define EACH_READER(j, k) \
+    EACH(j, ROW_TILE) EACH_TAP(ROW, j, k) if (SOURCE(ROW, j, k) == r)
+
+#if OPERATION == SUM
+        real line[LINE];
+        EACH(i, LINE) {
+            int column = i / LANES;
+            line[i] = 0;
+            EACH_TAP(COLUMN, column, k) line[i] += COLUMN_weights[column][k] * loaded[TAP(i, k)];
+        }
+        EACH_READER(j, k) EACH(i, LINE) totals[j][i] += ROW_weights[j][k] * line[i];
+#elif OPERATION == ROUTE
+        EACH_READER(j, down) EACH(i, LINE) {
+            int column = i / LANES;
+            EACH_TAP(COLUMN, column, k) {
+                int place = int(ROW_weights[j][down] - 1) * WINDOW_WIDTH + int(COLUMN_weights[column][k] - 1);
+                totals[j][i] += winners[TAP(i, k)] == place ? loaded[TAP(i, k)] : real(0);
+            }
+        }
+#else
+        real line[LINE];
+        int taps[LINE];
+        EACH(i, LINE) EACH(k, COLUMN_REACH) {
+            bool wins = k == 0 || BEATS(loaded[TAP(i, k)], line[i]);
+            line[i] = wins ? loaded[TAP(i, k)] : line[i];
+            taps[i] = wins ? k : taps[i];
+        }
+        EACH_READER(j, k) EACH(i, LINE) {
+            bool wins = k == 0 || BEATS(line[i], totals[j][i]);
+            totals[j][i] = wins ? line[i] : totals[j][i];
+            found[j][i] = wins ? k * WINDOW_WIDTH + taps[i] : found[j][i];
+        }
+#endif
+    }
+
+    EACH(j, ROW_TILE) EACH(store, COLUMN_TILE / Y_ACROSS) {
+        int row = at.row * ROW_TILE + j, column = at.column * COLUMN_TILE + store * Y_ACROSS;
+        if ((j == 0 || row < Y_HEIGHT) && (store == 0 || column < Y_WIDTH)) {
+            uint target = at.y_base + row * Y_ROW + column * Y_COLUMN;
+            real some[Y_RUN];
+            EACH(i, Y_RUN) some[i] = totals[j][store * Y_RUN + i];
+            put(target, some);
+#if defined(PLACES_BYTES) && OPERATION != ROUTE
+            int winners[Y_RUN];
+            EACH(i, Y_RUN) {
+                // Where nothing beat the padding, the first element that is not padding wins.
+                int own = store * Y_RUN + i, first_row = max(-top - j * ROW_STEP, 0);
+                int first = first_row * WINDOW_WIDTH + max(-left - own / LANES * COLUMN_STEP, 0);
+                winners[i] = some[i] == NOTHING ? first : found[j][own];
+            }
+            put_places(target, winners);
+#endif
+        }
+    }
+}
