@@ -13,7 +13,7 @@ import numpy as np
 from pumice.engine.contract import Contract, finite, widen
 from pumice.engine.dispatch import SemanticDispatch
 from pumice.engine.lowering import infer
-from pumice.engine.spec import Array, DType, Spec
+from pumice.engine.spec import FLOAT64, Array, DType, Spec
 from pumice.engine.storage import Storage, View
 
 if TYPE_CHECKING:
@@ -186,9 +186,16 @@ class _Fuser:
             made = anchor.outputs[0]
             operands = [view.spec for view in self.operands(members) if not view.same(made)]
             fits = len(last.outputs) == 1 and not last.contract.writes and last.outputs[0].strides == made.strides
-            if fits and last.outputs[0].dtype.kind == "f" and anchor.contract.absorbs(made.spec, operands):
+            if fits and self.keeps_precision(made, members) and anchor.contract.absorbs(made.spec, operands):
                 return [i, *members]
         return members
+
+    def keeps_precision(self, made: View, members: Sequence[int]) -> bool:
+        """An anchor's kernel sums in one type, and stores a float."""
+        dtypes = [self.dispatches[i].outputs[0].dtype for i in members]
+        return dtypes[-1].kind == "f" and all(
+            (dtype == FLOAT64) == (made.dtype == FLOAT64) for dtype in dtypes if dtype.kind == "f"
+        )
 
     def operands(self, members: Sequence[int]) -> list[View]:
         return _outside_inputs([self.dispatches[i] for i in members])

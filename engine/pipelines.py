@@ -94,7 +94,9 @@ class Pipelines:
         slots = len(plan.inputs) + len(plan.outputs) + len(plan.extras)
         with queue.lock:
             handle = queue.make(bridge.library().pm_program, *words.buffer_info(), slots)
-        return Program(queue, handle, plan.label, plan.seconds)
+        program = Program(queue, handle, plan.label, plan.seconds)
+        program.commands = len(plan.dispatches)
+        return program
 
     def save(self) -> None:
         """Keep the driver's compiled code for the next process."""

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pumice.engine.spec import DType, Spec
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import FLOAT64, DType, Spec
 from pumice.engine.storage import View
+from pumice.ml.kernels import mapping
 from pumice.ml.kernels.codegen import Number, Parameters, glsl_type
 
 
@@ -44,20 +46,32 @@ class Formula:
 
 
 @dataclass(frozen=True)
+class Store:
+    """An Epilogue, ready for a dispatch that includes shaders/epilogue.glsl."""
+
+    generated: str = ""
+    reads: dict[str, View] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Epilogue:
     """Pointwise code for shaders/epilogue.glsl, which turns `value` into the result."""
 
     body: str = ""
     reads: dict[str, View] = field(default_factory=dict)
 
-    def with_bias(self, bias: View | None) -> Epilogue:
-        """The bias must broadcast against the output."""
-        return self if bias is None else Epilogue(f"value += real(bias); {self.body}", {"bias": bias, **self.reads})
+    def with_bias(self, on: Lowering, bias: View | None) -> Epilogue:
+        """The bias must broadcast against the output, along its channels."""
+        if bias is None:
+            return self
+        if not bias.spec.is_dense:
+            mapping.copy(on, bias, bias := on.scratch(bias.spec.like()))
+        return Epilogue(f"value += real(bias); {self.body}", {"bias": bias, **self.reads})
 
-    def generate(self, output: Spec, axis: int) -> str:
+    def generate(self, output: Spec, axis: int) -> Store:
         """`axis` is the output's channels."""
         if not self.body:
-            return ""
+            return Store()
         fetches = []
         for name, view in self.reads.items():
             index = operand_index(view.spec, output, axis)
@@ -69,7 +83,7 @@ class Epilogue:
             "#define EPILOGUE_FETCH " + " ".join(fetches),
             "#define EPILOGUE_LANE " + " ".join(f"VALUE({n}) {n} = {n}_run[at_lane];" for n in self.reads) + self.body,
         ]
-        return "\n".join(lines) + "\n"
+        return Store("\n".join(lines) + "\n", self.reads)
 
 
 def operand_index(operand: Spec, output: Spec, axis: int) -> str | None:
@@ -84,4 +98,8 @@ def operand_index(operand: Spec, output: Spec, axis: int) -> str | None:
 
 def can_absorb(output: Spec, operands: Sequence[Spec], axis: int) -> bool:
     """For Contract.absorbs."""
-    return all(operand_index(operand, output, axis) is not None for operand in operands)
+    # A kernel has one type for its sums, which float64 anywhere in it would change.
+    return all(
+        operand_index(operand, output, axis) is not None and (operand.dtype != FLOAT64 or output.dtype == FLOAT64)
+        for operand in operands
+    )

@@ -1,3 +1,151 @@
-"""Matrix products."""
+"""Matrix products. They run on the convolution kernels, as 1×1 convolutions with a group for each batch entry."""
 
-__all__: list[str] = []
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import Array, Shape, Spec
+from pumice.engine.storage import View
+from pumice.ml import arguments
+from pumice.ml.autograd import Node
+from pumice.ml.kernels import gemm, mapping
+from pumice.ml.kernels.convolving import Geometry
+from pumice.ml.kernels.formula import Epilogue, can_absorb
+from pumice.ml.matrix import Matrix
+from pumice.ml.operator import Operator, apply
+from pumice.ml.samples import BadSample, Sample, draw
+
+__all__ = ["linear", "matmul"]
+
+
+def matmul(a: Matrix, b: Matrix) -> Matrix:
+    """a @ b, of floats. Axes before the last two broadcast, and a vector stands for a row or a column.
+
+    >>> (pm.matrix([[1.0, 2.0]]) @ pm.matrix([3.0, 4.0])).tolist()
+    [11.0]
+    """
+    arguments.matrices("matmul", a=a, b=b)
+    if not a.ndim or not b.ndim:
+        raise ValueError(f"matmul: a {a.shape} and b {b.shape} must each have an axis. Multiply by a number with *.")
+    y = apply(Matmul(), a.unsqueeze(0) if a.ndim == 1 else a, b.unsqueeze(1) if b.ndim == 1 else b)
+    vectors = [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
+    return y.squeeze(vectors) if vectors else y
+
+
+def linear(x: Matrix, w: Matrix, bias: Matrix | None = None) -> Matrix:
+    """x @ w.T + bias, for x [..., in] and w [out, in]."""
+    arguments.matrices("linear", x=x, w=w, bias=w if bias is None else bias)
+    return apply(Linear(), x, w) if bias is None else apply(Linear(), x, w, bias)
+
+
+def _as_shape(on: Lowering, x: View, full: Shape, shape: Shape) -> View:
+    """Broadcast to `full` and reshaped, through a copy if need be."""
+    if (view := x.broadcast(full).reshape(shape)) is None:
+        mapping.copy(on, x, copy := on.scratch(Spec.dense(full, x.dtype)))
+        return _as_shape(on, copy, full, shape)
+    return view
+
+
+@dataclass(frozen=True)
+class Product(Operator):
+    fusion, saves, multilinear = "anchor", (0, 1), True
+
+    def terms(self, *inputs: Spec) -> int:
+        return inputs[0].shape[-1]
+
+    def absorbs(self, output: Spec, operands: Sequence[Spec]) -> bool:
+        return can_absorb(output, operands, -1)
+
+    def multiply(self, on: Lowering, a: View, b: View, y: View, epilogue: Epilogue) -> None:
+        depth, columns = b.shape[-2:]
+        if not depth:  # the kernels need something to read
+            a, b = (on.scratch(Spec.dense((1, n), x.dtype)) for x, n in ((a, 1), (b, columns)))
+            for zeros in (a, b):
+                mapping.fill_zero(on, zeros)
+            depth = 1
+        # With one b for the whole batch, all the rows of a make one product.
+        count = math.prod(y.shape[:-2]) if any(b.strides[:-2]) else 1
+        rows = y.spec.size // (count * columns)
+        a = _as_shape(on, a, (*y.shape[:-1], depth), (1, count, 1, rows, depth))
+        if count == 1:
+            b = b.restride(b.shape[-2:], b.strides[-2:])
+        b = _as_shape(on, b, (*y.shape[:-2], depth, columns) if count > 1 else b.shape, (1, count, 1, depth, columns))
+        c = _as_shape(on, y, y.shape, (1, count, 1, rows, columns))
+        if a.strides[3] == 1 and depth > 1 and not epilogue.body:  # a is transposed, as in a weight's gradient
+            gemm.weight_gradient(
+                on, a.permute((0, 1, 3, 2, 4)), b.permute((0, 1, 4, 2, 3)), c.permute((1, 4, 3, 0, 2)), Geometry()
+            )
+        else:
+            x, out, store = a.permute((0, 1, 4, 2, 3)), c.permute((0, 1, 4, 2, 3)), epilogue.generate(y.spec, -1)
+            gemm.convolve(on, x, b.permute((1, 4, 3, 0, 2)), out, Geometry(), store, shared_channels=True)
+
+
+def _rows(x: Matrix) -> Matrix:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+class Matmul(Product, name="matmul"):
+    def infer(self, a: Spec, b: Spec) -> Spec:
+        dtype = arguments.floats("matmul", a=a, b=b)
+        if min(a.rank, b.rank) < 2 or a.shape[-1] != b.shape[-2]:
+            raise ValueError(f"matmul: a {a.shape} must have as many columns as b {b.shape} has rows")
+        return Spec.dense(
+            (*arguments.broadcast_shape("matmul", a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), dtype
+        )
+
+    def reference(self, a: Array, b: Array) -> Array:
+        return a @ b
+
+    def backward(self, node: Node) -> list[Matrix | None]:
+        for_a = node.grad @ node.input(1).transpose(-1, -2) if node.needs[0] else None
+        if not node.needs[1]:
+            return [for_a]
+        a, grad = (_rows(x) if node.specs[1].rank == 2 else x for x in (node.input(0), node.grad))
+        return [for_a, a.transpose(-1, -2) @ grad]
+
+    def lower(self, on: Lowering, a: View, b: View, y: View, epilogue: Epilogue | None = None) -> None:
+        self.multiply(on, a, b, y, epilogue or Epilogue())
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(matmul, draw(33, 40), draw(40, 24))
+        yield Sample(matmul, draw(2, 1, 5, 7), draw(3, 7, 6))
+        yield Sample(matmul, draw(7), draw(7))
+        yield Sample(matmul, draw(3, 0), draw(0, 4))
+        yield BadSample(ValueError, "as many columns", matmul, draw(2, 3), draw(4, 5))
+        yield BadSample(ValueError, "do not broadcast", matmul, draw(2, 2, 3), draw(3, 3, 5))
+        yield BadSample(TypeError, "float dtype", matmul, draw(2, 3, dtype="int32"), draw(3, 5))
+
+
+class Linear(Product, name="linear"):
+    def infer(self, x: Spec, w: Spec, bias: Spec | None = None) -> Spec:
+        dtype = arguments.floats("linear", x=x, w=w, bias=bias)
+        if w.rank != 2 or x.shape[-1:] != w.shape[1:]:
+            raise ValueError(f"linear: weight {w.shape} must be [out, in], where in is the last size of x {x.shape}")
+        if bias is not None and bias.shape != w.shape[:1]:
+            raise ValueError(f"linear: bias has shape {bias.shape}, but weight {w.shape} needs {w.shape[:1]}")
+        return Spec.dense((*x.shape[:-1], w.shape[0]), dtype)
+
+    def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        return x @ w.T + (0 if bias is None else bias)
+
+    def backward(self, node: Node) -> list[Matrix | None]:
+        return [
+            node.grad @ node.input(1) if node.needs[0] else None,
+            _rows(node.grad).T @ _rows(node.input(0)) if node.needs[1] else None,
+            node.grad,
+        ]
+
+    def lower(self, on: Lowering, x: View, w: View, *rest: View, epilogue: Epilogue | None = None) -> None:
+        *bias, y = rest
+        self.multiply(on, x, w.permute((1, 0)), y, (epilogue or Epilogue()).with_bias(on, bias[0] if bias else None))
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(linear, draw(2, 9, 16), draw(10, 16), draw(10))
+        yield Sample(linear, draw(5), draw(3, 5))
+        yield BadSample(ValueError, r"must be \[out, in\]", linear, draw(2, 3), draw(3, 4))
+        yield BadSample(ValueError, "bias has shape", linear, draw(2, 3), draw(4, 3), draw(3))

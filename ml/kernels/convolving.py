@@ -1,0 +1,71 @@
+"""What the convolution kernels share: the geometry, and operands as five axes with the groups apart.
+
+Images are [batch, group, channel, height, width], and weights are [group, output, input, height, width].
+"""
+
+from dataclasses import dataclass
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import Spec
+from pumice.engine.storage import View
+from pumice.ml.kernels import mapping
+
+Pair = tuple[int, int]
+BATCH, GROUP, CHANNEL, HEIGHT, WIDTH = range(5)
+CHANNELS_LAST = BATCH, HEIGHT, WIDTH, GROUP, CHANNEL
+
+
+@dataclass(frozen=True)
+class Geometry:
+    kernel: Pair = 1, 1
+    stride: Pair = 1, 1
+    dilation: Pair = 1, 1
+    before: Pair = 0, 0  # padding; what comes after follows from the output's size
+    transposed: bool = False
+
+    @property
+    def taps(self) -> int:
+        return self.kernel[0] * self.kernel[1]
+
+    def defines(self) -> dict[str, int]:
+        sizes = {"KERNEL": self.kernel, "STRIDE": self.stride, "DILATION": self.dilation}
+        return {"TRANSPOSED": self.transposed} | {
+            key: n for name, pair in sizes.items() for key, n in per_axis(name, pair).items()
+        }
+
+
+def per_axis(name: str, pair: Pair) -> dict[str, int]:
+    return {f"{name}_Y": pair[0], f"{name}_X": pair[1]}
+
+
+def grouped(view: View, groups: int, axis: int = 1) -> View:
+    """A tensor with one or two spatial axes as five, with `axis` split by group."""
+    shape, strides = list(view.shape), list(view.strides)
+    if len(shape) == 3:
+        shape.insert(2, 1)
+        strides.insert(2, 0)
+    each = shape[axis] // groups
+    shape[axis : axis + 1], strides[axis : axis + 1] = (groups, each), (each * strides[axis], strides[axis])
+    return view.restride(shape, strides)
+
+
+def channels_last_copy(on: Lowering, x: View) -> View:
+    mapping.copy(on, x, copy := on.scratch(Spec.dense(x.shape, x.dtype, CHANNELS_LAST)))
+    return copy
+
+
+def readable(on: Lowering, x: View, channels: int) -> View:
+    """Kernels read a few channels through any positive strides. For more, a channels-last copy pays for itself."""
+    step = x.strides[CHANNEL] or x.strides[GROUP]
+    return channels_last_copy(on, x) if min(x.strides) < 0 or (channels > 4 and step != 1) else x
+
+
+def image_push(x: View, geometry: Geometry) -> dict[str, int]:
+    names = "x_image", "x_group", "x_channel", "x_row", "x_column"
+    sizes = {
+        "x_height": x.shape[HEIGHT],
+        "x_width": x.shape[WIDTH],
+        "pad_y": geometry.before[0],
+        "pad_x": geometry.before[1],
+    }
+    return sizes | dict(zip(names, x.strides, strict=True))

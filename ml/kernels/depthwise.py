@@ -1,0 +1,193 @@
+"""Lowers convolutions whose groups have one input or one output channel. They are bound by memory, not arithmetic."""
+
+import math
+from dataclasses import dataclass
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import Spec, ceil_divide, round_up
+from pumice.engine.storage import View
+from pumice.engine.tuning import bucket
+from pumice.ml.arguments import sum_dtype
+from pumice.ml.kernels.codegen import Parameters, origin
+from pumice.ml.kernels.convolving import (
+    BATCH,
+    CHANNEL,
+    GROUP,
+    HEIGHT,
+    WIDTH,
+    Geometry,
+    Pair,
+    image_push,
+    per_axis,
+    readable,
+)
+from pumice.ml.kernels.formula import Store
+from pumice.ml.kernels.mapping import map_elements
+from pumice.ml.kernels.reducing import Total, reduce_elements
+
+MAX_WINDOW = 128  # cells; the kernels unroll it
+MAX_FAN = 16
+MAX_SUMS = 28  # fours, that an invocation of the weight gradient keeps in registers
+MAX_TILES = 256  # that one invocation of the weight gradient sums
+
+
+@dataclass(frozen=True)
+class Run:
+    """The outputs of one invocation, and the window of inputs under them."""
+
+    size: Pair
+    window: Pair
+    pitch: Pair
+
+    def defines(self) -> dict[str, int]:
+        return per_axis("RUN", self.size) | per_axis("WINDOW", self.window) | per_axis("PITCH", self.pitch)
+
+    def __str__(self) -> str:
+        return "{}x{}".format(*self.size)
+
+
+def _run(geometry: Geometry, wanted: Pair, kernel: Pair) -> Run:
+    axes = []
+    for run, size, stride, dilation in zip(wanted, kernel, geometry.stride, geometry.dilation, strict=True):
+        if geometry.transposed and stride > 1:
+            run = round_up(run, stride)
+            axes.append((run, (size - 1) * dilation // stride + run // stride, 1))
+        elif run == 1 or dilation > 2:  # neighbouring outputs would share few inputs
+            axes.append((1, size, dilation))
+        else:
+            axes.append((run, (run - 1) * stride + (size - 1) * dilation + 1, 1))
+    size, window, pitch = zip(*axes, strict=True)
+    return Run(size, window, pitch)
+
+
+def _runs(geometry: Geometry, kernel: Pair, wanted: list[Pair]) -> list[Run]:
+    runs = dict.fromkeys(_run(geometry, size, kernel) for size in wanted)
+    return [run for run in runs if max(math.prod(run.window), 4 * math.prod(run.size)) <= MAX_WINDOW]
+
+
+def suits(w: View, geometry: Geometry) -> bool:
+    groups, fan_out, fan_in = w.shape[:3]
+    narrow = min(fan_in, fan_out) == 1 and max(fan_in, fan_out) <= (MAX_FAN if groups > 1 else 1)
+    return narrow and bool(_runs(geometry, geometry.kernel, [(1, 1)]))
+
+
+def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View) -> Run:
+    """Large runs load less, and small ones keep a device busy with a small image."""
+    quads = ceil_divide(y.spec.size, 4)
+    wanted = [(1, 8), (1, 4), (1, 2)] if y.shape[HEIGHT] == 1 else [(2, 4), (4, 2), (2, 2), (4, 4), (1, 4), (1, 2)]
+    if on.device.kind == "cpu":
+        wanted = [(1, 2), wanted[0]]
+    runs = _runs(geometry, kernel, [*wanted, (1, 1)])
+    enough = on.device.units * 256
+    runs.sort(key=lambda run: math.prod(run.size) if quads < enough * math.prod(run.size) else 0)
+    key = (
+        y.dtype.name,
+        geometry.kernel,
+        geometry.stride,
+        geometry.dilation,
+        geometry.transposed,
+        y.shape[GROUP],
+        bucket(quads),
+    )
+    return on.choose(family, key, runs)
+
+
+def _is_chunked(x: View) -> bool:
+    """Whether the channels of all groups together can be read in fours."""
+    merged = x.reshape((x.shape[BATCH], x.shape[GROUP] * x.shape[CHANNEL], *x.shape[HEIGHT:]))
+    return merged is not None and merged.spec.is_aligned(4, 1)
+
+
+def _push(x: View, y: View, geometry: Geometry, run: Run) -> dict[str, int]:
+    channels = y.shape[GROUP] * y.shape[CHANNEL]
+    shifts = [
+        pad % stride if geometry.transposed else 0 for pad, stride in zip(geometry.before, geometry.stride, strict=True)
+    ]
+    tiles_y, tiles_x = (
+        ceil_divide(n + shift, size) for n, shift, size in zip(y.shape[HEIGHT:], shifts, run.size, strict=True)
+    )
+    return image_push(x, geometry) | {
+        "x_channel": x.strides[CHANNEL] or x.strides[GROUP],
+        "quads": ceil_divide(channels, 4),
+        "channels": channels,
+        "tiles_y": tiles_y,
+        "tiles_x": tiles_x,
+        "tiles": y.shape[BATCH] * tiles_y * tiles_x,
+        "y_height": y.shape[HEIGHT],
+        "y_width": y.shape[WIDTH],
+        "parts": 1,
+        "dy_image": y.strides[BATCH],
+        "dy_row": y.strides[HEIGHT],
+        "dy_column": y.strides[WIDTH],
+        "dy_channel": y.strides[CHANNEL] or y.strides[GROUP],
+    }
+
+
+def _defines(x: View, y: View, geometry: Geometry, run: Run) -> dict[str, int]:
+    fans = {"FAN_IN": x.shape[CHANNEL], "FAN_OUT": y.shape[CHANNEL]}
+    return (
+        geometry.defines()
+        | run.defines()
+        | fans
+        | {"X_CHUNKED": max(fans.values()) == 1 and _is_chunked(x), "THREADS": 128}
+    )
+
+
+def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store) -> None:
+    """y is dense and channels-last."""
+    groups, fan_out, fan_in, height, width = w.shape
+    x = readable(on, x, groups * fan_in)
+    run = _choose(on, "depthwise", geometry, geometry.kernel, y)
+
+    def pack(on: Lowering, w: View, packed: View) -> None:
+        parameters = Parameters()
+        live, group, output = (
+            parameters.add(f"n{i}", n % 2**32) for i, n in enumerate((groups * fan_out, *w.strides[:2]))
+        )
+        at = f"at + c / {fan_out}u * {group} + c % {fan_out}u * {output}{origin(w, 'w', parameters)}"
+        indices = {"at": (*w.strides[2:], 0), "c": (0, 0, 0, 1)}
+        body = f"y = c < {live} ? w_load({at}) : VALUE(y)(0);"
+        map_elements(on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
+
+    packed = on.derived(
+        "depthwise", w, Spec.dense((fan_in, height, width, round_up(groups * fan_out, 4)), w.dtype), pack
+    )
+    push = _push(x, y, geometry, run)
+    on.dispatch(
+        "depthwise",
+        reads={"x": x, "w": packed, **store.reads},
+        writes={"y": y},
+        push=push,
+        threads=push["tiles"] * push["quads"],
+        defines=_defines(x, y, geometry, run) | {"Y_LANES": 4 if _is_chunked(y) else 1},
+        generated=store.generated,
+    )
+
+
+def suits_weight_gradient(dw: View, geometry: Geometry) -> bool:
+    return suits(dw, geometry) and dw.shape[2] == 1 and geometry.kernel[1] <= MAX_SUMS + 4
+
+
+def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> None:
+    groups, fan_out, _, height, width = dw.shape
+    x, dy = readable(on, x, groups), readable(on, dy, groups * fan_out)
+    bands = ceil_divide(height, max(MAX_SUMS // width, 1))
+    taps_y = ceil_divide(height, bands)
+    run = _choose(on, "depthwise_weights", geometry, (taps_y, width), dy)
+    push = _push(x, dy, geometry, run)
+    busy = ceil_divide(on.device.units * (64 if on.device.kind == "cpu" else 512), push["quads"] * bands)
+    parts = max(min(busy, ceil_divide(push["tiles"], 4)), ceil_divide(push["tiles"], MAX_TILES))
+    dtype = sum_dtype(x.dtype, dy.dtype, dw.dtype)
+    partial = on.scratch(Spec.dense((parts, height, width, 4 * push["quads"]), dtype))
+    on.dispatch(
+        "depthwise_weights",
+        reads={"x": x, "dy": dy},
+        writes={"partial": partial},
+        push=push | {"parts": parts},
+        threads=parts * ceil_divide(height, taps_y) * push["quads"],
+        defines=_defines(x, dy, geometry, run) | {"TAPS_Y": taps_y, "DY_CHUNKED": _is_chunked(dy)},
+    )
+    shape = parts, *dw.shape
+    terms = partial.restride(shape, (partial.strides[0], fan_out, 1, 0, *partial.strides[1:3]))
+    totals, writes = {"total": Total("add", "x", dtype)}, {"y": dw.broadcast((1, *dw.shape))}
+    reduce_elements(on, shape, [0], totals, "y = VALUE(y)(total);", reads={"x": terms}, writes=writes)

@@ -1,0 +1,210 @@
+"""Lowers convolutions and matrix products to the implicit GEMM kernels. See shaders/gemm_problem.glsl."""
+
+import functools
+import math
+from collections.abc import Mapping
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import FLOAT16, FLOAT32, FLOAT64, Spec, ceil_divide, round_up
+from pumice.engine.storage import View
+from pumice.engine.tuning import bucket
+from pumice.ml.arguments import sum_dtype
+from pumice.ml.kernels import tiles
+from pumice.ml.kernels.codegen import Parameters, origin
+from pumice.ml.kernels.convolving import (
+    BATCH,
+    CHANNEL,
+    GROUP,
+    HEIGHT,
+    WIDTH,
+    Geometry,
+    Pair,
+    channels_last_copy,
+    image_push,
+    per_axis,
+    readable,
+)  # fmt: skip
+from pumice.ml.kernels.formula import Store
+from pumice.ml.kernels.mapping import map_elements
+from pumice.ml.kernels.tiles import Product, Tiling
+
+
+def convolve(
+    on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store, shared_channels: bool = False
+) -> None:
+    """y's channels adjoin and its pixels are evenly spaced. With `shared_channels`, all groups have one bias."""
+    batch, groups, columns, height, width = y.shape
+    phases = geometry.stride if geometry.transposed else (1, 1)
+    periods = _periods(geometry)
+    grid = ceil_divide(height, phases[0]), ceil_divide(width, phases[1])
+    channels, pixels = x.shape[CHANNEL], batch * grid[0] * grid[1]
+    depth = channels * math.prod(
+        ceil_divide(size, period) for size, period in zip(geometry.kernel, periods, strict=True)
+    )
+    product = _product(pixels, columns, depth, groups * phases[0] * phases[1], x, w, y)
+    tiling = _choose(on, "conv", product, geometry, x, (bucket(pixels), columns, channels))
+    chunk = 8 if tiling.tile.core == "cooperative" else 4
+    if geometry.taps == 1 and w.spec.is_aligned(chunk, 1) and min(w.strides) >= 0:
+        w_row, w_group = w.strides[2], w.strides[0]
+    else:
+        w = _packed(on, w, periods)
+        w_row, w_group = w.shape[-1], w.strides[0]
+    y_pixel = y.strides[WIDTH] or y.strides[HEIGHT] or y.strides[BATCH]
+    push = {
+        "w_row": w_row,
+        "w_group": w_group,
+        "y_group": y.strides[GROUP],
+        "y_pixel": y_pixel,
+        "y_height": height,
+        "y_width": width,
+        "group_channels": 0 if shared_channels else columns,
+    }
+    defines = {"WEIGHT_GRADIENT": 0, "W_CHUNKED": 1, "Y_LANES": 4 if y.spec.is_aligned(4, CHANNEL) else 1}
+    defines |= per_axis("PERIOD", periods) if geometry.transposed else {}
+    _multiply(on, x, w, y, geometry, grid, product, tiling, defines, push, store)
+
+
+def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> None:
+    batch, groups, columns, height, width = dy.shape
+    channels, pixels = x.shape[CHANNEL], batch * height * width
+    product = _product(channels * geometry.taps, columns, pixels, groups, x, dy, dw)
+    tiling = _choose(on, "conv_weights", product, geometry, x, (bucket(pixels), columns, channels))
+    dy_pixel = _pixel_stride(dy)
+    if dy_pixel is None or min(dy.strides) < 0 or (columns > 1 and dy.strides[CHANNEL] != 1):
+        dy, dy_pixel = channels_last_copy(on, dy), groups * columns
+    names = "y_group", "y_column", "y_channel", "y_tap_y", "y_tap_x"
+    push = {"w_row": dy_pixel, "w_group": dy.strides[GROUP], **dict(zip(names, dw.strides, strict=True))}
+    defines = {
+        "WEIGHT_GRADIENT": 1,
+        "W_CHUNKED": dy.spec.is_aligned(8 if tiling.tile.core == "cooperative" else 4, CHANNEL),
+        "Y_LANES": 4 if dw.spec.is_aligned(4, 1) else 1,
+    }
+    _multiply(on, x, dy, dw, geometry, (height, width), product, tiling, defines, push, Store())
+
+
+def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, c: View) -> Product:
+    return Product(
+        rows,
+        columns,
+        depth,
+        count,
+        sum_dtype(a.dtype, b.dtype, c.dtype).itemsize,
+        a.dtype == b.dtype == FLOAT16 and c.dtype != FLOAT64,
+    )
+
+
+def _choose(on: Lowering, family: str, product: Product, geometry: Geometry, x: View, sizes: tuple[int, ...]) -> Tiling:
+    key = x.dtype.name, geometry.kernel, geometry.stride, geometry.transposed, product.count, *sizes
+    return on.choose(family, key, tiles.rank(product, on.device))
+
+
+def _pixel_stride(x: View) -> int | None:
+    """If the pixels of all images are evenly spaced."""
+    pixels = Spec(x.shape[:1] + x.shape[HEIGHT:], x.strides[:1] + x.strides[HEIGHT:], x.dtype)
+    strides = pixels.reshaped_strides((pixels.size,))
+    return None if strides is None else strides[0]
+
+
+def _multiply(
+    on: Lowering,
+    x: View,
+    w: View,
+    y: View,
+    geometry: Geometry,
+    grid: Pair,
+    product: Product,
+    tiling: Tiling,
+    defines: Mapping[str, int],
+    push: Mapping[str, int],
+    store: Store,
+) -> None:
+    device, tile = on.device, tiling.tile
+    x = readable(on, x, x.shape[CHANNEL])
+    one_to_one = (
+        geometry.taps == 1 and geometry.stride == (1, 1) and geometry.before == (0, 0) and x.shape[HEIGHT:] == grid
+    )
+    x_pixel = _pixel_stride(x) if one_to_one else None
+    splits = tiling.splits(product, device)
+    push = {
+        **push,
+        **image_push(x, geometry),
+        **({} if x_pixel is None else {"x_column": x_pixel}),
+        "height": grid[0],
+        "width": grid[1],
+        "channels": x.shape[CHANNEL],
+        "pixels": x.shape[BATCH] * grid[0] * grid[1],
+        "columns": product.columns,
+        "products": product.count,
+        "splits": splits,
+        "split_depth": tiling.split_depth(product, device),
+    }
+    dtype = FLOAT64 if product.itemsize == 8 else FLOAT32
+    defines = {**geometry.defines(), **defines}
+    cooperative = tile.core == "cooperative"
+    multiply = functools.partial(
+        on.dispatch,
+        f"gemm_{tile.core}",
+        push=push,
+        groups=tiling.tiles(product) * splits,
+        defines={
+            **defines,
+            **tile.defines(device),
+            "POINTWISE": x_pixel is not None,
+            "X_CHUNKED": x.spec.is_aligned(8 if cooperative else 4, CHANNEL),
+        },
+        subgroup=device.subgroup if cooperative else 0,
+    )
+    if splits == 1:
+        multiply(reads={"x": x, "w": w, **store.reads}, writes={"y": y}, generated=store.generated)
+        return
+    shape = splits, product.count, product.rows, round_up(product.columns, 4)
+    partial = on.scratch(Spec.dense(shape, dtype))
+    multiply(reads={"x": x, "w": w}, writes={"partial": partial})
+    on.dispatch(
+        "gemm_finish",
+        reads={"partial": partial, **store.reads},
+        writes={"y": y},
+        push=push,
+        threads=math.prod(shape[1:]) // 4,
+        defines={**defines, "W_CHUNKED": 0, "THREADS": 128},
+        generated=store.generated,
+    )
+
+
+def _periods(geometry: Geometry) -> Pair:
+    """How far apart the taps are that reach one phase of a transposed convolution's output."""
+    y, x = (
+        s // math.gcd(s, d) if geometry.transposed else 1
+        for s, d in zip(geometry.stride, geometry.dilation, strict=True)
+    )
+    return y, x
+
+
+def _packed(on: Lowering, w: View, periods: Pair) -> View:
+    """[group, first tap y, first tap x, tap, input channel, output channel padded to 8], with zeros to fill."""
+    groups, columns, channels, *kernel = w.shape
+    firsts = [min(period, size) for period, size in zip(periods, kernel, strict=True)]
+    taps = math.prod(ceil_divide(size, period) for size, period in zip(kernel, periods, strict=True))
+    shape = groups if w.strides[0] else 1, *firsts, taps, channels, round_up(columns, 8)
+
+    def pack(on: Lowering, w: View, packed: View) -> None:
+        parameters = Parameters()
+        height, width, row, column, live = (
+            parameters.add(name, value % 2**32)
+            for name, value in zip(
+                ("height", "width", "row", "column", "live"), (*kernel, *w.strides[3:], columns), strict=True
+            )
+        )
+        body = (
+            f"uint across = ceil_divide({width} - firstx, {periods[1]}u), "
+            f"ky = firsty + tap / across * {periods[0]}u, kx = firstx + tap % across * {periods[1]}u; "
+            f"y = ky < {height} && n < {live} ? w_load(at + ky * {row} + kx * {column}{origin(w, 'w', parameters)}) : VALUE(y)(0);"
+        )
+        units = {
+            name: [int(axis == i) for i in range(6)]
+            for name, axis in (("firsty", 1), ("firstx", 2), ("tap", 3), ("n", 5))
+        }
+        indices = {"at": (w.strides[0], 0, 0, 0, w.strides[2], w.strides[1]), **units}
+        map_elements(on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
+
+    return on.derived(("gemm", periods), w, Spec.dense(shape, w.dtype), pack)

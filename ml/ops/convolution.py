@@ -1,0 +1,495 @@
+"""Convolution and transposed convolution, in one and two dimensions. Each is the other's input gradient."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import Array, DType, Shape, Spec, channels_last
+from pumice.engine.storage import View
+from pumice.ml import arguments
+from pumice.ml.autograd import Node
+from pumice.ml.kernels import depthwise, gemm, mapping
+from pumice.ml.kernels.convolving import Geometry, grouped
+from pumice.ml.kernels.formula import Epilogue, can_absorb
+from pumice.ml.matrix import Matrix
+from pumice.ml.operator import Operator, apply
+from pumice.ml.samples import BadSample, Sample, draw, image
+
+__all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"]
+
+Sizes = int | Sequence[int]
+Padding = int | Sequence[int | Sequence[int]]
+Pads = tuple[tuple[int, int], ...]
+MAX_LENGTH = 2**29  # with padding: the kernels keep room above it to mark what is outside
+
+
+def conv1d(
+    x: Matrix,
+    w: Matrix,
+    bias: Matrix | None = None,
+    stride: Sizes = 1,
+    padding: Padding | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    channels_last: bool = False,
+) -> Matrix:
+    """As conv2d, of x [N, C, L] with w [C_out, C / groups, K].
+
+    With `channels_last`, x is [N, L, C], w is [C_out, K, C / groups], and the result is [N, L_out, C_out].
+
+    >>> pm.conv1d(pm.matrix([[1.0, 2, 3, 4, 5]]), pm.ones((1, 1, 3))).tolist()
+    [[6.0, 9.0, 12.0]]
+    """
+    return _convolve(Conv1d, x, w, bias, stride, padding, dilation, groups, channels_last)
+
+
+def conv2d(
+    x: Matrix,
+    w: Matrix,
+    bias: Matrix | None = None,
+    stride: Sizes = 1,
+    padding: Padding | str = 0,
+    dilation: Sizes = 1,
+    groups: int = 1,
+    *,
+    channels_last: bool = False,
+) -> Matrix:
+    """Cross-correlate x [N, C, H, W] or [C, H, W] with w [C_out, C / groups, KH, KW].
+
+    `padding` is "same", "valid", a number, or for each axis a number or a (before, after) pair. With `channels_last`,
+    x is [N, H, W, C], w is [C_out, KH, KW, C / groups], and the result is [N, H_out, W_out, C_out].
+
+    >>> pm.conv2d(pm.ones((1, 3, 8, 8)), pm.ones((16, 3, 3, 3)), stride=2, padding=1).shape
+    (1, 16, 4, 4)
+    """
+    return _convolve(Conv2d, x, w, bias, stride, padding, dilation, groups, channels_last)
+
+
+def conv_transpose1d(
+    x: Matrix,
+    w: Matrix,
+    bias: Matrix | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Matrix:
+    """As conv_transpose2d, of x [N, C, L] with w [C, C_out / groups, K]."""
+    return _transpose(ConvTranspose1d, x, w, bias, stride, padding, output_padding, groups, dilation)
+
+
+def conv_transpose2d(
+    x: Matrix,
+    w: Matrix,
+    bias: Matrix | None = None,
+    stride: Sizes = 1,
+    padding: Padding = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Matrix:
+    """Spread each element of x [N, C, H, W] over the output through w [C, C_out / groups, KH, KW].
+
+    An output side is (in - 1) * stride - 2 * padding + dilation * (k - 1) + output_padding + 1.
+
+    >>> pm.conv_transpose2d(pm.ones((1, 4, 8, 8)), pm.ones((4, 2, 2, 2)), stride=2).shape
+    (1, 2, 16, 16)
+    """
+    return _transpose(ConvTranspose2d, x, w, bias, stride, padding, output_padding, groups, dilation)
+
+
+def _convolve(
+    kind: type[Conv],
+    x: Matrix,
+    w: Matrix,
+    bias: Matrix | None,
+    stride: Sizes,
+    padding: Padding | str,
+    dilation: Sizes,
+    groups: int,
+    last: bool,
+) -> Matrix:
+    name, axes = kind.name, kind.axes
+    unbatched = _require_ranks(kind, x, w, bias)
+    x = x.unsqueeze(0) if unbatched else x
+    if last:
+        x, w = (one.permute(0, axes + 1, *range(1, axes + 1)) for one in (x, w))
+    strides, dilations = (
+        arguments.per_axis(name, *given, axes, 1) for given in (("stride", stride), ("dilation", dilation))
+    )
+    if isinstance(padding, str):
+        arguments.one_of(name, "padding", padding, ("same", "valid"))
+        if padding == "same" and max(strides) > 1:
+            raise ValueError(f"{name}: padding='same' needs stride 1, not {stride}. Give the padding as numbers.")
+        totals = [d * max(k - 1, 0) * (padding == "same") for d, k in zip(dilations, w.shape[2:], strict=True)]
+        padding = [(total // 2, total - total // 2) for total in totals]
+    operator = kind(strides, _pads(name, padding, axes), dilations, arguments.whole(name, "groups", groups, 1))
+    try:
+        y = apply(operator, x, w) if bias is None else apply(operator, x, w, bias)
+    except ValueError as error:
+        if last:
+            raise ValueError(f"{str(error).partition(_HINT)[0]} (Shapes are shown with the channels second.)") from None
+        raise
+    y = y.permute(channels_last(axes + 2)) if last else y
+    return y.squeeze(0) if unbatched else y
+
+
+def _transpose(
+    kind: type[ConvTranspose],
+    x: Matrix,
+    w: Matrix,
+    bias: Matrix | None,
+    stride: Sizes,
+    padding: Padding,
+    output_padding: Sizes,
+    groups: int,
+    dilation: Sizes,
+) -> Matrix:
+    name, axes = kind.name, kind.axes
+    unbatched = _require_ranks(kind, x, w, bias)
+    operator = kind(
+        arguments.per_axis(name, "stride", stride, axes, 1),
+        _pads(name, padding, axes),
+        arguments.per_axis(name, "dilation", dilation, axes, 1),
+        arguments.whole(name, "groups", groups, 1),
+        arguments.per_axis(name, "output_padding", output_padding, axes, 0),
+    )
+    y = apply(operator, x.unsqueeze(0) if unbatched else x, w, *([] if bias is None else [bias]))
+    return y.squeeze(0) if unbatched else y
+
+
+def _require_ranks(kind: type[Convolution], x: Matrix, w: Matrix, bias: Matrix | None) -> bool:
+    """Returns whether x is unbatched."""
+    arguments.matrices(kind.name, x=x, w=w, bias=w if bias is None else bias)
+    rank = kind.axes + 2
+    if x.ndim not in (rank, rank - 1):
+        raise ValueError(
+            f"{kind.name}: x has shape {x.shape}, but must have {rank} axes, or {rank - 1} without a batch"
+        )
+    if w.ndim != rank:
+        raise ValueError(f"{kind.name}: weight has shape {w.shape}, but must have {rank} axes")
+    return x.ndim < rank
+
+
+def _pads(name: str, padding: Any, axes: int) -> Pads:
+    given = list(padding) if isinstance(padding, Sequence) and not isinstance(padding, str) else [padding]
+    if len(given) not in (1, axes):
+        raise ValueError(
+            f"{name}: padding must be a number, or {axes} of them, each of which may be a (before, after) pair; not {padding!r}"
+        )
+    pairs = [arguments.per_axis(name, "padding", one, 2, 0) for one in given] * (axes // len(given))
+    return tuple((before, after) for before, after in pairs)
+
+
+_HINT = " If x is "
+
+
+@dataclass(frozen=True)
+class Window(Operator):
+    """A kernel that slides over a padded image."""
+
+    stride: Shape
+    padding: Pads
+    dilation: Shape
+    groups: int
+    multilinear = True
+
+    def geometry(self, kernel: Shape, transposed: bool = False) -> Geometry:
+        def pair(values: Sequence[int], filler: int) -> tuple[int, int]:
+            return (values[0], values[1]) if len(values) == 2 else (filler, values[0])
+
+        before = [before for before, _ in self.padding]
+        return Geometry(pair(kernel, 1), pair(self.stride, 1), pair(self.dilation, 1), pair(before, 0), transposed)
+
+    def taps(self, kernel: Shape, outputs: Shape) -> Iterator[tuple[tuple[int, ...], tuple[Any, ...]]]:
+        """For the references: each tap, and the slice of the padded image that it meets."""
+        for tap in itertools.product(*map(range, kernel)):
+            axes = zip(tap, self.dilation, self.stride, outputs, strict=True)
+            yield tap, (..., *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes))
+
+    def padded(self, x: Array) -> Array:
+        return np.pad(x, [(0, 0), (0, 0), *((before, max(after, 0)) for before, after in self.padding)])
+
+    def by_group(self, x: Array) -> Array:
+        """[N, C, ...] as [N, groups, C / groups, pixels]."""
+        return x.reshape(len(x), self.groups, x.shape[1] // self.groups, math.prod(x.shape[2:]))
+
+
+@dataclass(frozen=True)
+class Convolution(Window):
+    axes: ClassVar[int]
+    transposed: ClassVar[bool]
+    fusion, saves = "anchor", (0, 1)
+
+    def output(self, x: Spec, w: Spec, bias: Spec | None, channels: int, lengths: Sequence[int]) -> Spec:
+        if bias is not None and bias.shape != (channels,):
+            raise ValueError(f"{self.name}: bias has shape {bias.shape}, but there are {channels} output channels")
+        longest = max(
+            n + abs(before) + abs(after)
+            for n, (before, after) in zip(map(max, x.shape[2:], lengths), self.padding, strict=True)
+        )
+        spans = [
+            max(s, d * k) * (s if self.transposed else 1)
+            for s, d, k in zip(self.stride, self.dilation, w.shape[2:], strict=True)
+        ]
+        if max(longest, *spans) > MAX_LENGTH:
+            raise ValueError(
+                f"{self.name}: x {x.shape} with stride {self.stride}, padding {self.padding} and dilation {self.dilation} "
+                f"spans {max(longest, *spans):,} along an axis, but at most {MAX_LENGTH:,} can be indexed. Split the input."
+            )
+        return Spec.dense(
+            (x.shape[0], channels, *lengths), arguments.floats(self.name, x=x, w=w, bias=bias), channels_last(x.rank)
+        )
+
+    def require_operands(self, x: Spec, w: Spec, bias: Spec | None) -> None:
+        arguments.floats(self.name, x=x, w=w, bias=bias)
+        if not x.rank == w.rank == self.axes + 2:
+            raise ValueError(f"{self.name}: x {x.shape} and weight {w.shape} must each have {self.axes + 2} axes")
+        if 0 in w.shape or (0 in x.shape[2:] and x.shape[0]):
+            raise ValueError(f"{self.name}: of x {x.shape} and weight {w.shape}, only the batch may have size 0")
+        if w.shape[0] % self.groups:
+            raise ValueError(f"{self.name}: groups={self.groups} must divide the first axis of weight {w.shape}")
+
+    def absorbs(self, output: Spec, operands: Sequence[Spec]) -> bool:
+        return can_absorb(output, operands, 1)
+
+    def lower(self, on: Lowering, x: View, w: View, *rest: View, epilogue: Epilogue | None = None) -> None:
+        *bias, y = rest
+        per_channel = (
+            bias[0].restride((y.shape[1], *[1] * self.axes), (*bias[0].strides, *[0] * self.axes)) if bias else None
+        )
+        store = (epilogue or Epilogue()).with_bias(on, per_channel).generate(y.spec, 1)
+        geometry = self.geometry(w.shape[2:], self.transposed)
+        x, w, y = grouped(x, self.groups), grouped(w, self.groups, 0), grouped(y, self.groups)
+        w = w.permute((0, 2, 1, 3, 4)) if self.transposed else w
+        (depthwise if depthwise.suits(w, geometry) else gemm).convolve(on, x, w, y, geometry, store)
+
+    def gradients(self, node: Node, for_x: Operator, for_w: Operator) -> list[Matrix | None]:
+        grad = node.grad
+        image, outputs = (
+            (grad, node.input(0))
+            if self.transposed and node.needs[1]
+            else (node.input(0) if node.needs[1] else grad, grad)
+        )
+        return [
+            apply(for_x, grad, node.input(1)) if node.needs[0] else None,
+            apply(for_w, image, outputs) if node.needs[1] else None,
+            grad.sum((0, *range(2, grad.ndim))) if any(node.needs[2:]) else None,
+        ]
+
+    def weight_gradient(self, w: Spec, padding: Pads) -> WeightGradient:
+        return WeightGradient(self.stride, padding, self.dilation, self.groups, w.shape[2:], w.dtype.name, w.order())
+
+
+@dataclass(frozen=True)
+class Conv(Convolution):
+    transposed = False
+
+    def infer(self, x: Spec, w: Spec, bias: Spec | None = None) -> Spec:
+        self.require_operands(x, w, bias)
+        if x.shape[1] != (expected := w.shape[1] * self.groups):
+            layout = "[N, H, W, C]" if self.axes == 2 else "[N, L, C]"
+            raise ValueError(
+                f"{self.name}: weight {w.shape} with groups={self.groups} expects {expected} input channels, "
+                f"but x {x.shape} has {x.shape[1]}."
+                + f"{_HINT}{layout}, pass channels_last=True."
+                * (x.shape[-1] in (expected, w.shape[-1] * self.groups))
+            )
+        lengths = []
+        for axis, (n, k, s, (before, after), d) in enumerate(
+            zip(x.shape[2:], w.shape[2:], self.stride, self.padding, self.dilation, strict=True), 2
+        ):
+            if (span := d * (k - 1) + 1) > n + before + after:
+                raise ValueError(
+                    f"{self.name}: along axis {axis} the kernel spans {d} × ({k} - 1) + 1 = {span}, more than the padded "
+                    f"input's {before} + {n} + {after} = {before + n + after}. Pad more, or use a smaller kernel."
+                )
+            lengths.append((n + before + after - span) // s + 1)
+        return self.output(x, w, bias, w.shape[0], lengths)
+
+    def terms(self, *inputs: Spec) -> int:
+        return math.prod(inputs[1].shape[1:])
+
+    def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        shape = self.infer(*(Spec.dense(one.shape, np.dtype("float64")) for one in (x, w))).shape
+        padded, y = self.padded(x), self.by_group(np.zeros(shape))
+        for tap, under in self.taps(w.shape[2:], shape[2:]):
+            y += w[(..., *tap)].reshape(self.groups, -1, w.shape[1]) @ self.by_group(padded[under])
+        return y.reshape(shape) + (0 if bias is None else bias.reshape(-1, *[1] * self.axes))
+
+    def backward(self, node: Node) -> list[Matrix | None]:
+        x, w = node.specs[:2]
+        axes = zip(x.shape[2:], w.shape[2:], self.stride, self.padding, self.dilation, strict=True)
+        unused = tuple((n + sum(pads) - d * (k - 1) - 1) % s for n, k, s, pads, d in axes)
+        kind = ConvTranspose2d if self.axes == 2 else ConvTranspose1d
+        return self.gradients(
+            node,
+            kind(self.stride, self.padding, self.dilation, self.groups, unused),
+            self.weight_gradient(w, self.padding),
+        )
+
+
+@dataclass(frozen=True)
+class ConvTranspose(Convolution):
+    output_padding: Shape
+    transposed = True
+
+    def infer(self, x: Spec, w: Spec, bias: Spec | None = None) -> Spec:
+        self.require_operands(x, w, bias)
+        if x.shape[1] != w.shape[0]:
+            raise ValueError(
+                f"{self.name}: weight {w.shape} expects {w.shape[0]} input channels, but x {x.shape} has {x.shape[1]}"
+            )
+        lengths = []
+        axes = zip(x.shape[2:], w.shape[2:], self.stride, self.padding, self.dilation, self.output_padding, strict=True)
+        for axis, (n, k, s, (before, after), d, extra) in enumerate(axes, 2):
+            if extra >= max(s, d):
+                raise ValueError(f"{self.name}: output_padding {extra} must be less than stride {s} or dilation {d}")
+            lengths.append((n - 1) * s - before - after + d * (k - 1) + extra + 1)
+            if lengths[-1] < min(x.shape[0], 1):
+                raise ValueError(
+                    f"{self.name}: along axis {axis} the output would have ({n} - 1) × {s} - {before} - {after} + "
+                    f"{d} × ({k} - 1) + {extra} + 1 = {lengths[-1]} elements. Use less padding."
+                )
+        return self.output(x, w, bias, w.shape[1] * self.groups, lengths)
+
+    def terms(self, *inputs: Spec) -> int:
+        w = inputs[1]
+        return w.shape[0] // self.groups * math.prod(w.shape[2:])
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return 2 * inputs[0].size * math.prod(inputs[1].shape[1:])
+
+    def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
+        shape = self.infer(*(Spec.dense(one.shape, np.dtype("float64")) for one in (x, w))).shape
+        padded = self.padded(np.zeros(shape))
+        for tap, under in self.taps(w.shape[2:], x.shape[2:]):
+            spread = w[(..., *tap)].reshape(self.groups, -1, w.shape[1]).swapaxes(1, 2) @ self.by_group(x)
+            padded[under] += spread.reshape(*shape[:2], *x.shape[2:])
+        y = padded[(..., *(slice(before, before + n) for (before, _), n in zip(self.padding, shape[2:], strict=True)))]
+        return y + (0 if bias is None else bias.reshape(-1, *[1] * self.axes))
+
+    def backward(self, node: Node) -> list[Matrix | None]:
+        padding = tuple(
+            (before, after - extra) for (before, after), extra in zip(self.padding, self.output_padding, strict=True)
+        )
+        kind = Conv2d if self.axes == 2 else Conv1d
+        return self.gradients(
+            node, kind(self.stride, padding, self.dilation, self.groups), self.weight_gradient(node.specs[1], padding)
+        )
+
+
+@dataclass(frozen=True)
+class WeightGradient(Window, name="conv_weight_gradient"):
+    """From a convolution's input and its output's gradient, in the weight's dtype and layout."""
+
+    kernel: Shape
+    dtype: str
+    order: Shape
+
+    def infer(self, x: Spec, grad: Spec) -> Spec:
+        arguments.floats(self.name, x=x, grad=grad)
+        if (
+            not x.rank == grad.rank == len(self.kernel) + 2
+            or x.shape[0] != grad.shape[0]
+            or x.shape[1] % self.groups
+            or grad.shape[1] % self.groups
+        ):
+            raise ValueError(f"{self.name}: x {x.shape} and grad {grad.shape} do not belong to one convolution")
+        dtype: DType = arguments.as_dtype(self.name, self.dtype)
+        return Spec.dense((grad.shape[1], x.shape[1] // self.groups, *self.kernel), dtype, self.order)
+
+    def terms(self, *inputs: Spec) -> int:
+        return inputs[1].size // inputs[1].shape[1]
+
+    def reference(self, x: Array, grad: Array) -> Array:
+        padded, dw = self.padded(x), np.zeros((grad.shape[1], x.shape[1] // self.groups, *self.kernel))
+        for tap, under in self.taps(self.kernel, grad.shape[2:]):
+            dw[(..., *tap)] = (
+                (self.by_group(grad) @ self.by_group(padded[under]).swapaxes(2, 3)).sum(0).reshape(dw.shape[:2])
+            )
+        return dw
+
+    def lower(self, on: Lowering, x: View, grad: View, dw: View) -> None:
+        if not grad.spec.size:
+            mapping.fill_zero(on, dw)
+            return
+        geometry = self.geometry(self.kernel)
+        x, grad, dw = grouped(x, self.groups), grouped(grad, self.groups), grouped(dw, self.groups, 0)
+        (depthwise if depthwise.suits_weight_gradient(dw, geometry) else gemm).weight_gradient(
+            on, x, grad, dw, geometry
+        )
+
+
+class Conv1d(Conv, name="conv1d"):
+    axes = 1
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(conv1d, draw(2, 8, 37), draw(12, 8, 5), draw(12), padding=4, dilation=2)
+        yield Sample(conv1d, draw(2, 21, 6), draw(12, 4, 1), None, 1, "same", 1, 6, channels_last=True)
+        yield BadSample(
+            ValueError,
+            r"1 × \(7 - 1\) \+ 1 = 7, more than the padded input's 1 \+ 4 \+ 1 = 6",
+            conv1d,
+            draw(1, 1, 4),
+            draw(1, 1, 7),
+            padding=1,
+        )
+        yield BadSample(ValueError, "can be indexed", conv1d, draw(1, 1, 4), draw(1, 1, 1), padding=2**30, stride=2**28)
+
+
+class Conv2d(Conv, name="conv2d"):
+    axes = 2
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        x, w = draw(1, 4, 8, 8), draw(6, 4, 3, 3)
+        yield Sample(conv2d, image(2, 16, 9, 19), draw(24, 16, 3, 3), draw(24), padding=1)
+        yield Sample(conv2d, draw(2, 3, 11, 10), draw(5, 3, 3, 2), draw(5), (2, 3), ((0, 1), (2, 1)), (1, 2))
+        yield Sample(conv2d, image(1, 16, 5, 7), draw(16, 8, 1, 1), groups=2)
+        yield Sample(conv2d, image(2, 24, 9, 10), draw(24, 1, 3, 3), draw(24), stride=2, padding=1, groups=24)
+        yield Sample(conv2d, draw(0, 4, 5, 5), w, draw(6))
+        yield BadSample(ValueError, "must have 4 axes, or 3", conv2d, draw(8, 8), w)
+        yield BadSample(ValueError, "weight has shape", conv2d, x, draw(6, 4, 3))
+        yield BadSample(ValueError, "expects 4 input channels.*channels_last=True", conv2d, draw(1, 8, 8, 4), w)
+        yield BadSample(ValueError, "channels second", conv2d, x, w, channels_last=True)
+        yield BadSample(ValueError, "groups=4 must divide", conv2d, x, draw(6, 1, 3, 3), groups=4)
+        yield BadSample(ValueError, "groups must be from 1", conv2d, x, w, groups=0)
+        yield BadSample(ValueError, "bias has shape", conv2d, x, w, draw(4))
+        yield BadSample(TypeError, "float dtype, not uint8", conv2d, draw(1, 4, 8, 8, dtype="uint8"), w)
+        yield BadSample(ValueError, "stride must be from 1", conv2d, x, w, stride=0)
+        yield BadSample(TypeError, "stride must be a whole number", conv2d, x, w, stride=1.5)
+        yield BadSample(ValueError, "padding must be from 0", conv2d, x, w, padding=-1)
+        yield BadSample(ValueError, "padding must be a number", conv2d, x, w, padding=(1, 1, 1))
+        yield BadSample(ValueError, "needs stride 1", conv2d, x, w, stride=2, padding="same")
+        yield BadSample(ValueError, "at most 2,147,483,647 elements", conv2d, x, w, padding=20_000)
+
+
+class ConvTranspose1d(ConvTranspose, name="conv_transpose1d"):
+    axes = 1
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(conv_transpose1d, image(2, 16, 13), draw(16, 8, 8), draw(8), stride=4, padding=2)
+        yield BadSample(ValueError, "= -1 elements", conv_transpose1d, draw(1, 1, 2), draw(1, 1, 2), padding=2)
+
+
+class ConvTranspose2d(ConvTranspose, name="conv_transpose2d"):
+    axes = 2
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        x, w = draw(1, 4, 8, 8), draw(4, 2, 3, 3)
+        yield Sample(conv_transpose2d, draw(10, 4, 5), draw(10, 7, 3, 4), draw(14), (2, 3), 1, (1, 2), 2, (1, 2))
+        yield BadSample(ValueError, "output_padding 2 must be less", conv_transpose2d, x, w, stride=2, output_padding=2)
+        yield BadSample(ValueError, "expects 2 input channels", conv_transpose2d, x, draw(2, 4, 3, 3))

@@ -1,0 +1,23 @@
+// What the depthwise kernels share: an invocation owns four channels of a RUN_Y×RUN_X tile of outputs, and loads
+// each element of the WINDOW_Y×WINDOW_X inputs under it once. Window cells are PITCH apart in x.
+layout(push_constant) uniform Push {
+    HEADER;
+    Divisor quads, tiles_x, tiles_y;  // fours of channels, and tiles in an image
+    uint tiles, channels, y_height, y_width, parts;
+    uint x_height, x_width, x_image, x_row, x_column, x_channel, pad_y, pad_x;
+    uint dy_image, dy_row, dy_column, dy_channel;
+} p;
+INPUT(x)
+
+// Output channels c to c + 3 read the `input`th channels of their groups. Outside the image is zero.
+real4 cell(uint image, uint y, uint x, uint c, uint input_) {
+    if (y >= p.x_height || x >= p.x_width) return real4(0);
+    uint at = image * p.x_image + y * p.x_row + x * p.x_column;
+#if X_CHUNKED
+    return real4(x_load4((at + c) / 4));
+#else
+    real4 four;
+    UNROLLED(i, 4) four[i] = real(x_load(at + (min(c + i, p.channels - 1) / FAN_OUT * FAN_IN + input_) * p.x_channel));
+    return four;
+#endif
+}

@@ -1,0 +1,22 @@
+#version 460
+// Adds up the parts of a product whose depth was split, always in the same order, and stores the result.
+#include "prelude.glsl"
+layout(local_size_x = THREADS) in;
+#include "gemm_problem.glsl"
+INPUT(partial)
+
+void main() {
+    uint index = thread_index(), across = ceil_divide(p.columns, 4);
+    uint down = WEIGHT_GRADIENT != 0 ? KERNEL_Y * KERNEL_X * p.channels.value : p.pixels;
+    uint column = index % across * 4, row = index / across % down, product = index / across / down;
+    if (product >= p.products) return;
+    begin(product);
+    real4 sums = real4(0);
+    for (uint split = 0; split < p.splits; split += 8) {
+        // Several loads are in flight at once.
+        real4 parts[8];
+        UNROLLED(i, 8) parts[i] = split + i < p.splits ? partial_load4(partial_at(split + i, product, row, column)) : real4(0);
+        UNROLLED(i, 8) sums += parts[i];
+    }
+    store(0, product, row, column, sums);
+}

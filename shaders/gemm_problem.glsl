@@ -1,0 +1,195 @@
+// Convolutions and matrix products as C = A B, for the gemm_*.comp kernels. No matrix of patches is ever stored.
+//
+//   forward, TRANSPOSED   A is pixels by (tap, channel), gathered from x; B is the packed weights
+//   WEIGHT_GRADIENT       A is (tap, channel) by pixels, gathered from x; B is the output's gradient
+//
+// A transposed convolution is a separate product for each phase of the stride, so that no zero is multiplied.
+// Operands move in chunks of V neighbours: along (tap, channel) for A, and along the columns for B.
+layout(push_constant) uniform Push {
+    HEADER;
+    Divisor width, height, channels;  // of the grid of pixels, and of x in one group
+    uint pixels, columns, products, splits, split_depth;
+    uint x_height, x_width, x_image, x_row, x_column, x_channel, x_group, pad_y, pad_x;
+    uint w_row, w_group, y_group;
+#if WEIGHT_GRADIENT
+    uint y_column, y_channel, y_tap_y, y_tap_x;
+#else
+    uint y_pixel, y_height, y_width, group_channels;
+#endif
+} p;
+
+// Of the product that begin() chose.
+uint rows, depth, group;
+#if TRANSPOSED
+const uint PHASES = STRIDE_Y * STRIDE_X;
+uint phase_y, phase_x, taps_x, w_start;
+int origin_y, origin_x;
+
+// The taps that reach outputs of one phase are `first`, then every `period` more. Returns how many there are.
+uint phase_taps(uint shifted, uint size, uint stride, uint dilation, uint period, out uint first, out int origin) {
+    first = size;
+    for (uint k = 0; k < min(period, size); k++) if (k * dilation % stride == shifted % stride) first = k;
+    origin = int(shifted / stride) - int(first * dilation / stride);
+    return ceil_divide(size - first, period);
+}
+
+void begin(uint product) {
+    group = product / PHASES, phase_y = product % PHASES / STRIDE_X, phase_x = product % STRIDE_X;
+    uint first_y, first_x, taps_y = phase_taps(phase_y + p.pad_y, KERNEL_Y, STRIDE_Y, DILATION_Y, PERIOD_Y, first_y, origin_y);
+    taps_x = phase_taps(phase_x + p.pad_x, KERNEL_X, STRIDE_X, DILATION_X, PERIOD_X, first_x, origin_x);
+    const uint CLASS_TAPS = (KERNEL_Y + PERIOD_Y - 1) / PERIOD_Y * ((KERNEL_X + PERIOD_X - 1) / PERIOD_X);
+    w_start = group * p.w_group + (first_y * min(PERIOD_X, KERNEL_X) + first_x) * CLASS_TAPS * p.channels.value * p.w_row;
+    rows = p.pixels, depth = taps_y * taps_x * p.channels.value;
+}
+#else
+#define w_start (group * p.w_group)
+void begin(uint product) {
+    uint patch_size = KERNEL_Y * KERNEL_X * p.channels.value;
+    group = product, rows = WEIGHT_GRADIENT != 0 ? patch_size : p.pixels, depth = WEIGHT_GRADIENT != 0 ? p.pixels : patch_size;
+}
+#endif
+
+#ifdef x_DTYPE
+INPUT(x)
+INPUT(w)
+
+#if V == 8
+#define Chunk uvec4
+#define LOAD_CHUNK(t, at) t##_bits((at) / 8)
+uvec4 chunk_of(real v[8]) {
+    return uvec4(packHalf2x16(vec2(v[0], v[1])), packHalf2x16(vec2(v[2], v[3])), packHalf2x16(vec2(v[4], v[5])), packHalf2x16(vec2(v[6], v[7])));
+}
+#else
+#define Chunk real4
+#define LOAD_CHUNK(t, at) real4(t##_load4((at) / 4))
+real4 chunk_of(real v[4]) { return real4(v[0], v[1], v[2], v[3]); }
+#endif
+
+// A place in x is a pixel's Place plus a tap's. Either is far outside the image if it is past the end of the product.
+struct Place { uint y, x, at; };
+const uint OUTSIDE = 0x60000000u;
+const uint RUN = X_CHUNKED != 0 ? 1 : V;
+struct Taps { Place each[RUN]; };
+
+Place pixel_at(uint pixel) {
+    bool exists = pixel < p.pixels;
+#if POINTWISE
+    return Place(exists ? 0 : OUTSIDE, 0, group * p.x_group + pixel * p.x_column);
+#else
+    uint x = peel(pixel, p.width), y = peel(pixel, p.height);
+#if TRANSPOSED
+    y += origin_y, x += origin_x;
+#else
+    y = y * STRIDE_Y - p.pad_y, x = x * STRIDE_X - p.pad_x;
+#endif
+    return Place(exists ? y : OUTSIDE, x, group * p.x_group + pixel * p.x_image + y * p.x_row + x * p.x_column);
+#endif
+}
+
+Place tap_at(uint k) {
+    bool exists = k < (WEIGHT_GRADIENT != 0 ? rows : depth);
+    uint channel_step = X_CHUNKED != 0 ? 1 : p.x_channel;
+#if KERNEL_Y * KERNEL_X == 1
+    return Place(exists ? 0 : OUTSIDE, 0, k * channel_step);
+#else
+    uint channel = peel(k, p.channels);
+#if TRANSPOSED
+    // A phase has one of two widths, and dividing by a constant is cheap.
+    const uint MOST = (KERNEL_X + PERIOD_X - 1) / PERIOD_X;
+    uint row = taps_x == MOST ? k / MOST : k / max(MOST - 1, 1u);
+    uint y = -row * (DILATION_Y * PERIOD_Y / STRIDE_Y), x = (row * taps_x - k) * (DILATION_X * PERIOD_X / STRIDE_X);
+#else
+    uint y = k / KERNEL_X * DILATION_Y, x = k % KERNEL_X * DILATION_X;
+#endif
+    return Place(exists ? y : OUTSIDE, x, y * p.x_row + x * p.x_column + channel * channel_step);
+#endif
+}
+
+Taps taps_at(uint k) {
+    Taps taps;
+    UNROLLED(i, RUN) taps.each[i] = tap_at(k + i);
+    return taps;
+}
+
+bool inside(Place pixel, Place tap) {
+    return POINTWISE != 0 ? (pixel.y | tap.y) == 0 : pixel.y + tap.y < p.x_height && pixel.x + tap.x < p.x_width;
+}
+
+Chunk a_chunk(Place pixel, Taps taps) {
+#if X_CHUNKED
+    return inside(pixel, taps.each[0]) ? LOAD_CHUNK(x, pixel.at + taps.each[0].at) : Chunk(0);
+#else
+    real v[V];
+    UNROLLED(i, V) v[i] = inside(pixel, taps.each[i]) ? real(x_load(pixel.at + taps.each[i].at)) : real(0);
+    return chunk_of(v);
+#endif
+}
+
+Chunk b_chunk(uint k, uint column) {
+    uint at = w_start + k * p.w_row + column;
+#if W_CHUNKED
+    return k < depth && column < p.columns ? LOAD_CHUNK(w, at) : Chunk(0);
+#else
+    real v[V];
+    UNROLLED(i, V) v[i] = k < depth && column + i < p.columns ? real(w_load(at + i)) : real(0);
+    return chunk_of(v);
+#endif
+}
+
+// The same with no branch, for a k that is within the depth. Columns past the last are never stored.
+Chunk b_within(uint k, uint column) {
+    return W_CHUNKED != 0 ? LOAD_CHUNK(w, w_start + k * p.w_row + min(column, (p.columns - 1) / V * V)) : b_chunk(k, column);
+}
+#endif
+
+// With the depth split, each part is stored apart, and gemm_finish.comp adds them in a fixed order.
+uint partial_at(uint split, uint product, uint row, uint column) {
+    return ((split * p.products + product) * rows + row) * ceil_divide(p.columns, 4) + column / 4;
+}
+
+#ifdef y_DTYPE
+#include "epilogue.glsl"
+
+void store(uint split, uint product, uint row, uint column, real4 sums) {
+    if (row >= rows || column >= p.columns) return;
+#if WEIGHT_GRADIENT
+    uint channel = peel(row, p.channels);
+    uint at = group * p.y_group + channel * p.y_channel + row / KERNEL_X * p.y_tap_y + row % KERNEL_X * p.y_tap_x;
+#if Y_LANES == 4
+    finish_lanes(at + column, 0, sums);
+#else
+    UNROLLED(i, 4) if (column + i < p.columns) finish_lanes(at + (column + i) * p.y_column, 0, real4(sums[i]));
+#endif
+#else
+#if TRANSPOSED && STRIDE_Y * STRIDE_X > 1
+    uint x = peel(row, p.width) * STRIDE_X + phase_x, y = peel(row, p.height) * STRIDE_Y + phase_y;
+    if (y >= p.y_height || x >= p.y_width) return;
+    row = (row * p.y_height + y) * p.y_width + x;
+#endif
+    finish(group * p.y_group + row * p.y_pixel + column, group * p.group_channels + column, sums, p.columns - column);
+#endif
+}
+#else
+OUTPUT(partial)
+
+void store(uint split, uint product, uint row, uint column, real4 sums) {
+    if (row < rows && column < p.columns) partial_store4(partial_at(split, product, row, column), sums);
+}
+#endif
+
+#ifdef BM
+// This workgroup's tile of C, and its part of the depth.
+struct Tile { uint product, split, row, column, start, end; };
+
+Tile begin_tile() {
+    uint index = group_index(), across = ceil_divide(p.columns, BN);
+    uint down = ceil_divide(WEIGHT_GRADIENT != 0 ? KERNEL_Y * KERNEL_X * p.channels.value : p.pixels, BM);
+    Tile tile;
+    tile.column = index % across * BN, index /= across;
+    tile.row = index % down * BM, index /= down;
+    tile.split = index % p.splits, tile.product = index / p.splits;
+    begin(tile.product);
+    tile.start = tile.split * p.split_depth, tile.end = min(depth, tile.start + p.split_depth);
+    return tile;
+}
+#endif
