@@ -1,0 +1,338 @@
+"""Module: a function with parameters, buffers and modules inside it, under PyTorch's names."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from numpy.typing import DTypeLike
+
+from pumice.engine.context import context
+from pumice.engine.errors import CaptureError
+from pumice.engine.spec import DType
+from pumice.ml import arguments, guards
+from pumice.ml.matrix import Matrix, recorder
+from pumice.ml.module_paths import forward_with_path
+from pumice.ml.nn.parameter import Parameter
+from pumice.ml.state import copy_all, listed, refuse_in_capture
+
+Self = TypeVar("Self", bound="Module")
+_TABLES = ("_parameters", "_buffers", "_modules")
+_ABSENT = object()
+
+
+class IncompatibleKeys(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+class Module:
+    """Subclass it, assign Parameters and Modules to attributes in `__init__`, and write `forward`.
+
+    A captured function that uses a module is recorded again when one of the module's attributes is set.
+    """
+
+    _parameters: dict[str, Matrix | None]
+    _buffers: dict[str, Matrix | None]
+    _modules: dict[str, Module | None]
+    _unsaved: set[str]  # buffers that are left out of the state
+    _training: bool
+    _revision: int
+
+    def __init__(self) -> None:
+        vars(self).update(_parameters={}, _buffers={}, _modules={}, _unsaved=set(), _training=True, _revision=0)
+        if (capture := recorder()) is not None:
+            # Keeps a module that the function makes alive, or its death would have every call recorded anew.
+            capture.guards.add(self, "_itself")
+
+    @property
+    def _itself(self) -> Module:
+        return self
+
+    def _watch(self) -> None:
+        if (capture := recorder()) is not None:
+            capture.guards.add(self, "_training")
+            capture.guards.add(self, "_revision")
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} has no forward method, so it cannot be called")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if context.listeners or context.recording is not None:
+            self._watch()
+            return forward_with_path(self, args, kwargs)
+        return self.forward(*args, **kwargs)
+
+    # Attributes
+
+    def __getattr__(self, name: str) -> Any:
+        own = self.__dict__
+        for table in _TABLES:
+            if name in own.get(table, ()):
+                value = own[table][name]
+                if context.recording is not None:
+                    self._watch()
+                    if isinstance(value, Module):
+                        value._watch()
+                return value
+        hint = "" if "_modules" in own else ". Call super().__init__() first."
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if hasattr(getattr(type(self), name, None), "__set__"):
+            object.__setattr__(self, name, value)
+        elif isinstance(value, Parameter | Module):
+            self._put("_parameters" if isinstance(value, Parameter) else "_modules", name, value)
+        else:
+            self._put(next((table for table in _TABLES if name in vars(self).get(table, ())), None), name, value)
+
+    def __delattr__(self, name: str) -> None:
+        home = self._home(name)
+        if name not in home:
+            raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+        self._refuse_rebinding(name, home[name], None)
+        del home[name]
+        self._changed()
+
+    def _home(self, name: str) -> dict[str, Any]:
+        own = vars(self)
+        return next((own[table] for table in _TABLES if name in own.get(table, ())), own)
+
+    def _put(self, table: str | None, name: str, value: Any) -> None:
+        own, where = vars(self), f"{type(self).__name__}.{name}"
+        if table is not None:
+            if table not in own:
+                raise AttributeError(f"{where} cannot be set yet. Call super().__init__() first.")
+            kind = {"_parameters": Parameter, "_buffers": Matrix, "_modules": Module}[table]
+            if value is not None and not isinstance(value, kind):
+                hint = " To change its values, use copy_ under no_grad()." if kind is Parameter else ""
+                raise TypeError(f"{where} must be a {kind.__name__} or None, not {type(value).__name__}.{hint}")
+        home, target = self._home(name), own if table is None else own[table]
+        old = home.get(name, _ABSENT)
+        if home is target and (old is value or (_is_plain(old) and _is_plain(value) and repr(old) == repr(value))):
+            return
+        self._refuse_rebinding(name, old, value)
+        if home is not target:
+            home.pop(name, None)
+        target[name] = value
+        self._changed()
+
+    def _refuse_rebinding(self, name: str, old: object, new: object) -> None:
+        if context.recording is not None and (isinstance(old, Matrix) or isinstance(new, Matrix)):
+            raise CaptureError(
+                f"{type(self).__name__}.{name} cannot be bound to another Matrix inside pm.capture, since later calls "
+                f"would not do it again. Make it outside and write it in place, self.{name}.copy_(new), or return it."
+            )
+
+    def _changed(self) -> None:
+        vars(self)["_revision"] = vars(self).get("_revision", 0) + 1
+        guards.changed()
+
+    def _register(self, table: str, name: str, value: Any) -> None:
+        if not isinstance(name, str) or not name or "." in name:
+            raise ValueError(f"{type(self).__name__}: a name must be a string with no dot in it, not {name!r}")
+        if name not in vars(self).get(table, ()) and hasattr(self, name):
+            raise ValueError(f"{type(self).__name__} already has an attribute {name!r}. Choose another name.")
+        self._put(table, name, value)
+
+    def register_parameter(self, name: str, parameter: Parameter | None) -> None:
+        self._register("_parameters", name, parameter)
+
+    def register_buffer(self, name: str, buffer: Matrix | None, persistent: bool = True) -> None:
+        """A Matrix that is not learnt, but follows `astype` and, if persistent, is part of the state."""
+        self._register("_buffers", name, buffer)
+        (self._unsaved.discard if persistent else self._unsaved.add)(name)
+
+    def add_module(self, name: str, module: Module | None) -> None:
+        self._register("_modules", name, module)
+
+    # What is inside
+
+    def named_children(self) -> Iterator[tuple[str, Module]]:
+        self._watch()
+        return _once(iter(self._modules.items()))
+
+    def children(self) -> Iterator[Module]:
+        return (module for _, module in self.named_children())
+
+    def _walk(self, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """A module that is held twice comes twice. Each prefix is empty or ends with a dot."""
+        self._watch()
+        yield prefix, self
+        for name, module in self._modules.items():
+            if module is not None:
+                yield from module._walk(f"{prefix}{name}.")
+
+    def named_modules(self, *, prefix: str = "") -> Iterator[tuple[str, Module]]:
+        """This module and all below it, each once."""
+        return _once((path[:-1], module) for path, module in self._walk(prefix and f"{prefix}."))
+
+    def modules(self) -> Iterator[Module]:
+        return (module for _, module in self.named_modules())
+
+    def _members(self, table: str, prefix: str, recurse: bool) -> Iterator[tuple[str, Any]]:
+        self._watch()
+        prefix = prefix and f"{prefix}."
+        modules = self._walk(prefix) if recurse else [(prefix, self)]
+        return _once((path + name, x) for path, module in modules for name, x in vars(module)[table].items())
+
+    def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
+        return self._members("_parameters", prefix, recurse)
+
+    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        return (x for _, x in self.named_parameters(recurse=recurse))
+
+    def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Matrix]]:
+        return self._members("_buffers", prefix, recurse)
+
+    def buffers(self, recurse: bool = True) -> Iterator[Matrix]:
+        return (x for _, x in self.named_buffers(recurse=recurse))
+
+    def apply(self: Self, function: Callable[[Module], object]) -> Self:
+        """Call the function on every module, children first."""
+        for child in self.children():
+            child.apply(function)
+        function(self)
+        return self
+
+    # State
+
+    def state_dict(self) -> dict[str, Matrix]:
+        """Parameters and persistent buffers by their paths. They share the module's memory."""
+        return {
+            path + name: x.detach()
+            for path, module in self._walk()
+            for name, x in (*module._parameters.items(), *module._buffers.items())
+            if x is not None and name not in module._unsaved
+        }
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """Copy Matrices or host arrays into the module's memory, in its dtypes. After an error nothing has changed."""
+        refuse_in_capture("load_state_dict")
+        if not isinstance(state_dict, Mapping):
+            raise TypeError(
+                f"load_state_dict: expected a mapping from names to values, not {type(state_dict).__name__}. "
+                "Read a file with pm.load_weights(path)."
+            )
+        own = self.state_dict()
+        # Many published weights are older than batch norm's count.
+        missing = [name for name in own if name not in state_dict and not name.endswith("num_batches_tracked")]
+        unexpected = [name for name in state_dict if name not in own]
+        if strict and (missing or unexpected):
+            faults = {"lacks": missing, "has the unknown": unexpected}
+            said = "; and ".join(
+                f"{fault} {listed(list(map(repr, names)))}" for fault, names in faults.items() if names
+            )
+            raise ValueError(f"load_state_dict: the state {said}. Nothing was loaded; strict=False loads the rest.")
+        copy_all({name: x for name, x in own.items() if name in state_dict}, state_dict)
+        return IncompatibleKeys(missing, unexpected)
+
+    @property
+    def training(self) -> bool:
+        self._watch()
+        return self._training
+
+    @training.setter
+    def training(self, mode: bool) -> None:
+        self._watch()
+        if self._training != mode:
+            vars(self)["_training"] = bool(mode)
+            guards.changed()
+
+    def train(self: Self, mode: bool = True) -> Self:
+        if not isinstance(mode, bool):
+            raise TypeError(f"train: mode must be True or False, not {mode!r}")
+        self.training = mode
+        for child in self.children():
+            child.train(mode)
+        return self
+
+    def eval(self: Self) -> Self:
+        return self.train(False)
+
+    def requires_grad_(self: Self, requires_grad: bool = True) -> Self:
+        for parameter in self.parameters():
+            parameter.requires_grad = requires_grad
+        return self
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        clear_grads(self.parameters(), set_to_none)
+
+    def _stored_dtype(self, dtype: DType) -> DType:
+        """Of this module's own Matrices, in a model of that dtype."""
+        return dtype
+
+    def astype(self: Self, dtype: DTypeLike) -> Self:
+        """Convert the float parameters and buffers, which stay the same objects. Batch norm keeps float32."""
+        wanted = arguments.as_dtype("astype", dtype)
+        if wanted.kind != "f":
+            raise TypeError(f"astype: a module's dtype must be a float dtype, not {wanted}")
+        refuse_in_capture("Converting a module")
+        converted = [
+            (x, x.detach().astype(module._stored_dtype(wanted)))
+            for module in self.modules()
+            for own in (*module._parameters.values(), *module._buffers.values())
+            if own is not None and own.dtype.kind == "f"
+            for x in (own, own._grad)
+            if x is not None
+        ]
+        for x, new in converted:
+            x._view = new._view
+        guards.changed()
+        return self
+
+    def half(self: Self) -> Self:
+        return self.astype("float16")
+
+    def float(self: Self) -> Self:
+        return self.astype("float32")
+
+    def double(self: Self) -> Self:
+        return self.astype("float64")
+
+    def extra_repr(self) -> str:
+        """What `repr` shows of the module's settings."""
+        return ""
+
+    def __repr__(self) -> str:
+        extra = self.extra_repr()
+        lines = [*extra.splitlines(), *(f"({name}): {module!r}" for name, module in self._modules.items())]
+        inside = "\n" + textwrap.indent("\n".join(lines), "  ") + "\n" if self._modules or len(lines) > 1 else extra
+        return f"{type(self).__name__}({inside})"
+
+    def __dir__(self) -> list[str]:
+        names = (name for table in _TABLES for name in vars(self).get(table, ()) if name.isidentifier())
+        return sorted({*super().__dir__(), *names})
+
+
+class Layer(Module):
+    """One of the library's modules, whose public plain attributes are its settings."""
+
+    def extra_repr(self) -> str:
+        settings = [f"{name}={value!r}" for name, value in vars(self).items() if not name.startswith("_")]
+        if "bias" in self._parameters:
+            settings.append(f"bias={self._parameters['bias'] is not None}")
+        return ", ".join(settings)
+
+
+def clear_grads(parameters: Iterator[Matrix], set_to_none: bool) -> None:
+    for parameter in parameters:
+        if set_to_none:
+            parameter.grad = None
+        elif parameter.grad is not None:
+            parameter.grad.copy_(0)
+
+
+def _is_plain(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, int | float | str)
+
+
+def _once(named: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    seen: set[int] = set()
+    for name, value in named:
+        if value is not None and id(value) not in seen:
+            seen.add(id(value))
+            yield name, value
