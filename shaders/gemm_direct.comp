@@ -38,7 +38,8 @@ void main() {
         Taps taps = taps_at(k);
         UNROLLED(i, TM) a[i] = a_chunk(pixels[i], taps);
         UNROLLED(step, 4) UNROLLED(j, BN / 4) {
-            real4 b = X_CHUNKED != 0 ? b_within(k + step, tile.column + j * 4) : b_chunk(k + step, tile.column + j * 4);
+            real4 b = b_within(X_CHUNKED != 0 ? k + step : min(k + step, depth - 1), tile.column + j * 4);
+            if (X_CHUNKED == 0) b = mix(real4(0), b, bvec4(k + step < depth));
             UNROLLED(i, TM) sums[i][j] += a[i][step] * b;
         }
     }

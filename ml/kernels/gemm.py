@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from pumice.engine.lowering import Lowering
 from pumice.engine.spec import FLOAT16, FLOAT32, FLOAT64, Spec, ceil_divide, round_up
@@ -26,7 +27,7 @@ from pumice.ml.kernels.convolving import (
 )  # fmt: skip
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.mapping import map_elements
-from pumice.ml.kernels.tiles import Product, Tiling
+from pumice.ml.kernels.tiles import Patches, Product, Tiling
 
 
 def convolve(
@@ -41,10 +42,17 @@ def convolve(
     depth = channels * math.prod(
         ceil_divide(size, period) for size, period in zip(geometry.kernel, periods, strict=True)
     )
+    x = readable(on, x, channels)
     product = _product(pixels, columns, depth, groups * phases[0] * phases[1], x, w, y)
+    if product.halves and geometry.stride == (1, 1) and 1 < geometry.taps <= 64 and x.spec.is_aligned(8, CHANNEL):
+        reach = (geometry.kernel[0] - 1) * geometry.dilation[0], (geometry.kernel[1] - 1) * geometry.dilation[1]
+        if 2 * math.prod(_fragments_shape(w, (8, 8, 8))) + on.engine.slack <= on.device.limits.binding_range:
+            product = replace(product, patches=Patches(batch, height, width, geometry.taps, reach))
     tiling = _choose(on, "conv", product, geometry, x, (bucket(pixels), columns, channels))
-    chunk = 8 if tiling.tile.core == "cooperative" else 4
-    if geometry.taps == 1 and w.spec.is_aligned(chunk, 1) and min(w.strides) >= 0:
+    if tiling.tile.core == "patch":
+        w = _fragments(on, w)
+        w_row, w_group = w.strides[1], w.strides[0]
+    elif geometry.taps == 1 and w.spec.is_aligned(_chunk(tiling), 1) and min(w.strides) >= 0:
         w_row, w_group = w.strides[2], w.strides[0]
     else:
         w = _packed(on, w, periods)
@@ -67,7 +75,8 @@ def convolve(
 def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> None:
     batch, groups, columns, height, width = dy.shape
     channels, pixels = x.shape[CHANNEL], batch * height * width
-    product = _product(channels * geometry.taps, columns, pixels, groups, x, dy, dw)
+    x = readable(on, x, channels)
+    product = replace(_product(channels * geometry.taps, columns, pixels, groups, x, dy, dw), by_pixels=True)
     tiling = _choose(on, "conv_weights", product, geometry, x, (bucket(pixels), columns, channels))
     dy_pixel = _pixel_stride(dy)
     if dy_pixel is None or min(dy.strides) < 0 or (columns > 1 and dy.strides[CHANNEL] != 1):
@@ -76,7 +85,7 @@ def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometr
     push = {"w_row": dy_pixel, "w_group": dy.strides[GROUP], **dict(zip(names, dw.strides, strict=True))}
     defines = {
         "WEIGHT_GRADIENT": 1,
-        "W_CHUNKED": dy.spec.is_aligned(8 if tiling.tile.core == "cooperative" else 4, CHANNEL),
+        "W_CHUNKED": dy.spec.is_aligned(_chunk(tiling), CHANNEL),
         "Y_LANES": 4 if dw.spec.is_aligned(4, 1) else 1,
     }
     _multiply(on, x, dy, dw, geometry, (height, width), product, tiling, defines, push, Store())
@@ -96,6 +105,10 @@ def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, 
 def _choose(on: Lowering, family: str, product: Product, geometry: Geometry, x: View, sizes: tuple[int, ...]) -> Tiling:
     key = x.dtype.name, geometry.kernel, geometry.stride, geometry.transposed, product.count, *sizes
     return on.choose(family, key, tiles.rank(product, on.device))
+
+
+def _chunk(tiling: Tiling) -> int:
+    return 8 if tiling.tile.is_cooperative else 4
 
 
 def _pixel_stride(x: View) -> int | None:
@@ -119,7 +132,6 @@ def _multiply(
     store: Store,
 ) -> None:
     device, tile = on.device, tiling.tile
-    x = readable(on, x, x.shape[CHANNEL])
     one_to_one = (
         geometry.taps == 1 and geometry.stride == (1, 1) and geometry.before == (0, 0) and x.shape[HEIGHT:] == grid
     )
@@ -140,7 +152,6 @@ def _multiply(
     }
     dtype = FLOAT64 if product.itemsize == 8 else FLOAT32
     defines = {**geometry.defines(), **defines}
-    cooperative = tile.core == "cooperative"
     multiply = functools.partial(
         on.dispatch,
         f"gemm_{tile.core}",
@@ -148,11 +159,11 @@ def _multiply(
         groups=tiling.tiles(product) * splits,
         defines={
             **defines,
-            **tile.defines(device),
+            **tile.defines(device, product.patches),
             "POINTWISE": x_pixel is not None,
-            "X_CHUNKED": x.spec.is_aligned(8 if cooperative else 4, CHANNEL),
+            "X_CHUNKED": x.spec.is_aligned(_chunk(tiling), CHANNEL),
         },
-        subgroup=device.subgroup if cooperative else 0,
+        subgroup=device.subgroup if tile.is_cooperative else 0,
     )
     if splits == 1:
         multiply(reads={"x": x, "w": w, **store.reads}, writes={"y": y}, generated=store.generated)
@@ -198,7 +209,8 @@ def _packed(on: Lowering, w: View, periods: Pair) -> View:
         body = (
             f"uint across = ceil_divide({width} - firstx, {periods[1]}u), "
             f"ky = firsty + tap / across * {periods[0]}u, kx = firstx + tap % across * {periods[1]}u; "
-            f"y = ky < {height} && n < {live} ? w_load(at + ky * {row} + kx * {column}{origin(w, 'w', parameters)}) : VALUE(y)(0);"
+            f"y = ky < {height} && n < {live} "
+            f"? w_load(at + ky * {row} + kx * {column}{origin(w, 'w', parameters)}) : VALUE(y)(0);"
         )
         units = {
             name: [int(axis == i) for i in range(6)]
@@ -208,3 +220,28 @@ def _packed(on: Lowering, w: View, periods: Pair) -> View:
         map_elements(on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
 
     return on.derived(("gemm", periods), w, Spec.dense(shape, w.dtype), pack)
+
+
+def _fragments_shape(w: View, fragment: tuple[int, ...]) -> tuple[int, ...]:
+    groups, columns, channels, height, width = w.shape
+    columns, channels = round_up(columns, tiles.PATCH_PADDING[0]), round_up(channels, tiles.PATCH_PADDING[1])
+    return groups, columns // fragment[1], channels // fragment[2], height, width, fragment[1], fragment[2]
+
+
+def _fragments(on: Lowering, w: View) -> View:
+    """Each cooperative matrix of weights in one piece, and those that a subgroup reads in turn side by side."""
+    _, across, deep = on.device.fragment
+
+    def pack(on: Lowering, w: View, packed: View) -> None:
+        parameters = Parameters()
+        columns, channels = parameters.add("columns", w.shape[1]), parameters.add("channels", w.shape[2])
+        group, column, channel, *tap = w.strides
+        indices = {
+            "at": (group, across * column, deep * channel, *tap, column, channel),
+            "n": (0, across, 0, 0, 0, 1, 0),
+            "c": (0, 0, deep, 0, 0, 0, 1),
+        }
+        body = f"y = n < {columns} && c < {channels} ? w_load(at{origin(w, 'w', parameters)}) : 0.0;"
+        map_elements(on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
+
+    return on.derived("fragments", w, Spec.dense(_fragments_shape(w, on.device.fragment), w.dtype), pack)

@@ -1,6 +1,9 @@
 """The tilings of the GEMM kernels, and the rule that ranks them for a product until it has been timed."""
 
+from __future__ import annotations
+
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -10,7 +13,21 @@ from pumice.engine.spec import ceil_divide
 MAX_STEPS = 8192  # of one invocation's loop; lavapipe silently ends loops after 65,535 iterations in all
 SHORTLIST = 10  # of the rule's ranking, that `Engine.tune` times
 
-Core = Literal["shared", "cooperative", "direct"]
+Core = Literal["shared", "cooperative", "patch", "direct"]
+
+
+@dataclass(frozen=True)
+class Patches:
+    """The output of a stride-1 convolution, for the kernel that loads the input under a tile once."""
+
+    images: int
+    height: int
+    width: int
+    taps: int
+    reach: tuple[int, int]  # how much larger the input under a tile is
+
+    def line(self, tile: Tile) -> int:
+        return tile.rows if self.height == 1 else 16
 
 
 @dataclass(frozen=True)
@@ -24,30 +41,42 @@ class Tile:
     own_rows: int
     own_columns: int
     buffers: int = 1
+    unrolled: bool = False  # the patch kernel's loop over taps
+
+    @property
+    def is_cooperative(self) -> bool:
+        return self.core in ("cooperative", "patch")
+
+    @property
+    def owners(self) -> int:
+        return self.rows // self.own_rows * (self.columns // self.own_columns)
 
     def threads(self, device: Device) -> int:
-        owners = self.rows // self.own_rows * (self.columns // self.own_columns)
-        return owners * device.subgroup if self.core == "cooperative" else owners
+        return self.owners * device.subgroup if self.is_cooperative else self.owners
 
-    def shared_bytes(self, itemsize: int) -> int:
-        if self.core == "shared":
-            return self.buffers * self.depth * (self.rows + 4 + self.columns) * itemsize
-        if self.core == "direct":
-            return 0
+    def shared_bytes(self, itemsize: int, patches: Patches | None) -> int:
+        if not self.is_cooperative:
+            return self.buffers * self.depth * (self.rows + 4 + self.columns) * itemsize * (self.core == "shared")
+        strips = self.owners * 16 * (self.own_columns + 4) * 4
+        if self.core == "patch" and patches:
+            line = patches.line(self)
+            return max(
+                (self.rows // line + patches.reach[0]) * (line + patches.reach[1]) * (self.depth + 8) * 2, strips
+            )
         a = max(self.rows * (self.depth + 8), self.depth * (self.rows + 8))
-        strips = self.rows // self.own_rows * (self.columns // self.own_columns) * 16 * (self.own_columns + 4) * 4
         return max(self.buffers * (a + self.depth * (self.columns + 8)) * 2, strips)
 
-    def defines(self, device: Device) -> dict[str, int]:
+    def defines(self, device: Device, patches: Patches | None) -> dict[str, int]:
         sizes = {"BM": self.rows, "BN": self.columns, "BK": self.depth, "TM": self.own_rows, "TN": self.own_columns}
-        if self.core == "cooperative":
+        if self.is_cooperative:
             sizes |= dict(zip(("FM", "FN", "FK"), device.fragment, strict=True), SUBGROUP=device.subgroup)
+        if self.core == "patch" and patches:
+            sizes |= {"LINE": patches.line(self), "UNROLL_TAPS": self.unrolled}
         return sizes | {"BUFFERS": self.buffers, "THREADS": self.threads(device)}
 
     def __str__(self) -> str:
-        return f"{self.core}/{self.rows}x{self.columns}x{self.depth}-{self.own_rows}x{self.own_columns}" + "-double" * (
-            self.buffers > 1
-        )
+        extras = "-double" * (self.buffers > 1) + "-unrolled" * self.unrolled
+        return f"{self.core}/{self.rows}x{self.columns}x{self.depth}-{self.own_rows}x{self.own_columns}{extras}"
 
 
 SHARED = [
@@ -65,10 +94,22 @@ COOPERATIVE = [
         (128, 128, 64, 64, 32, 1), (128, 64, 32, 64, 32, 2), (128, 64, 64, 64, 32, 1), (64, 128, 64, 32, 64, 1),
         (256, 32, 32, 64, 32, 1), (128, 32, 64, 32, 32, 1), (64, 64, 64, 32, 32, 1), (64, 64, 128, 32, 16, 1),
         (64, 32, 128, 16, 16, 1), (32, 64, 128, 16, 16, 1), (32, 32, 128, 16, 16, 1), (32, 32, 256, 16, 16, 1),
-        (128, 16, 32, 32, 16, 1), (16, 64, 128, 16, 16, 1), (32, 32, 32, 16, 16, 1),
+        (128, 16, 32, 32, 16, 1), (16, 64, 128, 16, 16, 1), (32, 32, 16, 16, 16, 1),
     )
 ]  # fmt: skip
-DIRECT = [Tile("direct", 128, columns, 4, 4, columns) for columns in (16, 8, 4)]
+# For these, `buffers` 2 means that the next patch is fetched during the sums.
+PATCH = [
+    Tile("patch", *sizes)
+    for sizes in (
+        (128, 128, 64, 128, 32, 1), (128, 128, 64, 128, 32, 1, True), (128, 128, 32, 128, 32, 2, True),
+        (128, 128, 64, 64, 64, 1), (128, 128, 32, 64, 64, 2, True), (128, 128, 64, 128, 16, 2, True),
+        (128, 64, 64, 128, 16, 1, True), (128, 64, 32, 64, 32, 2, True), (256, 64, 32, 128, 32, 1, True),
+        (256, 32, 32, 64, 32, 2, True), (256, 32, 32, 128, 16, 2, True), (128, 32, 32, 64, 16, 2, True),
+        (64, 64, 64, 64, 16, 2, True), (64, 32, 64, 32, 16, 2, True), (32, 64, 64, 32, 16, 2, True),
+        (32, 32, 64, 16, 16, 2, True), (128, 16, 32, 32, 16, 2, True), (32, 32, 16, 16, 16, 1),
+    )
+]  # fmt: skip
+PATCH_PADDING = 128, 64  # packed weights serve every tile, so their columns and channels are padded for the largest
 
 
 @dataclass(frozen=True)
@@ -81,6 +122,8 @@ class Product:
     count: int
     itemsize: int  # of the sums
     halves: bool  # both operands are float16
+    by_pixels: bool = False  # the depth is pixels, as in a weight gradient
+    patches: Patches | None = None
 
 
 @dataclass(frozen=True)
@@ -89,17 +132,27 @@ class Tiling:
     fill: int  # the depth is split until each unit of the device has this many workgroups
 
     def tiles(self, product: Product) -> int:
-        return (
-            ceil_divide(product.rows, self.tile.rows) * ceil_divide(product.columns, self.tile.columns) * product.count
-        )
+        tile, down = self.tile, ceil_divide(product.rows, self.tile.rows)
+        if tile.core == "patch" and (patches := product.patches):
+            line = patches.line(tile)
+            down = patches.images * ceil_divide(patches.height, tile.rows // line) * ceil_divide(patches.width, line)
+        return down * ceil_divide(product.columns, tile.columns) * product.count
+
+    def taps(self, product: Product) -> int:
+        """That one step covers."""
+        return product.patches.taps if self.tile.core == "patch" and product.patches else 1
+
+    def depth(self, product: Product) -> int:
+        return product.depth // self.taps(product)
 
     def split_depth(self, product: Product, device: Device) -> int:
-        steps = max(ceil_divide(product.depth, self.tile.depth), 1)
+        steps = max(ceil_divide(self.depth(product), self.tile.depth), 1)
         splits = max(device.units * self.fill // self.tiles(product), 1)
-        return min(ceil_divide(steps, splits), MAX_STEPS // (4 if self.tile.core == "direct" else 1)) * self.tile.depth
+        most = MAX_STEPS // (4 if self.tile.core == "direct" else self.taps(product))
+        return min(ceil_divide(steps, splits), most) * self.tile.depth
 
     def splits(self, product: Product, device: Device) -> int:
-        return max(ceil_divide(product.depth, self.split_depth(product, device)), 1)
+        return max(ceil_divide(self.depth(product), self.split_depth(product, device)), 1)
 
     def __str__(self) -> str:
         return f"{self.tile}/fill{self.fill}"
@@ -112,8 +165,8 @@ def estimate(tiling: Tiling, product: Product, device: Device) -> float:
     per_unit = ceil_divide(tiling.tiles(product) * splits, device.units)
     area, rim = tile.rows * tile.columns, tile.rows + tile.columns
     own = 1 / tile.own_rows + 1 / tile.own_columns
-    if tile.core == "cooperative":
-        work = tile.depth * (area * (0.6e-6 + 8e-6 * own) + rim * 2e-5)
+    if tile.is_cooperative:
+        work = tile.depth * (area * (0.6e-6 + 8e-6 * own) * tiling.taps(product) + rim * 2e-5)
     else:
         work = tile.depth * (area * (4e-6 + 8e-6 * own) + rim * 4e-5)
     together = min(per_unit, 2 if area >= 128 * 128 else 4)
@@ -124,39 +177,36 @@ def estimate(tiling: Tiling, product: Product, device: Device) -> float:
 
 
 def _fits(tile: Tile, product: Product, device: Device) -> bool:
-    if tile.core == "cooperative":
-        # A large unrolled tile takes a CPU driver minutes to compile.
-        small = device.fragment[:1] == (16,) or tile.own_rows * tile.own_columns * tile.depth <= 1 << 13
+    if tile.is_cooperative:
+        # Subgroups this narrow are a CPU driver's, which takes minutes to compile a large unrolled tile.
+        small = device.subgroup >= 16 or tile.own_rows * tile.own_columns * tile.depth <= 1 << 12
         if not (product.halves and "cooperative_matrix" in device.features and small):
             return False
-    elif product.itemsize == 8 and tile.own_rows * tile.own_columns > 32 and tile.core == "shared":
+    elif product.itemsize == 8 and tile.own_rows * tile.own_columns > 32:
         return False
-    limits = device.limits
-    return tile.threads(device) <= limits.invocations and tile.shared_bytes(product.itemsize) <= limits.shared_memory
+    if tile.core == "patch" and (product.patches is None or (tile.unrolled and product.patches.taps > 12)):
+        return False
+    needed = tile.shared_bytes(product.itemsize, product.patches)
+    return tile.threads(device) <= device.limits.invocations and needed <= device.limits.shared_memory
 
 
-@functools.lru_cache(maxsize=16)
-def _usable(device: Device, itemsize: int, halves: bool) -> list[Tile]:
-    return [tile for tile in (*COOPERATIVE, *SHARED) if _fits(tile, Product(1, 1, 1, 1, itemsize, halves), device)]
+def candidates(product: Product, device: Device, tiles: Sequence[Tile]) -> list[Tiling]:
+    """Best first."""
+    distinct = {
+        (tile, tiling.splits(product, device)): tiling
+        for tile in tiles
+        if _fits(tile, product, device)
+        for tiling in (Tiling(tile, fill) for fill in (8, 4, 2, 1, 0))
+    }
+    return sorted(distinct.values(), key=lambda tiling: estimate(tiling, product, device))
 
 
 @functools.lru_cache(maxsize=4096)
 def rank(product: Product, device: Device) -> list[Tiling]:
-    """Best first, with each kernel that can do the work somewhere in the list."""
-    tiles = _usable(device, product.itemsize, product.halves)
-    ranked: list[Tiling] = []
-    for core in ("cooperative", "shared"):
-        distinct = {
-            (tile, tiling.splits(product, device)): tiling
-            for tile in tiles
-            if tile.core == core
-            for tiling in (Tiling(tile, fill) for fill in (8, 4, 2, 1, 0))
-        }
-        best = sorted(distinct.values(), key=lambda tiling: estimate(tiling, product, device))
-        ranked += best[: 1 if ranked else SHORTLIST]
-    direct = Tiling(next((tile for tile in DIRECT if tile.columns < 2 * product.columns), DIRECT[-1]), 2)
-    if device.kind != "cpu":
-        return [*ranked, direct]
-    if product.rows * product.columns * product.depth < 1 << 20:
-        direct = Tiling(direct.tile, 0)
-    return [direct, *{tiling.tile.core: tiling for tiling in reversed(ranked)}.values()]
+    """The rule's choice, its near rivals, and one of each other kernel that can do the work."""
+    ranked = candidates(product, device, [*PATCH, *COOPERATIVE]) + candidates(product, device, SHARED)
+    own_rows, columns = 4 if product.by_pixels else 2, 8 if product.columns > 4 else 4
+    fill = 2 if product.rows * product.columns * product.depth >= 1 << 20 else 0
+    direct = Tiling(Tile("direct", 32 * own_rows, columns, 4, own_rows, columns), fill)
+    others = list({tiling.tile.core: tiling for tiling in reversed(ranked)}.values())[::-1]
+    return list(dict.fromkeys([direct, *others] if device.kind == "cpu" else [*ranked[:SHORTLIST], *others, direct]))

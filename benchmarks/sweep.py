@@ -1,0 +1,99 @@
+"""Times every tiling of the GEMM kernels on the convolutions of real networks, and checks that they agree.
+
+The rule in ml/kernels/tiles.py is fitted to this. Usage: sweep.py OUT.json [part of a case's name ...]
+"""
+
+import dataclasses
+import json
+import sys
+import time
+
+import numpy as np
+
+import pumice as pm
+from pumice.engine import timing
+from pumice.engine.plan import make_plan
+from pumice.engine.storage import View
+from pumice.ml.kernels import tiles
+from pumice.ml.ops.convolution import Conv2d, WeightGradient
+
+# Batch, input channels, output channels, side, kernel, stride.
+FORWARD = [
+    (32, 256, 256, 64, 3, 1), (1, 3, 64, 224, 7, 2), (32, 3, 64, 224, 7, 2),
+    *((n, c, c, 3584 // c, 3, 1) for n in (1, 32) for c in (64, 128, 256, 512)),
+    *((n, c, 2 * c, 3584 // c, 3, 2) for n in (1, 32) for c in (64, 256)),
+    *((n, a * c, b * c, 3584 // c, 1, 1) for n in (1, 32) for c in (64, 128, 256, 512) for a, b in ((1, 4), (4, 1))),
+    (1, 32, 32, 512, 3, 1), (1, 96, 32, 512, 3, 1), (1, 192, 64, 256, 3, 1), (1, 128, 32, 256, 3, 1),
+    (1, 384, 128, 128, 3, 1), (1, 256, 256, 64, 3, 1), (1, 64, 3, 512, 3, 1), (1, 2048, 1000, 1, 1, 1),
+    (1, 144, 24, 56, 1, 1), (1, 96, 576, 14, 1, 1),
+]  # fmt: skip
+WEIGHTS = [
+    *((64, c, c, 3584 // c, 3, 1) for c in (64, 128, 256, 512)),
+    (8, 32, 32, 256, 3, 1), (8, 192, 64, 128, 3, 1), (1, 64, 64, 56, 3, 1), (1, 512, 512, 7, 3, 1),
+]  # fmt: skip
+
+
+def noise(shape: tuple[int, ...], dtype: str) -> View:
+    return pm.default_engine().upload(np.resize(PATTERN.astype(dtype), shape), (0, 2, 3, 1))
+
+
+PATTERN = np.random.default_rng(0).uniform(-0.5, 0.5, 100_003)
+
+
+def main(path: str, *wanted: str) -> None:
+    engine, started = pm.default_engine(), time.perf_counter()
+    products = []
+
+    def every_tiling(product: tiles.Product, device: object) -> list[tiles.Tiling]:
+        products.append(product)
+        return tiles.candidates(
+            product, engine.device, [*tiles.PATCH, *tiles.COOPERATIVE] if product.halves else tiles.SHARED
+        )
+
+    tiles.rank = every_tiling  # type: ignore[assignment]
+    cases = []
+    for dtype in ("float16", "float32"):
+        for kind, shapes in (("forward", FORWARD), ("weights", WEIGHTS)):
+            for n, c, columns, side, k, s in shapes:
+                name = f"{dtype} {kind} n{n} {c}>{columns} side{side} k{k} s{s}"
+                if wanted and not any(part in name for part in wanted):
+                    continue
+                window = (s, s), ((k // 2,) * 2,) * 2, (1, 1), 1
+                forward = kind == "forward"
+                contract = Conv2d(*window) if forward else WeightGradient(*window, (k, k), dtype, (0, 1, 2, 3))
+                other = (columns, c, k, k) if forward else (n, columns, side // s, side // s)
+                inputs = [noise((n, c, side, side), dtype), noise(other, dtype)]
+                specs = [view.spec for view in inputs]
+                (choice,) = make_plan(engine, contract, specs).choices
+                plans = {
+                    variant: make_plan(engine, contract, specs, {choice.key: variant}) for variant in choice.variants
+                }
+                cases.append((name, products[-1], inputs, plans))
+    engine.pipelines.link(plan for *_, plans in cases for plan in plans.values())
+    print(f"{len(engine.pipelines.built)} kernels after {time.perf_counter() - started:.0f} s", flush=True)
+
+    rows = []
+    for name, product, inputs, plans in cases:
+        first, errors = None, []
+        for plan in plans.values():
+            y = pm.Matrix(View(engine.allocate(plan.outputs[0].extent), plan.outputs[0])).copy_(np.nan)
+            with engine.queue.lock:
+                engine.launch(plan, inputs, [y._view])
+            first = y if first is None else first
+            errors.append((abs(y - first).max() / abs(first).max()).astype("float32"))
+        seconds = dict(zip(plans, timing.race(engine, list(plans.values())), strict=True))
+        wrong = [variant for variant, error in zip(plans, errors, strict=True) if not error.item() < 2e-3]
+        rule, best = next(iter(plans)), min(seconds, key=seconds.__getitem__)
+        print(
+            f"{name}: {seconds[best] * 1e6:.1f} us, {plan.flops / seconds[best] / 1e12:.0f} TFLOP/s, {best}; "
+            f"rule {seconds[rule] / seconds[best]:.2f}x" + f"; WRONG {wrong}" * bool(wrong),
+            flush=True,
+        )
+        rows.append({"name": name, "product": dataclasses.asdict(product), "seconds": seconds})
+        with open(path, "w") as file:
+            json.dump({"device": engine.device.name, "units": engine.device.units, "rows": rows}, file)
+    print(f"{time.perf_counter() - started:.0f} s in all")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

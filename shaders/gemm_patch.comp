@@ -1,0 +1,83 @@
+#version 460
+// Stride-1 convolution on cooperative matrices. A workgroup owns BM pixels of one image, as lines of LINE, and loads
+// the patch of input under them once for all taps. Weights, packed as fragments, come straight from memory.
+// The depth of this product is the channels alone.
+#include "cooperative.glsl"
+#include "prelude.glsl"
+layout(local_size_x = THREADS) in;
+#define V 8
+#include "gemm_problem.glsl"
+
+const uint LINES = BM / LINE, REACH_Y = (KERNEL_Y - 1) * DILATION_Y, REACH_X = (KERNEL_X - 1) * DILATION_X;
+const uint WIDE = LINE + REACH_X, CELLS = (LINES + REACH_Y) * WIDE, CHUNKS = BK / V, PITCH = CHUNKS + 1;
+const uint LOADS = (CELLS * CHUNKS + THREADS - 1) / THREADS;
+shared uvec4 cells[max(CELLS * PITCH, STRIPS)];
+
+#define cell_of(load) (gl_LocalInvocationID.x / CHUNKS + (load) * (THREADS / CHUNKS))
+#define own_chunk (gl_LocalInvocationID.x % CHUNKS)
+uint image, top, left;
+uvec4 next[LOADS];
+
+void fetch(uint channel) {
+    channel += own_chunk * V;
+    UNROLLED(load, LOADS) {
+#if TRANSPOSED
+        uint y = top + cell_of(load) / WIDE + p.pad_y - REACH_Y, x = left + cell_of(load) % WIDE + p.pad_x - REACH_X;
+#else
+        uint y = top + cell_of(load) / WIDE - p.pad_y, x = left + cell_of(load) % WIDE - p.pad_x;
+#endif
+        bool exists = cell_of(load) < CELLS && y < p.x_height && x < p.x_width && channel < p.channels.value;
+        next[load] = exists ? x_bits((group * p.x_group + image * p.x_image + y * p.x_row + x * p.x_column + channel) / V) : uvec4(0);
+    }
+}
+
+void main() {
+    uint index = group_index(), across = ceil_divide(p.columns, BN);
+    if (index >= p.groups) return;
+    uint tiles_x = ceil_divide(p.width.value, LINE), tiles_y = ceil_divide(p.height.value, LINES);
+    uint images = divide(divide(p.pixels, p.width), p.height);
+    uint first_column = index % across * BN + gl_SubgroupID % (BN / TN) * TN, down = gl_SubgroupID / (BN / TN) * TM;
+    index /= across, left = index % tiles_x * LINE;
+    index /= tiles_x, top = index % tiles_y * LINES;
+    index /= tiles_y, image = index % images;
+    index /= images;
+    uint split = index % p.splits, product = index / p.splits;
+    begin(product);
+    uint start = split * p.split_depth, end = min(p.channels.value, start + p.split_depth);
+
+    Sums sums[TM / FM][TN / FN];
+    UNROLLED(i, TM / FM) UNROLLED(j, TN / FN) sums[i][j] = Sums(0);
+    // The weights are [group][column / FN][channel / FK][tap][FN][FK], padded to whole tiles.
+    const uint FRAGMENT = FK * FN / V, TAPS = KERNEL_Y * KERNEL_X;
+    uint weights = (group * p.w_group + first_column / FN * p.w_row) / V;
+    if (BUFFERS > 1) fetch(start);
+    [[dont_unroll]] for (uint channel = start; channel < end; channel += BK) {
+        if (BUFFERS == 1) fetch(channel);
+        UNROLLED(load, LOADS) if (cell_of(load) < CELLS) cells[cell_of(load) * PITCH + own_chunk] = next[load];
+        barrier();
+        if (BUFFERS > 1 && channel + BK < end) fetch(channel + BK);
+#if UNROLL_TAPS
+        [[unroll]]
+#else
+        [[dont_unroll]]
+#endif
+        for (uint tap = 0; tap < TAPS; tap++) UNROLLED(step, BK / FK) {
+            uint place = TRANSPOSED != 0 ? TAPS - 1 - tap : tap;
+            uint shift = place / KERNEL_X * DILATION_Y * WIDE + place % KERNEL_X * DILATION_X;
+            FragmentB b[TN / FN];
+            UNROLLED(j, TN / FN)
+                coopMatLoad(b[j], w_bits_memory.at, weights + j * (p.w_row / V) + ((channel / FK + step) * TAPS + tap) * FRAGMENT, FK / V, BY_COLUMNS);
+            UNROLLED(i, TM / FM) {
+                FragmentA a;
+                uint pixel = down + i * FM;
+                coopMatLoad(a, cells, (pixel / LINE * WIDE + pixel % LINE + shift) * PITCH + step * FK / V, PITCH, BY_ROWS);
+                UNROLLED(j, TN / FN) sums[i][j] = coopMatMulAdd(a, b[j], sums[i][j]);
+            }
+        }
+        barrier();
+    }
+    DRAIN(cells, sums, i, row, column, values,
+        uint y = top + (down + i * FM) / LINE; uint x = left + (down + i * FM) % LINE + row;
+        if (y < p.height.value && x < p.width.value)
+            store(split, product, (image * p.height.value + y) * p.width.value + x, first_column + column, values))
+}
