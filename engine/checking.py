@@ -6,36 +6,61 @@ import numpy as np
 
 from pumice.engine.contract import Contract
 from pumice.engine.dispatch import Launch, Observer
-from pumice.engine.spec import Array, Spec
+from pumice.engine.fusion import Fused
+from pumice.engine.spec import Array, DType, Spec
 from pumice.engine.storage import Storage, View
 
-_POISON = 0xFF  # NaN in every float dtype
+POISON = 0xFF  # NaN in every float dtype
+
+
+def bounds(
+    contract: Contract, specs: Sequence[Spec], inputs: Sequence[Array], dtypes: Sequence[DType]
+) -> list[tuple[Array, Array]]:
+    """For each output, the reference and how far from it each element may lie."""
+    expected = contract.expected(specs, inputs)
+    return list(zip(expected, contract.allowed_errors(specs, inputs, expected, dtypes), strict=True))
+
+
+def within(got: Array, want: Array, room: Array) -> Array:
+    """Which elements are right."""
+    with np.errstate(all="ignore"):
+        if got.dtype.kind != "f":
+            return np.asarray((got == want) | ((room > 0) & (np.abs(got.astype(np.float64) - want) <= room)))
+        want = np.asarray(want, np.float64)
+        # Within the allowance of the largest number, either side of the overflow is right.
+        overflows = np.isinf(got) & ((want + np.sign(want) * room).astype(got.dtype) == got)
+        return np.asarray((np.abs(got - want) <= room) | overflows | (np.isnan(got) & np.isnan(want)))
+
+
+def first_wrong(right: Array) -> tuple[str, tuple[int, ...]]:
+    """How many elements are not right, in words, and where the first of them is."""
+    at = tuple(int(i) for i in np.unravel_index(np.argmin(right), right.shape))
+    return f"{right.size - np.count_nonzero(right):,} of {right.size:,} elements", at
+
+
+def describe_error(outputs: Sequence[Array], limits: Sequence[tuple[Array, Array]]) -> str | None:
+    for number, (got, (want, room)) in enumerate(zip(outputs, limits, strict=True)):
+        if got.shape != want.shape:
+            return f"output {number} has shape {got.shape}, but the reference has {want.shape}"
+        if not (right := within(got, want, room)).all():
+            count, at = first_wrong(right)
+            return (
+                f"output {number} is wrong in {count}; at {list(at)} it is {got[at]!s}, "
+                f"but the reference is {want[at]!s} ± {np.broadcast_to(room, got.shape)[at]:.2g}"
+            )
+    return None
 
 
 def find_error(
     contract: Contract, specs: Sequence[Spec], inputs: Sequence[Array], outputs: Sequence[Array]
 ) -> str | None:
     """Says where the outputs lie further from the reference than the contract allows."""
-    expected = contract.expected(specs, inputs)
-    allowed = contract.allowed_errors(specs, inputs, expected, [output.dtype for output in outputs])
-    for number, (got, want, room) in enumerate(zip(outputs, expected, allowed, strict=True)):
-        if got.shape != want.shape:
-            return f"output {number} has shape {got.shape}, but the reference has {want.shape}"
-        with np.errstate(all="ignore"):
-            if got.dtype.kind == "f":
-                # Within the allowance of the largest number, either side of the overflow is right.
-                overflows = np.isinf(got) & ((want + np.sign(want) * room).astype(got.dtype) == got)
-                right = (np.abs(got - want) <= room) | overflows | (np.isnan(got) & np.isnan(want))
-            else:
-                right = (got == want) | ((room > 0) & (np.abs(got.astype(np.float64) - want) <= room))
-        if not right.all():
-            at = tuple(int(i) for i in np.unravel_index(np.argmin(right), right.shape))
-            return (
-                f"output {number} is wrong in {right.size - np.count_nonzero(right):,} of {right.size:,} elements; "
-                f"at {list(at)} it is {got[at]!s}, but the reference is {want[at]!s} "
-                f"± {np.broadcast_to(room, got.shape)[at]:.2g}"
-            )
-    return None
+    return describe_error(outputs, bounds(contract, specs, inputs, [output.dtype for output in outputs]))
+
+
+def has_reference(contract: Contract) -> bool:
+    """A user's own kernel has none."""
+    return isinstance(contract, Fused) or hasattr(contract, "reference")
 
 
 class Checker(Observer):
@@ -54,7 +79,7 @@ class Checker(Observer):
         self._inputs = [view.storage.engine.download(view) for view in launch.inputs]
         self._memory = {view.storage: _bytes_of(view.storage) for view in launch.outputs}
         for view in launch.outputs[: len(launch.plan.outputs)]:
-            _bytes_in(view, self._memory[view.storage])[...] = _POISON
+            _bytes_in(view, self._memory[view.storage])[...] = POISON
             view.storage.engine.transfers.upload(view.storage.address, self._memory[view.storage])
 
     def after(self, launch: Launch) -> None:
@@ -64,7 +89,7 @@ class Checker(Observer):
             _bytes_in(view, self._memory[view.storage])[...] = _bytes_in(view, memory[view.storage])
         if any(not np.array_equal(memory[storage], self._memory[storage]) for storage in memory):
             self.findings.append((launch, "wrote outside its output"))
-        if (contract := launch.plan.contract) is not None:
+        if (contract := launch.plan.contract) is not None and has_reference(contract):
             outputs = [view.spec.show(memory[view.storage][view.base :]) for view in launch.outputs]
             if error := find_error(contract, launch.plan.inputs, self._inputs, outputs):
                 self.findings.append((launch, error))

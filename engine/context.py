@@ -30,6 +30,22 @@ class _Context(threading.local):
 context = _Context()
 
 
+def set_defaults(listeners: tuple[Listener, ...], observers: tuple[Observer, ...]) -> None:
+    """What every thread starts with."""
+    _Context.listeners, _Context.observers = listeners, observers
+
+
+@contextlib.contextmanager
+def attended(listeners: tuple[Listener, ...], observers: tuple[Observer, ...]) -> Iterator[None]:
+    """Inside the block this thread has these, and no others."""
+    outer = context.listeners, context.observers
+    context.listeners, context.observers = listeners, observers
+    try:
+        yield
+    finally:
+        context.listeners, context.observers = outer
+
+
 @contextlib.contextmanager
 def observe(observer: AnyObserver) -> Iterator[AnyObserver]:
     outer, context.observers = context.observers, (*context.observers, observer)

@@ -11,7 +11,9 @@ from pumice.engine.checking import Checker
 from pumice.engine.context import observe
 from pumice.engine.engine import Engine
 from pumice.engine.spec import Array, DType
+from pumice.ml.capture import capture
 from pumice.ml.matrix import Matrix
+from pumice.ml.ops.activations import relu
 from pumice.ml.samples import Draw, Sample
 
 
@@ -49,3 +51,15 @@ def run_sample(sample: Sample, floats: DType, engine: Engine) -> Outcome:
             outcome.seed = np.asarray(random.uniform(-1, 1, first.shape), first.dtype)
             first.backward(Matrix(engine.upload(outcome.seed, first._spec.order())))
     return outcome
+
+
+def run_fused(sample: Sample, floats: DType, engine: Engine) -> Checker:
+    """The sample's forward, captured with pointwise operators after it, which an anchor applies as it stores."""
+    random = np.random.default_rng(zlib.crc32(repr(sample).encode()))
+    args, kwargs = sample.arguments(lambda one: Matrix(engine.upload(one.array(random, floats), one.order)))
+    y = sample.function(*args, **kwargs)
+    with observe(Checker()) as checker:
+        if isinstance(y, Matrix) and y.dtype.kind == "f":
+            residual = Matrix(engine.upload(np.asarray(random.uniform(-1, 1, y.shape), y.dtype), y._spec.order()))
+            capture(lambda: relu(sample.function(*args, **kwargs) * 0.5 + residual))()
+    return checker

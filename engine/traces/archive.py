@@ -1,0 +1,151 @@
+"""The container of a trace: a tar file that only grows, so that it opens wherever its writer was stopped."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from pumice.engine.spec import Array, round_up
+
+VERSION = 1
+MEMORY_LIMIT = 4 << 30  # bytes that work on a trace may take, unless the caller says otherwise
+_BLOCK = 512
+_HEADER = "pmtrace.json"
+_EVENTS = re.compile(r"events/(\d{10})-([0-9a-f]{8})\.json")
+_TENSOR = re.compile(r"tensors/([0-9a-f]{64})\.bin")
+# A ustar header for a plain file, after its name, around its size, and after its checksum.
+_OWNER, _TIME, _REST = b"0000644\0" + b"0000000\0" * 2, b"0" * 11 + b"\0", b"0".ljust(101, b"\0") + b"ustar\x0000"
+_FIXED_SUM = sum(_OWNER + _TIME + _REST + b" " * 8)
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+
+
+class TraceError(ValueError):
+    """A file is not a trace, is damaged, or cannot do what was asked of it."""
+
+
+def _member(name: str, size: int) -> bytes:
+    """By hand, since tarfile takes longer over this than a captured network takes to submit."""
+    named, sized = name.encode(), b"%011o\0" % size
+    checksum = b"%06o\0 " % (_FIXED_SUM + sum(named) + sum(sized))
+    return b"".join((named.ljust(100, b"\0"), _OWNER, sized, _TIME, checksum, _REST)).ljust(_BLOCK, b"\0")
+
+
+class ArchiveWriter:
+    """What a call was given has reached the operating system when it returns."""
+
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+        self._count = 0
+        self._stored: Any = None
+        self._add(_HEADER, _encode({"format": "pmtrace", "version": VERSION}).encode())
+
+    def _add(self, name: str, content: bytes | memoryview) -> None:
+        self._file.writelines((_member(name, len(content)), content, bytes(-len(content) % _BLOCK)))
+        self._file.flush()
+
+    def add_events(self, events: dict[str, Any]) -> None:
+        content = _encode(events).encode()
+        self._add(f"events/{self._count:010}-{zlib.crc32(content):08x}.json", content)
+        self._count += 1
+
+    def add_tensor(self, memory: Array) -> str:
+        """Stores a flat array of bytes unless the file has it already. Returns its name."""
+        if self._stored is None:
+            import sqlite3  # slow to import
+
+            # A nameless database spills to a temporary file, where a set would grow with every tensor.
+            self._stored = sqlite3.connect("", check_same_thread=False)
+            self._stored.executescript("pragma cache_size = -512; create table stored (hash primary key) without rowid")
+        digest = hashlib.sha256(memory.data).digest()
+        if self._stored.execute("insert or ignore into stored values (?)", (digest,)).rowcount:
+            self._add(f"tensors/{digest.hex()}.bin", memory.data)
+        return digest.hex()
+
+    def finish(self) -> None:
+        if self._stored is not None:
+            self._stored.close()
+        self._file.write(bytes(2 * _BLOCK))
+        self._file.flush()
+
+
+class ArchiveReader:
+    """Nothing is unpacked: a member's name is only ever matched against the three forms above."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.version = 0
+        self.tensors: dict[str, tuple[int, int]] = {}  # where each starts, and its size
+
+    def members(self) -> Iterator[tuple[BinaryIO, str, int]]:
+        """Each whole member's name and size, with the file at its content. One that the file cuts short is left out."""
+        import tarfile  # slow to import
+
+        with open(self.path, "rb") as file:
+            at, end = 0, os.fstat(file.fileno()).st_size
+            while len(block := file.read(_BLOCK)) == _BLOCK:
+                if not any(block):
+                    while rest := file.read(1 << 20):
+                        if rest.count(0) != len(rest):
+                            raise TraceError(f"there is a gap at byte {at:,}")
+                    return
+                try:
+                    info = tarfile.TarInfo.frombuf(block, "ascii", "replace")
+                except tarfile.HeaderError:
+                    raise TraceError(f"the tar header at byte {at:,} is not valid") from None
+                if info.type != tarfile.REGTYPE or info.size < 0:
+                    raise TraceError(f"the member at byte {at:,} is not a plain file")
+                if at + _BLOCK + info.size > end:
+                    return
+                yield file, info.name, info.size
+                at = file.seek(at + _BLOCK + round_up(info.size, _BLOCK))
+
+    def read_version(self) -> int:
+        header: Any = None
+        try:
+            for file, name, size in self.members():
+                header = json.loads(file.read(size)) if name == _HEADER and size <= _BLOCK else None
+                break
+        except ValueError:
+            pass
+        if not isinstance(header, dict) or header.get("format") != "pmtrace":
+            raise TraceError(f"{self.path} is not a Pumice trace: it does not start with a valid {_HEADER}")
+        if header.get("version") != VERSION:
+            raise TraceError(
+                f"{self.path} is a trace of version {header.get('version')!a}, and this Pumice reads version "
+                f"{VERSION}. Upgrade Pumice."
+            )
+        self.version = VERSION
+        return self.version
+
+    def events(self) -> Iterator[tuple[BinaryIO, int, int]]:
+        """The file at each run of events, with its size and CRC. The tensors before it are in `tensors` by then."""
+        members, count = self.members(), 0
+        next(members)
+        for file, name, size in members:
+            if tensor := _TENSOR.fullmatch(name):
+                self.tensors[tensor[1]] = file.tell(), size
+                digest = hashlib.sha256()
+                for start in range(0, size, 1 << 20):
+                    digest.update(file.read(min(1 << 20, size - start)))
+                if digest.hexdigest() != tensor[1]:
+                    raise TraceError(f"{name} does not match its hash")
+            elif (events := _EVENTS.fullmatch(name)) and int(events[1]) == count:
+                count += 1
+                yield file, size, int(events[2], 16)
+            else:
+                raise TraceError(f"{name!a} stands where events/{count:010} or a tensor belongs")
+
+    def tensor(self, name: str) -> bytes:
+        start, size = self.tensors[name]
+        with open(self.path, "rb") as file:
+            file.seek(start)
+            content = file.read(size)
+        if hashlib.sha256(content).hexdigest() != name:
+            raise TraceError(f"{self.path} has changed since it was opened. Load it again.")
+        return content

@@ -1,0 +1,106 @@
+"""What check, replay and diff share: a group's values, its reference, and the fence around a stranger's numbers."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from pumice.engine.checking import bounds, has_reference, within
+from pumice.engine.contract import Contract, finite
+from pumice.engine.spec import Array
+from pumice.engine.traces.archive import TraceError
+from pumice.engine.traces.reader import Contents
+from pumice.engine.traces.work import Group
+from pumice.tracing.reports import printable
+
+Limits = list[tuple[Array, Array]]  # for each result, the reference and the room around it
+_LIBRARY_BYTES = 256 << 20  # for the work buffers of NumPy's BLAS, which aborts if it cannot have them
+_KERNEL_EPSILONS = {"float16": 4, "float32": 256, "float64": 256}
+
+
+def require_data(contents: Contents, command: str) -> None:
+    if not contents.about.data:
+        raise TraceError(
+            f"{contents.path} was recorded with data=False, and {command} needs tensor values. Record it with "
+            "data=True, or run `pumice selftest` on that device."
+        )
+
+
+def group_at(contents: Contents, dispatch: int) -> Group:
+    count = len(contents.dispatches)
+    if isinstance(dispatch, bool) or not isinstance(dispatch, int | np.integer):
+        raise TypeError(f"dispatch must be a dispatch's number, not {dispatch!r}")
+    if not 0 <= dispatch < count:
+        raise TraceError(f"{contents.path} has {count:,} dispatches, numbered from 0, so none is {dispatch}")
+    return contents.dispatches[dispatch].group
+
+
+def values(contents: Contents, group: Group) -> tuple[list[Array], list[Array]]:
+    """There are no results where the trace ends before them."""
+    require_data(contents, "this")
+    if group.inputs is None:
+        raise TraceError(f"{contents.path} ends before the values of dispatch {group.index}")
+    inputs = contents.values(group.plan.inputs, group.inputs)
+    return inputs, [] if group.outputs is None else contents.values(group.plan.results, group.outputs)
+
+
+@contextlib.contextmanager
+def blamed(contents: Contents, group: Group) -> Iterator[None]:
+    """Contracts expect their own operators' arguments, and may raise anything at a stranger's."""
+    plan = group.plan
+    sizes = [sum(layout.size for layout in layouts) for layouts in (plan.inputs, plan.between, plan.results)]
+    contents.require(8 * (4 * sizes[0] + 2 * sizes[1] + 8 * sizes[2]), f"dispatch {group.index}")
+    try:
+        yield
+    except MemoryError:
+        raise TraceError(
+            f"{contents.path}: dispatch {group.index} needs more memory than there is, or than the limit of "
+            f"{contents.memory_limit:,} bytes. If you trust the file, raise memory_limit (--memory-limit)."
+        ) from None
+    except Exception as error:
+        problem = f"dispatch {group.index} ({group.name[:200]}): {str(error)[:2000]}"
+        raise TraceError(f"{contents.path}: {printable(problem)}") from error
+
+
+@contextlib.contextmanager
+def ceiling(contents: Contents) -> Iterator[None]:
+    """Have the system refuse what an attribute, such as a vast padding, asks for beyond the sizes of the tensors.
+
+    The limit is the whole process's, so it is set only while there is no other thread to be hurt by it.
+    """
+    if sys.platform != "linux" or threading.active_count() > 1 or not (status := Path("/proc/self/statm")).exists():
+        yield
+        return
+    import resource
+
+    before = resource.getrlimit(resource.RLIMIT_DATA)
+    used = int(status.read_text().split()[5]) * os.sysconf("SC_PAGE_SIZE")
+    wanted = min(used + contents.memory_limit + _LIBRARY_BYTES, sys.maxsize)
+    resource.setrlimit(resource.RLIMIT_DATA, (min([wanted, *(n for n in before if n >= 0)]), before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, before)
+
+
+def limits_of(contents: Contents, group: Group, contract: Contract, inputs: Sequence[Array]) -> Limits | None:
+    if not has_reference(contract):
+        return None
+    plan = group.plan
+    with ceiling(contents):
+        specs, dtypes = [layout.spec() for layout in plan.inputs], [np.dtype(one.dtype) for one in plan.results]
+        return bounds(contract, specs, inputs, dtypes)
+
+
+def alike(a: Array, b: Array, room: Array | None = None) -> Array:
+    """Which elements two results agree on. With no contract to say how closely, it is by the largest magnitude."""
+    if room is None:
+        epsilons = _KERNEL_EPSILONS.get(a.dtype.name, 0)
+        room = np.asarray(epsilons and epsilons * float(np.finfo(a.dtype).eps) * np.abs(finite(b)).max(initial=0))
+    return np.asarray((a == b) | within(a, b, room))

@@ -1,0 +1,120 @@
+"""`pumice replay`: lowers each recorded dispatch for a device here, and runs it on the recorded inputs."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pumice.engine.checking import POISON, describe_error, first_wrong, within
+from pumice.engine.context import attended
+from pumice.engine.contract import Contract
+from pumice.engine.devices import Device
+from pumice.engine.engine import Engine
+from pumice.engine.spec import Array, Spec
+from pumice.engine.storage import View
+from pumice.engine.traces.contracts import rebuild
+from pumice.engine.traces.reader import Contents
+from pumice.engine.traces.work import Group
+from pumice.tracing import judging
+from pumice.tracing.reports import Finding, Report, counted, listed, notes
+
+
+@dataclass(frozen=True)
+class ReplayReport(Report):
+    device: str
+    recorded_on: tuple[str, ...]
+    against: str  # "recording" or "reference"
+    replayed: int  # semantic dispatches
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...]
+
+    @property
+    def ok(self) -> bool:
+        return not self.findings
+
+    def lines(self) -> Iterator[str]:
+        yield from listed("First difference", self.findings)
+        yield from self.notes
+        count = sum(len(finding.members) for finding in self.findings)
+        yield (
+            f"Replayed {counted(self.replayed, 'dispatch')} from {' and '.join(self.recorded_on) or 'no device'} on "
+            f"{self.device}: {count or 'none'} differ{'s' if count < 2 else ''} from the {self.against}."
+        )
+
+
+def replay(
+    contents: Contents, device: int | str | Device | None, allow_kernels: bool, reference: bool, same_variants: bool
+) -> ReplayReport:
+    judging.require_data(contents, "replay")
+    groups = [group for group in contents.groups if group.inputs is not None]
+    contracts = {}
+    for plan, group in {group.plan: group for group in groups[::-1]}.items():  # refuse before anything runs
+        with judging.blamed(contents, group), judging.ceiling(contents):
+            contracts[plan] = rebuild(plan, allow_kernels)
+    findings = []
+    with attended((), ()), contextlib.closing(Engine(device, memory_limit=contents.memory_limit)) as engine:
+        for group in groups:
+            forced = {tuned.name for tuned in group.plan.tuning} if same_variants else set()
+            if forced != engine.tuning.forced:
+                engine.tuning.forced = forced
+                engine.forget_plans()
+            with judging.blamed(contents, group):
+                inputs, recorded = judging.values(contents, group)
+                # First, so that operands that make no sense together fail in NumPy and not on the device.
+                limits = judging.limits_of(contents, group, contracts[group.plan], inputs)
+                replayed = _run(engine, contents, group, contracts[group.plan])
+                if limits is not None and (reference or not recorded):
+                    problem = describe_error(replayed, limits)
+                else:
+                    problem = _difference(replayed, recorded, limits)
+            if problem:
+                findings.append(Finding.of(group, problem))
+    return ReplayReport(
+        engine.device.name,
+        tuple(dict.fromkeys(one.name for one in contents.devices)),
+        "reference" if reference else "recording",
+        sum(len(group.members) for group in groups),
+        tuple(findings),
+        notes(contents),
+    )
+
+
+def _run(engine: Engine, contents: Contents, group: Group, contract: Contract) -> list[Array]:
+    def placed(spec: Spec, memory: Array) -> View:
+        engine.require_dtype(spec.dtype)
+        storage = engine.allocate(spec.extent)
+        engine.transfers.upload(storage.address, memory)
+        return View(storage, spec)
+
+    specs = [layout.spec() for layout in group.plan.inputs]
+    inputs = list(map(placed, specs, contents.memories(specs, group.inputs or ())))
+    with judging.ceiling(contents):
+        plan = engine.plan(contract, specs)
+    engine.pipelines.link([plan])
+    # Otherwise an element that a kernel leaves out might be right by luck.
+    outputs = [placed(spec, np.full(spec.extent, POISON, np.uint8)) for spec in plan.outputs]
+    with engine.queue.lock:
+        engine.launch(plan, inputs, outputs)
+    return [engine.download(view) for view in (*outputs, *(inputs[i] for i in contract.writes))]
+
+
+def _difference(replayed: Sequence[Array], recorded: Sequence[Array], limits: judging.Limits | None) -> str | None:
+    """Each side may use the contract's whole allowance, in opposite directions."""
+    for number, (here, there) in enumerate(zip(replayed, recorded, strict=False)):
+        if limits is None:
+            same = judging.alike(here, there)
+        else:
+            want, room = limits[number]
+            right_here, right_there = within(here, want, room), within(there, want, room)
+            same = judging.alike(here, there, 2 * room) | (right_here & right_there)
+        if not same.all():
+            count, at = first_wrong(same)
+            text = f"output {number} differs in {count}; at {list(at)} it is {here[at]!s} here, and was {there[at]!s}"
+            if limits is None:
+                return text
+            blame = "the recording is" if right_here[at] else "this device is" if right_there[at] else "both are"
+            return f"{text}. The reference is {want[at]!s}, so {blame} wrong"
+    return None
