@@ -1,0 +1,85 @@
+"""Reads a model's file and its external data, and refuses what is damaged or points elsewhere."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from pumice.engine.spec import Array
+
+_LFS_POINTER = b"version https://git-lfs"
+_PULL = "is a Git LFS pointer, not the data. Fetch it with `git lfs pull`."
+
+
+class ModelFile:
+    def __init__(self, source: str | os.PathLike[str] | bytes) -> None:
+        if not isinstance(source, str | os.PathLike | bytes):
+            raise TypeError(f"load_onnx: path must be a file's path or its bytes, not {type(source).__name__}")
+        self.path = None if isinstance(source, bytes) else Path(source)
+        data = source if isinstance(source, bytes) else Path(source).read_bytes()
+        if not data:
+            raise self.error("it is empty")
+        if data.startswith(_LFS_POINTER):
+            raise self.error(f"it {_PULL}")
+        self.proto = onnx.ModelProto()
+        try:
+            self.proto.ParseFromString(data)
+            # The opsets come last, so a file that was cut between two fields lacks them.
+            whole = self.proto.HasField("graph") and len(self.proto.opset_import) > 0
+        except DecodeError:
+            whole = False
+        if not whole:
+            raise self.error(
+                f"its {len(data):,} bytes are truncated, damaged or not an ONNX model. Download or export it again."
+            )
+
+    def error(self, problem: str) -> ValueError:
+        return ValueError(f"cannot load {'the model' if self.path is None else repr(str(self.path))}: {problem}")
+
+    def array(self, tensor: onnx.TensorProto) -> Array:
+        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+            return self._external(tensor)
+        try:
+            return onnx.numpy_helper.to_array(tensor)
+        except (ValueError, TypeError, KeyError) as error:
+            raise self.error(f"tensor {tensor.name!r} of shape {list(tensor.dims)} is damaged ({error})") from None
+
+    def _external(self, tensor: onnx.TensorProto) -> Array:
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        subject = f"the external data of {tensor.name!r}, {location!r},"
+        path = self._beside(location, subject)
+        try:
+            dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)).newbyteorder("<")
+            size = int(np.prod(tensor.dims, dtype=object)) * dtype.itemsize
+            offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
+        except (ValueError, KeyError):
+            raise self.error(f"{subject} is described wrongly: {entries}") from None
+        if offset < 0 or length != size or min(tensor.dims, default=0) < 0:
+            raise self.error(f"{subject} is {length:,} bytes at {offset:,}, but {dtype}{list(tensor.dims)} is {size:,}")
+        with open(path, "rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise self.error(f"{subject} {_PULL}")
+            if offset + size > (present := os.fstat(file.fileno()).st_size):
+                raise self.error(f"{subject} is truncated: it has {present:,} bytes, and {offset + size:,} are needed")
+            file.seek(offset)
+            return np.fromfile(file, dtype, size // dtype.itemsize).reshape(tuple(tensor.dims))
+
+    def _beside(self, location: str, subject: str) -> Path:
+        if self.path is None:
+            raise self.error(f"{subject} cannot be found from bytes. Give the model's path.")
+        outside = self.error(f"{subject} points outside the model's folder. Keep the data beside the model.")
+        if os.path.isabs(location) or "\0" in location or os.path.normpath(location).split(os.sep)[0] == os.pardir:
+            raise outside
+        path = Path(os.path.realpath(self.path.parent / location))
+        # A download cache links both the model and its data to files that lie together in another folder.
+        linked_together = path.parent == self.path.resolve().parent
+        if not (path.is_relative_to(self.path.parent.resolve()) or linked_together):
+            raise outside
+        if not path.is_file():
+            raise self.error(f"{subject} is missing. Copy it into the model's folder.")
+        return path

@@ -1,0 +1,247 @@
+"""Nodes that compute each element from the matching elements of their inputs."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from pumice.engine.spec import FLOAT64, Array
+from pumice.ml.matrix import Matrix
+from pumice.ml.onnx.converters import Operand, Place, Value, converts
+from pumice.ml.ops import activations, arithmetic, creation, logic, near_zero, noise
+
+
+def _broadcast_size(*arrays: Array | None) -> int:
+    given = [array for array in arrays if array is not None]
+    most = math.prod(array.size for array in given)
+    return most if most <= 1024 else math.prod(np.broadcast_shapes(*(array.shape for array in given)))
+
+
+def _elementwise(op: str, fold: Callable[..., Any], numbers_from: int | None = 0, **details: Any) -> Any:
+    return converts(op, fold=fold, work=_broadcast_size, numbers_from=numbers_from, **details)
+
+
+def _unary(op: str, run: Callable[[Matrix], Matrix], fold: Callable[..., Any] | None = None, **details: Any) -> None:
+    if fold is not None:
+        details |= {"fold": lambda x: fold(x), "work": _broadcast_size}
+    converts(op, **details)(lambda x: run(x))
+
+
+def _binary(op: str, run: Callable[[Operand, Operand], Matrix], fold: Callable[..., Any]) -> None:
+    _elementwise(op, lambda a, b: fold(a, b))(lambda a, b: run(a, b))
+
+
+def _variadic(op: str, run: Callable[[Any, Any], Matrix], fold: Callable[..., Any]) -> None:
+    def reduce(*operands: Operand) -> Operand:
+        return functools.reduce(run, sorted(operands, key=lambda x: not isinstance(x, Matrix)))
+
+    _elementwise(op, lambda *arrays: functools.reduce(fold, arrays))(reduce)
+
+
+_unary("Abs", arithmetic.abs, np.abs)
+_unary("Neg", arithmetic.neg, np.negative)
+_unary("Floor", arithmetic.floor, np.floor)
+_unary("Ceil", arithmetic.ceil, np.ceil)
+_unary("Round", arithmetic.round, np.round)
+_unary("Sign", arithmetic.sign, np.sign)
+_unary("Sqrt", arithmetic.sqrt, np.sqrt)
+_unary("Reciprocal", lambda x: 1 / x, np.reciprocal, precision="full")
+_unary("Exp", arithmetic.exp, np.exp, precision="full")
+_unary("Log", arithmetic.log, np.log, precision="full")
+_unary("pumice.Square", lambda x: x * x, np.square, precision="full")
+_unary("Log1p", near_zero.log1p)
+_unary("Expm1", near_zero.expm1, precision="full")
+_unary("Sin", arithmetic.sin)
+_unary("Cos", arithmetic.cos)
+_unary("Erf", arithmetic.erf)
+_unary("Not", logic.bitwise_not, np.logical_not)
+_unary("IsNaN", logic.isnan)
+_unary("Relu", activations.relu)
+_unary("Sigmoid", activations.sigmoid)
+_unary("Tanh", activations.tanh)
+_unary("Softplus", activations.softplus)
+_unary("Softsign", lambda x: x / (abs(x) + 1))
+_unary("HardSwish", activations.hardswish)
+_unary("Mish", lambda x: x * activations.tanh(activations.softplus(x)))
+_binary("Add", arithmetic.add, np.add)
+_binary("Sub", arithmetic.sub, np.subtract)
+_binary("Mul", arithmetic.mul, np.multiply)
+_binary("Equal", logic.eq, np.equal)
+_binary("Less", logic.lt, np.less)
+_binary("LessOrEqual", logic.le, np.less_equal)
+_binary("Greater", logic.gt, np.greater)
+_binary("GreaterOrEqual", logic.ge, np.greater_equal)
+_binary("And", logic.bitwise_and, np.logical_and)
+_binary("Or", logic.bitwise_or, np.logical_or)
+_binary("Xor", logic.bitwise_xor, np.logical_xor)
+_variadic("Sum", arithmetic.add, np.add)
+_variadic("Max", arithmetic.maximum, np.maximum)
+_variadic("Min", arithmetic.minimum, np.minimum)
+
+
+@converts("Mean")
+def mean(*matrices: Matrix) -> Matrix:
+    return functools.reduce(arithmetic.add, matrices) / len(matrices)
+
+
+def _is_float(*operands: Operand) -> bool:
+    return any(isinstance(x, Matrix) and x.dtype.kind == "f" for x in operands)
+
+
+def _divided(a: Array, b: Array) -> Any:
+    return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
+
+
+@_elementwise("Div", _divided)
+def div(a: Operand, b: Operand) -> Matrix:
+    if _is_float(a, b):
+        return arithmetic.div(a, b)
+    a, b = _both_matrices(a, b)
+    return a // b + ((a % b != 0) & ((a < 0) ^ (b < 0)))  # rounded toward zero
+
+
+def _both_matrices(a: Any, b: Any) -> tuple[Matrix, Matrix]:
+    like = a if isinstance(a, Matrix) else b
+    a, b = (x if isinstance(x, Matrix) else creation.full((), x, like.dtype, engine=like.engine) for x in (a, b))
+    return a, b
+
+
+@_elementwise("Mod", lambda a, b, fmod=0: np.fmod(a, b) if fmod else np.mod(a, b))
+def mod(a: Operand, b: Operand, *, fmod: Literal[0, 1] = 0) -> Matrix:
+    if not fmod:
+        return arithmetic.remainder(a, b)
+    a, b = _both_matrices(a, b)
+    size = abs(a) % abs(b)
+    return logic.where(a < 0, -size, size)
+
+
+@_elementwise(
+    "Pow", lambda a, b: np.power(a, b, dtype=FLOAT64 if (b < 0).any() else None).astype(a.dtype), 1, precision="full"
+)
+def power(x: Matrix, exponent: Operand) -> Matrix:
+    if not isinstance(exponent, Matrix) and exponent in (2, 0.5):
+        return x * x if exponent == 2 else arithmetic.sqrt(x)
+    result = arithmetic.pow(x, exponent)
+    if x.dtype.kind != "f" and result.dtype.kind == "f":
+        # A whole power must not be truncated from just below.
+        nearest = arithmetic.round(result)
+        result = logic.where(abs(result - nearest) <= abs(nearest) * 2**-20, nearest, result)
+    return result.astype(x.dtype)
+
+
+def _clipped(x: Array, min: Array | None = None, max: Array | None = None) -> Any:
+    return x if min is None and max is None else np.clip(x, min, max)
+
+
+@_elementwise("Clip", _clipped, 1)
+def clip(x: Matrix, min: Operand | None = None, max: Operand | None = None) -> Matrix:
+    return x if min is None and max is None else arithmetic.clamp(x, min, max)
+
+
+@_elementwise("Where", lambda condition, a, b: np.where(condition, a, b), 1)
+def where(condition: Matrix, a: Operand, b: Operand) -> Matrix:
+    return logic.where(condition, a, b)
+
+
+def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up", place: Place) -> Value:
+    """The attributes that are not used concern 8-bit floats."""
+    dtype = place.dtype(to)
+    return x if dtype == x.dtype else x.astype(dtype)
+
+
+_elementwise("Cast", _cast, None, precision="own")(_cast)
+
+
+def _cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
+    return x if like.dtype == x.dtype else x.astype(like.dtype)
+
+
+converts("CastLike", either=(1,), fold=_cast_like, work=lambda x, like: x.size)(_cast_like)
+
+
+@converts("IsInf")
+def is_inf(x: Matrix, *, detect_negative: int = 1, detect_positive: int = 1) -> Matrix:
+    if detect_negative and detect_positive:
+        return logic.isinf(x)
+    return x == (math.inf if detect_positive else -math.inf if detect_negative else math.nan)
+
+
+@converts("LeakyRelu")
+def leaky_relu(x: Matrix, *, alpha: float = 0.01) -> Matrix:
+    return activations.leaky_relu(x, alpha)
+
+
+@converts("PRelu", numbers_from=1)
+def prelu(x: Matrix, slope: Operand) -> Matrix:
+    return activations.LeakyRelu.call(x, slope) if _is_float(x) else logic.where(x < 0, x * slope, x)
+
+
+@converts("Elu")
+def elu(x: Matrix, *, alpha: float = 1.0) -> Matrix:
+    return activations.elu(x, alpha)
+
+
+@converts("Selu")
+def selu(x: Matrix, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Matrix:
+    return activations.elu(x, alpha) * gamma
+
+
+@converts("HardSigmoid")
+def hard_sigmoid(x: Matrix, *, alpha: float = 0.2, beta: float = 0.5) -> Matrix:
+    if beta == 0.5 and math.isclose(alpha, 1 / 6, rel_tol=1e-6):
+        return activations.hardsigmoid(x)
+    return arithmetic.clamp(arithmetic.multiply_add(x, alpha, beta), 0, 1)
+
+
+@converts("Swish")
+def swish(x: Matrix, *, alpha: float = 1.0) -> Matrix:
+    return activations.silu(x) if alpha == 1 else x * activations.sigmoid(x * alpha)
+
+
+@converts("Gelu")
+def gelu(x: Matrix, *, approximate: Literal["none", "tanh"] = "none") -> Matrix:
+    return activations.gelu(x, approximate)
+
+
+@converts("Dropout", sizes=(1, 2))
+def dropout(x: Matrix, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0, place: Place) -> Any:
+    if training_mode and ratio:
+        raise ValueError("training_mode is not supported. Export the model in eval mode.")
+    return x if place.outputs == 1 else (x, creation.full(x.shape, True, engine=x.engine))
+
+
+# `seed` is not used: draws come from the engine's generator, which pm.manual_seed sets.
+@converts("RandomNormal", random=True)
+def normal(
+    *, shape: list[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float = 0, place: Place
+) -> Matrix:
+    return _stretched(noise.randn(shape, dtype=place.dtype(dtype), engine=place.engine), scale, mean)
+
+
+@converts("RandomUniform", random=True)
+def uniform(
+    *, shape: list[int], dtype: int = 1, low: float = 0.0, high: float = 1.0, seed: float = 0, place: Place
+) -> Matrix:
+    return _stretched(noise.rand(shape, dtype=place.dtype(dtype), engine=place.engine), high - low, low)
+
+
+@converts("RandomNormalLike", either=(0,), random=True, precision="own")
+def normal_like(
+    x: Value, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float = 0, place: Place
+) -> Matrix:
+    draws = noise.randn(x.shape, dtype=place.dtype(dtype) if dtype else x.dtype, engine=place.engine)
+    return _stretched(draws, scale, mean)
+
+
+@converts("RandomUniformLike", either=(0,), random=True, precision="own")
+def uniform_like(
+    x: Value, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float = 0, place: Place
+) -> Matrix:
+    draws = noise.rand(x.shape, dtype=place.dtype(dtype) if dtype else x.dtype, engine=place.engine)
+    return _stretched(draws, high - low, low)
+
+
+def _stretched(x: Matrix, scale: float, shift: float) -> Matrix:
+    return x if (scale, shift) == (1, 0) else arithmetic.multiply_add(x, scale, shift)

@@ -1,0 +1,153 @@
+"""Products, softmax and normalization."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pumice.ml import arguments
+from pumice.ml.matrix import Matrix
+from pumice.ml.onnx.converters import Place, converts
+from pumice.ml.onnx.graph import Node
+from pumice.ml.onnx.nodes.reductions import widened
+from pumice.ml.ops import arithmetic, logic, near_zero, norms, products, softmax
+
+
+@converts("MatMul", precision="half")
+def matmul(a: Matrix, b: Matrix) -> Matrix:
+    return products.matmul(a, b)
+
+
+@converts("Gemm", precision="half")
+def gemm(
+    a: Matrix,
+    b: Matrix,
+    c: Matrix | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Matrix:
+    x, weight = a.transpose(-2, -1) if transA and a.ndim > 1 else a, b if transB else b.T
+    if alpha == beta == 1 and c is not None and c.shape == weight.shape[:1]:
+        return products.linear(x, weight, c)
+    y = products.linear(x, weight)
+    y = y if alpha == 1 else y * alpha
+    return y if c is None or beta == 0 else y + c if beta == 1 else arithmetic.multiply_add(c, beta, y)
+
+
+def _softmax(op: str, function: Callable[[Matrix, int], Matrix]) -> None:
+    @converts(op)
+    def run(x: Matrix, *, axis: int | None = None, place: Place) -> Matrix:
+        if place.opset >= 13:
+            return function(x, -1 if axis is None else axis)
+        # It used to act on all the axes from this one on.
+        first = arguments.axis_in(op, 1 if axis is None else axis, x.ndim)
+        return function(x, -1) if first == x.ndim - 1 else function(x.flatten(first), -1).reshape(x.shape)
+
+
+def _log_softmax(x: Matrix, axis: int) -> Matrix:
+    """ONNX wants a probability near 1 to keep its distance from 1, which is the sum of the others."""
+    y = softmax.log_softmax(widened(x), axis)
+    likely = y > -0.5
+    others = logic.where(likely, 0, arithmetic.exp(y)).sum(axis, True)
+    return logic.where(likely, near_zero.log1p(-arithmetic.clamp(others, max=0.5)), y).astype(x.dtype)
+
+
+_softmax("Softmax", softmax.softmax)
+_softmax("LogSoftmax", _log_softmax)
+
+
+def _old_training(node: Node) -> str | None:
+    return "with statistics as outputs" if len(node.outputs) > 1 and not node.attributes.get("training_mode") else None
+
+
+@converts("BatchNormalization", precision="own", refuses=_old_training)
+def batch_normalization(
+    x: Matrix,
+    scale: Matrix,
+    bias: Matrix,
+    mean: Matrix,
+    variance: Matrix,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Any:
+    if not training_mode:
+        return norms.batch_norm(x, mean.detach(), variance.detach(), scale, bias, eps=epsilon).astype(x.dtype)
+    others = [axis for axis in range(x.ndim) if axis != 1]
+    new_mean, new_variance = (moment.reshape(-1) for moment in _moments(x.detach(), others))
+    return (
+        norms.batch_norm(x, None, None, scale, bias, training=True, eps=epsilon).astype(x.dtype),
+        (mean * momentum + new_mean * (1 - momentum)).astype(mean.dtype),
+        (variance * momentum + new_variance * (1 - momentum)).astype(variance.dtype),
+    )
+
+
+def _moments(x: Matrix, axes: Sequence[int]) -> tuple[Matrix, Matrix]:
+    mean = (x := widened(x)).mean(axes, True)
+    return mean, ((x - mean) ** 2).mean(axes, True)
+
+
+@converts("InstanceNormalization", precision="own")
+def instance_normalization(x: Matrix, scale: Matrix, bias: Matrix, *, epsilon: float = 1e-5) -> Matrix:
+    return norms.group_norm(x, x.shape[1], scale, bias, epsilon).astype(x.dtype)
+
+
+@converts("GroupNormalization", precision="own")
+def group_normalization(
+    x: Matrix, scale: Matrix, bias: Matrix, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, place: Place
+) -> Matrix:
+    if place.opset < 21 and scale.size == num_groups:  # then one for each group
+        scale, bias = (one.unsqueeze(1).expand(-1, x.shape[1] // num_groups).reshape(-1) for one in (scale, bias))
+    return norms.group_norm(x, num_groups, scale, bias, epsilon).astype(x.dtype)
+
+
+@converts("pumice.Normalize", precision="own")
+def normalize(
+    x: Matrix, scale: Matrix | None = None, shift: Matrix | None = None, *, axes: Sequence[int], epsilon: float
+) -> Matrix:
+    """Layer norm along any axes, with a scale and shift that broadcast against x."""
+    axes = arguments.axes_in("LayerNormalization", axes, x.ndim)
+    shape = tuple(x.shape[axis] for axis in axes)
+    spread = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
+    given = [one for one in (scale, shift) if one is not None]
+    inside = all((1,) * (x.ndim - one.ndim) + one.shape == spread for one in given)
+    affine = [one if one is None or one.shape == shape else one.reshape(shape) for one in (scale, shift) if inside]
+    if axes == tuple(range(x.ndim - len(axes), x.ndim)):
+        y = norms.layer_norm(x, shape, *affine, eps=epsilon)
+    else:
+        order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
+        y = norms.layer_norm(x.permute(order), shape, *affine, eps=epsilon)
+        y = y.permute([order.index(axis) for axis in range(x.ndim)])
+    if not inside:
+        y = y if scale is None else y * scale
+        y = y if shift is None else y + shift
+    return y.astype(x.dtype)
+
+
+@converts("LayerNormalization", precision="own")
+def layer_normalization(
+    x: Matrix,
+    scale: Matrix,
+    shift: Matrix | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    place: Place,
+) -> Any:
+    axes = range(arguments.axis_in("LayerNormalization", axis, x.ndim), x.ndim)
+    y = normalize(x, scale, shift, axes=axes, epsilon=epsilon)
+    if place.outputs == 1:
+        return y
+    mean, variance = _moments(x, axes)
+    return y, mean, arithmetic.rsqrt(variance + epsilon)
+
+
+@converts("RMSNormalization", precision="own")
+def rms_normalization(
+    x: Matrix, scale: Matrix, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Matrix:
+    wide, axes = widened(x), range(arguments.axis_in("RMSNormalization", axis, x.ndim), x.ndim)
+    return (wide * arithmetic.rsqrt((wide * wide).mean(axes, True) + epsilon) * scale).astype(scale.dtype)

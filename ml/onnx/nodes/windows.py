@@ -1,0 +1,278 @@
+"""Nodes that look at neighbourhoods: convolutions, pools, resizing and padding."""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any, Literal
+
+import numpy as np
+
+from pumice.engine.spec import FLOAT32, FLOAT64, INT64
+from pumice.ml import arguments
+from pumice.ml.matrix import Matrix
+from pumice.ml.onnx.converters import Place, converts
+from pumice.ml.onnx.graph import Node
+from pumice.ml.operator import apply
+from pumice.ml.ops import arithmetic, convolution, padding, pooling, resize, sequences
+
+Ints = Sequence[int]
+Pairs = tuple[tuple[int, int], ...]
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+Coordinates = Literal[
+    "half_pixel",
+    "half_pixel_symmetric",
+    "pytorch_half_pixel",
+    "align_corners",
+    "asymmetric",
+    "tf_half_pixel_for_nn",
+    "tf_crop_and_resize",
+]
+_HALF = Fraction(1, 2)
+
+
+def _too_many_axes(node: Node) -> str | None:
+    count = max(len(node.attributes.get(name, ())) for name in ("kernel_shape", "strides", "dilations"))
+    return f"in {count} spatial dimensions" if count > 2 else None
+
+
+def _spatial(x: Matrix) -> int:
+    if x.ndim not in (3, 4):
+        raise ValueError(f"x {x.shape} must be [N, C, L] or [N, C, H, W]: only 1 or 2 spatial dimensions are supported")
+    return x.ndim - 2
+
+
+def _halves(totals: Ints, auto_pad: AutoPad) -> Pairs:
+    return tuple((n // 2, n - n // 2) if auto_pad == "SAME_UPPER" else (n - n // 2, n // 2) for n in totals)
+
+
+def _given(pads: Ints | None, spatial: int) -> Pairs:
+    if pads and len(pads) != 2 * spatial:
+        raise ValueError(f"pads {pads} must have two numbers for each of {spatial} axes")
+    return tuple(zip(pads[:spatial], pads[spatial:], strict=True)) if pads else ((0, 0),) * spatial
+
+
+def _window(
+    x: Matrix, kernel: Ints, strides: Ints | None, dilations: Ints | None, pads: Ints | None, auto_pad: AutoPad
+) -> tuple[Ints, Pairs, Ints]:
+    """Strides, padding and dilations, with their defaults filled in."""
+    spatial = _spatial(x)
+    strides, dilations = tuple(strides or [1] * spatial), tuple(dilations or [1] * spatial)
+    if auto_pad in ("NOTSET", "VALID"):
+        return strides, _given(pads if auto_pad == "NOTSET" else None, spatial), dilations
+    axes = zip(x.shape[2:], kernel, strides, dilations, strict=True)
+    totals = [max((-(-n // s) - 1) * s + (k - 1) * d + 1 - n, 0) for n, k, s, d in axes]
+    return strides, _halves(totals, auto_pad), dilations
+
+
+@converts("Conv", precision="half", refuses=_too_many_axes)
+def conv(
+    x: Matrix,
+    w: Matrix,
+    bias: Matrix | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Matrix:
+    window = _window(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    return (convolution.conv1d if x.ndim == 3 else convolution.conv2d)(x, w, bias, *window, group)
+
+
+@converts("ConvTranspose", precision="half", refuses=_too_many_axes)
+def conv_transpose(
+    x: Matrix,
+    w: Matrix,
+    bias: Matrix | None = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Ints | None = None,
+    group: int = 1,
+    kernel_shape: Ints | None = None,
+    output_padding: Ints | None = None,
+    output_shape: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Matrix:
+    strides, pairs, dilations = _window(x, (), strides, dilations, None if auto_pad == "VALID" else pads, "NOTSET")
+    extras = output_padding or [0] * len(strides)
+    if output_shape or auto_pad.startswith("SAME"):
+        sizes = x.shape[2:]
+        wanted = output_shape[-len(sizes) :] if output_shape else [n * s for n, s in zip(sizes, strides, strict=True)]
+        axes = zip(sizes, w.shape[2:], strides, dilations, extras, wanted, strict=True)
+        totals = [s * (n - 1) + extra + (k - 1) * d + 1 - m for n, k, s, d, extra, m in axes]
+        pairs = _halves(totals, auto_pad)
+    run = convolution.conv_transpose1d if x.ndim == 3 else convolution.conv_transpose2d
+    # Output padding is negative padding at the end, and ONNX allows more of either than a convolution can add.
+    pairs = tuple((before, after - extra) for (before, after), extra in zip(pairs, extras, strict=True))
+    limits = zip(pairs, strides, dilations, strict=True)
+    extras = [min(max(-after, 0), max(s, d) - 1) for (_, after), s, d in limits]
+    cropped = tuple((max(before, 0), max(after, 0)) for before, after in pairs)
+    rest = [(max(-before, 0), max(-after, 0) - extra) for (before, after), extra in zip(pairs, extras, strict=True)]
+    if not any(map(any, rest)):
+        return run(x, w, bias, strides, cropped, extras, group, dilations)
+    y = padding.pad(run(x, w, None, strides, cropped, extras, group, dilations), [n for p in rest[::-1] for n in p])
+    return y if bias is None else y + bias.reshape(-1, *[1] * len(strides))
+
+
+@converts("MaxPool", refuses=_too_many_axes)
+def max_pool(
+    x: Matrix,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    storage_order: int = 0,
+    strides: Ints | None = None,
+    place: Place,
+) -> Matrix | tuple[Matrix, Matrix]:
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    real, ceil = x if x.dtype.kind == "f" else x.astype(FLOAT32), bool(ceil_mode) and auto_pad == "NOTSET"
+    y = (pooling.max_pool1d if x.ndim == 3 else pooling.max_pool2d)(real, kernel_shape, *window, ceil).astype(x.dtype)
+    if place.outputs == 1:
+        return y
+    within = pooling.max_pool_indices(real, kernel_shape, *window, ceil)
+    if storage_order and x.ndim == 4:
+        within = within % x.shape[3] * x.shape[2] + within // x.shape[3]
+    planes = sequences.arange(0, math.prod(x.shape[2:]), x.shape[0] * x.shape[1], INT64, x.engine)
+    return y, within + planes.reshape(*x.shape[:2], *[1] * (x.ndim - 2))
+
+
+@converts("AveragePool", refuses=_too_many_axes)
+def average_pool(
+    x: Matrix,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Matrix:
+    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    ceil = bool(ceil_mode) and auto_pad == "NOTSET"
+    geometry = pooling.geometry("AveragePool", x, x.ndim - 2, kernel_shape, *window, ceil)
+    return apply(pooling.AvgPool(*geometry, bool(count_include_pad)), x)
+
+
+def _meant(number: float) -> Fraction:
+    """The simple fraction, such as a third, that a float32 stands for."""
+    simple = Fraction(number).limit_denominator(1 << 12)
+    return simple if np.float32(float(simple)) == np.float32(number) else Fraction(number)
+
+
+def _line(mode: Coordinates, n: int, m: int, scale: Fraction, roi: Sequence[float]) -> tuple[Fraction, Fraction]:
+    """The step and offset that take an output's index, among m, to its coordinate among n inputs."""
+    if mode in ("align_corners", "tf_crop_and_resize"):
+        start, end = (_meant(side) * (n - 1) for side in roi)
+        lone = Fraction(0) if mode == "align_corners" else (start + end) / 2
+        return ((end - start) / (m - 1), start) if m > 1 else (Fraction(0), lone)
+    step = 1 / scale
+    if mode == "asymmetric" or (mode == "pytorch_half_pixel" and m == 1):
+        return step, Fraction(0)
+    if mode == "tf_half_pixel_for_nn":
+        return step, step / 2
+    return step, step / 2 - _HALF + ((n - m * step) / 2 if mode == "half_pixel_symmetric" else 0)
+
+
+def _targets(given: Ints, scales: Sequence[float], sizes: Ints, policy: str) -> tuple[Ints, list[Fraction]]:
+    """The new sizes, and the scales that coordinates use."""
+    if bool(scales) == bool(sizes) or len(scales or sizes) != len(given) or min(scales or sizes) <= 0:
+        raise ValueError(f"either scales {scales} or sizes {sizes} must have a positive number for each of {given}")
+    if scales:
+        return [int(np.float32(s) * np.float32(n)) for s, n in zip(scales, given, strict=True)], [*map(_meant, scales)]
+    ratios = [Fraction(m, max(n, 1)) for m, n in zip(sizes, given, strict=True)]
+    if policy == "stretch":
+        return sizes, ratios
+    ratio = min(ratios) if policy == "not_larger" else max(ratios)
+    return [int(ratio * n + _HALF) for n in given], [ratio] * len(given)
+
+
+@converts("Resize", sizes=(1, 2, 3))
+def resize_axes(
+    x: Matrix,
+    roi: Sequence[float] | None = None,
+    scales: Sequence[float] | None = None,
+    sizes: Ints | None = None,
+    *,
+    antialias: int = 0,
+    axes: Ints | None = None,
+    coordinate_transformation_mode: Coordinates = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
+    nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
+) -> Matrix:
+    axes = [arguments.axis_in("Resize", axis, x.ndim) for axis in axes or range(x.ndim)]
+    sizes, ratios = _targets([x.shape[axis] for axis in axes], scales or (), sizes or (), keep_aspect_ratio_policy)
+    crops = coordinate_transformation_mode == "tf_crop_and_resize"
+    changes = {}
+    for i, (axis, m, ratio) in enumerate(zip(axes, sizes, ratios, strict=True)):
+        region = tuple(roi[i :: len(axes)]) if crops and roi else (0, 1)
+        if (m, ratio, region) != (x.shape[axis], 1, (0, 1)):
+            line = _line(coordinate_transformation_mode, x.shape[axis], m, ratio, region)
+            changes[axis] = m, *line, float(1 / ratio) if antialias else 1.0
+    y = x if x.dtype.kind == "f" else x.astype(FLOAT32 if x.dtype.itemsize == 1 else FLOAT64)
+    options: dict[str, Any] = {"rounding": nearest_mode, "cubic": cubic_coeff_a}
+    options |= {"exclude_outside": bool(exclude_outside), "extrapolation": extrapolation_value if crops else None}
+
+    def resampled(image: Matrix, along: Ints) -> Matrix:
+        lines = [changes.get(axis, (y.shape[axis], 1, 0, 1.0)) for axis in along]
+        size, steps, offsets, stretch = zip(*lines, strict=True)
+        return resize.resample(image, size, steps, offsets, mode, stretch=stretch, **options)
+
+    if y.ndim in (3, 4) and changes and min(changes) >= 2:
+        y = resampled(y, range(2, y.ndim))
+    elif y.ndim == 4 and changes and changes.keys() <= {1, 2}:  # channels last
+        y = resampled(y.permute(0, 3, 1, 2), (1, 2)).permute(0, 2, 3, 1)
+    else:
+        for axis in changes:
+            before, after = y.shape[:axis], y.shape[axis + 1 :]
+            lines = y.reshape(math.prod(before), y.shape[axis], math.prod(after)).transpose(1, 2)
+            y = resampled(lines, [axis]).transpose(1, 2).reshape(*before, changes[axis][0], *after)
+    if x.dtype.kind != "f" and mode != "nearest":
+        y = arithmetic.clamp(arithmetic.round(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return y.astype(x.dtype)
+
+
+@converts("Pad", sizes=(1, 2, 3))
+def pad(
+    x: Matrix,
+    pads: Ints,
+    constant_value: float | list[float] | None = None,
+    axes: Ints | None = None,
+    *,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Matrix:
+    named = range(x.ndim) if axes is None else [arguments.axis_in("Pad", axis, x.ndim) for axis in axes]
+    pairs = dict(zip(named, _given(pads, len(named)), strict=True))
+    amounts = [n for axis in reversed(range(x.ndim)) for n in pairs.get(axis, (0, 0))]
+    if not any(amounts):
+        return x
+    if mode == "constant":
+        value = next(iter(constant_value), 0) if isinstance(constant_value, list) else constant_value
+        if min(amounts) < 0 < max(amounts):  # a crop may reach into what the other side adds
+            x = padding.pad(x, [max(n, 0) for n in amounts], value=value)
+            amounts = [min(n, 0) for n in amounts]
+        return padding.pad(x, amounts, value=value)
+    if min(amounts) < 0:  # ONNX crops first
+        x = padding.pad(x, [min(n, 0) for n in amounts])
+        amounts = [max(n, 0) for n in amounts]
+    if mode == "edge":
+        return padding.pad(x, amounts, "replicate")
+    # One call adds at most one period's worth, or half of one for a reflection.
+    reaches = [n - (mode == "reflect") for n in reversed(x.shape) for _ in range(2)]
+    if any(n and reach <= 0 for n, reach in zip(amounts, reaches, strict=True)):
+        raise ValueError(f"x {x.shape} is too short to {mode} by {pads}")
+    while any(amounts):
+        now = list(map(min, amounts, (max(reach, 0) for reach in reaches)))
+        x = padding.pad(x, now, "reflect" if mode == "reflect" else "circular")
+        amounts = [n - done for n, done in zip(amounts, now, strict=True)]
+    return x

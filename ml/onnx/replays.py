@@ -1,0 +1,67 @@
+"""Decides which shapes are worth a captured graph, and keeps a bounded number of those."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from pumice.ml.capture import Captured
+from pumice.ml.matrix import Matrix
+
+MAX_GRAPHS = 8  # for each stage
+MAX_SIGHTINGS = 1024
+# Capturing costs as much as several eager runs, so a shape that comes back only by chance must come back often.
+SIGHTINGS_TO_CAPTURE = 4
+
+
+@dataclass(eq=False)
+class Replay:
+    """A stage for one signature."""
+
+    captured: Captured[..., dict[int, Matrix]]
+    host: dict[int, Any] = field(default_factory=dict)  # the results that follow from the signature alone
+    nbytes: int = 0
+
+
+class Replays:
+    def __init__(self, room: int, at_once: bool) -> None:
+        self.kept: OrderedDict[Hashable, Replay] = OrderedDict()
+        self._room = room  # bytes of the graphs that are kept besides the newest
+        self._at_once = at_once  # capture the very first signature
+        self._sightings: OrderedDict[Hashable, int] = OrderedDict()
+        self._previous: Hashable = None
+        self._lock = threading.Lock()
+
+    def find(self, signature: Hashable, make: Callable[[], Replay]) -> Replay | None:
+        """None if this call should run eagerly."""
+        with self._lock:
+            previous, self._previous = self._previous, signature
+            if (replay := self.kept.get(signature)) is not None:
+                self.kept.move_to_end(signature)
+                return replay
+            sightings = self._sightings.pop(signature, 0) + 1
+            if signature == previous or sightings >= SIGHTINGS_TO_CAPTURE or (previous is None and self._at_once):
+                self.kept[signature] = replay = make()
+                return replay
+            self._sightings[signature] = sightings
+            if len(self._sightings) > MAX_SIGHTINGS:
+                self._sightings.popitem(last=False)
+            return None
+
+    def measure(self, replay: Replay) -> None:
+        """After its first run."""
+        replay.nbytes = 1 + sum(arena.nbytes for graph in replay.captured.graphs() for arena in graph.arenas)
+        with self._lock:
+            while len(self.kept) > MAX_GRAPHS or sum(old.nbytes for old in list(self.kept.values())[:-1]) > self._room:
+                self.kept.popitem(last=False)
+
+    def drop(self, signature: Hashable) -> None:
+        with self._lock:
+            self.kept.pop(signature, None)
+
+    def clear(self) -> None:
+        with self._lock:
+            self.kept.clear()

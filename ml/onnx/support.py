@@ -1,0 +1,89 @@
+"""Finds everything in a model that cannot run, so that one error can list it all."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Literal, get_args, get_origin
+
+import onnx
+
+from pumice.engine.spec import DTYPES
+from pumice.ml.onnx import nodes as nodes
+from pumice.ml.onnx.converters import CONVERTERS, parameters
+from pumice.ml.onnx.graph import ELEMENT_TYPES, Graph, Node, type_name
+
+FIRST_OPSET, LAST_OPSET = 11, 29
+_NAMED = 5  # nodes, for each problem
+_MOST_OUTPUTS = {"Split": 2**31, "MaxPool": 2, "Dropout": 2, "BatchNormalization": 3, "LayerNormalization": 3}
+
+
+def claimed() -> list[str]:
+    """The operators of ONNX that are supported."""
+    return sorted({"Constant", *(op for op in CONVERTERS if not op.startswith("pumice."))})
+
+
+def _opset_problem(op: str, opset: int) -> str | None:
+    """Outside the known opsets, an operator runs if its definition is that of a known one."""
+    nearest = min(max(opset, FIRST_OPSET), LAST_OPSET)
+    if nearest == opset:
+        return None
+    try:
+        if onnx.defs.get_schema(op, opset).since_version == onnx.defs.get_schema(op, nearest).since_version:
+            return None
+    except onnx.defs.SchemaError:
+        pass
+    return f"in opset {opset} (export with an opset from {FIRST_OPSET} to {LAST_OPSET}, or use onnx.version_converter)"
+
+
+def _problems(node: Node, graph: Graph) -> Iterator[str]:
+    if (converter := CONVERTERS.get(node.op)) is None or node.op.startswith("pumice."):
+        yield ""
+        return
+    if problem := _opset_problem(node.op, graph.opset):
+        yield problem
+        return
+    accepted = parameters(converter.run)
+    for name, value in node.attributes.items():
+        if name not in accepted or name == "place":
+            yield f"with the attribute {name}"
+        elif get_origin(choices := accepted[name].annotation) is Literal and value not in get_args(choices):
+            yield f"with {name}={value!r}"
+        elif name in ("to", "dtype") and value not in ELEMENT_TYPES:
+            yield f"with {name}={type_name(value)}"
+        elif getattr(value, "dtype", DTYPES[0]) not in DTYPES:
+            yield f"with a {name} of {value.dtype}"
+    for place, name in enumerate(node.inputs):
+        if name in graph.constants and graph.constants[name].dtype not in DTYPES and place not in converter.sizes:
+            yield f"on {graph.constants[name].dtype}"
+    positional = [one for one in accepted.values() if one.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD]
+    variadic = any(one.kind is inspect.Parameter.VAR_POSITIONAL for one in accepted.values())
+    given = {"place", *node.attributes, *(one.name for one, name in zip(positional, node.inputs, strict=False) if name)}
+    for one in accepted.values():
+        if one.default is one.empty and one.kind is not one.VAR_POSITIONAL and one.name not in given:
+            yield f"without its {one.name}"
+    if (len(node.inputs) > len(positional) and not variadic) or (variadic and not all(node.inputs or [""])):
+        yield f"with {len(node.inputs)} inputs"
+    if len(node.outputs) > _MOST_OUTPUTS.get(node.op, 1):
+        yield f"with {len(node.outputs)} outputs"
+    if converter.refuses and (problem := converter.refuses(node)):
+        yield problem
+
+
+def unsupported(graph: Graph) -> list[str]:
+    """A line for each kind of problem."""
+    found: dict[str, list[str]] = defaultdict(list)
+    for node in graph.nodes:
+        for problem in dict.fromkeys(_problems(node, graph)):
+            found[f"{node.op} {problem}".strip()].append(repr(node.name))
+    lines = [
+        f"{problem}: node{'s' * (len(names) > 1)} {', '.join(names[:_NAMED])}"
+        + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
+        for problem, names in found.items()
+    ]
+    for kind, values in (("input", graph.inputs), ("output", graph.outputs)):
+        # An output may leave its type unsaid.
+        typed = [value for value in values if kind == "input" or value.type not in ("None", "tensor(undefined)")]
+        lines += [f"{value.type}: {kind} {value.name!r}" for value in typed if value.dtype is None]
+    return lines

@@ -1,0 +1,98 @@
+"""ONNX's own node tests: which of them we claim, how one is run, and the manual's table of the results."""
+
+import functools
+import importlib
+import re
+import warnings
+from collections import Counter, defaultdict
+from pathlib import Path
+
+import numpy as np
+import onnx
+from onnx.backend.test.case import node as node_cases
+
+import pumice as pm
+from pumice.ml.onnx.graph import ELEMENT_TYPES
+from pumice.ml.onnx.support import LAST_OPSET, claimed
+
+WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
+ALWAYS = (*WINDOWED, "Resize", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
+MANUAL = Path(__file__).parents[1] / "docs" / "onnx.md"
+TABLE = re.compile(r"(?<=<!-- scripts/check-nodes -->\n).*?(?=<!-- end -->)", re.DOTALL)
+
+
+def op_of(case):
+    return case.model.graph.node[0].op_type
+
+
+@functools.cache
+def cases():
+    """Importing a module of cases computes them, and the modules that we need are a small part of the time."""
+    names_one = re.compile(rf"[\"']({'|'.join(claimed())})[\"']")
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        for path in sorted(Path(node_cases.__file__).parent.glob("[a-z]*.py")):
+            if names_one.search(path.read_text(encoding="utf-8")):
+                importlib.import_module(f"{node_cases.__name__}.{path.stem}")
+    ours = set(claimed())
+    # An expanded case is another operator's function body.
+    plain = [case for case in node_cases._NodeTestCases if "_expanded" not in case.name]
+    return [case for case in plain if len(case.model.graph.node) == 1 and op_of(case) in ours]
+
+
+def _element_types(case):
+    return {value.type.tensor_type.elem_type for value in (*case.model.graph.input, *case.model.graph.output)}
+
+
+def features_of(case):
+    return {ELEMENT_TYPES[one].name for one in _element_types(case)} & {"float16", "float64"}
+
+
+def why_unclaimed(case):
+    inputs = case.data_sets[0][0]
+    if not _element_types(case) <= ELEMENT_TYPES.keys():
+        return "other types"
+    if op_of(case) in WINDOWED and inputs[0].ndim > 4:
+        return "3-D"
+    if op_of(case) == "Dropout" and len(inputs) == 3 and inputs[1] and inputs[2]:
+        return "random masks in training"
+    return "a later opset" if case.model.opset_import[0].version > LAST_OPSET else None
+
+
+def _arrays(values):
+    return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in values]
+
+
+def run(case):
+    """Captured and eager, with the case's own tolerances."""
+    model = pm.load_onnx(case.model.SerializeToString())
+    for inputs, outputs in case.data_sets:
+        feed = dict(zip((value.name for value in model.get_inputs()), _arrays(inputs), strict=True))
+        eager = [y.numpy() for y in model._program.run([pm.matrix(x) for x in feed.values()], eager=True)]
+        for results in (eager, model.run(None, feed), model.run(None, feed)):
+            for got, want in zip(results, _arrays(outputs), strict=True):
+                assert (got.dtype, got.shape) == (want.dtype, want.shape)
+                if want.dtype.kind == "f":
+                    np.testing.assert_allclose(got, want, rtol=case.rtol, atol=case.atol)
+                else:
+                    np.testing.assert_array_equal(got, want)
+
+
+def table(failed=()):
+    """The manual's table, given the names of the cases that failed."""
+    by_op = defaultdict(list)
+    for case in cases():
+        by_op[op_of(case)].append(case)
+    rows, totals = [], Counter()
+    for op in claimed():
+        reasons = Counter(map(why_unclaimed, by_op[op]))
+        count = reasons.pop(None, 0)
+        passed = count - sum(case.name in failed for case in by_op[op])
+        totals.update(passed=passed, claimed=count, all=len(by_op[op]))
+        others = ", ".join(f"{n}: {reason}" for reason, n in sorted(reasons.items()))
+        rows.append(f"| {op} | {f'{passed} / {count}' if by_op[op] else 'ONNX has none'} | {others} |")
+    summary = (
+        f"With onnx {onnx.__version__}, {totals['passed']} of {totals['claimed']} cases pass, "
+        f"for {len(rows)} operators. Another {totals['all'] - totals['claimed']} of their cases are refused with an error."
+    )
+    return "\n".join([summary, "", "| Operator | Passed | Refused |", "|---|---|---|", *rows, ""])
