@@ -102,12 +102,26 @@ def _seconds(launches: Sequence[Launch]) -> float:
     return sum(timing.race(pm.default_engine(), [launch.plan])[0] for launch in launches)
 
 
-def copy_rate(megabytes: int) -> float:
-    """Bytes read and written in a second."""
-    x = pm.zeros((megabytes << 18,), "float32")
-    with observe(Launches()) as launches:
-        x.clone()
-    return 2 * x.size * x.dtype.itemsize / _seconds(launches.seen)
+class Copy:
+    """The yardstick, timed next to each figure. Running it also brings an idle GPU's clocks back up."""
+
+    def __init__(self, megabytes: int) -> None:
+        x = pm.matrix(np.random.default_rng(0).random(1 << 18, np.float32)).expand(megabytes, -1).contiguous()
+        with observe(Launches()) as launches:
+            x.clone()
+        (self.launch,), self.best = launches.seen, 0.0
+        for _ in range(10):
+            self.rate()
+
+    def rate(self) -> float:
+        """Bytes read and written in a second."""
+        for _ in range(10):
+            runs = timing.time_launches(pm.default_engine(), [(self.launch.plan, self.launch.addresses)] * 20)
+            rate = self.launch.plan.bytes / statistics.median(run[0].seconds for run in runs)
+            self.best = max(self.best, rate)
+            if rate > 0.9 * self.best:
+                break
+        return rate
 
 
 @dataclass
@@ -238,7 +252,7 @@ def rows(only: Sequence[str], megabytes: int) -> Iterator[dict[str, Any]]:
     import torch
 
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
-    copy = copy_rate(megabytes)
+    yardstick = Copy(megabytes)
     for trial in _trials(only, megabytes):
         theirs: dict[str, dict[str, float]] = {}
         expected: list[np.ndarray] = []
@@ -251,7 +265,7 @@ def rows(only: Sequence[str], megabytes: int) -> Iterator[dict[str, Any]]:
             else:
                 _check_with_reference(label, [*passes["forward"], *passes["backward"]])
             for name, launches in passes.items():
-                seconds = _seconds(launches)
+                copy, seconds = yardstick.rate(), _seconds(launches)
                 peer = {other: times[name.partition(",")[0]] for other, times in theirs.items()}
                 yield {
                     "case": trial.case.name,
@@ -270,7 +284,7 @@ def rows(only: Sequence[str], megabytes: int) -> Iterator[dict[str, Any]]:
 
 def variant_rows(only: Sequence[str], megabytes: int, count: int) -> Iterator[dict[str, Any]]:
     """The first `count` variants of each kernel, as percentages of a copy. For improving the rules."""
-    engine, copy = pm.default_engine(), copy_rate(megabytes)
+    engine, yardstick = pm.default_engine(), Copy(megabytes)
     for trial, layout in itertools.product(list(_trials(only, megabytes)), LAYOUTS):
         passes, _, moved = trial.ours(layout)
         entries = []
@@ -280,9 +294,16 @@ def variant_rows(only: Sequence[str], megabytes: int, count: int) -> Iterator[di
                 entries.append((name, {v: make_plan(engine, plan.contract, plan.inputs, {key: v}) for v in names}))
         engine.pipelines.link(plan for _, plans in entries for plan in plans.values())
         for name, plans in entries:
-            seconds = timing.race(engine, list(plans.values()))
+            copy, seconds = yardstick.rate(), timing.race(engine, list(plans.values()))
             shares = (f"{v}={100 * moved[name] / s / copy:.0f}" for v, s in zip(plans, seconds, strict=True))
-            yield {"case": trial.case.name, "pass": name, "dtype": trial.dtype, "layout": layout, "%": " ".join(shares)}
+            yield {
+                "case": trial.case.name,
+                "pass": name,
+                "dtype": trial.dtype,
+                "layout": layout,
+                "copy GB/s": round(copy / 1e9),
+                "%": " ".join(shares),
+            }
 
 
 def _default_megabytes() -> int:

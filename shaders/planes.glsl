@@ -15,12 +15,20 @@ STORER(y, y_put_pair, uvec2, uvec2, 8)
 #define ROUTE 3
 #if OPERATION == MAX
 #define NOTHING (-INFINITY)
-#define BEATS(a, b) (a > b || isnan(a))
+#define BEST max
+#define BEATS(a, b) any(bvec2(a > b, isnan(a)))
 #elif OPERATION == MIN
 #define NOTHING INFINITY
-#define BEATS(a, b) (a < b || isnan(a))
+#define BEST min
+#define BEATS(a, b) any(bvec2(a < b, isnan(a)))
 #else
 #define NOTHING 0.0
+#endif
+
+#ifdef WHOLE_ROWS
+#define PEEL_COLUMN(n) 0
+#else
+#define PEEL_COLUMN(n) peel(n, p.columns)
 #endif
 
 // Rows and columns count tiles. The bases are the addresses of the first lane's plane.
@@ -28,11 +36,11 @@ struct Place { uint x_base, y_base; int row, column; };
 
 Place locate(uint n) {
 #if CHANNELS_FIRST
-    uint channel = peel(n, p.channels), column = peel(n, p.columns), row = peel(n, p.rows);
+    uint channel = peel(n, p.channels), column = PEEL_COLUMN(n), row = peel(n, p.rows);
 #else
-    uint column = peel(n, p.columns), row = peel(n, p.rows), channel = peel(n, p.channels);
+    uint column = PEEL_COLUMN(n), row = peel(n, p.rows), channel = peel(n, p.channels);
 #endif
-    channel *= LANES;
+    channel *= CHANNEL_BLOCK;
     return Place(X_ORIGIN + n * X_IMAGE + channel * X_CHANNEL, n * Y_IMAGE + channel * Y_CHANNEL, int(row), int(column));
 }
 
@@ -44,12 +52,21 @@ void fetch(bool wanted, uint at, out real values[X_RUN]) {
 #else
     const uint NOTHING_16 = OPERATION == MAX ? 0xfc00fc00u : OPERATION == MIN ? 0x7c007c00u : 0u;
     uvec4 words = uvec4(X_BYTES == 2 ? NOTHING_16 : floatBitsToUint(NOTHING));
+#if CLAMPED
+    at = wanted ? at : 0;
+    uvec4 fill = words;
+    bool keep = wanted;
+    wanted = true;
+#endif
 #if X_RUN * X_BYTES == 16
     if (wanted) words = x_bits(at / X_RUN);
 #elif X_RUN * X_BYTES == 8
     if (wanted) words.xy = x_pair(at / X_RUN);
 #else
     if (wanted) words.x = x_word(at / X_RUN);
+#endif
+#if CLAMPED
+    words = mix(fill, words, bvec4(keep));
 #endif
 #if X_BYTES == 2
     UNROLLED(i, X_RUN) values[i] = unpackHalf2x16(words[i / 2])[i % 2];
@@ -93,7 +110,7 @@ void fetch_places(bool wanted, uint at, out int found[X_RUN]) {
 #else
     if (wanted) words.x = places_word(at / 4);
 #endif
-    UNROLLED(i, X_RUN) found[i] = int(words[i / 4] >> i % 4 * 8 & 255u);
+    UNROLLED(i, X_RUN) found[i] = int(bitfieldExtract(words[i / 4], int(i % 4 * 8), 8));
 #else
     UNROLLED(i, X_RUN) found[i] = 0;
     if (wanted) UNROLLED(i, X_RUN) found[i] = places_load(at + i);

@@ -26,7 +26,7 @@ layout(local_size_x = THREADS) in;
             int from_end = A##_LEAD + A##_TRAIL - e; \
             if (leads ? e % A##_TILE == j : (j + from_end) % A##_PHASES == A##_LAST_PHASE) { \
                 bool here = tile * A##_TILE + j == (leads ? e : size - from_end); \
-                EACH(k, A##_REACH) A##_weights[j][k] = here ? A##_band[(A##_PHASES + e) * A##_REACH + k] : A##_weights[j][k]; \
+                EACH(k, A##_REACH) A##_weights[j][k] = mix(A##_weights[j][k], A##_band[(A##_PHASES + e) * A##_REACH + k], here); \
             } \
         } \
     }
@@ -42,7 +42,7 @@ void main() {
     WEIGHTS(ROW, at.row, Y_HEIGHT)
     WEIGHTS(COLUMN, at.column, Y_WIDTH)
 
-    real totals[ROW_TILE][LINE];
+    real totals[ROW_TILE][LINE], sizes[ROW_TILE][LINE];
     int found[ROW_TILE][LINE];
     EACH(j, ROW_TILE) EACH(i, LINE) totals[j][i] = 0;
 
@@ -50,7 +50,7 @@ void main() {
         real loaded[LOADS * X_RUN];
         int winners[LOADS * X_RUN];
         EACH(load, LOADS) {
-            bool inside = uint(top + r) < uint(X_HEIGHT) && uint(left - COLUMN_SKEW + load * X_ACROSS) < uint(X_WIDTH);
+            bool inside = all(lessThan(uvec2(top + r, left - COLUMN_SKEW + load * X_ACROSS), uvec2(X_HEIGHT, X_WIDTH)));
             uint source = corner + r * X_ROW + load * X_ACROSS * X_COLUMN;
             real some[X_RUN];
             fetch(inside, source, some);
@@ -78,42 +78,55 @@ void main() {
             int column = i / LANES;
             EACH_TAP(COLUMN, column, k) {
                 int place = int(ROW_weights[j][down] - 1) * WINDOW_WIDTH + int(COLUMN_weights[column][k] - 1);
-                totals[j][i] += winners[TAP(i, k)] == place ? loaded[TAP(i, k)] : real(0);
+                totals[j][i] = mix(totals[j][i], totals[j][i] + loaded[TAP(i, k)], winners[TAP(i, k)] == place);
             }
+        }
+#elif !defined(PLACES_BYTES)
+        // max() may drop a NaN, but a sum of magnitudes keeps it, and is cheaper than a test of each element.
+        real line[LINE], line_sizes[LINE];
+        EACH(i, LINE) EACH(k, COLUMN_REACH) {
+            line[i] = k == 0 ? loaded[TAP(i, k)] : BEST(line[i], loaded[TAP(i, k)]);
+            line_sizes[i] = k == 0 ? abs(loaded[TAP(i, k)]) : line_sizes[i] + abs(loaded[TAP(i, k)]);
+        }
+        EACH_READER(j, k) EACH(i, LINE) {
+            totals[j][i] = k == 0 ? line[i] : BEST(totals[j][i], line[i]);
+            sizes[j][i] = k == 0 ? line_sizes[i] : sizes[j][i] + line_sizes[i];
+            if (k == ROW_REACH - 1) totals[j][i] = mix(totals[j][i], sizes[j][i], isnan(sizes[j][i]));
         }
 #else
         real line[LINE];
         int taps[LINE];
         EACH(i, LINE) EACH(k, COLUMN_REACH) {
             bool wins = k == 0 || BEATS(loaded[TAP(i, k)], line[i]);
-            line[i] = wins ? loaded[TAP(i, k)] : line[i];
-            taps[i] = wins ? k : taps[i];
+            line[i] = mix(line[i], loaded[TAP(i, k)], wins);
+            taps[i] = mix(taps[i], k, wins);
         }
         EACH_READER(j, k) EACH(i, LINE) {
             bool wins = k == 0 || BEATS(line[i], totals[j][i]);
-            totals[j][i] = wins ? line[i] : totals[j][i];
-            found[j][i] = wins ? k * WINDOW_WIDTH + taps[i] : found[j][i];
+            totals[j][i] = mix(totals[j][i], line[i], wins);
+            found[j][i] = mix(found[j][i], k * WINDOW_WIDTH + taps[i], wins);
         }
 #endif
-    }
 
-    EACH(j, ROW_TILE) EACH(store, COLUMN_TILE / Y_ACROSS) {
-        int row = at.row * ROW_TILE + j, column = at.column * COLUMN_TILE + store * Y_ACROSS;
-        if ((j == 0 || row < Y_HEIGHT) && (store == 0 || column < Y_WIDTH)) {
-            uint target = at.y_base + row * Y_ROW + column * Y_COLUMN;
-            real some[Y_RUN];
-            EACH(i, Y_RUN) some[i] = totals[j][store * Y_RUN + i];
-            put(target, some);
+        // A row leaves as soon as it is complete, which frees its registers.
+        EACH(j, ROW_TILE) if (r == (EARLY != 0 ? SOURCE(ROW, j, ROW_REACH - 1) : PATCH(ROW) - 1)) EACH(store, COLUMN_TILE / Y_ACROSS) {
+            int row = at.row * ROW_TILE + j, column = at.column * COLUMN_TILE + store * Y_ACROSS;
+            if ((j == 0 || row < Y_HEIGHT) && (store == 0 || column < Y_WIDTH)) {
+                uint target = at.y_base + row * Y_ROW + column * Y_COLUMN;
+                real some[Y_RUN];
+                EACH(i, Y_RUN) some[i] = totals[j][store * Y_RUN + i];
+                put(target, some);
 #if defined(PLACES_BYTES) && OPERATION != ROUTE
-            int winners[Y_RUN];
-            EACH(i, Y_RUN) {
-                // Where nothing beat the padding, the first element that is not padding wins.
-                int own = store * Y_RUN + i, first_row = max(-top - j * ROW_STEP, 0);
-                int first = first_row * WINDOW_WIDTH + max(-left - own / LANES * COLUMN_STEP, 0);
-                winners[i] = some[i] == NOTHING ? first : found[j][own];
-            }
-            put_places(target, winners);
+                int winners[Y_RUN];
+                EACH(i, Y_RUN) {
+                    // Where nothing beat the padding, the first element that is not padding wins.
+                    int own = store * Y_RUN + i, first_row = max(-top - j * ROW_STEP, 0);
+                    int first = first_row * WINDOW_WIDTH + max(-left - own / LANES * COLUMN_STEP, 0);
+                    winners[i] = mix(found[j][own], first, some[i] == NOTHING);
+                }
+                put_places(target, winners);
 #endif
+            }
         }
     }
 }

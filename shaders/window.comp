@@ -152,8 +152,8 @@ void main() {
 #else
             UNROLLED(lane, LANES) {
                 bool wins = BEATS(values[lane], totals[0][lane]);
-                totals[0][lane] = wins ? values[lane] : totals[0][lane];
-                found[lane] = wins || (counts && found[lane] < 0) ? place : found[lane];
+                totals[0][lane] = mix(totals[0][lane], values[lane], wins);
+                found[lane] = mix(found[lane], place, any(bvec2(wins, counts && found[lane] < 0)));
             }
 #endif
 #endif

@@ -55,12 +55,22 @@ def longest_run(spec: Spec, axis: int, dividing: int = 8) -> int:
 class Launcher:
     """Collects one kernel's defines and push constants."""
 
-    def __init__(self, work: Work, lanes: int, tile: tuple[int, int], runs: tuple[int, int], run_axis: int) -> None:
-        self.work = work
-        self.parameters = parameters = Parameters(PUSH_WORDS - _REQUIRED_WORDS)
+    def __init__(
+        self,
+        work: Work,
+        lanes: int,
+        tile: tuple[int, int],
+        runs: tuple[int, int],
+        run_axis: int,
+        block: int = 0,
+        reserved: int = 0,
+    ) -> None:
+        """`block` is the channels that are located together, if not `lanes`; `reserved`, words for the caller to require."""
+        self.work, block = work, block or lanes
+        self.parameters = parameters = Parameters(PUSH_WORDS - _REQUIRED_WORDS - reserved)
         images, channels, height, width = work.y.shape
         counts = {
-            "channels": channels // lanes,
+            "channels": channels // block,
             "rows": ceil_divide(height, tile[0]),
             "columns": ceil_divide(width, tile[1]),
         }
@@ -72,6 +82,7 @@ class Launcher:
             "OPERATION": work.operation.upper(),
             "CHANNELS_FIRST": work.channels_adjoin,
             "LANES": lanes,
+            "CHANNEL_BLOCK": block,
             "X_ORIGIN": parameters.add("x_origin", origin) if origin else "0u",
         }
         for name, view, run in zip("xy", (work.x, work.y), runs, strict=True):
@@ -97,6 +108,7 @@ class Launcher:
         reads: Mapping[str, View] | None = None,
         writes: Mapping[str, View] | None = None,
         parts: int = 1,
+        groups: int | None = None,
     ) -> None:
         work = self.work
         places = {} if work.places is None else {"places": work.places}
@@ -106,6 +118,7 @@ class Launcher:
             reads={"x": work.x, **(places if work.operation == "route" else {}), **(reads or {})},
             writes=writes or {"y": work.y, **({} if work.operation == "route" else places)},
             push=dict(self.parameters.values),
+            groups=groups,
             threads=self.threads * parts,
             defines=self.defines,
             generated=self.parameters.declaration() + "\n",

@@ -130,9 +130,10 @@ class Stencil:
     lanes: int
     rows: int  # periods in a tile
     columns: int
+    flags: int = 1
 
     def __str__(self) -> str:
-        return f"stencil/{self.lanes}x{self.rows * self.down.phases}x{self.columns * self.across.phases}"
+        return f"stencil/{self.lanes}x{self.rows * self.down.phases}x{self.columns * self.across.phases}/{self.flags}"
 
     @property
     def totals(self) -> int:
@@ -176,7 +177,11 @@ class Stencil:
             launcher.defines |= {f"{name}_{key}": value for key, value in own.items()}
         launcher.defines["COLUMN_SKEW"] = self.across.first % (runs[0] // self.lanes)
         launcher.defines["WINDOW_WIDTH"] = work.columns.width
-        launcher.defines["THREADS"] = 128
+        launcher.defines |= {
+            "THREADS": 256 if self.flags & 4 else 128,
+            "EARLY": self.flags & 1,
+            "CLAMPED": self.flags >> 1 & 1,
+        }
         launcher.dispatch(on, "stencil")
 
 
@@ -187,7 +192,7 @@ def variants(work: Work) -> list[Stencil]:
         return []
     packed = min(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))
     if work.channels_adjoin or packed > 1:
-        shapes = itertools.product({packed, min(packed, 4)}, (1, 2, 4))
+        shapes = itertools.product({packed, min(packed, 4), min(packed, 8 // work.x.dtype.itemsize)}, (1, 2, 4))
     else:
         # `least` periods make a whole run of the side that has more elements.
         run = 16 // work.x.dtype.itemsize
@@ -205,4 +210,6 @@ def _cost(one: Stencil, work: Work) -> float:
     """Accesses for each byte moved, and a penalty for tiles so large that few invocations fit on the device."""
     x_run, y_run = one.runs(work)
     accesses = one.loaded / x_run + one.totals / y_run + 4
+    if one.lanes == 1 and not work.channels_adjoin and one.columns * one.across.phases > y_run > 1:
+        accesses *= 3  # neighbouring invocations then fill each sector of memory in two halves, at half the speed
     return accesses / (one.owned + one.totals) * (1 + (one.totals + one.loaded / 2) / 96)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pumice.engine.lowering import Lowering
 from pumice.engine.tuning import bucket
-from pumice.ml.kernels import gathering, mapping, stencils
+from pumice.ml.kernels import gathering, mapping, stencils, strips
 from pumice.ml.kernels.planes import Work
 
 
@@ -13,9 +13,11 @@ def lower(on: Lowering, work: Work) -> None:
         mapping.fill_zero(on, work.y)
         return
     general, unrolled = gathering.variants(on, work), stencils.variants(work)
-    variants: list[gathering.Gather | stencils.Stencil]
+    variants: list[gathering.Gather | stencils.Stencil | strips.Strips]
     # A CPU driver takes longer to compile a large stencil than it saves.
-    variants = [*general, *unrolled[:1]] if on.device.kind == "cpu" else [*unrolled, *general]
+    variants = (
+        [*general, *unrolled[:1]] if on.device.kind == "cpu" else [*unrolled, *strips.variants(on, work), *general]
+    )
     key = (
         work.operation,
         type(work.columns).__name__,

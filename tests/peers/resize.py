@@ -18,6 +18,13 @@ def interpolate(x, size=None, scale_factor=None, mode="nearest", align_corners=F
         return _nearest(x, size, scale_factor, mode)
     if mode.startswith("lanczos"):
         return _lanczos(x, size, scale_factor, align_corners, antialias or mode == "lanczos")
+    if (
+        antialias
+        and F.interpolate(x, size, scale_factor).shape[-1] == 1 < F.interpolate(x, size, scale_factor).shape[-2]
+    ):
+        # For an output one column wide, PyTorch's CPU kernel repeats the first row. Pillow does not.
+        swapped = [value and _each(value, 2)[::-1] for value in (size, scale_factor)]
+        return interpolate(x.mT, *swapped, mode, align_corners, antialias).mT
     return F.interpolate(x, size, scale_factor, mode, None if mode == "area" else align_corners, antialias=antialias)
 
 
