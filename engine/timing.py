@@ -7,6 +7,7 @@ import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
     from pumice.engine.engine import Engine
 
 _PATTERN_BYTES = 1 << 16
-_FINALISTS = 3
+_HOPELESS = 2  # times the best
+_MAX_LAUNCHES = 1500
 
 
 @dataclass(frozen=True)
@@ -71,20 +73,31 @@ def _noise(engine: Engine, spec: Spec) -> Storage:
     return storage
 
 
-def race(engine: Engine, plans: Sequence[Plan]) -> list[float]:
-    """The seconds that each of several plans for one signature takes."""
+def race(engine: Engine, plans: Sequence[Plan], seconds: float = 0.05) -> list[float]:
+    """The seconds that each of several plans for one signature takes, measured for about that long.
+
+    The plans take turns within one command buffer, since a GPU that waits for the host lowers its clocks.
+    """
     operands = [_noise(engine, spec) for spec in (*plans[0].inputs, *plans[0].outputs)]
+    specs = [[extra if isinstance(extra, Spec) else extra.spec for extra in plan.extras] for plan in plans]
+    extras = [  # the plans share them
+        _noise(engine, max(filter(None, column), key=lambda spec: spec.extent)) for column in zip_longest(*specs)
+    ]
+    launches = [(plan, [storage.address for storage in (*operands, *extras[: len(plan.extras)])]) for plan in plans]
 
-    def measure(plan: Plan, repeats: int) -> float:
-        extras = [_noise(engine, extra if isinstance(extra, Spec) else extra.spec) for extra in plan.extras]
-        addresses = [storage.address for storage in (*operands, *extras)]
-        runs = time_launches(engine, [(plan, addresses)] * (repeats + 1))[1:]
-        return statistics.median(sum(timing.seconds for timing in run) for run in runs)
+    def turns(entrants: Sequence[int], count: int) -> dict[int, float]:
+        runs = time_launches(engine, [launches[i] for i in entrants] * count)
+        took = [sum(timing.seconds for timing in run) for run in runs][len(entrants) * (count // 2) :]
+        return {i: statistics.median(took[place :: len(entrants)]) for place, i in enumerate(entrants)}
 
-    seconds = [measure(plan, 2) for plan in plans]
-    for i in sorted(range(len(plans)), key=seconds.__getitem__)[:_FINALISTS]:
-        seconds[i] = measure(plans[i], 7 if seconds[i] < 0.01 else 1)
-    return seconds
+    times = turns(range(len(plans)), 2)
+    rivals = [i for i, took in times.items() if took <= _HOPELESS * min(times.values())]
+    count = min(int(seconds / max(sum(times[i] for i in rivals), 1e-9)), _MAX_LAUNCHES // len(rivals))
+    if count > 2 and min(times.values()):
+        steady = turns(rivals, count)
+        speedup = min(steady.values()) / min(times.values())
+        times = {i: steady.get(i, took * speedup) for i, took in times.items()}
+    return list(times.values())
 
 
 def tune(engine: Engine, plans: Sequence[Plan]) -> dict[str, dict[str, float]]:

@@ -10,7 +10,9 @@ from typing import Literal
 from pumice.engine.devices import Device
 from pumice.engine.spec import ceil_divide
 
-MAX_STEPS = 8192  # of one invocation's loop; lavapipe silently ends loops after 65,535 iterations in all
+# Of one running sum. Tensor cores truncate as they add, so a longer one drifts; and lavapipe silently ends an
+# invocation's loops after 65,535 iterations in all.
+MAX_TERMS = 16_384
 SHORTLIST = 10  # of the rule's ranking, that `Engine.tune` times
 
 Core = Literal["shared", "cooperative", "patch", "direct"]
@@ -148,7 +150,7 @@ class Tiling:
     def split_depth(self, product: Product, device: Device) -> int:
         steps = max(ceil_divide(self.depth(product), self.tile.depth), 1)
         splits = max(device.units * self.fill // self.tiles(product), 1)
-        most = MAX_STEPS // (4 if self.tile.core == "direct" else self.taps(product))
+        most = max(MAX_TERMS // (self.tile.depth * self.taps(product)), 1)
         return min(ceil_divide(steps, splits), most) * self.tile.depth
 
     def splits(self, product: Product, device: Device) -> int:
