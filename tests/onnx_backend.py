@@ -93,6 +93,6 @@ def table(failed=()):
         rows.append(f"| {op} | {f'{passed} / {count}' if by_op[op] else 'ONNX has none'} | {others} |")
     summary = (
         f"With onnx {onnx.__version__}, {totals['passed']} of {totals['claimed']} cases pass, "
-        f"for {len(rows)} operators. Another {totals['all'] - totals['claimed']} of their cases are refused with an error."
+        f"for {len(rows)} operators. Another {totals['all'] - totals['claimed']} of their cases are refused."
     )
     return "\n".join([summary, "", "| Operator | Passed | Refused |", "|---|---|---|", *rows, ""])
