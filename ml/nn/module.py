@@ -104,6 +104,8 @@ class Module:
         if table is not None:
             if table not in own:
                 raise AttributeError(f"{where} cannot be set yet. Call super().__init__() first.")
+            if hasattr(type(self), name):
+                raise AttributeError(f"{where} would be hidden by the class's own {name!r}. Choose another name.")
             kind = {"_parameters": Parameter, "_buffers": Matrix, "_modules": Module}[table]
             if value is not None and not isinstance(value, kind):
                 hint = " To change its values, use copy_ under no_grad()." if kind is Parameter else ""

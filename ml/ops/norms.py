@@ -66,7 +66,7 @@ def group_norm(
     if channels % groups:
         raise ValueError(f"group_norm: num_groups ({groups}) must divide the {channels} channels of x {x.shape}")
     _require_operands("group_norm", x, (channels,), weight=weight, bias=bias)
-    eps, split = real("group_norm", "eps", eps), (groups, channels // groups)
+    eps, split = real("group_norm", "eps", eps, -math.inf), (groups, channels // groups)
     weight, bias = (None if one is None else one.reshape(*split, *[1] * (x.ndim - 2)) for one in (weight, bias))
     grouped = x.reshape(x.shape[0], *split, *x.shape[2:])
     return standardize(grouped, tuple(range(2, grouped.ndim)), weight, bias, eps)[0].reshape(x.shape)
@@ -87,7 +87,7 @@ def layer_norm(
         raise ValueError(f"layer_norm: normalized_shape {shape} must be the last one or more sizes of x {x.shape}")
     _require_operands("layer_norm", x, shape, weight=weight, bias=bias)
     axes = tuple(range(x.ndim - len(shape), x.ndim))
-    return standardize(x, axes, weight, bias, real("layer_norm", "eps", eps))[0]
+    return standardize(x, axes, weight, bias, real("layer_norm", "eps", eps, -math.inf))[0]
 
 
 def _channels(name: str, x: Matrix) -> int:
@@ -197,7 +197,7 @@ class TrackMoments(Pointwise, name="track_moments"):
         yield BadSample(ValueError, "must divide the 6 channels", group_norm, draw(2, 6, 3), 4)
         yield BadSample(ValueError, r"must be \[N, C", group_norm, draw(6), 2)
         yield BadSample(ValueError, "last one or more sizes", layer_norm, draw(2, 6), (2,))
-        yield BadSample(ValueError, "eps must be finite and at least 0", layer_norm, draw(2, 6), 6, eps=-1)
+        yield BadSample(ValueError, "eps must be finite and at least 0", instance_norm, draw(2, 3, 6), eps=-1)
         yield BadSample(TypeError, "float dtype", layer_norm, draw(2, 6, dtype="int32"), 6)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -11,9 +11,11 @@ import numpy as np
 
 from pumice.engine.spec import Array, DType
 from pumice.ml.kernels.formula import Formula
+from pumice.ml.matrix import Matrix
 from pumice.ml.optim.optimizer import Optimizer, Parameters
 from pumice.ml.optim.update import Update
 from pumice.ml.ranges import real
+from pumice.ml.samples import Sample
 
 
 class Adam(Optimizer):
@@ -98,3 +100,11 @@ class AdamStep(Update, name="adam_step"):
             unbiased.append(f"{averages[-1]} / {share}")
         spread = f"(op_sqrt({unbiased[1]}) + {f.constant(self.eps, dtype)})"
         return [f"{weights} - {rate} * ({unbiased[0]}) / {spread}", *averages]
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(adam_step, *cls.sample_operands(2))
+
+
+def adam_step(parameter: Matrix, mean: Matrix, square: Matrix, *others: Matrix) -> list[Matrix]:
+    return AdamStep(False, False, 0.1, (0.9, 0.999), 1e-8, True).tried_on(parameter, [mean, square], *others)

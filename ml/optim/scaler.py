@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from pumice.ml.ops.creation import full
 from pumice.ml.ops.logic import where
 from pumice.ml.optim.optimizer import Optimizer
 from pumice.ml.ranges import real
+from pumice.ml.samples import Sample, draw
 from pumice.ml.state import copy_all, refuse_in_capture
 
 # The scale and its reciprocal must both stay normal float32 numbers, or it could never come back.
@@ -65,7 +66,7 @@ class GradScaler:
         if not self._enabled:
             optimizer.step()
             return
-        flags = [apply(NotFinite(), x.grad.detach()) for x in optimizer._parameters() if x.grad is not None]
+        flags = [any_not_finite(x.grad) for x in optimizer._parameters() if x.grad is not None]
         while len(flags) > 1:  # a tree, so that a captured graph waits only a few times
             flags = [*(a | b for a, b in zip(flags[::2], flags[1::2], strict=False)), *flags[len(flags) // 2 * 2 :]]
         for overflowed in flags:
@@ -98,6 +99,10 @@ class GradScaler:
         copy_all(self.state_dict(), state_dict)
 
 
+def any_not_finite(x: Matrix) -> Matrix:
+    return apply(NotFinite(), x.detach())
+
+
 class NotFinite(Operator, name="any_not_finite"):
     """Whether any element is NaN or infinite."""
 
@@ -112,3 +117,7 @@ class NotFinite(Operator, name="any_not_finite"):
         totals, writes = {"found": Total("add", "int(isnan(x) || isinf(x))", INT32)}, y.broadcast((1,) * x.spec.rank)
         axes = range(x.spec.rank)
         reduce_elements(on, x.shape, axes, totals, "y = int(found > 0);", reads={"x": x}, writes={"y": writes})
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield from (Sample(any_not_finite, draw(3, 8, values=(6e4,) * 23 + (last,))) for last in (1, -np.inf, np.nan))

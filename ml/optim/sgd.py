@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from pumice.engine.spec import Array, DType
 from pumice.ml.kernels.formula import Formula
+from pumice.ml.matrix import Matrix
 from pumice.ml.optim.optimizer import Optimizer, Parameters
 from pumice.ml.optim.update import Update
 from pumice.ml.ranges import real
+from pumice.ml.samples import Sample
 
 
 class SGD(Optimizer):
@@ -69,3 +72,11 @@ class SgdStep(Update, name="sgd_step"):
         velocity = f.let(f"{step} == 1 ? {grad} : {momentum} * {buffer[0]} + {undamped} * {grad}", dtype)
         direction = f"({grad} + {momentum} * {velocity})" if self.nesterov else velocity
         return [f"{weights} - {rate} * {direction}", velocity]
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(sgd_step, *cls.sample_operands(1))
+
+
+def sgd_step(parameter: Matrix, velocity: Matrix, grad: Matrix, rate: Matrix, step: Matrix) -> list[Matrix]:
+    return SgdStep(False, False, 0.1, 0.9, 0.0, True).tried_on(parameter, [velocity], grad, rate, step)

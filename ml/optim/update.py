@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -11,7 +12,10 @@ import numpy as np
 from pumice.engine.spec import FLOAT16, FLOAT32, Array, DType, Spec
 from pumice.ml import arguments
 from pumice.ml.kernels.formula import Formula, Value
+from pumice.ml.matrix import Matrix
+from pumice.ml.operator import apply_all
 from pumice.ml.pointwise import Pointwise
+from pumice.ml.samples import Draw, draw
 
 _SMALLEST_HALF = float(np.finfo(FLOAT16).tiny)
 
@@ -46,6 +50,19 @@ class Update(Pointwise):
         if shapes != [shapes[0]] * (len(self.writes) + 1) + [()] * (2 + self.scaled):
             raise ValueError(f"{self.name}: the parameter, its state and its grad do not fit together: {shapes}")
         return ()
+
+    def tried_on(self, parameter: Matrix, buffers: Sequence[Matrix], *others: Matrix) -> list[Matrix]:
+        """For samples: copies of the parameter and its buffers, after the step."""
+        mastered, dtype = parameter.dtype == FLOAT16, arguments.sum_dtype(parameter.dtype)
+        kept = [x.astype(dtype).clone() for x in (*[parameter] * mastered, *buffers)]
+        apply_all(dataclasses.replace(self, mastered=mastered), [parameter := parameter.clone(), *kept, *others])
+        return [parameter, *kept[mastered:]]
+
+    @staticmethod
+    def sample_operands(buffers: int) -> list[Draw]:
+        """A parameter, its buffers, a grad, a learning rate and a step count."""
+        tensors = [draw(5, 8, low=0.1 if i == 2 else -2, grad=False) for i in range(buffers + 2)]
+        return [*tensors, draw(dtype="float32", values=(0.125,), grad=False), draw(dtype="int32", values=(3,))]
 
     def _split(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         count = len(self.writes)

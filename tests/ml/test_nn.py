@@ -131,10 +131,11 @@ def test_default_initialisation_is_pytorchs_and_is_seeded(name, args):
         (lambda: nn.Linear(2, 2, dtype="int32"), "float dtype"),
         (lambda: setattr(nn.PReLU(), "weight", pm.ones(1)), "must be a Parameter"),
         (lambda: nn.PReLU().register_buffer("weight", pm.ones(1)), "already has"),
+        (lambda: setattr(nn.PReLU(), "half", nn.ReLU()), "hidden"),
     ],
 )
 def test_bad_settings_are_refused(make, says):
-    with pytest.raises((ValueError, TypeError), match=says):
+    with pytest.raises((ValueError, TypeError, AttributeError), match=says):
         make()
 
 

@@ -1,0 +1,138 @@
+"""`pumice upscale`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pumice.cli import Commands
+from pumice.engine.engine import Engine, default_engine
+from pumice.engine.graph import Graph
+from pumice.tracing import trace
+
+if TYPE_CHECKING:
+    from pumice.photos import Photo
+    from pumice.upscale import Upscaled
+
+STEPS_AHEAD = 10  # of the device, at most, so that the progress bar tells the truth
+
+
+def register(commands: Commands) -> None:
+    parser = commands.add_parser(
+        "upscale",
+        help="enlarge a photo with a network trained on that photo alone",
+        description="Train a small network on one photo, and enlarge the photo with it.",
+    )
+    parser.add_argument("photo", nargs="?", help="a JPEG, PNG or WebP file (default: a scikit-image sample)")
+    result = parser.add_mutually_exclusive_group()
+    result.add_argument("-o", "--output", metavar="FILE", help="a .png or .jpg file (default: NAME-2x.png, here)")
+    result.add_argument(
+        "--score",
+        action="store_true",
+        help="write no photo; shrink it, enlarge it again, and compare with Lanczos (default: four samples)",
+    )
+    parser.add_argument("--scale", type=float, default=2.0, help="from 1.5 to 4 (default: 2)")
+    parser.add_argument("--steps", type=int, help="training steps (default: 500, or fewer for a small photo)")
+    parser.add_argument("--seed", type=int, default=0, help="for the first weights and the crops (default: 0)")
+    parser.add_argument("--device", help="an index or part of a name, from `pumice devices`")
+    parser.add_argument("--show-dispatches", action="store_true", help="print the dispatches of one training step")
+    parser.add_argument("--trace", metavar="FILE", help="record the last training step in this .pmtrace file")
+    parser.set_defaults(run=run)
+
+
+def run(options: argparse.Namespace) -> int:
+    from pumice.photos import read_photo
+    from pumice.scoring import SAMPLES, sample_photo
+    from pumice.upscale import enlarged_size
+
+    if options.photo is None:
+        photos = {name: sample_photo(name) for name in (SAMPLES if options.score else SAMPLES[:1])}
+    else:
+        photos = {Path(options.photo).stem: read_photo(options.photo)}
+    name, photo = next(iter(photos.items()))
+    size = enlarged_size(photo, options.scale)
+    result = _score(photos, options) if options.score else _write(name, photo, size, options)
+    if options.show_dispatches and result.step is not None:
+        print("", *_describe(result.step), sep="\n")
+    if options.trace and result.step is None:
+        print(f"Nothing was trained, so {options.trace} was not written.")
+    return 0
+
+
+def _upscale(photo: Photo, size: tuple[int, int], options: argparse.Namespace) -> Upscaled:
+    from pumice.upscale import upscale
+
+    with contextlib.nullcontext() if options.device is None else Engine(options.device):
+        return upscale(photo, size, options.steps, options.seed, functools.partial(_watch, trace_path=options.trace))
+
+
+def _watch(steps: int, trace_path: str | None) -> Iterator[contextlib.AbstractContextManager[Any]]:
+    from tqdm import tqdm
+
+    engine = default_engine()
+    for step in tqdm(range(steps), f"Training on {engine.device.name}", unit="step"):
+        yield trace(trace_path) if trace_path and step == steps - 1 else contextlib.nullcontext()
+        if step % STEPS_AHEAD == 0:
+            engine.synchronize()
+
+
+def _write(name: str, photo: Photo, size: tuple[int, int], options: argparse.Namespace) -> Upscaled:
+    from pumice.photos import check_destination, write_photo
+    from pumice.upscale import MIN_SIDE
+
+    path = f"{name}-{options.scale:g}x.png" if options.output is None else options.output
+    check_destination(path, photo, size)
+    result = _upscale(photo, size, options)
+    write_photo(path, result.photo)
+    if result.held_out is None:
+        print(f"A photo with a side under {MIN_SIDE} pixels is too small to learn from, so this is plain Lanczos.")
+    elif result.learnt:
+        print(f"On held-out parts of the halved photo, the network beats Lanczos by {result.held_out:.2f} dB.")
+    else:
+        print(f"The network does not beat Lanczos on this photo ({result.held_out:+.2f} dB), so this is plain Lanczos.")
+    print(f"Wrote {path}, {size[1]}×{size[0]}.")
+    return result
+
+
+def _score(photos: dict[str, Photo], options: argparse.Namespace) -> Upscaled:
+    from pumice.scoring import score
+
+    scores = {
+        name: score(photo, options.scale, functools.partial(_upscale, options=options))
+        for name, photo in photos.items()
+    }
+    width = max(map(len, ("PSNR, dB", *scores)))
+    print(f"{'PSNR, dB':{width}}  Lanczos  Pumice   Gain")
+    for name, one in scores.items():
+        note = "" if one.result.learnt else "  (the network was not used)"
+        print(f"{name:{width}}  {one.lanczos:7.2f}  {one.pumice:6.2f}  {one.gain:+5.2f}{note}")
+    print(f"Mean gain at {options.scale:g}×: {statistics.mean(one.gain for one in scores.values()):+.2f} dB")
+    return one.result
+
+
+def _describe(step: Graph) -> Iterator[str]:
+    semantics = sum(len(launch.semantics) for launch in step.launches)
+    computes = sum(len(launch.plan.dispatches) for launch in step.launches)
+    yield f"One captured training step: {semantics} SemanticDispatches in {computes} ComputeDispatches."
+    yield "Those joined by + are fused, and share the kernels below them."
+    for number, launch in enumerate(step.launches, 1):
+        if not launch.semantics:
+            yield f"{number:3} {launch.plan.label}"
+        for i, semantic in enumerate(launch.semantics):
+            inputs, outputs = (
+                ", ".join(f"{view.dtype}{list(view.shape)}" for view in views)
+                for views in (semantic.inputs, semantic.outputs)
+            )
+            yield f"{'+' if i else number:>3} {semantic.contract.name}({inputs}) -> {outputs}"
+        for dispatch in launch.plan.dispatches:
+            reads, writes = (
+                " ".join(binding.name for binding in dispatch.bindings if binding.access == access) or "nothing"
+                for access in ("read", "write")
+            )
+            groups = "×".join(map(str, dispatch.workgroups))
+            yield f"        {dispatch.kernel.name}.comp: {groups} workgroups, reads {reads}, writes {writes}"

@@ -1,0 +1,2 @@
+def any_not_finite(x):
+    return ~x.isfinite().all()

@@ -1,0 +1,167 @@
+import numpy as np
+import pytest
+from PIL import Image
+
+import helpers
+import pumice as pm
+from pumice import scoring, upscale
+from pumice.cli import main
+from pumice.photos import Photo, read_photo, write_photo
+
+
+def shapes(side, channels=3):
+    """Discs with hard edges, which Lanczos blurs."""
+    random = np.random.default_rng(0)
+    rows, columns = np.ogrid[:side, :side]
+    planes = np.full((channels, side, side), 0.5, np.float32)
+    for y, x, radius in random.uniform((0, 0, 3), (side, side, 14), (side, 3)):
+        planes[:, (rows - y) ** 2 + (columns - x) ** 2 < radius**2] = random.uniform(0.1, 0.9, (channels, 1))
+    return planes
+
+
+def lanczos(planes, size):
+    resized = [Image.fromarray(plane).resize(size[::-1], Image.Resampling.LANCZOS) for plane in planes]
+    return np.clip(resized, 0, 1)
+
+
+def saved(path, planes):
+    write_photo(path, Photo(np.float32(planes)))
+    return str(path)
+
+
+def untrained():
+    pm.manual_seed(0)
+    network = upscale.make_network(3)
+    pm.nn.init.normal_(network[4].weight, std=0.1)
+    return network
+
+
+@pytest.mark.host
+def test_a_short_training_beats_lanczos_on_a_real_photo():
+    pytest.importorskip("skimage")
+    photo = Photo(scoring.sample_photo("astronaut").colour[:, 200:456, 100:356])
+    assert scoring.score(photo, 2, lambda small, size: upscale.upscale(small, size, steps=120)).gain > 0.8
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("scale", [1.5, 2.7])
+def test_strips_leave_no_seams(scale, monkeypatch):
+    photo, network = Photo(shapes(37)[:, :, :29]), untrained()
+    size = upscale.enlarged_size(photo, scale)
+    whole = upscale.enlarge(photo, size, network).colour
+    assert np.abs(whole - lanczos(photo.colour, size)).max() > 0.02
+    monkeypatch.setattr(upscale, "STRIP_PIXELS", 29 * 12)
+    helpers.assert_close(upscale.enlarge(photo, size, network).colour, whole)
+    helpers.assert_close(upscale.enlarge(photo, size, None).colour, lanczos(photo.colour, size))
+
+
+@pytest.mark.host
+def test_crops_of_a_big_photo_line_up_under_every_symmetry(monkeypatch):
+    monkeypatch.setattr(upscale, "PIECE", 56)
+    lesson, random = upscale.Lesson(Photo(shapes(240)[:, :, :61])), np.random.default_rng(0)
+    assert (lesson.pieces, lesson.size) == (4, (28, 30))
+    lesson._tables[1][:, :3] = pm.upsample2d(lesson.source, 2).permute(0, 2, 3, 1).reshape(-1, 3)
+    windows = np.lib.stride_tricks.sliding_window_view(lesson.source.numpy()[:, 0], (24, 24), (1, 2))
+    seen = set()
+    for _ in range(12):
+        sources, targets, masks = lesson.crops(lesson.places(random))
+        assert np.array_equal(pm.upsample2d(sources, 2), targets)
+        assert 0.8 < masks.mean().item() < 0.95
+        for crop in sources.numpy()[:, 0]:
+            turned = [np.rot90(one, turns) for one in (crop, crop.T) for turns in range(4)]
+            (symmetry,) = (i for i, one in enumerate(turned) if (windows == one).all((3, 4)).any())
+            seen.add(symmetry)
+    assert len(seen) == 8
+
+
+@pytest.mark.host
+def test_the_colour_under_transparent_pixels_has_no_effect():
+    colour, alpha = shapes(96), np.ones((1, 96, 96), np.float32)
+    alpha[:, :, 70:] = 0
+    first, second = (
+        upscale.upscale(Photo(np.where(alpha > 0, colour, np.float32(hidden)), alpha), (192, 192), 30)
+        for hidden in (0, 1)
+    )
+    assert first.learnt
+    helpers.assert_close(first.photo.colour, second.photo.colour)
+    helpers.assert_close(first.photo.alpha, lanczos(alpha, (192, 192)))
+
+
+def test_command_trains_reports_and_shows_one_step(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    source = saved(tmp_path / "discs.png", shapes(96))
+    assert main(["upscale", source, "--steps", "30", "--show-dispatches", "--trace", "step.pmtrace"]) == 0
+    out, err = capsys.readouterr()
+    assert "30/30" in err
+    for words in ("the network beats Lanczos", "Wrote discs-2x.png, 192×192", "conv2d(", "adam_step(", "workgroups"):
+        assert words in out
+    assert read_photo("discs-2x.png").size == (192, 192)
+    assert (tmp_path / "step.pmtrace").stat().st_size
+
+
+@pytest.mark.host
+def test_a_seed_gives_one_result(tmp_path):
+    source, results = saved(tmp_path / "in.png", shapes(96)), []
+    for seed in "112":
+        assert main(["upscale", source, "--steps", "20", "--seed", seed, "-o", str(tmp_path / "out.png")]) == 0
+        results.append((tmp_path / "out.png").read_bytes())
+    assert results[0] == results[1] != results[2]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("planes", "rate", "says"),
+    [
+        (shapes(20, 1), upscale.RATE, "too small"),
+        (shapes(20, 1)[:, :1, :1], upscale.RATE, "too small"),
+        (np.full((3, 96, 96), 0.5), upscale.RATE, "does not beat Lanczos"),
+        (shapes(96), 10, "does not beat Lanczos"),
+        (shapes(96), 1e30, "does not beat Lanczos"),
+    ],
+    ids=["small", "one pixel", "flat", "trained badly", "diverged"],
+)
+def test_where_the_network_does_not_win_it_says_so_and_writes_lanczos(
+    planes, rate, says, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr(upscale, "RATE", rate)
+    source, output = saved(tmp_path / "in.png", planes), str(tmp_path / "out.png")
+    assert main(["upscale", source, "-o", output, "--scale", "3", "--steps", "60"]) == 0
+    assert says in capsys.readouterr().out
+    got = read_photo(output)
+    assert np.abs(got.colour - lanczos(read_photo(source).colour, got.size)).max() < 0.51 / 255
+
+
+@pytest.mark.host
+def test_score_never_shows_training_the_photo_that_it_compares_with(tmp_path, capsys):
+    given = []
+
+    def plain(small, size):
+        given.append((small.size, size))
+        return upscale.Upscaled(upscale.enlarge(small, size, None), None, None)
+
+    assert abs(scoring.score(Photo(shapes(65)), 2, plain).gain) < 0.05
+    assert given == [((32, 32), (64, 64))]
+    assert main(["upscale", saved(tmp_path / "in.png", shapes(40, 1)), "--score", "--device", "0"]) == 0
+    assert "the network was not used" in capsys.readouterr().out
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("flags", "says"),
+    [
+        (["absent.png"], "cannot read"),
+        (["in.png", "--scale", "4.5"], "from 1.5 to 4"),
+        (["in.png", "--scale", "nan"], "from 1.5 to 4"),
+        (["in.png", "--steps", "0"], "at least 1"),
+        (["in.png", "--seed", "-1"], "at least 0"),
+        (["in.png", "--device", "no such device"], "no such device"),
+        (["in.png", "-o", "absent/out.png"], "cannot write"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_training(flags, says, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved(tmp_path / "in.png", shapes(40))
+    assert main(["upscale", *flags]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert says in line
+    assert [path.name for path in tmp_path.iterdir()] == ["in.png"]
