@@ -45,7 +45,7 @@ def load_weights(
         raise TypeError(f"load_weights: dtype must be a float dtype or None, not {floats}")
     shown, data = repr(os.fspath(path)), Path(path).read_bytes()
     try:
-        tensors = dict(safetensors.deserialize(data))
+        tensors = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call, unused-ignore]
     except safetensors.SafetensorError as error:
         raise ValueError(f"load_weights: {shown} {_diagnosis(data)} ({error})") from None
     if (version := _metadata(data).get(VERSION_KEY, str(VERSION))) != str(VERSION):

@@ -83,4 +83,6 @@ def test_the_training_manuals_code_runs_and_learns(tmp_path, monkeypatch, capsys
     monkeypatch.chdir(tmp_path)
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")
     exec("\n".join(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)), {})
-    assert all(float(line.split()[0]) < 0.7 for line in capsys.readouterr().out.split("\n")[:2])  # guessing gives 1.1
+    losses = [float(line.split()[0]) for line in capsys.readouterr().out.splitlines()]
+    assert len(losses) == 2
+    assert max(losses) < 0.5  # guessing gives 1.1
