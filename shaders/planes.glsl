@@ -13,6 +13,7 @@ STORER(y, y_put_pair, uvec2, uvec2, 8)
 #define MAX 1
 #define MIN 2
 #define ROUTE 3
+// BEATS avoids ||, and its users avoid ?:, which compile to branches that halve the speed.
 #if OPERATION == MAX
 #define NOTHING (-INFINITY)
 #define BEST max
@@ -40,7 +41,7 @@ Place locate(uint n) {
 #else
     uint column = PEEL_COLUMN(n), row = peel(n, p.rows), channel = peel(n, p.channels);
 #endif
-    channel *= CHANNEL_BLOCK;
+    channel *= LANES;
     return Place(X_ORIGIN + n * X_IMAGE + channel * X_CHANNEL, n * Y_IMAGE + channel * Y_CHANNEL, int(row), int(column));
 }
 
@@ -52,21 +53,12 @@ void fetch(bool wanted, uint at, out real values[X_RUN]) {
 #else
     const uint NOTHING_16 = OPERATION == MAX ? 0xfc00fc00u : OPERATION == MIN ? 0x7c007c00u : 0u;
     uvec4 words = uvec4(X_BYTES == 2 ? NOTHING_16 : floatBitsToUint(NOTHING));
-#if CLAMPED
-    at = wanted ? at : 0;
-    uvec4 fill = words;
-    bool keep = wanted;
-    wanted = true;
-#endif
 #if X_RUN * X_BYTES == 16
     if (wanted) words = x_bits(at / X_RUN);
 #elif X_RUN * X_BYTES == 8
     if (wanted) words.xy = x_pair(at / X_RUN);
 #else
     if (wanted) words.x = x_word(at / X_RUN);
-#endif
-#if CLAMPED
-    words = mix(fill, words, bvec4(keep));
 #endif
 #if X_BYTES == 2
     UNROLLED(i, X_RUN) values[i] = unpackHalf2x16(words[i / 2])[i % 2];

@@ -17,6 +17,11 @@ layout(local_size_x = THREADS) in;
 #define EACH(i, count) [[unroll]] for (int i = 0; i < (count); i++)
 #define EACH_TAP(A, j, k) EACH(k, A##_REACH) if (A##_band[j % A##_PHASES * A##_REACH + k] != 0)
 
+// A loop over taps that all but one skip would be simpler, but drivers give up unrolling a body that large.
+#define TAP_OF(j) clamp(r - SOURCE(ROW, j, 0), 0, ROW_REACH - 1)
+#define EACH_READER(j) \
+    EACH(j, ROW_TILE) if (all(bvec2(SOURCE(ROW, j, TAP_OF(j)) == r, ROW_band[j % ROW_PHASES * ROW_REACH + TAP_OF(j)] != 0)))
+
 #define WEIGHTS(A, tile, size) \
     real A##_band[] = real[](A##_BAND), A##_weights[A##_TILE][A##_REACH]; \
     EACH(j, A##_TILE) { \
@@ -62,8 +67,6 @@ void main() {
 #endif
         }
 #define TAP(i, k) ((COLUMN_SKEW + SOURCE(COLUMN, i / LANES, k)) * LANES + i % LANES)
-#define EACH_READER(j, k) \
-    EACH(j, ROW_TILE) EACH_TAP(ROW, j, k) if (SOURCE(ROW, j, k) == r)
 
 #if OPERATION == SUM
         real line[LINE];
@@ -72,12 +75,15 @@ void main() {
             line[i] = 0;
             EACH_TAP(COLUMN, column, k) line[i] += COLUMN_weights[column][k] * loaded[TAP(i, k)];
         }
-        EACH_READER(j, k) EACH(i, LINE) totals[j][i] += ROW_weights[j][k] * line[i];
+        EACH_READER(j) {
+            real weight = ROW_weights[j][TAP_OF(j)];
+            EACH(i, LINE) totals[j][i] += weight * line[i];
+        }
 #elif OPERATION == ROUTE
-        EACH_READER(j, down) EACH(i, LINE) {
+        EACH_READER(j) EACH(i, LINE) {
             int column = i / LANES;
             EACH_TAP(COLUMN, column, k) {
-                int place = int(ROW_weights[j][down] - 1) * WINDOW_WIDTH + int(COLUMN_weights[column][k] - 1);
+                int place = int(ROW_weights[j][TAP_OF(j)] - 1) * WINDOW_WIDTH + int(COLUMN_weights[column][k] - 1);
                 totals[j][i] = mix(totals[j][i], totals[j][i] + loaded[TAP(i, k)], winners[TAP(i, k)] == place);
             }
         }
@@ -88,7 +94,8 @@ void main() {
             line[i] = k == 0 ? loaded[TAP(i, k)] : BEST(line[i], loaded[TAP(i, k)]);
             line_sizes[i] = k == 0 ? abs(loaded[TAP(i, k)]) : line_sizes[i] + abs(loaded[TAP(i, k)]);
         }
-        EACH_READER(j, k) EACH(i, LINE) {
+        EACH_READER(j) EACH(i, LINE) {
+            int k = TAP_OF(j);
             totals[j][i] = k == 0 ? line[i] : BEST(totals[j][i], line[i]);
             sizes[j][i] = k == 0 ? line_sizes[i] : sizes[j][i] + line_sizes[i];
             if (k == ROW_REACH - 1) totals[j][i] = mix(totals[j][i], sizes[j][i], isnan(sizes[j][i]));
@@ -101,7 +108,8 @@ void main() {
             line[i] = mix(line[i], loaded[TAP(i, k)], wins);
             taps[i] = mix(taps[i], k, wins);
         }
-        EACH_READER(j, k) EACH(i, LINE) {
+        EACH_READER(j) EACH(i, LINE) {
+            int k = TAP_OF(j);
             bool wins = k == 0 || BEATS(line[i], totals[j][i]);
             totals[j][i] = mix(totals[j][i], line[i], wins);
             found[j][i] = mix(found[j][i], k * WINDOW_WIDTH + taps[i], wins);
@@ -109,7 +117,9 @@ void main() {
 #endif
 
         // A row leaves as soon as it is complete, which frees its registers.
-        EACH(j, ROW_TILE) if (r == (EARLY != 0 ? SOURCE(ROW, j, ROW_REACH - 1) : PATCH(ROW) - 1)) EACH(store, COLUMN_TILE / Y_ACROSS) {
+        int past = r - (ROW_REACH - 1);
+        if (past >= 0 && past % ROW_STEP == 0) EACH(phase, ROW_PHASES) EACH(store, COLUMN_TILE / Y_ACROSS) {
+            int j = max(past, 0) / ROW_STEP * ROW_PHASES + phase;
             int row = at.row * ROW_TILE + j, column = at.column * COLUMN_TILE + store * Y_ACROSS;
             if ((j == 0 || row < Y_HEIGHT) && (store == 0 || column < Y_WIDTH)) {
                 uint target = at.y_base + row * Y_ROW + column * Y_COLUMN;

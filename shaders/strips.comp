@@ -2,9 +2,9 @@
 // A resize, or its gradient, with taps from tables and one axis at a time, so that the work for an element is the
 // sum of the two filters' lengths and not their product.
 //
-// A strip is four rows of y, in one block of channels. A workgroup takes p.strips of them, p.span columns wide. It
+// A strip is four rows of one plane of y. A workgroup takes p.strips of them, p.span columns wide. It
 // first filters down the rows, where whole runs of x share their weights, into shared memory; then across from there.
-// Runs lie along the channels if LANES > 1, and along the row otherwise. p.threads counts the strips.
+// Runs lie along the row. p.threads counts the strips.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 #define WHOLE_ROWS
@@ -14,8 +14,7 @@ INPUT(row_weights)
 INPUT(column_spans)
 INPUT(column_weights)
 
-const uint X_ACROSS = X_RUN / LANES, Y_ACROSS = Y_RUN / LANES;  // columns in a run
-const uint BLOCK_RUNS = CHANNEL_BLOCK / LANES;
+const int DEPTH = 4;  // rows whose loads are in flight together
 
 // [element of the run][strip][run], with the four rows in a vector. The padding spreads a run over the banks.
 const uint PITCH = CAPACITY / X_RUN + 8 / X_RUN;
@@ -23,12 +22,12 @@ shared vec4 filtered[X_RUN * PITCH];
 shared uvec2 targets[MAX_STRIPS];  // a strip's address in y, and how many rows y has from there on
 
 void filter_down(uint item, uint first_strip, uint left, uint right) {
-    uint strip = item, run = peel(strip, p.strip_runs), column = left + run / BLOCK_RUNS * X_ACROSS;
+    uint strip = item, run = peel(strip, p.strip_runs), column = left + run * X_RUN;
     Place at = locate(first_strip + strip);
     if (run == 0) targets[strip] = uvec2(at.y_base + 4 * at.row * Y_ROW, Y_HEIGHT - 4 * at.row);
     if (column >= right) return;
     int top = row_spans_load(2 * at.row), count = row_spans_load(2 * at.row + 1);
-    uint source = at.x_base + run % BLOCK_RUNS * LANES * X_CHANNEL + top * X_ROW + column * X_COLUMN;
+    uint source = at.x_base + top * X_ROW + column * X_COLUMN;
     float totals[4][X_RUN];
     UNROLLED(j, 4) UNROLLED(i, X_RUN) totals[j][i] = 0;
     for (int step = 0; step < count; step += DEPTH) {
@@ -46,26 +45,26 @@ void filter_down(uint item, uint first_strip, uint left, uint right) {
     UNROLLED(i, X_RUN) filtered[i * PITCH + item] = vec4(totals[0][i], totals[1][i], totals[2][i], totals[3][i]);
 }
 
-void filter_across(uint column, uint block_run, uint left, uint strip, uint strip_step, uint strips) {
-    float weights[Y_ACROSS][TAPS];
-    uint sources[Y_ACROSS][TAPS];
-    UNROLLED(c, Y_ACROSS) {
+void filter_across(uint column, uint left, uint strip, uint strip_step, uint strips) {
+    float weights[Y_RUN][TAPS];
+    uint sources[Y_RUN][TAPS];
+    UNROLLED(c, Y_RUN) {
         uint first = column_spans_load(2 * (column + c)) - left;
         UNROLLED(k, TAPS) {
             weights[c][k] = k < p.taps ? column_weights_load(k * Y_WIDTH + column + c) : 0;
-            sources[c][k] = (first + k) % X_ACROSS * PITCH + (first + k) / X_ACROSS * BLOCK_RUNS + block_run;
+            sources[c][k] = (first + k) % X_RUN * PITCH + (first + k) / X_RUN;
         }
     }
     for (; strip < strips; strip += strip_step) {
         vec4 totals[Y_RUN];
         UNROLLED(i, Y_RUN) totals[i] = vec4(0);
-        UNROLLED(c, Y_ACROSS) UNROLLED(k, TAPS) if (weights[c][k] != 0) UNROLLED(lane, LANES)
-            totals[c * LANES + lane] += weights[c][k] * filtered[lane * PITCH + strip * p.strip_runs.value + sources[c][k]];
+        UNROLLED(c, Y_RUN) UNROLLED(k, TAPS) if (weights[c][k] != 0)
+            totals[c] += weights[c][k] * filtered[strip * p.strip_runs.value + sources[c][k]];
         uvec2 target = targets[strip];
         UNROLLED(j, 4) if (j < target.y) {
             float some[Y_RUN];
             UNROLLED(i, Y_RUN) some[i] = totals[i][j];
-            put(target.x + block_run * LANES * Y_CHANNEL + j * Y_ROW + column * Y_COLUMN, some);
+            put(target.x + j * Y_ROW + column * Y_COLUMN, some);
         }
     }
 }
@@ -75,7 +74,7 @@ void main() {
     if (group >= p.groups) return;
     uint first_column = peel(group, p.columns) * p.span, end_column = min(first_column + p.span, Y_WIDTH);
     uint first_strip = group * p.strips, strips = min(p.strips, p.threads - first_strip);
-    uint left = uint(column_spans_load(2 * first_column)) / X_ACROSS * X_ACROSS;
+    uint left = uint(column_spans_load(2 * first_column)) / X_RUN * X_RUN;
     uint right = column_spans_load(2 * end_column - 2) + column_spans_load(2 * end_column - 1);
 
     for (uint item = t; item < strips * p.strip_runs.value; item += THREADS) filter_down(item, first_strip, left, right);
@@ -84,7 +83,7 @@ void main() {
     // An invocation keeps one column's weights for several strips.
     uint strip_step = max(divide(THREADS, p.slots), 1);
     for (uint item = t; item < p.slots.value * strip_step; item += THREADS) {
-        uint strip = item, slot = peel(strip, p.slots), column = first_column + slot / BLOCK_RUNS * Y_ACROSS;
-        if (column < end_column) filter_across(column, slot % BLOCK_RUNS, left, strip, strip_step, strips);
+        uint strip = item, slot = peel(strip, p.slots), column = first_column + slot * Y_RUN;
+        if (column < end_column) filter_across(column, left, strip, strip_step, strips);
     }
 }

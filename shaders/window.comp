@@ -119,10 +119,8 @@ void main() {
     EACH_COLUMN(k) kept[k] = k < to.y ? COLUMN_WEIGHT(k) : real(0);
 #endif
 
-    // Taking DEPTH rows in one step keeps more loads in flight.
-    for (int step = from.x; step < to.x; step += DEPTH) UNROLLED(deep, DEPTH) {
-        int r = step + int(deep), row = rows.first + r * rows.step;
-        bool row_counts = deep == 0 || r < to.x;
+    for (int r = from.x; r < to.x; r++) {
+        int row = rows.first + r * rows.step;
         real line[LANES];
         UNROLLED(lane, LANES) line[lane] = 0;
         EACH_COLUMN(k) {
@@ -136,12 +134,12 @@ void main() {
             real weight = COLUMN_WEIGHT(k);
 #endif
             // A tap with no weight is not read, or an infinity there would become a NaN here.
-            fetch_lanes(row_counts && weight != 0, source, values);
+            fetch_lanes(weight != 0, source, values);
             UNROLLED(lane, LANES) line[lane] += weight * values[lane];
 #else
             int row_tap = tap_of(down, at.row, row), column_tap = tap_of(across, at.column, column);
             int place = row_tap * across.kernel + column_tap;
-            bool counts = row_counts && k < to.y && row_tap >= 0 && column_tap >= 0;
+            bool counts = k < to.y && row_tap >= 0 && column_tap >= 0;
             fetch_lanes(counts, source, values);
 #if OPERATION == ROUTE
             UNROLLED(run, LANES / X_RUN) {
@@ -162,13 +160,13 @@ void main() {
         real weights[ROWS];
 #if ROW_KIND != TABLE
         weights[0] = share_of(down, at.row, row);
-#elif ROWS % 4 == 0
+#elif ROWS > 1
         UNROLLED(four, ROWS / 4) {
-            real4 some = row_weights_load4((min(r, to.x - 1) * p.rows.value + at.row) * (ROWS / 4) + four);
+            real4 some = row_weights_load4((r * p.rows.value + at.row) * (ROWS / 4) + four);
             UNROLLED(i, 4) weights[4 * four + i] = some[i];
         }
 #else
-        UNROLLED(j, ROWS) weights[j] = row_weights_load((min(r, to.x - 1) * p.rows.value + at.row) * ROWS + j);
+        weights[0] = row_weights_load(r * p.rows.value + at.row);
 #endif
         UNROLLED(j, ROWS) if (weights[j] != 0) UNROLLED(lane, LANES) totals[j][lane] += weights[j] * line[lane];
 #endif

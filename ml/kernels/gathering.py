@@ -22,17 +22,17 @@ _COMPILED_IN = 8  # larger windows and strides often follow the input's size, so
 class Gather:
     lanes: int
     rows: int = 1
-    depth: int = 1
 
     def __str__(self) -> str:
-        return f"gather/{self.lanes}x{self.rows}x{self.depth}"
+        return f"gather/{self.lanes}x{self.rows}"
 
     def lower(self, on: Lowering, work: Work) -> None:
         row_taps, column_taps = work.taps(self.rows)
         chunk = _chunk(on, work)
         split = chunk < work.taps()[0] * column_taps
-        if split:
-            whole, work = work, replace(work, y=View(work.y.storage, work.y.spec.like(dtype=sum_dtype(work.y.dtype))))
+        whole = work
+        if split:  # each part of the partial results is laid out as y is, in the dtype of sums
+            work = replace(work, y=View(work.y.storage, work.y.spec.like(dtype=sum_dtype(work.y.dtype))))
         runs = [self.lanes if longest_run(v.spec, CHANNEL, self.lanes) == self.lanes else 1 for v in (work.x, work.y)]
         launcher = Launcher(work, self.lanes, (self.rows, 1), (runs[0], runs[1]), CHANNEL)
         if split:
@@ -46,7 +46,7 @@ class Gather:
             on, launcher, "column", work.columns, 1
         )
         unrolled = 0 if split else next((n for n in _UNROLLED_TAPS if n >= column_taps), 0)
-        launcher.defines |= {"ROWS": self.rows, "DEPTH": self.depth, "TAPS": unrolled, "SPLIT": split}
+        launcher.defines |= {"ROWS": self.rows, "TAPS": unrolled, "SPLIT": split}
         if split:
             _in_chunks(on, launcher, whole, reads, ceil_divide(row_taps, sizes["chunk_rows"]) * sizes["column_chunks"])
         else:
@@ -62,16 +62,9 @@ def variants(on: Lowering, work: Work) -> list[Gather]:
     if _chunk(on, work) < row_taps * column_taps:
         return [Gather(min(lanes, 4))]
     if isinstance(work.rows, Window):
-        depth = min(row_taps, 3) if column_taps <= 4 and on.device.kind != "cpu" else 1
-        return [Gather(lanes, 1, n) for n in dict.fromkeys((depth, 1))]
-    if on.device.kind == "cpu":
-        shapes = [(4, 1), (1, 1)]
-    else:
-        shapes = [(4, 2), (8, 2), (4, 1), (8, 1), (4, 4), (2, 2), (1, 2), (1, 1)]
+        return [Gather(lanes)]
     return [
-        Gather(lanes, rows, depth)
-        for rows, depth in shapes
-        if rows == 1 or work.taps(rows)[0] * column_taps <= MAX_SERIAL_TERMS
+        Gather(lanes, rows) for rows in (4, 8, 1) if rows == 1 or work.taps(rows)[0] * column_taps <= MAX_SERIAL_TERMS
     ]
 
 
@@ -100,11 +93,8 @@ def _describe(on: Lowering, launcher: Launcher, name: str, axis: AxisMap, tile: 
         "stride": axis.stride if axis.outputs > 1 else 1,
         "dilation": axis.dilation,
         "before": axis.before,
+        "after": axis.after if axis.counts_padding and work.operation == "sum" else 0,
     }
-    if not axis.counts_padding or work.operation != "sum":
-        numbers["after"] = 0
-    else:
-        numbers["after"] = axis.after
     kernel, stride, dilation, before, after = (
         str(n) if n <= _COMPILED_IN else launcher.parameters.add(f"{name}_{word}", n, "int")
         for word, n in numbers.items()

@@ -62,15 +62,14 @@ class Launcher:
         tile: tuple[int, int],
         runs: tuple[int, int],
         run_axis: int,
-        block: int = 0,
         reserved: int = 0,
     ) -> None:
-        """`block` is the channels that are located together, if not `lanes`; `reserved`, words for the caller to require."""
-        self.work, block = work, block or lanes
+        """`reserved` words of push constants are kept for the caller to `require`."""
+        self.work = work
         self.parameters = parameters = Parameters(PUSH_WORDS - _REQUIRED_WORDS - reserved)
         images, channels, height, width = work.y.shape
         counts = {
-            "channels": channels // block,
+            "channels": channels // lanes,
             "rows": ceil_divide(height, tile[0]),
             "columns": ceil_divide(width, tile[1]),
         }
@@ -82,7 +81,6 @@ class Launcher:
             "OPERATION": work.operation.upper(),
             "CHANNELS_FIRST": work.channels_adjoin,
             "LANES": lanes,
-            "CHANNEL_BLOCK": block,
             "X_ORIGIN": parameters.add("x_origin", origin) if origin else "0u",
         }
         for name, view, run in zip("xy", (work.x, work.y), runs, strict=True):

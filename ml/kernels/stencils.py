@@ -20,6 +20,7 @@ _MAX_REACH = 24
 _MAX_STEP = 8
 _MAX_TOTALS = 128
 _MAX_LOADED = 1200
+_LONG = 2600  # a Stencil.length above which kernels ran at a third of the speed on an H200
 
 
 @dataclass(frozen=True)
@@ -130,10 +131,9 @@ class Stencil:
     lanes: int
     rows: int  # periods in a tile
     columns: int
-    flags: int = 1
 
     def __str__(self) -> str:
-        return f"stencil/{self.lanes}x{self.rows * self.down.phases}x{self.columns * self.across.phases}/{self.flags}"
+        return f"stencil/{self.lanes}x{self.rows * self.down.phases}x{self.columns * self.across.phases}"
 
     @property
     def totals(self) -> int:
@@ -147,6 +147,11 @@ class Stencil:
     def owned(self) -> int:
         """The elements of x that a tile advances by."""
         return self.lanes * self.rows * self.down.step * self.columns * self.across.step
+
+    @property
+    def length(self) -> int:
+        """A measure of the unrolled code."""
+        return self.down.patch(self.rows) * self.down.reach * self.totals
 
     def runs(self, work: Work) -> tuple[int, int]:
         if self.lanes > 1:
@@ -177,11 +182,7 @@ class Stencil:
             launcher.defines |= {f"{name}_{key}": value for key, value in own.items()}
         launcher.defines["COLUMN_SKEW"] = self.across.first % (runs[0] // self.lanes)
         launcher.defines["WINDOW_WIDTH"] = work.columns.width
-        launcher.defines |= {
-            "THREADS": 256 if self.flags & 4 else 128,
-            "EARLY": self.flags & 1,
-            "CLAMPED": self.flags >> 1 & 1,
-        }
+        launcher.defines["THREADS"] = 128
         launcher.dispatch(on, "stencil")
 
 
@@ -192,7 +193,7 @@ def variants(work: Work) -> list[Stencil]:
         return []
     packed = min(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))
     if work.channels_adjoin or packed > 1:
-        shapes = itertools.product({packed, min(packed, 4), min(packed, 8 // work.x.dtype.itemsize)}, (1, 2, 4))
+        shapes = itertools.product({packed, min(packed, 4)}, (1, 2, 4))
     else:
         # `least` periods make a whole run of the side that has more elements.
         run = 16 // work.x.dtype.itemsize
@@ -212,4 +213,6 @@ def _cost(one: Stencil, work: Work) -> float:
     accesses = one.loaded / x_run + one.totals / y_run + 4
     if one.lanes == 1 and not work.channels_adjoin and one.columns * one.across.phases > y_run > 1:
         accesses *= 3  # neighbouring invocations then fill each sector of memory in two halves, at half the speed
+    if one.length > (_LONG if work.operation == "sum" else _LONG // 2):
+        accesses *= 3
     return accesses / (one.owned + one.totals) * (1 + (one.totals + one.loaded / 2) / 96)

@@ -7,20 +7,29 @@ from pumice.engine.tuning import bucket
 from pumice.ml.kernels import gathering, mapping, stencils, strips
 from pumice.ml.kernels.planes import Work
 
+_TIMED_STENCILS = 8
+# A stencil runs two to five times as fast on a CPU driver, but one that is long takes seconds to compile there.
+_CPU_STENCIL_LENGTH = 600
+_CPU_STENCIL_ELEMENTS = 1 << 16
+
+
+def _variants(on: Lowering, work: Work) -> list[gathering.Gather | stencils.Stencil | strips.Strips]:
+    general, unrolled = gathering.variants(on, work), stencils.variants(work)
+    if on.device.kind != "cpu":
+        return [*unrolled[:_TIMED_STENCILS], *strips.variants(on, work), *general]
+    short = [one for one in unrolled if one.length <= _CPU_STENCIL_LENGTH]
+    if short and max(work.x.spec.size, work.y.spec.size) >= _CPU_STENCIL_ELEMENTS:
+        return [short[0], *general]
+    return [*general, *(short or unrolled)[:1]]
+
 
 def lower(on: Lowering, work: Work) -> None:
     if not work.x.spec.size:
         mapping.fill_zero(on, work.y)
         return
-    general, unrolled = gathering.variants(on, work), stencils.variants(work)
-    variants: list[gathering.Gather | stencils.Stencil | strips.Strips]
-    # A CPU driver takes longer to compile a large stencil than it saves.
-    variants = (
-        [*general, *unrolled[:1]] if on.device.kind == "cpu" else [*unrolled, *strips.variants(on, work), *general]
-    )
+    variants = _variants(on, work)
     key = (
         work.operation,
-        type(work.columns).__name__,
         work.transposed,
         work.places is not None,
         work.x.dtype.name,

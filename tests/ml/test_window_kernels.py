@@ -78,10 +78,9 @@ def test_stencil_with_each_length_of_run(name, x, dtype):
     [
         (draw(2, 3, 9, 16), (14, 22), "bicubic", "float32"),
         (draw(1, 2, 7, 1500), (3, 701), "lanczos", "float32"),
-        (image(2, 3, 30, 11), (7, 300), "nearest", "float32"),
-        (image(1, 32, 6, 90), (9, 50), "area", "float32"),
+        (draw(2, 3, 30, 11), (7, 300), "nearest", "float32"),
+        (draw(1, 5, 6, 90), (9, 50), "area", "float32"),
         (draw(1, 70, 5, 8), (3, 6), "bilinear", "float16"),
-        (image(1, 8, 5, 8), (11, 13), "bicubic", "float16"),
     ],
 )
 def test_strips(x, size, mode, dtype):
