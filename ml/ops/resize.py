@@ -7,7 +7,7 @@ import numbers
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 
@@ -103,7 +103,7 @@ def interpolate(
 
 
 def _factors(given: object, spatial: int) -> list[float]:
-    values = list(given) if isinstance(given, list | tuple) else [given]
+    values: list[Any] = list(given) if isinstance(given, list | tuple) else [given]
     if not all(isinstance(value, numbers.Real) for value in values):
         raise TypeError(f"interpolate: scale_factor must be a number, or one for each spatial axis, not {given!r}")
     if len(values) not in (1, spatial) or not all(0 < value < math.inf for value in values):
@@ -166,9 +166,10 @@ def resample(
     arguments.one_of("resample", "mode", mode, ("nearest", "linear", "cubic", "lanczos3"))
     arguments.one_of("resample", "rounding", rounding, ROUNDINGS)
     inputs = spatial_sizes("resample", x.shape, len(size))
-    sizes, lines, flips, amounts = [], [], [], []
-    for axis, (n, m, *terms) in enumerate(zip(inputs, size, scales, offsets, strict=True), -len(size)):
-        scale, offset = map(Fraction, terms)
+    sizes, lines, flips = [], [], []
+    amounts: list[int] = []
+    for axis, (n, m, given_scale, given_offset) in enumerate(zip(inputs, size, scales, offsets, strict=True), -len(size)):
+        scale, offset = Fraction(given_scale), Fraction(given_offset)
         if scale < 0:
             scale, offset = -scale, offset + scale * (m - 1)
             flips.append(axis)
@@ -210,6 +211,8 @@ class Resize(Separable, name="resize"):
         if not all(inputs) and all(self.size):
             raise ValueError(f"{self.name}: x {shape} has a spatial size of 0, so it cannot be resized to {self.size}")
         for n, m, (a, b, d), stretch in zip(inputs, self.size, self.coordinates, self.stretch, strict=True):
+            if m < 0 or d < 1 or not 1 <= stretch < math.inf:
+                raise ValueError(f"{self.name}: {self} has a negative size, or a denominator or stretch below 1")
             axis = Sampling(
                 n, m, self.filter, Fraction(a, d), Fraction(b, d), Fraction(0), stretch, self.cubic, self.clamps
             )
