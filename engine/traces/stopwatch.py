@@ -108,5 +108,4 @@ class Stopwatch:
 
     def close(self) -> None:
         for lane in list(self.lanes):
-            with contextlib.suppress(OSError):  # the trace raises it again as it ends
-                lane.close()
+            lane.close()

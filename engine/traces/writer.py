@@ -77,8 +77,11 @@ class Writer(Listener, Observer):
             try:
                 self._busy = True
                 return add(self._archive, content)
-            except BaseException as error:
-                self._closed, self._failure = True, error if isinstance(error, OSError) else None
+            except OSError as error:  # raised when the trace ends, so as not to stop the program inside a step
+                self._closed, self._failure = True, error
+                return ""
+            except BaseException:
+                self._closed = True
                 raise
             finally:
                 self._busy = False
@@ -115,11 +118,11 @@ class Writer(Listener, Observer):
             lane.note(("copy", source, target, size))
 
     def before(self, launch: Launch) -> None:
-        if launch.semantics and (lane := self._lane(_queue_of(launch))):
+        if launch.semantics and not self._closed and (lane := self._lane(_queue_of(launch))):
             lane.inputs = [self._store(view) for view in launch.inputs]
 
     def after(self, launch: Launch) -> None:
-        if launch.semantics and (lane := self._lane(_queue_of(launch))):
+        if launch.semantics and not self._closed and (lane := self._lane(_queue_of(launch))):
             outputs = [self._store(view) for view in launch.outputs]
             lane.events.append(("outputs", outputs))
             lane.flush()

@@ -1,0 +1,108 @@
+"""check names the dispatch whose kernel was broken, inside a whole network, and no other."""
+
+from unittest import mock
+
+import faults
+import numpy as np
+import pytest
+
+import pumice as pm
+from benchmarks import networks
+from pumice.engine.contract import CONTRACTS
+
+
+def test_off_by_one_edge_is_named_with_its_kernel_module_and_line(faulty, cli):
+    status, report = cli("check", faulty.path, "--json")
+    (finding,) = report["wrong"]
+    place = finding["members"][0]
+    assert (status, report["first_wrong"], report["first_non_finite"]) == (1, finding, None)
+    assert (place["contract"], place["module"]) == ("conv2d", "Net.layers.1.conv1")
+    assert (place["file"], place["text"]) == (faults.__file__, "y = self.conv1(x)")
+    assert any(name.startswith("gemm") for name in finding["kernels"])
+    assert finding["variants"][0].startswith("conv/")
+    text = cli("check", faulty.path)[1]
+    assert f"First wrong: #{finding['dispatch']} conv2d" in text
+    assert f"faults.py:{place['line']}" in text
+
+
+@pytest.mark.needs
+def test_float16_overflow_is_the_first_wrong_and_the_first_infinity(tmp_path):
+    def run():
+        model = faults.Net().eval().half()
+        return faults.record(tmp_path / "t", model, faults.photos(64, "float16", high=8000))
+
+    with pm.no_grad():
+        assert run().check().ok
+        with faults.half_sum():
+            trace = run()
+    report = trace.check()
+    (mean,) = [one for one in trace if one.contract == "mean"]
+    assert report.first_wrong.dispatch == report.first_non_finite.dispatch == mean.index < len(trace) - 1
+
+
+def test_wrong_fused_epilogue_is_found_in_the_graph_and_not_in_eager_calls(tmp_path):
+    with faults.residual_by_channel(), pm.no_grad():
+        model, x = faults.Net().eval(), faults.photos()
+        eager = faults.record(tmp_path / "eager", model, x)
+        captured = faults.record(tmp_path / "captured", pm.capture(model), x)
+    assert eager.check().ok
+    first, second = captured.check().wrong
+    assert (first.contract, first.members[0].module) == ("conv2d+add+relu", "Net.layers.0.conv2")
+    assert second.members[0].module == "Net.layers.1.conv2"
+
+
+def test_wrong_weight_gradient_is_named_with_its_forward(tmp_path):
+    with faults.edge("WEIGHT_GRADIENT != 0 && STRIDE_X == 2 && KERNEL_X == 3"):
+        step = pm.capture(faults.trainer(faults.Net()))
+        trace = faults.record(tmp_path / "t", step, faults.photos(), pm.matrix([0, 3]))
+    (finding,) = trace.check().wrong
+    place = finding.members[0]
+    assert (place.contract, place.text) == ("conv_weight_gradient", "loss.backward()")
+    assert (place.forward.contract, place.forward.text) == ("conv2d", "y = self.conv1(x)")
+    assert place.module == place.forward.module == "Net.layers.1.conv1"
+
+
+def test_wrong_pointwise_backward_is_named(tmp_path):
+    with mock.patch.object(CONTRACTS["relu_backward"], "glsl", "{0}"), pm.Engine():
+        trace = faults.record(tmp_path / "t", faults.trainer(faults.Net()), faults.photos(), pm.matrix([0, 3]))
+    backwards = [one for one in trace if one.contract == "relu_backward"]
+    assert [finding.dispatch for finding in trace.check().wrong] == [one.index for one in backwards]
+    assert backwards[0].forward is [one for one in trace if one.contract == "relu"][-1]
+
+
+@pytest.mark.needs  # only to spare the slowest driver
+def test_clean_resnet18_has_no_finding(tmp_path):
+    pm.manual_seed(0)
+    with pm.no_grad():
+        trace = faults.record(tmp_path / "t", pm.capture(networks.resnet18(pm.nn).eval()), faults.photos(32))
+    report = trace.check()
+    assert report.ok, report
+    assert report.checked == len(trace)
+    assert sum(one.contract == "conv2d" for one in trace) == 20
+
+
+@pytest.mark.needs
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_clean_unet_has_no_finding(tmp_path, dtype):
+    pm.manual_seed(0)
+    model, x = networks.unet(pm.nn, pm.concat), faults.photos(16, dtype)
+    with pm.no_grad():
+        trace = faults.record(tmp_path / "t", pm.capture(model.half() if dtype == "float16" else model), x)
+    assert (report := trace.check()).ok, report
+    assert report.checked == len(trace) > 30
+
+
+@pytest.mark.parametrize("wrap", [pm.capture, lambda step: step], ids=["captured", "eager"])
+def test_clean_training_step_checks_and_replays(tmp_path, wrap):
+    trace = faults.record(tmp_path / "t", wrap(faults.trainer(faults.Net())), faults.photos(), pm.matrix([0, 3]))
+    assert {"conv_weight_gradient", "sgd_step"} <= {one.contract for one in trace}
+    for report in trace.check(), trace.replay():
+        assert report.ok, report
+
+
+def test_a_right_result_that_is_not_finite_is_reported_but_a_mask_is_not(tmp_path):
+    x = pm.matrix([1.0, 0.0])
+    masked = faults.record(tmp_path / "a", lambda: pm.where(x > 0, x, -np.inf) + 1)
+    assert masked.check().ok
+    report = faults.record(tmp_path / "b", lambda: pm.log(x * 2) + 1).check()
+    assert (report.ok, report.wrong, report.first_non_finite.contract) == (False, (), "log")

@@ -1,0 +1,262 @@
+"""What a trace holds, and that recording leaves the program and the file whole whatever happens."""
+
+import errno
+import gc
+import signal
+import sys
+import tarfile
+import threading
+
+import faults
+import numpy as np
+import pytest
+
+import pumice as pm
+from pumice.engine import bridge
+from pumice.engine.origins import named
+from pumice.engine.traces.archive import ArchiveWriter
+
+PROGRAM = """\
+import threading
+import pumice as pm
+x = pm.matrix([1.0, 2.0])
+thread = threading.Thread(target=lambda: x * 3)
+thread.start()
+thread.join()
+print((x + x).tolist())
+"""
+
+
+def tensors(path):
+    with tarfile.open(path) as archive:
+        return [archive.extractfile(one).read() for one in archive if one.name.startswith("tensors/")]
+
+
+def test_a_dispatch_has_its_contract_source_kernels_and_values(tmp_path, engine):
+    x, w = faults.photos(), pm.ones((8, 3, 3, 3))
+    with pm.trace(tmp_path / "t"), named("stem"):
+        y = pm.conv2d(x, w, stride=2)
+    trace = pm.Trace.load(tmp_path / "t")
+    (conv,) = trace
+    assert (trace.data, trace.complete, trace.devices[0].driver) == (True, True, engine.device.driver)
+    assert trace.devices[0].limits["binding_range"] == engine.device.limits.binding_range
+    assert (conv.contract, conv.version, conv.attributes["stride"], conv.module) == ("conv2d", 1, (2, 2), "stem")
+    assert (conv.source.file, conv.source.text) == (__file__, "y = pm.conv2d(x, w, stride=2)")
+    assert [(one.dtype, one.shape) for one in conv.outputs] == [("float32", y.shape)]
+    assert conv.dispatches[0].packs
+    kernel = next(one for one in conv.dispatches if one.kernel.startswith("gemm"))
+    assert {one.name: one.access for one in kernel.bindings}["x"] == "read"
+    assert (kernel.push_constants["x_width"], kernel.specialization["STRIDE_X"]) == (16, "2")
+    assert kernel.barrier and min(kernel.workgroups) >= 1 and kernel.seconds >= 0
+    assert conv.group.plan.tuning[0].family == "conv"
+    inputs, (result,) = trace.values(0)
+    np.testing.assert_array_equal(inputs[0], x.numpy())
+    np.testing.assert_array_equal(result, y.numpy())
+
+
+@pytest.mark.parametrize("data", [False, True])
+def test_graph_captured_earlier_is_traced_fused_with_its_origins(tmp_path, data):
+    step, x, labels = pm.capture(faults.trainer(faults.Net())), faults.photos(), pm.matrix([0, 3])
+    step(x, labels)
+    trace = faults.record(tmp_path / "t", lambda: [step(x, labels) for _ in range(2)], data=data)
+    (graph,) = step.graphs()
+    ran = [group.name for group in dict.fromkeys(one.group for one in trace) if group.run == 1]
+    assert ran == [launch.plan.label for launch in graph.launches if launch.semantics]
+    assert any("+" in name for name in ran)
+    gradients = [one for one in trace if one.contract == "conv_weight_gradient" and one.module == "Net.stem"]
+    assert [(one.forward.contract, one.forward.group.run) for one in gradients] == [("conv2d", 0), ("conv2d", 1)]
+    assert {one.source.file for one in trace} == {faults.__file__}
+    assert all(one.group.measured for one in trace)
+
+
+def test_without_data_a_graph_runs_baked_and_no_value_is_stored(tmp_path, engine, monkeypatch):
+    secret = np.float32(0.1234567)
+    fast, x = pm.capture(lambda x: (x * 2 + x).sum()), pm.matrix(np.full(64, secret))
+    want = fast(x).item()
+    monkeypatch.setattr(engine, "launch_observed", None)
+    with pm.trace(tmp_path / "t", data=False):
+        assert [fast(x).item() for _ in range(40)] == [want] * 40
+    content = (tmp_path / "t").read_bytes()
+    assert secret.tobytes() not in content and not tensors(tmp_path / "t")
+    assert content.count(b'["baked"') == 1
+    sums = [one for one in pm.Trace.load(tmp_path / "t") if one.contract == "sum"]
+    assert [one.group.run for one in sums] == list(range(40))
+    assert 8 < sum(one.group.measured for one in sums) < 40
+    assert all(one.dispatches[0].seconds is not None for one in sums)
+    assert engine.queue.tap is None
+
+
+def test_barriers_and_makers_follow_the_data(tmp_path):
+    with pm.Engine():
+        x = pm.matrix(np.ones(8, np.float32))
+        with pm.trace(tmp_path / "t", data=False):
+            a = x + 1
+            b = pm.matrix(np.ones(8, np.float32))
+            c = x * 2
+            d = a[2:] - b[2:]
+        del c, d
+    add, mul, sub = pm.Trace.load(tmp_path / "t")
+    assert [one.dispatches[0].barrier for one in (mul, sub)] == [False, True]
+    assert sub.group.makers == ((add.group,), ())
+    assert add.dispatches[0].start <= mul.dispatches[0].start <= sub.dispatches[0].start
+
+
+def test_each_tensor_is_stored_once(tmp_path):
+    x = pm.matrix(np.arange(64, dtype=np.float32).reshape(8, 8))
+    trace = faults.record(
+        tmp_path / "t", lambda: [(x + 0, x.T + 0, x[4:].flip(0).sum(), x.reshape(-1) + 0) for _ in "ab"]
+    )
+    assert sorted(map(len, tensors(tmp_path / "t"))) == [4, 256]
+    np.testing.assert_array_equal(trace.values(2)[0][0], x.numpy()[:3:-1])
+
+
+def test_a_write_in_place_has_its_value_before_and_after(tmp_path):
+    x = pm.matrix([1.0, 2.0, 3.0])
+    trace = faults.record(tmp_path / "t", x[1:].copy_, pm.matrix([7.0, 8.0]))
+    (before, _), (after,) = trace.values(0)
+    assert (before.tolist(), after.tolist()) == ([2, 3], [7, 8])
+    assert trace.check().ok and trace.replay().ok
+
+
+def test_traces_nest_and_keep_to_their_thread(tmp_path):
+    x = pm.matrix([1.0])
+    with pm.trace(tmp_path / "outer", data=False):
+        x + 1
+        thread = threading.Thread(target=lambda: x - 1)
+        thread.start()
+        thread.join()
+        with pm.trace(tmp_path / "inner"):
+            x * 2
+        with pytest.raises(ValueError, match="another trace"), pm.trace(tmp_path / "outer"):
+            pass
+        x / 2
+    outer = pm.Trace.load(tmp_path / "outer")
+    assert [(one.contract, one.group.measured) for one in outer] == [("add", True), ("mul", True), ("div", True)]
+    assert [one.contract for one in pm.Trace.load(tmp_path / "inner")] == ["mul"]
+
+
+def test_engines_may_open_and_close_inside_a_trace(tmp_path):
+    with pm.trace(tmp_path / "t", data=False):
+        for _ in range(2):
+            with pm.Engine():
+                pm.matrix([1.0]) + 1
+    trace = pm.Trace.load(tmp_path / "t")
+    assert (len(trace.devices), [one.group.measured for one in trace]) == (2, [True, True])
+
+
+@pytest.mark.host
+def test_bad_arguments_are_refused(tmp_path):
+    for error, arguments in (TypeError, (3,)), (TypeError, (tmp_path / "t", "no")), (OSError, (tmp_path / "a/t",)):
+        with pytest.raises(error), pm.trace(*arguments):
+            pass
+    with pytest.raises(pm.CaptureError, match="around the captured call"):
+        pm.capture(lambda: pm.trace(tmp_path / "t").__enter__())()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("data", [False, True])
+def test_an_exception_is_noted_and_its_message_only_with_data(tmp_path, data):
+    with pytest.raises(KeyError), pm.trace(tmp_path / "t", data=data):
+        raise KeyError("patient 17")
+    text = str(pm.Trace.load(tmp_path / "t").show())
+    assert ("raised KeyError" in text, "patient" in text) == (True, data)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("data", ["0", "1"])
+def test_environment_traces_every_thread_of_an_unchanged_program(tmp_path, python, data):
+    done = python(PROGRAM, PUMICE_TRACE="run.pmtrace", PUMICE_TRACE_DATA=data)
+    assert (done.returncode, done.stdout) == (0, "[2.0, 4.0]\n"), done.stderr
+    trace = pm.Trace.load(tmp_path / "run.pmtrace")
+    assert [(one.contract, one.source.line, one.group.measured) for one in trace] == [
+        ("mul", 4, True),
+        ("add", 7, True),
+    ]
+    assert (trace.complete, trace.data) == (True, data == "1")
+
+
+@pytest.mark.host
+def test_environment_spares_a_trace_that_is_being_read_and_gives_a_child_its_own(tmp_path, python):
+    (tmp_path / "child.py").write_text(PROGRAM)
+    python(PROGRAM + "import subprocess, sys\nsubprocess.run([sys.executable, 'child.py'])", PUMICE_TRACE="run.pmtrace")
+    done = python("import pumice as pm\nprint(pm.Trace.load('run.pmtrace').replay().ok)", PUMICE_TRACE="run.pmtrace")
+    assert done.stdout == "True\n", done.stderr
+    assert [len(pm.Trace.load(path)) for path in tmp_path.glob("run*.pmtrace")] == [2, 2]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("data", ["0", "1"])
+def test_a_killed_process_leaves_a_file_that_opens_up_to_the_last_submit(tmp_path, python, data):
+    done = python(PROGRAM + "import os\nos.kill(os.getpid(), 9)", PUMICE_TRACE="t", PUMICE_TRACE_DATA=data)
+    trace = pm.Trace.load(tmp_path / "t")
+    assert (done.returncode, trace.complete, [one.contract for one in trace]) == (
+        -signal.SIGKILL,
+        False,
+        ["mul", "add"],
+    )
+    assert "cut short" in str(trace.show())
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("data", [False, True])
+@pytest.mark.parametrize("call", ["pm_submit", "pm_wait"])
+def test_a_lost_device_leaves_a_file_that_names_the_last_dispatch(tmp_path, monkeypatch, cli, data, call):
+    with pm.Engine() as engine:
+        x = pm.matrix([1.0])
+        launch = engine.queue.launch
+
+        def lose(*arguments):
+            launch(*arguments)
+            monkeypatch.setattr(bridge.library(), call, lambda *_: -4)
+
+        with pytest.raises(pm.DeviceLostError), pm.trace(tmp_path / "t", data=data):
+            (x + 1).item()
+            monkeypatch.setattr(engine.queue, "launch", lose)
+            (x * 2).item()
+    monkeypatch.undo()
+    trace = pm.Trace.load(tmp_path / "t")
+    assert [one.contract for one in trace] == ["add", "mul"]
+    assert "device was lost" in str(trace.show())
+    if data:
+        status, report = cli("check", trace.path, "--json")
+        assert (status, report["unfinished"]["contract"]) == (1, "mul")
+        assert trace.replay().replayed == 2
+
+
+@pytest.mark.host
+def test_a_full_disk_lets_the_block_finish_and_is_raised_at_its_end(tmp_path, monkeypatch):
+    def half_written(archive, name, content):
+        archive._file.write(name.encode())
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    x = pm.matrix([1.0])
+    with pytest.raises(OSError, match="No space"), pm.trace(tmp_path / "t"):
+        x += 1
+        monkeypatch.setattr(ArchiveWriter, "_add", half_written)
+        x += 1
+    trace = pm.Trace.load(tmp_path / "t")
+    assert (x.item(), trace.complete, len(trace), trace.check().ok) == (3, False, 2, True)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("data", "count"), [(False, 100_000), (True, 10_000)])
+def test_memory_stays_flat(tmp_path, data, count):
+    def chain(x):
+        for _ in range(24):
+            x = x + 1
+        return x
+
+    fast, x = pm.capture(chain), pm.matrix([0.0])
+
+    def run(dispatches):
+        nonlocal x
+        for _ in range(0, dispatches, 25):
+            x = fast(x) + 1
+        x.item()
+        gc.collect()
+        return sys.getallocatedblocks()
+
+    with pm.trace(tmp_path / "t", data=data):
+        early, late = run(500), run(count)
+    assert late - early < 500  # Python's objects: keeping one for each launch would be far more
+    assert len(pm.Trace.load(tmp_path / "t")) == count + 500 == x.item()
