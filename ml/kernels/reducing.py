@@ -71,15 +71,17 @@ def reduce_elements(
         return
     partial_shape = (parts, *(1 if axis in axes else n for axis, n in enumerate(shape)))
     partial_order = (0, *(axis + 1 for axis in order))
-    partials = {f"{name}s": on.scratch(Spec.dense(partial_shape, t.dtype, partial_order)) for name, t in totals.items()}
+    # Partial results may be cut into parts again, and then what is written needs other names than what is read.
+    named = {name: f"{name}ss" if f"{name}s" in reads else f"{name}s" for name in totals}
+    partials = {named[n]: on.scratch(Spec.dense(partial_shape, t.dtype, partial_order)) for n, t in totals.items()}
     firsts = {name: view.restride(view.shape[1:], view.strides[1:]) for name, view in partials.items()}
-    keep = " ".join(f"{name}s = {name};" for name in totals)
+    keep = " ".join(f"{named[name]} = {name};" for name in totals)
     _dispatch(on, *walks(firsts), totals, keep, reads, partials, indices, constants, along, parts)
     reduce_elements(
         on,
         partial_shape,
         [0],
-        {name: replace(total, term=f"{name}s") for name, total in totals.items()},
+        {name: replace(total, term=named[name]) for name, total in totals.items()},
         finish,
         reads=partials,
         writes={name: view.broadcast((1, *view.shape)) for name, view in writes.items()},
