@@ -168,7 +168,9 @@ def resample(
     inputs = spatial_sizes("resample", x.shape, len(size))
     sizes, lines, flips = [], [], []
     amounts: list[int] = []
-    for axis, (n, m, given_scale, given_offset) in enumerate(zip(inputs, size, scales, offsets, strict=True), -len(size)):
+    for axis, (n, m, given_scale, given_offset) in enumerate(
+        zip(inputs, size, scales, offsets, strict=True), -len(size)
+    ):
         scale, offset = Fraction(given_scale), Fraction(given_offset)
         if scale < 0:
             scale, offset = -scale, offset + scale * (m - 1)

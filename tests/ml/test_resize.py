@@ -56,10 +56,10 @@ def test_whole_factors_repeat_exactly(factor):
 @pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
 def test_nearest_has_pytorchs_float32_indices(mode):
     pairs = helpers.some(itertools.product(range(1, 65), repeat=2), 150)
-    for n, m in ((26, 22), (14, 46), (2, 82), (70_001, 99_999), *pairs):
+    for n, m in ((26, 22), (14, 46), (2, 82), (2, 41), (70_001, 99_999), *pairs):
         x = np.arange(n, dtype=np.float32).reshape(1, 1, n)
         np.testing.assert_array_equal(
-            pm.interpolate(pm.matrix(x), m, mode=mode), F.interpolate(torch.tensor(x), m, None, mode)
+            pm.interpolate(pm.matrix(x), m, mode=mode), peer.interpolate(torch.tensor(x), m, None, mode)
         )
 
 

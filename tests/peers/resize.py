@@ -16,6 +16,10 @@ def interpolate(x, size=None, scale_factor=None, mode="nearest", align_corners=F
         return interpolate(x[None], size, scale_factor, mode, align_corners, antialias)[0]
     if mode.startswith("nearest"):
         return _nearest(x, size, scale_factor, mode)
+    if antialias and scale_factor is not None:
+        # PyTorch's forward leaves an axis alone if its size stays, but its backward still applies the factor.
+        factors = zip(x.shape[2:], _each(scale_factor, spatial), strict=True)
+        scale_factor = [1.0 if math.floor(n * factor) == n else factor for n, factor in factors]
     if mode.startswith("lanczos"):
         return _lanczos(x, size, scale_factor, align_corners, antialias or mode == "lanczos")
     if (
@@ -33,7 +37,10 @@ def _each(value, count):
 
 
 def _nearest(x, size, scale_factor, mode):
-    """The indices of PyTorch's float32 kernel. Its float64 kernel and its backward each round differently."""
+    """The indices of PyTorch's float32 channels-last kernel, whose formula CUDA shares.
+
+    Its other CPU kernels disagree with that at a few sizes, such as nearest-exact from 2 to 41.
+    """
     for axis, m, factor in zip(range(2, x.ndim), _each(size, x.ndim - 2), _each(scale_factor, x.ndim - 2), strict=True):
         line = torch.arange(x.shape[axis], dtype=torch.float32).expand(1, 4, 1, -1)
         line = line.contiguous(memory_format=torch.channels_last)
