@@ -37,7 +37,7 @@ Feed = dict[str, Any]
 PARTS = ("resnet", "start", "photos", "sentences")
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 PEER_CALLS = 5  # onnxruntime's time for the photos is scaled from this many, by their pixels
-# The clock starts once the driver is open, and covers importing onnx.
+# The clock starts once the driver is open, and covers what load_onnx imports.
 START = """
 import sys, time
 import numpy as np
@@ -45,12 +45,10 @@ import pumice as pm
 pm.default_engine()
 x = np.zeros((1, 3, int(sys.argv[2]), int(sys.argv[2])), np.float32)
 start = time.perf_counter()
-import onnx
-imported = time.perf_counter()
 model = pm.load_onnx(sys.argv[1])
 loaded = time.perf_counter()
 model.run(None, {"x": x})
-print(imported - start, loaded - imported, time.perf_counter() - loaded)
+print(loaded - start, time.perf_counter() - loaded)
 """
 
 
@@ -130,7 +128,7 @@ def start_rows(path: Path, small: bool) -> Iterator[Row]:
         for state, limit in (("cold", 5), ("warm", 1)):
             done = subprocess.run(command, env=os.environ | caches, stdout=subprocess.PIPE, text=True, check=True)
             times = list(map(float, done.stdout.split()))
-            note = "import onnx {:.2f}, load {:.2f}, first run {:.2f}".format(*times)
+            note = "load {:.2f}, first run {:.2f}".format(*times)
             yield row(f"ResNet-50, load and first result, {state}", sum(times), "s", limit, note)
 
 

@@ -12,7 +12,7 @@ import onnx
 from onnx.backend.test.case import node as node_cases
 
 import pumice as pm
-from pumice.ml.onnx.graph import ELEMENT_TYPES
+from pumice.ml.onnx.files import ELEMENT_TYPES
 from pumice.ml.onnx.support import LAST_OPSET, claimed
 
 WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")

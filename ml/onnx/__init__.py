@@ -26,7 +26,7 @@ def load_onnx(
     `dtype="float32"` runs any model in float32. Inputs and outputs keep the dtypes that the file declares.
     """
     try:
-        import onnx  # noqa: F401
+        from pumice.ml.onnx import messages  # noqa: F401
     except ImportError as error:
         raise ImportError(f"load_onnx needs the onnx package ({error}). Run: pip install 'pumice[onnx]'") from None
     from pumice.ml.onnx.model import OnnxModel

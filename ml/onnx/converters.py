@@ -16,7 +16,8 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from pumice.engine.engine import Engine
 from pumice.engine.spec import Array, DType
 from pumice.ml.matrix import Matrix
-from pumice.ml.onnx.graph import ELEMENT_TYPES, Node
+from pumice.ml.onnx.files import ELEMENT_TYPES
+from pumice.ml.onnx.graph import Node
 
 Value: TypeAlias = Matrix | Array  # on the device, or on the host
 Operand: TypeAlias = Matrix | float

@@ -6,13 +6,30 @@ import os
 from pathlib import Path
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
 
-from pumice.engine.spec import Array
+from pumice.engine.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType
+from pumice.ml.onnx.messages import ModelProto, TensorProto
 
+ELEMENT_TYPES: dict[int, DType] = {
+    TensorProto.FLOAT16: FLOAT16,
+    TensorProto.FLOAT: FLOAT32,
+    TensorProto.DOUBLE: FLOAT64,
+    TensorProto.INT32: INT32,
+    TensorProto.INT64: INT64,
+    TensorProto.UINT8: UINT8,
+    TensorProto.BOOL: BOOL,
+}
 _LFS_POINTER = b"version https://git-lfs"
 _PULL = "is a Git LFS pointer, not the data. Fetch it with `git lfs pull`."
+
+
+def _dtype_of(tensor: TensorProto) -> DType:
+    if tensor.data_type in ELEMENT_TYPES:
+        return ELEMENT_TYPES[tensor.data_type]
+    from onnx.helper import tensor_dtype_to_np_dtype
+
+    return np.dtype(tensor_dtype_to_np_dtype(tensor.data_type))
 
 
 class ModelFile:
@@ -25,7 +42,7 @@ class ModelFile:
             raise self.error("it is empty")
         if data.startswith(_LFS_POINTER):
             raise self.error(f"it {_PULL}")
-        self.proto = onnx.ModelProto()
+        self.proto = ModelProto()
         try:
             self.proto.ParseFromString(data)
             # The opsets come last, so a file that was cut between two fields lacks them.
@@ -40,21 +57,25 @@ class ModelFile:
     def error(self, problem: str) -> ValueError:
         return ValueError(f"cannot load {'the model' if self.path is None else repr(str(self.path))}: {problem}")
 
-    def array(self, tensor: onnx.TensorProto) -> Array:
-        if tensor.data_location == onnx.TensorProto.EXTERNAL:
+    def array(self, tensor: TensorProto) -> Array:
+        if tensor.data_location == TensorProto.EXTERNAL:
             return self._external(tensor)
         try:
-            return onnx.numpy_helper.to_array(tensor)
+            if tensor.data_type in ELEMENT_TYPES and tensor.HasField("raw_data"):
+                return np.frombuffer(tensor.raw_data, ELEMENT_TYPES[tensor.data_type]).reshape(tuple(tensor.dims))
+            from onnx.numpy_helper import to_array
+
+            return to_array(tensor)
         except (ValueError, TypeError, KeyError) as error:
             raise self.error(f"tensor {tensor.name!r} of shape {list(tensor.dims)} is damaged ({error})") from None
 
-    def _external(self, tensor: onnx.TensorProto) -> Array:
+    def _external(self, tensor: TensorProto) -> Array:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = entries.get("location", "")
         subject = f"the external data of {tensor.name!r}, {location!r},"
         path = self._beside(location, subject)
         try:
-            dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type)).newbyteorder("<")
+            dtype = _dtype_of(tensor)
             size = int(np.prod(tensor.dims, dtype=object)) * dtype.itemsize
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
         except (ValueError, KeyError):

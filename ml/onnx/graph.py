@@ -7,13 +7,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import onnx
 
-from pumice.engine.spec import DTYPES, Array, DType
-from pumice.ml.onnx.files import ModelFile
+from pumice.engine.spec import Array, DType
+from pumice.ml.onnx.files import ELEMENT_TYPES, ModelFile
+from pumice.ml.onnx.messages import AttributeProto, TensorProto, ValueInfoProto
 
 _PLAIN_CONSTANTS = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
-ELEMENT_TYPES: dict[int, DType] = {onnx.helper.np_dtype_to_tensor_dtype(dtype): dtype for dtype in DTYPES}
 
 
 @dataclass(eq=False)
@@ -56,11 +55,11 @@ class Graph:
 
 
 def type_name(element_type: int) -> str:
-    known = element_type in onnx.TensorProto.DataType.values()
-    return onnx.TensorProto.DataType.Name(element_type).lower() if known else f"type {element_type}"
+    known = element_type in TensorProto.DataType.values()
+    return TensorProto.DataType.Name(element_type).lower() if known else f"type {element_type}"
 
 
-def _describe(value: onnx.ValueInfoProto) -> NodeArg:
+def _describe(value: ValueInfoProto) -> NodeArg:
     kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
     shown = f"tensor({type_name(tensor.elem_type)})" if kind == "tensor_type" else str(kind).removesuffix("_type")
     shape: list[int | str | None] = [
@@ -70,11 +69,22 @@ def _describe(value: onnx.ValueInfoProto) -> NodeArg:
     return NodeArg(value.name, shown, shape, ELEMENT_TYPES.get(tensor.elem_type), tensor.HasField("shape"))
 
 
-def _attribute(file: ModelFile, attribute: onnx.AttributeProto) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    if isinstance(value, onnx.TensorProto):
-        return file.array(value)
-    return value.decode(errors="replace") if isinstance(value, bytes) else value
+def _attribute(file: ModelFile, attribute: AttributeProto) -> Any:
+    """None for the kinds that no supported operator has, such as graphs."""
+    match attribute.type:
+        case AttributeProto.INT:
+            return attribute.i
+        case AttributeProto.FLOAT:
+            return attribute.f
+        case AttributeProto.INTS:
+            return list(attribute.ints)
+        case AttributeProto.FLOATS:
+            return list(attribute.floats)
+        case AttributeProto.STRING:
+            return attribute.s.decode(errors="replace")
+        case AttributeProto.TENSOR:
+            return file.array(attribute.t)
+    return None
 
 
 def read_graph(file: ModelFile) -> Graph:

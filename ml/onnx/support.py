@@ -7,12 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, get_args, get_origin
 
-import onnx
-
 from pumice.engine.spec import DTYPES
 from pumice.ml.onnx import nodes as nodes
 from pumice.ml.onnx.converters import CONVERTERS, parameters
-from pumice.ml.onnx.graph import ELEMENT_TYPES, Graph, Node, type_name
+from pumice.ml.onnx.files import ELEMENT_TYPES
+from pumice.ml.onnx.graph import Graph, Node, type_name
 
 FIRST_OPSET, LAST_OPSET = 11, 29
 _NAMED = 5  # nodes, for each problem
@@ -29,6 +28,8 @@ def _opset_problem(op: str, opset: int) -> str | None:
     nearest = min(max(opset, FIRST_OPSET), LAST_OPSET)
     if nearest == opset:
         return None
+    import onnx
+
     try:
         if onnx.defs.get_schema(op, opset).since_version == onnx.defs.get_schema(op, nearest).since_version:
             return None
@@ -46,7 +47,7 @@ def _problems(node: Node, graph: Graph) -> Iterator[str]:
         return
     accepted = parameters(converter.run)
     for name, value in node.attributes.items():
-        if name not in accepted or name == "place":
+        if name not in accepted or name == "place" or value is None:
             yield f"with the attribute {name}"
         elif get_origin(choices := accepted[name].annotation) is Literal and value not in get_args(choices):
             yield f"with {name}={value!r}"

@@ -1,0 +1,43 @@
+"""ONNX's own node tests. scripts/check-nodes runs them all."""
+
+import onnx
+import onnx_backend
+import pytest
+
+import helpers
+import pumice as pm
+
+
+def chosen():
+    """All of the convolutions, pools and resizes, and a sample of the rest."""
+    claimed = [case for case in onnx_backend.cases() if not onnx_backend.why_unclaimed(case)]
+    windows = [case for case in claimed if onnx_backend.op_of(case) in onnx_backend.ALWAYS]
+    others = [case for case in claimed if onnx_backend.op_of(case) not in onnx_backend.ALWAYS]
+    for case in (*windows, *helpers.some(others, 120)):
+        yield pytest.param(
+            case, id=case.name, marks=[pytest.mark.needs if onnx_backend.features_of(case) else pytest.mark.host]
+        )
+
+
+@pytest.mark.parametrize("case", list(chosen()))
+def test_case_passes(case):
+    onnx_backend.run(case)
+
+
+@pytest.mark.host
+def test_cases_that_are_not_claimed_are_refused():
+    for case in onnx_backend.cases():
+        if onnx_backend.why_unclaimed(case) not in (None, "a later opset"):
+            with pytest.raises(ValueError, match=r"does not support|not supported"):
+                model = pm.load_onnx(case.model.SerializeToString())
+                model.run(
+                    None, {value.name: x for value, x in zip(model.get_inputs(), case.data_sets[0][0], strict=True)}
+                )
+
+
+@pytest.mark.host
+def test_manual_has_the_current_table():
+    written, current = onnx_backend.TABLE.search(onnx_backend.MANUAL.read_text())[0], onnx_backend.table()
+    if f"onnx {onnx.__version__}," not in written:  # another release has other cases, but the operators are ours
+        written, current = ([line.split(" | ")[0] for line in text.splitlines()[2:]] for text in (written, current))
+    assert written == current, "run scripts/check-nodes --write"

@@ -1,0 +1,209 @@
+"""How a model runs: what the host does, where it is cut, what is captured, gradients and float16."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import onnx
+import pytest
+import torch
+import zoo
+from onnx_graphs import compare, labels, load, proto
+
+import helpers
+import pumice as pm
+from pumice.engine.context import observe
+from pumice.engine.dispatch import Observer
+from pumice.ml.onnx import replays, steps
+
+SCALED = "(float[N, 4] x) => (float[N, 4] y, float[N, ?] z) { p = Mul (x, w) y = Relu (p) z = Neg (x) }"
+W = np.float32([1, 2, 3, 4])
+PICKED = """(float[N] x) => (float[?] y, int64[?] count) <float zero = {0}, int64 none = {0}, int64 one = {1}> {
+    positive = Greater (x, zero) at = NonZero (positive) rows = Transpose (at) kept = GatherND (x, rows)
+    y = Mul (kept, w) top = ReduceMax <keepdims = 0> (x) limit = Cast <to = 7> (top) count = Range (none, limit, one)
+}"""
+
+
+def count_node_runs(monkeypatch):
+    counts, run = [], steps.Interpreter.run
+    monkeypatch.setattr(
+        steps.Interpreter, "run", lambda self, some, values: [counts.append(len(some)), run(self, some, values)]
+    )
+    return counts
+
+
+@pytest.mark.host
+def test_interface_is_onnxruntimes():
+    data = proto(SCALED, w=W).SerializeToString()
+    model, session, feed = pm.load_onnx(data), zoo.session(data), {"x": [[1, -2, 3, 4]]}
+    for ours, theirs in zip(
+        (*model.get_inputs(), model.get_outputs()[0]), (*session.get_inputs(), session.get_outputs()[0]), strict=True
+    ):
+        assert (ours.name, ours.type, ours.shape) == (theirs.name, theirs.type, theirs.shape)
+    assert model.get_outputs()[1].shape == ["N", None]
+    for names in (None, [], ["z"], ["z", "y"]):
+        assert zoo.error_of(model.run(names, feed), session.run(names, feed)) == 0
+
+
+def test_outputs_may_be_inputs_constants_empty_or_the_same():
+    text = "(float[N] x) => (float[N] x, float[4] w, int64[1] s, float[N] a, float[N] b) { s = Shape (x) a = Neg (x) b = Neg (x) }"
+    compare(proto(text, w=W), {"x": W[:3]}, {"x": W[:0]})
+
+
+def test_shape_arithmetic_is_on_the_host_in_64_bits_and_tensor_arithmetic_is_not():
+    text = """(int64[A, B] x) => (int64[?] y) <int64[1] big = {1099511627776}> {
+        s = Shape (x) n = ReduceProd (s) huge = Mul (n, big) back = Div (huge, big) flat = Reshape (x, back)
+        y = Add (flat, huge) }"""
+    with helpers.checked() as checker:
+        (y,) = load(text).run(None, {"x": np.arange(6).reshape(2, 3)})
+    assert y.tolist() == [6 * 2**40 + i for i in range(6)]
+    assert labels(checker) == ["add"]
+
+
+def test_a_large_mask_that_follows_from_sizes_is_made_on_the_device():
+    text = """(float[N] x) => (bool[N, N] y) <int64 zero = {0}, int64 one = {1}, int64[1] last = {1}> {
+        n = Size (x) r = Range (zero, n, one) c = Unsqueeze (r, last) y = Less (r, c) }"""
+    with helpers.checked() as checker:
+        (y,) = load(text).run(None, {"x": np.zeros(200, np.float32)})
+    np.testing.assert_array_equal(y, np.tri(200, k=-1, dtype=bool))
+    assert labels(checker) == ["less"]
+
+
+def test_sizes_that_depend_on_data_follow_it_through_replays():
+    values = [3, -1, 2.5], [3, 1, 2.5], [-1, -1, -1], [5, -1, 2.5], [3, -1, 2.5], [9000, 1]
+    model = compare(proto(PICKED, w=W[1:2]), *({"x": np.float32(one)} for one in values))
+    assert len(model._program.stages) == 2  # both sizes are read at one cut
+
+
+@pytest.mark.parametrize("text", [SCALED, PICKED])
+def test_a_repeated_shape_runs_no_node_in_python_and_weights_never_return_to_the_host(text, monkeypatch, engine):
+    model, feed = load(text, w=W), {"x": np.ones((3, 4) if text is SCALED else 4, np.float32)}
+    counts, downloads, download = count_node_runs(monkeypatch), [], engine.download
+    monkeypatch.setattr(engine, "download", lambda view: [downloads.append(view.storage), download(view)][1])
+    first = model.run(None, feed)
+    model.run(None, feed)
+    assert counts
+    counts.clear()
+    assert zoo.error_of(model.run(None, feed), first) == 0
+    assert not counts
+    assert next(model.parameters())._view.storage not in downloads
+
+
+@pytest.mark.host
+def test_unseen_shapes_are_not_captured_and_the_cache_is_bounded():
+    model = load(SCALED, w=W)
+    for n in range(1, 20):
+        model.run(None, {"x": np.ones((n, 4), np.float32)})
+    assert len(list(model.graphs())) == 1  # the first
+    for n in sorted([*range(1, 20)] * 2):
+        np.testing.assert_array_equal(model.run(None, {"x": np.ones((n, 4), np.float32)})[0], np.tile(W, (n, 1)))
+    assert len(list(model.graphs())) == replays.MAX_GRAPHS
+
+
+@pytest.mark.host
+def test_kept_graphs_give_way_when_memory_is_short():
+    with pm.Engine(memory_limit=16 << 20):
+        model = load(SCALED, w=W)
+        for n in sorted([*range(60_000, 60_008)] * 2):
+            assert model.run(None, {"x": np.ones((n, 4), np.float32)})[0][-1].tolist() == W.tolist()
+
+
+@pytest.mark.host
+def test_threads_share_a_model():
+    model = load(PICKED, w=W[1:2])
+
+    def work(seed):
+        for i in range(12):
+            x = np.random.default_rng(seed + i // 3).integers(-3, 4, 4).astype(np.float32)
+            np.testing.assert_array_equal(model.run(["y"], {"x": x})[0], 2 * x[x > 0])
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(8)))
+
+
+@pytest.mark.host
+def test_dispatches_are_named_after_their_nodes():
+    class Paths(Observer):
+        def after(self, launch):
+            seen.extend(one.origin[0][3] for one in launch.semantics)
+
+    named = proto(SCALED, w=W)
+    named.graph.node[0].name = "/block/scale"
+    model = pm.load_onnx(named.SerializeToString())
+    for _ in range(2):
+        seen = []
+        with observe(Paths()):
+            model.run(None, {"x": np.ones((2, 4), np.float32)})
+        assert sorted(seen) == ["/block/scale", "Neg_2", "Relu_1"]
+
+
+@pytest.mark.host
+def test_local_functions_are_inlined():
+    text = """<ir_version: 9, opset_import: ["": 18, "mine": 1]> g (float[N] x) => (float[N] y) { y = mine.Twice (x) }
+        <domain: "mine", opset_import: ["": 18]> Twice (a) => (b) { b = Add (a, a) }"""
+    compare(onnx.parser.parse_model(text), {"x": W})
+
+
+def test_gradients_match_pytorch_and_training_reaches_the_replays(tmp_path):
+    reference, x = zoo.seeded(zoo.SmallViT), zoo.images(2, 3, 16, 16)
+    with torch.no_grad():
+        for parameter in reference.parameters():  # or the exporter would store equal weights once
+            parameter += 0.1 * torch.randn_like(parameter)
+    model = pm.load_onnx(zoo.export(reference, x, tmp_path / "vit.onnx", dynamo=False, opset=13))
+    before = model.run(None, {"x": x})[0]
+    given, tensor = pm.matrix(x, requires_grad=True), torch.tensor(x, requires_grad=True)
+    for loss in ((model(given) ** 2).mean(), (reference(tensor) ** 2).mean()):
+        loss.backward()
+    helpers.assert_close(given.grad, tensor.grad, 1e-4)
+    helpers.assert_close(dict(model.named_parameters())["patches.weight"].grad, reference.patches.weight.grad, 1e-4)
+    pm.optim.SGD(model.parameters(), lr=0.1).step()
+    torch.optim.SGD(reference.parameters(), lr=0.1).step()
+    after = model.run(None, {"x": x})[0]
+    helpers.assert_close(after, reference(tensor), 1e-4)
+    assert np.abs(after - before).max() > 0.1
+
+
+def test_a_training_step_through_a_model_can_be_captured():
+    model = load("(int64[N] ids) => (float[N, 1] y) { y = Gather (table, ids) }", table=np.zeros((3, 1), np.float32))
+    optimizer = pm.optim.SGD(model.parameters(), lr=1)
+
+    @pm.capture
+    def step(ids):
+        optimizer.zero_grad()
+        model(ids=ids).sum().backward()
+        optimizer.step()
+
+    for _ in range(3):
+        step(pm.matrix([0, 2, 2]))
+    with pm.no_grad():
+        assert model(pm.matrix([0, 1, 2])).tolist() == [[-3], [0], [-6]]
+
+
+@pytest.mark.needs
+def test_float16_narrows_products_and_keeps_what_would_overflow_or_vanish():
+    text = """(float[N, 8] x, float[N, 8] mask) => (float[N, 8] masked, float[N, 1] energy, float[N, 8] tiny,
+                                                  float[N, 8] huge, float[N, 8] faint)
+        <float lowest = {-3.4e38}, float small = {1e-9}, int64[1] last = {1}> {
+        p = MatMul (x, w) penalty = Mul (mask, lowest) sum = Add (p, penalty) masked = Softmax (sum)
+        squares = Mul (p, p) energy = ReduceSum (squares, last) tiny = Mul (p, small)
+        huge = MatMul (p, large) faint = MatMul (p, slight) }"""
+    w = zoo.images(8, 8, seed=1)
+    weights = {"w": 200 * w, "large": 1e5 * w, "slight": 1e-9 * w}
+    feed = {"x": zoo.images(3, 8), "mask": np.float32([[0] * 4 + [1] * 4, [1] * 8, [0] * 8])}
+    model, want = load(text, dtype="float16", **weights), load(text, **weights).run(None, feed)
+    assert {name: x.dtype.name for name, x in model.named_parameters()} == {
+        "w": "float16",
+        "large": "float32",
+        "slight": "float32",
+    }
+    assert zoo.error_of(model.run(None, feed), want) < 3e-3
+    with helpers.checked() as checker:
+        assert zoo.error_of([y.numpy() for y in model(*map(pm.matrix, feed.values()))], want) < 3e-3
+    assert {spec.dtype.name for spec in checker.launches[labels(checker).index("matmul")].plan.inputs} == {"float16"}
+
+
+def test_float32_runs_a_float16_file_on_any_device():
+    model = load(SCALED.replace("float", "float16"), dtype="float32", w=W.astype(np.float16))
+    with helpers.checked() as checker:
+        y, _ = model.run(None, {"x": np.ones((1, 4), np.float16)})
+    assert (y.dtype, y.tolist()) == (np.float16, [W.tolist()])
+    assert {spec.dtype.name for launch in checker.launches for spec in launch.plan.outputs} == {"float32"}

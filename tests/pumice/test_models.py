@@ -1,0 +1,79 @@
+"""`pumice run` and `pumice bench`."""
+
+import numpy as np
+import onnx
+import pytest
+from onnx_graphs import proto
+from PIL import Image
+
+import pumice as pm
+from pumice.cli import main
+
+pytestmark = pytest.mark.host
+PIXELS = np.random.default_rng(0).integers(0, 256, (5, 6, 3), np.uint8)
+MODELS = {
+    "pair": "(float[N] a, float[N] b) => (float[N] file, float[N] d) { file = Add (a, b) d = Sub (a, b) }",
+    "planes": "(float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Abs (x) }",
+    "pixels": "(uint8[1, H, W, 3] x) => (uint8[1, H, W, 3] y) { y = Identity (x) }",
+}
+
+
+@pytest.fixture(autouse=True)
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name, text in MODELS.items():
+        onnx.save(proto(text), f"{name}.onnx")
+    np.save("a.npy", np.float32([5, 7]))
+    np.savez("both.npz", a=np.float32([5, 7]), b=np.float32([1, 2]))
+    Image.fromarray(PIXELS).save("photo.png")
+
+
+def test_run_writes_every_output_and_a_trace_named_after_nodes(capsys):
+    assert main(["run", "pair.onnx", "--input", "a=a.npy", "--input", "b=a.npy", "-o", "out.npz", "--trace", "run.pmtrace"]) == 0
+    assert {name: y.tolist() for name, y in np.load("out.npz").items()} == {"file": [10, 14], "d": [0, 0]}
+    assert "file: float32[2], from 10 to 14" in capsys.readouterr().out
+    assert len(list(pm.Trace.load("run.pmtrace"))) == 2
+    assert main(["check", "run.pmtrace"]) == main(["show", "run.pmtrace"]) == 0
+    assert "Sub_1" in capsys.readouterr().out
+    assert main(["run", "pair.onnx", "-i", "both.npz", "-o", "out.npy"]) == 0
+    assert np.load("out.npy").tolist() == [6, 9]
+
+
+@pytest.mark.parametrize("model", ["planes", "pixels"])
+def test_an_image_takes_the_inputs_layout_and_comes_back(model):
+    assert main(["run", f"{model}.onnx", "-i", "photo.png", "-o", "out.png"]) == 0
+    np.testing.assert_array_equal(Image.open("out.png"), PIXELS)
+
+
+def test_an_image_is_normalized():
+    assert main(["run", "planes.onnx", "-i", "x=photo.png", "--mean", "0.1", "0.2", "0.3", "--std", "0.5", "-o", "out.npy"]) == 0
+    want = np.abs(PIXELS / 255 - [0.1, 0.2, 0.3]) / 0.5
+    np.testing.assert_allclose(np.load("out.npy")[0].transpose(1, 2, 0), want, atol=1e-6)
+
+
+def test_bench_makes_up_inputs(capsys):
+    assert main(["bench", "planes.onnx", "--shape", "x=2x3x4x5", "--runs", "3"]) == 0
+    printed = capsys.readouterr().out
+    assert "x float32[2, 3, 4, 5]" in printed and "median of 3" in printed
+
+
+@pytest.mark.parametrize(
+    ("command", "says"),
+    [
+        ("run pair.onnx -i a.npy", "The model takes a, b"),
+        ("run pair.onnx -i a=a.npy", "input 'b' is missing"),
+        ("run pair.onnx -i a=pair.onnx", "must be a whole .npy"),
+        ("run pair.onnx -i a=absent.npy", "absent.npy"),
+        ("run pair.onnx -i both.npz -o out.txt", "must end in .npz"),
+        ("run pair.onnx -i both.npz -o nowhere/out.npz", "no folder"),
+        ("run pair.onnx -i both.npz -o out.png", "not one image"),
+        ("run planes.onnx -i photo.png --mean 1 2", "--mean"),
+        ("run photo.png", "not an ONNX model"),
+        ("bench planes.onnx", "--shape x=1x3x64x64"),
+        ("bench planes.onnx --shape x=big", "whole numbers"),
+        ("bench pair.onnx --runs 0", "at least 1"),
+    ],
+)
+def test_bad_input_is_one_clear_message(command, says, capsys):
+    assert main(command.split()) == 2
+    assert says in capsys.readouterr().err
