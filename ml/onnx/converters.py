@@ -17,7 +17,7 @@ from pumice.engine.engine import Engine
 from pumice.engine.spec import Array, DType
 from pumice.ml.matrix import Matrix
 from pumice.ml.onnx.files import ELEMENT_TYPES
-from pumice.ml.onnx.graph import Node
+from pumice.ml.onnx.graph import Graph, Node
 
 Value: TypeAlias = Matrix | Array  # on the device, or on the host
 Operand: TypeAlias = Matrix | float
@@ -55,7 +55,7 @@ class Converter:
     # Under dtype="float16": narrow its inputs, widen them, leave them, or widen only where they are mixed.
     precision: Literal["half", "full", "own", "follow"] = "follow"
     random: bool = False
-    refuses: Callable[[Node], str | None] | None = None  # says what is not supported about a node
+    refuses: Callable[[Node, Graph], str | None] | None = None  # says what is not supported about a node
 
     def bound(self, function: Callable[..., Any], node: Node, place: Place) -> Callable[..., Any]:
         wanted = parameters(function)

@@ -68,7 +68,7 @@ def _problems(node: Node, graph: Graph) -> Iterator[str]:
         yield f"with {len(node.inputs)} inputs"
     if len(node.outputs) > _MOST_OUTPUTS.get(node.op, 1):
         yield f"with {len(node.outputs)} outputs"
-    if converter.refuses and (problem := converter.refuses(node)):
+    if converter.refuses and (problem := converter.refuses(node, graph)):
         yield problem
 
 

@@ -18,6 +18,10 @@ MODELS = {
 }
 
 
+def pumice(command):
+    return main(command.split())
+
+
 @pytest.fixture(autouse=True)
 def files(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -29,30 +33,30 @@ def files(tmp_path, monkeypatch):
 
 
 def test_run_writes_every_output_and_a_trace_named_after_nodes(capsys):
-    assert main(["run", "pair.onnx", "--input", "a=a.npy", "--input", "b=a.npy", "-o", "out.npz", "--trace", "run.pmtrace"]) == 0
+    assert pumice("run pair.onnx --input a=a.npy --input b=a.npy -o out.npz --trace run.pmtrace") == 0
     assert {name: y.tolist() for name, y in np.load("out.npz").items()} == {"file": [10, 14], "d": [0, 0]}
     assert "file: float32[2], from 10 to 14" in capsys.readouterr().out
     assert len(list(pm.Trace.load("run.pmtrace"))) == 2
-    assert main(["check", "run.pmtrace"]) == main(["show", "run.pmtrace"]) == 0
+    assert pumice("check run.pmtrace") == pumice("show run.pmtrace") == 0
     assert "Sub_1" in capsys.readouterr().out
-    assert main(["run", "pair.onnx", "-i", "both.npz", "-o", "out.npy"]) == 0
+    assert pumice("run pair.onnx -i both.npz -o out.npy") == 0
     assert np.load("out.npy").tolist() == [6, 9]
 
 
 @pytest.mark.parametrize("model", ["planes", "pixels"])
 def test_an_image_takes_the_inputs_layout_and_comes_back(model):
-    assert main(["run", f"{model}.onnx", "-i", "photo.png", "-o", "out.png"]) == 0
+    assert pumice(f"run {model}.onnx -i photo.png -o out.png") == 0
     np.testing.assert_array_equal(Image.open("out.png"), PIXELS)
 
 
 def test_an_image_is_normalized():
-    assert main(["run", "planes.onnx", "-i", "x=photo.png", "--mean", "0.1", "0.2", "0.3", "--std", "0.5", "-o", "out.npy"]) == 0
+    assert pumice("run planes.onnx -i x=photo.png --mean 0.1 0.2 0.3 --std 0.5 -o out.npy") == 0
     want = np.abs(PIXELS / 255 - [0.1, 0.2, 0.3]) / 0.5
     np.testing.assert_allclose(np.load("out.npy")[0].transpose(1, 2, 0), want, atol=1e-6)
 
 
 def test_bench_makes_up_inputs(capsys):
-    assert main(["bench", "planes.onnx", "--shape", "x=2x3x4x5", "--runs", "3"]) == 0
+    assert pumice("bench planes.onnx --shape x=2x3x4x5 --runs 3") == 0
     printed = capsys.readouterr().out
     assert "x float32[2, 3, 4, 5]" in printed and "median of 3" in printed
 
@@ -75,5 +79,5 @@ def test_bench_makes_up_inputs(capsys):
     ],
 )
 def test_bad_input_is_one_clear_message(command, says, capsys):
-    assert main(command.split()) == 2
+    assert pumice(command) == 2
     assert says in capsys.readouterr().err

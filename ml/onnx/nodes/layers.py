@@ -6,7 +6,7 @@ from typing import Any
 from pumice.ml import arguments
 from pumice.ml.matrix import Matrix
 from pumice.ml.onnx.converters import Place, converts
-from pumice.ml.onnx.graph import Node
+from pumice.ml.onnx.graph import Graph, Node
 from pumice.ml.onnx.nodes.reductions import widened
 from pumice.ml.ops import arithmetic, logic, near_zero, norms, products, softmax
 
@@ -57,7 +57,7 @@ _softmax("Softmax", softmax.softmax)
 _softmax("LogSoftmax", _log_softmax)
 
 
-def _old_training(node: Node) -> str | None:
+def _old_training(node: Node, graph: Graph) -> str | None:
     return "with statistics as outputs" if len(node.outputs) > 1 and not node.attributes.get("training_mode") else None
 
 

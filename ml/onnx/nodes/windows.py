@@ -11,7 +11,7 @@ from pumice.engine.spec import FLOAT32, FLOAT64, INT64
 from pumice.ml import arguments
 from pumice.ml.matrix import Matrix
 from pumice.ml.onnx.converters import Place, converts
-from pumice.ml.onnx.graph import Node
+from pumice.ml.onnx.graph import Graph, Node
 from pumice.ml.operator import apply
 from pumice.ml.ops import arithmetic, convolution, padding, pooling, resize, sequences
 
@@ -30,14 +30,15 @@ Coordinates = Literal[
 _HALF = Fraction(1, 2)
 
 
-def _too_many_axes(node: Node) -> str | None:
-    count = max(len(node.attributes.get(name, ())) for name in ("kernel_shape", "strides", "dilations"))
+def _too_many_axes(node: Node, graph: Graph) -> str | None:
+    counts = [np.size(node.attributes.get(name, ())) for name in ("kernel_shape", "strides", "dilations")]
+    count = max(*counts, *(graph.constants[name].ndim - 2 for name in node.inputs if name in graph.constants))
     return f"in {count} spatial dimensions" if count > 2 else None
 
 
 def _spatial(x: Matrix) -> int:
     if x.ndim not in (3, 4):
-        raise ValueError(f"x {x.shape} must be [N, C, L] or [N, C, H, W]: only 1 or 2 spatial dimensions are supported")
+        raise ValueError(f"x {x.shape} must be [N, C, L] or [N, C, H, W]: more spatial dimensions are not supported")
     return x.ndim - 2
 
 

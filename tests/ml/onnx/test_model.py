@@ -45,7 +45,8 @@ def test_interface_is_onnxruntimes():
 
 
 def test_outputs_may_be_inputs_constants_empty_or_the_same():
-    text = "(float[N] x) => (float[N] x, float[4] w, int64[1] s, float[N] a, float[N] b) { s = Shape (x) a = Neg (x) b = Neg (x) }"
+    text = """(float[N] x) => (float[N] x, float[4] w, int64[1] s, float[N] a, float[N] b) {
+        s = Shape (x) a = Neg (x) b = Neg (x) }"""
     compare(proto(text, w=W), {"x": W[:3]}, {"x": W[:0]})
 
 
@@ -148,7 +149,7 @@ def test_gradients_match_pytorch_and_training_reaches_the_replays(tmp_path):
     with torch.no_grad():
         for parameter in reference.parameters():  # or the exporter would store equal weights once
             parameter += 0.1 * torch.randn_like(parameter)
-    model = pm.load_onnx(zoo.export(reference, x, tmp_path / "vit.onnx", dynamo=False, opset=13))
+    model = pm.load_onnx(zoo.export(reference, x, tmp_path / "vit.onnx", dynamo=False, opset=14))
     before = model.run(None, {"x": x})[0]
     given, tensor = pm.matrix(x, requires_grad=True), torch.tensor(x, requires_grad=True)
     for loss in ((model(given) ** 2).mean(), (reference(tensor) ** 2).mean()):
