@@ -12,8 +12,9 @@ from pumice.ml import arguments
 from pumice.ml.matrix import Matrix
 from pumice.ml.onnx.converters import Place, converts
 from pumice.ml.onnx.graph import Graph, Node
+from pumice.ml.onnx.steps import upload
 from pumice.ml.operator import apply
-from pumice.ml.ops import arithmetic, convolution, padding, pooling, resize, sequences
+from pumice.ml.ops import arithmetic, convolution, indexing, padding, pooling, resize, sequences
 
 Ints = Sequence[int]
 Pairs = tuple[tuple[int, int], ...]
@@ -268,12 +269,10 @@ def pad(
         amounts = [max(n, 0) for n in amounts]
     if mode == "edge":
         return padding.pad(x, amounts, "replicate")
-    # One call adds at most one period's worth, or half of one for a reflection.
-    reaches = [n - (mode == "reflect") for n in reversed(x.shape) for _ in range(2)]
-    if any(n and reach <= 0 for n, reach in zip(amounts, reaches, strict=True)):
-        raise ValueError(f"x {x.shape} is too short to {mode} by {pads}")
-    while any(amounts):
-        now = list(map(min, amounts, (max(reach, 0) for reach in reaches)))
-        x = padding.pad(x, now, "reflect" if mode == "reflect" else "circular")
-        amounts = [n - done for n, done in zip(amounts, now, strict=True)]
-    return x
+    for axis, (before, after) in pairs.items():
+        # The operator goes round an axis only once.
+        if max(before, after) > x.shape[axis] - (mode == "reflect"):
+            places = np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), mode)
+            x = indexing.index_select(x, axis, upload(x.engine, places))
+            amounts[2 * (x.ndim - 1 - axis) : 2 * (x.ndim - axis)] = 0, 0
+    return padding.pad(x, amounts, "reflect" if mode == "reflect" else "circular")
