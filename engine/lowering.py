@@ -149,6 +149,16 @@ class Lowering:
             ComputeDispatch(variant, tuple(bindings), {**header, **push}, splitter.fold(groups, limits))
         )
 
+    def plain_binding(self, name: str, view: View, access: Literal["read", "write"]) -> BufferBinding:
+        """For a shader that has no prelude.glsl: just the bytes of a dense view that starts on an aligned address."""
+        size, reach = round_up(view.spec.extent, 4), self.device.limits.binding_range
+        if size > reach:
+            raise ValueError(
+                f"buffer {name!r}, {view.spec}, has {size:,} bytes, but one binding reaches {reach:,} on "
+                f"{self.device.name}. Call the kernel on slices, and join the results with pm.concat."
+            )
+        return BufferBinding(name, self._slots[view.storage], view.base, size, access)
+
 
 def infer(contract: Contract, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
     outputs = contract.infer(*inputs)

@@ -4,6 +4,9 @@ A line of workgroups that is too long is folded into rows. A view that is larger
 pages, each with a descriptor of its own, so that no kernel or operator has to know about the range.
 """
 
+import itertools
+from collections.abc import Sequence
+
 from pumice.engine.devices import Limits
 from pumice.engine.spec import ceil_divide
 
@@ -13,6 +16,12 @@ def fold(groups: int, limits: Limits) -> tuple[int, int, int]:
     layers = ceil_divide(rows, limits.grid)
     rows = ceil_divide(rows, layers)
     return ceil_divide(groups, rows * layers), rows, layers
+
+
+def blocks(grid: Sequence[int], limits: Limits) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+    """For a shader that cannot be folded: the first workgroup and the counts of each dispatch that covers its grid."""
+    starts = itertools.product(*(range(0, count, limits.grid) for count in grid))
+    return [(start, tuple(min(limits.grid, n - at) for n, at in zip(grid, start, strict=True))) for start in starts]
 
 
 def page_bytes(limits: Limits) -> int:
