@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import os
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -56,6 +57,8 @@ def run(options: argparse.Namespace) -> int:
         photos = {Path(options.photo).stem: read_photo(options.photo)}
     name, photo = next(iter(photos.items()))
     size = enlarged_size(photo, options.scale)
+    if options.trace and (Path(options.trace).is_dir() or not os.access(Path(options.trace).parent, os.W_OK)):
+        raise ValueError(f"cannot write the trace {options.trace!r}. Name a file in a folder that can be written.")
     result = _score(photos, options) if options.score else _write(name, photo, size, options)
     if options.show_dispatches and result.step is not None:
         print("", *_describe(result.step), sep="\n")

@@ -56,6 +56,17 @@ def test_strips_leave_no_seams(scale, monkeypatch):
 
 
 @pytest.mark.host
+def test_device_memory_does_not_grow_with_the_photo(monkeypatch):
+    for name, value in (("STRIP_PIXELS", 1 << 12), ("PIECE", 32)):
+        monkeypatch.setattr(upscale, name, value)
+    photo = Photo(np.tile(shapes(96), (1, 7, 6)))
+    with pm.Engine(memory_limit=4 << 20):
+        assert upscale.Lesson(photo).target.shape == (16, 3, 32, 32)
+        assert upscale.enlarge(photo, upscale.enlarged_size(photo, 1.5), untrained()).size == (1008, 864)
+    assert photo.colour.nbytes > 4 << 20
+
+
+@pytest.mark.host
 def test_crops_of_a_big_photo_line_up_under_every_symmetry(monkeypatch):
     monkeypatch.setattr(upscale, "PIECE", 56)
     lesson, random = upscale.Lesson(Photo(shapes(240)[:, :, :61])), np.random.default_rng(0)
@@ -156,6 +167,7 @@ def test_score_never_shows_training_the_photo_that_it_compares_with(tmp_path, ca
         (["in.png", "--seed", "-1"], "at least 0"),
         (["in.png", "--device", "no such device"], "no such device"),
         (["in.png", "-o", "absent/out.png"], "cannot write"),
+        (["in.png", "--trace", "absent/step.pmtrace"], "cannot write the trace"),
     ],
 )
 def test_bad_input_gets_one_line_before_any_training(flags, says, tmp_path, capsys, monkeypatch):
