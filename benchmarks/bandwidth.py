@@ -136,8 +136,8 @@ class Batch:
     factors: np.ndarray
 
     @staticmethod
-    def draw(shape: Sequence[int], dtype: str) -> Batch:
-        values = np.random.default_rng(0).random(1_000_003, np.float32) * 2 - 1
+    def draw(shape: Sequence[int], dtype: str, seed: int = 0) -> Batch:
+        values = np.random.default_rng(seed).random(1_000_003, np.float32) * 2 - 1
         factors = np.resize(np.array([1, -0.5, 2, -1, 0.5], dtype), shape[0]).reshape(-1, *[1] * (len(shape) - 1))
         return Batch(np.resize(values.astype(dtype), (1, *shape[1:])), factors)
 
@@ -175,7 +175,7 @@ class Trial:
             y = self.case.call(pm, *operands)
         if training.seen[0].plan is not forward.seen[0].plan:
             passes["forward, training"] = training.seen
-        self.grad = self.grad or Batch.draw(y.shape, self.dtype)
+        self.grad = self.grad or Batch.draw(y.shape, self.dtype, seed=2)
         grad = self.grad.matrix(layout)
         with observe(Launches()) as backward:
             y.backward(grad)

@@ -42,12 +42,13 @@ class Band:
         return (periods - 1) * self.step + self.reach
 
     def matrix(self, targets: int, sources: int) -> Array:
+        """What the kernel would compute on an axis of that length."""
         matrix = np.zeros((targets, sources))
         for target in range(targets):
             row = target % self.phases
             if target < self.lead or target >= targets - self.trail:
                 row = self.phases + target if target < self.lead else target - targets
-            for source, number in enumerate(self.numbers[row], target // self.phases * self.step + self.first):
+            for source, number in enumerate(self.numbers[row], self.start(target)):
                 if 0 <= source < sources and self.numbers[target % self.phases][source - self.start(target)]:
                     matrix[target, source] = number
         return matrix
@@ -161,6 +162,12 @@ class Stencil:
             longest_run(work.y.spec, COLUMN, self.columns * self.across.phases),
         )
 
+    def scatters(self, work: Work) -> bool:
+        """Whether an invocation stores several runs side by side: the gaps in each store halve the speed."""
+        return (
+            not work.channels_adjoin and self.lanes == 1 and self.columns * self.across.phases > self.runs(work)[1] > 1
+        )
+
     def lower(self, on: Lowering, work: Work) -> None:
         tile, runs = (self.rows * self.down.phases, self.columns * self.across.phases), self.runs(work)
         launcher = Launcher(work, self.lanes, tile, runs, CHANNEL if self.lanes > 1 else COLUMN)
@@ -208,11 +215,17 @@ def variants(work: Work) -> list[Stencil]:
 
 
 def _cost(one: Stencil, work: Work) -> float:
-    """Accesses for each byte moved, and a penalty for tiles so large that few invocations fit on the device."""
+    """Accesses for each byte moved, with penalties that were fitted to timings on an H200."""
     x_run, y_run = one.runs(work)
-    accesses = one.loaded / x_run + one.totals / y_run + 4
-    if one.lanes == 1 and not work.channels_adjoin and one.columns * one.across.phases > y_run > 1:
-        accesses *= 3  # neighbouring invocations then fill each sector of memory in two halves, at half the speed
-    if one.length > (_LONG if work.operation == "sum" else _LONG // 2):
-        accesses *= 3
-    return accesses / (one.owned + one.totals) * (1 + (one.totals + one.loaded / 2) / 96)
+    cost = (one.loaded / x_run + one.totals / y_run + 4) / (one.owned + one.totals)
+    cost *= 1 + (one.totals + one.loaded / 2) / 96  # large tiles leave room for few invocations
+    if one.across.reach > 4 and one.down.phases > 1:
+        cost *= math.sqrt(one.down.patch(one.rows) / one.rows)  # each row is filtered across, so tall is cheaper
+    longest = _LONG // 2 if work.operation != "sum" else _LONG if one.down.phases == 1 else 7 * _LONG // 4
+    return cost * (3 if one.scatters(work) else 1) * (3 if one.length > longest else 1)
+
+
+def suits(one: Stencil, work: Work) -> bool:
+    """Whether it is likely to beat the kernels that read their taps from tables."""
+    wide = min(one.down.reach, one.across.reach) > 8
+    return isinstance(work.columns, Window) or not (wide or (one.scatters(work) and work.y.dtype.itemsize > 2))

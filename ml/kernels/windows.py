@@ -16,6 +16,8 @@ _CPU_STENCIL_ELEMENTS = 1 << 16
 def _variants(on: Lowering, work: Work) -> list[gathering.Gather | stencils.Stencil | strips.Strips]:
     general, unrolled = gathering.variants(on, work), stencils.variants(work)
     if on.device.kind != "cpu":
+        if unrolled and not stencils.suits(unrolled[0], work):
+            return [*strips.variants(on, work), *general, *unrolled[:_TIMED_STENCILS]]
         return [*unrolled[:_TIMED_STENCILS], *strips.variants(on, work), *general]
     short = [one for one in unrolled if one.length <= _CPU_STENCIL_LENGTH]
     if short and max(work.x.spec.size, work.y.spec.size) >= _CPU_STENCIL_ELEMENTS:

@@ -89,10 +89,19 @@ def test_strips(x, size, mode, dtype):
     assert chosen(outcome)[0].chosen.startswith("strips")
 
 
+def test_every_variant_that_reads_tables():
+    engine, sample = helpers.engine_like(kind="discrete"), Sample(pm.interpolate, draw(1, 1, 11, 9), (19, 13))
+    variants = chosen(helpers.check(sample, engine=engine))[0].variants
+    assert {variant.partition("/")[0] for variant in variants} == {"strips", "gather"}
+    for variant in variants[1:]:
+        with helpers.forced(f"window/{variant}", engine=engine):
+            assert [choice.chosen for choice in chosen(helpers.check(sample, engine=engine))] == [variant] * 2
+
+
 @pytest.mark.parametrize("layout", [draw, image])
-@pytest.mark.parametrize("name", ["max", "bilinear", "bicubic"])
-def test_variants_of_a_gpu(name, layout):
-    """Variants differ only in the numbers of their tiles, so a few stand for all unless the full suite is asked for."""
+@pytest.mark.parametrize("name", ["max", "bilinear"])
+def test_stencils_of_a_gpu(name, layout):
+    """They differ only in the numbers of their tiles, so a few stand for all unless the full suite is asked for."""
     engine, sample = helpers.engine_like(kind="discrete"), sample_of(CALLS[name], layout(1, 4, 10, 12))
     variants = sorted({v for choice in chosen(helpers.check(sample, engine=engine)) for v in choice.variants})
     for variant in helpers.some(variants, 1):
