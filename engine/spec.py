@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 import weakref
@@ -53,6 +54,10 @@ class Spec:
     is_dense: bool  # the elements fill their memory, in some order of the axes
 
     def __new__(cls, shape: Shape, strides: Shape, dtype: DType, offset: int = 0) -> Spec:
+        return _spec(shape, strides, dtype, offset)
+
+    @classmethod
+    def _intern(cls, shape: Shape, strides: Shape, dtype: DType, offset: int) -> Spec:
         size = math.prod(shape)
         strides = tuple(stride if n > 1 and size else 0 for n, stride in zip(shape, strides, strict=True))
         key = shape, strides, dtype, offset if size else 0
@@ -156,4 +161,6 @@ class Spec:
 
 
 _specs: weakref.WeakValueDictionary[tuple[Shape, Shape, DType, int], Spec] = weakref.WeakValueDictionary()
+# Quicker than interning, and it keeps the Specs of short-lived views from being built again.
+_spec = functools.lru_cache(maxsize=8192)(Spec._intern)
 _interning = threading.RLock()

@@ -117,8 +117,10 @@ def tune(engine: Engine, plans: Sequence[Plan]) -> dict[str, dict[str, float]]:
         if plan.contract is not None
     }
     engine.pipelines.link(plan for variants in entrants.values() for plan in variants.values())
-    results = {}
+    results, winners = {}, []
     for key, variants in entrants.items():
         results[key] = seconds = dict(zip(variants, race(engine, list(variants.values())), strict=True))
         engine.tuning.timed[key] = min(seconds, key=seconds.__getitem__)
-    return results
+        winners.append(variants[engine.tuning.timed[key]])
+    # A winner may be another method altogether, with choices of its own.
+    return results | tune(engine, winners) if results else results

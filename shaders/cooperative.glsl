@@ -10,19 +10,20 @@
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
-// Which invocation holds which sum is not specified, so sums leave through shared memory, FM rows at a time.
-const uint STRIP_PITCH = TN / 4 + 1, STRIP = FM * STRIP_PITCH, STRIPS = THREADS / SUBGROUP * STRIP;
-#define DRAIN(memory, sums, i, row, column, values, statement) \
-    UNROLLED(i, TM / FM) { \
+// Which invocation holds which sum is not specified, so sums leave through shared memory, a strip at a time.
+// The kernel defines aim_own(i, row, column) for a row of its subgroup's i-th line of fragments.
+const uint STRIP_WIDE = min(TN, 32), STRIP_PITCH = STRIP_WIDE / 4 + 1, STRIP = FM * STRIP_PITCH;
+const uint STRIPS = THREADS / SUBGROUP * STRIP, TURNS = (FM * STRIP_WIDE / 4 + SUBGROUP - 1) / SUBGROUP;
+#define strip_row(turn) (((turn) * SUBGROUP + gl_SubgroupInvocationID) / (STRIP_WIDE / 4))
+#define strip_four (gl_SubgroupInvocationID % (STRIP_WIDE / 4))
+#define DRAIN(memory, sums) \
+    UNROLLED(j, TN / STRIP_WIDE) UNROLLED(i, TM / FM) { \
+        Target targets[TURNS]; \
+        UNROLLED(turn, TURNS) targets[turn] = aim_own(i, strip_row(turn), j * STRIP_WIDE + strip_four * 4); \
         uint strip = gl_SubgroupID * STRIP; \
-        UNROLLED(j, TN / FN) coopMatStore(sums[i][j], memory, strip + j * FN / 4, STRIP_PITCH, BY_ROWS); \
+        UNROLLED(k, STRIP_WIDE / FN) coopMatStore(sums[i][j * STRIP_WIDE / FN + k], memory, strip + k * FN / 4, STRIP_PITCH, BY_ROWS); \
         subgroupBarrier(); \
-        UNROLLED(turn, (FM * TN / 4 + SUBGROUP - 1) / SUBGROUP) { \
-            uint at = turn * SUBGROUP + gl_SubgroupInvocationID, row = at / (TN / 4), column = at % (TN / 4) * 4; \
-            if (FM * TN / 4 % SUBGROUP == 0 || row < FM) { \
-                vec4 values = uintBitsToFloat(memory[strip + row * STRIP_PITCH + column / 4]); \
-                statement; \
-            } \
-        } \
+        UNROLLED(turn, TURNS) if (FM * STRIP_WIDE / 4 % SUBGROUP == 0 || strip_row(turn) < FM) \
+            store(targets[turn], uintBitsToFloat(memory[strip + strip_row(turn) * STRIP_PITCH + strip_four])); \
         subgroupBarrier(); \
     }

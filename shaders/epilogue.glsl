@@ -1,5 +1,8 @@
 // Stores results into y, through the bias and the pointwise operators that were fused into this kernel.
 // Include it after the push constants. With Y_LANES 4, every index is a multiple of 4 and all four lanes count.
+//
+// `index` counts elements of y, which is dense, and `channel` is the channel of the first lane. A compiler may not
+// move a load above a store, so a kernel with many results fetches the Operands of several before it stores any.
 #include "math.glsl"
 #include "lanes.glsl"
 #define LANES Y_LANES
@@ -11,28 +14,36 @@
 #include "generated.glsl"
 OUTPUT(y)
 
-// `index` counts elements of y, which is dense, and `channel` is the channel of the first lane.
-void finish_lanes(uint index, uint channel, real4 values) {
-#ifdef EPILOGUE_LANE
+#ifndef EPILOGUE_LANE
+#define EPILOGUE_FIELDS
+#define EPILOGUE_FETCH
+#define EPILOGUE_LANE
+#endif
+
+struct Operands { uint index; EPILOGUE_FIELDS };
+
+Operands operands_at(uint index, uint channel) {
+    Operands operands;
+    operands.index = index;
     EPILOGUE_FETCH
+    return operands;
+}
+
+void finish_with(Operands operands, real4 values) {
     UNROLLED(at_lane, LANES) {
         real value = values[at_lane];
         EPILOGUE_LANE
         values[at_lane] = value;
     }
-#endif
 #if LANES == 4
-    y_store4(index / 4, VALUE4(y)(values));
+    y_store4(operands.index / 4, VALUE4(y)(values));
 #else
-    y_store(index, VALUE(y)(values.x));
+    y_store(operands.index, VALUE(y)(values.x));
 #endif
 }
 
 // Four neighbouring channels, of which the first `count` exist.
 void finish(uint index, uint channel, real4 values, uint count) {
-#if LANES == 4
-    finish_lanes(index, channel, values);
-#else
-    UNROLLED(i, 4) if (i < count) finish_lanes(index + i, channel + i, real4(values[i]));
-#endif
+    UNROLLED(i, 4 / LANES) if (LANES == 4 || i < count)
+        finish_with(operands_at(index + i, channel + i), LANES == 4 ? values : real4(values[i]));
 }

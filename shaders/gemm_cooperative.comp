@@ -7,9 +7,10 @@ layout(local_size_x = THREADS) in;
 #include "gemm_problem.glsl"
 #include "gemm_fetch.glsl"
 
-// Lines are padded by 16 bytes, which spreads a fragment's rows over the banks.
-const uint A_PITCH = A_LINE + 1, B_PITCH = B_LINE + 1, B_START = A_LINES * A_PITCH, BUFFER = B_START + BK * B_PITCH;
-shared uvec4 tiles[max(BUFFERS * BUFFER, STRIPS)];
+// Lines are padded by 16 bytes, which spreads a fragment's rows over the banks. There is one buffer: a second
+// costs more in workgroups that no longer fit on a unit than it saves in barriers.
+const uint A_PITCH = A_LINE + 1, B_PITCH = B_LINE + 1, B_START = A_LINES * A_PITCH;
+shared uvec4 tiles[max(B_START + BK * B_PITCH, STRIPS)];
 
 void main() {
     if (group_index() >= p.groups) return;
@@ -20,30 +21,27 @@ void main() {
     UNROLLED(i, TM / FM) UNROLLED(j, TN / FN) sums[i][j] = Sums(0);
     prepare(tile);
     fetch(tile, tile.start);
-    uint first = 0;
     [[dont_unroll]] for (uint k = tile.start; k < tile.end; k += BK) {
-        EACH_A(load) tiles[first + a_line(load) * A_PITCH + a_place] = a_next[load];
-        EACH_B(load) tiles[first + B_START + b_line(load) * B_PITCH + b_place] = b_next[load];
+        EACH_A(load) tiles[a_line(load) * A_PITCH + a_place] = a_next[load];
+        EACH_B(load) tiles[B_START + b_line(load) * B_PITCH + b_place] = b_next[load];
         barrier();
         if (k + BK < tile.end) fetch(tile, k + BK);
         UNROLLED(step, BK / FK) {
             FragmentA a[TM / FM];
             UNROLLED(i, TM / FM)
 #if WEIGHT_GRADIENT
-                coopMatLoad(a[i], tiles, first + step * FK * A_PITCH + (down + i * FM) / 8, A_PITCH, BY_COLUMNS);
+                coopMatLoad(a[i], tiles, step * FK * A_PITCH + (down + i * FM) / 8, A_PITCH, BY_COLUMNS);
 #else
-                coopMatLoad(a[i], tiles, first + (down + i * FM) * A_PITCH + step * FK / 8, A_PITCH, BY_ROWS);
+                coopMatLoad(a[i], tiles, (down + i * FM) * A_PITCH + step * FK / 8, A_PITCH, BY_ROWS);
 #endif
             UNROLLED(j, TN / FN) {
                 FragmentB b;
-                coopMatLoad(b, tiles, first + B_START + step * FK * B_PITCH + (across + j * FN) / 8, B_PITCH, BY_ROWS);
+                coopMatLoad(b, tiles, B_START + step * FK * B_PITCH + (across + j * FN) / 8, B_PITCH, BY_ROWS);
                 UNROLLED(i, TM / FM) sums[i][j] = coopMatMulAdd(a[i], b, sums[i][j]);
             }
         }
-        if (BUFFERS == 1) barrier();
-        else first = BUFFER - first;
+        barrier();
     }
-    if (BUFFERS > 1) barrier();
-    DRAIN(tiles, sums, i, row, column, values,
-        store(tile.split, tile.product, tile.row + down + i * FM + row, tile.column + across + column, values))
+#define aim_own(i, own_row, own_column) aim(tile.split, tile.product, tile.row + down + i * FM + own_row, tile.column + across + own_column)
+    DRAIN(tiles, sums)
 }

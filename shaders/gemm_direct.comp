@@ -44,5 +44,5 @@ void main() {
         }
     }
 #endif
-    UNROLLED(i, TM) UNROLLED(j, BN / 4) store(tile.split, tile.product, row_of(i), tile.column + j * 4, sums[i][j]);
+    UNROLLED(i, TM) UNROLLED(j, BN / 4) store(aim(tile.split, tile.product, row_of(i), tile.column + j * 4), sums[i][j]);
 }

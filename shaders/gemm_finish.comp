@@ -11,6 +11,7 @@ void main() {
     uint column = index % across * 4, row = index / across % down, product = index / across / down;
     if (product >= p.products) return;
     begin(product);
+    Target target = aim(0, product, row, column);
     real4 sums = real4(0);
     for (uint split = 0; split < p.splits; split += 8) {
         // Several loads are in flight at once.
@@ -18,5 +19,5 @@ void main() {
         UNROLLED(i, 8) parts[i] = split + i < p.splits ? partial_load4(partial_at(split + i, product, row, column)) : real4(0);
         UNROLLED(i, 8) sums += parts[i];
     }
-    store(0, product, row, column, sums);
+    store(target, sums);
 }

@@ -31,6 +31,12 @@ void fetch(uint channel) {
     }
 }
 
+// The product's row for a pixel of the tile, or one past the last.
+uint pixel_of(uint first, uint further) {
+    uint y = top + first / LINE, x = left + first % LINE + further;
+    return y < p.height.value && x < p.width.value ? (image * p.height.value + y) * p.width.value + x : rows;
+}
+
 void main() {
     uint index = group_index(), across = ceil_divide(p.columns, BN);
     if (index >= p.groups) return;
@@ -56,7 +62,7 @@ void main() {
         UNROLLED(load, LOADS) if (cell_of(load) < CELLS) cells[cell_of(load) * PITCH + own_chunk] = next[load];
         barrier();
         if (BUFFERS > 1 && channel + BK < end) fetch(channel + BK);
-#if UNROLL_TAPS
+#if KERNEL_Y * KERNEL_X <= 12 && !ROLLED
         [[unroll]]
 #else
         [[dont_unroll]]
@@ -76,8 +82,6 @@ void main() {
         }
         barrier();
     }
-    DRAIN(cells, sums, i, row, column, values,
-        uint y = top + (down + i * FM) / LINE; uint x = left + (down + i * FM) % LINE + row;
-        if (y < p.height.value && x < p.width.value)
-            store(split, product, (image * p.height.value + y) * p.width.value + x, first_column + column, values))
+#define aim_own(i, row, column) aim(split, product, pixel_of(down + i * FM, row), first_column + column)
+    DRAIN(cells, sums)
 }

@@ -147,37 +147,61 @@ uint partial_at(uint split, uint product, uint row, uint column) {
     return ((split * p.products + product) * rows + row) * ceil_divide(p.columns, 4) + column / 4;
 }
 
+// Where four sums of a row go. A kernel aims at several Targets before it stores any; see epilogue.glsl.
 #ifdef y_DTYPE
 #include "epilogue.glsl"
+struct Target { bool exists; uint at, column; Operands operands; };
 
-void store(uint split, uint product, uint row, uint column, real4 sums) {
-    if (row >= rows || column >= p.columns) return;
+Target aim(uint split, uint product, uint row, uint column) {
+    Target target;
+    target.exists = row < rows && column < p.columns, target.column = column;
 #if WEIGHT_GRADIENT
     uint channel = peel(row, p.channels);
-    uint at = group * p.y_group + channel * p.y_channel + row / KERNEL_X * p.y_tap_y + row % KERNEL_X * p.y_tap_x;
-#if Y_LANES == 4
-    finish_lanes(at + column, 0, sums);
-#else
-    UNROLLED(i, 4) if (column + i < p.columns) finish_lanes(at + (column + i) * p.y_column, 0, real4(sums[i]));
-#endif
+    target.at = group * p.y_group + channel * p.y_channel + row / KERNEL_X * p.y_tap_y + row % KERNEL_X * p.y_tap_x + column * p.y_column;
+    target.operands = operands_at(target.at, 0);
 #else
 #if TRANSPOSED && STRIDE_Y * STRIDE_X > 1
     uint x = peel(row, p.width) * STRIDE_X + phase_x, y = peel(row, p.height) * STRIDE_Y + phase_y;
-    if (y >= p.y_height || x >= p.y_width) return;
+    target.exists = target.exists && y < p.y_height && x < p.y_width;
     row = (row * p.y_height + y) * p.y_width + x;
 #endif
-    finish(group * p.y_group + row * p.y_pixel + column, group * p.group_channels + column, sums, p.columns - column);
+    target.at = group * p.y_group + row * p.y_pixel + column;
+    if (Y_LANES == 4)
+        target.operands = operands_at(target.exists ? target.at : 0, column < p.columns ? group * p.group_channels + column : 0);
+#endif
+    return target;
+}
+
+void store(Target target, real4 sums) {
+    if (!target.exists) return;
+#if Y_LANES == 4
+    finish_with(target.operands, sums);
+#elif WEIGHT_GRADIENT
+    UNROLLED(i, 4) if (target.column + i < p.columns) finish_with(operands_at(target.at + i * p.y_column, 0), real4(sums[i]));
+#else
+    finish(target.at, group * p.group_channels + target.column, sums, p.columns - target.column);
 #endif
 }
 #else
 OUTPUT(partial)
+struct Target { bool exists; uint at; };
 
-void store(uint split, uint product, uint row, uint column, real4 sums) {
-    if (row < rows && column < p.columns) partial_store4(partial_at(split, product, row, column), sums);
+Target aim(uint split, uint product, uint row, uint column) {
+    return Target(row < rows && column < p.columns, partial_at(split, product, row, column));
+}
+
+void store(Target target, real4 sums) {
+    if (target.exists) partial_store4(target.at, sums);
 }
 #endif
 
 #ifdef BM
+#if ROLLED
+#define STEPS(i, count) [[dont_unroll]] for (uint i = 0; i < (count); i++)
+#else
+#define STEPS(i, count) UNROLLED(i, count)
+#endif
+
 // This workgroup's tile of C, and its part of the depth.
 struct Tile { uint product, split, row, column, start, end; };
 

@@ -37,7 +37,7 @@ void main() {
         keep(first);
         barrier();
         if (k + BK < tile.end) fetch(tile, k + BK);
-        UNROLLED(step, BK) {
+        STEPS(step, BK) {
             real4 a[TM / 4], b[TN / 4];
             UNROLLED(i, TM / 4) a[i] = a_tile[(first + step) * A_PITCH + down + i * DOWN];
             UNROLLED(j, TN / 4) b[j] = b_tile[(first + step) * B_LINE + across + j * ACROSS];
@@ -46,6 +46,9 @@ void main() {
         if (BUFFERS == 1) barrier();
         else first = BK - first;
     }
-    UNROLLED(i, TM) UNROLLED(j, TN / 4)
-        store(tile.split, tile.product, tile.row + (down + i / 4 * DOWN) * 4 + i % 4, tile.column + (across + j * ACROSS) * 4, sums[i][j]);
+    UNROLLED(j, TN / 4) UNROLLED(i, TM / 4) {
+        Target targets[4];
+        UNROLLED(k, 4) targets[k] = aim(tile.split, tile.product, tile.row + (down + i * DOWN) * 4 + k, tile.column + (across + j * ACROSS) * 4);
+        UNROLLED(k, 4) store(targets[k], sums[i * 4 + k][j]);
+    }
 }

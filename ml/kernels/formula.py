@@ -77,11 +77,14 @@ class Epilogue:
             index = operand_index(view.spec, output, axis)
             aligned = view.dtype.kind == "f" and view.spec.offset % 4 == 0
             way = "ONE" if index == "0u" else "WHOLE" if aligned else "EACH"
-            fetches.append(f"VALUE({name}) {name}_run[LANES]; FETCH_{way}({name}, {name}_run, {index}, 1u)")
+            fetches.append(f"FETCH_{way}({name}, operands.{name}_run, {index}, 1u)")
         lines = [
             *(f"INPUT({name})" for name in self.reads),
+            "#define EPILOGUE_FIELDS " + " ".join(f"VALUE({name}) {name}_run[LANES];" for name in self.reads),
             "#define EPILOGUE_FETCH " + " ".join(fetches),
-            "#define EPILOGUE_LANE " + " ".join(f"VALUE({n}) {n} = {n}_run[at_lane];" for n in self.reads) + self.body,
+            "#define EPILOGUE_LANE "
+            + " ".join(f"VALUE({n}) {n} = operands.{n}_run[at_lane];" for n in self.reads)
+            + self.body,
         ]
         return Store("\n".join(lines) + "\n", self.reads)
 

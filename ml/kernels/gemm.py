@@ -34,6 +34,9 @@ def convolve(
     on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store, shared_channels: bool = False
 ) -> None:
     """y's channels adjoin and its pixels are evenly spaced. With `shared_channels`, all groups have one bias."""
+    x = readable(on, x, x.shape[CHANNEL])
+    if _is_one_to_one(geometry, x, y.shape[HEIGHT:]) and _pixel_stride(x) is not None:
+        x, y = _in_one_line(x), _in_one_line(y)
     batch, groups, columns, height, width = y.shape
     phases = geometry.stride if geometry.transposed else (1, 1)
     periods = _periods(geometry)
@@ -42,13 +45,20 @@ def convolve(
     depth = channels * math.prod(
         ceil_divide(size, period) for size, period in zip(geometry.kernel, periods, strict=True)
     )
-    x = readable(on, x, channels)
     product = _product(pixels, columns, depth, groups * phases[0] * phases[1], x, w, y)
-    if product.halves and geometry.stride == (1, 1) and 1 < geometry.taps <= 64 and x.spec.is_aligned(8, CHANNEL):
+    # Weights that a kernel can read as they are, such as the other operand of attention, are not worth packing.
+    ready = geometry.taps == 1 and w.spec.is_aligned(8, 1)
+    if (
+        product.halves
+        and geometry.stride == (1, 1)
+        and geometry.taps <= 64
+        and x.spec.is_aligned(8, CHANNEL)
+        and not ready
+    ):
         reach = (geometry.kernel[0] - 1) * geometry.dilation[0], (geometry.kernel[1] - 1) * geometry.dilation[1]
         if 2 * math.prod(_fragments_shape(w, (8, 8, 8))) + on.engine.slack <= on.device.limits.binding_range:
             product = replace(product, patches=Patches(batch, height, width, geometry.taps, reach))
-    tiling = _choose(on, "conv", product, geometry, x, (bucket(pixels), columns, channels))
+    tiling = _choose(on, "conv", product, geometry, x, (bucket(pixels), columns, channels, bucket(min(width, 32))))
     if tiling.tile.core == "patch":
         w = _fragments(on, w)
         w_row, w_group = w.strides[1], w.strides[0]
@@ -111,6 +121,16 @@ def _chunk(tiling: Tiling) -> int:
     return 8 if tiling.tile.is_cooperative else 4
 
 
+def _is_one_to_one(geometry: Geometry, x: View, grid: tuple[int, ...]) -> bool:
+    return geometry.taps == 1 and geometry.stride == (1, 1) and geometry.before == (0, 0) and x.shape[HEIGHT:] == grid
+
+
+def _in_one_line(x: View) -> View:
+    batch, groups, channels, height, width = x.shape
+    strides = 0, x.strides[GROUP], x.strides[CHANNEL], 0, _pixel_stride(x) or 0
+    return x.restride((1, groups, channels, 1, batch * height * width), strides)
+
+
 def _pixel_stride(x: View) -> int | None:
     """If the pixels of all images are evenly spaced."""
     pixels = Spec(x.shape[:1] + x.shape[HEIGHT:], x.strides[:1] + x.strides[HEIGHT:], x.dtype)
@@ -132,10 +152,7 @@ def _multiply(
     store: Store,
 ) -> None:
     device, tile = on.device, tiling.tile
-    one_to_one = (
-        geometry.taps == 1 and geometry.stride == (1, 1) and geometry.before == (0, 0) and x.shape[HEIGHT:] == grid
-    )
-    x_pixel = _pixel_stride(x) if one_to_one else None
+    x_pixel = _pixel_stride(x) if _is_one_to_one(geometry, x, grid) else None
     splits = tiling.splits(product, device)
     push = {
         **push,

@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
 
 from pumice.engine.devices import Device
-from pumice.engine.spec import ceil_divide
+from pumice.engine.spec import ceil_divide, round_up
+from pumice.engine.tuning import bucket
 
 # Of one running sum. Tensor cores truncate as they add, so a longer one drifts; and lavapipe silently ends an
 # invocation's loops after 65,535 iterations in all.
 MAX_TERMS = 16_384
+_SHARED_PER_UNIT = 50_000  # bytes; timings on NVIDIA's Vulkan driver fit this, though the hardware has far more
 SHORTLIST = 10  # of the rule's ranking, that `Engine.tune` times
 
 Core = Literal["shared", "cooperative", "patch", "direct"]
+
+
+def _compiles_slowly(device: Device) -> bool:
+    """Subgroups this narrow are a CPU driver's, which takes minutes over a large unrolled tile."""
+    return device.subgroup < 16
 
 
 @dataclass(frozen=True)
@@ -43,7 +51,6 @@ class Tile:
     own_rows: int
     own_columns: int
     buffers: int = 1
-    unrolled: bool = False  # the patch kernel's loop over taps
 
     @property
     def is_cooperative(self) -> bool:
@@ -59,56 +66,56 @@ class Tile:
     def shared_bytes(self, itemsize: int, patches: Patches | None) -> int:
         if not self.is_cooperative:
             return self.buffers * self.depth * (self.rows + 4 + self.columns) * itemsize * (self.core == "shared")
-        strips = self.owners * 16 * (self.own_columns + 4) * 4
+        strips = self.owners * 16 * (min(self.own_columns, 32) + 4) * 4
         if self.core == "patch" and patches:
             line = patches.line(self)
             return max(
                 (self.rows // line + patches.reach[0]) * (line + patches.reach[1]) * (self.depth + 8) * 2, strips
             )
         a = max(self.rows * (self.depth + 8), self.depth * (self.rows + 8))
-        return max(self.buffers * (a + self.depth * (self.columns + 8)) * 2, strips)
+        return max((a + self.depth * (self.columns + 8)) * 2, strips)
 
     def defines(self, device: Device, patches: Patches | None) -> dict[str, int]:
         sizes = {"BM": self.rows, "BN": self.columns, "BK": self.depth, "TM": self.own_rows, "TN": self.own_columns}
         if self.is_cooperative:
             sizes |= dict(zip(("FM", "FN", "FK"), device.fragment, strict=True), SUBGROUP=device.subgroup)
         if self.core == "patch" and patches:
-            sizes |= {"LINE": patches.line(self), "UNROLL_TAPS": self.unrolled}
-        return sizes | {"BUFFERS": self.buffers, "THREADS": self.threads(device)}
+            sizes["LINE"] = patches.line(self)
+        return sizes | {"ROLLED": _compiles_slowly(device), "BUFFERS": self.buffers, "THREADS": self.threads(device)}
 
     def __str__(self) -> str:
-        extras = "-double" * (self.buffers > 1) + "-unrolled" * self.unrolled
+        extras = "-double" * (self.buffers > 1)
         return f"{self.core}/{self.rows}x{self.columns}x{self.depth}-{self.own_rows}x{self.own_columns}{extras}"
 
 
 SHARED = [
     Tile("shared", *sizes)
     for sizes in (
-        (128, 128, 16, 8, 8, 2), (128, 128, 8, 8, 8, 2), (128, 64, 16, 8, 8, 2), (64, 128, 16, 8, 8, 2),
-        (256, 32, 8, 8, 8, 2), (128, 32, 16, 8, 4, 2), (64, 64, 16, 8, 4, 2), (64, 64, 32, 4, 4, 2),
-        (64, 32, 32, 4, 4, 1), (32, 64, 32, 4, 4, 1), (32, 32, 32, 4, 4, 1), (128, 16, 16, 4, 4, 1), (16, 64, 32, 4, 4, 1),
+        (128, 128, 16, 8, 8, 2), (128, 128, 16, 8, 8), (128, 64, 16, 8, 8), (64, 128, 16, 8, 8), (64, 64, 16, 8, 8),
+        (128, 64, 16, 8, 4), (256, 32, 16, 8, 8), (128, 32, 16, 8, 4), (64, 64, 16, 8, 4, 2), (64, 64, 16, 8, 4),
+        (64, 64, 32, 4, 4), (64, 32, 32, 4, 4), (32, 64, 32, 4, 4), (32, 32, 32, 4, 4), (128, 16, 16, 4, 4),
+        (16, 64, 32, 4, 4), (256, 8, 8, 4, 4),
     )
 ]  # fmt: skip
 COOPERATIVE = [
     Tile("cooperative", *sizes)
     for sizes in (
-        (128, 128, 32, 64, 64, 1), (128, 128, 32, 64, 64, 2), (128, 128, 64, 64, 64, 1), (128, 128, 32, 64, 32, 2),
-        (128, 128, 64, 64, 32, 1), (128, 64, 32, 64, 32, 2), (128, 64, 64, 64, 32, 1), (64, 128, 64, 32, 64, 1),
-        (256, 32, 32, 64, 32, 1), (128, 32, 64, 32, 32, 1), (64, 64, 64, 32, 32, 1), (64, 64, 128, 32, 16, 1),
-        (64, 32, 128, 16, 16, 1), (32, 64, 128, 16, 16, 1), (32, 32, 128, 16, 16, 1), (32, 32, 256, 16, 16, 1),
-        (128, 16, 32, 32, 16, 1), (16, 64, 128, 16, 16, 1), (32, 32, 16, 16, 16, 1),
+        (128, 128, 32, 64, 64), (128, 128, 32, 64, 32), (128, 128, 64, 64, 32), (256, 128, 32, 64, 64),
+        (128, 256, 32, 64, 64), (128, 64, 32, 64, 32), (64, 128, 32, 32, 64), (64, 64, 32, 32, 32),
+        (128, 32, 32, 32, 32), (128, 32, 64, 32, 32), (64, 64, 64, 32, 32), (64, 64, 128, 32, 16),
+        (64, 32, 128, 16, 16), (32, 64, 128, 16, 16), (32, 32, 128, 16, 16), (32, 32, 256, 16, 16),
+        (64, 32, 64, 16, 16), (128, 16, 32, 32, 16), (16, 64, 128, 16, 16), (32, 32, 16, 16, 16),
     )
 ]  # fmt: skip
 # For these, `buffers` 2 means that the next patch is fetched during the sums.
 PATCH = [
     Tile("patch", *sizes)
     for sizes in (
-        (128, 128, 64, 128, 32, 1), (128, 128, 64, 128, 32, 1, True), (128, 128, 32, 128, 32, 2, True),
-        (128, 128, 64, 64, 64, 1), (128, 128, 32, 64, 64, 2, True), (128, 128, 64, 128, 16, 2, True),
-        (128, 64, 64, 128, 16, 1, True), (128, 64, 32, 64, 32, 2, True), (256, 64, 32, 128, 32, 1, True),
-        (256, 32, 32, 64, 32, 2, True), (256, 32, 32, 128, 16, 2, True), (128, 32, 32, 64, 16, 2, True),
-        (64, 64, 64, 64, 16, 2, True), (64, 32, 64, 32, 16, 2, True), (32, 64, 64, 32, 16, 2, True),
-        (32, 32, 64, 16, 16, 2, True), (128, 16, 32, 32, 16, 2, True), (32, 32, 16, 16, 16, 1),
+        (128, 128, 32, 128, 32, 2), (128, 128, 32, 128, 32), (128, 128, 64, 128, 32), (128, 256, 32, 128, 32, 2),
+        (128, 64, 64, 128, 16), (128, 64, 32, 64, 32, 2), (128, 64, 32, 128, 32), (256, 64, 32, 128, 32),
+        (128, 32, 32, 64, 32), (128, 32, 32, 64, 16, 2), (128, 32, 32, 64, 16), (256, 32, 16, 64, 32, 2),
+        (64, 128, 64, 64, 32, 2), (64, 64, 64, 64, 16, 2), (64, 32, 64, 32, 16, 2), (32, 64, 64, 32, 16, 2),
+        (32, 32, 64, 16, 16, 2), (128, 16, 32, 32, 16, 2), (32, 32, 16, 16, 16),
     )
 ]  # fmt: skip
 PATCH_PADDING = 128, 64  # packed weights serve every tile, so their columns and channels are padded for the largest
@@ -160,33 +167,69 @@ class Tiling:
         return f"{self.tile}/fill{self.fill}"
 
 
+class Costs(NamedTuple):
+    """Microseconds on one unit of an H200, fitted to benchmarks/sweep.py. Only the order that they give matters."""
+
+    product: float  # for each million multiplications
+    operand: float  # for each million values that invocations read from shared memory
+    a: float  # for each million values fetched
+    b: float
+    latency: float  # of one step
+    alone: float  # how much longer a workgroup's work takes with nothing to hide its stalls
+    start: float  # of a workgroup
+    store: float  # for each million results
+    finish: float  # the second dispatch of a split
+    partial: float  # for each million partial sums
+
+
+COSTS = {
+    "shared": Costs(1.76, 7.6, 51.7, 62.8, 0.363, 0.903, 0.342, 249, 4.24, 0.538),
+    "cooperative": Costs(0.12, 0.147, 17.3, 8.22, 0.608, 3.7, 1.48, 377, 4.75, 0.912),
+    "patch": Costs(0.18, 7.18, 82.6, 48.8, 1.58, 0.616, 2.43, 176, 4.43, 1.79),
+}
+
+
 def estimate(tiling: Tiling, product: Product, device: Device) -> float:
-    """Microseconds, on a GPU whose units are like an H100's. Only the order matters."""
-    tile, splits = tiling.tile, tiling.splits(product, device)
-    steps = tiling.split_depth(product, device) / tile.depth
-    per_unit = ceil_divide(tiling.tiles(product) * splits, device.units)
-    area, rim = tile.rows * tile.columns, tile.rows + tile.columns
-    own = 1 / tile.own_rows + 1 / tile.own_columns
-    if tile.is_cooperative:
-        work = tile.depth * (area * (0.6e-6 + 8e-6 * own) * tiling.taps(product) + rim * 2e-5)
-    else:
-        work = tile.depth * (area * (4e-6 + 8e-6 * own) + rim * 4e-5)
-    together = min(per_unit, 2 if area >= 128 * 128 else 4)
-    seconds = per_unit * (steps * max(work, (0.5 + work) / together) + area * 1e-4 + 1 / together)
-    return seconds + (
-        2.5 + splits * (0.03 + product.rows * product.columns * product.count * 2e-6) if splits > 1 else 0
+    tile, splits, taps = tiling.tile, tiling.splits(product, device), tiling.taps(product)
+    costs, area, threads = COSTS[tile.core], tile.rows * tile.columns, tile.threads(device)
+    reads = 1 / tile.own_columns + (1 / tile.own_rows if tile.core != "patch" else 0)
+    b_values = tile.columns * (taps * tile.rows // tile.own_rows if tile.core == "patch" else 1)
+    work = (
+        tile.depth
+        * 1e-6
+        * (taps * area * (costs.product + costs.operand * reads) + tile.rows * costs.a + b_values * costs.b)
     )
+    registers = (
+        48
+        + (
+            area
+            + tile.depth * (tile.rows + tile.columns * (tile.core != "patch")) * (0.5 if tile.is_cooperative else 1)
+        )
+        / threads
+    )
+    resident = max(
+        min(
+            65536 // int(threads * registers), _SHARED_PER_UNIT // tile.shared_bytes(product.itemsize, product.patches)
+        ),
+        1,
+    )
+    per_unit = ceil_divide(tiling.tiles(product) * splits, device.units)
+    waves = ceil_divide(per_unit, resident)
+    steps = min(tiling.split_depth(product, device), round_up(tiling.depth(product), tile.depth)) / tile.depth
+    busy = per_unit * (steps * work + area * 1e-6 * costs.store)
+    stalled = waves * (steps * (costs.latency + work * costs.alone * max(128 / threads, 1)) + costs.start)
+    finish = costs.finish + splits * (0.02 + product.rows * product.columns * product.count * 1e-6 * costs.partial)
+    return math.hypot(busy, stalled) + finish * (splits > 1)
 
 
 def _fits(tile: Tile, product: Product, device: Device) -> bool:
     if tile.is_cooperative:
-        # Subgroups this narrow are a CPU driver's, which takes minutes to compile a large unrolled tile.
-        small = device.subgroup >= 16 or tile.own_rows * tile.own_columns * tile.depth <= 1 << 12
+        small = not _compiles_slowly(device) or tile.own_rows * tile.own_columns * tile.depth <= 1 << 12
         if not (product.halves and "cooperative_matrix" in device.features and small):
             return False
     elif product.itemsize == 8 and tile.own_rows * tile.own_columns > 32:
         return False
-    if tile.core == "patch" and (product.patches is None or (tile.unrolled and product.patches.taps > 12)):
+    if tile.core == "patch" and product.patches is None:
         return False
     needed = tile.shared_bytes(product.itemsize, product.patches)
     return tile.threads(device) <= device.limits.invocations and needed <= device.limits.shared_memory
@@ -203,9 +246,26 @@ def candidates(product: Product, device: Device, tiles: Sequence[Tile]) -> list[
     return sorted(distinct.values(), key=lambda tiling: estimate(tiling, product, device))
 
 
-@functools.lru_cache(maxsize=4096)
+def _typical(size: int) -> int:
+    return size if size <= 32 else bucket(size) * 7 // 8
+
+
 def rank(product: Product, device: Device) -> list[Tiling]:
-    """The rule's choice, its near rivals, and one of each other kernel that can do the work."""
+    """The rule's choice, its near rivals, and one of each other kernel that can do the work.
+
+    All numbers of pixels in a bucket get one answer, so that a new image size seldom needs a new kernel.
+    """
+    if product.by_pixels:
+        return _rank(replace(product, depth=_typical(product.depth)), device)
+    if patches := product.patches:
+        images, height, width = map(_typical, (patches.images, patches.height, patches.width))
+        patches = Patches(images, height, width, patches.taps, patches.reach)
+        return _rank(replace(product, rows=images * height * width, patches=patches), device)
+    return _rank(replace(product, rows=_typical(product.rows)), device)
+
+
+@functools.lru_cache(maxsize=4096)
+def _rank(product: Product, device: Device) -> list[Tiling]:
     ranked = candidates(product, device, [*PATCH, *COOPERATIVE]) + candidates(product, device, SHARED)
     own_rows, columns = 4 if product.by_pixels else 2, 8 if product.columns > 4 else 4
     fill = 2 if product.rows * product.columns * product.depth >= 1 << 20 else 0

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from typing import ClassVar
 
 import numpy as np
 
@@ -81,7 +82,8 @@ class Relu6(Activation, name="relu6"):
 def leaky_relu(x: Matrix, negative_slope: float = 0.01) -> Matrix:
     """x where it is positive, and negative_slope * x elsewhere."""
     arguments.matrices("leaky_relu", x=x)
-    return LeakyRelu.call(x, negative_slope)
+    rising = isinstance(negative_slope, int | float) and negative_slope >= 0
+    return (RisingRelu if rising else LeakyRelu).call(x, negative_slope)
 
 
 def prelu(x: Matrix, weight: Matrix) -> Matrix:
@@ -93,7 +95,8 @@ def prelu(x: Matrix, weight: Matrix) -> Matrix:
     return LeakyRelu.call(x, weight.reshape((-1, *[1] * (x.ndim - 2)) if x.ndim else ()))
 
 
-class LeakyRelu(Activation, name="leaky_relu"):
+class LeakyRelu(Activation, name="prelu"):
+    saves: ClassVar[tuple[int, ...]]
     glsl, numpy, saves = "({0} > 0 ? {0} : {0} * {1})", staticmethod(lambda x, s: np.where(x > 0, x, x * s)), (0, 1)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
@@ -108,6 +111,16 @@ class LeakyRelu(Activation, name="leaky_relu"):
         yield Sample(prelu, image(2, 4, 3, 5), draw(4))
         yield Sample(prelu, draw(5), draw(1))
         yield BadSample(ValueError, r"needs \(1,\) or \(4,\)", prelu, draw(2, 4, 3), draw(3))
+
+
+class RisingRelu(LeakyRelu, name="leaky_relu"):
+    """With a slope that is not negative the result has its input's sign, so fusion need not keep the input."""
+
+    saves: ClassVar[tuple[int, ...]] = ()
+    saves_outputs = True
+
+    def gradient(self, saved: Saved, place: int) -> Matrix:
+        return LeakyReluSlope.call(saved.grad, saved.result, saved[1])
 
 
 class LeakyReluSlope(Slope, name="leaky_relu_backward"):
@@ -178,17 +191,20 @@ class TanhSlope(Slope, name="tanh_backward"):
     glsl, numpy = "({0} * (1 - {1} * {1}))", staticmethod(lambda g, y: g * (1 - y * y))
 
 
-def softplus(x: Matrix) -> Matrix:
-    """log(1 + exp(x))."""
-    return Softplus.call(x)
+def softplus(x: Matrix, beta: float = 1.0, threshold: float = 20.0) -> Matrix:
+    """log(1 + exp(beta * x)) / beta, and x itself where beta * x is above the threshold."""
+    arguments.matrices("softplus", x=x)
+    return Softplus.call(x, beta, threshold)
 
 
 class Softplus(Activation, name="softplus"):
-    glsl, saves = "(op_max({0}, {T}(0)) + op_log1p(op_exp(-abs({0}))))", (0,)
-    numpy = staticmethod(lambda x: np.logaddexp(x, 0))
+    glsl = "({0} * {1} > {2} ? {0} : (op_max({0} * {1}, {T}(0)) + op_log1p(op_exp(-abs({0} * {1})))) / {1})"
+    numpy = staticmethod(lambda x, beta, most: np.where(x * beta > most, x, np.logaddexp(x * beta, 0) / beta))
+    saves = (0,)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
-        return saved.grad * sigmoid(saved[0])
+        scaled = saved[0] * saved[1]
+        return where(scaled > saved[2], saved.grad, saved.grad * sigmoid(scaled))
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

@@ -15,7 +15,7 @@ from pumice.engine.spec import Array, DType, Shape, Spec, channels_last
 from pumice.engine.storage import View
 from pumice.ml import arguments
 from pumice.ml.autograd import Node
-from pumice.ml.kernels import depthwise, gemm, mapping
+from pumice.ml.kernels import depthwise, gemm, mapping, winograd
 from pumice.ml.kernels.convolving import Geometry, grouped
 from pumice.ml.kernels.formula import Epilogue, can_absorb
 from pumice.ml.matrix import Matrix
@@ -271,7 +271,18 @@ class Convolution(Window):
         geometry = self.geometry(w.shape[2:], self.transposed)
         x, w, y = grouped(x, self.groups), grouped(w, self.groups, 0), grouped(y, self.groups)
         w = w.permute((0, 2, 1, 3, 4)) if self.transposed else w
-        (depthwise if depthwise.suits(w, geometry) else gemm).convolve(on, x, w, y, geometry, store)
+        if depthwise.suits(w, geometry):
+            depthwise.convolve(on, x, w, y, geometry, store)
+        elif winograd.is_chosen(on, "conv3x3", x, y, w, geometry):
+            winograd.convolve(on, x, w, y, geometry, store)
+        else:
+            gemm.convolve(on, x, w, y, geometry, store)
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        x, w, *bias = inputs
+        if winograd.may_run(self.geometry(w.shape[2:]), self.groups, *w.shape[:2]):
+            x = winograd.spread(np.abs(x))
+        return super().magnitudes([x, w, *bias], expected)
 
     def gradients(self, node: Node, for_x: Operator, for_w: Operator) -> list[Matrix | None]:
         grad = node.grad
@@ -425,9 +436,18 @@ class WeightGradient(Window, name="conv_weight_gradient"):
             return
         geometry = self.geometry(self.kernel)
         x, grad, dw = grouped(x, self.groups), grouped(grad, self.groups), grouped(dw, self.groups, 0)
-        (depthwise if depthwise.suits_weight_gradient(dw, geometry) else gemm).weight_gradient(
-            on, x, grad, dw, geometry
-        )
+        if depthwise.suits_weight_gradient(dw, geometry):
+            depthwise.weight_gradient(on, x, grad, dw, geometry)
+        elif winograd.is_chosen(on, "conv3x3_weights", x, grad, dw, geometry):
+            winograd.weight_gradient(on, x, grad, dw, geometry)
+        else:
+            gemm.weight_gradient(on, x, grad, dw, geometry)
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        x, grad = inputs
+        if not winograd.may_run(self.geometry(self.kernel), self.groups, x.shape[1], grad.shape[1]):
+            return super().magnitudes(inputs, expected)
+        return [self.reference(winograd.spread(np.abs(x)), np.abs(grad)).max((2, 3), keepdims=True)]
 
 
 class Conv1d(Conv, name="conv1d"):
@@ -458,6 +478,7 @@ class Conv2d(Conv, name="conv2d"):
         yield Sample(conv2d, draw(2, 3, 11, 10), draw(5, 3, 3, 2), draw(5), (2, 3), ((0, 1), (2, 1)), (1, 2))
         yield Sample(conv2d, image(1, 16, 5, 7), draw(16, 8, 1, 1), groups=2)
         yield Sample(conv2d, image(2, 24, 9, 10), draw(24, 1, 3, 3), draw(24), stride=2, padding=1, groups=24)
+        yield Sample(conv2d, image(2, 16, 18, 19), draw(20, 16, 3, 3), draw(20), padding=(1, 0))
         yield Sample(conv2d, draw(0, 4, 5, 5), w, draw(6))
         yield BadSample(ValueError, "must have 4 axes, or 3", conv2d, draw(8, 8), w)
         yield BadSample(ValueError, "weight has shape", conv2d, x, draw(6, 4, 3))

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import helpers
+import opinfo
 import pumice as pm
-from pumice.ml.kernels import tiles
+from pumice.ml.kernels import tiles, winograd
 from pumice.ml.samples import Sample, draw, image
 
 GEMM_SAMPLES = [
@@ -28,7 +29,7 @@ def kernels_of(outcome):
 def test_every_gemm_kernel(sample, core, dtype):
     with helpers.forced(f"conv/{core}", f"conv_weights/{core}"):
         outcome = helpers.check(sample, dtype)
-    can_run = core != "patch" or sample in GEMM_SAMPLES[::2]
+    can_run = core != "patch" or sample is not GEMM_SAMPLES[1]
     assert (f"gemm_{core}" in kernels_of(outcome)) == can_run
 
 
@@ -51,8 +52,27 @@ def test_every_tile(tile, dtype, monkeypatch):
     sample = Sample(
         pm.conv2d, image(2, 136, 9, 19, grad=helpers.FULL), draw(136, 136, 3, 3, grad=helpers.FULL), padding=1
     )
-    with helpers.forced():
+    with helpers.forced("conv3x3/gemm", "conv3x3_weights/gemm"):
         assert {f"gemm_{tile.core}", "gemm_finish"} <= kernels_of(helpers.check(sample, dtype))
+
+
+@pytest.mark.parametrize("scratch", [winograd.MAX_SCRATCH, 100_000])
+@pytest.mark.parametrize("padding", [0, (1, 2)])
+def test_winograd(padding, scratch, monkeypatch):
+    monkeypatch.setattr(winograd, "MAX_SCRATCH", scratch)
+    sample = Sample(pm.conv2d, draw(3, 16, 17, 22), draw(20, 16, 3, 3), draw(20), padding=padding)
+    with helpers.forced("conv3x3/winograd", "conv3x3_weights/winograd"):
+        launches = helpers.check(sample).checker.launches
+    by_winograd = {one.plan.label for one in launches for d in one.plan.dispatches if d.kernel.name == "winograd_out"}
+    assert by_winograd == {"conv2d", "conv_transpose2d", "conv_weight_gradient"}
+
+
+def test_winograd_beside_zeros_is_within_its_bound():
+    x = np.zeros((1, 16, 32, 32), "float32")
+    x[..., 9, 9] = 1000.1
+    w = pm.matrix(np.random.default_rng(0).normal(size=(16, 16, 3, 3)), "float32", requires_grad=True)
+    with helpers.forced("conv3x3/winograd", "conv3x3_weights/winograd"), helpers.checked():
+        pm.conv2d(pm.matrix(x), w, padding=1).backward(pm.matrix(np.roll(x, 2, 3)))
 
 
 @pytest.mark.parametrize("run", ["1x1", "1x2", "1x4", "2x2", "2x4", "4x2", "4x4"])
@@ -167,3 +187,17 @@ def test_float16_sums_in_float32(core):
     with helpers.forced(f"conv/{core}"):
         y = pm.conv2d(pm.ones((1, 1024, 3, 3), "float16"), pm.ones((8, 1024, 3, 3), "float16"))
         assert y.numpy().ravel().tolist() == [9216] * 8
+
+
+@pytest.mark.parametrize("name", ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "linear"])
+def test_pytorchs_own_samples(name):
+    for case in helpers.some(opinfo.samples(f"nn.functional.{name}"), 4):
+        case.check(getattr(pm, name))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("name", ["conv1d", "conv2d"])
+def test_pytorchs_own_errors(name):
+    for case in opinfo.errors(f"nn.functional.{name}"):
+        if not any(getattr(arg, "is_complex", bool)() for arg in case.args):  # pm.matrix refuses those
+            case.check_refused(getattr(pm, name))

@@ -1,0 +1,56 @@
+"""Fits the costs in ml/kernels/tiles.py to the output of sweep.py, and prints them. Usage: fit.py SWEEP.json"""
+
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from pumice.ml.kernels import tiles
+
+LAUNCH = 3.0  # microseconds that every variant pays
+
+
+def main(path: str) -> None:
+    sweep = json.loads(Path(path).read_text())
+    device = SimpleNamespace(units=sweep["units"], subgroup=32)
+    every = (*tiles.SHARED, *tiles.COOPERATIVE, *tiles.PATCH)
+    named = {str(tiling): tiling for tile in every for tiling in (tiles.Tiling(tile, fill) for fill in (0, 1, 2, 4, 8))}
+    cases = []
+    for row in sweep["rows"]:
+        patches = row["product"]["patches"]
+        product = tiles.Product(**row["product"] | {"patches": patches and tiles.Patches(**patches)})
+        timed = {named[name]: 1e6 * seconds for name, seconds in row["seconds"].items() if name in named}
+        cases.append((row["name"], product, timed))
+
+    def guesses(product: tiles.Product, timed: dict) -> np.ndarray:
+        return np.array([LAUNCH + tiles.estimate(tiling, product, device) for tiling in timed])
+
+    for cores in (["shared"], ["cooperative", "patch"]):
+        own = [case for case in cases if next(iter(case[2])).tile.core in cores]
+
+        def misfit(logs: np.ndarray, cores: list = cores, own: list = own) -> np.ndarray:
+            for core, values in zip(cores, np.exp(logs).reshape(len(cores), -1), strict=True):
+                tiles.COSTS[core] = tiles.Costs(*(float(value) for value in values))
+            errors = []
+            for _, product, timed in own:
+                took, guess = np.array(list(timed.values())), guesses(product, timed)
+                # What matters is the order of the variants that are, or are thought to be, among the best.
+                weight = np.maximum(took.min() / took, guess.min() / guess) ** 2
+                error = np.log(guess / took)
+                errors.append(weight * (error - 0.8 * np.average(error, weights=weight)))
+            return np.concatenate(errors)
+
+        start = np.log([value for core in cores for value in tiles.COSTS[core]])
+        misfit(least_squares(misfit, start, bounds=(start - 4, start + 4), max_nfev=15).x)
+        losses = {name: list(t.values())[guesses(product, t).argmin()] / min(t.values()) for name, product, t in own}
+        for core in cores:
+            print(f'"{core}": Costs({", ".join(f"{value:.3g}" for value in tiles.COSTS[core])}),')
+        print(f"# the rule's choice takes {np.exp(np.mean(np.log(list(losses.values())))):.3f} of the best time")
+        print("#", {name: round(loss, 2) for name, loss in losses.items() if loss > 1.2})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,170 @@
+"""Single convolutions beside cuDNN: every shape of the networks, a large one, and a vocoder's.
+
+Both sides run each call ten times in one graph. Pumice's tiles are the rule's, untuned, and its weights are packed
+beforehand, as they are in a network; PyTorch has the better of its layouts, with cudnn.benchmark on and TF32 off.
+"""
+
+import functools
+
+import torch
+
+import measure
+import pumice as pm
+from pumice.engine.context import observe
+from pumice.engine.dispatch import Observer
+from pumice.engine.storage import View
+
+REPEATS = 10
+# x, w, stride, padding, dilation, groups, transposed
+LARGE = (32, 256, 64, 64), (256, 256, 3, 3), 1, 1, 1, 1, False
+# HiFi-GAN V1 on 256 frames, three seconds of speech.
+VOCODER = [
+    ((1, 80, 256), (512, 80, 7), 1, 3, 1, 1, False),
+    *(((1, c, n), (c, c // 2, 2 * s), s, s // 2, 1, 1, True) for c, n, s in ((512, 256, 8), (256, 2048, 8), (128, 16384, 2), (64, 32768, 2))),
+    *(((1, c, n), (c, c, k), 1, d * (k // 2), d, 1, False) for c, n in ((256, 2048), (128, 16384), (64, 32768), (32, 65536)) for k, d in ((3, 1), (7, 3), (11, 5))),
+    ((1, 32, 65536), (1, 32, 7), 1, 3, 1, 1, False),
+]  # fmt: skip
+
+
+def network_shapes():
+    found = {}
+
+    def note(conv, inputs):
+        found[
+            tuple(inputs[0].shape), tuple(conv.weight.shape), conv.stride[0], conv.padding[0], 1, conv.groups, False
+        ] = None
+
+    for name in measure.SIDES:
+        model = measure.build(name, torch.nn, torch.cat).to("meta").eval()
+        for conv in (module for module in model.modules() if isinstance(module, torch.nn.Conv2d)):
+            conv.register_forward_pre_hook(note)
+        model(torch.empty(measure.input_shape(name), device="meta"))
+    return list(found)
+
+
+class Launches(Observer, list):
+    def after(self, launch):
+        if launch.semantics and launch.plan.label.startswith("conv") and launch.plan.label != "convert":
+            self.append(launch)
+
+
+def convolve(library, shape, x, w):
+    _, _, stride, padding, dilation, groups, transposed = shape
+    function = getattr(library, f"conv{'_transpose' * transposed}{len(x.shape) - 2}d")
+    return function(x, w, stride=stride, padding=padding, dilation=dilation, groups=groups)
+
+
+def ours(shape, x, w, grad):
+    """The launch of each pass."""
+    order = (0, *range(2, x.ndim), 1) if x.shape[1] > 3 else None  # as inside a network, and at its edge
+    x, w = pm.Matrix(pm.default_engine().upload(x, order)), pm.matrix(w)
+    x.requires_grad = w.requires_grad = grad is not None
+    with observe(Launches()) as launches:
+        y = convolve(pm, shape, x, w)
+        if grad is not None:
+            y.backward(pm.Matrix(y.engine.upload(grad, y._spec.order())))
+    return launches
+
+
+def our_ms(launch):
+    engine = pm.default_engine()
+    with engine.queue.lock:
+        extras = [
+            engine.allocate(e.extent) if hasattr(e, "extent") else engine.derive(e, launch.inputs[e.source]).storage
+            for e in launch.plan.extras
+        ]
+        addresses = [one.address for one in (*launch.inputs, *launch.outputs, *extras)]
+        baked = engine.queue.bake([(launch.plan.program, addresses)] * REPEATS)
+    return measure.timed(lambda: engine.queue.launch(baked), engine.synchronize, 0.01)[0] / REPEATS
+
+
+def their_passes(shape, x, w, grad):
+    _, _, stride, padding, dilation, groups, transposed = shape
+    window = [[n] * (x.ndim - 2) for n in (stride, padding, dilation)]
+
+    def backward(which):
+        mask = [which == 0, which == 1, False]
+        return torch.ops.aten.convolution_backward(
+            grad, x, w, None, *window, transposed, [0] * (x.ndim - 2), groups, mask
+        )[which]
+
+    passes = [lambda: convolve(torch.nn.functional, shape, x, w)]
+    return passes if grad is None else [*passes, functools.partial(backward, 0), functools.partial(backward, 1)]
+
+
+def compare(group, shape, dtype, gradients):
+    torch.manual_seed(0)
+    kind = measure.use_precision(dtype)
+    torch.backends.cudnn.allow_tf32 = False
+    x, w = (torch.randn(size, device=measure.DEVICE).to(kind) for size in shape[:2])
+    w /= w[0].numel() ** 0.5
+    grad = torch.randn_like(convolve(torch.nn.functional, shape, x, w)) / 16 if gradients else None
+    launches = ours(shape, *(None if one is None else one.cpu().numpy() for one in (x, w, grad)))
+    theirs = []
+    for layout in measure.LAYOUTS if x.ndim == 4 else measure.LAYOUTS[:1]:
+        passes = their_passes(
+            shape, *(None if one is None else one.contiguous(memory_format=layout) for one in (x, w, grad))
+        )
+        expected = [call() for call in passes]
+        graphs = [measure.graphed(lambda call=call: [call() is None for _ in range(REPEATS)]) for call in passes]
+        theirs.append([measure.timed(graph, measure.synchronize, 0.003)[0] / REPEATS for graph in graphs])
+    names = "forward", "input gradient", "weight gradient"
+    for name, launch, want, *peer in zip(names, launches, expected, *theirs, strict=False):
+        ms = our_ms(launch)
+        error = measure.error(pm.Matrix(View(launch.outputs[0].storage, launch.outputs[0].spec)), want)
+        measure.require_close(f"{shape} {dtype} {name}", error, 1e-2 if dtype == "float16" else 1e-3)
+        yield {
+            "group": group,
+            "shape": "x{} w{} s{} p{} d{} g{}".format(*shape) + " transposed" * shape[-1],
+            "dtype": dtype,
+            "pass": name,
+            "µs": 1e3 * ms,
+            "cuDNN µs": 1e3 * min(peer),
+            "TFLOP/s": launch.plan.flops / ms / 1e9,
+            "× cuDNN": min(peer) / ms,
+            "kernel": " ".join(dict.fromkeys(choice.chosen for choice in launch.plan.choices)),
+        }
+
+
+def compile_all(cases):
+    """Capturing builds kernels on every core at once."""
+
+    def everything():
+        for _, shape, dtype, gradients in cases:
+            x, w = pm.zeros((shape[0][0], *shape[0][2:], shape[0][1]), dtype), pm.zeros(shape[1], dtype)
+            x = x.permute(0, -1, *range(1, x.ndim - 1))
+            x.requires_grad = w.requires_grad = gradients
+            y = convolve(pm, shape, x, w)
+            if gradients:
+                y.backward(pm.zeros_like(y))
+            results.extend(one.sum() for one in (y, x.grad, w.grad) if one is not None)
+        return [results.pop() for _ in range(len(results))]
+
+    results = []
+    pm.capture(everything)()
+
+
+def run():
+    dtypes, shapes = ("float32", "float16"), network_shapes()
+    cases = [("networks", shape, dtype, True) for shape in shapes for dtype in dtypes]
+    cases += [("vocoder", shape, "float32", False) for shape in VOCODER]
+    cases += [("large", LARGE, dtype, False) for dtype in dtypes]
+    if measure.is_small():
+        cases = [cases[2], ("vocoder", VOCODER[0], "float32", False)]
+    compile_all(cases)
+    rows = [row for case in cases for row in compare(*case)]
+    summary = []
+    for key in dict.fromkeys((row["group"], row["dtype"], row["pass"]) for row in rows):
+        own = [row for row in rows if (row["group"], row["dtype"], row["pass"]) == key]
+        ratios = [row["× cuDNN"] for row in own]
+        summary.append(
+            dict(zip(("group", "dtype", "pass"), key, strict=True))
+            | {
+                "shapes": len(own),
+                "× cuDNN, geometric mean": measure.geometric_mean(ratios),
+                "worst": min(ratios),
+                "best TFLOP/s": max(row["TFLOP/s"] for row in own),
+                "_shapes": own,
+            }
+        )
+    return summary

@@ -1,0 +1,132 @@
+"""What the benchmarks share: timing, PyTorch's best settings, and the networks with the same weights in both."""
+
+import copy
+import functools
+import math
+import statistics
+import time
+
+import numpy as np
+import torch
+
+import networks
+import pumice as pm
+from pumice.engine import timing
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+LAYOUTS = torch.contiguous_format, torch.channels_last
+# PyTorch's dtype, and whether it may use TF32.
+PRECISIONS = {"float32": (torch.float32, False), "tf32": (torch.float32, True), "float16": (torch.float16, True)}
+SIDES = {"resnet18": 224, "resnet50": 224, "mobilenet_v2": 224, "unet": 512, "rrdb": 256}
+torch.backends.cudnn.benchmark = True
+
+
+def is_small():
+    """On a CPU driver the sizes are cut, so that the benchmark can be tried anywhere."""
+    return pm.default_engine().device.kind == "cpu"
+
+
+def input_shape(name, batch=1):
+    return (min(batch, 2), 3, 64, 64) if is_small() else (batch, 3, SIDES[name], SIDES[name])
+
+
+def synchronize():
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
+
+
+def timed(call, wait=lambda: None, seconds=0.2):
+    """The median milliseconds from a call to its completion, and the spread between the quartiles as a share of it.
+
+    The first third of the calls only warm up: a GPU takes a while to raise its clocks.
+    """
+    call(), wait()
+    times, end = [], time.perf_counter() + seconds
+    while len(times) < 4 or time.perf_counter() < end:
+        started = time.perf_counter()
+        call(), wait()
+        times.append(1e3 * (time.perf_counter() - started))
+    low, median, high = statistics.quantiles(times[len(times) // 3 :])
+    return median, (high - low) / median
+
+
+def use_precision(precision):
+    dtype, tf32 = PRECISIONS[precision]
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+    return dtype
+
+
+def graphed(call):
+    """As a CUDA graph. The call has run before, so cuDNN has chosen its algorithms."""
+    if DEVICE != "cuda":
+        return call
+    synchronize()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        call()
+    return graph.replay
+
+
+def build(name, nn, concat):
+    options = {"blocks": 1} if name == "rrdb" and is_small() else {}
+    return getattr(networks, name)(nn, concat, **options) if name in ("unet", "rrdb") else getattr(networks, name)(nn)
+
+
+@functools.cache
+def torch_network(name):
+    """Seeded, with batch norm's statistics taken from noise, so that every layer counts in the result."""
+    torch.manual_seed(0)
+    model = build(name, torch.nn, torch.cat)
+    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+    for norm in norms:
+        norm.momentum = 1.0
+    if norms:
+        model(torch.randn(4, *input_shape(name)[1:]))
+    for norm in norms:
+        norm.momentum = 0.1
+    return model.eval()
+
+
+def their_network(name, dtype=torch.float32, layout=torch.contiguous_format):
+    return copy.deepcopy(torch_network(name)).to(DEVICE, dtype, memory_format=layout)
+
+
+def our_network(name, dtype):
+    model = build(name, pm.nn, pm.concat)
+    model.load_state_dict({key: value.numpy() for key, value in torch_network(name).state_dict().items()})
+    return model.astype(dtype).eval()
+
+
+def noise(shape):
+    return np.random.default_rng(0).standard_normal(shape, np.float32)
+
+
+def error(got, want):
+    """The largest difference, as a share of the largest value."""
+    got, want = (
+        x.detach().float().cpu().numpy() if isinstance(x, torch.Tensor) else np.asarray(x, "f") for x in (got, want)
+    )
+    return float(np.abs(got - want).max() / np.abs(want).max())
+
+
+def require_close(label, found, allowed):
+    if not found <= allowed:
+        raise SystemExit(f"{label}: the output is off by {found:.2g} of its scale, and {allowed:.2g} is allowed")
+
+
+def geometric_mean(values):
+    return math.exp(statistics.fmean(map(math.log, values)))
+
+
+def profile(captured):
+    """The GPU time of each dispatch of the newest graph."""
+    *_, graph = captured.graphs()
+    launches = [(launch.plan, launch.addresses) for launch in graph.launches]
+    repeats = min(max(2000 // len(launches), 2), 20) if not is_small() else 1
+    timings = timing.time_launches(graph.engine, launches * repeats)[-len(launches) :]
+    return [
+        f"{1e6 * sum(t.seconds for t in times):8.1f} µs {plan.label} {list(plan.inputs[:2])} "
+        + " ".join(f"{d.kernel.name}={1e6 * t.seconds:.1f}" for d, t in zip(plan.dispatches, times, strict=True))
+        + "".join(f" {name}" for name in dict.fromkeys(choice.chosen for choice in plan.choices))
+        for (plan, _), times in zip(launches, timings, strict=True)
+    ]
