@@ -8,9 +8,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,6 +29,7 @@ from pumice.ml.ops.noise import manual_seed
 from pumice.ml.ops.padding import pad
 from pumice.ml.ops.pooling import avg_pool2d, min_pool2d
 from pumice.ml.ops.resize import interpolate, upsample2d
+from pumice.ml.tiled import tiled
 from pumice.photos import Photo
 
 LEAST_SCALE, MOST_SCALE = 1.5, 4.0
@@ -68,7 +69,7 @@ def enlarged_size(photo: Photo, scale: float) -> tuple[int, int]:
 def upscale(
     photo: Photo, size: tuple[int, int], steps: int | None = None, seed: int = 0, watch: Steps | None = None
 ) -> Upscaled:
-    """Enlarge the photo to that height and width, on the default engine."""
+    """Enlarge the photo to that height and width, on the default engine. With `watch`, a bar shows the enlarging."""
     if steps is not None and steps < 1:
         raise ValueError(f"steps must be at least 1, not {steps}")
     if seed < 0:
@@ -80,7 +81,9 @@ def upscale(
     steps = steps or min(MAX_STEPS, max(MIN_STEPS, math.prod(photo.size) // 4 // PIXELS_PER_STEP))
     step = _train(network, lesson, steps, np.random.default_rng(seed), watch)
     held_out = lesson.held_out_gain(network)
-    return Upscaled(enlarge(photo, size, network if held_out >= LEAST_GAIN else None), held_out, step)
+    return Upscaled(
+        enlarge(photo, size, network if held_out >= LEAST_GAIN else None, watch is not None), held_out, step
+    )
 
 
 def make_network(channels: int) -> nn.Sequential:
@@ -202,44 +205,46 @@ def _strips(length: int, pixels_across: int) -> Iterator[slice]:
     return (slice(start, min(start + thickness, length)) for start in range(0, length, thickness))
 
 
-def enlarge(photo: Photo, size: tuple[int, int], network: nn.Module | None) -> Photo:
+def enlarge(photo: Photo, size: tuple[int, int], network: nn.Module | None, progress: bool = False) -> Photo:
     """Lanczos, plus the network's detail if there is a network.
 
-    Strips of rows are widened, then strips of columns are heightened. Each strip spans the axis that is resized, so
-    there are no seams at any scale.
+    The network runs in tiles. Then strips of rows are widened, and strips of columns are heightened. Each strip spans
+    the axis that is resized, so there are no seams at any scale.
     """
     channels, (height, width) = len(photo.colour), size
+    given = photo.colour if photo.alpha is None else np.concatenate([photo.colour, photo.alpha])
+
+    def residual(x: Matrix) -> Matrix:
+        assert network is not None
+        detail = _detail(x[:, :channels])
+        return cast(Matrix, network(detail if photo.alpha is None else detail * _visible(x[:, channels:], 3, 1)) / GAIN)
+
+    def premultiplied(x: Matrix) -> Matrix:
+        return x if photo.alpha is None else concat([x[:, :channels] * x[:, channels:], x[:, channels:]], 1)
+
     with no_grad():
-        base, *detail = _widened(photo, width, network)
-        planes = np.empty((len(base), height, width), np.float32)
-        for columns in _strips(width, height):
-            tall = [
-                _lanczos(matrix(x[None, :, :, columns]), height, columns.stop - columns.start) for x in (base, *detail)
-            ]
-            colour, alpha = tall[0][:, :channels], tall[0][:, channels:]
+        wide = [_widened(given, width, premultiplied)]
+        if network is not None:
+            doubled = tiled(residual, given, overlap=REACH, multiple=1, progress=progress and "Enlarging")
+            wide.append(doubled if doubled.shape[2] == width else _widened(doubled, width, lambda x: x))
+            del doubled
+        planes = np.empty((len(given), height, width), np.float32)
+        for columns in _strips(width, max(height, photo.size[0])):
+            base, *detail = (
+                _lanczos(matrix(x[None, :, :, columns]), height, columns.stop - columns.start) for x in wide
+            )
+            colour, alpha = base[:, :channels], base[:, channels:]
             if photo.alpha is not None:
                 colour = colour / maximum(alpha, FAINT)
-            colour = colour + tall[1] if detail else colour
+            colour = colour + detail[0] if detail else colour
             planes[:, :, columns] = clamp(concat([colour, alpha], 1), 0, 1).numpy()[0]
     return dataclasses.replace(
         photo, colour=planes[:channels], alpha=None if photo.alpha is None else planes[channels:]
     )
 
 
-def _widened(photo: Photo, width: int, network: nn.Module | None) -> Sequence[Array]:
-    """At the new width: the photo, its colour multiplied by any alpha; then the network's detail, twice as high."""
-    channels, height = len(photo.colour), photo.size[0]
-    base = np.empty((channels + (photo.alpha is not None), height, width), np.float32)
-    detail = [] if network is None else [np.empty((channels, 2 * height, width), np.float32)]
-    for rows in _strips(height, photo.size[1]):
-        top, count = min(rows.start, REACH), rows.stop - rows.start
-        seen = slice(rows.start - top, rows.stop + REACH)
-        colour = matrix(photo.colour[None, :, seen])
-        alpha = None if photo.alpha is None else matrix(photo.alpha[None, :, seen])
-        planes = colour if alpha is None else concat([colour * alpha, alpha], 1)
-        base[:, rows] = _lanczos(planes[:, :, top : top + count], count, width).numpy()[0]
-        if network is not None:
-            residual = network(_detail(colour) if alpha is None else _detail(colour) * _visible(alpha, 3, 1))
-            residual = _lanczos(residual[:, :, 2 * top : 2 * (top + count)], 2 * count, width) / GAIN
-            detail[0][:, 2 * rows.start : 2 * rows.stop] = residual.numpy()[0]
-    return [base, *detail]
+def _widened(planes: Array, width: int, prepare: Callable[[Matrix], Matrix]) -> Array:
+    result = np.empty((*planes.shape[:2], width), np.float32)
+    for rows in _strips(*planes.shape[1:]):
+        result[:, rows] = _lanczos(prepare(matrix(planes[None, :, rows])), rows.stop - rows.start, width).numpy()[0]
+    return result

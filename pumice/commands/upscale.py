@@ -19,6 +19,7 @@ from pumice.tracing import trace
 if TYPE_CHECKING:
     from pumice.photos import Photo
     from pumice.upscale import Upscaled
+    from pumice.upscaler import Upscaler
 
 STEPS_AHEAD = 10  # of the device, at most, so that the progress bar tells the truth
 
@@ -27,7 +28,7 @@ def register(commands: Commands) -> None:
     parser = commands.add_parser(
         "upscale",
         help="enlarge a photo with a network trained on that photo alone",
-        description="Train a small network on one photo, and enlarge the photo with it.",
+        description="Train a small network on one photo, and enlarge the photo with it; or use a --model.",
     )
     parser.add_argument("photo", nargs="?", help="a JPEG, PNG or WebP file (default: a scikit-image sample)")
     result = parser.add_mutually_exclusive_group()
@@ -37,7 +38,8 @@ def register(commands: Commands) -> None:
         action="store_true",
         help="write no photo; shrink it, enlarge it again, and compare with Lanczos (default: four samples)",
     )
-    parser.add_argument("--scale", type=float, default=2.0, help="from 1.5 to 4 (default: 2)")
+    parser.add_argument("--model", metavar="FILE", help="train nothing, and use this ONNX upscaler")
+    parser.add_argument("--scale", type=float, help="from 1.5 to 4 (default: 2, or the model's own)")
     parser.add_argument("--steps", type=int, help="training steps (default: 500, or fewer for a small photo)")
     parser.add_argument("--seed", type=int, default=0, help="for the first weights and the crops (default: 0)")
     parser.add_argument("--device", help="an index or part of a name, from `pumice devices`")
@@ -47,6 +49,12 @@ def register(commands: Commands) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
+    with contextlib.nullcontext() if options.device is None else Engine(options.device):
+        _run(options)
+    return 0
+
+
+def _run(options: argparse.Namespace) -> None:
     from pumice.photos import read_photo
     from pumice.scoring import SAMPLES, sample_photo
     from pumice.upscale import enlarged_size
@@ -56,7 +64,13 @@ def run(options: argparse.Namespace) -> int:
     else:
         photos = {Path(options.photo).stem: read_photo(options.photo)}
     name, photo = next(iter(photos.items()))
-    size = enlarged_size(photo, options.scale)
+    options.upscaler = None if options.model is None else _load(options)
+    if options.scale is None and options.upscaler is not None:
+        options.scale = options.upscaler.scale
+        size = photo.size[0] * options.scale, photo.size[1] * options.scale
+    else:
+        options.scale = 2.0 if options.scale is None else options.scale
+        size = enlarged_size(photo, options.scale)
     if options.trace and (Path(options.trace).is_dir() or not os.access(Path(options.trace).parent, os.W_OK)):
         raise ValueError(f"cannot write the trace {options.trace!r}. Name a file in a folder that can be written.")
     result = _score(photos, options) if options.score else _write(name, photo, size, options)
@@ -64,14 +78,24 @@ def run(options: argparse.Namespace) -> int:
         print("", *_describe(result.step), sep="\n")
     if options.trace and result.step is None:
         print(f"Nothing was trained, so {options.trace} was not written.")
-    return 0
+
+
+def _load(options: argparse.Namespace) -> Upscaler:
+    from pumice.upscaler import Upscaler
+
+    if options.steps is not None or options.trace or options.show_dispatches:
+        raise ValueError("--steps, --trace and --show-dispatches are about training, and with --model there is none")
+    return Upscaler(options.model)
 
 
 def _upscale(photo: Photo, size: tuple[int, int], options: argparse.Namespace) -> Upscaled:
-    from pumice.upscale import upscale
+    from pumice.upscale import Upscaled, upscale
 
-    with contextlib.nullcontext() if options.device is None else Engine(options.device):
-        return upscale(photo, size, options.steps, options.seed, functools.partial(_watch, trace_path=options.trace))
+    if options.upscaler is not None:
+        return Upscaled(
+            options.upscaler.enlarge(photo, size, f"Enlarging on {default_engine().device.name}"), None, None
+        )
+    return upscale(photo, size, options.steps, options.seed, functools.partial(_watch, trace_path=options.trace))
 
 
 def _watch(steps: int, trace_path: str | None) -> Iterator[contextlib.AbstractContextManager[Any]]:
@@ -92,7 +116,9 @@ def _write(name: str, photo: Photo, size: tuple[int, int], options: argparse.Nam
     check_destination(path, photo, size)
     result = _upscale(photo, size, options)
     write_photo(path, result.photo)
-    if result.held_out is None:
+    if options.model is not None:
+        print(f"The model enlarges {options.upscaler.scale}×.")
+    elif result.held_out is None:
         print(f"A photo with a side under {MIN_SIDE} pixels is too small to learn from, so this is plain Lanczos.")
     elif result.learnt:
         print(f"On held-out parts of the halved photo, the network beats Lanczos by {result.held_out:.2f} dB.")
@@ -112,7 +138,7 @@ def _score(photos: dict[str, Photo], options: argparse.Namespace) -> Upscaled:
     width = max(map(len, ("PSNR, dB", *scores)))
     print(f"{'PSNR, dB':{width}}  Lanczos  Pumice   Gain")
     for name, one in scores.items():
-        note = "" if one.result.learnt else "  (the network was not used)"
+        note = "" if one.result.learnt or options.model else "  (the network was not used)"
         print(f"{name:{width}}  {one.lanczos:7.2f}  {one.pumice:6.2f}  {one.gain:+5.2f}{note}")
     print(f"Mean gain at {options.scale:g}×: {statistics.mean(one.gain for one in scores.values()):+.2f} dB")
     return one.result

@@ -1,5 +1,8 @@
+import functools
+
 import numpy as np
 import pytest
+import workers
 from PIL import Image
 
 import helpers
@@ -51,6 +54,7 @@ def test_strips_leave_no_seams(scale, monkeypatch):
     whole = upscale.enlarge(photo, size, network).colour
     assert np.abs(whole - lanczos(photo.colour, size)).max() > 0.02
     monkeypatch.setattr(upscale, "STRIP_PIXELS", 29 * 12)
+    monkeypatch.setattr(upscale, "tiled", functools.partial(pm.tiled, tile=20))
     helpers.assert_close(upscale.enlarge(photo, size, network).colour, whole)
     helpers.assert_close(upscale.enlarge(photo, size, None).colour, lanczos(photo.colour, size))
 
@@ -104,6 +108,7 @@ def test_command_trains_reports_and_shows_one_step(tmp_path, capsys, monkeypatch
     assert main(["upscale", source, "--steps", "30", "--show-dispatches", "--trace", "step.pmtrace"]) == 0
     out, err = capsys.readouterr()
     assert "30/30" in err
+    assert "Enlarging: 100%" in err
     for words in ("the network beats Lanczos", "Wrote discs-2x.png, 192×192", "conv2d(", "adam_step(", "workgroups"):
         assert words in out
     assert read_photo("discs-2x.png").size == (192, 192)
@@ -167,6 +172,9 @@ def test_score_never_shows_training_the_photo_that_it_compares_with(tmp_path, ca
         (["in.png", "--seed", "-1"], "at least 0"),
         (["in.png", "--device", "no such device"], "no such device"),
         (["in.png", "-o", "absent/out.png"], "cannot write"),
+        (["in.png", "--model", "absent.onnx"], "absent.onnx"),
+        (["in.png", "--model", "in.png"], "not an ONNX model"),
+        (["in.png", "--model", "in.png", "--steps", "5"], "about training"),
         (["in.png", "--trace", "absent/step.pmtrace"], "cannot write the trace"),
     ],
 )
@@ -177,3 +185,49 @@ def test_bad_input_gets_one_line_before_any_training(flags, says, tmp_path, caps
     (line,) = capsys.readouterr().err.splitlines()
     assert says in line
     assert [path.name for path in tmp_path.iterdir()] == ["in.png"]
+
+
+def upscaler(path, shape, channels_last=False):
+    """A 3×3 mean, and then each pixel three times along each side."""
+    nodes = [
+        ("Transpose", ["x"], "planes", {"perm": [0, 3, 1, 2] if channels_last else [0, 1, 2, 3]}),
+        ("Pad", ["planes", "pads"], "padded", {"mode": "edge"}),
+        ("AveragePool", ["padded"], "mean", {"kernel_shape": [3, 3]}),
+        ("Resize", ["mean", "", "scales"], "large", {}),
+        ("Transpose", ["large"], "y", {"perm": [0, 2, 3, 1] if channels_last else [0, 1, 2, 3]}),
+    ]
+    constants = {"pads": [0, 0, 1, 1] * 2, "scales": np.float32([1, 1, 3, 3])}
+    path.write_bytes(workers.onnx_bytes(nodes, constants, shape))
+    return str(path)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("shape", "channels", "scale"),
+    [(["n", 3, "h", "w"], 3, None), ([1, 1, 24, 48], 3, None), ([1, "h", "w", 3], 1, None), ([1, 3, 24, 48], 3, 2)],
+)
+def test_an_onnx_model_enlarges_without_seams(shape, channels, scale, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    alpha = np.linspace(0, 1, 37, dtype=np.float32) * np.ones((1, 61, 1), np.float32)
+    write_photo("in.png", Photo(shapes(61, channels)[:, :, :37], alpha))
+    model = upscaler(tmp_path / "model.onnx", shape, shape[3] == 3)
+    assert main(["upscale", "in.png", "--model", model, *(["--scale", str(scale)] if scale else [])]) == 0
+    assert "100%" in capsys.readouterr().err
+    given, got = read_photo("in.png"), read_photo(f"in-{scale or 3}x.png")
+    padded = np.pad(given.colour, ((0, 0), (1, 1), (1, 1)), "edge")
+    mean = np.lib.stride_tricks.sliding_window_view(padded, (3, 3), (1, 2)).mean((3, 4))
+    assert got.size == (61 * (scale or 3), 37 * (scale or 3))
+    assert np.abs(got.colour - lanczos(mean.repeat(3, 1).repeat(3, 2), got.size)).max() < 0.51 / 255
+    assert np.abs(got.alpha - lanczos(given.alpha, got.size)).max() < 0.51 / 255
+
+
+@pytest.mark.host
+def test_a_model_that_is_no_upscaler_is_refused(tmp_path, capsys):
+    source, path = saved(tmp_path / "in.png", shapes(40)), tmp_path / "model.onnx"
+    for says, model in [
+        ("it gives (1, 3)", workers.onnx_classifier()),
+        ("it takes x [1, 5]", workers.onnx_bytes([("Relu", ["x"], "y", {})], {}, [1, 5])),
+    ]:
+        path.write_bytes(model)
+        assert main(["upscale", source, "--model", str(path), "-o", str(tmp_path / "out.png")]) == 2
+        assert says in capsys.readouterr().err
