@@ -49,8 +49,8 @@ class CheckReport(Report):
         yield from self.notes
         if self.unchecked:
             yield f"Not checked: {counted(len(self.unchecked), 'dispatch')} of a user's kernel, with no reference."
-        wrong = sum(len(finding.members) for finding in self.wrong)
-        yield f"Checked {counted(self.checked, 'dispatch')} against float64 references: {wrong or 'none'} wrong."
+        wrong = counted(len(self.wrong), "wrong result") if self.wrong else "no wrong result"
+        yield f"Checked {counted(self.checked, 'dispatch')} against float64 references: {wrong}."
 
 
 def check(contents: Contents) -> CheckReport:

@@ -38,10 +38,10 @@ class ReplayReport(Report):
     def lines(self) -> Iterator[str]:
         yield from listed("First difference", self.findings)
         yield from self.notes
-        count = sum(len(finding.members) for finding in self.findings)
+        count = counted(len(self.findings), "difference") if self.findings else "no difference"
         yield (
             f"Replayed {counted(self.replayed, 'dispatch')} from {' and '.join(self.recorded_on) or 'no device'} on "
-            f"{self.device}: {count or 'none'} differ{'s' if count < 2 else ''} from the {self.against}."
+            f"{self.device}: {count} from the {self.against}."
         )
 
 

@@ -120,7 +120,8 @@ class Finding:
 
     @staticmethod
     def of(group: Group, problem: str) -> Finding:
-        kernels = tuple(dict.fromkeys(record.kernel for record in group.dispatches))
+        records = sorted(group.dispatches, key=lambda record: record.packs)
+        kernels = tuple(dict.fromkeys(record.kernel + " (packs weights)" * record.packs for record in records))
         variants = tuple(dict.fromkeys(tuned.name for tuned in group.plan.tuning if len(tuned.variants) > 1))
         return Finding(group.index, group.name, problem, kernels, variants, tuple(map(Place.of, group.members)))
 

@@ -23,7 +23,7 @@ const table = (head, rows) => html("table", {},
   rows.map((row) => html("tr", {}, row.map((cell) => html("td", {}, cell)))));
 
 const sum = (numbers) => (numbers || []).reduce((a, b) => a + b, 0);
-const short = (number) => String(Number(number.toPrecision(3)));
+const short = (number) => (number && Math.abs(number) < 1e-3 ? number.toExponential(1) : String(Number(number.toPrecision(3))));
 const count = (number) => number.toLocaleString("en");
 const clipped = (text, length) => (text.length > length ? text.slice(0, length - 1) + "…" : text);
 const duration = (us) => (us >= 1e6 ? `${short(us / 1e6)} s` : us >= 1e3 ? `${short(us / 1e3)} ms` : `${short(us)} µs`);
@@ -191,7 +191,7 @@ addEventListener("keydown", (event) => {
 // The graph: what the chosen dispatch read, and what read it, a few steps each way.
 
 function drawGraph() {
-  const graph = byId("graph"), WIDE = 138, HIGH = 34, ACROSS = 162, DOWN = 42, MOST = 4;
+  const graph = byId("graph"), WIDE = 142, HIGH = 34, ACROSS = 164, DOWN = 42, MOST = 4;
   const reach = Math.max(Math.floor((graph.clientWidth / ACROSS - 1) / 2), 1);
   const columns = new Map([[0, [chosen]]]), seen = new Set([chosen]), hidden = new Map();
   for (const [way, next] of [[-1, "sourcesOf"], [1, "users"]]) {
@@ -216,7 +216,7 @@ function drawGraph() {
     const group = groups[number], marks = [number === chosen && "chosen", group.findings.length && "wrong"].filter(Boolean);
     return svg("g", { class: marks.join(" "), click: () => choose(number) },
       svg("title", {}, label(group)), svg("rect", { x, y, width: WIDE, height: HIGH, rx: 4 }),
-      svg("text", { x: x + 6, y: y + 14 }, clipped(label(group), 19)),
+      svg("text", { x: x + 6, y: y + 14 }, clipped(label(group), 18)),
       svg("text", { x: x + 6, y: y + 28, class: "faint" }, clipped(plans[group.plan].outputs[0].replaceAll(" ", ""), 21)));
   });
   graph.setAttribute("height", height);
