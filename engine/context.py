@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar
 
-from pumice.engine.dispatch import Listener, Observer, Origin
+from pumice.engine.dispatch import Listener, Observer, Origin, Site
 
 if TYPE_CHECKING:
     from pumice.engine.engine import Engine
@@ -21,6 +21,7 @@ class _Context(threading.local):
     observers: tuple[Observer, ...] = ()
     listeners: tuple[Listener, ...] = ()
     path: str = ""  # of the module or node that is running
+    site: Site | None = None  # of every dispatch, inside the call of a module that has no line of the user's
     origin: Origin | None = None  # the last one that was noted
     forward: Origin | None = None  # of the operator whose backward is running
     engine: Engine | None = None  # of the innermost `with Engine()`

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from pumice.engine.context import context
 
 if TYPE_CHECKING:
-    from pumice.engine.dispatch import Origin
+    from pumice.engine.dispatch import Origin, Site
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _INSIDE = tuple(os.path.join(_PACKAGE, part, "") for part in ("engine", "ml"))
@@ -28,14 +28,22 @@ class _Files(dict[str, bool]):
 _is_inside = _Files()
 
 
-def here() -> Origin:
-    """For the dispatch that this thread is making. A backward has the module path of its forward."""
-    frame = sys._getframe(2)
+def site_above(depth: int, path: str) -> Site:
+    """The user's nearest line, from that many frames above the caller."""
+    frame = sys._getframe(depth + 1)
     while _is_inside[frame.f_code.co_filename] and frame.f_back:
         frame = frame.f_back
-    code, forward = frame.f_code, context.forward
-    path, link = (context.path, -1) if forward is None else (forward[0][3], forward[1])
-    origin = context.origin = (code.co_filename, frame.f_lineno or 0, code.co_name, path), next(_serials), link
+    code = frame.f_code
+    return code.co_filename, frame.f_lineno or 0, code.co_name, path
+
+
+def here() -> Origin:
+    """For the dispatch that this thread is making. A backward has the module path of its forward."""
+    if (forward := context.forward) is None:
+        origin = context.site or site_above(2, context.path), next(_serials), -1
+    else:
+        origin = site_above(2, forward[0][3]), next(_serials), forward[1]
+    context.origin = origin
     return origin
 
 
@@ -48,8 +56,8 @@ class named:
         self._name = name
 
     def __enter__(self) -> None:
-        self._outer = outer = context.path
-        context.path = f"{outer}.{self._name}" if outer else self._name
+        outer, _ = self._outer = context.path, context.site
+        context.path, context.site = f"{outer}.{self._name}" if outer else self._name, None
 
     def __exit__(self, *exception: object) -> None:
-        context.path = self._outer
+        context.path, context.site = self._outer

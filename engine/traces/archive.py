@@ -22,7 +22,7 @@ _TENSOR = re.compile(r"tensors/([0-9a-f]{64})\.bin")
 # A ustar header for a plain file, after its name, around its size, and after its checksum.
 _OWNER, _TIME, _REST = b"0000644\0" + b"0000000\0" * 2, b"0" * 11 + b"\0", b"0".ljust(101, b"\0") + b"ustar\x0000"
 _FIXED_SUM = sum(_OWNER + _TIME + _REST + b" " * 8)
-_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
 class TraceError(ValueError):
@@ -43,14 +43,15 @@ class ArchiveWriter:
         self._file = file
         self._count = 0
         self._stored: Any = None
-        self._add(_HEADER, _encode({"format": "pmtrace", "version": VERSION}).encode())
+        self._add(_HEADER, encode({"format": "pmtrace", "version": VERSION}).encode())
 
     def _add(self, name: str, content: bytes | memoryview) -> None:
         self._file.writelines((_member(name, len(content)), content, bytes(-len(content) % _BLOCK)))
         self._file.flush()
 
-    def add_events(self, events: dict[str, Any]) -> None:
-        content = _encode(events).encode()
+    def add_events(self, events: dict[str, Any] | str) -> None:
+        """The member's object, or its JSON."""
+        content = (events if isinstance(events, str) else encode(events)).encode()
         self._add(f"events/{self._count:010}-{zlib.crc32(content):08x}.json", content)
         self._count += 1
 

@@ -37,7 +37,7 @@ def plain(value: Any) -> Any:
 @functools.cache
 def field_types(kind: type) -> dict[str, Any]:
     """Of the fields alone: a class variable's annotation may name what only a type checker imports."""
-    found = {}
+    found: dict[str, Any] = {}
     for field in dataclasses.fields(kind):
         owner = next(base for base in kind.__mro__ if field.name in getattr(base, "__annotations__", {}))
         holder = types.SimpleNamespace(__annotations__={field.name: field.type})

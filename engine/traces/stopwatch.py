@@ -30,7 +30,7 @@ class Stopwatch:
         self._block = HostBlock(queue, _BYTES) if queue.device.tick else None
         self._filled = 0
         # For each timed batch: its ticket, its bytes in the block, its barriers, and where each lane's work is in it.
-        self._running: deque[tuple[int, slice, bytes, list[tuple[Lane, int, list[tuple[int, int]]]]]] = deque()
+        self._running: deque[tuple[int, slice, bytes, list[tuple[Lane, int, list[list[int]]]]]] = deque()
 
     def submit(self, programs: Sequence[Program], copies: int) -> None:
         lanes = [lane for lane in self.lanes if lane.marks]
@@ -72,7 +72,7 @@ class Stopwatch:
             (
                 lane,
                 lane.count,
-                [(commands[n - 1] + entries[n - 1] + 2 * copied, commands[n - 1] + copied) for n, copied in lane.marks],
+                [[commands[n - 1] + entries[n - 1] + 2 * copied, commands[n - 1] + copied] for n, copied in lane.marks],
             )
             for lane in lanes
         ]
@@ -83,9 +83,9 @@ class Stopwatch:
             assert self._block is not None
             _, span, barriers, places = self._running.popleft()
             ticks = self._block.bytes[span].view(np.int64)
-            times = int(ticks[0]), (ticks - ticks[0]).tolist(), barriers.hex()[1::2]
+            times = f'{int(ticks[0])},{(ticks - ticks[0]).tolist()},"{barriers.hex()[1::2]}"'
             for lane, first, starts in places:
-                lane.events.append(("times", first, starts, *times))
+                lane.events.append(f'["times",{first},{starts},{times}]')
         if not self._running:
             self._filled = 0
 
@@ -101,7 +101,7 @@ class Stopwatch:
             if not self.lanes:
                 queue.tap = None
         if isinstance(queue.failure, DeviceLostError):
-            lane.events.append(("lost", str(queue.failure)))
+            lane.add("lost", str(queue.failure))
         if not self.lanes and self._block is not None and queue.failure is None:
             queue.free_block(self._block.address)
         lane.flush()

@@ -22,7 +22,7 @@ from pumice.engine.queue import Program, Queue
 from pumice.engine.spec import Array, Spec
 from pumice.engine.storage import View
 from pumice.engine.traces import records
-from pumice.engine.traces.archive import ArchiveWriter
+from pumice.engine.traces.archive import ArchiveWriter, encode
 from pumice.engine.traces.records import About, Layout
 from pumice.engine.traces.schema import plain
 from pumice.engine.traces.stopwatch import Stopwatch
@@ -49,7 +49,7 @@ class Writer(Listener, Observer):
         self._started = time.perf_counter()
         self._failure: OSError | None = None
         self._closed = self._busy = False
-        self._waiting: list[dict[str, Any]] = []
+        self._waiting: list[str] = []
 
     def open(self) -> None:
         """The first launch does this, if nobody has."""
@@ -59,17 +59,18 @@ class Writer(Listener, Observer):
                 created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
                 system = f"{platform.system()} {platform.machine()}"
                 about = About(self.data, self._version, platform.python_version(), system, created)
-                self.write(None, [("about", plain(about))])
+                self.write(None, [encode(("about", plain(about)))])
 
-    def write(self, device: int | None, events: Sequence[Any]) -> None:
-        seconds = round(time.perf_counter() - self._started, 6)
+    def write(self, device: int | None, events: Sequence[str]) -> None:
+        """Events are JSON already: the frequent ones are much quicker to format than to encode."""
+        seconds, number = time.perf_counter() - self._started, "null" if device is None else device
         with self._lock:
-            self._waiting.append({"device": device, "time": seconds, "events": events})
+            self._waiting.append(f'{{"device":{number},"time":{seconds:.6f},"events":[{",".join(events)}]}}')
             # The garbage collector may close an engine, which writes, in the middle of another write.
             while self._waiting and not self._busy:
                 self._guarded(ArchiveWriter.add_events, self._waiting.pop(0))
 
-    def _guarded(self, add: Callable[[Any, Any], Any], content: dict[str, Any] | Array) -> Any:
+    def _guarded(self, add: Callable[[Any, Any], Any], content: str | Array) -> Any:
         """Nothing may follow a member that was written in part."""
         with self._lock:
             if self._closed:
@@ -97,25 +98,30 @@ class Writer(Listener, Observer):
 
     def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
         if lane := self.lanes.get(queue) or self._lane(queue):
-            lane.enter(("launch", lane.plan(plan), lane.origins(origins), addresses), True)
+            if len(origins) == 1 and (origin := origins[0]):
+                site, serial, forward = origin
+                start = lane.starts.get((plan, site)) or lane.start(plan, origin)
+                lane.enter(f"{start},{serial},{forward}]],{list(addresses)}]", True)
+            else:
+                lane.enter(encode(("launch", lane.plan(plan), lane.origins(origins), addresses)), True)
             if lane.inputs is not None:
-                lane.events.append(("inputs", lane.inputs))
+                lane.add("inputs", lane.inputs)
                 lane.inputs = None
 
     def graph_begins(self, queue: Queue, launches: int) -> None:
         if lane := self._lane(queue):
-            lane.note(("graph", launches))
+            lane.note(f'["graph",{launches}]')
 
     def ran(self, queue: Queue, baked: Program, launches: Sequence[Launch]) -> None:
         if lane := self._lane(queue):
             number, runs = lane.baked.get(baked) or (lane.describe_baked(launches), 0)
             lane.baked[baked] = number, runs + 1
             is_long = baked.seconds > baked.commands * _SHORT_SECONDS
-            lane.enter(("run", number), is_long or runs < _FIRST_RUNS or not runs % _TIMED_EVERY)
+            lane.enter(f'["run",{number}]', is_long or runs < _FIRST_RUNS or not runs % _TIMED_EVERY)
 
     def copied(self, queue: Queue, source: int | None, target: int, size: int) -> None:
         if lane := self.lanes.get(queue):
-            lane.note(("copy", source, target, size))
+            lane.note(f'["copy",{"null" if source is None else source},{target},{size}]')
 
     def before(self, launch: Launch) -> None:
         if launch.semantics and not self._closed and (lane := self._lane(_queue_of(launch))):
@@ -124,7 +130,7 @@ class Writer(Listener, Observer):
     def after(self, launch: Launch) -> None:
         if launch.semantics and not self._closed and (lane := self._lane(_queue_of(launch))):
             outputs = [self._store(view) for view in launch.outputs]
-            lane.events.append(("outputs", outputs))
+            lane.add("outputs", outputs)
             lane.flush()
 
     def _store(self, view: View) -> tuple[str, int]:
@@ -143,7 +149,7 @@ class Writer(Listener, Observer):
             with contextlib.ExitStack() as lanes:
                 for lane in list(self.lanes.values())[::-1]:
                     lanes.callback(lane.close)
-            self.write(None, [("end", error)])
+            self.write(None, [encode(("end", error))])
             if self._failure is not None:
                 raise self._failure
             if not self._closed:
@@ -161,12 +167,13 @@ class Lane:
 
     def __init__(self, writer: Writer, queue: Queue, number: int) -> None:
         self.writer = writer
-        self.events: list[Any] = [("device", plain(describe_device(queue.device)))]
+        self.events = [encode(("device", plain(describe_device(queue.device))))]
         self.count = 0  # of the launch and run events that have been submitted
         self.marks: list[tuple[int, int]] = []  # for each one in the batch, the programs and copies up to it
         self.wants_times = False
         self.inputs: list[tuple[str, int]] | None = None  # of the launch that is about to be made
         self.baked: weakref.WeakKeyDictionary[Program, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self.starts: dict[tuple[Plan, Site], str] = {}  # of the events of eager launches
         self._queue, self._number = queue, number
         self._plans: dict[Plan, int] = {}
         self._kernels: dict[Kernel, int] = {}
@@ -175,7 +182,16 @@ class Lane:
         self._stopwatch = queue.tap = queue.tap if isinstance(queue.tap, Stopwatch) else Stopwatch(queue)
         self._stopwatch.lanes.append(self)
 
-    def enter(self, event: tuple[Any, ...], timed: bool) -> None:
+    def add(self, kind: str, value: Any) -> None:
+        self.events.append(encode((kind, value)))
+
+    def start(self, plan: Plan, origin: Origin) -> str:
+        if len(self.starts) >= _MAX_KNOWN:
+            self.starts.clear()
+        start = self.starts[plan, origin[0]] = f'["launch",{self.plan(plan)},[[{self.origins([origin])[0][0]}'
+        return start
+
+    def enter(self, event: str, timed: bool) -> None:
         """A launch or a run, which is the batch's last program."""
         events, marks = len(self.events), len(self.marks)
         try:
@@ -186,7 +202,7 @@ class Lane:
             raise
         self.wants_times |= timed
 
-    def note(self, event: tuple[Any, ...]) -> None:
+    def note(self, event: str) -> None:
         self.events.append(event)
         if len(self.events) > _MAX_WAITING:
             self.flush()
@@ -202,7 +218,7 @@ class Lane:
                 self._stopwatch.remove(self)
 
     def _define(self, kind: str, record: Any, known: dict[Any, int] | None = None, key: Any = None) -> int:
-        self.events.append((kind, plain(record)))
+        self.add(kind, plain(record))
         number, self._defined[kind] = self._defined[kind], self._defined[kind] + 1
         if known is not None:
             if len(known) >= _MAX_KNOWN:

@@ -79,7 +79,7 @@ def diff(a: Contents, b: Contents) -> DiffReport:
         if problem is None and with_values and one and other:
             kind, problem = "value", _values(a, one, b, other)
         if problem:
-            sides = [group and Finding.of(group, problem) for group in (one, other)]
+            sides = [Finding.of(group, problem) if group else None for group in (one, other)]
             first = Difference(kind, problem, sides[0], sides[1])
             break
     return DiffReport(first, with_values, _time_changes(a, b), (*notes(a), *notes(b)))

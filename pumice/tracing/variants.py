@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from pumice.engine.context import attended
 from pumice.engine.contract import CONTRACTS
 from pumice.engine.devices import Device, choose_device
-from pumice.engine.dispatch import Launch
 from pumice.engine.engine import Engine
+from pumice.engine.plan import Plan, make_plan
 from pumice.engine.spec import FLOAT16, FLOAT32, FLOAT64, DType
 from pumice.engine.tuning import Choice
 from pumice.ml.samples import BadSample, Sample
@@ -19,6 +20,7 @@ from pumice.tracing.reports import Report, counted
 
 _SLACK = 256
 _LISTED = 20
+_RARE_SAMPLES = 2  # for each dtype, on a variant that no size like the sample's would take
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ def run_all(device: int | str | Device | None, only: Sequence[str], progress: bo
         tester.runs,
         tuple(sorted(tester.variants)),
         tuple(tester.failures),
-        tuple(sorted(tester.disable)),
+        tuple(sorted(name for name in tester.disable if not tester.disable.intersection(_prefixes(name)[:-1]))),
         tuple(sorted(tester.unavoidable)),
     )
 
@@ -97,14 +99,25 @@ def _name(choice: Choice, variant: str | None = None) -> str:
     return f"{choice.family}/{variant or choice.chosen}"
 
 
+def _prefixes(name: str) -> list[str]:
+    """The names that cover a variant, widest first, short of its whole family."""
+    parts = name.split("/")
+    return ["/".join(parts[:count]) for count in range(2, len(parts) + 1)]
+
+
+def _kernel(name: str) -> str:
+    """What follows the family, the kernel and its tile changes only how the work is divided."""
+    return "/".join(name.split("/")[:3])
+
+
 @dataclass
 class _Run:
-    launches: list[Launch] = field(default_factory=list)
+    plans: list[Plan] = field(default_factory=list)  # not only those that ran: one may have failed to compile
     failures: list[Failure] = field(default_factory=list)
 
     @property
     def choices(self) -> list[Choice]:
-        return [choice for launch in self.launches for choice in launch.plan.choices]
+        return [choice for plan in self.plans for choice in plan.choices]
 
 
 class _Tester:
@@ -117,6 +130,7 @@ class _Tester:
         self.disable: set[str] = set()
         self.unavoidable: set[str] = set()
         self._engine: Engine | None = None
+        self._rare: Counter[tuple[str, DType]] = Counter()
 
     @property
     def engine(self) -> Engine:
@@ -128,24 +142,41 @@ class _Tester:
 
     def try_variants(self, sample: Sample, floats: DType) -> None:
         runs = [self.run(sample, floats, None)]
-        # From the plans and not the launches, since the first variant may be one that does not even compile.
-        choices = [choice for plan in self.engine.plans.values() for choice in plan.choices] + runs[0].choices
-        others = {
-            _name(choice, variant): None
-            for choice in choices
-            for variant in self.engine.tuning.allowed(choice.family, choice.variants)
-            if variant != choice.chosen
-        }
-        runs += [self.run(sample, floats, variant) for variant in others]
+        runs += [self.run(sample, floats, variant) for variant in self.others(runs[0].plans, floats)]
         failures = [failure for run in runs for failure in run.failures]
         self.failures += dict.fromkeys(failures)
         passed = [run for run in runs if not run.failures]
-        innocent = {_name(choice) for run in passed for choice in run.choices}
+        innocent = {prefix for run in passed for choice in run.choices for prefix in _prefixes(_name(choice))}
         for failure in failures:
             if passed:
-                self.disable.update([name for name in failure.variants if name not in innocent] or failure.variants)
+                # As wide as the evidence allows: other sizes would take a sibling of the variant, with the same fault.
+                guilty = [[p for p in _prefixes(name) if p not in innocent][:1] for name in failure.variants]
+                self.disable.update([name for names in guilty for name in names] or failure.variants)
             else:
                 self.unavoidable.add(failure.contract)
+
+    def others(self, plans: Sequence[Plan], floats: DType) -> list[str]:
+        """The variants that these plans might have taken, then those that only other sizes would."""
+        engine = self.engine
+
+        def offered(plans: Sequence[Plan]) -> list[str]:
+            choices = [choice for plan in plans for choice in plan.choices]
+            return [
+                _name(choice, variant)
+                for choice in choices
+                for variant in engine.tuning.allowed(choice.family, choice.variants)
+                if variant != choice.chosen
+            ]
+
+        found = list(dict.fromkeys(offered(plans)))
+        kernels = {_kernel(name) for name in (*found, *(_name(choice) for plan in plans for choice in plan.choices))}
+        engine.tuning.forced = {"nothing"}  # while anything is forced, a family offers all that it has
+        for name in offered([make_plan(engine, p.contract, p.inputs) for p in plans if p.contract and p.choices]):
+            if _kernel(name) not in kernels and self._rare[_kernel(name), floats] < _RARE_SAMPLES:
+                kernels.add(_kernel(name))
+                self._rare[_kernel(name), floats] += 1
+                found.append(name)
+        return found
 
     def run(self, sample: Sample, floats: DType, variant: str | None) -> _Run:
         engine, run = self.engine, _Run()
@@ -157,13 +188,14 @@ class _Tester:
             if any(launch.plan.contract and launch.plan.contract.fusion == "anchor" for launch in checkers[0].launches):
                 checkers.append(run_fused(sample, floats, engine))
         except (RuntimeError, MemoryError) as error:
-            last = list(engine.plans.values())[-1:]
+            run.plans = list(engine.plans.values())
+            last = run.plans[-1:]
             names = (variant,) if variant else tuple(_name(choice) for plan in last for choice in plan.choices)
             problem = f"{type(error).__name__}: {error}"
             run.failures.append(Failure(repr(sample), floats.name, sample.function.__name__, (), names, problem))
             return run
+        run.plans = list(engine.plans.values())
         for checker in checkers:
-            run.launches += checker.launches
             for launch, problem in checker.findings:
                 plan = launch.plan
                 kernels = tuple(dict.fromkeys(dispatch.kernel.name for dispatch in plan.dispatches))

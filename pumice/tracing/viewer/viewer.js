@@ -243,7 +243,7 @@ function tensorCard(name, layout, tensor, makers = []) {
   return html("figure", { class: broken ? "wrong" : "" },
     html("figcaption", {}, html("b", {}, name), makers.map((maker) => [" ", link(maker, `from #${groups[maker].index}`)]), html("p", {}, layout)),
     tensor?.image && [picture(tensor.image, name), html("p", { class: "faint" }, tensor.caption)],
-    tensor?.histogram && [histogram(tensor.histogram), html("p", {}, `${short(tensor.low)} to ${short(tensor.high)}, mean ${short(tensor.mean)}`)],
+    tensor?.histogram && [histogram(tensor.histogram), html("p", {}, `${short(tensor.low)} to ${short(tensor.high)}`), html("p", {}, `mean ${short(tensor.mean)}`)],
     broken && html("b", {}, `${count(tensor.nan)} NaN (red), ${count(tensor.inf)} infinite (orange)`));
 }
 

@@ -170,6 +170,6 @@ def test_selftest_names_a_broken_variant_and_turning_it_off_mends_the_device(mon
     with faults.in_shaders(patch):
         status, report = cli("selftest", "--only", "conv2d", "--json")
         assert status == 1 and not report["unavoidable"]
-        assert report["disable"] and all(name.startswith("conv/direct/") for name in report["disable"])
+        assert report["disable"] == ["conv/direct"]
         monkeypatch.setenv("PUMICE_DISABLE", ",".join(report["disable"]))
         assert cli("selftest", "--only", "conv2d")[0] == 0

@@ -86,6 +86,24 @@ def test_without_data_a_graph_runs_baked_and_no_value_is_stored(tmp_path, engine
     assert engine.queue.tap is None
 
 
+def test_lines_are_the_users_through_decorators_and_built_in_layers(tmp_path):
+    class Doubled(pm.nn.Module):
+        @pm.no_grad()
+        def forward(self, x):
+            return x * 2
+
+    model, x = pm.nn.Sequential(pm.nn.ReLU(), Doubled(), pm.nn.Tanh()), pm.matrix([1.0])
+    with pm.trace(tmp_path / "t", data=False):
+        y = model(x)
+        y + 1
+    assert [(one.module, one.source.text) for one in pm.Trace.load(tmp_path / "t")] == [
+        ("Sequential.0", "y = model(x)"),
+        ("Sequential.1", "return x * 2"),
+        ("Sequential.2", "y = model(x)"),
+        ("", "y + 1"),
+    ]
+
+
 def test_barriers_and_makers_follow_the_data(tmp_path):
     with pm.Engine():
         x = pm.matrix(np.ones(8, np.float32))
