@@ -1,5 +1,6 @@
 """ONNX's own node tests: which of them we claim, how one is run, and the manual's table of the results."""
 
+import copy
 import functools
 import importlib
 import re
@@ -63,6 +64,15 @@ def _arrays(values):
     return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in values]
 
 
+def _compare(case, results, outputs):
+    for got, want in zip(results, _arrays(outputs), strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape)
+        if want.dtype.kind == "f":
+            np.testing.assert_allclose(got, want, rtol=case.rtol, atol=case.atol)
+        else:
+            np.testing.assert_array_equal(got, want)
+
+
 def run(case):
     """Captured and eager, with the case's own tolerances."""
     model = pm.load_onnx(case.model.SerializeToString())
@@ -70,12 +80,18 @@ def run(case):
         feed = dict(zip((value.name for value in model.get_inputs()), _arrays(inputs), strict=True))
         eager = [y.numpy() for y in model._program.run([pm.matrix(x) for x in feed.values()], eager=True)]
         for results in (eager, model.run(None, feed), model.run(None, feed)):
-            for got, want in zip(results, _arrays(outputs), strict=True):
-                assert (got.dtype, got.shape) == (want.dtype, want.shape)
-                if want.dtype.kind == "f":
-                    np.testing.assert_allclose(got, want, rtol=case.rtol, atol=case.atol)
-                else:
-                    np.testing.assert_array_equal(got, want)
+            _compare(case, results, outputs)
+
+
+def run_on_constants(case):
+    """With the inputs in the file, so that the host folds the node where it can."""
+    ((inputs, outputs), *_), model = case.data_sets, copy.deepcopy(case.model)
+    for value, array in zip(case.model.graph.input, _arrays(inputs), strict=True):
+        model.graph.node.insert(
+            0, onnx.helper.make_node("Constant", [], [value.name], value=onnx.numpy_helper.from_array(array))
+        )
+    del model.graph.input[:]
+    _compare(case, pm.load_onnx(model.SerializeToString()).run(None, {}), outputs)
 
 
 def table(failed=()):

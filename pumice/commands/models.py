@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-import pumice
 from pumice.cli import Commands
 from pumice.engine.engine import Engine, default_engine
 from pumice.engine.spec import Array
 from pumice.files import atomic_write
 from pumice.ml.onnx import load_onnx
+from pumice.tracing import trace
 
 if TYPE_CHECKING:
     from pumice.ml.onnx.graph import NodeArg
@@ -155,7 +155,7 @@ def run(options: argparse.Namespace) -> int:
             raise ValueError(f"--output {output}: there is no folder {output.parent}")
     model = load_onnx(options.model, options.dtype, _engine(options.device))
     feed = _feed(model, options)
-    with pumice.trace(options.trace, data=True) if options.trace else contextlib.nullcontext():
+    with trace(options.trace, data=True) if options.trace else contextlib.nullcontext():
         outputs = dict(zip((value.name for value in model.get_outputs()), model.run(None, feed), strict=True))
     if output is not None:
         _write(output, outputs)

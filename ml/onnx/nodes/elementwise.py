@@ -9,7 +9,7 @@ import numpy as np
 
 from pumice.engine.spec import FLOAT64, Array
 from pumice.ml.matrix import Matrix
-from pumice.ml.onnx.converters import Operand, Place, Value, converts
+from pumice.ml.onnx.converters import Function, Operand, Place, Value, converts
 from pumice.ml.ops import activations, arithmetic, creation, logic, near_zero, noise
 
 
@@ -19,7 +19,9 @@ def _broadcast_size(*arrays: Array | None) -> int:
     return most if most <= 1024 else math.prod(np.broadcast_shapes(*(array.shape for array in given)))
 
 
-def _elementwise(op: str, fold: Callable[..., Any], numbers_from: int | None = 0, **details: Any) -> Any:
+def _elementwise(
+    op: str, fold: Callable[..., Any], numbers_from: int | None = 0, **details: Any
+) -> Callable[[Function], Function]:
     return converts(op, fold=fold, work=_broadcast_size, numbers_from=numbers_from, **details)
 
 

@@ -113,12 +113,15 @@ def normalize(
     spread = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
     given = [one for one in (scale, shift) if one is not None]
     inside = all((1,) * (x.ndim - one.ndim) + one.shape == spread for one in given)
-    affine = [one if one is None or one.shape == shape else one.reshape(shape) for one in (scale, shift) if inside]
+    weight, bias = (
+        None if one is None or not inside else one if one.shape == shape else one.reshape(shape)
+        for one in (scale, shift)
+    )
     if axes == tuple(range(x.ndim - len(axes), x.ndim)):
-        y = norms.layer_norm(x, shape, *affine, eps=epsilon)
+        y = norms.layer_norm(x, shape, weight, bias, epsilon)
     else:
         order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
-        y = norms.layer_norm(x.permute(order), shape, *affine, eps=epsilon)
+        y = norms.layer_norm(x.permute(order), shape, weight, bias, epsilon)
         y = y.permute([order.index(axis) for axis in range(x.ndim)])
     if not inside:
         y = y if scale is None else y * scale

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pumice.engine.spec import FLOAT16, FLOAT32, Array, Shape
+from pumice.engine.spec import FLOAT16, FLOAT32, Array, DType, Shape
 from pumice.ml import arguments
 from pumice.ml.matrix import Matrix
 from pumice.ml.onnx.converters import converts
@@ -56,21 +56,28 @@ def _mean(x: Matrix, axes: Shape, keepdims: bool) -> Matrix:
     return abs(total) // count * arithmetic.sign(total)
 
 
+def _limits(dtype: DType) -> tuple[float, float]:
+    """What the largest and the smallest of no elements are."""
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    return (-math.inf, math.inf) if dtype.kind == "f" else (0, 1)
+
+
 def _extreme(x: Matrix, axes: Shape, keepdims: bool, largest: bool) -> Matrix:
     if all(x.shape[axis] for axis in axes):
         return x.max(axes, keepdims) if largest else x.min(axes, keepdims)
-    kind = x.dtype.kind
-    low, high = (-math.inf, math.inf) if kind == "f" else (0, 1) if kind == "b" else _limits(x)
     shape = [1 if i in axes else n for i, n in enumerate(x.shape) if keepdims or i not in axes]
-    return creation.full(shape, low if largest else high, x.dtype, engine=x.engine)
+    return creation.full(shape, _limits(x.dtype)[not largest], x.dtype, engine=x.engine)
 
 
-def _limits(x: Matrix) -> tuple[int, int]:
-    return np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
+@_reduces("ReduceMax", lambda x, axes, keepdims: x.max(axes, keepdims=keepdims, initial=_limits(x.dtype)[0]))
+def _max(x: Matrix, axes: Shape, keepdims: bool) -> Matrix:
+    return _extreme(x, axes, keepdims, True)
 
 
-_reduces("ReduceMax", np.max)(lambda x, axes, keepdims: _extreme(x, axes, keepdims, True))
-_reduces("ReduceMin", np.min)(lambda x, axes, keepdims: _extreme(x, axes, keepdims, False))
+@_reduces("ReduceMin", lambda x, axes, keepdims: x.min(axes, keepdims=keepdims, initial=_limits(x.dtype)[1]))
+def _min(x: Matrix, axes: Shape, keepdims: bool) -> Matrix:
+    return _extreme(x, axes, keepdims, False)
 
 
 @_reduces("ReduceLogSumExp", precision="full")

@@ -120,7 +120,7 @@ def split_up(
 
 
 def _filled(shape: Ints, *, value: Array = _ZERO, place: Place) -> Array:
-    one = value.reshape(()).astype(place.stored(value.dtype))
+    one: Array = value.reshape(()).astype(place.stored(value.dtype))
     return np.full(shape, one) if len(shape) == 1 and shape[0] <= 16 else np.broadcast_to(one, shape)
 
 

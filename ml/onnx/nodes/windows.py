@@ -218,7 +218,7 @@ def resize_axes(
     changes = {}
     for i, (axis, m, ratio) in enumerate(zip(axes, sizes, ratios, strict=True)):
         region = tuple(roi[i :: len(axes)]) if crops and roi else (0, 1)
-        if (m, ratio, region) != (x.shape[axis], 1, (0, 1)):
+        if m != x.shape[axis] or ratio != 1 or region != (0, 1):
             line = _line(coordinate_transformation_mode, x.shape[axis], m, ratio, region)
             changes[axis] = m, *line, float(1 / ratio) if antialias else 1.0
     y = x if x.dtype.kind == "f" else x.astype(FLOAT32 if x.dtype.itemsize == 1 else FLOAT64)

@@ -6,6 +6,7 @@ import pytest
 
 import helpers
 import pumice as pm
+from pumice.ml.onnx.converters import CONVERTERS
 
 
 def chosen():
@@ -22,6 +23,14 @@ def chosen():
 @pytest.mark.parametrize("case", list(chosen()))
 def test_case_passes(case):
     onnx_backend.run(case)
+
+
+@pytest.mark.host
+def test_the_host_folds_a_node_to_what_the_device_computes():
+    folded = {op for op, converter in CONVERTERS.items() if converter.fold}
+    for case in onnx_backend.cases():
+        if onnx_backend.op_of(case) in folded and not onnx_backend.why_unclaimed(case):
+            onnx_backend.run_on_constants(case)
 
 
 @pytest.mark.host

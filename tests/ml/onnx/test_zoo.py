@@ -27,6 +27,13 @@ def test_model_matches_onnxruntime_at_other_sizes_than_it_was_exported_with(name
         assert zoo.error_of(model.run(None, feed), session.run(None, feed)) < 1e-3
 
 
+@pytest.mark.needs
+def test_classifier_in_float16_stays_near_float32(tmp_path):
+    feed = {"x": zoo.images(1, 3, 64, 64)}
+    path = zoo.export(zoo.seeded(zoo.SEEDED["mobilenet-v3"], True), feed["x"], tmp_path / "model.onnx", dynamo=False)
+    assert zoo.error_of(pm.load_onnx(path, "float16").run(None, feed), zoo.session(path).run(None, feed)) < 5e-3
+
+
 @pytest.mark.download
 def test_minilm_matches_onnxruntime_and_keeps_its_direction_in_float16():
     path, feed = zoo.minilm()
