@@ -67,6 +67,8 @@ class OnnxModel(Module):
         self._inputs, self._outputs, self._limits = graph.inputs, graph.outputs, feeds.index_limits(graph)
         schedule.add_fetches(graph)
         narrow, wide = precision.choose(graph) if chosen is FLOAT16 else (set(), None)
+        if wide is not None:
+            precision.share_narrowing(graph, wide)
         statistics = {name for node in graph.nodes if node.op == "BatchNormalization" for name in node.inputs[3:]}
         weights: dict[str, Matrix] = {}
         for name, array in graph.constants.items():
@@ -78,6 +80,20 @@ class OnnxModel(Module):
                 (self._buffers if name in statistics else self._parameters)[name] = weights[name]
         self._program = Program(graph, self._place, weights, wide)
         self._training = False
+        # The weights' values are on the device now, and the rest is enough to make the Program again.
+        graph.constants.update(dict.fromkeys(weights, np.empty(0)))
+        self._recipe = graph, wide, self._place.floats
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("engine", "_place", "_program")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        graph, wide, floats = self._recipe
+        weights = dict((*self.named_parameters(), *self.named_buffers()))
+        engine = next((weight.engine for weight in weights.values()), None) or default_engine()
+        place = Place(engine, graph.opset, 1, floats)
+        vars(self).update(engine=engine, _place=place, _program=Program(graph, place, weights, wide))
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs)

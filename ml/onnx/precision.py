@@ -7,14 +7,14 @@ and the sums that they join stay in float32. Those that can leave float16's rang
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from typing import Any
 
 import numpy as np
 
 from pumice.engine.spec import FLOAT16, FLOAT32, Array, DType
 from pumice.ml.matrix import Matrix
-from pumice.ml.onnx.converters import CONVERTERS
+from pumice.ml.onnx.converters import CONVERTERS, converts
 from pumice.ml.onnx.graph import Graph, Node
 
 _SMALLEST, _LARGEST = 2.0**-11, 2.0**12  # of a constant's scale, with room for what it is multiplied by
@@ -51,6 +51,26 @@ def choose(graph: Graph) -> tuple[set[str], set[Node]]:
                 if precision == "full" or node.op == "BatchNormalization" or not (per_channel and _fits(scales[name])):
                     wide_weights.add(name)
     return (graph.weights & scales.keys()) - wide_weights, wide_nodes
+
+
+def share_narrowing(graph: Graph, wide: Set[Node]) -> None:
+    """A value that several products read is narrowed once, by a node of its own."""
+    narrowed: dict[str, str] = {}
+    nodes = []
+    for node in graph.nodes:
+        if CONVERTERS[node.op].precision == "half" and node not in wide:
+            for name in node.inputs:
+                if name and name not in graph.constants and name not in narrowed:
+                    narrowed[name] = f"{name}\0narrowed"
+                    nodes.append(Node("pumice.Narrow", node.name, [name], [narrowed[name]]))
+            node.inputs = [narrowed.get(name, name) for name in node.inputs]
+        nodes.append(node)
+    graph.nodes = nodes
+
+
+@converts("pumice.Narrow", precision="half")
+def _narrowed(x: Matrix) -> Matrix:
+    return x
 
 
 def _converted(values: tuple[Any, ...], old: DType, new: DType) -> list[Any]:
