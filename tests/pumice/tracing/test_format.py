@@ -4,7 +4,6 @@ import copy
 import json
 import random
 import tarfile
-from dataclasses import dataclass
 from pathlib import Path
 
 import faults
@@ -20,13 +19,17 @@ from pumice.engine.spec import Spec
 from pumice.engine.traces import contracts, schema
 from pumice.engine.traces.archive import ArchiveWriter
 from pumice.engine.traces.owners import Owners
-from pumice.ml.kernels.mapping import map_elements
-from pumice.ml.operator import Operator, apply
 from pumice.ml.recorder import Recorder
 
 pytestmark = pytest.mark.host
 KEPT = Path(__file__).with_name("version1.pmtrace")
 NASTY = "\x1b[2J\n</script>'''\"\"\"\r\nimport os; os.mkdir('owned')\u2028\ud800"
+DOUBLE = """#version 450
+layout(local_size_x = 1) in;
+layout(binding = 0) readonly buffer X { float x[]; };
+layout(binding = 1) writeonly buffer Y { float y[]; };
+void main() { y[gl_GlobalInvocationID.x] = 2.0 * x[gl_GlobalInvocationID.x]; }
+"""
 
 
 def unpacked(path):
@@ -262,10 +265,9 @@ def test_a_small_file_cannot_ask_for_much_memory(small, tmp_path, python):
     assert int(done.stdout) < 500_000, done.stderr
 
 
-def test_a_users_glsl_runs_only_when_allowed(tmp_path, monkeypatch, cli):
-    monkeypatch.setitem(CONTRACTS, contracts.USER_KERNEL, UserCode)
+def test_a_users_glsl_runs_only_when_allowed(tmp_path, cli):
     x = pm.matrix([1.0, 2.0])
-    trace = faults.record(tmp_path / "t", lambda: apply(UserCode("y = x * 2.0;"), x) + 1)
+    trace = faults.record(tmp_path / "t", lambda: pm.Kernel(DOUBLE)(x) + 1)
     report = trace.check()
     assert (report.ok, report.checked, report.unchecked) == (True, 1, (0,))
     for command in ["replay", trace.path], ["extract", trace.path, 0, "-o", tmp_path]:
@@ -274,20 +276,8 @@ def test_a_users_glsl_runs_only_when_allowed(tmp_path, monkeypatch, cli):
         assert not list(tmp_path.glob("dispatch*"))
         assert cli(*command, "--allow-kernels")[0] == 0
     members = unpacked(trace.path)
-    records(members, "plan")[0]["parts"][0]["attributes"]["source"] = "y = x * 3.0;"
+    records(members, "plan")[0]["parts"][0]["attributes"]["source"] = DOUBLE.replace("2.0", "3.0")
     assert not pm.Trace.load(packed(tmp_path / "changed", members)).replay(allow_kernels=True).ok
-
-
-@dataclass(frozen=True)
-class UserCode(Operator):
-    source: str
-    name, version = contracts.USER_KERNEL, 1
-
-    def infer(self, x):
-        return x.like()
-
-    def lower(self, on, x, y):
-        map_elements(on, self.source, reads={"x": x}, writes={"y": y})
 
 
 def test_owners_agree_with_a_plain_list():

@@ -70,7 +70,7 @@ def test_wrong_pointwise_backward_is_named(tmp_path):
     assert backwards[0].forward is [one for one in trace if one.contract == "relu"][-1]
 
 
-@pytest.mark.needs  # only to spare the slowest driver
+@pytest.mark.host
 def test_clean_resnet18_has_no_finding(tmp_path):
     pm.manual_seed(0)
     with pm.no_grad():
