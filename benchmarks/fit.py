@@ -17,7 +17,7 @@ def main(path: str) -> None:
     sweep = json.loads(Path(path).read_text())
     device = SimpleNamespace(units=sweep["units"], subgroup=32)
     every = (*tiles.SHARED, *tiles.COOPERATIVE, *tiles.PATCH)
-    named = {str(tiling): tiling for tile in every for tiling in (tiles.Tiling(tile, fill) for fill in (0, 1, 2, 4, 8))}
+    named = {str(tiling): tiling for tile in every for tiling in (tiles.Tiling(tile, fill) for fill in tiles.FILLS)}
     cases = []
     for row in sweep["rows"]:
         patches = row["product"]["patches"]

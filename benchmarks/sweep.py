@@ -50,6 +50,7 @@ def main(path: str, *wanted: str) -> None:
             product, engine.device, [*tiles.PATCH, *tiles.COOPERATIVE] if product.halves else tiles.SHARED
         )
 
+    engine.tuning.disabled = {"conv3x3/winograd", "conv3x3_weights/winograd"}
     tiles.rank = every_tiling  # type: ignore[assignment]
     cases = []
     for dtype in ("float16", "float32"):
@@ -64,7 +65,7 @@ def main(path: str, *wanted: str) -> None:
                 other = (columns, c, k, k) if forward else (n, columns, side // s, side // s)
                 inputs = [noise((n, c, side, side), dtype), noise(other, dtype)]
                 specs = [view.spec for view in inputs]
-                (choice,) = make_plan(engine, contract, specs).choices
+                choice = make_plan(engine, contract, specs).choices[-1]
                 plans = {
                     variant: make_plan(engine, contract, specs, {choice.key: variant}) for variant in choice.variants
                 }
@@ -81,7 +82,7 @@ def main(path: str, *wanted: str) -> None:
                 engine.launch(plan, inputs, [y._view])
             first = y if first is None else first
             errors.append((abs(y - first).max() / abs(first).max()).astype("float32"))
-        seconds = dict(zip(plans, timing.race(engine, list(plans.values())), strict=True))
+        seconds = dict(zip(plans, timing.race(engine, list(plans.values()), 0.1), strict=True))
         wrong = [variant for variant, error in zip(plans, errors, strict=True) if not error.item() < 2e-3]
         rule, best = next(iter(plans)), min(seconds, key=seconds.__getitem__)
         print(

@@ -11,14 +11,15 @@ OUTPUT(partial)
 const uint BANDS = (KERNEL_Y + TAPS_Y - 1) / TAPS_Y;
 
 real4 gradient(uint image, uint y, uint x, uint c) {
-    uint at = image * p.dy_image + y * p.dy_row + x * p.dy_column;
-#if DY_CHUNKED
-    return real4(dy_load4((at + c) / 4));
-#else
+    bool exists = all(bvec2(y < p.y_height, x < p.y_width));
+    uint at = mix(0u, image * p.dy_image + y * p.dy_row + x * p.dy_column, exists);
     real4 four;
+#if DY_CHUNKED
+    four = real4(dy_load4((at + c) / 4));
+#else
     UNROLLED(i, 4) four[i] = real(dy_load(at + min(c + i, p.channels - 1) * p.dy_channel));
-    return four;
 #endif
+    return mix(real4(0), four, bvec4(exists));
 }
 
 void main() {
@@ -26,20 +27,15 @@ void main() {
     if (part >= p.parts) return;
     real4 sums[TAPS_Y][KERNEL_X];
     UNROLLED(y, TAPS_Y) UNROLLED(x, KERNEL_X) sums[y][x] = real4(0);
-    for (uint tile = part; tile < p.tiles; tile += p.parts) {
+    [[dont_unroll]] for (uint tile = part; tile < p.tiles; tile += p.parts) {
         uint image = tile, first_x = peel(image, p.tiles_x) * RUN_X, first_y = peel(image, p.tiles_y) * RUN_Y;
         uint top = first_y * STRIDE_Y + band * DILATION_Y - p.pad_y, left = first_x * STRIDE_X - p.pad_x;
         real4 grads[RUN_Y][RUN_X];
-        bool exists[RUN_Y][RUN_X];
-        UNROLLED(y, RUN_Y) UNROLLED(x, RUN_X) {
-            exists[y][x] = first_y + y < p.y_height && first_x + x < p.y_width;
-            grads[y][x] = exists[y][x] ? gradient(image, first_y + y, first_x + x, quad * 4) : real4(0);
-        }
+        UNROLLED(y, RUN_Y) UNROLLED(x, RUN_X) grads[y][x] = gradient(image, first_y + y, first_x + x, quad * 4);
         UNROLLED(row, WINDOW_Y) {
             real4 cells[WINDOW_X];
             UNROLLED(x, WINDOW_X) cells[x] = cell(image, top + row * PITCH_Y, left + x * PITCH_X, quad * 4, 0);
-            // An output past the edge is left out, not multiplied by zero: the input under it may be infinite.
-            UNROLLED(y, RUN_Y) UNROLLED(ky, TAPS_Y) if (CELL(Y, y, ky) == row) UNROLLED(x, RUN_X) if (exists[y][x])
+            UNROLLED(y, RUN_Y) UNROLLED(ky, TAPS_Y) if (CELL(Y, y, ky) == row) UNROLLED(x, RUN_X)
                 UNROLLED(kx, KERNEL_X) sums[ky][kx] += cells[CELL(X, x, kx)] * grads[y][x];
         }
     }

@@ -11,13 +11,14 @@ INPUT(x)
 
 // Output channels c to c + 3 read the `input`th channels of their groups. Outside the image is zero.
 real4 cell(uint image, uint y, uint x, uint c, uint input_) {
-    if (y >= p.x_height || x >= p.x_width) return real4(0);
-    uint at = image * p.x_image + y * p.x_row + x * p.x_column;
-#if X_CHUNKED
-    return real4(x_load4((at + c) / 4));
-#else
+    // With no branch, so that all the loads of a window are in flight together.
+    bool exists = all(bvec2(y < p.x_height, x < p.x_width));
+    uint at = mix(0u, image * p.x_image + y * p.x_row + x * p.x_column, exists);
     real4 four;
+#if X_CHUNKED
+    four = real4(x_load4((at + c) / 4));
+#else
     UNROLLED(i, 4) four[i] = real(x_load(at + (min(c + i, p.channels - 1) / FAN_OUT * FAN_IN + input_) * p.x_channel));
-    return four;
 #endif
+    return mix(real4(0), four, bvec4(exists));
 }

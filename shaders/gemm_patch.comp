@@ -26,7 +26,7 @@ void fetch(uint channel) {
 #else
         uint y = top + cell_of(load) / WIDE - p.pad_y, x = left + cell_of(load) % WIDE - p.pad_x;
 #endif
-        bool exists = cell_of(load) < CELLS && y < p.x_height && x < p.x_width && channel < p.channels.value;
+        bool exists = all(lessThan(uvec4(cell_of(load), y, x, channel), uvec4(CELLS, p.x_height, p.x_width, p.channels.value)));
         next[load] = exists ? x_bits((group * p.x_group + image * p.x_image + y * p.x_row + x * p.x_column + channel) / V) : uvec4(0);
     }
 }

@@ -112,7 +112,7 @@ Taps taps_at(uint k) {
 }
 
 bool inside(Place pixel, Place tap) {
-    return POINTWISE != 0 ? (pixel.y | tap.y) == 0 : pixel.y + tap.y < p.x_height && pixel.x + tap.x < p.x_width;
+    return POINTWISE != 0 ? (pixel.y | tap.y) == 0 : all(bvec2(pixel.y + tap.y < p.x_height, pixel.x + tap.x < p.x_width));
 }
 
 Chunk a_chunk(Place pixel, Taps taps) {
@@ -120,7 +120,10 @@ Chunk a_chunk(Place pixel, Taps taps) {
     return inside(pixel, taps.each[0]) ? LOAD_CHUNK(x, pixel.at + taps.each[0].at) : Chunk(0);
 #else
     real v[V];
-    UNROLLED(i, V) v[i] = inside(pixel, taps.each[i]) ? real(x_load(pixel.at + taps.each[i].at)) : real(0);
+    UNROLLED(i, V) {
+        bool exists = inside(pixel, taps.each[i]);
+        v[i] = mix(real(0), real(x_load(mix(0u, pixel.at + taps.each[i].at, exists))), exists);
+    }
     return chunk_of(v);
 #endif
 }
@@ -128,7 +131,7 @@ Chunk a_chunk(Place pixel, Taps taps) {
 Chunk b_chunk(uint k, uint column) {
     uint at = w_start + k * p.w_row + column;
 #if W_CHUNKED
-    return k < depth && column < p.columns ? LOAD_CHUNK(w, at) : Chunk(0);
+    return all(bvec2(k < depth, column < p.columns)) ? LOAD_CHUNK(w, at) : Chunk(0);
 #else
     real v[V];
     UNROLLED(i, V) v[i] = k < depth && column + i < p.columns ? real(w_load(at + i)) : real(0);

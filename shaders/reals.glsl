@@ -8,8 +8,8 @@ R op_abs(R a) { return abs(a); }
 R op_mul(R a, R b) { precise R product = a * b; return product; }  // or 0 * infinity may be folded to 0
 bool op_less(R a, R b) { return !isnan(a) && !isnan(b) && a < b; }
 bool op_less_equal(R a, R b) { return !isnan(a) && !isnan(b) && a <= b; }
-R op_max(R a, R b) { return isnan(a) ? a : isnan(b) ? b : max(a, b); }
-R op_min(R a, R b) { return isnan(a) ? a : isnan(b) ? b : min(a, b); }
+R op_max(R a, R b) { return mix(mix(max(a, b), b, isnan(b)), a, isnan(a)); }
+R op_min(R a, R b) { return mix(mix(min(a, b), b, isnan(b)), a, isnan(a)); }
 R op_sign(R a) { return isnan(a) ? R(0) : sign(a); }
 R op_floor(R a) { return floor(a); }
 R op_round(R a) { return fract(a) == R(0.5) ? 2 * round(a / 2) : round(a); }  // lavapipe's roundEven fails doubles

@@ -41,6 +41,6 @@ bool locate(out Corner corner) {
     return exists;
 }
 
-bool inside(Corner corner, uint y, uint x) { return corner.y + y < p.height && corner.x + x < p.width; }
+bool inside(Corner corner, uint y, uint x) { return all(bvec2(corner.y + y < p.height, corner.x + x < p.width)); }
 uint element(Corner corner, uint y, uint x) { return corner.at + y * p.row + x * p.column; }
 uint transformed(uint plane) { return plane * p.tiles * p.channels.value + thread_index(); }

@@ -93,7 +93,7 @@ def _arrange(on: Lowering, results: int, terms: int, terms_adjoin: bool) -> tupl
     """How many invocations of a workgroup share a result, and into how many parts its terms are cut."""
     device, threads = on.device, on.device.threads
     if terms_adjoin:
-        along = threads if terms >= 2 * threads else 32 if terms >= 32 else 4
+        along = threads if terms >= 2 * threads and results < 64 * device.units else 32 if terms >= 32 else 4
     else:
         along = threads // (32 if results > 16 and terms < 4096 else 8 if results > 2 else 1)
     serial_is_best = device.kind == "cpu" or terms <= 8 or (not terms_adjoin and results >= 1024 * device.units)

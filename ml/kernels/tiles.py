@@ -16,6 +16,7 @@ from pumice.engine.tuning import bucket
 # invocation's loops after 65,535 iterations in all.
 MAX_TERMS = 16_384
 _SHARED_PER_UNIT = 50_000  # bytes; timings on NVIDIA's Vulkan driver fit this, though the hardware has far more
+FILLS = 0, 1, 2, 4, 8
 SHORTLIST = 10  # of the rule's ranking, that `Engine.tune` times
 
 Core = Literal["shared", "cooperative", "patch", "direct"]
@@ -241,7 +242,7 @@ def candidates(product: Product, device: Device, tiles: Sequence[Tile]) -> list[
         (tile, tiling.splits(product, device)): tiling
         for tile in tiles
         if _fits(tile, product, device)
-        for tiling in (Tiling(tile, fill) for fill in (8, 4, 2, 1, 0))
+        for tiling in (Tiling(tile, fill) for fill in FILLS[::-1])
     }
     return sorted(distinct.values(), key=lambda tiling: estimate(tiling, product, device))
 
@@ -272,3 +273,9 @@ def _rank(product: Product, device: Device) -> list[Tiling]:
     direct = Tiling(Tile("direct", 32 * own_rows, columns, 4, own_rows, columns), fill)
     others = list({tiling.tile.core: tiling for tiling in reversed(ranked)}.values())[::-1]
     return list(dict.fromkeys([direct, *others] if device.kind == "cpu" else [*ranked[:SHORTLIST], *others, direct]))
+
+
+def every(product: Product, device: Device) -> list[Tiling]:
+    """The ranking, then whatever else a GPU might take at other sizes: for forcing a variant by name."""
+    tiles = [] if device.kind == "cpu" else [t for t in (*PATCH, *COOPERATIVE, *SHARED) if _fits(t, product, device)]
+    return list(dict.fromkeys([*rank(product, device), *(Tiling(tile, fill) for tile in tiles for fill in FILLS)]))

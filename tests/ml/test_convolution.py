@@ -47,7 +47,7 @@ def test_every_tile(tile, dtype, monkeypatch):
     rank = tiles.rank
     fits = lambda product: tile.core != "patch" or product.patches  # noqa: E731
     monkeypatch.setattr(
-        tiles, "rank", lambda product, device: [tiles.Tiling(tile, 4096)] if fits(product) else rank(product, device)
+        tiles, "every", lambda product, device: [tiles.Tiling(tile, 4096)] if fits(product) else rank(product, device)
     )
     sample = Sample(
         pm.conv2d, image(2, 136, 9, 19, grad=helpers.FULL), draw(136, 136, 3, 3, grad=helpers.FULL), padding=1
