@@ -31,6 +31,13 @@ _VENDORS = {
 _USUAL_UNITS = {"discrete": 32, "cpu": os.cpu_count() or 1}
 _LAYER_NOT_PRESENT = -6
 _starting = threading.Lock()
+_forked = False  # from a process that had started the driver
+
+MIN_BINDINGS = 12  # the most tensors in one kernel; Vulkan promises 4
+FORKED = (
+    "Pumice was in use before this process forked, and Vulkan does not survive a fork. Start workers with "
+    "multiprocessing's 'spawn' or 'forkserver' method, or fork before the first Matrix or Engine is made."
+)
 
 
 @dataclass(frozen=True)
@@ -112,8 +119,19 @@ def _found() -> tuple[Device, ...]:
 
 def devices() -> list[Device]:
     """Every device with Vulkan 1.1 or later. Raises NoDriverError, which says how to get a driver, if none."""
+    if _forked:
+        raise RuntimeError(FORKED)
     with _starting:
         return list(_found())
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = _forked or _starting.locked() or bool(_found.cache_info().currsize)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 @functools.cache
@@ -123,13 +141,22 @@ def _say_cpu_fallback(name: str) -> None:
 
 def choose_device(wanted: int | str | Device | None) -> Device:
     """By index or part of a name; else by PUMICE_DEVICE; else the best."""
-    if isinstance(wanted, Device):
-        return wanted
-    source, found = "device", devices()
+    found = devices()
+    device = wanted if isinstance(wanted, Device) else _match(wanted, found)
+    if device.limits.bindings < MIN_BINDINGS:
+        raise NoDriverError(
+            f"{device.name} binds {device.limits.bindings} storage buffers to a kernel, and Pumice needs "
+            f"{MIN_BINDINGS}. Choose another device, or run `pumice install-cpu-driver`."
+        )
+    return device
+
+
+def _match(wanted: int | str | None, found: list[Device]) -> Device:
+    source = "device"
     if wanted is None:
         source, wanted = "PUMICE_DEVICE", os.environ.get("PUMICE_DEVICE") or None
     if wanted is None:
-        best = min(found, key=lambda device: (_BEST_FIRST.index(device.kind), -device.memory))
+        best = min(found, key=lambda d: (d.limits.bindings < MIN_BINDINGS, _BEST_FIRST.index(d.kind), -d.memory))
         if best.kind == "cpu":
             _say_cpu_fallback(best.name)
         return best

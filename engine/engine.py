@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import logging
+import numbers
 import os
 import threading
 import weakref
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -28,9 +30,12 @@ from pumice.engine.storage import NOWHERE, Derived, Storage, View
 from pumice.engine.transfers import Transfers
 from pumice.engine.tuning import Tuning
 
-MAX_PLANS = 4096
+MAX_PLANS = 16384
 MAX_DERIVED = 4  # kept with one storage
 _FEATURES = {FLOAT16: "storageBuffer16BitAccess", FLOAT64: "shaderFloat64"}
+
+log = logging.getLogger("pumice")
+Made = TypeVar("Made")
 
 
 class Engine:
@@ -42,8 +47,10 @@ class Engine:
     """
 
     def __init__(self, device: int | str | Device | None = None, *, memory_limit: int | None = None) -> None:
-        if memory_limit is not None and (not isinstance(memory_limit, int) or memory_limit <= 0):
-            raise ValueError(f"memory_limit must be a positive whole number of bytes, not {memory_limit!r}")
+        if memory_limit is not None:
+            if isinstance(memory_limit, bool) or not isinstance(memory_limit, numbers.Integral) or memory_limit <= 0:
+                raise ValueError(f"memory_limit must be a positive whole number of bytes, not {memory_limit!r}")
+            memory_limit = int(memory_limit)
         self.device = choose_device(device)
         saved = saved_pipelines(self.device)
         self.queue = Queue(self.device, saved)
@@ -60,6 +67,7 @@ class Engine:
         self._holders: weakref.WeakSet[Storage] = weakref.WeakSet()  # storages that keep derived tensors
         self._closer = weakref.finalize(self, _close, self.queue, self.pipelines)
         _engines.add(self)
+        log.debug("opened %s (%s)", self.device.name, self.device.driver)
 
     def __repr__(self) -> str:
         return f"Engine({self.device.name!r})"
@@ -83,8 +91,20 @@ class Engine:
         self.queue.wait(ticket)
 
     def memory(self) -> Memory:
+        """Bytes of device memory: `used` now, `reserved` from the driver, and the `peak` of that."""
         with self.queue.lock:
+            self.queue.require_open()
             return self.pool.memory()
+
+    def trim(self) -> None:
+        """Give the driver back what is not needed: packed weights, and blocks that hold nothing. This may wait."""
+        with self.queue.lock:
+            self.queue.require_open()
+            for storage in list(self._holders):
+                storage.derived = None
+            gc.collect()
+            self.transfers.trim()
+            self.pool.trim()
 
     def tune(self) -> dict[str, dict[str, float]]:
         """Time the kernel variants of the work that has run so far, and use the fastest from now on.
@@ -121,16 +141,19 @@ class Engine:
         try:
             return self.pool.take(size)
         except OutOfMemoryError:
-            for storage in list(self._holders):
-                storage.derived = None
-            gc.collect()
+            return self._retry(f"{size:,} bytes", self.pool.take, size)
+
+    def _retry(self, what: str, attempt: Callable[..., Made], *arguments: object) -> Made:
+        """The second and last try at something that found no memory."""
+        log.info("no room for %s on %s; freeing the caches", what, self.device.name)
         try:
-            return self.pool.take(size)
+            self.trim()
+            return attempt(*arguments)
         except OutOfMemoryError as error:
-            memory, limit = self.pool.memory(), self._memory_limit
+            memory, limit = self.memory(), self._memory_limit
             ceiling = f"the device has {self.device.memory:,}" if limit is None else f"memory_limit is {limit:,}"
             raise OutOfMemoryError(
-                f"no room for {size:,} bytes on {self.device.name}: {memory.used:,} are in use, {memory.reserved:,} "
+                f"no room for {what} on {self.device.name}: {memory.used:,} are in use, {memory.reserved:,} "
                 f"are reserved, and {ceiling} ({error}). Free some Matrices, or use smaller batches or tiles."
             ) from None
 
@@ -140,7 +163,11 @@ class Engine:
         spec = Spec.dense(array.shape, array.dtype, order)
         storage = self.allocate(spec.extent)
         data = np.ascontiguousarray(array if order is None else array.transpose(order))
-        self.transfers.upload(storage.address, data.reshape(-1).view(np.uint8))
+        data = data.reshape(-1).view(np.uint8)
+        try:
+            self.transfers.upload(storage.address, data)
+        except OutOfMemoryError:
+            self._retry(f"an upload of {spec.extent:,} bytes", self.transfers.upload, storage.address, data)
         for listener in context.listeners:
             with self.queue.lock:
                 listener.copied(self.queue, None, storage.address, spec.extent)
@@ -154,7 +181,12 @@ class Engine:
                 "not read it again. Return the Matrix, and read it after the call."
             )
         require_values(view.storage)
-        return view.spec.show(self.transfers.download(view.address, view.spec.extent))
+        place = view.address, view.spec.extent
+        try:
+            data = self.transfers.download(*place)
+        except OutOfMemoryError:
+            data = self._retry(f"a download of {view.spec.extent:,} bytes", self.transfers.download, *place)
+        return view.spec.show(data)
 
     def plan(self, contract: Contract, inputs: Sequence[Spec]) -> Plan:
         """Memoised. The plan may not be linked yet."""
@@ -186,7 +218,10 @@ class Engine:
             return context.recording.add(self, contract, tuple(inputs))
         plan = self.plans.get((contract, *specs)) or self.plan(contract, specs)
         if plan.program is None:
-            self.pipelines.link([plan])
+            try:
+                self.pipelines.link([plan])
+            except OutOfMemoryError:
+                self._retry(f"the kernels of {plan.label}", self.pipelines.link, [plan])
         with self.queue.lock:
             outputs = []
             for spec in plan.outputs:
@@ -296,6 +331,8 @@ def default_engine() -> Engine:
 
 
 def _abandon_all() -> None:
+    global _choosing
+    _choosing = threading.Lock()
     for engine in _engines:
         engine.queue.abandon()
 

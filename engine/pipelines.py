@@ -1,8 +1,11 @@
 """Builds each kernel's pipeline once, and hands plans to the bridge as programs."""
 
+import contextlib
 import ctypes as ct
+import logging
 import math
 import os
+import threading
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,13 +14,18 @@ from pumice.engine import bridge, splitter
 from pumice.engine.devices import Device
 from pumice.engine.dispatch import ComputeDispatch
 from pumice.engine.plan import Helper, Plan
-from pumice.engine.queue import Program, Queue
+from pumice.engine.queue import SUBMIT_SECONDS, Program, Queue
+from pumice.engine.spec import ceil_divide
 from pumice.shaders import cache
 from pumice.shaders.kernel import Kernel
 from pumice.shaders.reflection import Interface, reflect
 from pumice.shaders.shaderc import ShaderError
 
 MAX_SAVED_BYTES = 64 << 20  # a driver's cache only grows, and is read whole at each start
+_IN_PARTS = 1 << 31  # see pm_pipeline
+_GROUPS_PER_UNIT = 8  # in one part of a cut dispatch; fewer would leave the device idle
+
+log = logging.getLogger("pumice")
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,8 @@ def saved_pipelines(device: Device) -> bytes:
 class Pipelines:
     def __init__(self, queue: Queue, saved_bytes: int) -> None:
         self.built: dict[Kernel, Pipeline] = {}
+        self._in_parts: dict[Kernel, Pipeline] = {}  # for dispatches that are cut, so that others pay nothing for it
+        self._building: dict[Kernel, threading.Lock] = {}
         self._queue = queue
         self._saved_bytes = saved_bytes
 
@@ -46,17 +56,26 @@ class Pipelines:
         wanted = {e.plan: None for plan in wanted for e in plan.extras if isinstance(e, Helper)} | wanted
         missing = {d.kernel: d for plan in wanted for d in plan.dispatches if d.kernel not in self.built}
         if len(missing) > 1:
-            from concurrent.futures import ThreadPoolExecutor  # slow to import
+            # Python starts no workers once the main thread has ended. What is left is built, or fails again, below.
+            with contextlib.suppress(RuntimeError):
+                from concurrent.futures import ThreadPoolExecutor  # slow to import
 
-            with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1, 16)) as workers:
-                list(workers.map(self._build, missing.values()))
-        elif missing:
-            self._build(*missing.values())
+                with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1, 16)) as workers:
+                    list(workers.map(self._pipeline, missing.values()))
         for plan in wanted:
             plan.program = self._program(plan)
 
-    def _build(self, dispatch: ComputeDispatch) -> None:
+    def _pipeline(self, dispatch: ComputeDispatch, in_parts: bool = False) -> Pipeline:
+        kernel, built = dispatch.kernel, self._in_parts if in_parts else self.built
+        if (pipeline := built.get(kernel)) is None:
+            self._queue.require_open()
+            with self._building.setdefault(kernel, threading.Lock()):
+                pipeline = built[kernel] = built.get(kernel) or self._build(dispatch, in_parts)
+        return pipeline
+
+    def _build(self, dispatch: ComputeDispatch, in_parts: bool) -> Pipeline:
         kernel, limits = dispatch.kernel, self._queue.device.limits
+        log.debug("building the kernel %s", kernel.name)
         spirv = kernel.spirv()
         interface = reflect(spirv)
         for number, writable in interface.writable.items():
@@ -74,21 +93,32 @@ class Pipelines:
             spirv,
             len(spirv) // 4,
             *counts.buffer_info(),
-            kernel.subgroup,
+            kernel.subgroup | _IN_PARTS * in_parts,
             ct.byref(handle),
         )
-        self.built[kernel] = Pipeline(handle.value, interface)
+        return Pipeline(handle.value, interface)
+
+    def _cut(self, dispatch: ComputeDispatch, seconds: float) -> tuple[int, int, int] | None:
+        """The line of workgroups as rows, of which a submit takes a few: their length, their number, and how many."""
+        device, groups = self._queue.device, dispatch.push_constants.get("groups", 0)
+        if not dispatch.kernel.follows_a_line():
+            return None
+        at_once = max(int(groups * SUBMIT_SECONDS / seconds), _GROUPS_PER_UNIT * device.units)
+        across = min(at_once, device.limits.grid)
+        rows = ceil_divide(groups, across)
+        return (across, rows, at_once // across) if at_once < groups and rows <= device.limits.grid else None
 
     def _program(self, plan: Plan) -> Program:
         queue, words = self._queue, array("Q")
         for dispatch in plan.dispatches:
-            pipeline = self.built[dispatch.kernel]
+            cut = self._cut(dispatch, plan.seconds) if plan.seconds > SUBMIT_SECONDS else None
+            pipeline = self._pipeline(dispatch, cut is not None)
             ranges = [
                 (binding.slot, offset, size, binding.access == "write")
                 for binding in dispatch.bindings
                 for offset, size in splitter.pages(binding.offset, binding.size, queue.device.limits)
             ]
-            words.extend((pipeline.handle, *dispatch.workgroups))
+            words.extend((pipeline.handle, *((cut[0], cut[1], cut[2] << 32 | 1) if cut else dispatch.workgroups)))
             words.frombytes(pipeline.interface.pack(dispatch.push_constants))
             words.extend((len(ranges), *(word for one in ranges for word in one)))
         slots = len(plan.inputs) + len(plan.outputs) + len(plan.extras)

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import ctypes as ct
 import threading
+import time
 from array import array
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, Protocol
 
 from pumice.engine import bridge
-from pumice.engine.devices import Device
-from pumice.engine.errors import DeviceLostError
+from pumice.engine.devices import FORKED, Device
+from pumice.engine.errors import DeviceLostError, OutOfMemoryError
 
 MAX_BATCH = 48  # entries: enough to hide the cost of a submit, and few enough to keep the GPU fed
 MAX_RUNNING = 16
@@ -66,8 +67,8 @@ class Queue:
         self._latest: deque[list[Program]] = deque(maxlen=2)
         self._context = ct.c_void_p()
         self._ticket = ct.c_uint64()
-        self._outside = 0  # threads that are in the bridge without the lock
-        self._left = threading.Condition(threading.Lock())
+        self._ticket_address = ct.addressof(self._ticket)
+        self._outside: set[int] = set()  # threads that are in the bridge without the lock
         bridge.check(self._bridge.pm_open(device.index, pipeline_cache, len(pipeline_cache), ct.byref(self._context)))
 
     def require_open(self) -> None:
@@ -91,14 +92,12 @@ class Queue:
 
     def call_unlocked(self, function: Any, *arguments: object) -> int:
         """For the slow calls that need no lock. `close` waits for them."""
-        with self._left:
-            self._outside += 1
+        thread = threading.get_ident()
         try:
+            self._outside.add(thread)
             return self.call(function, *arguments)
         finally:
-            with self._left:
-                self._outside -= 1
-                self._left.notify_all()
+            self._outside.discard(thread)
 
     def make(self, function: Any, *arguments: object) -> int:
         made = ct.c_uint64()
@@ -158,15 +157,19 @@ class Queue:
         """For `submit` and the tap alone."""
         if self.submitted - self.finished >= MAX_RUNNING:
             self.wait(self.submitted - MAX_RUNNING // 2)
-        words, self._words = self._words, array("Q")
+        arguments = self._bridge.pm_submit, *self._words.buffer_info(), barriers, stamps, self._ticket_address
         try:
-            self.call(self._bridge.pm_submit, *words.buffer_info(), barriers, stamps, ct.byref(self._ticket))
+            self.call(*arguments)
+        except OutOfMemoryError:
+            self.wait(self.submitted)  # whose command buffers can then be used again
+            self.call(*arguments)
         finally:
-            if self._ticket.value == self.submitted:  # refused: the batch stays for the next try
-                self._words = words
-            self.submitted = self._ticket.value
-        self._latest.append(self._programs)
-        self._programs, self._seconds, self._copies = [], 0.0, 0
+            # A refused batch stays for the next try, and one that was taken never does, even after Ctrl-C.
+            if (ticket := self._ticket.value) != self.submitted:
+                sent, self.submitted = self._programs, ticket
+                del self._words[:]
+                self._programs, self._seconds, self._copies = [], 0.0, 0
+                self._latest.append(sent)
 
     def wait(self, ticket: int) -> None:
         if ticket > self.finished:
@@ -179,17 +182,13 @@ class Queue:
         if self.tap is not None:
             self.tap.close()
         self.failure = RuntimeError("this Engine is closed, and its Matrices with it. Make a new Engine.")
-        with self._left:
-            self._left.wait_for(lambda: not self._outside)
+        while self._outside - {threading.get_ident()}:  # a signal handler may close what its own thread waits on
+            time.sleep(0.001)
         if self._context:
             context, self._context = self._context, ct.c_void_p()
             self._bridge.pm_close(context)
 
     def abandon(self) -> None:
         """In a forked child, which has the handles but none of the driver's threads."""
-        self.failure = RuntimeError(
-            "this Engine was opened before the process forked, and Vulkan does not survive a fork. "
-            "Start workers with multiprocessing's 'spawn' method."
-        )
-        self.lock, self._left = threading.RLock(), threading.Condition(threading.Lock())
-        self._context, self._outside, self.tap = ct.c_void_p(), 0, None
+        self.failure = RuntimeError(FORKED)
+        self.lock, self._context, self._outside, self.tap = threading.RLock(), ct.c_void_p(), set(), None

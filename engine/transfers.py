@@ -5,6 +5,7 @@ from collections import deque
 
 import numpy as np
 
+from pumice.engine.errors import OutOfMemoryError
 from pumice.engine.queue import Queue
 from pumice.engine.spec import ALIGNMENT, Array, round_up
 
@@ -46,13 +47,23 @@ class Transfers:
             self._filled = 0
         elif self._filled + size > CHUNK:
             queue.submit()
-            if len(self._uploads) < _UPLOAD_BLOCKS:
-                self._uploads.append(HostBlock(queue, CHUNK))
-            else:
+            if not self._add_block():
                 queue.wait(self._uploads[0].ticket)
                 self._uploads.rotate(-1)
             self._filled = 0
         return self._uploads[-1]
+
+    def _add_block(self) -> bool:
+        """More blocks only save waiting, so just the first is worth an error."""
+        if len(self._uploads) == _UPLOAD_BLOCKS:
+            return False
+        try:
+            self._uploads.append(HostBlock(self._queue, CHUNK))
+        except OutOfMemoryError:
+            if not self._uploads:
+                raise
+            return False
+        return True
 
     def download(self, address: int, size: int) -> Array:
         """Submit the batch, and wait for the bytes without holding the lock."""
@@ -80,3 +91,8 @@ class Transfers:
 
     def give_back(self, block: HostBlock) -> None:
         self._downloads.append(block)
+
+    def trim(self) -> None:
+        """Free the blocks that concurrent readers left behind. The caller holds the lock."""
+        while len(self._downloads) > 1:
+            self._queue.free_block(self._downloads.pop().address)

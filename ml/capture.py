@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import logging
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -20,13 +21,16 @@ from pumice.engine.planner import plan_graph
 from pumice.engine.spec import Spec
 from pumice.engine.storage import Storage, View
 from pumice.ml import autograd
-from pumice.ml.guards import Guards
+from pumice.ml.guards import Guards, Variable, rebound, variables
 from pumice.ml.matrix import Matrix
 from pumice.ml.recorder import Recorder, slot_spec
 
 MAX_SIGNATURES = 16  # each keeps a graph's memory
 MAX_VARIANTS = 4  # of one signature: train or eval, with or without grads to add to
 
+_RECORDINGS_TO_WARN = 8  # of one signature
+
+log = logging.getLogger("pumice")
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
@@ -35,8 +39,9 @@ def capture(fn: Callable[Arguments, Result]) -> Captured[Arguments, Result]:
     """Make `fn` fast by recording it, fusing what it did, and replaying that with no Python for each operator.
 
     Arguments and results are Matrices and plain values, alone or in tuples, lists and dicts. `fn` is recorded again
-    for new shapes, strides, dtypes or plain values, and when grad mode or a module that it uses changes. Writes to
-    Matrices and to `grad` happen on every call; other Python side effects happen only when it is recorded.
+    for new shapes, strides, dtypes or plain values, when grad mode or a module that it uses changes, and when an
+    enclosed or global variable that its own code reads gets a new value. Writes to Matrices and to `grad` happen on
+    every call. Other Python state is read, and other side effects happen, only when it is recorded.
 
     >>> double = pm.capture(lambda x: x * 2)
     >>> double(pm.matrix([1.0, 2.0])).tolist()
@@ -79,6 +84,7 @@ class _Variant:
 
     graph: Graph
     guards: Guards
+    variables: list[Variable]
     generation: int
     shape: Any  # of the result
     differentiable: list[int]  # the results that would have had a gradient history
@@ -87,6 +93,8 @@ class _Variant:
 
     def applies(self, inputs: Sequence[Matrix]) -> bool:
         if self.generation != self.graph.engine.generation or not self.guards.hold():
+            return False
+        if self.variables and any(rebound(self.variables)):
             return False
         for owner, spec in self.grads_read:
             grad = (inputs[owner] if isinstance(owner, int) else owner)._grad
@@ -137,6 +145,7 @@ class Captured(Generic[Arguments, Result]):
         self._fn = fn
         self._variants: dict[Hashable, list[_Variant]] = {}
         self._recording = threading.RLock()
+        self._rebindings = 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a decorator of a method."""
@@ -183,6 +192,14 @@ class Captured(Generic[Arguments, Result]):
             for old in self._variants.get(signature, [])
             if old.generation == variant.generation and not old.guards.lost()
         ]
+        if usable and (names := ", ".join(rebound(usable[-1].variables))):
+            self._rebindings += 1
+            if self._rebindings == _RECORDINGS_TO_WARN:
+                log.warning(
+                    "pm.capture records %s again whenever %s changes, which is slow. Pass the value as a Matrix.",
+                    getattr(self._fn, "__name__", "a function"),
+                    names,
+                )
         others = [item for item in self._variants.items() if item[0] != signature]
         self._variants = dict([*others[1 - MAX_SIGNATURES :], (signature, [*usable[1 - MAX_VARIANTS :], variant])])
         return variant
@@ -191,8 +208,11 @@ class Captured(Generic[Arguments, Result]):
 def _record(fn: Callable[..., Any], shape: Any, inputs: Sequence[Matrix]) -> _Variant:
     recorder = context.recording = Recorder()
     try:
+        watched = variables(fn)
         result_shape, results, differentiable = _call(recorder, fn, shape, inputs)
         context.recording = None
+        its_own = set(rebound(watched))  # such as a count of calls
+        watched = [variable for variable in watched if variable[0] not in its_own]
         numbers = {id(argument): i for i, argument in enumerate(recorder.arguments)}
         grads_read, grads_set = [], []
         for use in recorder.grads.values():
@@ -210,8 +230,12 @@ def _record(fn: Callable[..., Any], shape: Any, inputs: Sequence[Matrix]) -> _Va
         _restore_grads(recorder)
         escaped = _escaped(recorder, [grad for _, grad in grads_set if isinstance(grad, Matrix)])
         engine = recorder.engine or (results[0].storage.engine if results else default_engine())
+        for result in results:
+            recorder._use(result.storage.engine)
         graph = plan_graph(engine, recorder, results, escaped)
-        return _Variant(graph, recorder.guards, engine.generation, result_shape, differentiable, grads_read, grads_set)
+        return _Variant(
+            graph, recorder.guards, watched, engine.generation, result_shape, differentiable, grads_read, grads_set
+        )
     finally:
         context.recording = None
         _restore_grads(recorder)
@@ -231,8 +255,29 @@ def _call(
     result_shape = _flatten(
         fn(*_rebuild(shape[0], recorder.arguments), **_rebuild(shape[1], recorder.arguments)), results
     )
+    _refuse_hidden(result_shape, recorder)
+    for y in results:
+        require_values(y._view.storage)
     dense = [y.detach() if y._spec is slot_spec(y) else y.detach().clone() for y in results]
     return result_shape, [y._view for y in dense], [i for i, y in enumerate(results) if y._requires_grad]
+
+
+def _refuse_hidden(shape: Any, recorder: Recorder) -> None:
+    """An object that is returned is returned again by later calls, which would overwrite the Matrices in it."""
+    if isinstance(shape, int):
+        return
+    kind, parts = shape[:2]
+    if kind is not None:
+        for part in parts:
+            _refuse_hidden(part[1] if kind is dict else part, recorder)
+    elif not callable(parts):
+        inside: list[Matrix] = []
+        _flatten(gc.get_referents(parts), inside)
+        if any(x._view.storage.recording is recorder for x in inside):
+            raise TypeError(
+                f"capture: the function returns a Matrix inside a {type(parts).__name__}. "
+                "Return Matrices alone, or in tuples, named tuples, lists and dicts."
+            )
 
 
 def _restore_grads(recorder: Recorder) -> None:

@@ -119,6 +119,14 @@ class Matrix:
             view = self.detach().contiguous()._view
         return self.engine.download(view)
 
+    async def numpy_async(self) -> Array:
+        """As `numpy`, for asyncio: the event loop goes on while the device works."""
+        import asyncio  # slow to import
+
+        if context.recording is not None:
+            return self.numpy()
+        return await asyncio.to_thread(self.numpy)
+
     def item(self) -> Any:
         if self.size != 1:
             raise ValueError(

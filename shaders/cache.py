@@ -11,7 +11,7 @@ _DIGEST_BYTES = 32
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("PUMICE_CACHE"):
-        return Path(chosen)
+        return Path(chosen).expanduser()
     import platformdirs  # slow to import, and not needed when the folder is given
 
     return platformdirs.user_cache_path("pumice", appauthor=False)
@@ -25,15 +25,15 @@ def load(kind: str, key: str) -> bytes | None:
     """What was stored under the key, if it is still whole. Drivers crash on damaged SPIR-V or pipelines."""
     try:
         stored = _path(kind, key).read_bytes()
-    except OSError:
+    except (OSError, RuntimeError):  # the second where there is no home folder
         return None
     digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return data if hashlib.sha256(data).digest() == digest else None
 
 
 def store(kind: str, key: str, data: bytes) -> None:
-    path = _path(kind, key)
-    with contextlib.suppress(OSError):
+    with contextlib.suppress(OSError, RuntimeError):
+        path = _path(kind, key)
         path.parent.mkdir(parents=True, exist_ok=True)
         handle, temporary = tempfile.mkstemp(dir=path.parent)
         try:

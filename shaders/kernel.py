@@ -8,6 +8,7 @@ from pathlib import Path
 from pumice.shaders import cache, shaderc
 
 _INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+_GRID = re.compile("gl_WorkGroupID|gl_NumWorkGroups|gl_GlobalInvocationID")
 GENERATED = "generated.glsl"
 
 
@@ -27,6 +28,11 @@ class Kernel:
                 files[name] = read_source(name)
                 wanted += _INCLUDE.findall(files[name])
         return files
+
+    def follows_a_line(self) -> bool:
+        """Whether it finds its place by prelude.glsl's group_index() alone, so that any grid of rows will do."""
+        files = self.files()
+        return files.pop("prelude.glsl", None) is not None and not any(map(_GRID.search, files.values()))
 
     def spirv(self) -> bytes:
         files, defines = self.files(), dict(self.defines)

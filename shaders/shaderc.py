@@ -1,8 +1,15 @@
 """GLSL to SPIR-V, through shaderc's C API."""
 
+import atexit
 import ctypes as ct
 import functools
+import itertools
+import operator
+import os
 import sys
+import threading
+import time
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -25,8 +32,26 @@ class _Included(ct.Structure):
     )
 
 
-_Resolve = ct.CFUNCTYPE(ct.c_void_p, ct.c_void_p, ct.c_char_p, ct.c_int, ct.c_char_p, ct.c_size_t)
-_Release = ct.CFUNCTYPE(None, ct.c_void_p, ct.c_void_p)
+# The callbacks run no Python code, where Ctrl-C could raise and leave shaderc with a wild pointer. The user data is a
+# dict of the includes' addresses by name, and the arguments after the name are left unread.
+_Resolve = ct.CFUNCTYPE(ct.c_void_p, ct.py_object, ct.c_char_p)
+_Release = ct.CFUNCTYPE(None, ct.c_void_p)
+_CALLBACKS = _Resolve(operator.getitem), _Release(id)
+_NOT_FOUND = _Included(b"", 0, b"no such file", 12)  # an empty name makes the text an error message
+_compiling: set[int] = set()  # threads
+_exiting = threading.Event()
+
+
+@atexit.register
+def _wait_for_compilers() -> None:
+    """The process must not destroy shaderc's tables under a daemon thread."""
+    _exiting.set()
+    while _compiling:
+        time.sleep(0.001)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_compiling.clear)
 
 
 @functools.cache
@@ -51,7 +76,7 @@ def _library() -> tuple[ct.CDLL, int]:
         ("compile_options_set_target_env", None, pointer, ct.c_int, ct.c_uint32),
         ("compile_options_set_optimization_level", None, pointer, ct.c_int),
         ("compile_options_set_generate_debug_info", None, pointer),
-        ("compile_options_set_include_callbacks", None, pointer, _Resolve, _Release, pointer),
+        ("compile_options_set_include_callbacks", None, pointer, _Resolve, _Release, ct.py_object),
         ("compile_into_spv", pointer, pointer, text, size, ct.c_int, text, text, pointer),
         ("result_get_compilation_status", ct.c_int, pointer),
         ("result_get_error_message", text, pointer),
@@ -71,22 +96,30 @@ def compile_glsl(
 
     Drivers optimize again anyway, so `optimize` is only for code that is not valid until its loops are unrolled.
     """
+    thread = threading.get_ident()
+    try:
+        _compiling.add(thread)
+        if _exiting.is_set() and thread != threading.main_thread().ident:
+            raise ShaderError(f"{name} is not compiled, since Python is exiting")
+        return _compile(name, files, defines, vulkan_minor, optimize)
+    finally:
+        _compiling.discard(thread)
+
+
+def _compile(
+    name: str, files: Mapping[str, str], defines: Mapping[str, str], vulkan_minor: int, optimize: bool
+) -> bytes:
     library, compiler = _library()
-    lent: list[_Included] = []
-
-    def resolve(_user: int, wanted: bytes, _kind: int, _source: bytes, _depth: int) -> int:
-        found = files.get(wanted.decode(errors="replace"))
-        # An empty name tells shaderc that the text is an error message.
-        path, text = (b"", b"no such file") if found is None else (wanted, found.encode())
-        lent.append(_Included(path, len(path), text, len(text)))
-        return ct.addressof(lent[-1])
-
-    callbacks = _Resolve(resolve), _Release(lambda _user, _included: None)
+    encoded = [(path.encode(), text.encode()) for path, text in files.items()]
+    lent = {path: _Included(path, len(path), text, len(text)) for path, text in encoded}
+    addresses = defaultdict(
+        itertools.repeat(ct.addressof(_NOT_FOUND)).__next__, {path: ct.addressof(one) for path, one in lent.items()}
+    )
     options = library.shaderc_compile_options_initialize()
     for key, value in ((key.encode(), value.encode()) for key, value in defines.items()):
         library.shaderc_compile_options_add_macro_definition(options, key, len(key), value, len(value))
     library.shaderc_compile_options_set_target_env(options, 0, 1 << 22 | vulkan_minor << 12)
-    library.shaderc_compile_options_set_include_callbacks(options, *callbacks, None)
+    library.shaderc_compile_options_set_include_callbacks(options, *_CALLBACKS, addresses)
     if optimize:
         library.shaderc_compile_options_set_generate_debug_info(options)  # keeps the names that reflection reads
         library.shaderc_compile_options_set_optimization_level(options, _FOR_SPEED)

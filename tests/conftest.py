@@ -1,11 +1,14 @@
 import contextlib
+import dataclasses
+import gc
 import logging
+import os
 
 import pytest
 import torch
 
 import pumice as pm
-from pumice.engine import bridge
+from pumice.engine import bridge, devices
 from pumice.engine.context import context
 
 pytest.register_assert_rewrite("helpers")
@@ -14,6 +17,30 @@ import helpers  # noqa: E402
 
 torch.set_num_threads(1)
 logging.getLogger("pumice").setLevel(logging.ERROR)
+
+
+def at_minimum(index, raw, describe=devices._device):
+    """The least that Vulkan promises, but for the count of bindings, on a device that takes a GPU's kernels."""
+    limits = devices.Limits(
+        binding_range=128 << 20,
+        bindings=devices.MIN_BINDINGS,
+        allocation=1 << 30,
+        shared_memory=16 << 10,
+        invocations=128,
+        grid=65_535,
+    )
+    return dataclasses.replace(
+        describe(index, raw), kind="integrated", features=frozenset(), fragment=(), limits=limits
+    )
+
+
+if os.environ.get("PUMICE_TEST_MINIMUM"):
+    devices._device = at_minimum
+
+
+def pytest_collection_finish():
+    """PyTorch's millions of objects would make each full collection, and captures ask for some, take a second."""
+    gc.freeze()
 
 
 def pytest_collection_modifyitems(items):

@@ -7,6 +7,7 @@
 // Functions return 0 or a negative VkResult, and pm_text() then says what failed. The caller serialises calls on
 // one context, except for pm_pipeline and pm_wait, which any thread may make at any time.
 #include <algorithm>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <map>
@@ -49,14 +50,15 @@ struct Range {
 struct Command {
     const Pipeline* pipeline;  // none for a copy from the first range to the second
     uint32_t groups[3];
+    uint32_t rowsAtOnce;  // unless 0, the most rows of workgroups in one submit
     unsigned char push[PUSH_BYTES];
     vector<Range> ranges;
 };
 
-// A command buffer with the descriptor sets and timestamps that it refers to.
+// Command buffers with the descriptor sets and timestamps that they refer to. Each but the first starts a submit.
 struct Recording {
-    shared_ptr<kp::Sequence> sequence;
-    vk::CommandBuffer commands;
+    vector<shared_ptr<kp::Sequence>> sequences;
+    vector<vk::CommandBuffer> buffers;
     vector<vk::UniqueDescriptorPool> pools;
     vk::UniqueQueryPool queries;
     uint32_t queryCapacity = 0, stamps = 0;
@@ -96,17 +98,25 @@ struct Context {
 
     vk::Buffer buffer(uint64_t address) { return blocks.at(address >> 32)->constructDescriptorBufferInfo().buffer; }
 
-    shared_ptr<kp::Tensor> tensor(uint32_t bytes, bool host) {
-        using T = kp::Tensor;
-        vector<char> initial(host ? bytes : 0);
+    template <typename T, typename... Arguments>
+    shared_ptr<T> construct(Arguments... arguments) {
+        shared_ptr<T> made;
         try {
-            unboundBuffer = nullptr;
-            return make_shared<T>(physical, device, initial.data(), bytes, 1, T::TensorDataTypes::eBool,
-                                  host ? T::TensorTypes::eHost : T::TensorTypes::eStorage);
+            unowned = {};
+            made = make_shared<T>(physical, device, arguments...);
         } catch (...) {
-            device->destroy(unboundBuffer);
+            device->destroy(unowned.buffer), device->free(unowned.memory);
             throw;
         }
+        return deferred ? throw *deferred : made;
+    }
+
+    shared_ptr<kp::Tensor> tensor(uint32_t bytes, bool host) {
+        using T = kp::Tensor;
+        std::unique_ptr<void, decltype(&std::free)> initial(std::calloc(host ? bytes : 1, 1), std::free);
+        if (!initial) throw std::bad_alloc();
+        auto type = host ? T::TensorTypes::eHost : T::TensorTypes::eStorage;
+        return construct<T>(initial.get(), bytes, 1, T::TensorDataTypes::eBool, type);
     }
 };
 
@@ -138,28 +148,43 @@ struct Stamps {
     uint64_t address = 0;
 };
 
+// A kp::Sequence shows its command buffer only to an operation.
+struct Lend : kp::OpBase {
+    vk::CommandBuffer commands;
+    void record(const vk::CommandBuffer& given) override { commands = given; }
+    void preEval(const vk::CommandBuffer&) override {}
+    void postEval(const vk::CommandBuffer&) override {}
+};
+
 // Records entries, with a barrier only before a command whose bytes conflict with those of earlier ones.
-struct StreamOp : kp::OpBase {
+struct Recorder {
     Context& context;
     Recording& recording;
     const uint64_t *first, *last;
     bool timed;
-    Stamps earlier;
-    Touched read, written;
+    vk::CommandBuffer commands = {};
+    Touched read = {}, written = {};
     bool copies = false;  // whether the entries include any
     size_t pool = 0, sets = 0, descriptors = 0;
 
-    StreamOp(Context& context, Recording& recording, const uint64_t* first, const uint64_t* last, bool timed,
-             Stamps earlier)
-        : context(context), recording(recording), first(first), last(last), timed(timed), earlier(earlier) {}
+    void begin() {
+        size_t next = recording.buffers.size();
+        if (next == recording.sequences.size())
+            recording.sequences.push_back(context.construct<kp::Sequence>(context.queue, context.family));
+        auto lend = make_shared<Lend>();
+        recording.sequences[next]->record(lend);
+        recording.buffers.push_back(commands = lend->commands);
+    }
 
-    void preEval(const vk::CommandBuffer&) override {}
-    void postEval(const vk::CommandBuffer&) override {}
+    void end() {
+        barrier(Stage::eHost, Access::eHostRead);  // later command buffers and the host have nothing to wait for
+        recording.sequences[recording.buffers.size() - 1]->clear();  // ends the buffer, and forgets only the Lend
+    }
 
-    void record(const vk::CommandBuffer& commands) override {
-        recording.commands = commands;
-        recording.barriers.clear();
+    void record(Stamps earlier) {
+        recording.buffers.clear(), recording.barriers.clear();
         recording.stamps = 0;
+        begin();
         for (auto& used : recording.pools) context.device->resetDescriptorPool(*used);
         if (earlier.recording && earlier.recording->stamps)
             commands.copyQueryPoolResults(*earlier.recording->queries, 0, earlier.recording->stamps,
@@ -170,12 +195,11 @@ struct StreamOp : kp::OpBase {
         for (auto entry = first; entry != last; entry = nextEntry(entry)) {
             stamp();
             if (*entry == COPY)
-                run(Command{nullptr, {}, {}, {{0, 0, entry[3], 0}, {1, 0, entry[3], 1}}}, entry + 1);
+                run(Command{nullptr, {}, 0, {}, {{0, 0, entry[3], 0}, {1, 0, entry[3], 1}}}, entry + 1);
             else
                 for (auto& command : programAt(entry)->commands) run(command, entry + 1);
         }
-        // Later command buffers and the host start with nothing to wait for.
-        barrier(Stage::eHost, Access::eHostRead);
+        end();
     }
 
     void prepareQueries() {
@@ -186,11 +210,11 @@ struct StreamOp : kp::OpBase {
             recording.queries = context.device->createQueryPoolUnique({{}, vk::QueryType::eTimestamp, needed + 256});
             recording.queryCapacity = needed + 256;
         }
-        recording.commands.resetQueryPool(*recording.queries, 0, needed);
+        commands.resetQueryPool(*recording.queries, 0, needed);
     }
 
     void stamp() {
-        if (timed) recording.commands.writeTimestamp(Stage::eBottomOfPipe, *recording.queries, recording.stamps++);
+        if (timed) commands.writeTimestamp(Stage::eBottomOfPipe, *recording.queries, recording.stamps++);
     }
 
     // With no later stages the barrier is for dispatches alone, which is cheaper.
@@ -202,7 +226,7 @@ struct StreamOp : kp::OpBase {
             memory.srcAccessMask |= Access::eTransferWrite;
             memory.dstAccessMask |= Access::eTransferRead | Access::eTransferWrite;
         }
-        recording.commands.pipelineBarrier(stages, stages | laterStages, {}, memory, {}, {});
+        commands.pipelineBarrier(stages, stages | laterStages, {}, memory, {}, {});
         read.starts.clear(), written.starts.clear();
     }
 
@@ -223,8 +247,8 @@ struct StreamOp : kp::OpBase {
         if (command.pipeline)
             dispatch(command, buffers);
         else
-            recording.commands.copyBuffer(buffers[0].buffer, buffers[1].buffer,
-                                          vk::BufferCopy(buffers[0].offset, buffers[1].offset, buffers[0].range));
+            commands.copyBuffer(buffers[0].buffer, buffers[1].buffer,
+                                vk::BufferCopy(buffers[0].offset, buffers[1].offset, buffers[0].range));
         stamp();
     }
 
@@ -242,11 +266,17 @@ struct StreamOp : kp::OpBase {
         for (uint32_t i = 0; i < pipeline.counts.size(); next += pipeline.counts[i++])
             if (pipeline.counts[i]) writes.emplace_back(set, i, 0, pipeline.counts[i], STORAGE, nullptr, next);
         context.device->updateDescriptorSets(writes, {});
-        auto commands = recording.commands;
-        commands.bindPipeline(vk::PipelineBindPoint::eCompute, pipeline.handle);
-        commands.bindDescriptorSets(vk::PipelineBindPoint::eCompute, *pipeline.layout, 0, set, {});
-        commands.pushConstants(*pipeline.layout, vk::ShaderStageFlagBits::eCompute, 0, PUSH_BYTES, command.push);
-        commands.dispatch(command.groups[0], command.groups[1], command.groups[2]);
+        auto bind = [&] {
+            commands.bindPipeline(vk::PipelineBindPoint::eCompute, pipeline.handle);
+            commands.bindDescriptorSets(vk::PipelineBindPoint::eCompute, *pipeline.layout, 0, set, {});
+            commands.pushConstants(*pipeline.layout, vk::ShaderStageFlagBits::eCompute, 0, PUSH_BYTES, command.push);
+        };
+        auto [across, rows, layers] = command.groups;
+        if (!command.rowsAtOnce) return bind(), commands.dispatch(across, rows, layers);
+        for (uint32_t row = 0; row < rows; row += command.rowsAtOnce) {
+            bind(), commands.dispatchBase(0, row, 0, across, std::min(command.rowsAtOnce, rows - row), 1);
+            end(), begin();
+        }
     }
 };
 
@@ -259,9 +289,7 @@ T takeLast(vector<T>& spare) {
 
 shared_ptr<Recording> record(Context& c, const uint64_t* first, const uint64_t* last, bool timed, Stamps earlier = {}) {
     auto recording = c.spareRecordings.empty() ? make_shared<Recording>() : takeLast(c.spareRecordings);
-    if (!recording->sequence) recording->sequence = make_shared<kp::Sequence>(c.physical, c.device, c.queue, c.family);
-    recording->sequence->record(make_shared<StreamOp>(c, *recording, first, last, timed, earlier));
-    recording->sequence->clear();  // ends the command buffer, and forgets only the operation
+    Recorder{c, *recording, first, last, timed}.record(earlier);
     return recording;
 }
 
@@ -269,23 +297,24 @@ shared_ptr<Recording> record(Context& c, const uint64_t* first, const uint64_t* 
 void reap(Context& c) {
     std::lock_guard guard(c.lock);
     while (!c.running.empty() && c.device->getFenceStatus(**c.running.front().fence) == vk::Result::eSuccess) {
-        auto& done = c.running.front();
+        auto done = std::move(c.running.front());
+        c.running.pop_front();
         c.spareRecordings.insert(c.spareRecordings.end(), done.transient.begin(), done.transient.end());
         // A fence that another thread still waits on must not be reset.
         if (done.fence.use_count() == 1) c.device->resetFences(**done.fence), c.spareFences.push_back(done.fence);
-        c.running.pop_front();
     }
 }
 
 template <typename Work>
 int guarded(Work work) {
     try {
+        deferred.reset();
         work();
         return 0;
     } catch (const Failure& failure) {
         return text = failure.what(), failure.result;
     } catch (const vk::SystemError& failure) {
-        return text = failure.what(), failure.code().value();
+        return text = deferred ? deferred->what() : failure.what(), failure.code().value();
     } catch (const std::bad_alloc&) {
         return text = "the host is out of memory", VK_ERROR_OUT_OF_HOST_MEMORY;
     } catch (const std::exception& failure) {
@@ -327,7 +356,7 @@ EXPORT int pm_open(uint32_t index, const char* cache, uint64_t cacheBytes, Conte
 
 EXPORT int pm_close(Context* c) {
     int result = guarded([&] { c->device->waitIdle(); });
-    delete c;
+    if (!result || result == VK_ERROR_DEVICE_LOST) delete c;  // otherwise work may still be running in its memory
     return result;
 }
 
@@ -352,6 +381,7 @@ EXPORT int pm_free(Context* c, uint64_t address) {
     return guarded([&] { reap(*c), c->blocks.at(address >> 32).reset(); });
 }
 
+// The top bit of `subgroupSize` asks for a pipeline whose dispatches may be cut into rows.
 EXPORT int pm_pipeline(Context* c, const uint32_t* spirv, uint64_t words, const uint32_t* counts, uint32_t bindings,
                        uint32_t subgroupSize, uint64_t* made) {
     return guarded([&] {
@@ -362,7 +392,7 @@ EXPORT int pm_pipeline(Context* c, const uint32_t* spirv, uint64_t words, const 
         pipeline.setLayout = c->device->createDescriptorSetLayoutUnique({{}, layout});
         vk::PushConstantRange push(vk::ShaderStageFlagBits::eCompute, 0, PUSH_BYTES);
         pipeline.layout = c->device->createPipelineLayoutUnique({{}, *pipeline.setLayout, push});
-        PipelineRequest request{*pipeline.layout, *c->cache, subgroupSize, {}};
+        PipelineRequest request{*pipeline.layout, *c->cache, subgroupSize << 1 >> 1, bool(subgroupSize >> 31), {}};
         pipelineRequest = &request;
         // Built in two steps, so that the destructor frees what a failed build leaves behind.
         pipeline.algorithm = make_shared<kp::Algorithm>(c->device);
@@ -374,12 +404,14 @@ EXPORT int pm_pipeline(Context* c, const uint32_t* spirv, uint64_t words, const 
 }
 
 // Each dispatch is: pipeline, three workgroup counts, 16 words of push constants, the number of ranges, the Ranges.
+// The high half of the third count is its rowsAtOnce.
 EXPORT int pm_program(Context* c, const uint64_t* words, uint64_t count, uint64_t slots, uint64_t* made) {
     return guarded([&] {
         auto program = std::make_unique<Program>();
         program->slots = slots;
         for (auto at = words; at != words + count; at += 21 + 4 * at[20]) {
-            Command command{reinterpret_cast<Pipeline*>(at[0]), {uint32_t(at[1]), uint32_t(at[2]), uint32_t(at[3])}, {}, {}};
+            Command command{reinterpret_cast<Pipeline*>(at[0]), {uint32_t(at[1]), uint32_t(at[2]), uint32_t(at[3])},
+                            uint32_t(at[3] >> 32), {}, {}};
             std::memcpy(command.push, at + 4, PUSH_BYTES);
             for (auto r = at + 21; r != at + 21 + 4 * at[20]; r += 4) command.ranges.push_back({r[0], r[1], r[2], r[3]});
             program->commands.push_back(std::move(command));
@@ -411,11 +443,12 @@ EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, uint8_t*
         reap(*c);
         bool timed = barriers;
         Submission submission;
-        vector<vk::CommandBuffer> buffers;
+        vector<vector<vk::CommandBuffer>> submits(1);
         Stamps uncopied;
         auto add = [&](shared_ptr<Recording> recording, vector<shared_ptr<Recording>>& owners) {
             owners.push_back(recording);
-            buffers.push_back(recording->commands);
+            submits.back().push_back(recording->buffers[0]);
+            for (size_t i = 1; i < recording->buffers.size(); i++) submits.push_back({recording->buffers[i]});
             if (!timed) return;
             barriers = std::copy(recording->barriers.begin(), recording->barriers.end(), barriers);
             uncopied = {recording->stamps ? recording.get() : nullptr, stampAddress};
@@ -438,7 +471,16 @@ EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, uint8_t*
         submission.fence = c->spareFences.empty() ? make_shared<vk::UniqueFence>(c->device->createFenceUnique({}))
                                                   : takeLast(c->spareFences);
         // kp::Sequence::evalAsync takes one command buffer, never twice at once, and makes a fence each time.
-        c->queue->submit(vk::SubmitInfo({}, {}, buffers), **submission.fence);
+        for (auto& buffers : submits) {
+            try {
+                auto fence = &buffers == &submits.back() ? **submission.fence : vk::Fence();
+                c->queue->submit(vk::SubmitInfo({}, {}, buffers), fence);
+            } catch (const vk::SystemError& failure) {
+                if (&buffers == &submits.front()) throw;
+                guarded([&] { c->device->waitIdle(); });  // half a stream can be neither undone nor sent again
+                throw Failure(VK_ERROR_DEVICE_LOST, std::string("after ") + failure.what() + ", a cut dispatch");
+            }
+        }
         *ticket = submission.ticket = ++c->tickets;
         std::lock_guard guard(c->lock);
         c->running.push_back(std::move(submission));

@@ -10,7 +10,8 @@ VULKAN_HPP_DEFAULT_DISPATCH_LOADER_DYNAMIC_STORAGE
 namespace pumice {
 
 thread_local PipelineRequest* pipelineRequest;
-thread_local vk::Buffer unboundBuffer;
+thread_local Unowned unowned;
+thread_local std::optional<Failure> deferred;
 
 VkResult check(VkResult result, const char* call) {
     if (result < 0) throw Failure(result, call);
@@ -26,34 +27,45 @@ vk::detail::DispatchLoaderDynamic real;
 std::mutex messageLock;
 std::string messages;
 
+template <typename Call, typename... Arguments>
+VkResult defer(const char* name, Call call, Arguments... arguments) {
+    if (deferred) return deferred->result;
+    VkResult result = call(arguments...);
+    if (result < 0) deferred.emplace(result, name);
+    return result;
+}
+
 void wrapDispatcher() {
     auto& d = VULKAN_HPP_DEFAULT_DISPATCHER;
     real = d;
-    // Kompute ignores these results.
-#define CHECKED(call) d.call = [](auto... arguments) { return check(real.call(arguments...), #call); }
-    CHECKED(vkAllocateMemory);
-    CHECKED(vkBindBufferMemory);
-    CHECKED(vkAllocateCommandBuffers);
-    CHECKED(vkAllocateDescriptorSets);
-    CHECKED(vkCreateDescriptorPool);
-    CHECKED(vkCreateDescriptorSetLayout);
-    CHECKED(vkCreatePipelineLayout);
-    CHECKED(vkCreatePipelineCache);
-    CHECKED(vkCreateShaderModule);
-#undef CHECKED
+#define DEFER(call) d.call = [](auto... arguments) { return defer(#call, real.call, arguments...); }
+    DEFER(vkBindBufferMemory), DEFER(vkMapMemory), DEFER(vkAllocateCommandBuffers), DEFER(vkAllocateDescriptorSets);
+    DEFER(vkCreateDescriptorPool), DEFER(vkCreateDescriptorSetLayout), DEFER(vkCreatePipelineLayout);
+    DEFER(vkCreatePipelineCache), DEFER(vkCreateShaderModule);
+#undef DEFER
+    d.vkUpdateDescriptorSets = [](auto... arguments) { deferred ? void() : real.vkUpdateDescriptorSets(arguments...); };
+    d.vkGetBufferMemoryRequirements = [](VkDevice device, VkBuffer buffer, VkMemoryRequirements* needs) {
+        deferred ? void(*needs = {0, 1, ~0u}) : real.vkGetBufferMemoryRequirements(device, buffer, needs);
+    };
+    d.vkFreeCommandBuffers = [](VkDevice, VkCommandPool, uint32_t, const VkCommandBuffer*) {};  // the pool goes next
     // Kompute flushes in a destructor, where a failure would end the process; the memory is coherent anyway.
     d.vkFlushMappedMemoryRanges = [](VkDevice, uint32_t, const VkMappedMemoryRange*) { return VK_SUCCESS; };
     d.vkCreateBuffer = [](VkDevice device, const VkBufferCreateInfo* given, auto allocator, VkBuffer* buffer) {
         auto info = *given;
         info.usage |= VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT;
-        check(real.vkCreateBuffer(device, &info, allocator, buffer), "vkCreateBuffer");
-        unboundBuffer = *buffer;
-        return VK_SUCCESS;
+        auto result = defer("vkCreateBuffer", real.vkCreateBuffer, device, &info, allocator, buffer);
+        unowned.buffer = *buffer = result ? VK_NULL_HANDLE : *buffer;
+        return result;
     };
-    d.vkCreateCommandPool = [](VkDevice device, const VkCommandPoolCreateInfo* given, auto allocator, auto pool) {
+    d.vkAllocateMemory = [](VkDevice device, const VkMemoryAllocateInfo* info, auto allocator, VkDeviceMemory* memory) {
+        auto result = defer("vkAllocateMemory", real.vkAllocateMemory, device, info, allocator, memory);
+        unowned.memory = *memory = result ? VK_NULL_HANDLE : *memory;
+        return result;
+    };
+    d.vkCreateCommandPool = [](VkDevice device, const VkCommandPoolCreateInfo* given, auto allocator, VkCommandPool* pool) {
         auto info = *given;
         info.flags |= VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT;
-        return check(real.vkCreateCommandPool(device, &info, allocator, pool), "vkCreateCommandPool");
+        return defer("vkCreateCommandPool", real.vkCreateCommandPool, device, &info, allocator, pool);
     };
     // A captured graph may be submitted again while it runs.
     d.vkBeginCommandBuffer = [](VkCommandBuffer commands, const VkCommandBufferBeginInfo* given) {
@@ -76,13 +88,15 @@ void wrapDispatcher() {
         auto info = *given;
         vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo size(pipelineRequest->subgroupSize);
         info.layout = pipelineRequest->layout;
+        if (pipelineRequest->inParts) info.flags |= VK_PIPELINE_CREATE_DISPATCH_BASE_BIT;
         if (size.requiredSubgroupSize) {
             info.stage.pNext = &size;
             info.stage.flags |= VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
         }
-        auto result = real.vkCreateComputePipelines(device, pipelineRequest->cache, 1, &info, allocator, pipeline);
+        auto result = defer("vkCreateComputePipelines", real.vkCreateComputePipelines, device, pipelineRequest->cache,
+                            1u, &info, allocator, pipeline);
         pipelineRequest->made = *pipeline;
-        return check(result, "vkCreateComputePipelines");
+        return result;
     };
 }
 

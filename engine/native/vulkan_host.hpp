@@ -1,5 +1,6 @@
 // The process's Vulkan instance, and the wrappers that mend Kompute's core from outside.
 #pragma once
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -14,20 +15,29 @@ struct Failure : std::runtime_error {
         : std::runtime_error(call + " returned " + vk::to_string(vk::Result(result))), result(result) {}
 };
 
-// Throws a Failure for an error code. Every Vulkan call that can fail goes through here.
+// Throws a Failure for an error code.
 VkResult check(VkResult result, const char* call);
+
+// Kompute ignores most results, and gets them through noexcept functions, so nothing can be thrown at the call. The
+// first failure on a thread is kept here, and until it is cleared the calls that would use its object do nothing.
+extern thread_local std::optional<Failure> deferred;
 
 // What Kompute's next vkCreateComputePipelines on this thread must use, and the pipeline that it made.
 struct PipelineRequest {
     vk::PipelineLayout layout;
     vk::PipelineCache cache;
     uint32_t subgroupSize;
+    bool inParts;  // it will be dispatched a few rows at a time
     vk::Pipeline made;
 };
 extern thread_local PipelineRequest* pipelineRequest;
 
-// The buffer of a kp::Tensor under construction on this thread: ours to destroy if its memory is refused.
-extern thread_local vk::Buffer unboundBuffer;
+// What the Kompute object under construction on this thread has made: ours to destroy if its constructor throws.
+struct Unowned {
+    vk::Buffer buffer;
+    vk::DeviceMemory memory;
+};
+extern thread_local Unowned unowned;
 
 // Opens the loader and makes the instance. Returns the devices as JSON; with none, it may be called again.
 std::string start(const char* loader, bool validate);

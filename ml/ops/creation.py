@@ -63,8 +63,12 @@ def _host_values(given: Any, dtype: DTypeLike | None) -> Array:
         dtype = FLOAT32 if plain else values.dtype.newbyteorder("=")
         if dtype not in DTYPES:
             raise TypeError(f"matrix: an array of {dtype} needs dtype= one of {', '.join(map(str, DTYPES))}")
+    wanted = arguments.as_dtype("matrix", dtype)
+    if values.size and wanted != values.dtype and isinstance(given, list | tuple | int | float):
+        for extreme in (values.min(), values.max()):
+            require_fits("matrix", extreme.item(), wanted)
     with np.errstate(over="ignore"):
-        return values.astype(arguments.as_dtype("matrix", dtype), copy=False)
+        return values.astype(wanted, copy=False)
 
 
 def full(

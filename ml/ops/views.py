@@ -94,6 +94,8 @@ class _Expand(Rule):
 def expand(x: Matrix, shape: Sequence[int]) -> Matrix:
     """A size of -1 keeps the axis as it is."""
     old = (1,) * (len(shape) - x.ndim) + x.shape
+    if -1 in shape[: max(len(shape) - x.ndim, 0)]:
+        raise ValueError(f"expand: the new leading axes of {tuple(shape)} need sizes; -1 keeps an axis of {x.shape}")
     new = tuple(
         n if wanted == -1 else arguments.whole("expand", "a size", wanted, 0)
         for wanted, n in zip(shape, old, strict=False)
@@ -142,7 +144,10 @@ def index(x: Matrix, key: Any) -> Matrix:
                 continue
             n, stride = view.shape[axis], view.strides[axis]
             if isinstance(item, slice):
-                picked = range(n)[item]
+                try:
+                    picked = range(n)[item]
+                except TypeError:
+                    raise TypeError(f"the ends and step of {item} must be whole numbers or None") from None
                 shape.append(len(picked))
                 strides.append(stride * picked.step)
                 offset += picked.start * stride

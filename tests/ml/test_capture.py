@@ -1,0 +1,313 @@
+"""pm.capture does what the function does, on every call, or says why it cannot."""
+
+import collections
+import gc
+
+import numpy as np
+import pytest
+from programs import random_program
+
+import helpers
+import pumice as pm
+
+GAIN = 2.0
+
+
+def vector(*values, **options):
+    return pm.matrix(np.array(values, "float32"), **options)
+
+
+def counted(fn):
+    """The captured function, and a list that grows each time it is recorded."""
+    recordings = []
+
+    def counting(*args, **kwargs):
+        recordings.append(None)
+        return fn(*args, **kwargs)
+
+    return pm.capture(counting), recordings
+
+
+def labels(captured):
+    return [launch.plan.label for launch in list(captured.graphs())[-1].launches]
+
+
+@pytest.mark.host
+def test_each_signature_is_recorded_once():
+    fast, recordings = counted(lambda x, k=1: x * k)
+    square = np.arange(4, dtype="int32").reshape(2, 2)
+    calls = [
+        lambda: fast(pm.matrix(square)),
+        lambda: fast(pm.matrix(square[:1])),
+        lambda: fast(pm.matrix(square).T),
+        lambda: fast(pm.matrix(square, "float32")),
+        lambda: fast(pm.matrix(square, "float32", requires_grad=True)),
+        pm.no_grad()(lambda: fast(pm.matrix(square))),
+        lambda: fast(pm.matrix(square), 1),
+        lambda: fast(pm.matrix(square), 1.0),
+        lambda: fast(pm.matrix(square), k=3),
+    ]
+    wanted = [square, square[:1], square.T, *[square] * 5, square * 3]
+    for turn in range(2):
+        for number, (call, values) in enumerate(zip(calls, wanted, strict=True), 1):
+            np.testing.assert_array_equal(call().numpy(), values)
+            assert len(recordings) == (len(calls) if turn else number)
+
+
+def test_results_stay_valid_and_are_the_callers_own():
+    kept = vector(7, 7)
+    fast = pm.capture(lambda x: (x + 1, x, kept))
+    inputs = [vector(i, -i) for i in range(40)]
+    results = [fast(x) for x in inputs]
+    for y in results[0]:
+        y.copy_(0)
+    assert [[y.tolist() for y in ys] for ys in results[1:]] == [[[i + 1, 1 - i], [i, -i], [7, 7]] for i in range(1, 40)]
+    assert kept.tolist() == [7, 7]
+
+
+@pytest.mark.host
+def test_arguments_and_results_may_be_nested():
+    Pair = collections.namedtuple("Pair", "low high")
+    fast = pm.capture(lambda pair, *, more: {"sum": [pair.low + more["x"][0], None], "pair": Pair(pair.high, "tag")})
+    for i in range(2):
+        result = fast(Pair(vector(i, 1), vector(5, i)), more={"x": [vector(1, 1)]})
+        assert (result["sum"][0].tolist(), result["sum"][1]) == ([i + 1, 2], None)
+        assert (result["pair"].low.tolist(), result["pair"].high) == ([5, i], "tag")
+
+
+def test_each_call_has_its_effects_once():
+    count, given = vector(0, 0), vector(0, 0, 0, 0)
+
+    @pm.capture
+    def step(x):
+        count.copy_(count + 1)
+        x += count
+        fresh = vector(10, 10)
+        fresh += count
+        return fresh
+
+    for call in (1, 2, 3):
+        assert step(given[::2]).tolist() == [10 + call] * 2
+        assert count.tolist() == [call] * 2
+    assert given.tolist() == [6, 0, 6, 0]
+
+
+def test_a_captured_function_may_call_another():
+    inner = pm.capture(lambda x: x * 2)
+    outer = pm.capture(lambda x: inner(inner(x) + 1))
+    assert [outer(vector(i, 0)).tolist() for i in (1, 2)] == [[6, 2], [10, 2]]
+    assert len(labels(outer)) == 1
+
+
+def test_grads_add_up_and_reset_as_in_eager_calls():
+    w = vector(1, 2, requires_grad=True)
+    fast, recordings = counted(lambda x: (w * x).sum().backward())
+    for _ in range(2):
+        w.grad = None
+        for call in (1, 2, 3):
+            x = vector(3, call, requires_grad=True)
+            fast(x)
+            assert w.grad.tolist() == [3 * call, sum(range(call + 1))]
+            assert x.grad.tolist() == [1, 2]
+    (w * 10).sum().backward()
+    fast(vector(1, 1, requires_grad=True))
+    assert w.grad.tolist() == [20, 17]
+    assert len(recordings) == 2
+
+
+def test_a_grad_from_outside_is_read_afresh_on_each_call():
+    w = vector(0, 0, requires_grad=True)
+
+    @pm.capture
+    def descend():
+        w.detach().copy_(w.detach() - w.grad)
+        w.grad = None
+
+    for slope in (1, 10, 100):
+        (w * slope).sum().backward()
+        descend()
+        assert w.grad is None
+    assert w.tolist() == [-111, -111]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("read", [pm.Matrix.numpy, pm.Matrix.item, bool, float, np.asarray, "{:.1f}".format])
+def test_reading_on_the_host_is_an_error_and_has_no_effects(read):
+    count = vector(0)
+
+    def step(x):
+        count.copy_(count + 1)
+        return read(x + 1)
+
+    with pytest.raises(pm.CaptureError, match="cannot be read on the host inside"):
+        pm.capture(step)(vector(1))
+    assert count.item() == 0
+
+
+@pytest.mark.host
+def test_backward_cannot_cross_the_edge_of_a_capture():
+    w = vector(1, 2, requires_grad=True)
+    with pytest.raises(pm.CaptureError, match="from outside"):
+        pm.capture(lambda x: x * w)(vector(3, 4)).sum().backward()
+    with pytest.raises(pm.CaptureError, match="captured function"):
+        pm.capture(lambda x: x.sum().backward())(w * 2)
+    assert w.grad is None
+
+
+@pytest.mark.host
+def test_a_matrix_from_a_failed_capture_has_no_values():
+    leaked = []
+
+    def fail(x):
+        leaked.append(x + 1)
+        raise KeyError
+
+    with pytest.raises(KeyError):
+        pm.capture(fail)(vector(1))
+    for use in (pm.Matrix.numpy, pm.relu, pm.capture(pm.relu), lambda x: pm.capture(lambda: x)()):
+        with pytest.raises(pm.CaptureError, match="has no values"):
+            use(leaked[0])
+
+
+@pytest.mark.host
+def test_what_a_replay_cannot_do_is_refused():
+    state, x = {"total": vector(0, 0)}, vector(1, 2)
+    with pytest.raises(pm.CaptureError, match="update it in place"):
+        pm.capture(lambda: state.update(total=state["total"] + 1))()
+    with pytest.raises(pm.CaptureError, match="shares memory"):
+        pm.capture(lambda a, b: a.copy_(a + 1) + b)(x, x.detach())
+    with pytest.raises(pm.CaptureError, match="shares memory"):
+        pm.capture(lambda a: x.copy_(x + 1) + a)(x)
+    with pytest.raises(TypeError, match=r"pm\.matrix"):
+        pm.capture(lambda a: a)(np.ones(2))
+    with pytest.raises(TypeError, match="must be a function"):
+        pm.capture(3)
+    assert x.tolist() == [1, 2]
+
+
+@pytest.mark.host
+def test_a_matrix_hidden_in_a_result_is_refused_and_not_overwritten_later():
+    class Box:
+        def __init__(self, value):
+            self.value = value
+
+    with pytest.raises(TypeError, match="Box"):
+        pm.capture(lambda x: Box(x + 1))(vector(1, 2))
+
+
+@pytest.mark.host
+def test_variables_that_the_function_reads_do_not_freeze(monkeypatch):
+    first = offset = vector(1, 1)
+    scale, recordings = 1.0, 0
+
+    @pm.capture
+    def fast(x):
+        nonlocal recordings
+        recordings += 1
+        return x * scale * GAIN + offset
+
+    x = vector(1, 2)
+    assert fast(x).tolist() == [3, 5]
+    scale = 3.0
+    assert fast(x).tolist() == [7, 13]
+    monkeypatch.setitem(globals(), "GAIN", 1.0)
+    assert fast(x).tolist() == [4, 7]
+    offset = first * 0
+    assert fast(x).tolist() == [3, 6]
+    offset += 5
+    scale = float("3")
+    assert fast(x).tolist() == [8, 11]
+    assert recordings == 4
+
+
+def test_random_numbers_do_not_freeze():
+    fast = pm.capture(lambda: pm.rand(8))
+    pm.manual_seed(1)
+    drawn = [fast().tolist() for _ in range(3)]
+    pm.manual_seed(1)
+    assert drawn == [pm.rand(8).tolist() for _ in range(3)]
+    assert drawn[0] != drawn[1] != drawn[2]
+
+
+def block(training):
+    random = np.random.default_rng(0)
+    x, residual, w, bias, mean, variance = (
+        pm.matrix(random.uniform(0.5, 1, shape) * random.choice(signs, shape), "float32", requires_grad=learns)
+        for shape, signs, learns in [
+            ((2, 8, 6, 6), (-1, 1), False),
+            ((2, 6, 6, 8), (-1, 1), training),
+            ((8, 8, 3, 3), (-1, 1), training),
+            (8, (-1, 1), training),
+            (8, (-1, 1), False),
+            (8, (1,), False),
+        ]
+    )
+
+    def forward(x):
+        y = pm.batch_norm(pm.conv2d(x, w, padding=1), mean, variance, None, bias)
+        return pm.relu(y + residual.permute(0, 3, 1, 2))
+
+    return forward, x, [residual, w, bias, mean, variance]
+
+
+def test_convolution_norm_residual_and_activation_are_one_launch_that_is_never_stale():
+    forward, x, weights = block(training=False)
+    fast = pm.capture(forward)
+    halve = pm.capture(lambda weight: weight.copy_(weight * 0.5))
+    for weight in weights:
+        for write in (lambda w=weight: w.copy_(w + 0.25), lambda w=weight: halve(w)):
+            before = fast(x).numpy()
+            write()
+            helpers.assert_close(fast(x), forward(x).numpy())
+            assert not np.array_equal(fast(x).numpy(), before)
+    assert len(labels(fast)) == 1
+
+
+def test_fusion_keeps_what_backward_needs():
+    grads = []
+    for how in (lambda step: step, pm.capture):
+        forward, x, weights = block(training=True)
+        with helpers.checked():
+            how(lambda x, forward=forward: pm.sigmoid(forward(x) * 0.1).sum().backward())(x)
+        grads.append([weight.grad.numpy() for weight in weights[:3]])
+    for eager, captured in zip(*grads, strict=True):
+        helpers.assert_close(captured, eager)
+
+
+def test_packed_weights_follow_every_kind_of_write(use):
+    use(helpers.engine_like("discrete"))
+    x, w = pm.ones((1, 8, 6, 6)), pm.ones((8, 8, 3, 3))
+    fast, grow = pm.capture(lambda: pm.conv2d(x, w)), pm.capture(lambda: w.copy_(w + 1))
+    around = pm.capture(lambda: (pm.conv2d(x, w), w.copy_(w + 1), pm.conv2d(x, w))[::2])
+    writes = [lambda: w.copy_(w + 1), grow, grow, lambda: w.permute(1, 0, 2, 3).__iadd__(1), around, around]
+    for value, write in enumerate(writes, 2):
+        written = write()
+        assert (pm.conv2d(x, w).numpy() == 72 * value).all() and (fast().numpy() == 72 * value).all()
+    assert [y.numpy().max() for y in written] == [72 * (value - 1), 72 * value]
+    assert w._view.storage.derived
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("seed", helpers.some(range(400), 6))
+def test_random_program_with_views_and_writes_equals_numpy(seed):
+    program = random_program(seed, 9)
+    arrays = list(np.random.default_rng(seed).integers(0, 5, (4, 4, 4)).astype("float32"))
+    given, enclosed = [pm.matrix(a) for a in arrays[:2]], [pm.matrix(a) for a in arrays[2:]]
+    fast = pm.capture(lambda *given: program([*given, *enclosed]))
+    for turn in range(3):
+        for got, wanted in zip([*fast(*given), *given, *enclosed], [*program(arrays), *arrays], strict=True):
+            np.testing.assert_array_equal(got.engine.download(got._view), wanted)
+        arrays[2 + turn % 2][...] = turn
+        enclosed[turn % 2].copy_(turn)
+
+
+@pytest.mark.host
+def test_graphs_are_bounded_and_give_their_memory_back(engine):
+    gc.collect()
+    before = engine.memory().used
+    fast = pm.capture(lambda x: x + 1)
+    for size in range(1, 41):
+        assert fast(pm.zeros(4 * size)).tolist() == [1] * 4 * size
+    assert len(list(fast.graphs())) == 16
+    del fast
+    assert engine.memory().used == before
