@@ -14,7 +14,7 @@ from pumice.engine.spec import DTYPES, FLOAT16, Array, DType, Shape, Spec
 from pumice.engine.storage import View
 from pumice.ml import arguments
 from pumice.ml.autograd import Node, mode
-from pumice.ml.kernels import mapping
+from pumice.ml.kernels import joining
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.matrix import Matrix, Operand
 from pumice.ml.operator import Operator, apply, apply_all
@@ -220,12 +220,12 @@ class Concat(Operator, name="concat"):
 
     def lower(self, on: Lowering, *operands: View) -> None:
         *inputs, y = operands
-        for x, place in zip(inputs, self.places([x.spec for x in inputs]), strict=True):
-            mapping.copy(on, x, y.narrow(self.axis, *place))
+        joining.join(on, inputs, y, self.axis)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         yield Sample(concat, [image(2, 8, 3, 5), draw(2, 4, 3, 5), image(2, 0, 3, 5)], axis=1)
+        yield Sample(concat, [image(2, 8, 3, 5)] * 6 + [image(2, 16, 3, 5)], axis=1)
         yield Sample(concat, [draw(3, 2), draw(3, 5, dtype="int32")], axis=-1)
         yield Sample(concat, [draw(3, dtype="bool"), draw(2, dtype="bool")])
         yield Sample(stack, [draw(3, 2), draw(3, 2)], axis=1)
