@@ -133,15 +133,17 @@ def start_rows(path: Path, small: bool) -> Iterator[Row]:
 
 
 def unseen_rows(name: str, model: Any, feeds: Sequence[Feed], peer_seconds: float) -> Iterator[Row]:
-    """Each feed once, in a row; then each over and over, as the fastest that a repeat can be."""
+    """Each feed once; then the same list again; then each over and over, so that its graph is replayed."""
     built, kernels = model.engine.pipelines.built, len(model.engine.pipelines.built)
     times = [seconds_of(model.run, None, feed) for feed in feeds]
     unseen, kernels, repeated = sum(times), len(built) - kernels, 0.0
+    again = sum(seconds_of(model.run, None, feed) for feed in feeds)
     for feed in feeds[:: (step := max(len(feeds) // 10, 1))]:
         repeated += step * min(seconds_of(model.run, None, feed) for _ in range(4))
     count = len(feeds)
     note = f"{unseen:.3f} / {repeated:.3f} s; median {1e3 * statistics.median(times):.1f} ms; {kernels} new kernels"
-    yield row(f"{count} {name}, different / repeated", unseen / repeated, "x", 2, note)
+    yield row(f"{count} {name}, different / replayed", unseen / repeated, "x", 2, note)
+    yield row(f"{count} {name}, different / a second pass", unseen / again, "x", 2, f"{unseen:.3f} / {again:.3f} s")
     note = f"{unseen:.3f} / {peer_seconds:.3f} s"
     yield row(f"{count} {name}, different / onnxruntime on the CPU", unseen / peer_seconds, "x", 1, note)
 
