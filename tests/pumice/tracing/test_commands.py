@@ -12,6 +12,7 @@ import helpers
 import pumice as pm
 from pumice.engine.contract import CONTRACTS
 from pumice.engine.traces.contracts import rebuild
+from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.samples import Sample, draw
 
 
@@ -173,3 +174,17 @@ def test_selftest_names_a_broken_variant_and_turning_it_off_mends_the_device(mon
         assert report["disable"] == ["conv/direct"]
         monkeypatch.setenv("PUMICE_DISABLE", ",".join(report["disable"]))
         assert cli("selftest", "--only", "conv2d")[0] == 0
+
+
+@pytest.mark.host
+def test_selftest_reaches_a_variant_that_no_sample_is_large_enough_to_be_offered(monkeypatch):
+    def lower(self, on, x, y):
+        rare = ["large/64/fill0", "large/64/fill2"] if on.engine.tuning.forced else []
+        chosen = on.choose("negate", (), ["small/8", *rare])
+        map_elements(on, "y = -x;" if chosen == "small/8" else "y = x;", reads={"x": x}, writes={"y": y})
+
+    samples = [Sample(lambda x: -x, draw(n, dtype="float32", grad=False)) for n in (1, 2, 3)]
+    monkeypatch.setattr(CONTRACTS["neg"], "lower", lower)
+    monkeypatch.setattr(CONTRACTS["neg"], "samples", lambda: samples, raising=False)
+    report = pm.selftest(only="neg")
+    assert (report.runs, len(report.failures), report.disable) == (5, 2, ("negate/large",))
