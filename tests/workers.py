@@ -34,6 +34,9 @@ def round_trip(model):
 
 def onnx_bytes(nodes, weights, shape):
     """A model from x, of that shape, to y."""
+    import pytest
+
+    pytest.importorskip("onnx")
     from onnx import TensorProto, helper, numpy_helper
 
     graph = helper.make_graph(
