@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes as ct
-import statistics
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -73,7 +72,7 @@ def _noise(engine: Engine, spec: Spec) -> Storage:
     return storage
 
 
-def race(engine: Engine, plans: Sequence[Plan], seconds: float = 0.05) -> list[float]:
+def race(engine: Engine, plans: Sequence[Plan], seconds: float = 0.02) -> list[float]:
     """The seconds that each of several plans for one signature takes, measured for about that long.
 
     The plans take turns within one command buffer, since a GPU that waits for the host lowers its clocks.
@@ -88,7 +87,7 @@ def race(engine: Engine, plans: Sequence[Plan], seconds: float = 0.05) -> list[f
     def turns(entrants: Sequence[int], count: int) -> dict[int, float]:
         runs = time_launches(engine, [launches[i] for i in entrants] * count)
         took = [sum(timing.seconds for timing in run) for run in runs][len(entrants) * (count // 2) :]
-        return {i: statistics.median(took[place :: len(entrants)]) for place, i in enumerate(entrants)}
+        return {i: float(np.median(took[place :: len(entrants)])) for place, i in enumerate(entrants)}
 
     times = turns(range(len(plans)), 2)
     rivals = [i for i, took in times.items() if took <= _HOPELESS * min(times.values())]

@@ -39,6 +39,10 @@ class Tuning:
     def save(self) -> None:
         cache.store("tuning", self._key, json.dumps(self._load() | self.timed).encode())
 
+    def is_steered(self, family: str) -> bool:
+        """Whether a lowering should offer more than its shortlist."""
+        return bool(self.forced) or any(name.partition("/")[0] == family for name in self.disabled)
+
     def allowed(self, family: str, variants: Sequence[str]) -> list[str]:
         left = [v for v in variants if not any(_is_named(name, family, v) for name in self.disabled)]
         if not left:

@@ -1,7 +1,7 @@
 """Lowers convolutions whose groups have one input or one output channel. They are bound by memory, not arithmetic."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pumice.engine.lowering import Lowering
 from pumice.engine.spec import Spec, ceil_divide, round_up
@@ -75,8 +75,10 @@ def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View
     """Large runs load less, and small ones keep a device busy with a small image."""
     quads = ceil_divide(y.spec.size, 4)
     wanted = [(1, 8), (1, 4), (1, 2)] if y.shape[HEIGHT] == 1 else [(2, 4), (4, 2), (2, 2), (4, 4), (1, 4), (1, 2)]
-    if on.device.kind == "cpu":
-        wanted = [(1, 2), wanted[0]]
+    if on.device.kind == "cpu" or geometry.transposed:  # compilers give up on unrolling a large transposed run
+        wanted = [(1, 2), (1, 4)]
+    elif family == "depthwise_weights" and y.shape[HEIGHT] > 1 and kernel == (3, 3) and geometry.stride == (1, 1):
+        wanted.insert(0, (4, 4))
     runs = _runs(geometry, kernel, [*wanted, (1, 1)])
     enough = on.device.units * 256
     runs.sort(key=lambda run: math.prod(run.size) if quads < enough * math.prod(run.size) else 0)
@@ -137,6 +139,13 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
     """y is dense and channels-last."""
     groups, fan_out, fan_in, height, width = w.shape
     x = readable(on, x, groups * fan_in)
+    if geometry.transposed and geometry.stride == (1, 1):  # which is a plain convolution with the taps reversed
+        w = w.narrow(HEIGHT, height - 1, height, -1).narrow(WIDTH, width - 1, width, -1)
+        y_pad, x_pad = (
+            ((size - 1) * dilation - pad) % 2**32
+            for size, dilation, pad in zip(geometry.kernel, geometry.dilation, geometry.before, strict=True)
+        )
+        geometry = replace(geometry, before=(y_pad, x_pad), transposed=False)
     run = _choose(on, "depthwise", geometry, geometry.kernel, y)
 
     def pack(on: Lowering, w: View, packed: View) -> None:

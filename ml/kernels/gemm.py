@@ -114,7 +114,7 @@ def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, 
 
 def _choose(on: Lowering, family: str, product: Product, geometry: Geometry, x: View, sizes: tuple[int, ...]) -> Tiling:
     key = x.dtype.name, geometry.kernel, geometry.stride, geometry.transposed, product.count, *sizes
-    return on.choose(family, key, (tiles.every if on.engine.tuning.forced else tiles.rank)(product, on.device))
+    return on.choose(family, key, (tiles.every if on.engine.tuning.is_steered(family) else tiles.rank)(product, on.device))
 
 
 def _chunk(tiling: Tiling) -> int:

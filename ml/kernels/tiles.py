@@ -17,7 +17,7 @@ from pumice.engine.tuning import bucket
 MAX_TERMS = 16_384
 _SHARED_PER_UNIT = 50_000  # bytes; timings on NVIDIA's Vulkan driver fit this, though the hardware has far more
 FILLS = 0, 1, 2, 4, 8
-SHORTLIST = 10  # of the rule's ranking, that `Engine.tune` times
+SHORTLIST = 6  # of the rule's ranking, that `Engine.tune` times
 
 Core = Literal["shared", "cooperative", "patch", "direct"]
 
@@ -184,9 +184,9 @@ class Costs(NamedTuple):
 
 
 COSTS = {
-    "shared": Costs(1.76, 7.6, 51.7, 62.8, 0.363, 0.903, 0.342, 249, 4.24, 0.538),
-    "cooperative": Costs(0.12, 0.147, 17.3, 8.22, 0.608, 3.7, 1.48, 377, 4.75, 0.912),
-    "patch": Costs(0.18, 7.18, 82.6, 48.8, 1.58, 0.616, 2.43, 176, 4.43, 1.79),
+    "shared": Costs(5.05, 0.139, 80.8, 92.7, 0.365, 0.588, 1.81, 185, 4.83, 0.0695),
+    "cooperative": Costs(0.414, 5.1, 23.1, 17.8, 0.474, 0.527, 1.34, 173, 4.47, 0.808),
+    "patch": Costs(0.177, 3.79, 37.2, 40.6, 0.416, 1.23, 1.87, 175, 4.31, 0.822),
 }
 
 
@@ -252,7 +252,7 @@ def _typical(size: int) -> int:
 
 
 def rank(product: Product, device: Device) -> list[Tiling]:
-    """The rule's choice, its near rivals, and one of each other kernel that can do the work.
+    """The rule's choice and its near rivals.
 
     All numbers of pixels in a bucket get one answer, so that a new image size seldom needs a new kernel.
     """
@@ -265,17 +265,26 @@ def rank(product: Product, device: Device) -> list[Tiling]:
     return _rank(replace(product, rows=_typical(product.rows)), device)
 
 
+def _direct(product: Product) -> list[Tiling]:
+    columns = 8 if product.columns > 4 else 4
+    sizes = [(4 if product.by_pixels else 2, columns), *[(4, 16)] * (product.columns >= 32)]
+    fill = 2 if product.rows * product.columns * product.depth >= 1 << 20 else 0
+    return [Tiling(Tile("direct", 32 * rows, columns, 4, rows, columns), fill) for rows, columns in sizes]
+
+
 @functools.lru_cache(maxsize=4096)
 def _rank(product: Product, device: Device) -> list[Tiling]:
-    ranked = candidates(product, device, [*PATCH, *COOPERATIVE]) + candidates(product, device, SHARED)
-    own_rows, columns = 4 if product.by_pixels else 2, 8 if product.columns > 4 else 4
-    fill = 2 if product.rows * product.columns * product.depth >= 1 << 20 else 0
-    direct = Tiling(Tile("direct", 32 * own_rows, columns, 4, own_rows, columns), fill)
-    others = list({tiling.tile.core: tiling for tiling in reversed(ranked)}.values())[::-1]
-    return list(dict.fromkeys([direct, *others] if device.kind == "cpu" else [*ranked[:SHORTLIST], *others, direct]))
+    if device.kind == "cpu":
+        return _direct(product)
+    ranked = candidates(product, device, [*PATCH, *COOPERATIVE]) or candidates(product, device, SHARED)
+    return ranked[:SHORTLIST] or _direct(product)
 
 
 def every(product: Product, device: Device) -> list[Tiling]:
-    """The ranking, then whatever else a GPU might take at other sizes: for forcing a variant by name."""
-    tiles = [] if device.kind == "cpu" else [t for t in (*PATCH, *COOPERATIVE, *SHARED) if _fits(t, product, device)]
-    return list(dict.fromkeys([*rank(product, device), *(Tiling(tile, fill) for tile in tiles for fill in FILLS)]))
+    """The ranking, then the other kernels: for when variants are forced or turned off by name.
+
+    A GPU is offered every tile that it might take at other sizes. A CPU driver never takes those.
+    """
+    others = [candidates(product, device, tiles) for tiles in (PATCH, COOPERATIVE, SHARED)]
+    rest = [Tiling(t.tile, fill) for some in others for t in some for fill in FILLS if device.kind != "cpu"]
+    return list(dict.fromkeys([*rank(product, device), *(some[0] for some in others if some), *_direct(product), *rest]))
