@@ -202,7 +202,8 @@ class Engine:
 
     def run(self, contract: Contract, inputs: Sequence[View]) -> Sequence[View]:
         """Put a contract in the batch, or in the capture that is being recorded. Returns its new outputs."""
-        specs, addresses = [], []
+        key: list[Any] = [contract]
+        addresses = []
         for view in inputs:
             storage = view.storage
             if storage.engine is not self:
@@ -212,11 +213,11 @@ class Engine:
                 )
             if storage.address == NOWHERE:
                 require_values(storage)
-            specs.append(view.spec)
+            key.append(view.spec)
             addresses.append(storage.address + view.base)
         if context.recording is not None:
             return context.recording.add(self, contract, tuple(inputs))
-        plan = self.plans.get((contract, *specs)) or self.plan(contract, specs)
+        plan = self.plans.get(tuple(key)) or self.plan(contract, key[1:])
         if plan.program is None:
             try:
                 self.pipelines.link([plan])

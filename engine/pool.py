@@ -37,7 +37,9 @@ class Pool:
     def take(self, size: int) -> int:
         """The address of `size` bytes, a multiple of the alignment."""
         while self.returned:
-            address, freed = self.returned.popleft()
+            address, freed = self.returned.pop()
+            if freed == size:
+                return address
             self._recent.setdefault(freed, []).append(address)
         if recent := self._recent.get(size):
             return recent.pop()

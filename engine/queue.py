@@ -76,7 +76,8 @@ class Queue:
             raise type(self.failure)(*self.failure.args)
 
     def call(self, function: Any, *arguments: object) -> int:
-        self.require_open()
+        if self.failure is not None:
+            self.require_open()
         result: int = function(self._context, *arguments)
         if result >= 0:
             return result
@@ -130,7 +131,8 @@ class Queue:
         self._seconds += program.seconds
 
     def copy(self, source: int, target: int, size: int) -> None:
-        self.require_open()
+        if self.failure is not None:
+            self.require_open()
         if len(self._words) > MAX_BATCH * 64:
             self.submit()
         if size:
@@ -143,7 +145,8 @@ class Queue:
 
     def submit(self, barriers: ct.Array[ct.c_uint8] | None = None, stamps: int = 0) -> int:
         """Send the batch. Returns the ticket that covers everything so far. See pm_submit for the arguments."""
-        self.require_open()
+        if self.failure is not None:
+            self.require_open()
         if self._words:
             if self.tap is None or barriers is not None:
                 self.send(barriers, stamps)

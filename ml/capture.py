@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import gc
 import logging
+import sys
 import threading
 import types
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -19,7 +20,7 @@ from pumice.engine.errors import CaptureError
 from pumice.engine.graph import Graph
 from pumice.engine.planner import plan_graph
 from pumice.engine.spec import Spec
-from pumice.engine.storage import Storage, View
+from pumice.engine.storage import NOWHERE, Storage, View
 from pumice.ml import autograd
 from pumice.ml.guards import Guards, Variable, rebound, variables
 from pumice.ml.matrix import Matrix
@@ -28,6 +29,7 @@ from pumice.ml.recorder import Recorder, slot_spec
 MAX_SIGNATURES = 16  # each keeps a graph's memory
 MAX_VARIANTS = 4  # of one signature: train or eval, with or without grads to add to
 
+_NO_KEYWORDS = dict, ()
 _RECORDINGS_TO_WARN = 8  # of one signature
 
 log = logging.getLogger("pumice")
@@ -60,7 +62,10 @@ def _flatten(value: Any, found: list[Matrix]) -> Any:
                 return i
         found.append(value)
         return len(found) - 1
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):  # a union would be built on each call
+        if len(value) == 1 and not found and value[0].__class__ is Matrix:
+            found.append(value[0])
+            return type(value), (0,)
         return type(value), tuple([_flatten(item, found) for item in value])
     if isinstance(value, dict):
         return dict, tuple([(key, _flatten(item, found)) for key, item in value.items()])
@@ -94,7 +99,7 @@ class _Variant:
     def applies(self, inputs: Sequence[Matrix]) -> bool:
         if self.generation != self.graph.engine.generation or not self.guards.hold():
             return False
-        if self.variables and any(rebound(self.variables)):
+        if self.variables and rebound(self.variables):
             return False
         for owner, spec in self.grads_read:
             grad = (inputs[owner] if isinstance(owner, int) else owner)._grad
@@ -106,15 +111,17 @@ class _Variant:
         graph = self.graph
         if graph.written or graph.changed_slots:
             self._refuse_aliases(inputs)
-        owners = (inputs[owner] if isinstance(owner, int) else owner for owner, spec in self.grads_read if spec)
-        given = [*inputs, *(cast(Matrix, owner._grad) for owner in owners)] if self.grads_read else inputs
-        dense = [
-            x if x._view.spec is slot.spec else x.detach().clone() for x, slot in zip(given, graph.slots, strict=True)
-        ]
-        results = [Matrix(view) for view in graph.run([x._view for x in dense])]
+        given = inputs
+        if self.grads_read:
+            owners = [inputs[owner] if isinstance(owner, int) else owner for owner, spec in self.grads_read if spec]
+            given = [*inputs, *(cast(Matrix, owner._grad) for owner in owners)]
+        dense: list[View] = []
+        for x in given:
+            dense.append(x._view if x._view.spec is graph.slots[len(dense)].spec else x.detach().clone()._view)
+        results = list(map(Matrix, graph.run(dense)))
         for i in graph.changed_slots:
-            if dense[i] is not given[i]:
-                given[i].detach().copy_(dense[i])
+            if dense[i] is not given[i]._view:
+                given[i].detach().copy_(Matrix(dense[i]))
         for owner, grad in self.grads_set:
             (inputs[owner] if isinstance(owner, int) else owner)._grad = (
                 results[grad] if isinstance(grad, int) else grad
@@ -152,6 +159,11 @@ class Captured(Generic[Arguments, Result]):
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if isinstance(fn := self._fn, types.FunctionType):
+            # pickle finds a function by its name, and a decorator has put this object under that name.
+            home = sys.modules.get(fn.__module__)
+            if functools.reduce(lambda at, name: getattr(at, name, None), fn.__qualname__.split("."), home) is self:
+                fn.__qualname__ += ".__wrapped__"
         return Captured, (self._fn,)
 
     def graphs(self) -> Iterator[Graph]:
@@ -162,17 +174,22 @@ class Captured(Generic[Arguments, Result]):
         if context.recording is not None:
             return self._fn(*args, **kwargs)
         inputs: list[Matrix] = []
-        shape = _flatten(args, inputs), _flatten(kwargs, inputs) if kwargs else (dict, ())
+        shape = _flatten(args, inputs), _flatten(kwargs, inputs) if kwargs else _NO_KEYWORDS
         key = [shape, autograd.mode.enabled]
         for x in inputs:
-            require_values(x._view.storage)
-            key += slot_spec(x), x._view.storage.engine, x._requires_grad, x._node is None
+            storage, spec = x._view.storage, x._view.spec
+            if storage.address == NOWHERE:
+                require_values(storage)
+            if spec.offset or not spec.is_dense:
+                spec = slot_spec(x)
+            key += spec, storage.engine, x._requires_grad, x._node is None
         signature = tuple(key) if inputs else (*key, context.engine)
         variant = self._find(signature, inputs)
         if variant is None:
             with self._recording:
                 variant = self._find(signature, inputs) or self._keep(signature, _record(self._fn, shape, inputs))
-        return cast(Result, variant.run(inputs))
+        result: Result = variant.run(inputs)
+        return result
 
     def _find(self, signature: Hashable, inputs: Sequence[Matrix]) -> _Variant | None:
         try:

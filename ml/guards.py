@@ -8,7 +8,7 @@ import functools
 import operator
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -77,15 +77,17 @@ def _globals_read(code: types.CodeType) -> frozenset[str]:
     return names.union(*(_globals_read(inner) for inner in code.co_consts if isinstance(inner, types.CodeType)))
 
 
-def rebound(watched: list[Variable]) -> Iterator[str]:
+def rebound(watched: list[Variable]) -> list[str]:
     """The names that have another value now."""
+    names = []
     for name, read, value in watched:
         try:
             now = read()
         except (ValueError, KeyError):  # deleted, which leaves the recording as good as it was
             continue
         if now is not value and not _equal(now, value):
-            yield name
+            names.append(name)
+    return names
 
 
 def _equal(a: object, b: object) -> bool:

@@ -19,6 +19,11 @@ class Kernel:
     generated: str = ""  # fused elementwise code, which the shader includes as generated.glsl
     subgroup: int = 0  # the subgroup size that a cooperative-matrix kernel requires
 
+    def __post_init__(self) -> None:
+        # Thousands of plans hold equal kernels, whose text would otherwise be most of their memory.
+        object.__setattr__(self, "defines", _shared(self.defines))
+        object.__setattr__(self, "generated", _shared(self.generated))
+
     def files(self) -> dict[str, str]:
         """The shader's text and that of everything it may include."""
         files, wanted = {GENERATED: self.generated}, [f"{self.name}.comp"]
@@ -47,6 +52,11 @@ class Kernel:
             )
             cache.store("spirv", key, spirv)
         return spirv
+
+
+@functools.lru_cache(maxsize=4096)
+def _shared(value: object) -> object:
+    return value
 
 
 @functools.cache
