@@ -9,7 +9,7 @@ import numbers
 import os
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -200,6 +200,13 @@ class Engine:
                 self.plans[key] = plan
         return plan
 
+    def link(self, plans: Collection[Plan]) -> None:
+        """Compile what these plans need in order to run."""
+        try:
+            self.pipelines.link(plans)
+        except OutOfMemoryError:
+            self._retry("new kernels", self.pipelines.link, plans)
+
     def run(self, contract: Contract, inputs: Sequence[View]) -> Sequence[View]:
         """Put a contract in the batch, or in the capture that is being recorded. Returns its new outputs."""
         key: list[Any] = [contract]
@@ -219,10 +226,7 @@ class Engine:
             return context.recording.add(self, contract, tuple(inputs))
         plan = self.plans.get(tuple(key)) or self.plan(contract, key[1:])
         if plan.program is None:
-            try:
-                self.pipelines.link([plan])
-            except OutOfMemoryError:
-                self._retry(f"the kernels of {plan.label}", self.pipelines.link, [plan])
+            self.link([plan])
         with self.queue.lock:
             outputs = []
             for spec in plan.outputs:
