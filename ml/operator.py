@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Operator(Contract, Rule):
-    """See Contract for the forward and Rule for the backward. docs/operators.md walks through writing one."""
+    """See Contract for the forward and Rule for the backward. docs/writing-an-operator.md walks through one."""
 
 
 def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | None = None) -> list[Matrix]:
