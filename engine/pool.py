@@ -56,9 +56,10 @@ class Pool:
         """Give every empty block back to the driver."""
         self._merge()
         for address in [address for address, size in self._blocks.items() if self._gap_sizes.get(address) == size]:
-            self._queue.free_block(address)
+            self._queue.wait(self._queue.submit())  # while a failure or Ctrl-C still leaves the block usable
             self._remove_gap(address)
             del self._blocks[address]
+            self._queue.free_block(address)
 
     def memory(self) -> Memory:
         self._merge()
@@ -99,10 +100,13 @@ class Pool:
             self._add_gap(start, end - start)
 
     def _add_gap(self, address: int, size: int) -> None:
-        bisect.insort(self._gaps, (size, address))
+        # Python raises KeyboardInterrupt only at calls and loops, so here and below the tables change all at once.
+        at = bisect.bisect_left(self._gaps, (size, address))
+        self._gaps[at:at] = [(size, address)]
         self._gap_sizes[address], self._gap_starts[address + size] = size, address
 
     def _remove_gap(self, address: int) -> int:
-        size = self._gap_sizes.pop(address)
-        del self._gap_starts[address + size], self._gaps[bisect.bisect_left(self._gaps, (size, address))]
+        size = self._gap_sizes[address]
+        at = bisect.bisect_left(self._gaps, (size, address))
+        del self._gap_sizes[address], self._gap_starts[address + size], self._gaps[at]
         return size

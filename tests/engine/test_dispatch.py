@@ -102,6 +102,15 @@ def test_an_unseen_size_compiles_nothing(engine):
     assert set(engine.pipelines.built) == kernels
 
 
+def test_every_launch_belongs_to_semantic_dispatches_or_packs_weights_for_one():
+    x, w = pm.ones((1, 8, 6, 6)), pm.matrix(np.ones((8, 8, 3, 3), "float32"), requires_grad=True)
+    with helpers.checked() as checker:
+        pm.capture(lambda: pm.relu(pm.conv2d(x, w)).sum().backward())()
+    names = {semantic.contract.name for launch in checker.launches for semantic in launch.semantics}
+    assert names >= {"conv2d", "relu", "relu_backward", "conv_weight_gradient"}
+    assert all(launch.semantics or launch.plan.label.endswith(" (packing)") for launch in checker.launches)
+
+
 @dataclasses.dataclass(frozen=True)
 class Faulty(Operator):
     """A copy, with one fault."""

@@ -183,6 +183,35 @@ def ctrl_c_stops_the_compiler():
                 assert shaderc.compile_glsl("a.comp", files, {}) == wanted
 
 
+def ctrl_c_anywhere_leaves_the_engine_right():
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    random, engine, kept = np.random.default_rng(0), pm.default_engine(), {}
+    fast = pm.capture(lambda x: x + 1)
+
+    def step(turn):
+        size = 64 * int(random.integers(1, 9))
+        x = pm.matrix(np.full(size, turn, "float32")) + 1
+        kept[turn % 7] = turn + 2, fast(x)
+        engine.allocate(size << int(random.integers(16)))
+        if turn % 5 == 0:
+            assert (x.numpy() == turn + 1).all()
+
+    for turn in range(50):
+        step(turn)
+    signal.signal(signal.SIGALRM, interrupt)
+    sys.unraisablehook = lambda _: None  # Python drops an interrupt that comes inside a finalizer
+    for first in range(0, 4000, 10):
+        with contextlib.suppress(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
+            for turn in range(first, first + 10):
+                step(turn)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        assert all((y.numpy() == value).all() for value, y in kept.values())
+    assert not (said := bridge.validation_messages()), said
+
+
 def others_go_on_during_a_wait():
     x = pm.matrix([1.0, 2.0]) + 1
     with failing("vkWaitForFences", TIMEOUT):

@@ -24,6 +24,7 @@ def test_each_vulkan_call_may_fail(scenario):
         "the_device_is_lost",
         "ctrl_c_stops_a_wait",
         "ctrl_c_stops_the_compiler",
+        "ctrl_c_anywhere_leaves_the_engine_right",
         "others_go_on_during_a_wait",
         "the_event_loop_goes_on",
         "exit_with_work_in_flight",

@@ -220,6 +220,17 @@ def test_variables_that_the_function_reads_do_not_freeze(monkeypatch):
     assert recordings == 4
 
 
+@pytest.mark.host
+def test_a_variable_that_keeps_changing_is_named_once(caplog):
+    step = 0
+    fast = pm.capture(lambda x: x + step)
+    with caplog.at_level("WARNING", "pumice"):
+        for step in range(20):
+            assert fast(vector(1, 2)).tolist() == [1 + step, 2 + step]
+    (message,) = caplog.messages
+    assert "whenever step changes" in message
+
+
 def test_random_numbers_do_not_freeze():
     fast = pm.capture(lambda: pm.rand(8))
     pm.manual_seed(1)
