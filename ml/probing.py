@@ -63,20 +63,17 @@ def measure_cost(run: Run, engine: Engine, first: Array, second: Array) -> Cost:
 def measure_reach(run: Run, piece: Array, axis: int, multiple: int) -> int | None:
     """How many pixels away a pixel still counts, along axis 2 or 3. None if that is further than the piece can show.
 
-    A stripe across the piece is spoilt, and the result is compared. NaN passes through weights however small.
+    A stripe at each end is spoilt in turn, and the result is compared. NaN passes through weights however small.
     """
-    length = piece.shape[axis]
-    start = length // multiple // 2 * multiple
-    stripe = (slice(None),) * axis + (slice(start, start + multiple),)
-    spoilt = piece.copy()
-    spoilt[stripe] = np.nan if piece.dtype.kind == "f" else ~piece[stripe]
-    before, after = run(piece), run(spoilt)
-    differs = (before != after) & (before == before)
-    changed = np.flatnonzero(differs.any(tuple(other for other in range(4) if other != axis)))
+    length, before, reach = piece.shape[axis], run(piece), 0
     size = before.shape[axis]
-    if not changed.size:
-        return 0
-    if changed[0] == 0 or changed[-1] == size - 1:
-        return None
-    first, end = int(changed[0]) * length // size, ceil_divide((int(changed[-1]) + 1) * length, size)
-    return max(start - first, end - start - multiple, 0)
+    for stripe, inward in ((slice(multiple), 1), (slice(length - multiple, None), -1)):
+        spoilt, where = piece.copy(), (slice(None),) * axis + (stripe,)
+        spoilt[where] = np.nan if piece.dtype.kind == "f" else ~piece[where]
+        differs = (before != run(spoilt)) & (before == before)
+        changed = np.flatnonzero(differs.any(tuple(other for other in range(4) if other != axis))[::inward])
+        if changed.size and changed[-1] == size - 1:
+            return None
+        if changed.size:
+            reach = max(reach, ceil_divide((int(changed[-1]) + 1) * length, size) - multiple)
+    return reach

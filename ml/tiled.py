@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
@@ -192,12 +192,16 @@ class _Job:
         corner = self.pixels[:, :, :height, :width]
         return np.pad(corner, [(0, wanted - n) for wanted, n in zip(shape, corner.shape, strict=True)], "wrap")
 
-    def _reach(self, tall: Array, wide: Array) -> int | None:
-        if tall.dtype.kind != "f" and tall.dtype != UINT8:
-            raise TypeError(f"tiled: overlap cannot be measured on an image of {tall.dtype}. Give it, or use floats.")
-        down = probing.measure_reach(self._run, tall, 2, self.multiple)
-        across = None if down is None else probing.measure_reach(self._run, wide, 3, self.multiple)
-        return None if down is None or across is None else max(down, across)
+    def _reach(self, pieces: Mapping[int, Array]) -> int | None:
+        """The furthest along these axes, each measured on its piece."""
+        furthest = 0
+        for axis, piece in pieces.items():
+            if piece.dtype.kind != "f" and piece.dtype != UINT8:
+                raise TypeError(f"tiled: overlap cannot be measured on {piece.dtype}. Give it, or use floats.")
+            if (reach := probing.measure_reach(self._run, piece, axis, self.multiple)) is None:
+                return None
+            furthest = max(furthest, reach)
+        return furthest
 
     def _affordable(self, reach: int | None, side: int) -> int:
         """The whole reach, if a quarter of the tile's side is left."""
@@ -206,22 +210,22 @@ class _Job:
         return min(USUAL_OVERLAP, side // 6)
 
     def fixed(self, size: Sequence[int], overlap: int | None) -> Array:
-        cut = [side for side, length in zip(size, self.size, strict=True) if side < length]
+        cut = {axis: side for axis, side in enumerate(size, 2) if side < self.pixels.shape[axis]}
         if cut and overlap is None:
             piece = self._piece(*size)  # the model may take no other shape
             probing.require_stateless(self._run, self.engine, piece)
-            overlap = self._affordable(self._reach(piece, piece), min(cut))
+            overlap = self._affordable(self._reach(dict.fromkeys(cut, piece)), min(cut.values()))
         return self._assemble(size, overlap or 0)
 
     def fitted(self, memory: int | None, overlap: int | None) -> Array:
         multiple = self.multiple
-        width, length = round_up(PROBE_WIDTH, multiple), 2 * round_up(MAX_REACH, multiple) + multiple
+        width, length = round_up(PROBE_WIDTH, multiple), round_up(MAX_REACH, multiple) + 2 * multiple
         if math.prod(self.size) <= width * length and memory is None:
             return self._assemble(self.size, 0)
         tall, wide = self._piece(length, width), self._piece(width, length)
         start = self.engine.memory().used
         cost = probing.measure_cost(self._run, self.engine, tall, wide)
-        reach = self._reach(tall, wide) if overlap is None else overlap
+        reach = self._reach({2: tall, 3: wide}) if overlap is None else overlap
         budget = min(self.engine.device.memory // 4 if memory is None else memory, MAX_BUDGET)
         room = USABLE * budget - max(self.engine.memory().used - start, cost.once)
         shapes = math.prod(2 if n % multiple else 1 for n in self.size)

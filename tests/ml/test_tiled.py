@@ -50,6 +50,9 @@ def warnings(caplog):
         (lambda: lambda x: pm.interpolate(x, None, 1.5, "bicubic"), (67, 70), {"tile": 32, "multiple": 2}),
         (lambda: lambda x: blur(x).argmax(1, True), (67, 70), {"tile": 32, "multiple": 1}),
         (lambda: two_levels, (260, 300), {"memory": 2 << 20}),
+        (lambda: lambda x: blur(blur(x, 13), 13), (70, 100), {"tile": 64}),
+        (lambda: lambda x: pm.pad(x, (7, -7, -3, 3)), (70, 100), {"tile": 32, "multiple": 1}),
+        (lambda: lambda x: blur(blur(x, 13), 13), (8, 100), {"tile": (32, 64)}),
         (lambda: blur, (1, 1), {}),
     ],
 )
