@@ -13,10 +13,10 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import measure
 import numpy as np
 import torch
 
-import measure
 import pumice as pm
 
 DTYPES = "float32", "float16"

@@ -1,4 +1,7 @@
-"""Fits the costs in ml/kernels/tiles.py to the output of sweep.py, and prints them. Usage: fit.py SWEEP.json"""
+"""Fits the costs in ml/kernels/tiles.py to the output of sweep.py, and prints them.
+
+Usage: fit.py SWEEP.json [bytes of shared memory that a unit's workgroups have between them]
+"""
 
 import json
 import sys
@@ -13,7 +16,7 @@ from pumice.ml.kernels import tiles
 LAUNCH = 3.0  # microseconds that every variant pays
 
 
-def main(path: str) -> None:
+def main(path: str, shared: str = "") -> None:
     sweep = json.loads(Path(path).read_text())
     device = SimpleNamespace(units=sweep["units"], subgroup=32)
     every = (*tiles.SHARED, *tiles.COOPERATIVE, *tiles.PATCH)
@@ -28,6 +31,7 @@ def main(path: str) -> None:
     def guesses(product: tiles.Product, timed: dict) -> np.ndarray:
         return np.array([LAUNCH + tiles.estimate(tiling, product, device) for tiling in timed])
 
+    tiles.SHARED_PER_UNIT = int(shared) if shared else tiles.SHARED_PER_UNIT
     for cores in (["shared"], ["cooperative", "patch"]):
         own = [case for case in cases if next(iter(case[2])).tile.core in cores]
 

@@ -6,6 +6,7 @@ import sys
 import time
 
 import measure
+
 import pumice as pm
 
 START = """

@@ -1,9 +1,9 @@
 """Whole networks with the data on the device, beside PyTorch: eager, and as CUDA graphs with batch norm folded."""
 
+import measure
 import torch
 from torch.fx.experimental.optimization import fuse
 
-import measure
 import pumice as pm
 
 CASES = [*((name, 1) for name in measure.SIDES), ("resnet50", 32)]

@@ -6,9 +6,9 @@ beforehand, as they are in a network; PyTorch has the better of its layouts, wit
 
 import functools
 
+import measure
 import torch
 
-import measure
 import pumice as pm
 from pumice.engine.context import observe
 from pumice.engine.dispatch import Observer

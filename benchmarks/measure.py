@@ -6,10 +6,10 @@ import math
 import statistics
 import time
 
+import networks
 import numpy as np
 import torch
 
-import networks
 import pumice as pm
 from pumice.engine import timing
 

@@ -1,9 +1,9 @@
 """A captured training step beside eager PyTorch, and the peak device memory of training and of inference."""
 
+import measure
 import numpy as np
 import torch
 
-import measure
 import pumice as pm
 
 CASES = ("unet", 8, 256), ("resnet18", 64, 224)

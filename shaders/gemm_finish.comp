@@ -8,7 +8,14 @@ INPUT(partial)
 void main() {
     uint index = thread_index(), across = ceil_divide(p.columns, 4);
     uint down = WEIGHT_GRADIENT != 0 ? KERNEL_Y * KERNEL_X * p.channels.value : p.pixels;
-    uint column = index % across * 4, row = index / across % down, product = index / across / down;
+#if ROWS_ADJOIN
+    // Weights are stored with the taps fastest and the output channels slowest, so neighbours take neighbours there.
+    const uint TAPS = KERNEL_Y * KERNEL_X;
+    uint row = index % down % TAPS * p.channels.value + index % down / TAPS, column = index / down % across * 4;
+#else
+    uint column = index % across * 4, row = index / across % down;
+#endif
+    uint product = index / across / down;
     if (product >= p.products) return;
     begin(product);
     Target target = aim(0, product, row, column);

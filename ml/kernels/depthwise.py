@@ -185,7 +185,9 @@ def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometr
     run = _choose(on, "depthwise_weights", geometry, (taps_y, width), dy)
     push = _push(x, dy, geometry, run)
     busy = ceil_divide(on.device.units * (64 if on.device.kind == "cpu" else 1536), push["quads"] * bands)
-    parts = max(min(busy, ceil_divide(push["tiles"], 2 if push["tiles"] < 256 else 8)), ceil_divide(push["tiles"], MAX_TILES))
+    parts = max(
+        min(busy, ceil_divide(push["tiles"], 2 if push["tiles"] < 256 else 8)), ceil_divide(push["tiles"], MAX_TILES)
+    )
     dtype = sum_dtype(x.dtype, dy.dtype, dw.dtype)
     partial = on.scratch(Spec.dense((parts, height, width, 4 * push["quads"]), dtype))
     on.dispatch(

@@ -114,7 +114,9 @@ def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, 
 
 def _choose(on: Lowering, family: str, product: Product, geometry: Geometry, x: View, sizes: tuple[int, ...]) -> Tiling:
     key = x.dtype.name, geometry.kernel, geometry.stride, geometry.transposed, product.count, *sizes
-    return on.choose(family, key, (tiles.every if on.engine.tuning.is_steered(family) else tiles.rank)(product, on.device))
+    return on.choose(
+        family, key, (tiles.every if on.engine.tuning.is_steered(family) else tiles.rank)(product, on.device)
+    )
 
 
 def _chunk(tiling: Tiling) -> int:
@@ -182,7 +184,11 @@ def _multiply(
         },
         subgroup=device.subgroup if tile.is_cooperative else 0,
     )
-    if splits == 1:
+    # A tile's stores into large weights land a few bytes at a time, which costs more than a second pass in order.
+    scatters = (
+        product.by_pixels and y.strides[1] > 1 and y.spec.size >= 1 << 18 and splits <= 8 and device.kind != "cpu"
+    )
+    if splits == 1 and not scatters:
         multiply(reads={"x": x, "w": w, **store.reads}, writes={"y": y}, generated=store.generated)
         return
     shape = splits, product.count, product.rows, round_up(product.columns, 4)
@@ -194,7 +200,7 @@ def _multiply(
         writes={"y": y},
         push=push,
         threads=math.prod(shape[1:]) // 4,
-        defines={**defines, "W_CHUNKED": 0, "THREADS": 128},
+        defines={**defines, "ROWS_ADJOIN": scatters, "THREADS": 128},
         generated=store.generated,
     )
 

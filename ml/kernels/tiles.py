@@ -15,7 +15,7 @@ from pumice.engine.tuning import bucket
 # Of one running sum. Tensor cores truncate as they add, so a longer one drifts; and lavapipe silently ends an
 # invocation's loops after 65,535 iterations in all.
 MAX_TERMS = 16_384
-_SHARED_PER_UNIT = 50_000  # bytes; timings on NVIDIA's Vulkan driver fit this, though the hardware has far more
+SHARED_PER_UNIT = 50_000  # bytes; timings on NVIDIA's Vulkan driver fit this, though the hardware has far more
 FILLS = 0, 1, 2, 4, 8
 SHORTLIST = 6  # of the rule's ranking, that `Engine.tune` times
 
@@ -209,9 +209,7 @@ def estimate(tiling: Tiling, product: Product, device: Device) -> float:
         / threads
     )
     resident = max(
-        min(
-            65536 // int(threads * registers), _SHARED_PER_UNIT // tile.shared_bytes(product.itemsize, product.patches)
-        ),
+        min(65536 // int(threads * registers), SHARED_PER_UNIT // tile.shared_bytes(product.itemsize, product.patches)),
         1,
     )
     per_unit = ceil_divide(tiling.tiles(product) * splits, device.units)
@@ -287,4 +285,6 @@ def every(product: Product, device: Device) -> list[Tiling]:
     """
     others = [candidates(product, device, tiles) for tiles in (PATCH, COOPERATIVE, SHARED)]
     rest = [Tiling(t.tile, fill) for some in others for t in some for fill in FILLS if device.kind != "cpu"]
-    return list(dict.fromkeys([*rank(product, device), *(some[0] for some in others if some), *_direct(product), *rest]))
+    return list(
+        dict.fromkeys([*rank(product, device), *(some[0] for some in others if some), *_direct(product), *rest])
+    )

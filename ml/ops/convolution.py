@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -118,21 +119,13 @@ def _convolve(
     groups: int,
     last: bool,
 ) -> Matrix:
-    name, axes = kind.name, kind.axes
+    axes = kind.axes
     unbatched = _require_ranks(kind, x, w, bias)
     x = x.unsqueeze(0) if unbatched else x
     if last:
         x, w = (one.permute(0, axes + 1, *range(1, axes + 1)) for one in (x, w))
-    strides, dilations = (
-        arguments.per_axis(name, *given, axes, 1) for given in (("stride", stride), ("dilation", dilation))
-    )
-    if isinstance(padding, str):
-        arguments.one_of(name, "padding", padding, ("same", "valid"))
-        if padding == "same" and max(strides) > 1:
-            raise ValueError(f"{name}: padding='same' needs stride 1, not {stride}. Give the padding as numbers.")
-        totals = [d * max(k - 1, 0) * (padding == "same") for d, k in zip(dilations, w.shape[2:], strict=True)]
-        padding = [(total // 2, total - total // 2) for total in totals]
-    operator = kind(strides, _pads(name, padding, axes), dilations, arguments.whole(name, "groups", groups, 1))
+    given = kind, w.shape[2:], stride, padding, dilation, groups
+    operator = (_known_operator if _are_plain(stride, padding, dilation, groups) else _operator)(*given)
     try:
         y = apply(operator, x, w) if bias is None else apply(operator, x, w, bias)
     except ValueError as error:
@@ -141,6 +134,34 @@ def _convolve(
         raise
     y = y.permute(channels_last(axes + 2)) if last else y
     return y.squeeze(0) if unbatched else y
+
+
+def _operator(
+    kind: type[Conv], kernel: Shape, stride: Sizes, padding: Padding | str, dilation: Sizes, groups: int
+) -> Conv:
+    name, axes = kind.name, kind.axes
+    strides, dilations = (
+        arguments.per_axis(name, *given, axes, 1) for given in (("stride", stride), ("dilation", dilation))
+    )
+    if isinstance(padding, str):
+        arguments.one_of(name, "padding", padding, ("same", "valid"))
+        if padding == "same" and max(strides) > 1:
+            raise ValueError(f"{name}: padding='same' needs stride 1, not {stride}. Give the padding as numbers.")
+        totals = [d * max(k - 1, 0) * (padding == "same") for d, k in zip(dilations, kernel, strict=True)]
+        padding = [(total // 2, total - total // 2) for total in totals]
+    return kind(strides, _pads(name, padding, axes), dilations, arguments.whole(name, "groups", groups, 1))
+
+
+_known_operator: Callable[..., Conv] = functools.lru_cache(maxsize=1024)(_operator)
+
+
+def _are_plain(*values: object) -> bool:
+    """Whether they can key a cache: 1.0 equals 1 but is an error, and a list has no hash."""
+    for value in values:
+        for part in value if type(value) is tuple else (value,):
+            if type(part) is not int:
+                return False
+    return True
 
 
 def _transpose(
@@ -169,7 +190,8 @@ def _transpose(
 
 def _require_ranks(kind: type[Convolution], x: Matrix, w: Matrix, bias: Matrix | None) -> bool:
     """Returns whether x is unbatched."""
-    arguments.matrices(kind.name, x=x, w=w, bias=w if bias is None else bias)
+    if not (isinstance(x, Matrix) and isinstance(w, Matrix) and (bias is None or isinstance(bias, Matrix))):
+        arguments.matrices(kind.name, x=x, w=w, bias=bias)
     rank = kind.axes + 2
     if x.ndim not in (rank, rank - 1):
         raise ValueError(

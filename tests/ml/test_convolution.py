@@ -3,10 +3,11 @@
 import random
 
 import numpy as np
+import opinfo
 import pytest
+import torch
 
 import helpers
-import opinfo
 import pumice as pm
 from pumice.ml.kernels import tiles, winograd
 from pumice.ml.samples import Sample, draw, image
@@ -201,3 +202,48 @@ def test_pytorchs_own_errors(name):
     for case in opinfo.errors(f"nn.functional.{name}"):
         if not any(getattr(arg, "is_complex", bool)() for arg in case.args):  # pm.matrix refuses those
             case.check_refused(getattr(pm, name))
+
+
+@pytest.mark.peer
+@pytest.mark.parametrize(
+    ("channels", "columns", "groups", "stride", "padding", "dilation"),
+    [(8, 12, 1, 1, 0, 1), (6, 9, 3, 2, 1, 1), (8, 8, 8, 1, 4, 2), (4, 8, 4, 3, 2, 1)],
+)
+def test_channels_last_conv1d_matches_mlx(channels, columns, groups, stride, padding, dilation):
+    import mlx.core as mx
+
+    random = np.random.default_rng(0)
+    x, w = (random.standard_normal(shape, "float32") for shape in ((2, 19, channels), (columns, 3, channels // groups)))
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    ours = [pm.matrix(one, requires_grad=True) for one in (x, w)]
+    y = pm.conv1d(*ours, channels_last=True, **options)
+    y.backward(pm.matrix(seed := random.standard_normal(y.shape, "float32")))
+    results, grads = mx.vjp(lambda x, w: mx.conv1d(x, w, **options), [mx.array(x), mx.array(w)], [mx.array(seed)])
+    assert y._spec.is_contiguous
+    for got, want in zip((y, *(one.grad for one in ours)), (*results, *grads), strict=True):
+        helpers.assert_close(got, np.array(want))
+
+
+@pytest.mark.parametrize("groups", [1, 4])
+def test_tensors_above_128_mib(groups):
+    """The stride skips most of the arithmetic, while the reads and the input's gradient span all of the memory."""
+    random = np.random.default_rng(0)
+    x = np.resize(random.standard_normal(1_000_003, "float32"), (1, 2100, 4096, 4)).transpose(0, 3, 1, 2)
+    w = random.standard_normal((4, 4 // groups, 2, 2), "float32")
+    ours = [pm.Matrix(pm.default_engine().upload(x, (0, 2, 3, 1))), pm.matrix(w)]
+    theirs = [torch.tensor(one, requires_grad=True) for one in (x, w)]
+    assert x.nbytes > 128 << 20
+    for one in ours:
+        one.requires_grad = True
+    y, want = pm.conv2d(*ours, stride=4, groups=groups), torch.conv2d(*theirs, stride=4, groups=groups)
+    y.backward(y.detach())
+    want.backward(want.detach())
+    helpers.assert_close(y, want)
+    helpers.assert_close(ours[0].grad[..., ::7, :], theirs[0].grad[..., ::7, :])
+    helpers.assert_close(ours[1].grad, theirs[1].grad, 1e-3)  # PyTorch's own sum is in float32 here
+
+
+def test_a_large_weight_gradient_is_stored_in_order():
+    sample = Sample(pm.conv2d, image(1, 170, 3, 3, grad=False), draw(173, 170, 3, 3), padding=1)
+    with helpers.forced("conv/direct", "conv_weights/direct", engine=helpers.engine_like("discrete")) as engine:
+        assert "gemm_finish" in kernels_of(helpers.check(sample, engine=engine))
