@@ -18,12 +18,17 @@ REPEATS = 10
 # x, w, stride, padding, dilation, groups, transposed
 LARGE = (32, 256, 64, 64), (256, 256, 3, 3), 1, 1, 1, 1, False
 # HiFi-GAN V1 on 256 frames, three seconds of speech.
+UPSAMPLINGS = (512, 256, 8), (256, 2048, 8), (128, 16384, 2), (64, 32768, 2)  # channels, length, stride
 VOCODER = [
     ((1, 80, 256), (512, 80, 7), 1, 3, 1, 1, False),
-    *(((1, c, n), (c, c // 2, 2 * s), s, s // 2, 1, 1, True) for c, n, s in ((512, 256, 8), (256, 2048, 8), (128, 16384, 2), (64, 32768, 2))),
-    *(((1, c, n), (c, c, k), 1, d * (k // 2), d, 1, False) for c, n in ((256, 2048), (128, 16384), (64, 32768), (32, 65536)) for k, d in ((3, 1), (7, 3), (11, 5))),
+    *(((1, c, n), (c, c // 2, 2 * s), s, s // 2, 1, 1, True) for c, n, s in UPSAMPLINGS),
+    *(
+        ((1, c // 2, n * s), (c // 2, c // 2, k), 1, d * (k // 2), d, 1, False)
+        for c, n, s in UPSAMPLINGS
+        for k, d in ((3, 1), (7, 3), (11, 5))
+    ),
     ((1, 32, 65536), (1, 32, 7), 1, 3, 1, 1, False),
-]  # fmt: skip
+]
 
 
 def network_shapes():

@@ -20,6 +20,7 @@ from pumice.engine.contract import Contract
 from pumice.engine.devices import Device, choose_device
 from pumice.engine.dispatch import Launch, Origin, SemanticDispatch
 from pumice.engine.errors import CaptureError, OutOfMemoryError
+from pumice.engine.lowering import Derivation
 from pumice.engine.origins import here
 from pumice.engine.pipelines import Pipelines, device_key, saved_pipelines
 from pumice.engine.plan import Helper, Plan, make_plan
@@ -59,6 +60,7 @@ class Engine:
         self.pipelines = Pipelines(self.queue, len(saved))
         self.tuning = Tuning(device_key(self.device))
         self.plans: dict[tuple[Any, ...], Plan] = {}
+        self.derivations: dict[Hashable, Derivation] = {}
         self.state: dict[str, Any] = {}  # for what operators keep on the device, such as the random state
         self.epoch = 0  # rises when something that a captured graph folded may have changed
         self.generation = 0  # rises when plans must be made again
@@ -120,6 +122,7 @@ class Engine:
     def forget_plans(self) -> None:
         """After a change to `tuning`. Captured functions plan their graphs again too."""
         self.plans.clear()
+        self.derivations.clear()
         self.generation += 1
 
     def require_dtype(self, dtype: DType) -> None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from pumice.engine import splitter
 from pumice.engine.contract import Contract
 from pumice.engine.dispatch import BufferBinding, ComputeDispatch
-from pumice.engine.spec import FLOAT16, FLOAT64, Spec, ceil_divide, round_up
+from pumice.engine.spec import DTYPES, FLOAT16, FLOAT64, Spec, ceil_divide, round_up
 from pumice.engine.storage import Storage, View
 from pumice.engine.tuning import Choice
 from pumice.shaders.kernel import Kernel
@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from pumice.engine.engine import Engine
 
 MAX_TENSORS = 12  # in one dispatch: prelude.glsl's HEADER has a shift for each
+MAX_DERIVATIONS = 1024
+_NAMES = {dtype: dtype.name for dtype in DTYPES}  # NumPy works a name out each time
 PUSH_WORDS = 28  # left for a kernel after the HEADER
 
 Variant = TypeVar("Variant")
@@ -72,9 +74,15 @@ class Lowering:
         if slot >= self._inputs:
             build(self, source, result := self.scratch(spec))
             return result
-        inner = Lowering(self.engine, [self.operands[slot].spec, spec], 0, self._prefer)
-        build(inner, View(inner.operands[0].storage, source.spec, source.base), inner.operands[1])
-        self.extras.append(Derivation((how, source.spec, source.base, spec), slot, spec, inner))
+        key, known = (how, source.spec, source.base, spec), self.engine.derivations
+        # A new input size needs a new plan, but packs its weights as the last one did.
+        if (derivation := known.get(place := (key, slot, self.operands[slot].spec))) is None:
+            inner = Lowering(self.engine, [self.operands[slot].spec, spec], 0, self._prefer)
+            build(inner, View(inner.operands[0].storage, source.spec, source.base), inner.operands[1])
+            if len(known) >= MAX_DERIVATIONS:
+                known.clear()
+            derivation = known[place] = Derivation(key, slot, spec, inner)
+        self.extras.append(derivation)
         return self._new_slot(spec)
 
     def choose(self, family: str, bucket: Hashable, variants: Sequence[Variant]) -> Variant:
@@ -119,7 +127,7 @@ class Lowering:
             for name, view in views.items():
                 size, number = self._size(view), len(bindings)
                 pages = len(splitter.pages(view.base, size, limits))
-                macros |= {f"{name}_BINDING": number, f"{name}_DTYPE": view.dtype.name, f"{name}_REACH": "DIRECT"}
+                macros |= {f"{name}_BINDING": number, f"{name}_DTYPE": _NAMES[view.dtype], f"{name}_REACH": "DIRECT"}
                 if pages > 1:
                     macros |= {f"{name}_REACH": "PAGED", f"{name}_PAGES": pages}
                     macros["PAGE_BYTES"] = f"{splitter.page_bytes(limits)}u"

@@ -1,32 +1,96 @@
 """Pumice runs and trains convolutional networks on any GPU, through Vulkan. What `__all__` lists is public."""
 
-import importlib
-import importlib.util
-import pkgutil
+import sys as _sys
 
 from pumice.engine.devices import devices
 from pumice.engine.engine import Engine, default_engine
 from pumice.engine.errors import CaptureError, DeviceLostError, NoDriverError, OutOfMemoryError
-from pumice.ml import ops as _ops
+from pumice.ml import nn, optim
 from pumice.ml.autograd import no_grad
 from pumice.ml.capture import capture
+from pumice.ml.custom import Kernel
+from pumice.ml.from_torch import from_torch
 from pumice.ml.matrix import Matrix
+from pumice.ml.onnx import load_onnx
+from pumice.ml.ops.activations import (
+    elu,
+    gelu,
+    hardsigmoid,
+    hardswish,
+    leaky_relu,
+    prelu,
+    relu,
+    relu6,
+    sigmoid,
+    silu,
+    softplus,
+    tanh,
+)
+from pumice.ml.ops.arithmetic import (
+    abs,
+    add,
+    ceil,
+    clamp,
+    cos,
+    div,
+    erf,
+    exp,
+    floor,
+    log,
+    maximum,
+    minimum,
+    mul,
+    neg,
+    pow,
+    round,
+    rsqrt,
+    sign,
+    sin,
+    sqrt,
+    sub,
+)
+from pumice.ml.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+from pumice.ml.ops.copies import concat, stack
+from pumice.ml.ops.creation import full, matrix, ones, ones_like, zeros, zeros_like
+from pumice.ml.ops.images import from_image, to_image
+from pumice.ml.ops.indexing import index_select
+from pumice.ml.ops.logic import isinf, isnan, where
+from pumice.ml.ops.losses import cross_entropy, l1_loss, mse_loss
+from pumice.ml.ops.noise import dropout, manual_seed, rand, randn
+from pumice.ml.ops.norms import batch_norm, group_norm, instance_norm, layer_norm
+from pumice.ml.ops.padding import pad, pixel_shuffle, pixel_unshuffle
+from pumice.ml.ops.pooling import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    max_pool1d,
+    max_pool2d,
+    min_pool1d,
+    min_pool2d,
+)
+from pumice.ml.ops.products import linear, matmul
+from pumice.ml.ops.resize import interpolate, upsample2d
+from pumice.ml.ops.softmax import log_softmax, softmax
+from pumice.ml.tiled import tiled
+from pumice.ml.weights import load_weights, save_weights
 from pumice.shaders.shaderc import ShaderError
+from pumice.tracing import Trace, selftest, trace
 
 __version__ = "0.1.0"
 __all__ = [
-    "CaptureError", "DeviceLostError", "Engine", "Matrix", "NoDriverError", "OutOfMemoryError", "ShaderError",
-    "capture", "default_engine", "devices", "no_grad",
+    "CaptureError", "DeviceLostError", "Engine", "Kernel", "Matrix", "NoDriverError", "OutOfMemoryError",
+    "ShaderError", "Trace", "abs", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "add", "avg_pool1d", "avg_pool2d",
+    "batch_norm", "capture", "ceil", "clamp", "concat", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d",
+    "cos", "cross_entropy", "default_engine", "devices", "div", "dropout", "elu", "erf", "exp", "floor",
+    "from_image", "from_torch", "full", "gelu", "group_norm", "hardsigmoid", "hardswish", "index_select",
+    "instance_norm", "interpolate", "isinf", "isnan", "l1_loss", "layer_norm", "leaky_relu", "linear", "load_onnx",
+    "load_weights", "log", "log_softmax", "manual_seed", "matmul", "matrix", "max_pool1d", "max_pool2d", "maximum",
+    "min_pool1d", "min_pool2d", "minimum", "mse_loss", "mul", "neg", "nn", "no_grad", "ones", "ones_like", "optim",
+    "pad", "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "rand", "randn", "relu", "relu6", "round", "rsqrt",
+    "save_weights", "selftest", "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sqrt", "stack", "sub",
+    "tanh", "tiled", "to_image", "trace", "upsample2d", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
-_families = [f"pumice.ml.ops.{module.name}" for module in pkgutil.iter_modules(_ops.__path__)]
-_features = ["ml.weights", "ml.onnx", "ml.tiled", "ml.custom", "ml.from_torch", "tracing"]
-for _name in (*_families, *(f"pumice.{name}" for name in _features)):
-    if importlib.util.find_spec(_name):
-        _module = importlib.import_module(_name)
-        globals().update({name: getattr(_module, name) for name in getattr(_module, "__all__", ())})
-        __all__ += getattr(_module, "__all__", ())
-for _name in ("nn", "optim"):
-    if importlib.util.find_spec(f"pumice.ml.{_name}"):
-        globals()[_name] = importlib.import_module(f"pumice.ml.{_name}")
-        __all__ += [_name]
+# So that `from pumice.nn import Module` works, as it does for torch.nn.
+_sys.modules.update({f"{__name__}.nn": nn, f"{__name__}.optim": optim})

@@ -260,7 +260,9 @@ def rank(product: Product, device: Device) -> list[Tiling]:
         images, height, width = map(_typical, (patches.images, patches.height, patches.width))
         patches = Patches(images, height, width, patches.taps, patches.reach)
         return _rank(replace(product, rows=images * height * width, patches=patches), device)
-    return _rank(replace(product, rows=_typical(product.rows)), device)
+    # Channels come in multiples of 16. Other columns and depths are mostly lengths, as in attention.
+    columns, depth = (_typical(n) if n % 16 else n for n in (product.columns, product.depth))
+    return _rank(replace(product, rows=_typical(product.rows), columns=columns, depth=depth), device)
 
 
 def _direct(product: Product) -> list[Tiling]:

@@ -23,7 +23,7 @@ def may_run(geometry: Geometry, groups: int, channels: int, columns: int) -> boo
 
 
 def spread(magnitudes: Array) -> Array:
-    """For error bounds. The transforms mix a tile's inputs, so an output's error follows the largest of those near it."""
+    """For error bounds. The transforms mix a tile's inputs, so an output's error follows the largest near it."""
     for axis in (2, 3):
         padded = np.pad(magnitudes, [(4, 4) if i == axis else (0, 0) for i in range(4)])
         magnitudes = np.lib.stride_tricks.sliding_window_view(padded, 9, axis).max(-1)

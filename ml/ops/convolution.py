@@ -206,7 +206,8 @@ def _pads(name: str, padding: Any, axes: int) -> Pads:
     given = list(padding) if isinstance(padding, Sequence) and not isinstance(padding, str) else [padding]
     if len(given) not in (1, axes):
         raise ValueError(
-            f"{name}: padding must be a number, or {axes} of them, each of which may be a (before, after) pair; not {padding!r}"
+            f"{name}: padding must be a number, or {axes} of them, each of which may be a (before, after) pair; "
+            f"not {padding!r}"
         )
     pairs = [arguments.per_axis(name, "padding", one, 2, 0) for one in given] * (axes // len(given))
     return tuple((before, after) for before, after in pairs)
@@ -265,8 +266,10 @@ class Convolution(Window):
         ]
         if max(longest, *spans) > MAX_LENGTH:
             raise ValueError(
-                f"{self.name}: x {x.shape} with stride {self.stride}, padding {self.padding} and dilation {self.dilation} "
-                f"spans {max(longest, *spans):,} along an axis, but at most {MAX_LENGTH:,} can be indexed. Split the input."
+                f"{self.name}: x {x.shape} with stride {self.stride}, padding {self.padding} "
+                f"and dilation {self.dilation} "
+                f"spans {max(longest, *spans):,} along an axis, "
+                f"but at most {MAX_LENGTH:,} can be indexed. Split the input."
             )
         return Spec.dense(
             (x.shape[0], channels, *lengths), arguments.floats(self.name, x=x, w=w, bias=bias), channels_last(x.rank)
@@ -343,8 +346,9 @@ class Conv(Convolution):
         ):
             if (span := d * (k - 1) + 1) > n + before + after:
                 raise ValueError(
-                    f"{self.name}: along axis {axis} the kernel spans {d} × ({k} - 1) + 1 = {span}, more than the padded "
-                    f"input's {before} + {n} + {after} = {before + n + after}. Pad more, or use a smaller kernel."
+                    f"{self.name}: along axis {axis} the kernel spans {d} × ({k} - 1) + 1 = {span}, "
+                    f"more than the padded input's {before} + {n} + {after} = {before + n + after}. "
+                    "Pad more, or use a smaller kernel."
                 )
             lengths.append((n + before + after - span) // s + 1)
         return self.output(x, w, bias, w.shape[0], lengths)

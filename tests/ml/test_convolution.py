@@ -125,18 +125,24 @@ REPORTED = {
     "more than 65,535 channels": Sample(pm.conv1d, draw(1, 1, 3), draw(65537, 1, 3), padding=1),
     "an axis above 65,535": Sample(pm.conv1d, draw(1, 2, 70_001), draw(2, 2, 3), padding=1),
     "a depthwise axis above 65,535": Sample(pm.conv2d, draw(1, 2, 70_001, 1), draw(2, 1, 3, 1), groups=2),
-    "a sum of more than 65,535 terms": Sample(pm.conv1d, draw(1, 1, 300_001, grad=False), draw(1, 1, 300_000, grad=False)),
+    "a sum of more than 65,535 terms": Sample(
+        pm.conv1d, draw(1, 1, 300_001, grad=False), draw(1, 1, 300_000, grad=False)
+    ),
     "a product of more than 65,535 terms": Sample(pm.matmul, draw(2, 300_000), draw(300_000, 3)),
     "an unused tail": Sample(pm.conv1d, draw(1, 1, 11), draw(1, 1, 4), stride=4),
     "an unused tail of many channels": Sample(pm.conv1d, draw(1, 3, 11), draw(2, 3, 4), stride=4),
     "a stride larger than the kernel": Sample(pm.conv2d, image(1, 4, 9, 9), draw(4, 4, 1, 1), stride=3),
     "strided depthwise": Sample(pm.conv2d, draw(2, 24, 8, 8), draw(24, 1, 3, 3), None, 2, 1, 1, 24),
-    "depthwise with stride unlike dilation": Sample(pm.conv2d, image(1, 4, 12, 13), draw(4, 1, 3, 3), None, (2, 3), 2, (3, 2), 4),
+    "depthwise with stride unlike dilation": Sample(
+        pm.conv2d, image(1, 4, 12, 13), draw(4, 1, 3, 3), None, (2, 3), 2, (3, 2), 4
+    ),
     "a depthwise multiplier": Sample(pm.conv1d, image(2, 4, 13), draw(12, 1, 5), draw(12), groups=4),
     "5 and 7 channels a group": Sample(pm.conv_transpose2d, draw(1, 10, 4, 4), draw(10, 7, 3, 3), stride=2, groups=2),
-    "output padding within the dilation": Sample(pm.conv_transpose2d, draw(1, 2, 4, 4), draw(2, 3, 3, 3), output_padding=1, dilation=2),
+    "output padding within the dilation": Sample(
+        pm.conv_transpose2d, draw(1, 2, 4, 4), draw(2, 3, 3, 3), output_padding=1, dilation=2
+    ),
     "3 to 6 channels": Sample(pm.conv_transpose1d, draw(1, 3, 7), draw(3, 6, 3), draw(6), padding=1),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("case", REPORTED)
