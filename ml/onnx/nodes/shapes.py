@@ -121,7 +121,7 @@ def split_up(
 
 def _filled(shape: Ints, *, value: Array = _ZERO, place: Place) -> Array:
     one: Array = value.reshape(()).astype(place.stored(value.dtype))
-    return np.full(shape, one) if len(shape) == 1 and shape[0] <= 16 else np.broadcast_to(one, shape)
+    return one.repeat(shape[0]) if len(shape) == 1 and shape[0] <= 16 else np.broadcast_to(one, shape)
 
 
 converts("ConstantOfShape", sizes=(0,), fold=_filled)(_filled)
