@@ -152,7 +152,7 @@ def _count(start: Any, limit: Any, delta: Any) -> int:
     return max(-((start - limit) // delta) if isinstance(delta, int) else math.ceil((limit - start) / delta), 0)
 
 
-def _range(start: Array, limit: Array, delta: Array) -> Array:
+def _range(start: Array, limit: Array, delta: Array) -> Any:
     return (start.item() + delta.item() * np.arange(_count(start, limit, delta))).astype(start.dtype)
 
 
