@@ -36,10 +36,6 @@ class UserKernel(Kernel):
     def files(self) -> dict[str, str]:
         return {f"{self.name}.comp": self.generated}
 
-    def follows_a_line(self) -> bool:
-        """Its grid is its own, whatever it names its functions and push constants."""
-        return False
-
 
 @dataclass(frozen=True)
 class Buffer:
