@@ -265,19 +265,21 @@ def rank(product: Product, device: Device) -> list[Tiling]:
     return _rank(replace(product, rows=_typical(product.rows), columns=columns, depth=depth), device)
 
 
-def _direct(product: Product) -> list[Tiling]:
+def _direct(product: Product, device: Device) -> list[Tiling]:
     columns = 8 if product.columns > 4 else 4
-    sizes = [(4 if product.by_pixels else 2, columns), *[(4, 16)] * (product.columns >= 32)]
+    narrow, wide = ((4, columns), (4, 16)) if product.by_pixels else ((2, columns), (2, 16))
+    sizes = [narrow] if product.columns < 32 else [narrow, wide] if product.by_pixels else [wide, narrow]
+    threads = 8 if device.kind == "cpu" and product.rows <= 256 else 32  # one vector's worth, so that few lanes idle
     fill = 2 if product.rows * product.columns * product.depth >= 1 << 20 else 0
-    return [Tiling(Tile("direct", 32 * rows, columns, 4, rows, columns), fill) for rows, columns in sizes]
+    return [Tiling(Tile("direct", threads * rows, columns, 4, rows, columns), fill) for rows, columns in sizes]
 
 
 @functools.lru_cache(maxsize=4096)
 def _rank(product: Product, device: Device) -> list[Tiling]:
     if device.kind == "cpu":
-        return _direct(product)
+        return _direct(product, device)
     ranked = candidates(product, device, [*PATCH, *COOPERATIVE]) or candidates(product, device, SHARED)
-    return ranked[:SHORTLIST] or _direct(product)
+    return ranked[:SHORTLIST] or _direct(product, device)
 
 
 def every(product: Product, device: Device) -> list[Tiling]:
@@ -288,5 +290,5 @@ def every(product: Product, device: Device) -> list[Tiling]:
     others = [candidates(product, device, tiles) for tiles in (PATCH, COOPERATIVE, SHARED)]
     rest = [Tiling(t.tile, fill) for some in others for t in some for fill in FILLS if device.kind != "cpu"]
     return list(
-        dict.fromkeys([*rank(product, device), *(some[0] for some in others if some), *_direct(product), *rest])
+        dict.fromkeys([*rank(product, device), *(some[0] for some in others if some), *_direct(product, device), *rest])
     )

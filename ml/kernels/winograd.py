@@ -13,7 +13,7 @@ from pumice.ml.kernels.convolving import BATCH, CHANNEL, GROUP, HEIGHT, WIDTH, G
 from pumice.ml.kernels.formula import Store
 
 MAX_SCRATCH = 128 << 20  # bytes of transformed tiles; a larger image goes through in several rounds
-LEAST_CHANNELS, LEAST_TILES = 16, 36  # below these the transforms cost more than they save
+LEAST_CHANNELS, LEAST_TILES = 16, 16  # below these the transforms cost more than they save
 _PLANES = 36
 
 
@@ -41,7 +41,9 @@ def is_chosen(on: Lowering, family: str, x: View, y: View, w: View, geometry: Ge
         before = 2 - pad if geometry.transposed else pad
         if max(before, y.shape[axis] - x.shape[axis] + 2 - before) > 2:  # sums of padding alone must stay exactly zero
             return False
-    pays = tiles >= 128 and min(channels, columns) >= 32
+    pays = (tiles >= 256 or on.device.kind == "cpu") and min(channels, columns) >= 32
+    if not pays and tiles < 32:  # timed alone, its larger weights would stay in the cache, which a network's do not
+        return False
     variants = ["winograd", "gemm"] if pays else ["gemm", "winograd"]
     return on.choose(family, (bucket(tiles), channels, columns), variants) == "winograd"
 
