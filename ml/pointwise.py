@@ -205,9 +205,7 @@ class Saved:
         return self._node.output()
 
 
-_instance: Callable[[type[Elementwise], tuple[str | None, ...]], Elementwise] = functools.lru_cache(maxsize=1024)(
-    lambda kind, scalars: kind(scalars)
-)
+_instance: Callable[..., Elementwise] = functools.lru_cache(maxsize=1024)(lambda kind, scalars: kind(scalars))
 
 
 def scalar_text(name: str, value: object) -> str:

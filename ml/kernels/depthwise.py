@@ -56,8 +56,7 @@ def _run(geometry: Geometry, wanted: Pair, kernel: Pair) -> Run:
             axes.append((1, size, dilation))
         else:
             axes.append((run, (run - 1) * stride + (size - 1) * dilation + 1, 1))
-    size, window, pitch = zip(*axes, strict=True)
-    return Run(size, window, pitch)
+    return Run(*zip(*axes, strict=True))
 
 
 def _runs(geometry: Geometry, kernel: Pair, wanted: list[Pair]) -> list[Run]:

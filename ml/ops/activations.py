@@ -15,11 +15,6 @@ from pumice.ml.ops.logic import where
 from pumice.ml.pointwise import Elementwise, Saved
 from pumice.ml.samples import BadSample, Sample, draw, image
 
-__all__ = [
-    "elu", "gelu", "hardsigmoid", "hardswish", "leaky_relu", "prelu", "relu", "relu6", "sigmoid", "silu", "softplus",
-    "tanh",
-]  # fmt: skip
-
 
 class Activation(Elementwise):
     domain = "floats"

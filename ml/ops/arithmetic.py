@@ -14,11 +14,6 @@ from pumice.ml.ops.logic import where
 from pumice.ml.pointwise import Elementwise, Saved
 from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image
 
-__all__ = [
-    "abs", "add", "ceil", "clamp", "cos", "div", "erf", "exp", "floor", "log", "maximum", "minimum", "mul", "neg",
-    "pow", "round", "rsqrt", "sign", "sin", "sqrt", "sub",
-]  # fmt: skip
-
 erf_reference = np.vectorize(math.erf, otypes=[np.float64])
 
 

@@ -23,8 +23,6 @@ from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply
 from pumice.ml.samples import BadSample, Sample, draw, image
 
-__all__ = ["conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"]
-
 Sizes = int | Sequence[int]
 Padding = int | Sequence[int | Sequence[int]]
 Pads = tuple[tuple[int, int], ...]
@@ -233,11 +231,11 @@ class Window(Operator):
         before = [before for before, _ in self.padding]
         return Geometry(pair(kernel, 1), pair(self.stride, 1), pair(self.dilation, 1), pair(before, 0), transposed)
 
-    def taps(self, kernel: Shape, outputs: Shape) -> Iterator[tuple[tuple[int, ...], tuple[Any, ...]]]:
-        """For the references: each tap, and the slice of the padded image that it meets."""
+    def taps(self, kernel: Shape, outputs: Shape) -> Iterator[tuple[Any, Any]]:
+        """For the references: the index of each tap, and the slice of the padded image that it meets."""
         for tap in itertools.product(*map(range, kernel)):
             axes = zip(tap, self.dilation, self.stride, outputs, strict=True)
-            yield tap, (..., *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes))
+            yield (..., *tap), (..., *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes))
 
     def padded(self, x: Array) -> Array:
         return np.pad(x, [(0, 0), (0, 0), *((before, max(after, 0)) for before, after in self.padding)])
@@ -360,7 +358,7 @@ class Conv(Convolution):
         shape = self.infer(*(Spec.dense(one.shape, np.dtype("float64")) for one in (x, w))).shape
         padded, y = self.padded(x), self.by_group(np.zeros(shape))
         for tap, under in self.taps(w.shape[2:], shape[2:]):
-            y += w[(..., *tap)].reshape(self.groups, -1, w.shape[1]) @ self.by_group(padded[under])
+            y += w[tap].reshape(self.groups, -1, w.shape[1]) @ self.by_group(padded[under])
         return y.reshape(shape) + (0 if bias is None else bias.reshape(-1, *[1] * self.axes))
 
     def backward(self, node: Node) -> list[Matrix | None]:
@@ -410,10 +408,13 @@ class ConvTranspose(Convolution):
         shape = self.infer(*(Spec.dense(one.shape, np.dtype("float64")) for one in (x, w))).shape
         padded = self.padded(np.zeros(shape))
         for tap, under in self.taps(w.shape[2:], x.shape[2:]):
-            spread = w[(..., *tap)].reshape(self.groups, -1, w.shape[1]).swapaxes(1, 2) @ self.by_group(x)
+            spread = w[tap].reshape(self.groups, -1, w.shape[1]).swapaxes(1, 2) @ self.by_group(x)
             padded[under] += spread.reshape(*shape[:2], *x.shape[2:])
-        y = padded[(..., *(slice(before, before + n) for (before, _), n in zip(self.padding, shape[2:], strict=True)))]
-        return y + (0 if bias is None else bias.reshape(-1, *[1] * self.axes))
+        inside: Any = (
+            ...,
+            *(slice(before, before + n) for (before, _), n in zip(self.padding, shape[2:], strict=True)),
+        )
+        return np.asarray(padded[inside] + (0 if bias is None else bias.reshape(-1, *[1] * self.axes)))
 
     def backward(self, node: Node) -> list[Matrix | None]:
         padding = tuple(
@@ -451,9 +452,7 @@ class WeightGradient(Window, name="conv_weight_gradient"):
     def reference(self, x: Array, grad: Array) -> Array:
         padded, dw = self.padded(x), np.zeros((grad.shape[1], x.shape[1] // self.groups, *self.kernel))
         for tap, under in self.taps(self.kernel, grad.shape[2:]):
-            dw[(..., *tap)] = (
-                (self.by_group(grad) @ self.by_group(padded[under]).swapaxes(2, 3)).sum(0).reshape(dw.shape[:2])
-            )
+            dw[tap] = (self.by_group(grad) @ self.by_group(padded[under]).swapaxes(2, 3)).sum(0).reshape(dw.shape[:2])
         return dw
 
     def lower(self, on: Lowering, x: View, grad: View, dw: View) -> None:

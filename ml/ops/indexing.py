@@ -28,8 +28,6 @@ from pumice.ml.ops.creation import zeros
 from pumice.ml.ops.sequences import arange
 from pumice.ml.samples import BadSample, Sample, draw, image
 
-__all__ = ["index_select"]
-
 Reduction = Literal["none", "add", "mul", "max", "min"]
 REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 _MAX_CPU_TERMS = 8192  # for each of four lanes: lavapipe silently ends an invocation's loops after 65,535 iterations

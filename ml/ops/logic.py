@@ -12,8 +12,6 @@ from pumice.ml.matrix import Matrix, Operand
 from pumice.ml.pointwise import Elementwise, Saved
 from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image
 
-__all__ = ["isinf", "isnan", "where"]
-
 
 def _comparison_samples(function: Callable[..., Matrix]) -> Iterator[Sample]:
     yield Sample(function, draw(len(SPECIAL), 1, values=SPECIAL), draw(len(SPECIAL), values=SPECIAL))

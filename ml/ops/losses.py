@@ -29,8 +29,6 @@ from pumice.ml.pointwise import Pointwise, broadcast_spec, require_fits
 from pumice.ml.ranges import real
 from pumice.ml.samples import BadSample, Sample, draw, image
 
-__all__ = ["cross_entropy", "l1_loss", "mse_loss"]
-
 Reduction = Literal["mean", "sum", "none"]
 REDUCTIONS = get_args(Reduction)
 

@@ -21,8 +21,6 @@ from pumice.ml.pointwise import Pointwise
 from pumice.ml.ranges import real
 from pumice.ml.samples import BadSample, Draw, Sample, draw, image
 
-__all__ = ["batch_norm", "group_norm", "instance_norm", "layer_norm"]
-
 
 def batch_norm(
     x: Matrix,

@@ -21,8 +21,6 @@ from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply
 from pumice.ml.samples import BadSample, Sample, draw, image
 
-__all__ = ["pad", "pixel_shuffle", "pixel_unshuffle"]
-
 Mode: TypeAlias = Literal["constant", "reflect", "replicate", "circular"]
 MODES = get_args(Mode)
 

@@ -23,11 +23,6 @@ from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.samples import BadSample, Sample, draw, image
 from pumice.ml.separable import Separable, Transposed, gradient_spec, lower_planes, spatial_sizes
 
-__all__ = [
-    "adaptive_avg_pool1d", "adaptive_avg_pool2d", "avg_pool1d", "avg_pool2d", "max_pool1d", "max_pool2d",
-    "min_pool1d", "min_pool2d",
-]  # fmt: skip
-
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int | Sequence[int]]
 Geometry: TypeAlias = tuple[Shape, Shape, tuple[Shape, ...], Shape, bool]

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from pumice.engine.lowering import Lowering
 from pumice.engine.spec import Array, Shape, Spec
 from pumice.engine.storage import View
@@ -17,8 +19,6 @@ from pumice.ml.kernels.formula import Epilogue, can_absorb
 from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply
 from pumice.ml.samples import BadSample, Sample, draw
-
-__all__ = ["linear", "matmul"]
 
 
 def matmul(a: Matrix, b: Matrix) -> Matrix:
@@ -97,7 +97,7 @@ class Matmul(Product, name="matmul"):
         )
 
     def reference(self, a: Array, b: Array) -> Array:
-        return a @ b
+        return np.asarray(a @ b)
 
     def backward(self, node: Node) -> list[Matrix | None]:
         for_a = node.grad @ node.input(1).transpose(-1, -2) if node.needs[0] else None
@@ -130,7 +130,7 @@ class Linear(Product, name="linear"):
         return Spec.dense((*x.shape[:-1], w.shape[0]), dtype)
 
     def reference(self, x: Array, w: Array, bias: Array | None = None) -> Array:
-        return x @ w.T + (0 if bias is None else bias)
+        return np.asarray(x @ w.T + (0 if bias is None else bias))
 
     def backward(self, node: Node) -> list[Matrix | None]:
         return [

@@ -20,8 +20,6 @@ from pumice.ml.ops import padding, pooling
 from pumice.ml.samples import BadSample, Sample, draw, image
 from pumice.ml.separable import Separable, Transposed, spatial_sizes
 
-__all__ = ["interpolate", "upsample2d"]
-
 _FILTERS: dict[str, Filter] = {
     "nearest": "nearest_float32",
     "nearest-exact": "nearest_float32",

@@ -21,8 +21,6 @@ from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.reductions import Max
 from pumice.ml.samples import BadSample, Sample, draw, image
 
-__all__ = ["log_softmax", "softmax"]
-
 
 def softmax(x: Matrix, axis: int = -1) -> Matrix:
     """exp(x), scaled so that it sums to 1 along the axis.
