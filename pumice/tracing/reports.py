@@ -115,14 +115,14 @@ class Finding:
     contract: str
     problem: str
     kernels: tuple[str, ...]
-    variants: tuple[str, ...]  # as PUMICE_DISABLE takes them, where there was a choice
+    variants: tuple[str, ...]  # as PUMICE_DISABLE takes them
     members: tuple[Place, ...]
 
     @staticmethod
     def of(group: Group, problem: str) -> Finding:
         records = sorted(group.dispatches, key=lambda record: record.packs)
         kernels = tuple(dict.fromkeys(record.kernel + " (packs weights)" * record.packs for record in records))
-        variants = tuple(dict.fromkeys(tuned.name for tuned in group.plan.tuning if len(tuned.variants) > 1))
+        variants = tuple(dict.fromkeys(tuned.name for tuned in group.plan.tuning))
         return Finding(group.index, group.name, problem, kernels, variants, tuple(map(Place.of, group.members)))
 
     def lines(self, title: str) -> Iterator[str]:

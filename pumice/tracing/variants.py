@@ -170,7 +170,8 @@ class _Tester:
 
         found = list(dict.fromkeys(offered(plans)))
         kernels = {_kernel(name) for name in (*found, *(_name(choice) for plan in plans for choice in plan.choices))}
-        engine.tuning.forced = {"nothing"}  # while anything is forced, a family offers all that it has
+        # A family that is forced by name offers all that it has.
+        engine.tuning.forced = {choice.family for plan in plans for choice in plan.choices}
         for name in offered([make_plan(engine, p.contract, p.inputs) for p in plans if p.contract and p.choices]):
             if _kernel(name) not in kernels and self._rare[_kernel(name), floats] < _RARE_SAMPLES:
                 kernels.add(_kernel(name))
@@ -199,7 +200,7 @@ class _Tester:
             for launch, problem in checker.findings:
                 plan = launch.plan
                 kernels = tuple(dict.fromkeys(dispatch.kernel.name for dispatch in plan.dispatches))
-                names = tuple(dict.fromkeys(_name(choice) for choice in plan.choices if len(choice.variants) > 1))
+                names = tuple(dict.fromkeys(_name(choice) for choice in plan.choices))
                 run.failures.append(Failure(repr(sample), floats.name, plan.label, kernels, names, problem))
         self.variants.update(map(_name, run.choices))
         return run

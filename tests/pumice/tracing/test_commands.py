@@ -179,7 +179,7 @@ def test_selftest_names_a_broken_variant_and_turning_it_off_mends_the_device(mon
 @pytest.mark.host
 def test_selftest_reaches_a_variant_that_no_sample_is_large_enough_to_be_offered(monkeypatch):
     def lower(self, on, x, y):
-        rare = ["large/64/fill0", "large/64/fill2"] if on.engine.tuning.forced else []
+        rare = ["large/64/fill0", "large/64/fill2"] if on.engine.tuning.is_steered("negate") else []
         chosen = on.choose("negate", (), ["small/8", *rare])
         map_elements(on, "y = -x;" if chosen == "small/8" else "y = x;", reads={"x": x}, writes={"y": y})
 
