@@ -38,7 +38,7 @@ _UNKNOWN: Origin = (("", 0, "", ""), -1, -1)
 class Writer(Listener, Observer):
     """Listens always. With data it must observe too, which runs each launch alone."""
 
-    def __init__(self, opener: Callable[[], BinaryIO], data: bool, version: str) -> None:
+    def __init__(self, opener: Callable[[], BinaryIO], data: bool, version: Callable[[], str]) -> None:
         self.data = data
         self.lanes: dict[Queue, Lane] = {}
         self._opener, self._version = opener, version
@@ -58,7 +58,7 @@ class Writer(Listener, Observer):
                 self._archive = ArchiveWriter(self._opener())
                 created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
                 system = f"{platform.system()} {platform.machine()}"
-                about = About(self.data, self._version, platform.python_version(), system, created)
+                about = About(self.data, self._version(), platform.python_version(), system, created)
                 self.write(None, [encode(("about", plain(about)))])
 
     def write(self, device: int | None, events: Sequence[str]) -> None:

@@ -37,7 +37,7 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
     file = _open_alone(Path(path))
     if file is None:
         raise ValueError(f"trace: another trace is being written to {path}. Give each its own file.")
-    writer, error = Writer(lambda: file, data, pumice.__version__), None
+    writer, error = Writer(lambda: file, data, _version), None
     with file:
         writer.open()
         try:
@@ -49,6 +49,11 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
             raise
         finally:
             writer.close(error)
+
+
+def _version() -> str:
+    """Asked for late, since PUMICE_TRACE is read while the package is still being imported."""
+    return pumice.__version__
 
 
 def _open_alone(path: Path) -> BinaryIO | None:
@@ -98,6 +103,6 @@ def trace_from_environment() -> None:
         except OSError as error:
             log.warning("The trace in %s is not complete: %s", path, error)
 
-    writer = Writer(opened, wanted == "1", pumice.__version__)
+    writer = Writer(opened, wanted == "1", _version)
     set_defaults((writer,), (writer,) * writer.data)
     atexit.register(end)
