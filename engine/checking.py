@@ -80,6 +80,7 @@ class Checker(Observer):
         self._memory = {view.storage: _bytes_of(view.storage) for view in launch.outputs}
         for view in launch.outputs[: len(launch.plan.outputs)]:
             _bytes_in(view, self._memory[view.storage])[...] = POISON
+            self._memory[view.storage][view.storage.nbytes :] = POISON  # or a stray write might change nothing
             view.storage.engine.transfers.upload(view.storage.address, self._memory[view.storage])
 
     def after(self, launch: Launch) -> None:

@@ -136,6 +136,11 @@ class Engine:
         with self.queue.lock:
             return Storage(self, nbytes, self._take(size), size)
 
+    def output(self, spec: Spec) -> View:
+        """New memory for a dense Spec. The caller holds the lock."""
+        size = self.footprint(spec.extent)
+        return View(Storage(self, spec.extent, self._take(size), size), spec)
+
     def footprint(self, nbytes: int) -> int:
         """Never zero, so that an empty tensor can still be bound."""
         return (nbytes + self.slack + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT or ALIGNMENT

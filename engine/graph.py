@@ -6,6 +6,7 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from pumice.engine.bridge import COPY
 from pumice.engine.context import context
 from pumice.engine.dispatch import Launch
 from pumice.engine.fusion import Group
@@ -72,6 +73,12 @@ class Graph:
         self.read = frozenset(view.storage for launch in launches for view in launch.inputs if view.storage.pooled)
         self._constants = tuple(constants)
         self._epoch = -1
+        self._specs = [result.spec for result in results]
+        self._copies_in, self._copies_out = (
+            [(i, view.address, view.spec.extent) for i, view in enumerate(views) if view.spec.extent]
+            for views in (slots, results)
+        )
+        self._copies_back = [copy for copy in self._copies_in if copy[0] in self.changed_slots]
         self._programs = [
             (engine.queue.bake([(program_of(launch.plan), launch.addresses) for launch in run]), run)
             for run in _runs(launches)
@@ -82,36 +89,53 @@ class Graph:
 
         All of it enters the batch under the lock, so calls from several threads cannot meet in the arenas.
         """
-        engine, queue = self.engine, self.engine.queue
-        with queue.lock:
+        engine = self.engine
+        with engine.queue.lock:
             if self._epoch != engine.epoch:
                 for constant in self._constants:
                     constant.refresh(engine)
                 self._epoch = engine.epoch
-            outputs = [View(engine.allocate(result.spec.extent), result.spec) for result in self.results]
-            listeners = context.listeners
-            copy = self._copy_aloud if listeners else queue.copy
-            for view, slot in zip(inputs, self.slots, strict=True):
-                copy(view.address, slot.address, slot.spec.extent)
-            for listener in listeners:
-                listener.graph_begins(queue, len(self.launches))
-            if context.observers:
-                for launch in self.launches:
-                    engine.launch_observed(launch)
-            else:
-                for program, launches in self._programs:
-                    queue.launch(program)
-                    for listener in listeners:
-                        listener.ran(queue, program, launches)
-            for result, output in zip(self.results, outputs, strict=True):
-                copy(result.address, output.address, result.spec.extent)
-            for i in self.changed_slots:
-                copy(self.slots[i].address, inputs[i].address, inputs[i].spec.extent)
-                inputs[i].storage.touch()
-            for storage in self.written:
-                storage.touch()
-            queue.submit()
-        return outputs
+            outputs = list(map(engine.output, self._specs))
+            try:
+                if context.listeners or context.observers or len(self._programs) != 1:
+                    self._run_in_steps(inputs, outputs)
+                    return outputs
+                program, words = self._programs[0][0], []
+                for i, address, size in self._copies_in:
+                    words += COPY, inputs[i].storage.address + inputs[i].base, address, size
+                words.append(program.handle)
+                for i, address, size in self._copies_out:
+                    words += COPY, address, outputs[i].storage.address, size
+                for i, address, size in self._copies_back:
+                    words += COPY, address, inputs[i].address, size
+                engine.queue.replay(program, words)
+                return outputs
+            finally:  # after Ctrl-C or an error too, since the writes may be in the batch
+                for i in self.changed_slots:
+                    inputs[i].storage.touch()
+                for storage in self.written:
+                    storage.touch()
+
+    def _run_in_steps(self, inputs: Sequence[View], outputs: Sequence[View]) -> None:
+        """For a graph that is watched, or too long for one submit."""
+        engine, queue, listeners = self.engine, self.engine.queue, context.listeners
+        for view, slot in zip(inputs, self.slots, strict=True):
+            self._copy_aloud(view.address, slot.address, slot.spec.extent)
+        for listener in listeners:
+            listener.graph_begins(queue, len(self.launches))
+        if context.observers:
+            for launch in self.launches:
+                engine.launch_observed(launch)
+        else:
+            for program, launches in self._programs:
+                queue.launch(program)
+                for listener in listeners:
+                    listener.ran(queue, program, launches)
+        for result, output in zip(self.results, outputs, strict=True):
+            self._copy_aloud(result.address, output.address, result.spec.extent)
+        for i in self.changed_slots:
+            self._copy_aloud(self.slots[i].address, inputs[i].address, inputs[i].spec.extent)
+        queue.submit()
 
     def _copy_aloud(self, source: int, target: int, size: int) -> None:
         self.engine.queue.copy(source, target, size)

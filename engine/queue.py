@@ -18,6 +18,7 @@ MAX_BATCH = 48  # entries: enough to hide the cost of a submit, and few enough t
 MAX_RUNNING = 16
 SUBMIT_SECONDS = 0.25  # of estimated work; desktop drivers reset a GPU that is busy for two
 _WAIT_NANOSECONDS = 100_000_000  # between chances for Python to see Ctrl-C
+_SPIN_NANOSECONDS = 3_000_000  # before that: a thread that has slept wakes late, and with cold caches
 
 
 class Program:
@@ -60,6 +61,7 @@ class Queue:
         self.failure: RuntimeError | None = None  # why nothing can run any more
         self.tap: Tap | None = None
         self._bridge = bridge.library()
+        self._spin = 0 if device.kind == "cpu" else _SPIN_NANOSECONDS  # a CPU driver needs the core
         self._copies = 0
         self._words = array("Q")
         self._programs: list[Program] = []
@@ -130,6 +132,16 @@ class Queue:
         self._words.fromlist([program.handle, *addresses])  # in one step, whenever Ctrl-C comes
         self._seconds += program.seconds
 
+    def replay(self, program: Program, words: list[int]) -> None:
+        """Submit a baked program with the copies around it, as the bridge's stream has them."""
+        if self._seconds + program.seconds > SUBMIT_SECONDS or self.failure is not None:
+            self.submit()
+        self._programs.append(program)
+        self._copies += len(words) // 4
+        self._seconds += program.seconds
+        self._words.fromlist(words)
+        self.submit()
+
     def copy(self, source: int, target: int, size: int) -> None:
         if self.failure is not None:
             self.require_open()
@@ -176,8 +188,9 @@ class Queue:
 
     def wait(self, ticket: int) -> None:
         if ticket > self.finished:
-            while self.call_unlocked(self._bridge.pm_wait, ticket, _WAIT_NANOSECONDS) == bridge.TIMEOUT:
-                pass
+            spin = self._spin
+            while self.call_unlocked(self._bridge.pm_wait, ticket, spin << 32 | _WAIT_NANOSECONDS) == bridge.TIMEOUT:
+                spin = 0
             self.finished = max(self.finished, ticket)
 
     def close(self) -> None:

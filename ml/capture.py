@@ -161,8 +161,10 @@ class Captured(Generic[Arguments, Result]):
     def __reduce__(self) -> tuple[Any, ...]:
         if isinstance(fn := self._fn, types.FunctionType):
             # pickle finds a function by its name, and a decorator has put this object under that name.
-            home = sys.modules.get(fn.__module__)
-            if functools.reduce(lambda at, name: getattr(at, name, None), fn.__qualname__.split("."), home) is self:
+            found: object = sys.modules.get(fn.__module__)
+            for name in fn.__qualname__.split("."):
+                found = getattr(found, name, None)
+            if found is self:
                 fn.__qualname__ += ".__wrapped__"
         return Captured, (self._fn,)
 

@@ -142,6 +142,12 @@ class Matrix:
             raise ValueError("a Matrix is in device memory, so an array of it is always a copy")
         return np.asarray(self.numpy(), dtype)
 
+    def __array_function__(self, function: Any, types: object, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """NumPy's functions work on a copy. Left alone, np.mean would call our `mean` with NumPy's arguments."""
+        if function in (np.shape, np.ndim, np.size):
+            return function.__wrapped__(*args, **kwargs)
+        return function.__wrapped__(*_on_host(args), **{name: _on_host(value) for name, value in kwargs.items()})
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _unpickle, (self.numpy(), self._requires_grad)
 
@@ -354,6 +360,14 @@ class Matrix:
 
 def _unpacked(given: tuple[Any, ...]) -> Sequence[int]:
     return given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given
+
+
+def _on_host(value: Any) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(map(_on_host, value))
+    if isinstance(value, Matrix):
+        (value := value.numpy()).flags.writeable = False  # a write to the copy would be lost unseen
+    return value
 
 
 def _unpickle(values: Array, requires_grad: bool) -> Matrix:

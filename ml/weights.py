@@ -6,7 +6,6 @@ import contextlib
 import errno
 import json
 import os
-import secrets
 import stat
 from collections.abc import Mapping
 from pathlib import Path
@@ -106,7 +105,7 @@ def save_weights(state: Mapping[str, Matrix | Array], path: str | os.PathLike[st
 
 def _replace(path: str | os.PathLike[str], data: bytes) -> None:
     target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".pumice-{secrets.token_hex(8)}.tmp")
+    temporary = target.with_name(f".pumice-{os.urandom(8).hex()}.tmp")
     try:
         mode = target.stat().st_mode if target.exists() else None
         if mode is not None and not stat.S_ISREG(mode):  # a rename would replace the pipe or device

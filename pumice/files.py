@@ -2,7 +2,6 @@
 
 import errno
 import os
-import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -32,7 +31,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
     target = Path(os.path.realpath(path))
     # Not built on the target's name, which may already be as long as the file system allows.
-    temporary = target.with_name(f".pumice-{secrets.token_hex(8)}.tmp")
+    temporary = target.with_name(f".pumice-{os.urandom(8).hex()}.tmp")
     try:
         # The kernel applies the umask here; Python could only read it by changing it for every thread.
         descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600)

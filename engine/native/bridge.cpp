@@ -7,11 +7,13 @@
 // Functions return 0 or a negative VkResult, and pm_text() then says what failed. The caller serialises calls on
 // one context, except for pm_pipeline and pm_wait, which any thread may make at any time.
 #include <algorithm>
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <map>
 #include <mutex>
+#include <thread>
 
 #include "vulkan_host.hpp"
 
@@ -487,7 +489,7 @@ EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, uint8_t*
     });
 }
 
-// Returns VK_TIMEOUT if the submission still runs after that many nanoseconds.
+// Polls for the high half of `nanoseconds`, then sleeps for the low half. Returns VK_TIMEOUT if the work still runs.
 EXPORT int pm_wait(Context* c, uint64_t ticket, uint64_t nanoseconds) {
     shared_ptr<vk::UniqueFence> fence;
     {
@@ -496,6 +498,13 @@ EXPORT int pm_wait(Context* c, uint64_t ticket, uint64_t nanoseconds) {
             if (submission.ticket == ticket) fence = submission.fence;
     }
     auto waited = vk::Result::eSuccess;
-    int result = !fence ? 0 : guarded([&] { waited = c->device->waitForFences(**fence, true, nanoseconds); });
+    int result = !fence ? 0 : guarded([&] {
+        using Clock = std::chrono::steady_clock;
+        for (auto until = Clock::now() + std::chrono::nanoseconds(nanoseconds >> 32); Clock::now() < until;) {
+            if (c->device->getFenceStatus(**fence) == vk::Result::eSuccess) return;
+            std::this_thread::yield();
+        }
+        waited = c->device->waitForFences(**fence, true, uint32_t(nanoseconds));
+    });
     return result ? result : int(waited);
 }

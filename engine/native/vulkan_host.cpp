@@ -142,11 +142,17 @@ struct Features {
     }
 };
 
+// One with timestamps, and then one without graphics: that disturbs an app's drawing less, and NVIDIA gives its
+// kernels more shared memory.
 int computeFamily(vk::PhysicalDevice physical) {
     auto families = physical.getQueueFamilyProperties();
-    for (size_t i = 0; i < families.size(); i++)
-        if (families[i].queueFlags & vk::QueueFlagBits::eCompute) return int(i);
-    return -1;
+    int best = -1, bestRank = -1;
+    for (size_t i = 0; i < families.size(); i++) {
+        auto flags = families[i].queueFlags;
+        int rank = 2 * (families[i].timestampValidBits > 0) + !(flags & vk::QueueFlagBits::eGraphics);
+        if (flags & vk::QueueFlagBits::eCompute && rank > bestRank) best = int(i), bestRank = rank;
+    }
+    return best;
 }
 
 std::string quoted(const std::string& text) {

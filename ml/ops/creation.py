@@ -83,20 +83,23 @@ def full(
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, engine: Engine | None = None) -> Matrix:
+    """A Matrix of zeros."""
     return full(shape, 0, dtype, engine=engine)
 
 
 def ones(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, engine: Engine | None = None) -> Matrix:
+    """A Matrix of ones."""
     return full(shape, 1, dtype, engine=engine)
 
 
 def zeros_like(x: Matrix) -> Matrix:
-    """With the shape, dtype, layout and engine of x."""
+    """Zeros, with the shape, dtype, layout and engine of x."""
     arguments.matrices("zeros_like", x=x)
     return filled(x._spec, 0, x.engine)
 
 
 def ones_like(x: Matrix) -> Matrix:
+    """Ones, with the shape, dtype, layout and engine of x."""
     arguments.matrices("ones_like", x=x)
     return filled(x._spec, 1, x.engine)
 

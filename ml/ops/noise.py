@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-import secrets
+import os
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -36,7 +36,7 @@ Distribution = Literal["uniform", "normal", "mask"]  # a mask is bools that are 
 class _Generators:
     """Each engine keeps two int64: the seed, and how many draws there have been since it was set."""
 
-    seed = secrets.randbits(64)
+    seed = int.from_bytes(os.urandom(8), "little")
     engines: ClassVar[weakref.WeakSet[Engine]] = weakref.WeakSet()
     lock = threading.RLock()
 

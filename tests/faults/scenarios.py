@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import contextlib
 import ctypes as ct
+import dataclasses
 import itertools
 import logging
 import multiprocessing
@@ -144,6 +145,15 @@ def long_work_is_cut():
     assert not (said := bridge.validation_messages()), said
     with failing("vkQueueSubmit", OUT_OF_MEMORY, skip=2, count=1), pytest.raises(pm.DeviceLostError):
         (a + 1).numpy()
+
+
+def a_wait_polls_before_it_sleeps():
+    queue._SPIN_NANOSECONDS = 2**32 - 1
+    with pm.Engine(dataclasses.replace(pm.default_engine().device, kind="discrete")):
+        x, before = pm.matrix([1.0, 2.0]), calls("vkWaitForFences")
+        assert x.tolist() == [1, 2] and calls("vkWaitForFences") == before
+        with failing("vkGetFenceStatus", DEVICE_LOST), pytest.raises(pm.DeviceLostError):
+            x.numpy()
 
 
 def once_waiting(action):
@@ -291,4 +301,5 @@ def work_in_an_exit_handler():
 if __name__ == "__main__":
     logging.getLogger("pumice").setLevel(logging.ERROR)
     drivers.loaders = shimmed
+    queue._SPIN_NANOSECONDS = 0  # so that a wait on a GPU reaches vkWaitForFences too
     globals()[sys.argv[1]](*sys.argv[2:])

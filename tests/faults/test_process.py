@@ -22,6 +22,7 @@ def test_each_vulkan_call_may_fail(scenario):
         "one_refusal_is_retried",
         "a_refused_batch_runs_once_later",
         "the_device_is_lost",
+        "a_wait_polls_before_it_sleeps",
         "ctrl_c_stops_a_wait",
         "ctrl_c_stops_the_compiler",
         "ctrl_c_anywhere_leaves_the_engine_right",

@@ -25,6 +25,23 @@ def test_numpy_reads_a_matrix():
         x.__array__(copy=False)
 
 
+@pytest.mark.parametrize("function", [np.mean, np.sum, np.max, np.prod, np.all, np.std, np.squeeze, np.sort, np.shape])
+def test_numpys_functions_give_what_they_give_for_an_array(function):
+    values = np.float32([[[3, 2], [1, 4]]])
+    got = function(pm.matrix(values))
+    assert type(got) is type(function(values))
+    assert np.array_equal(got, function(values))
+
+
+def test_numpy_cannot_write_a_matrix_or_mix_with_it():
+    x = pm.ones(2)
+    with pytest.raises(ValueError, match="read-only"):
+        np.copyto(x, 0)
+    for call in (np.exp, lambda x: np.ones(2) + x):
+        with pytest.raises(TypeError, match="Matrix"):
+            call(x)
+
+
 class OnlyDLPack:
     def __init__(self, array):
         self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
