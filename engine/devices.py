@@ -1,6 +1,7 @@
 """Finding devices, and choosing one."""
 
 import contextlib
+import ctypes as ct
 import functools
 import json
 import logging
@@ -127,7 +128,20 @@ def devices() -> list[Device]:
 
 def _note_fork() -> None:
     global _forked
-    _forked = _forked or _starting.locked() or bool(_found.cache_info().currsize)
+    if not _forked and (_starting.locked() or _found.cache_info().currsize):
+        _forked = True
+        _skip_exit_handlers()
+
+
+def _skip_exit_handlers() -> None:
+    """Those of drivers and layers wait for threads that a forked child does not have.
+
+    C runs the newest handler first, after Python has ended: here, one that flushes, and then _exit with the status.
+    """
+    libc = ct.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
+        getattr(libc, "__cxa_atexit")(libc.fflush, None, None)
 
 
 if hasattr(os, "register_at_fork"):

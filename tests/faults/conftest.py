@@ -30,7 +30,7 @@ def scenario(shim):
             capture_output=True,
             text=True,
             env=os.environ | environment,
-            timeout=600,  # only so that a hang ends
+            timeout=120,  # only so that a hang ends
         )
         assert done.returncode == 0 and not done.stderr, done.stdout[-200:] + done.stderr[-3000:]
         return done.stdout

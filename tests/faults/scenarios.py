@@ -257,12 +257,13 @@ def fork():
     x, fast = pm.matrix([1.0, 2.0]) + 1, pm.capture(lambda x: x + 1)
     y = fast(x)
     if not (child := os.fork()):
+        signal.alarm(60)  # a child that hangs must not outlive the test
         for use in (y.numpy, lambda: x + 1, lambda: pm.exp(x), lambda: fast(x), pm.Engine, pm.devices, add_one):
             with pytest.raises(RuntimeError, match="'spawn'"):
                 use()
         x.engine.close()
-        sys.exit()
-    assert (early.exitcode, os.waitpid(child, 0)[1]) == (0, 0)
+        sys.exit(7)
+    assert (early.exitcode, os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])) == (0, 7)
     print(y.tolist())
 
 
