@@ -27,6 +27,7 @@ def theirs(name, x, precision):
 
 def run():
     engine, rows, runs = pm.default_engine(), [], []
+    measure.forget_tuning()
     with torch.no_grad(), pm.no_grad():
         for name, batch in CASES:
             x = measure.noise(measure.input_shape(name, batch))

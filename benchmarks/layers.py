@@ -156,6 +156,7 @@ def run():
     cases += [("large", LARGE, dtype, False) for dtype in dtypes]
     if measure.is_small():
         cases = [cases[2], ("vocoder", VOCODER[0], "float32", False)]
+    measure.forget_tuning()
     compile_all(cases)
     rows = [row for case in cases for row in compare(*case)]
     summary = []

@@ -50,6 +50,13 @@ def timed(call, wait=lambda: None, seconds=0.2):
     return median, (high - low) / median
 
 
+def forget_tuning():
+    """So that what runs next shows the rule's choices, whatever an earlier run left on disk."""
+    engine = pm.default_engine()
+    engine.tuning.timed.clear()
+    engine.forget_plans()
+
+
 def use_precision(precision):
     dtype, tf32 = PRECISIONS[precision]
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32

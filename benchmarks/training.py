@@ -71,6 +71,7 @@ def training_row(name, batch, side, dtype):
     eager, their_peak, expected = min(theirs(name, x, target, dtype, layout) for layout in measure.LAYOUTS)
     tf32 = min(theirs(name, x, target, "tf32", layout)[0] for layout in measure.LAYOUTS) if dtype == "float32" else None
     with pm.Engine() as engine:
+        measure.forget_tuning()
         step, given = our_step(name, dtype), (pm.matrix(x, dtype), pm.matrix(target))
         error = measure.error([step(*given).item() for _ in range(3)], expected)
         measure.require_close(f"{name} {dtype} losses", error, 2e-2 if dtype == "float16" else 2e-3)

@@ -8,14 +8,20 @@ R op_abs(R a) { return abs(a); }
 R op_mul(R a, R b) { precise R product = a * b; return product; }  // or 0 * infinity may be folded to 0
 bool op_less(R a, R b) { return !isnan(a) && !isnan(b) && a < b; }
 bool op_less_equal(R a, R b) { return !isnan(a) && !isnan(b) && a <= b; }
+bool op_equal(R a, R b) { return !isnan(a) && !isnan(b) && a == b; }
 R op_max(R a, R b) { return mix(mix(max(a, b), b, isnan(b)), a, isnan(a)); }
 R op_min(R a, R b) { return mix(mix(min(a, b), b, isnan(b)), a, isnan(a)); }
 R op_sign(R a) { return isnan(a) ? R(0) : sign(a); }
 R op_floor(R a) { return floor(a); }
 R op_round(R a) { return fract(a) == R(0.5) ? 2 * round(a / 2) : round(a); }  // lavapipe's roundEven fails doubles
-R op_div(R a, R b) { precise R quotient = a / b; return quotient; }
-R op_quotient(R a, R b) { return trunc(a / b); }
-bool op_equal(R a, R b) { return !isnan(a) && !isnan(b) && a == b; }
+
+// A device's division may be a unit off in the last place, but a whole quotient, such as 255 / 255, must be exact.
+R op_div(R a, R b) {
+    precise R quotient = a / b, whole = round(quotient), back = whole * b;
+    return mix(quotient, whole, op_equal(back, a));
+}
+
+R op_quotient(R a, R b) { return trunc(op_div(a, b)); }
 
 R op_remainder(R a, R b) {
     if (isinf(b) && !isinf(a)) return a == 0 || (a < 0) == (b < 0) || isnan(a) ? a : b;

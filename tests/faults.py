@@ -45,7 +45,7 @@ def edge(where="WEIGHT_GRADIENT == 0 && TRANSPOSED == 0 && STRIDE_X == 2 && KERN
 def half_sum():
     """A mean's sum passes through float16 before it is divided."""
     old = "y = op_div(total, "
-    new = "y = op_div(unpackHalf2x16(packHalf2x16(vec2(total))).x, "
+    new = "y = op_div(round_to_half(total), "
     return _in_generated(old, new)
 
 

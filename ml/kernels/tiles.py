@@ -15,7 +15,7 @@ from pumice.engine.tuning import bucket
 # Of one running sum. Tensor cores truncate as they add, so a longer one drifts; and lavapipe silently ends an
 # invocation's loops after 65,535 iterations in all.
 MAX_TERMS = 16_384
-SHARED_PER_UNIT = 50_000  # bytes; timings on NVIDIA's Vulkan driver fit this, though the hardware has far more
+SHARED_PER_UNIT = 100_000  # bytes; timings on NVIDIA's Vulkan driver fit this, though the hardware has more
 FILLS = 0, 1, 2, 4, 8
 SHORTLIST = 6  # of the rule's ranking, that `Engine.tune` times
 
@@ -184,9 +184,9 @@ class Costs(NamedTuple):
 
 
 COSTS = {
-    "shared": Costs(5.05, 0.139, 80.8, 92.7, 0.365, 0.588, 1.81, 185, 4.83, 0.0695),
-    "cooperative": Costs(0.414, 5.1, 23.1, 17.8, 0.474, 0.527, 1.34, 173, 4.47, 0.808),
-    "patch": Costs(0.177, 3.79, 37.2, 40.6, 0.416, 1.23, 1.87, 175, 4.31, 0.822),
+    "shared": Costs(5.2, 0.00255, 84.7, 88.5, 0.253, 0.715, 2.51, 147, 4.94, 0.355),
+    "cooperative": Costs(0.347, 4.69, 29.6, 18.3, 0.432, 0.579, 2.22, 177, 4.76, 0.66),
+    "patch": Costs(0.0977, 5.84, 42.1, 42.9, 0.388, 1.06, 2.63, 200, 4.69, 0.603),
 }
 
 

@@ -117,7 +117,8 @@ class SoftmaxBackward(AlongAxis, name="softmax_backward"):
 
 
 class LogSoftmax(Exponential, name="log_softmax"):
-    glsl = "precise VALUE(y) lowered = x - top; y = lowered - op_log(whole);"  # or top may swallow the logarithm
+    # Unless both steps are precise, a driver adds the logarithm to top, which swallows it.
+    glsl = "VALUE(y) spread = op_log(whole); precise VALUE(y) lowered = (x - top) - spread; y = lowered;"
 
     def reference(self, x: Array) -> Array:
         return log_softmax_reference(x, self.axes(x.ndim))
