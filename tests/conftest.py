@@ -55,7 +55,8 @@ def pytest_collection_modifyitems(items):
 def clean_validation():
     """With PUMICE_VALIDATE=1, anything that the validation layers say fails the test."""
     yield
-    assert not bridge.validation_messages()
+    said = bridge.validation_messages()
+    assert not said, said
 
 
 @pytest.fixture
