@@ -18,6 +18,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import choices
 import numpy as np
 
 import pumice as pm
@@ -314,8 +315,8 @@ def _default_megabytes() -> int:
     return 16 if pm.default_engine().device.kind == "cpu" else 256
 
 
-def run() -> list[dict[str, Any]]:
-    return list(rows((), _default_megabytes()))
+def run() -> Iterator[dict[str, Any]]:
+    return rows(choices.ONLY, _default_megabytes())
 
 
 def main() -> None:

@@ -13,6 +13,7 @@ import tempfile
 import warnings
 from pathlib import Path
 
+import choices
 import measure
 import numpy as np
 import torch
@@ -99,7 +100,9 @@ def in_process(*arguments):
     return [json.loads(line) for line in done.stdout.splitlines() if line.startswith('["')]
 
 
-def run(names=tuple(measure.SIDES)):
+def run():
+    names = list(filter(choices.wanted, measure.SIDES))
+    measure.forget_tuning()
     engine, rows = pm.default_engine(), {}
     with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor() as workers:
         list(workers.map(lambda name: in_process("export", scratch, name, measure.input_shape(name)[-1]), names))
@@ -107,7 +110,7 @@ def run(names=tuple(measure.SIDES)):
             sample = np.load(Path(scratch) / f"{name}.npz")
             fast, x = pm.capture(measure.our_network(name, dtype)), sample["x"].astype(dtype)
             call = pm.no_grad()(lambda fast=fast, x=x: fast(pm.matrix(x)).numpy())
-            ms, spread = measure.timed(call)
+            ms, spread = measure.our_time(call)
             rows[name, dtype] = {
                 "network": name,
                 "dtype": dtype,

@@ -1,5 +1,8 @@
 """Whole networks with the data on the device, beside PyTorch: eager, and as CUDA graphs with batch norm folded."""
 
+import functools
+
+import choices
 import measure
 import torch
 from torch.fx.experimental.optimization import fuse
@@ -25,39 +28,36 @@ def theirs(name, x, precision):
     return min(eager), min(graphs), y
 
 
+def rows(name, batch):
+    engine, x = pm.default_engine(), measure.noise(measure.input_shape(name, batch))
+    peers = {precision: theirs(name, x, precision) for precision in measure.PRECISIONS}
+    for dtype in ("float32", "float16"):
+        fast, given = pm.capture(measure.our_network(name, dtype)), pm.matrix(x, dtype)
+        ours, spread = measure.our_time(functools.partial(fast, given), engine.synchronize)
+        eager, graph, y = peers[dtype]
+        truth = peers["float32"][2]
+        error = measure.error(fast(given), truth)
+        measure.require_close(f"{name} {dtype}", error, 1e-3 + 2 * measure.error(y, truth))
+        yield {
+            "network": name,
+            "batch": batch,
+            "dtype": dtype,
+            "ms": ours,
+            "spread": spread,
+            "eager ms": eager,
+            "graph ms": graph,
+            "TF32 graph ms": peers["tf32"][1] if dtype == "float32" else None,
+            "× eager": eager / ours,
+            "× graph": graph / ours,
+            "error": error,
+            "_profile": measure.profile(fast),
+        }
+
+
 def run():
-    engine, rows, runs = pm.default_engine(), [], []
     measure.forget_tuning()
-    with torch.no_grad(), pm.no_grad():
-        for name, batch in CASES:
-            x = measure.noise(measure.input_shape(name, batch))
-            peers = {precision: theirs(name, x, precision) for precision in measure.PRECISIONS}
-            for dtype in ("float32", "float16"):
-                fast, given = pm.capture(measure.our_network(name, dtype)), pm.matrix(x, dtype)
-                by_rule, _ = measure.timed(lambda fast=fast, given=given: fast(given), engine.synchronize)
-                runs.append((name, batch, dtype, fast, given, by_rule, peers))
-        engine.tune()
-        for name, batch, dtype, fast, given, by_rule, peers in runs:
-            ours, spread = measure.timed(lambda fast=fast, given=given: fast(given), engine.synchronize)
-            eager, graph, y = peers[dtype]
-            truth = peers["float32"][2]
-            error = measure.error(fast(given), truth)
-            measure.require_close(f"{name} {dtype}", error, 1e-3 + 2 * measure.error(y, truth))
-            rows.append(
-                {
-                    "network": name,
-                    "batch": batch,
-                    "dtype": dtype,
-                    "ms": ours,
-                    "spread": spread,
-                    "untuned ms": by_rule,
-                    "eager ms": eager,
-                    "graph ms": graph,
-                    "TF32 graph ms": peers["tf32"][1] if dtype == "float32" else None,
-                    "× eager": eager / ours,
-                    "× graph": graph / ours,
-                    "error": error,
-                    "_profile": measure.profile(fast),
-                }
-            )
-    return rows
+    for name, batch in CASES:
+        if choices.wanted(name):
+            with torch.no_grad(), pm.no_grad():
+                found = list(rows(name, batch))
+            yield from found

@@ -6,6 +6,7 @@ beforehand, as they are in a network; PyTorch has the better of its layouts, wit
 
 import functools
 
+import choices
 import measure
 import torch
 
@@ -149,28 +150,31 @@ def compile_all(cases):
     pm.capture(everything)()
 
 
-def run():
-    dtypes, shapes = ("float32", "float16"), network_shapes()
-    cases = [("networks", shape, dtype, True) for shape in shapes for dtype in dtypes]
-    cases += [("vocoder", shape, "float32", False) for shape in VOCODER]
-    cases += [("large", LARGE, dtype, False) for dtype in dtypes]
-    if measure.is_small():
-        cases = [cases[2], ("vocoder", VOCODER[0], "float32", False)]
-    measure.forget_tuning()
+def summaries(group, shapes, dtype, gradients):
+    cases = [(group, shape, dtype, gradients) for shape in shapes]
     compile_all(cases)
     rows = [row for case in cases for row in compare(*case)]
-    summary = []
-    for key in dict.fromkeys((row["group"], row["dtype"], row["pass"]) for row in rows):
-        own = [row for row in rows if (row["group"], row["dtype"], row["pass"]) == key]
+    for name in dict.fromkeys(row["pass"] for row in rows):
+        own = [row for row in rows if row["pass"] == name]
         ratios = [row["× cuDNN"] for row in own]
-        summary.append(
-            dict(zip(("group", "dtype", "pass"), key, strict=True))
-            | {
-                "shapes": len(own),
-                "× cuDNN, geometric mean": measure.geometric_mean(ratios),
-                "worst": min(ratios),
-                "best TFLOP/s": max(row["TFLOP/s"] for row in own),
-                "_shapes": own,
-            }
-        )
-    return summary
+        yield {
+            "group": group,
+            "dtype": dtype,
+            "pass": name,
+            "shapes": len(own),
+            "× cuDNN, geometric mean": measure.geometric_mean(ratios),
+            "worst": min(ratios),
+            "best TFLOP/s": max(row["TFLOP/s"] for row in own),
+            "_shapes": own,
+        }
+
+
+def run():
+    measure.forget_tuning()
+    small = measure.is_small()
+    for dtype in ("float32", "float16") if choices.wanted("large") else ():
+        yield from summaries("large", [((1, 32, 32, 32), (32, 32, 3, 3), *LARGE[2:]) if small else LARGE], dtype, False)
+    if choices.wanted("vocoder"):
+        yield from summaries("vocoder", VOCODER[:1] if small else VOCODER, "float32", False)
+    for dtype in ("float32", "float16") if choices.wanted("networks") else ():
+        yield from summaries("networks", network_shapes()[1:2] if small else network_shapes(), dtype, True)

@@ -9,6 +9,7 @@ import time
 import traceback
 from pathlib import Path
 
+import choices
 import torch
 
 import pumice as pm
@@ -22,36 +23,43 @@ def cell(value):
     return "-" if value is None else str(value)
 
 
-def table(rows):
-    """Columns whose names start with an underscore are details for the JSON alone."""
-    columns = list(dict.fromkeys(key for row in rows for key in row if not key.startswith("_")))
-    lines = [columns, ["---"] * len(columns), *([cell(row.get(key)) for key in columns] for row in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+def show(row, previous):
+    """As a line of a table. Columns whose names start with an underscore are details for the JSON alone."""
+    columns = [key for key in row if not key.startswith("_")]
+    if previous is None or list(previous) != list(row):
+        print(f"\n| {' | '.join(columns)} |\n{'|---' * len(columns)}|")
+    print(f"| {' | '.join(cell(row[key]) for key in columns)} |", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
     parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"of {', '.join(SECTIONS)}; all by default")
     parser.add_argument("--json", type=Path, help="write every row there, with each network's profile")
+    parser.add_argument("--only", nargs="+", default=(), metavar="NAME", help="the cases whose names hold one of these")
+    parser.add_argument("--tune", action="store_true", help="call engine.tune() on the networks; it takes minutes")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is named {', '.join(sorted(unknown))}; choose from {', '.join(SECTIONS)}")
+    choices.ONLY, choices.TUNE = tuple(options.only), options.tune
     device = pm.default_engine().device
     peer = f"CUDA, cuDNN {torch.backends.cudnn.version()}" if torch.cuda.is_available() else "the CPU"
     results = {"device": f"{device.name}, {device.driver}; PyTorch {torch.__version__} on {peer}"}
     print(results["device"], flush=True)
     failed = False
     for section in options.sections or SECTIONS:
-        started = time.perf_counter()
+        started, rows = time.perf_counter(), results.setdefault(section, [])
+        print(f"\n## {section}", flush=True)
         try:
-            results[section] = importlib.import_module(section).run()
+            # Each row is shown and saved as it comes, so that a run that is cut short loses only the rest.
+            for row in importlib.import_module(section).run():
+                show(row, rows[-1] if rows else None)
+                rows.append(row)
+                if options.json:
+                    options.json.write_text(json.dumps(results, indent=1, ensure_ascii=False))
         except (Exception, SystemExit):  # the other sections' figures are still worth having
             traceback.print_exc()
             failed = True
-            continue
-        print(f"\n## {section} ({time.perf_counter() - started:.0f} s)\n\n{table(results[section])}", flush=True)
-        if options.json:
-            options.json.write_text(json.dumps(results, indent=1, ensure_ascii=False))
+        print(f"\n({time.perf_counter() - started:.0f} s)")
         gc.collect()
     return int(failed)
 

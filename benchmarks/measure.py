@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 
+import choices
 import networks
 import numpy as np
 import torch
@@ -48,6 +49,13 @@ def timed(call, wait=lambda: None, seconds=0.2):
         times.append(1e3 * (time.perf_counter() - started))
     low, median, high = statistics.quantiles(times[len(times) // 3 :])
     return median, (high - low) / median
+
+
+def our_time(call, wait=lambda: None):
+    if choices.TUNE:
+        call()
+        pm.default_engine().tune()
+    return timed(call, wait)
 
 
 def forget_tuning():

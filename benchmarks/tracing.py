@@ -3,17 +3,19 @@
     python benchmarks/tracing.py [--side N] [--rounds N]
 
 Each call is timed on the host to completion. Rounds with and without a trace alternate, and the medians are compared.
-The traced rounds write to the temporary folder, and each is read back to see that it holds every call.
+The traced rounds write to the temporary folder, and the last is read back to see that it holds every call.
 """
 
 from __future__ import annotations
 
 import argparse
 import contextlib
+import functools
+import itertools
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +28,7 @@ if __package__:
 else:
     import networks
 
-ROUND_SECONDS, MOST_CALLS, FEWEST_CALLS, WARM_CALLS = 0.25, 400, 5, 3
+ROUND_SECONDS, MOST_CALLS, FEWEST_CALLS, WARM_CALLS = 0.1, 200, 5, 3
 
 
 def _seconds(call: Callable[[], Any], count: int) -> list[float]:
@@ -48,8 +50,8 @@ def _measure(call: Callable[[], pm.Matrix], rounds: int, path: Path) -> dict[str
             with pm.trace(path, data=False) if traced else contextlib.nullcontext():
                 np.testing.assert_array_equal(call().numpy(), want)  # a trace describes each plan at its first use
                 times[traced] += _seconds(call, count)
-        if sum(one.contract == "conv2d" for one in pm.Trace.load(path)) != 20 * (count + 1):
-            raise RuntimeError("the trace does not hold every convolution")
+    if sum(one.contract == "conv2d" for one in pm.Trace.load(path)) != 20 * (count + 1):
+        raise RuntimeError("the trace does not hold every convolution")
     off, on = (statistics.median(times[traced]) for traced in (False, True))
     mean_off, mean_on = (statistics.mean(times[traced]) for traced in (False, True))
     return {
@@ -61,17 +63,16 @@ def _measure(call: Callable[[], pm.Matrix], rounds: int, path: Path) -> dict[str
     }
 
 
-def run(side: int = 224, rounds: int = 5) -> list[dict[str, Any]]:
-    device, rows = pm.default_engine().device, []
-    for dtype in ("float32", "float16")[: 1 + ("float16" in device.features)]:
+def run(side: int = 224, rounds: int = 5) -> Iterator[dict[str, Any]]:
+    dtypes = ("float32", "float16")[: 1 + ("float16" in pm.default_engine().device.features)]
+    for mode, dtype in itertools.product(("captured", "eager"), dtypes):
         pm.manual_seed(0)
         model = networks.resnet18(pm.nn).eval().astype(dtype)
         x = pm.matrix(np.random.default_rng(0).uniform(0, 1, (1, 3, side, side)), dtype)
-        for mode, function in ("captured", pm.capture(model)), ("eager", model):
-            with pm.no_grad(), tempfile.TemporaryDirectory() as folder:
-                row = _measure(lambda function=function, x=x: function(x), rounds, Path(folder, "run.pmtrace"))
-            rows.append({"network": "ResNet-18", "dtype": dtype, "mode": mode, **row})
-    return rows
+        call = functools.partial(pm.capture(model) if mode == "captured" else model, x)
+        with pm.no_grad(), tempfile.TemporaryDirectory() as folder:
+            row = _measure(call, rounds, Path(folder, "run.pmtrace"))
+        yield {"network": "ResNet-18", "dtype": dtype, "mode": mode, **row}
 
 
 def main() -> None:
@@ -79,7 +80,7 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=224, help="of the image")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
-    device, rows = pm.default_engine().device, run(options.side, options.rounds)
+    device, rows = pm.default_engine().device, list(run(options.side, options.rounds))
     print(f"{device.name}, {device.driver}")
     for row in [rows[0].keys(), *(row.values() for row in rows)]:
         print(" | ".join(map(str, row)))

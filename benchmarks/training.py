@@ -1,5 +1,6 @@
 """A captured training step beside eager PyTorch, and the peak device memory of training and of inference."""
 
+import choices
 import measure
 import numpy as np
 import torch
@@ -76,15 +77,12 @@ def training_row(name, batch, side, dtype):
         error = measure.error([step(*given).item() for _ in range(3)], expected)
         measure.require_close(f"{name} {dtype} losses", error, 2e-2 if dtype == "float16" else 2e-3)
         peak = engine.memory().peak / MIB
-        by_rule, _ = measure.timed(lambda: step(*given), engine.synchronize)
-        engine.tune()
-        ms, spread = measure.timed(lambda: step(*given), engine.synchronize)
+        ms, spread = measure.our_time(lambda: step(*given), engine.synchronize)
         return {
             "work": f"train {name} {batch}×{side}²",
             "dtype": dtype,
             "ms": ms,
             "spread": spread,
-            "untuned ms": by_rule,
             "eager ms": eager,
             "TF32 eager ms": tf32,
             "× eager": eager / ms,
@@ -112,6 +110,7 @@ def inference_row(name, batch, dtype):
 
 
 def run():
-    dtypes = "float32", "float16"
-    rows = [inference_row(name, batch, dtype) for name, batch in (("resnet50", 32), ("unet", 1)) for dtype in dtypes]
-    return [training_row(*case, dtype) for case in CASES for dtype in dtypes] + rows
+    for dtype in ("float16", "float32"):
+        yield from (training_row(*case, dtype) for case in CASES if choices.wanted(case[0]))
+    for name, batch in ("resnet50", 32), ("unet", 1):
+        yield from (inference_row(name, batch, dtype) for dtype in ("float32", "float16") if choices.wanted(name))
