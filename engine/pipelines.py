@@ -8,7 +8,7 @@ import os
 import threading
 from array import array
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pumice.engine import bridge, splitter
 from pumice.engine.devices import Device
@@ -22,7 +22,7 @@ from pumice.shaders.reflection import Interface, reflect
 from pumice.shaders.shaderc import ShaderError
 
 MAX_SAVED_BYTES = 64 << 20  # a driver's cache only grows, and is read whole at each start
-_IN_PARTS = 1 << 31  # see pm_pipeline
+_MAX_CUT_TENSORS = 8  # a cut dispatch keeps its first workgroup where the shifts of any more would be
 _GROUPS_PER_UNIT = 8  # in one part of a cut dispatch; fewer would leave the device idle
 
 log = logging.getLogger("pumice")
@@ -45,7 +45,6 @@ def saved_pipelines(device: Device) -> bytes:
 class Pipelines:
     def __init__(self, queue: Queue, saved_bytes: int) -> None:
         self.built: dict[Kernel, Pipeline] = {}
-        self._in_parts: dict[Kernel, Pipeline] = {}  # for dispatches that are cut, so that others pay nothing for it
         self._building: dict[Kernel, threading.Lock] = {}
         self._queue = queue
         self._saved_bytes = saved_bytes
@@ -65,15 +64,15 @@ class Pipelines:
         for plan in wanted:
             plan.program = self._program(plan)
 
-    def _pipeline(self, dispatch: ComputeDispatch, in_parts: bool = False) -> Pipeline:
-        kernel, built = dispatch.kernel, self._in_parts if in_parts else self.built
+    def _pipeline(self, dispatch: ComputeDispatch) -> Pipeline:
+        kernel, built = dispatch.kernel, self.built
         if (pipeline := built.get(kernel)) is None:
             self._queue.require_open()
             with self._building.setdefault(kernel, threading.Lock()):
-                pipeline = built[kernel] = built.get(kernel) or self._build(dispatch, in_parts)
+                pipeline = built[kernel] = built.get(kernel) or self._build(dispatch)
         return pipeline
 
-    def _build(self, dispatch: ComputeDispatch, in_parts: bool) -> Pipeline:
+    def _build(self, dispatch: ComputeDispatch) -> Pipeline:
         kernel, limits = dispatch.kernel, self._queue.device.limits
         log.debug("building the kernel %s", kernel.name)
         spirv = kernel.spirv()
@@ -93,7 +92,7 @@ class Pipelines:
             spirv,
             len(spirv) // 4,
             *counts.buffer_info(),
-            kernel.subgroup | _IN_PARTS * in_parts,
+            kernel.subgroup,
             ct.byref(handle),
         )
         return Pipeline(handle.value, interface)
@@ -101,7 +100,7 @@ class Pipelines:
     def _cut(self, dispatch: ComputeDispatch, seconds: float) -> tuple[int, int, int] | None:
         """The line of workgroups as rows, of which a submit takes a few: their length, their number, and how many."""
         device, groups = self._queue.device, dispatch.push_constants.get("groups", 0)
-        if not dispatch.kernel.follows_a_line():
+        if not dispatch.kernel.follows_a_line() or len(dispatch.bindings) > _MAX_CUT_TENSORS:
             return None
         at_once = max(int(groups * SUBMIT_SECONDS / seconds), _GROUPS_PER_UNIT * device.units)
         across = min(at_once, device.limits.grid)
@@ -112,7 +111,9 @@ class Pipelines:
         queue, words = self._queue, array("Q")
         for dispatch in plan.dispatches:
             cut = self._cut(dispatch, plan.seconds) if plan.seconds > SUBMIT_SECONDS else None
-            pipeline = self._pipeline(dispatch, cut is not None)
+            # A kernel of its own, so that dispatches that are not cut pay nothing for it.
+            kernel = replace(dispatch.kernel, defines=(*dispatch.kernel.defines, ("IN_PARTS", "1"))) if cut else None
+            pipeline = self._pipeline(replace(dispatch, kernel=kernel) if kernel else dispatch)
             ranges = [
                 (binding.slot, offset, size, binding.access == "write")
                 for binding in dispatch.bindings

@@ -49,7 +49,7 @@ def plan_graph(engine: Engine, recording: Recording, results: Sequence[View], es
     folds = fuse(constant, {view.storage for dispatch in varying for view in dispatch.inputs})
     groups = fuse(varying, kept)
     plans = {group: engine.plan(group.contract, [view.spec for view in group.inputs]) for group in (*folds, *groups)}
-    engine.pipelines.link(plans.values())
+    engine.link(plans.values())
 
     with engine.queue.lock:
         for storage in [view.storage for fold in folds for view in fold.outputs]:

@@ -56,6 +56,8 @@ void main() {
     // The weights are [group][column / FN][channel / FK][tap][FN][FK], padded to whole tiles.
     const uint FRAGMENT = FK * FN / V, TAPS = KERNEL_Y * KERNEL_X;
     uint weights = (group * p.w_group + first_column / FN * p.w_row) / V;
+    // The validation layer does not count coopMatLoad as a read, and reports a buffer that is never read as written.
+    if (false) weights = w_bits_memory.at[0].x;
     if (BUFFERS > 1) fetch(start);
     [[dont_unroll]] for (uint channel = start; channel < end; channel += BK) {
         if (BUFFERS == 1) fetch(channel);

@@ -27,9 +27,14 @@
 #define JOIN(a, b) JOIN_NOW(a, b)
 
 // Work is a line of workgroups. The engine folds a long line into rows, so the last few may be past p.groups.
-uint group_index() {
+uint grid_index() {
     return (gl_WorkGroupID.z * gl_NumWorkGroups.y + gl_WorkGroupID.y) * gl_NumWorkGroups.x + gl_WorkGroupID.x;
 }
+#ifdef IN_PARTS  // the line is spread over several submits, and the bridge says where this part starts
+#define group_index() (grid_index() + p.shifts[2])
+#else
+#define group_index() grid_index()
+#endif
 #define thread_index() (group_index() * gl_WorkGroupSize.x + gl_LocalInvocationID.x)
 
 // Python gives the value, and the magic number is filled in. Dividends must be below 2^31.

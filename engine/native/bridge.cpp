@@ -34,6 +34,7 @@ using Access = vk::AccessFlagBits;
 
 constexpr uint64_t COPY = 0;
 constexpr uint32_t PUSH_BYTES = 128, SETS_PER_POOL = 256, DESCRIPTORS_PER_POOL = 4096;
+constexpr uint32_t START_OFFSET = 12;  // the last word of prelude.glsl's HEADER
 constexpr auto STORAGE = vk::DescriptorType::eStorageBuffer;
 thread_local std::string text;
 
@@ -276,7 +277,10 @@ struct Recorder {
         auto [across, rows, layers] = command.groups;
         if (!command.rowsAtOnce) return bind(), commands.dispatch(across, rows, layers);
         for (uint32_t row = 0; row < rows; row += command.rowsAtOnce) {
-            bind(), commands.dispatchBase(0, row, 0, across, std::min(command.rowsAtOnce, rows - row), 1);
+            // A push constant says where the part starts: with vkCmdDispatchBase, results were wrong on an H200.
+            uint32_t start = row * across;
+            bind(), commands.pushConstants(*pipeline.layout, vk::ShaderStageFlagBits::eCompute, START_OFFSET, 4, &start);
+            commands.dispatch(across, std::min(command.rowsAtOnce, rows - row), 1);
             end(), begin();
         }
     }
@@ -383,7 +387,6 @@ EXPORT int pm_free(Context* c, uint64_t address) {
     return guarded([&] { reap(*c), c->blocks.at(address >> 32).reset(); });
 }
 
-// The top bit of `subgroupSize` asks for a pipeline whose dispatches may be cut into rows.
 EXPORT int pm_pipeline(Context* c, const uint32_t* spirv, uint64_t words, const uint32_t* counts, uint32_t bindings,
                        uint32_t subgroupSize, uint64_t* made) {
     return guarded([&] {
@@ -394,7 +397,7 @@ EXPORT int pm_pipeline(Context* c, const uint32_t* spirv, uint64_t words, const 
         pipeline.setLayout = c->device->createDescriptorSetLayoutUnique({{}, layout});
         vk::PushConstantRange push(vk::ShaderStageFlagBits::eCompute, 0, PUSH_BYTES);
         pipeline.layout = c->device->createPipelineLayoutUnique({{}, *pipeline.setLayout, push});
-        PipelineRequest request{*pipeline.layout, *c->cache, subgroupSize << 1 >> 1, bool(subgroupSize >> 31), {}};
+        PipelineRequest request{*pipeline.layout, *c->cache, subgroupSize, {}};
         pipelineRequest = &request;
         // Built in two steps, so that the destructor frees what a failed build leaves behind.
         pipeline.algorithm = make_shared<kp::Algorithm>(c->device);

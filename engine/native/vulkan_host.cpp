@@ -88,7 +88,6 @@ void wrapDispatcher() {
         auto info = *given;
         vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo size(pipelineRequest->subgroupSize);
         info.layout = pipelineRequest->layout;
-        if (pipelineRequest->inParts) info.flags |= VK_PIPELINE_CREATE_DISPATCH_BASE_BIT;
         if (size.requiredSubgroupSize) {
             info.stage.pNext = &size;
             info.stage.flags |= VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;

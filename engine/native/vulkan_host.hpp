@@ -27,7 +27,6 @@ struct PipelineRequest {
     vk::PipelineLayout layout;
     vk::PipelineCache cache;
     uint32_t subgroupSize;
-    bool inParts;  // it will be dispatched a few rows at a time
     vk::Pipeline made;
 };
 extern thread_local PipelineRequest* pipelineRequest;

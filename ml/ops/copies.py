@@ -22,8 +22,6 @@ from pumice.ml.ops import creation, views
 from pumice.ml.pointwise import Pointwise
 from pumice.ml.samples import BadSample, Sample, draw, image
 
-__all__ = ["concat", "stack"]
-
 
 def _converted(x: Value, dtype: DType) -> str:
     return x.code if x.spec.dtype == dtype else f"to_{dtype.name}({x})"

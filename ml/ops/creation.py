@@ -18,8 +18,6 @@ from pumice.ml.operator import apply_all
 from pumice.ml.pointwise import Pointwise, default_dtype, require_fits, scalar_text, scalar_value
 from pumice.ml.samples import BadSample, Sample, image
 
-__all__ = ["full", "matrix", "ones", "ones_like", "zeros", "zeros_like"]
-
 
 def matrix(
     array: Any, dtype: DTypeLike | None = None, *, requires_grad: bool = False, engine: Engine | None = None

@@ -17,8 +17,6 @@ from pumice.ml.ops import arithmetic, creation, logic
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-__all__ = ["from_image", "to_image"]
-
 
 def from_image(image: Image, dtype: DTypeLike = "float32", *, engine: Engine | None = None) -> Matrix:
     """A Pillow image as [C, H, W], from 0 to 1. C is 1 for grey, 2 for grey and alpha, 3 for RGB and 4 for RGBA.

@@ -28,8 +28,6 @@ from pumice.ml.pointwise import Pointwise
 from pumice.ml.ranges import real
 from pumice.ml.samples import BadSample, Sample, draw, image
 
-__all__ = ["dropout", "manual_seed", "rand", "randn"]
-
 Distribution = Literal["uniform", "normal", "mask"]  # a mask is bools that are false with probability p
 
 

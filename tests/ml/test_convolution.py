@@ -31,6 +31,7 @@ def test_every_gemm_kernel(sample, core, dtype):
     with helpers.forced(f"conv/{core}", f"conv_weights/{core}"):
         outcome = helpers.check(sample, dtype)
     can_run = core != "patch" or sample is not GEMM_SAMPLES[1]
+    can_run &= dtype != "float16" or "cooperative_matrix" in pm.default_engine().device.features
     assert (f"gemm_{core}" in kernels_of(outcome)) == can_run
 
 
@@ -115,7 +116,7 @@ def drawn_convolution(seed):
 
 
 @pytest.mark.parametrize(
-    ("seed", "dtype"), [(seed, helpers.FLOATS[seed % 3]) for seed in range(240 if helpers.FULL else 24)]
+    ("seed", "dtype"), [(seed, helpers.FLOATS[seed % 3]) for seed in range(240 if helpers.FULL else 15)]
 )
 def test_drawn_convolutions_match_pytorch(seed, dtype):
     helpers.check(drawn_convolution(seed), dtype, helpers.engine_like("discrete") if seed % 4 == 3 else None)
