@@ -100,7 +100,8 @@ class Graph:
                 if context.listeners or context.observers or len(self._programs) != 1:
                     self._run_in_steps(inputs, outputs)
                     return outputs
-                program, words = self._programs[0][0], []
+                program = self._programs[0][0]
+                words: list[int] = []
                 for i, address, size in self._copies_in:
                     words += COPY, inputs[i].storage.address + inputs[i].base, address, size
                 words.append(program.handle)
