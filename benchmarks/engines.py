@@ -1,136 +1,133 @@
 """Whole networks from a host array to a host array, beside ncnn on Vulkan and ONNX Runtime's WebGPU provider.
 
-Each peer runs in a process of its own, on the same driver, with the best of the settings tried here.
+Each peer runs in a process of its own (peer.py), on the same driver, with the best of the settings tried there.
 """
 
-import concurrent.futures
+import contextlib
+import ctypes.util
 import importlib.util
 import itertools
-import json
+import os
 import subprocess
 import sys
 import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import choices
 import measure
 import numpy as np
+import peer
 import torch
 
 import pumice as pm
+from pumice.engine import drivers
 
-DTYPES = "float32", "float16"
 PACKAGES = {"ncnn": ("ncnn", "pnnx"), "webgpu": ("onnxruntime_ep_webgpu",)}
+ALLOWED = {"float32": 1e-3, "float16": 0.2}  # of the output's scale
 
 
-def export(folder, name, side):
+def export(folder, name):
+    """At a small size, since tracing runs the network on the CPU. Both formats take any."""
     import onnx
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
     warnings.simplefilter("ignore")
     torch.set_num_threads(3)
-    model, x = measure.torch_network(name), torch.from_numpy(measure.noise((1, 3, int(side), int(side))))
+    model, x, path = measure.torch_network(name), torch.zeros(1, 3, 32, 32), folder / f"{name}.float32.onnx"
     with torch.no_grad():
-        np.savez(folder / f"{name}.npz", x=x.numpy(), y=model(x).numpy())
-        small = x[..., :64, :64]
-        torch.jit.trace(model, small, check_trace=False).save(folder / f"{name}.pt")
-        torch.onnx.export(model, x, folder / f"{name}.float32.onnx", input_names=["x"], dynamo=False)
-    halved = convert_float_to_float16(onnx.load(folder / f"{name}.float32.onnx"), op_block_list=[])
-    onnx.save(halved, folder / f"{name}.float16.onnx")
+        torch.jit.trace(model, x, check_trace=False).save(folder / f"{name}.pt")
+        torch.onnx.export(model, x, path, input_names=["x"], dynamic_axes={"x": {2: "side", 3: "side"}}, dynamo=False)
+    onnx.save(convert_float_to_float16(onnx.load(path), op_block_list=[]), folder / f"{name}.float16.onnx")
     if spec := importlib.util.find_spec("pnnx"):
-        shape = str(list(small.shape)).replace(" ", "")
-        subprocess.run(
-            [Path(spec.origin).with_name("pnnx"), f"{name}.pt", f"inputshape={shape}", "fp16=0"],
-            cwd=folder,
-            capture_output=True,
-        )
+        command = [Path(spec.origin).with_name("pnnx"), f"{name}.pt", "inputshape=[1,3,32,32]", "fp16=0"]
+        subprocess.run(command, cwd=folder, capture_output=True)
 
 
-def ncnn_runs(folder, name, dtype, x):
-    import ncnn
-
-    for winograd in (True, False):
-        net = ncnn.Net()
-        net.opt.use_vulkan_compute, net.opt.use_winograd_convolution = True, winograd
-        net.opt.use_fp16_packed = net.opt.use_fp16_storage = net.opt.use_fp16_arithmetic = dtype == "float16"
-        net.opt.use_bf16_storage = False
-        net.load_param(str(folder / f"{name}.ncnn.param"))
-        net.load_model(str(folder / f"{name}.ncnn.bin"))
-
-        def call(net=net):
-            with net.create_extractor() as extractor:
-                extractor.input("in0", ncnn.Mat(x[0]))
-                return np.array(extractor.extract("out0")[1])
-
-        yield call
-        net.clear()
+def installed():
+    for name, packages in PACKAGES.items():
+        if all(map(importlib.util.find_spec, packages)):
+            yield name
+        else:
+            print(f"{name} is left out: pip install {' '.join(packages)}", file=sys.stderr)
 
 
-def webgpu_runs(folder, name, dtype, x):
-    import onnxruntime as ort
-    import onnxruntime_ep_webgpu as provider
-
-    def devices():
-        return [device for device in ort.get_ep_devices() if device.ep_name == provider.get_ep_name()]
-
-    if not devices():
-        ort.register_execution_provider_library("webgpu", provider.get_library_path())
-    options, given = ort.SessionOptions(), x.astype(dtype)
-    options.add_provider_for_devices(devices()[:1], {})
-    session = ort.InferenceSession(str(folder / f"{name}.{dtype}.onnx"), options)
-    yield lambda: session.run(None, {"x": given})[0]
+def image(name):
+    """On a CPU driver, the two image-to-image networks get a smaller one."""
+    side = measure.SIDES[name]
+    return measure.noise((1, 3, *[side // 4 if measure.is_small() and side > 224 else side] * 2))
 
 
-def time_peer(folder, peer, *names):
-    """Prints a line for each result at once, so that a crash loses only the rest."""
-    for name, dtype in itertools.product(names, DTYPES):
-        sample = dict(np.load(folder / f"{name}.npz"))
-        results = [
-            (measure.timed(call)[0], measure.error(call().reshape(sample["y"].shape), sample["y"]))
-            for call in {"ncnn": ncnn_runs, "webgpu": webgpu_runs}[peer](folder, name, dtype, sample["x"])
-        ]
-        print(json.dumps([name, dtype, *min(results)]), flush=True)
+def environment():
+    """Without a loader of the system's, the peers are shown the one that Pumice fetched, and its driver."""
+    if ctypes.util.find_library("vulkan"):
+        return None
+    folder = drivers.driver_folder() / drivers.DRIVER_PART
+    paths = {
+        "LD_LIBRARY_PATH": (folder / drivers.FETCHED_LOADER).parent,
+        "VK_ADD_DRIVER_FILES": folder / drivers.DRIVER_MANIFEST,
+    }
+    return os.environ | {name: str(path) for name, path in paths.items()}
 
 
-def in_process(*arguments):
-    done = subprocess.run([sys.executable, __file__, *map(str, arguments)], capture_output=True, text=True)
-    if done.returncode:
-        print(f"{arguments[0]} {arguments[2]} ended with {done.returncode}: {done.stderr[-300:]}", file=sys.stderr)
-    return [json.loads(line) for line in done.stdout.splitlines() if line.startswith('["')]
+def start_peers(folder, name, engines, dtypes, stack):
+    """The process of each engine and dtype, once it has loaded the network or failed."""
+    np.save(folder / f"{name}.npy", image(name))
+    subprocess.run([sys.executable, __file__, folder, name], check=True)
+    started = {}
+    for key in itertools.product(engines, dtypes):
+        with (folder / f"{key[0]}.{name}.{key[1]}.log").open("w") as log:
+            command = [sys.executable, peer.__file__, folder, key[0], name, key[1]]
+            started[key] = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=environment()
+            )
+        stack.callback(started[key].kill)
+    for process in started.values():
+        any(line.strip() == peer.READY for line in process.stdout)
+    return started
+
+
+def peer_columns(folder, name, engine, dtype, process, want):
+    process.communicate("\n")
+    stem = f"{engine}.{name}.{dtype}"
+    if not (folder / f"{stem}.npz").exists():
+        print(f"{stem} ended with {process.returncode}: {(folder / f'{stem}.log').read_text()[-300:]}", file=sys.stderr)
+        return {f"{engine} ms": None, f"{engine} error": None}
+    found = np.load(folder / f"{stem}.npz")
+    return {f"{engine} ms": float(found["ms"]), f"{engine} error": measure.error(found["y"].reshape(want.shape), want)}
+
+
+def our_call(name, dtype):
+    fast, x = pm.capture(measure.our_network(name, dtype)), image(name).astype(dtype)
+    call = pm.no_grad()(lambda: fast(pm.matrix(x)).numpy())
+    call()
+    return call
 
 
 def run():
-    names = list(filter(choices.wanted, measure.SIDES))
+    names, engines = list(filter(choices.wanted, measure.SIDES)), list(installed())
+    dtypes = ["float32"] if measure.is_small() else list(ALLOWED)
     measure.forget_tuning()
-    engine, rows = pm.default_engine(), {}
-    with tempfile.TemporaryDirectory() as scratch, concurrent.futures.ThreadPoolExecutor() as workers:
-        list(workers.map(lambda name: in_process("export", scratch, name, measure.input_shape(name)[-1]), names))
-        for name, dtype in itertools.product(names, DTYPES):
-            sample = np.load(Path(scratch) / f"{name}.npz")
-            fast, x = pm.capture(measure.our_network(name, dtype)), sample["x"].astype(dtype)
-            call = pm.no_grad()(lambda fast=fast, x=x: fast(pm.matrix(x)).numpy())
-            ms, spread = measure.our_time(call)
-            rows[name, dtype] = {
-                "network": name,
-                "dtype": dtype,
-                "ms": ms,
-                "spread": spread,
-                "error": measure.error(call(), sample["y"]),
-            }
-            measure.require_close(f"{name} {dtype}", rows[name, dtype]["error"], 1e-3 if dtype == "float32" else 0.2)
-        engine.synchronize()
-        for peer, packages in PACKAGES.items():
-            if not all(map(importlib.util.find_spec, packages)):
-                print(f"{peer} is left out: pip install {' '.join(packages)}", file=sys.stderr)
-                continue
-            for name, dtype, ms, error in in_process("time_peer", scratch, peer, *names):
-                rows[name, dtype] |= {f"{peer} ms": ms, f"{peer} error": error}
-    for row in rows.values():
-        peers = [row[f"{peer} ms"] for peer in PACKAGES if f"{peer} ms" in row]
-        row["× best peer"] = min(peers) / row["ms"] if peers else None
-    return list(rows.values())
+    measure.use_precision("float32")
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack, ThreadPoolExecutor() as workers:
+        folder = Path(scratch)
+        starting = [workers.submit(start_peers, folder, name, engines, dtypes, stack) for name in names]
+        calls = {key: our_call(*key) for key in itertools.product(names, dtypes)}
+        for name, processes in zip(names, [one.result() for one in starting], strict=True):
+            with torch.no_grad():
+                want = measure.their_network(name)(torch.from_numpy(image(name)).to(measure.DEVICE))
+            measure.synchronize()
+            for dtype in dtypes:
+                ms, spread = measure.our_time(calls[name, dtype])
+                error = measure.error(calls[name, dtype](), want)
+                measure.require_close(f"{name} {dtype}", error, ALLOWED[dtype])
+                row = {"network": name, "dtype": dtype, "ms": ms, "spread": spread, "error": error}
+                for engine in engines:
+                    row |= peer_columns(folder, name, engine, dtype, processes[engine, dtype], want)
+                times = [row[f"{engine} ms"] for engine in engines if row[f"{engine} ms"]]
+                yield row | {"× best peer": min(times) / ms if times else None}
 
 
 if __name__ == "__main__":
-    {"export": export, "time_peer": time_peer}[sys.argv[1]](Path(sys.argv[2]), *sys.argv[3:])
+    export(Path(sys.argv[1]), sys.argv[2])
