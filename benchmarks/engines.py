@@ -11,12 +11,15 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import choices
 import measure
+import ncnn_files
 import numpy as np
 import peer
 import torch
@@ -25,6 +28,7 @@ import pumice as pm
 from pumice.engine import drivers
 
 PACKAGES = {"ncnn": ("ncnn", "pnnx"), "webgpu": ("onnxruntime_ep_webgpu",)}
+LOAD_SECONDS = 120
 ALLOWED = {"float32": 1e-3, "float16": 0.2}  # of the output's scale
 
 
@@ -37,10 +41,12 @@ def export(folder, name):
     torch.set_num_threads(3)
     model, x, path = measure.torch_network(name), torch.zeros(1, 3, 32, 32), folder / f"{name}.float32.onnx"
     with torch.no_grad():
-        torch.jit.trace(model, x, check_trace=False).save(folder / f"{name}.pt")
         torch.onnx.export(model, x, path, input_names=["x"], dynamic_axes={"x": {2: "side", 3: "side"}}, dynamo=False)
     onnx.save(convert_float_to_float16(onnx.load(path), op_block_list=[]), folder / f"{name}.float16.onnx")
-    if spec := importlib.util.find_spec("pnnx"):
+    if name == "rrdb":
+        ncnn_files.write(model, folder / name)
+    elif spec := importlib.util.find_spec("pnnx"):
+        torch.jit.trace(model, x, check_trace=False).save(folder / f"{name}.pt")
         command = [Path(spec.origin).with_name("pnnx"), f"{name}.pt", "inputshape=[1,3,32,32]", "fp16=0"]
         subprocess.run(command, cwd=folder, capture_output=True)
 
@@ -83,8 +89,13 @@ def start_peers(folder, name, engines, dtypes, stack):
                 command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=log, text=True, env=environment()
             )
         stack.callback(started[key].kill)
-    for process in started.values():
-        any(line.strip() == peer.READY for line in process.stdout)
+    exported = time.perf_counter()
+    for (engine, dtype), process in started.items():
+        patience = threading.Timer(max(exported + LOAD_SECONDS - time.perf_counter(), 1), process.kill)
+        patience.start()
+        loaded = any(line.strip() == peer.READY for line in process.stdout)
+        patience.cancel()
+        print(f"{engine} {'loaded' if loaded else 'did not load'} {name} {dtype}", file=sys.stderr)
     return started
 
 
