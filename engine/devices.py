@@ -34,7 +34,6 @@ _LAYER_NOT_PRESENT = -6
 _starting = threading.Lock()
 _forked = False  # from a process that had started the driver
 
-MIN_BINDINGS = 12  # the most tensors in one kernel; Vulkan promises 4
 FORKED = (
     "Pumice was in use before this process forked, and Vulkan does not survive a fork. Start workers with "
     "multiprocessing's 'spawn' or 'forkserver' method, or fork before the first Matrix or Engine is made."
@@ -156,13 +155,7 @@ def _say_cpu_fallback(name: str) -> None:
 def choose_device(wanted: int | str | Device | None) -> Device:
     """By index or part of a name; else by PUMICE_DEVICE; else the best."""
     found = devices()
-    device = wanted if isinstance(wanted, Device) else _match(wanted, found)
-    if device.limits.bindings < MIN_BINDINGS:
-        raise NoDriverError(
-            f"{device.name} binds {device.limits.bindings} storage buffers to a kernel, and Pumice needs "
-            f"{MIN_BINDINGS}. Choose another device, or run `pumice install-cpu-driver`."
-        )
-    return device
+    return wanted if isinstance(wanted, Device) else _match(wanted, found)
 
 
 def _match(wanted: int | str | None, found: list[Device]) -> Device:
@@ -170,7 +163,7 @@ def _match(wanted: int | str | None, found: list[Device]) -> Device:
     if wanted is None:
         source, wanted = "PUMICE_DEVICE", os.environ.get("PUMICE_DEVICE") or None
     if wanted is None:
-        best = min(found, key=lambda d: (d.limits.bindings < MIN_BINDINGS, _BEST_FIRST.index(d.kind), -d.memory))
+        best = min(found, key=lambda d: (_BEST_FIRST.index(d.kind), -d.memory))
         if best.kind == "cpu":
             _say_cpu_fallback(best.name)
         return best

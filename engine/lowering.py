@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from pumice.engine import splitter
+from pumice.engine import bundles, splitter
+from pumice.engine.bundles import MAX_TENSORS, Tensor
 from pumice.engine.contract import Contract
 from pumice.engine.dispatch import BufferBinding, ComputeDispatch
 from pumice.engine.spec import DTYPES, FLOAT16, FLOAT64, Spec, ceil_divide, round_up
@@ -17,7 +18,6 @@ from pumice.shaders.kernel import Kernel
 if TYPE_CHECKING:
     from pumice.engine.engine import Engine
 
-MAX_TENSORS = 12  # in one dispatch: prelude.glsl's HEADER has a shift for each
 MAX_DERIVATIONS = 1024
 _NAMES = {dtype: dtype.name for dtype in DTYPES}  # NumPy works a name out each time
 PUSH_WORDS = 28  # left for a kernel after the HEADER
@@ -93,10 +93,6 @@ class Lowering:
         self.choices.append(Choice(family, key, names, chosen))
         return variants[names.index(chosen)]
 
-    def reaches(self, view: View) -> bool:
-        """Whether one descriptor covers the view. A kernel that goes round prelude.glsl's accessors needs that."""
-        return self._size(view) <= self.device.limits.binding_range
-
     def _size(self, view: View) -> int:
         return round_up(max(view.spec.extent, 1), 4) + self.engine.slack
 
@@ -112,38 +108,49 @@ class Lowering:
         defines: Mapping[str, int | str] | None = None,
         generated: str = "",
         subgroup: int = 0,
+        unmoved: Collection[str] = (),
     ) -> None:
-        """Run shaders/<kernel>.comp in a line of `groups` workgroups, or in enough for `threads` invocations."""
+        """Run shaders/<kernel>.comp in a line of `groups` workgroups, or in enough for `threads` invocations.
+
+        `unmoved` names the tensors that the kernel reaches without prelude.glsl's accessors.
+        """
         device, limits = self.device, self.device.limits
         macros: dict[str, int | str] = {"THREADS": device.threads, **(defines or {})}
         if groups is None:
             groups = ceil_divide(threads, int(macros["THREADS"]))
         if not groups:
             return
+        tensors = [Tensor(name, view, "read", self._size(view)) for name, view in reads.items()]
+        tensors += [Tensor(name, view, "write", self._size(view)) for name, view in writes.items()]
+        crowd = bundles.crowd(self, tensors, unmoved)
+        if crowd is None or len(tensors) > MAX_TENSORS:
+            sizes = ", ".join(f"{one.size:,}" for one in tensors)
+            raise ValueError(
+                f"{kernel}: operands of {sizes} bytes do not fit the {limits.bindings} bindings of "
+                f"{limits.binding_range:,} bytes that {device.name} has. Use smaller batches or tiles."
+            )
+        for name, view, access, _ in tensors:
+            macros[f"{name}_DTYPE"] = _NAMES[view.dtype]
+            if view.dtype in (FLOAT16, FLOAT64):
+                macros[view.dtype.name.upper()] = 1
+            if view.dtype.itemsize == 1 and access == "write" and "storage8" in device.features:
+                macros["STORAGE8"] = 1
+        if bundle := bundles.Bundle(self, crowd) if crowd else None:
+            places = {one.name: place for place, one in enumerate(crowd)}
+            macros |= {f"{one.name}_PLACE": places.get(one.name, 0) for one in tensors}
+            macros[f"{bundles.NAME}_DTYPE"] = "int32"
+            tensors = [*(one for one in tensors if one.name not in places), bundle.tensor]
         bindings: list[BufferBinding] = []
-        shifts = descriptors = 0
-        sides: tuple[tuple[Literal["read", "write"], Mapping[str, View]], ...] = ("read", reads), ("write", writes)
-        for access, views in sides:
-            for name, view in views.items():
-                size, number = self._size(view), len(bindings)
-                pages = len(splitter.pages(view.base, size, limits))
-                macros |= {f"{name}_BINDING": number, f"{name}_DTYPE": _NAMES[view.dtype], f"{name}_REACH": "DIRECT"}
+        shifts = 0
+        for number, one in enumerate(tensors):
+            view, pages = one.view, splitter.page_count(one.size, limits)
+            for name, *_ in (one, *crowd) if bundle and one is bundle.tensor else (one,):
+                macros |= {f"{name}_BINDING": number, f"{name}_REACH": "DIRECT"}
                 if pages > 1:
                     macros |= {f"{name}_REACH": "PAGED", f"{name}_PAGES": pages}
                     macros["PAGE_BYTES"] = f"{splitter.page_bytes(limits)}u"
-                if view.dtype in (FLOAT16, FLOAT64):
-                    macros[view.dtype.name.upper()] = 1
-                if view.dtype.itemsize == 1 and access == "write" and "storage8" in device.features:
-                    macros["STORAGE8"] = 1
-                shifts |= view.spec.low * view.dtype.itemsize << 8 * number
-                descriptors += pages
-                bindings.append(BufferBinding(name, self._slots[view.storage], view.base, size, access))
-        if descriptors > limits.bindings or len(bindings) > MAX_TENSORS:
-            sizes = ", ".join(f"{binding.size:,}" for binding in bindings)
-            raise ValueError(
-                f"{kernel}: operands of {sizes} bytes need {descriptors} bindings, but {device.name} has "
-                f"{limits.bindings} of {limits.binding_range:,} bytes each. Use smaller batches or tiles."
-            )
+            shifts |= view.spec.low * view.dtype.itemsize << 8 * number
+            bindings.append(BufferBinding(one.name, self._slots[view.storage], view.base, one.size, one.access))
         if shifts:
             macros["SHIFTED"] = 1
         header = {"groups": groups, "shifts": tuple(shifts >> 32 * word & 0xFFFFFFFF for word in range(3))}
@@ -156,6 +163,8 @@ class Lowering:
         self.dispatches.append(
             ComputeDispatch(variant, tuple(bindings), {**header, **push}, splitter.fold(groups, limits))
         )
+        if bundle:
+            bundle.give_back()
 
     def plain_binding(self, name: str, view: View, access: Literal["read", "write"]) -> BufferBinding:
         """For a shader that has no prelude.glsl: just the bytes of a dense view that starts on an aligned address."""

@@ -85,7 +85,7 @@ class Pipelines:
                 f"{kernel.name} needs {interface.shared_bytes} bytes of shared memory and {interface.local_size} "
                 f"invocations; the device allows {limits.shared_memory} and {limits.invocations}"
             )
-        counts = array("I", [len(splitter.pages(b.offset, b.size, limits)) for b in dispatch.bindings])
+        counts = array("I", [splitter.page_count(b.size, limits) for b in dispatch.bindings])
         handle = ct.c_uint64()
         self._queue.call_unlocked(
             bridge.library().pm_pipeline,

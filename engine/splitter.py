@@ -28,6 +28,10 @@ def page_bytes(limits: Limits) -> int:
     return 1 << (limits.binding_range.bit_length() - 1)
 
 
+def page_count(size: int, limits: Limits) -> int:
+    return 1 if size <= limits.binding_range else ceil_divide(size, page_bytes(limits))
+
+
 def pages(offset: int, size: int, limits: Limits) -> list[tuple[int, int]]:
     """The offset and size of each descriptor."""
     if size <= limits.binding_range:

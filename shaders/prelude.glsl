@@ -57,10 +57,11 @@ uint ceil_divide(uint n, uint d) { return (n + d - 1) / d; }
 
 // A binding starts on a multiple of 256 bytes, and a byte of p.shifts says how much further its view starts.
 #ifdef SHIFTED
-#define SHIFT(t) (p.shifts[t##_BINDING / 4] >> t##_BINDING % 4 * 8 & 255u)
+#define OWN_SHIFT(binding) (p.shifts[binding / 4] >> binding % 4 * 8 & 255u)
 #else
-#define SHIFT(t) 0u
+#define OWN_SHIFT(binding) 0u
 #endif
+#define SHIFT(t) OWN_SHIFT(t##_BINDING)
 
 // A view that one binding cannot reach is bound as an array of pages. Unrolling makes each page's number a
 // constant, which needs no descriptor-indexing feature.
@@ -157,3 +158,12 @@ uint ceil_divide(uint n, uint d) { return (n + d - 1) / d; }
 #endif
 #define INFINITY uintBitsToFloat(0x7f800000u)
 #define NAN uintBitsToFloat(0x7fc00000u)
+
+// Where bindings are few, several tensors share one, whose first words say where each starts. See engine/bundles.py.
+#ifdef bundle_DTYPE
+#undef SHIFT
+#define SHIFT(t) 0u
+INPUT(bundle)
+#undef SHIFT
+#define SHIFT(t) (t##_BINDING == bundle_BINDING ? uint(bundle_load(t##_PLACE)) : OWN_SHIFT(t##_BINDING))
+#endif

@@ -20,10 +20,10 @@ logging.getLogger("pumice").setLevel(logging.ERROR)
 
 
 def at_minimum(index, raw, describe=devices._device):
-    """The least that Vulkan promises, but for the count of bindings, on a device that takes a GPU's kernels."""
+    """The least that Vulkan promises, on a device that takes a GPU's kernels."""
     limits = devices.Limits(
         binding_range=128 << 20,
-        bindings=devices.MIN_BINDINGS,
+        bindings=4,
         allocation=1 << 30,
         shared_memory=16 << 10,
         invocations=128,
@@ -44,11 +44,12 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(items):
-    """SwiftShader, the floor, runs every test that needs no optional feature and is not only about the host."""
     for item in items:
         dtype = getattr(item, "callspec", None) and item.callspec.params.get("dtype")
-        if str(dtype) not in ("float16", "float64") and not any(map(item.get_closest_marker, ("needs", "host"))):
-            item.add_marker(pytest.mark.portable)
+        if str(dtype) not in ("float16", "float64") and not item.get_closest_marker("needs"):
+            item.add_marker(pytest.mark.plain)
+            if not item.get_closest_marker("host"):
+                item.add_marker(pytest.mark.portable)
 
 
 @pytest.fixture(autouse=True)

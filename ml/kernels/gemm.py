@@ -183,6 +183,7 @@ def _multiply(
             "X_CHUNKED": x.spec.is_aligned(_chunk(tiling), CHANNEL),
         },
         subgroup=device.subgroup if tile.is_cooperative else 0,
+        unmoved=("w",) if tile.core == "patch" else (),
     )
     # A tile's stores into large weights land a few bytes at a time, which costs more than a second pass in order.
     scatters = (

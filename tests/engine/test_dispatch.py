@@ -178,11 +178,6 @@ def test_a_device_is_chosen_by_index_name_or_environment(monkeypatch):
         pm.Engine(1.5)
 
 
-def test_a_device_with_too_few_bindings_is_refused():
-    with pytest.raises(pm.NoDriverError, match=r"4 storage buffers .* needs 12"):
-        helpers.engine_like(bindings=4)
-
-
 def test_import_opens_no_driver_and_loads_nothing_heavy():
     code = """
 import sys, pumice

@@ -1,5 +1,7 @@
 """Whole networks give the same results whatever the device's limits, and the same bits on every run."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ import torch
 import helpers
 import pumice as pm
 from pumice.engine import splitter
+from pumice.ml.kernels.mapping import map_elements
+from pumice.ml.operator import Operator, apply_all
 
 
 def network(m, concat, x, w):
@@ -49,7 +53,7 @@ def dispatches(engine):
 
 
 def test_a_network_is_right_with_a_binding_range_of_one_mebibyte():
-    engine = helpers.engine_like(binding_range=1 << 20)
+    engine = helpers.engine_like(binding_range=1 << 20, bindings=12)
     assert_matches_pytorch(trained(engine, 132, pm.capture), 132)
     assert sum(binding.size > 1 << 20 for dispatch in dispatches(engine) for binding in dispatch.bindings) > 20
 
@@ -77,8 +81,49 @@ def test_folding_and_paging_cover_the_work_within_the_limits(engine):
 @pytest.mark.host
 def test_an_operand_that_needs_more_bindings_than_the_device_has_is_refused():
     x = pm.matrix(np.zeros(7 << 18, "float32"), engine=helpers.engine_like(binding_range=1 << 20, bindings=12))
-    with pytest.raises(ValueError, match=r"need 16 bindings.*smaller batches"):
+    with pytest.raises(ValueError, match=r"do not fit the 12 bindings.*smaller batches"):
         x + 1
+
+
+def is_bundled(dispatch):
+    return any(binding.name == "bundle" for binding in dispatch.bindings)
+
+
+def test_a_network_is_right_with_four_bindings():
+    engine = helpers.engine_like(bindings=4)
+    with helpers.checked():
+        assert_matches_pytorch(trained(engine, 28), 28)
+    assert max(len(dispatch.bindings) for dispatch in dispatches(engine)) == 4
+    assert any(map(is_bundled, dispatches(engine)))
+
+
+def test_tensors_that_need_six_pages_apart_fit_four_together():
+    engine = helpers.engine_like(binding_range=1 << 20, bindings=4)
+    a, b = np.random.default_rng(0).standard_normal((2, 300_001), np.float32)
+    x, y = pm.matrix(a, engine=engine), pm.matrix(b, engine=engine)
+    assert np.array_equal((x[1:] - y[:-1]).numpy(), a[1:] - b[:-1])
+    assert any(map(is_bundled, dispatches(engine)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_outputs_in_a_bundle_may_lie_between_each_other(dtype):
+    """Each gets back only what the kernel wrote to it, though all are copied with their neighbours."""
+
+    @dataclasses.dataclass(frozen=True)
+    class Count(Operator):
+        name, version = "count", 1  # and not among the contracts that other tests go through
+        writes = tuple(range(6))
+
+        def infer(self, *columns):
+            return ()
+
+        def lower(self, on, *columns):
+            body = " ".join(f"y{i} = VALUE(y{i})({i + 1});" for i in range(6))
+            map_elements(on, body, reads={}, writes={f"y{i}": column for i, column in enumerate(columns)})
+
+    table = pm.zeros((5, 7), dtype, engine=helpers.engine_like(bindings=4))
+    apply_all(Count(), [table[:, i] for i in range(6)])
+    assert table.numpy().tolist() == [[1, 2, 3, 4, 5, 6, 0]] * 5
 
 
 def test_every_run_gives_the_same_bits(engine):
