@@ -30,8 +30,9 @@ class Contract:
     name: ClassVar[str]
     version: ClassVar[int]
     writes: ClassVar[tuple[int, ...]] = ()
-    # "pointwise" contracts fuse with each other; an "anchor" takes those that follow it into its store.
-    fusion: ClassVar[Literal["pointwise", "anchor"] | None] = None
+    # "pointwise" contracts fuse with each other; an "anchor" takes those that follow it into its store, and
+    # may read the inputs of a "join" in place of its result.
+    fusion: ClassVar[Literal["pointwise", "anchor", "join"] | None] = None
     # The result is a sum of products of the inputs, so the reference on magnitudes bounds what may cancel.
     multilinear: ClassVar[bool] = False
     # The error allowed in each output, in units of the working precision's epsilon times the output's magnitude.
@@ -69,6 +70,10 @@ class Contract:
 
     def absorbs(self, output: Spec, operands: Sequence[Spec]) -> bool:
         """For an anchor: whether its store can apply pointwise code that also reads these operands."""
+        return False
+
+    def gathers(self, parts: Sequence[Spec], *inputs: Spec) -> bool:
+        """For an anchor: whether its first input may be left in these parts, whose storage is then `Unjoined`."""
         return False
 
     def lower_fused(self, on: Lowering, fused: Fused, *operands: View) -> None:

@@ -1,4 +1,4 @@
-"""Groups SemanticDispatches that one kernel can do together: pointwise chains, and an anchor with its epilogue."""
+"""Groups SemanticDispatches that one kernel can do together: pointwise chains, and an anchor with its neighbours."""
 
 from __future__ import annotations
 
@@ -29,9 +29,19 @@ class Part:
     operands: tuple[int, ...]  # counted through the group's inputs, then through the results of earlier parts
 
 
+class Unjoined(Storage):
+    """Stands for the result of a join that was fused into an anchor. It cannot be bound."""
+
+    __slots__ = ("contract", "pieces")
+
+    def __init__(self, on: Lowering, nbytes: int, contract: Contract, pieces: Sequence[View]) -> None:
+        super().__init__(on.engine, nbytes)
+        self.contract, self.pieces = contract, pieces
+
+
 @dataclass(frozen=True)
 class Fused(Contract):
-    """Contracts composed. Only the last one's results reach memory, and only the first may be an anchor."""
+    """Contracts composed: perhaps a join, perhaps an anchor, then pointwise ones. Only the last result is stored."""
 
     parts: tuple[Part, ...]
 
@@ -54,7 +64,36 @@ class Fused(Contract):
         return tuple(self.specs(inputs)[len(inputs) + len(self.parts) - 1 :])
 
     def lower(self, on: Lowering, *operands: View) -> None:
-        self.parts[-1].contract.lower_fused(on, self, *operands)
+        first, *rest = self.parts
+        if first.contract.fusion != "join":
+            return self.parts[-1].contract.lower_fused(on, self, *operands)
+        *inputs, y = operands
+        pieces = [inputs[i] for i in first.operands]
+        (whole,) = infer(first.contract, [piece.spec for piece in pieces])
+        inputs.append(View(Unjoined(on, whole.extent, first.contract, pieces), whole))
+        if len(rest) > 1:
+            return Fused(tuple(rest)).lower(on, *inputs, y)
+        return rest[0].contract.lower(on, *(inputs[i] for i in rest[0].operands), y)
+
+    def is_possible(self, inputs: Sequence[Spec]) -> bool:
+        """Whether `fuse` could have made it. One from a trace may be anything."""
+        parts, joined = list(self.parts), len(inputs)
+        if [part.contract.fusion for part in parts[:2]] == ["join", "anchor"]:
+            join, specs = parts.pop(0), self.specs(inputs)
+            first, *others = (i for part in parts for i in part.operands)
+            given = [specs[i] for i in parts[0].operands]
+            if (
+                first != joined
+                or joined in others
+                or not parts[0].contract.gathers([specs[i] for i in join.operands], *given)
+            ):
+                return False
+        after = parts[1:] if parts[0].contract.fusion == "anchor" else parts
+        if any(part.contract.fusion != "pointwise" for part in after):
+            return False
+        return (
+            len({spec.shape for spec in self.specs(inputs)[joined + len(self.parts) - len(parts) :][: len(parts)]}) == 1
+        )
 
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
         specs = self.specs(inputs)
@@ -87,7 +126,7 @@ class Fused(Contract):
                     for k, result in enumerate(results):
                         allowed[k] = allowed[k] + np.maximum(*(np.abs(finite(m[k]) - finite(result)) for m in moved))
             values += results
-            errors += allowed
+            errors += [None] if part.contract.fusion == "join" else allowed
         return allowed
 
 
@@ -160,20 +199,23 @@ class _Fuser:
         for root in reversed(range(len(self.dispatches))):
             if root not in taken:
                 members = self.grow(root) if self.dispatches[root].contract.fusion == "pointwise" else [root]
+                members = [*self.join_before(members), *members]
                 taken.update(members)
                 groups.append(group_of([self.dispatches[i] for i in members]))
         return groups[::-1]
 
     def grow(self, root: int) -> list[int]:
         """Latest first, so that all of a candidate's readers have had their chance to join."""
-        members, anchors = [root], []
+        members, anchors, shape = [root], [], self.dispatches[root].outputs[0].shape
         waiting = sorted({-i for i in self.makers(root)})
         seen = set(waiting)
         while waiting:
             i = -heapq.heappop(waiting)
-            if not self.can_move(i, members):
+            dispatch = self.dispatches[i]
+            fits = dispatch.contract.fusion in ("pointwise", "anchor") and dispatch.outputs[0].shape == shape
+            if not (fits and self.can_move(i, members)):
                 continue
-            if self.dispatches[i].contract.fusion == "anchor":
+            if dispatch.contract.fusion == "anchor":
                 anchors.append(i)
             elif len(members) < MAX_PARTS and len(self.operands([i, *members])) <= MAX_OPERANDS:
                 members.insert(0, i)
@@ -190,6 +232,17 @@ class _Fuser:
                 return [i, *members]
         return members
 
+    def join_before(self, members: Sequence[int]) -> list[int]:
+        """The join, if any, that only the group's anchor reads, and that it can do without."""
+        anchor = self.dispatches[members[0]]
+        if anchor.contract.fusion != "anchor" or (i := self.maker.get(anchor.inputs[0].storage)) is None:
+            return []
+        join = self.dispatches[i]
+        if join.contract.fusion != "join" or len(self.readers[join.outputs[0].storage]) > 1:
+            return []
+        parts, inputs = ([view.spec for view in one.inputs] for one in (join, anchor))
+        return [i] if self.can_move(i, members) and anchor.contract.gathers(parts, *inputs) else []
+
     def keeps_precision(self, made: View, members: Sequence[int]) -> bool:
         """An anchor's kernel sums in one type, and stores a float."""
         dtypes = [self.dispatches[i].outputs[0].dtype for i in members]
@@ -204,9 +257,7 @@ class _Fuser:
         """Whether dispatch i can run at the root's place, with its result left in registers."""
         dispatch, root = self.dispatches[i], members[-1]
         made = dispatch.outputs[0]
-        if dispatch.contract.fusion is None or len(dispatch.outputs) > 1 or made.storage in self.kept:
-            return False
-        if made.storage in self.writers or made.shape != self.dispatches[root].outputs[0].shape:
+        if len(dispatch.outputs) > 1 or made.storage in self.kept or made.storage in self.writers:
             return False
         for reader in self.readers[made.storage]:
             views = [view for view in self.dispatches[reader].inputs if view.storage is made.storage]

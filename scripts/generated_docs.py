@@ -185,7 +185,11 @@ def operators_page() -> Iterator[str]:
         [
             ["Contract", "Its name and version. A trace replays only on the same version."],
             ["Reached by", "Public calls that run it. Others serve gradients, operators, optimizers and ONNX."],
-            ["Fusion", "In a capture, pointwise contracts fuse with each other, and into the store of an anchor."],
+            [
+                "Fusion",
+                "In a capture, pointwise contracts fuse with each other and into the store of an anchor. "
+                "A convolution reads a join's inputs where they are.",
+            ],
             [
                 "Tolerance",
                 "An element may differ from the float64 reference by (tolerance + √terms) × ε × the magnitude that it "

@@ -7,6 +7,7 @@
 layout(local_size_x = THREADS) in;
 #define V 8
 #include "gemm_problem.glsl"
+#include "pieces.glsl"
 
 const uint LINES = BM / LINE, REACH_Y = (KERNEL_Y - 1) * DILATION_Y, REACH_X = (KERNEL_X - 1) * DILATION_X;
 const uint WIDE = LINE + REACH_X, CELLS = (LINES + REACH_Y) * WIDE, CHUNKS = BK / V, PITCH = CHUNKS + 1;
@@ -18,17 +19,22 @@ shared uvec4 cells[max(CELLS * PITCH, STRIPS)];
 uint image, top, left;
 uvec4 next[LOADS];
 
+// Whether a load is inside x, and where.
+bool locate(uint load, uint channel, out uint at) {
+#if TRANSPOSED
+    uint y = top + cell_of(load) / WIDE + p.pad_y - REACH_Y, x = left + cell_of(load) % WIDE + p.pad_x - REACH_X;
+#else
+    uint y = top + cell_of(load) / WIDE - p.pad_y, x = left + cell_of(load) % WIDE - p.pad_x;
+#endif
+    at = group * p.x_group + image * p.x_image + y * p.x_row + x * p.x_column + channel * p.x_channel;
+    return all(lessThan(uvec4(cell_of(load), y, x, channel), uvec4(CELLS, p.x_height, p.x_width, p.channels.value)));
+}
+
 void fetch(uint channel) {
     channel += own_chunk * V;
-    UNROLLED(load, LOADS) {
-#if TRANSPOSED
-        uint y = top + cell_of(load) / WIDE + p.pad_y - REACH_Y, x = left + cell_of(load) % WIDE + p.pad_x - REACH_X;
-#else
-        uint y = top + cell_of(load) / WIDE - p.pad_y, x = left + cell_of(load) % WIDE - p.pad_x;
-#endif
-        bool exists = all(lessThan(uvec4(cell_of(load), y, x, channel), uvec4(CELLS, p.x_height, p.x_width, p.channels.value)));
-        next[load] = exists ? x_bits((group * p.x_group + image * p.x_image + y * p.x_row + x * p.x_column + channel) / V) : uvec4(0);
-    }
+    uint at;
+#define READ(t, unit, shift) UNROLLED(load, LOADS) next[load] = locate(load, channel, at) ? t##_bits((at * unit + shift) / V) : uvec4(0);
+    IN_PIECE(channel, READ)
 }
 
 // The product's row for a pixel of the tile, or one past the last.

@@ -4,13 +4,16 @@
 layout(local_size_x = THREADS) in;
 #include "winograd.glsl"
 INPUT(x)
+#include "pieces.glsl"
 OUTPUT(y)
 
 void main() {
     Corner corner;
     if (!locate(corner)) return;
     float given[SIDE][SIDE];
-    UNROLLED(i, SIDE) UNROLLED(j, SIDE) given[i][j] = inside(corner, i, j) ? x_load(element(corner, i, j)) : 0.0;
+#define READ(t, unit, shift) \
+    UNROLLED(i, SIDE) UNROLLED(j, SIDE) given[i][j] = inside(corner, i, j) ? t##_load(element(corner, i, j) * unit + shift) : 0.0;
+    IN_PIECE(corner.channel, READ)
     UNROLLED(i, 6) {
         float line[SIDE];
         UNROLLED(j, SIDE) {

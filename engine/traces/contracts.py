@@ -52,19 +52,17 @@ def _contract(part: PartRecord, allow_kernels: bool) -> Contract:
 def rebuild(plan: PlanRecord, allow_kernels: bool = False) -> Contract:
     """The plan's contract, which has accepted the recorded inputs and promises the recorded results."""
     parts = [Part(_contract(part, allow_kernels), part.operands) for part in plan.parts]
-    contract = parts[0].contract
+    contract, specs = parts[0].contract, [layout.spec() for layout in plan.inputs]
     if len(parts) > 1:
-        fusions = [part.contract.fusion for part in parts]
-        if len(parts) > MAX_PARTS + 1 or fusions[0] is None or set(fusions[1:]) != {"pointwise"}:
-            raise TraceError("its contracts cannot be fused")
         contract = Fused(tuple(parts))
+        if len(parts) > MAX_PARTS + 2 or not contract.is_possible(specs):
+            raise TraceError("its contracts cannot be fused")
     elif parts[0].operands != tuple(range(len(plan.inputs))):
         raise TraceError("its operands are out of order")
-    specs = [layout.spec() for layout in plan.inputs]
     every = contract.specs(specs)[len(specs) :] if isinstance(contract, Fused) else infer(contract, specs)
     if _kinds([Layout.of(spec) for spec in every]) != _kinds((*plan.between, *plan.outputs)):
         raise TraceError("its recorded results are not those that its contract gives")
-    if contract.writes != plan.writes or len({layout.shape for layout in (*plan.between, plan.results[0])}) > 1:
+    if contract.writes != plan.writes:
         raise TraceError("it does not write what its contract writes")
     return contract
 

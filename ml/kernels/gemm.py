@@ -10,7 +10,7 @@ from pumice.engine.spec import FLOAT16, FLOAT32, FLOAT64, Spec, ceil_divide, rou
 from pumice.engine.storage import View
 from pumice.engine.tuning import bucket
 from pumice.ml.arguments import sum_dtype
-from pumice.ml.kernels import tiles
+from pumice.ml.kernels import pieces, tiles
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (
     BATCH,
@@ -85,6 +85,9 @@ def convolve(
 def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> None:
     batch, groups, columns, height, width = dy.shape
     channels, pixels = x.shape[CHANNEL], batch * height * width
+    if geometry.taps == 1 and _is_one_to_one(geometry, x, (height, width)) and dw.strides[1] > dw.strides[2] == 1:
+        # The operands can trade places, and results then leave along the axis that adjoins in memory.
+        return weight_gradient(on, dy, x, dw.permute((0, 2, 1, 3, 4)), geometry)
     x = readable(on, x, channels)
     product = replace(_product(channels * geometry.taps, columns, pixels, groups, x, dy, dw), by_pixels=True)
     tiling = _choose(on, "conv_weights", product, geometry, x, (bucket(pixels), columns, channels))
@@ -154,6 +157,8 @@ def _multiply(
     store: Store,
 ) -> None:
     device, tile = on.device, tiling.tile
+    source = pieces.apart(on, x, 2 + len(store.reads)) if tile.core == "patch" else pieces.joined(on, x)
+    is_chunked, x = x.spec.is_aligned(_chunk(tiling), CHANNEL), source.x
     x_pixel = _pixel_stride(x) if _is_one_to_one(geometry, x, grid) else None
     splits = tiling.splits(product, device)
     push = {
@@ -180,7 +185,8 @@ def _multiply(
             **defines,
             **tile.defines(device, product.patches),
             "POINTWISE": x_pixel is not None,
-            "X_CHUNKED": x.spec.is_aligned(_chunk(tiling), CHANNEL),
+            "X_CHUNKED": is_chunked,
+            **source.defines,
         },
         subgroup=device.subgroup if tile.is_cooperative else 0,
         unmoved=("w",) if tile.core == "patch" else (),
@@ -190,11 +196,11 @@ def _multiply(
         product.by_pixels and y.strides[1] > 1 and y.spec.size >= 1 << 18 and splits <= 8 and device.kind != "cpu"
     )
     if splits == 1 and not scatters:
-        multiply(reads={"x": x, "w": w, **store.reads}, writes={"y": y}, generated=store.generated)
+        multiply(reads={**source.reads, "w": w, **store.reads}, writes={"y": y}, generated=store.generated)
         return
     shape = splits, product.count, product.rows, round_up(product.columns, 4)
     partial = on.scratch(Spec.dense(shape, dtype))
-    multiply(reads={"x": x, "w": w}, writes={"partial": partial})
+    multiply(reads={**source.reads, "w": w}, writes={"partial": partial})
     on.dispatch(
         "gemm_finish",
         reads={"partial": partial, **store.reads},

@@ -8,9 +8,10 @@ from pumice.engine.lowering import Lowering
 from pumice.engine.spec import FLOAT32, Array, Spec, ceil_divide
 from pumice.engine.storage import View
 from pumice.engine.tuning import bucket
-from pumice.ml.kernels import gemm
+from pumice.ml.kernels import gemm, pieces
 from pumice.ml.kernels.convolving import BATCH, CHANNEL, GROUP, HEIGHT, WIDTH, Geometry, Pair, readable
 from pumice.ml.kernels.formula import Store
+from pumice.ml.kernels.pieces import Source
 
 MAX_SCRATCH = 128 << 20  # bytes of transformed tiles; a larger image goes through in several rounds
 LEAST_CHANNELS, LEAST_TILES = 16, 16  # below these the transforms cost more than they save
@@ -52,7 +53,7 @@ def _transform(
     on: Lowering,
     kernel: str,
     side: int,
-    image: View,
+    image: View | Source,
     planes: View,
     grid: Pair,
     first: int = 0,
@@ -61,6 +62,7 @@ def _transform(
 ) -> None:
     """Between the tiles of an image from `first` on, and planes of [..., tiles, channels]."""
     tiles, channels = planes.shape[-2:]
+    image, reads, defines = image if isinstance(image, Source) else pieces.joined(on, image)
     strides = zip(("image", "group", "channel", "row", "column"), image.strides, strict=True)
     push = {name: stride % 2**32 for name, stride in strides} | {
         "channels": channels,
@@ -75,15 +77,15 @@ def _transform(
         "pad_y": before[0] % 2**32,
         "pad_x": before[1] % 2**32,
     }
-    x, y = (image, planes) if kernel == "winograd_in" else (planes, image)
+    reads, y = (reads, planes) if kernel == "winograd_in" else ({"x": planes}, image)
     store = store or Store()
     on.dispatch(
         kernel,
-        reads={"x": x, **store.reads},
+        reads={**reads, **store.reads},
         writes={"y": y},
         push=push,
         threads=tiles * channels,
-        defines={"SIDE": side, "THREADS": 128},
+        defines={"SIDE": side, "THREADS": 128, **defines},
         generated=store.generated,
     )
 
@@ -124,9 +126,10 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
     weights = on.derived(
         "winograd", w, spec, lambda on, w, out: _transform(on, "winograd_in", 3, _taps_as_image(w), out, (1, 1))
     )
+    source = pieces.apart(on, x, 1)
     grid, rounds = _rounds(on, x, y)
     for first, inputs, products in rounds:
-        _transform(on, "winograd_in", 6, x, inputs, grid, first, before)
+        _transform(on, "winograd_in", 6, source, inputs, grid, first, before)
         gemm.convolve(on, _as_image(inputs), _as_weights(weights), _as_image(products), Geometry(), Store())
         _transform(on, "winograd_out", 4, y, products, grid, first, store=store)
 

@@ -16,7 +16,7 @@ from pumice.engine.spec import Array, DType, Shape, Spec, channels_last
 from pumice.engine.storage import View
 from pumice.ml import arguments
 from pumice.ml.autograd import Node
-from pumice.ml.kernels import depthwise, gemm, mapping, winograd
+from pumice.ml.kernels import depthwise, gemm, mapping, pieces, winograd
 from pumice.ml.kernels.convolving import Geometry, grouped
 from pumice.ml.kernels.formula import Epilogue, can_absorb
 from pumice.ml.matrix import Matrix
@@ -284,6 +284,9 @@ class Convolution(Window):
 
     def absorbs(self, output: Spec, operands: Sequence[Spec]) -> bool:
         return can_absorb(output, operands, 1)
+
+    def gathers(self, parts: Sequence[Spec], *inputs: Spec) -> bool:
+        return self.groups == 1 and pieces.are_readable(parts, inputs[0])
 
     def lower(self, on: Lowering, x: View, w: View, *rest: View, epilogue: Epilogue | None = None) -> None:
         *bias, y = rest

@@ -189,7 +189,7 @@ def _require_list(name: str, matrices: Sequence[Matrix]) -> None:
 @dataclass(frozen=True)
 class Concat(Operator, name="concat"):
     axis: int
-    tolerance = 0
+    fusion, tolerance = "join", 0
 
     def infer(self, *inputs: Spec) -> Spec:
         first = inputs[0]

@@ -1,0 +1,59 @@
+"""The input of a convolution that a concat was fused into: several images, side by side along the channels.
+
+A kernel that includes shaders/pieces.glsl reads them where they are. For any other they are joined first.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pumice.engine.bundles import MAX_TENSORS
+from pumice.engine.fusion import Unjoined
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import Spec, channels_last
+from pumice.engine.storage import View
+
+MAX_PIECES = 6  # of shaders/pieces.glsl
+
+
+def are_readable(pieces: Sequence[Spec], whole: Spec) -> bool:
+    """Whether each is a dense channels-last image, with some of the channels, in chunks of 8."""
+    order = channels_last(whole.rank)
+    return (
+        1 < len(pieces) <= MAX_PIECES
+        and whole.is_in_order(order)
+        and all(
+            one.dtype == whole.dtype
+            and 0 < one.shape[1] < whole.shape[1]
+            and one.is_in_order(order)
+            and one.is_aligned(8, 1)
+            for one in pieces
+        )
+    )
+
+
+class Source(NamedTuple):
+    """What a dispatch needs in order to read x."""
+
+    x: View  # for its sizes and strides; those of pieces count pixels
+    reads: dict[str, View]
+    defines: dict[str, int]
+
+
+def joined(on: Lowering, x: View) -> Source:
+    if isinstance(x.storage, Unjoined):
+        x = View(on.run(x.storage.contract, *x.storage.pieces)[0].storage, x.spec, x.base)
+    return Source(x, {"x": x}, {})
+
+
+def apart(on: Lowering, x: View, others: int) -> Source:
+    """For a kernel that includes pieces.glsl, and has so many other tensors."""
+    if not isinstance(x.storage, Unjoined) or len(x.storage.pieces) + others > MAX_TENSORS:
+        return joined(on, x)
+    pieces = x.storage.pieces
+    ends = list(itertools.accumulate(piece.shape[1] for piece in pieces))
+    return Source(
+        x.restride(x.shape, [stride // ends[-1] for stride in x.strides]),
+        {f"piece{i}" if i else "x": piece for i, piece in enumerate(pieces)},
+        {"PIECES": len(pieces)} | {f"END_{i}": end for i, end in enumerate(ends)},
+    )
