@@ -12,6 +12,7 @@ _OUT_OF_MEMORY = {-1, -2, -5, -10}  # host memory, device memory, mapping, too m
 _DEVICE_LOST = -4
 COPY = 0
 TIMEOUT = 2
+UNTIMED, AFTER_COMMANDS, AFTER_BARRIERS = range(3)  # where timestamps are taken
 
 
 @functools.cache
@@ -32,11 +33,14 @@ def library() -> ct.CDLL:
         ("program", pointer, pointer, word, word, pointer),
         ("bake", pointer, pointer, word, pointer),
         ("forget", pointer, word),
-        ("submit", pointer, pointer, word, pointer, word, pointer),
+        ("submit", pointer, pointer, word, half, pointer),
+        ("times", pointer, word),
+        ("move", pointer, pointer, word, half),
         ("wait", pointer, word, word),
     ):
         getattr(bridge, f"pm_{name}").argtypes = arguments
     bridge.pm_text.restype = bridge.pm_messages.restype = ct.c_char_p
+    bridge.pm_move.restype = None
     return bridge
 
 

@@ -7,7 +7,9 @@ import threading
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TypeVar
 
-from pumice.engine.dispatch import Listener, Observer, Origin, Site
+from pumice.engine.dispatch import Observer
+from pumice.engine.listener import Listener
+from pumice.engine.place import Place
 
 if TYPE_CHECKING:
     from pumice.engine.engine import Engine
@@ -20,12 +22,11 @@ class _Context(threading.local):
     recording: Recording | None = None
     observers: tuple[Observer, ...] = ()
     listeners: tuple[Listener, ...] = ()
-    path: str = ""  # of the module or node that is running
-    site: Site | None = None  # of every dispatch, inside the call of a module that has no line of the user's
-    origin: Origin | None = None  # the last one that was noted
-    forward: Origin | None = None  # of the operator whose backward is running
     engine: Engine | None = None  # of the innermost `with Engine()`
     outer_engines: tuple[Engine | None, ...] = ()
+
+    def __init__(self) -> None:
+        self.place = Place()
 
 
 context = _Context()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -12,7 +12,6 @@ from pumice.shaders.kernel import Kernel
 
 if TYPE_CHECKING:
     from pumice.engine.plan import Plan
-    from pumice.engine.queue import Program, Queue
 
 # Plain tuples, since a traced eager call makes one.
 Site: TypeAlias = tuple[str, int, str, str]  # the user's file, line and function, and the module path
@@ -69,19 +68,3 @@ class Observer:
 
     def after(self, launch: Launch) -> None:
         """The outputs hold theirs."""
-
-
-class Listener:
-    """Hears what its thread has just put in a queue, whose lock is held. It changes nothing about how that runs."""
-
-    def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
-        """There is an origin for each SemanticDispatch."""
-
-    def graph_begins(self, queue: Queue, launches: int) -> None:
-        """The next so many launches, baked or one at a time, are one run of a captured graph."""
-
-    def ran(self, queue: Queue, baked: Program, launches: Sequence[Launch]) -> None:
-        """A kept command buffer, with what is in it."""
-
-    def copied(self, queue: Queue, source: int | None, target: int, size: int) -> None:
-        """Bytes moved on the device, or came from the host."""

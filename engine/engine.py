@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import logging
 import numbers
@@ -18,7 +19,7 @@ from pumice.engine import timing
 from pumice.engine.context import context
 from pumice.engine.contract import Contract
 from pumice.engine.devices import Device, choose_device
-from pumice.engine.dispatch import Launch, Origin, SemanticDispatch
+from pumice.engine.dispatch import Launch, SemanticDispatch
 from pumice.engine.errors import CaptureError, OutOfMemoryError
 from pumice.engine.lowering import Derivation
 from pumice.engine.origins import here
@@ -37,6 +38,7 @@ _FEATURES = {FLOAT16: "storageBuffer16BitAccess", FLOAT64: "shaderFloat64"}
 
 log = logging.getLogger("pumice")
 Made = TypeVar("Made")
+_plain = functools.lru_cache(maxsize=256)(Spec.dense)
 
 
 class Engine:
@@ -132,24 +134,23 @@ class Engine:
             )
 
     def allocate(self, nbytes: int) -> Storage:
-        size = self.footprint(nbytes)
         with self.queue.lock:
-            return Storage(self, nbytes, self._take(size), size)
+            return self._storage(nbytes)
 
     def output(self, spec: Spec) -> View:
         """New memory for a dense Spec. The caller holds the lock."""
-        size = self.footprint(spec.extent)
-        return View(Storage(self, spec.extent, self._take(size), size), spec)
+        return View(self._storage(spec.extent), spec)
 
     def footprint(self, nbytes: int) -> int:
         """Never zero, so that an empty tensor can still be bound."""
         return (nbytes + self.slack + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT or ALIGNMENT
 
-    def _take(self, size: int) -> int:
+    def _storage(self, nbytes: int) -> Storage:
+        size = (nbytes + self.slack + ALIGNMENT - 1) & -ALIGNMENT or ALIGNMENT  # `footprint`, without the call
         try:
-            return self.pool.take(size)
+            return Storage(self, nbytes, self.pool.take(size), size)
         except OutOfMemoryError:
-            return self._retry(f"{size:,} bytes", self.pool.take, size)
+            return Storage(self, nbytes, self._retry(f"{size:,} bytes", self.pool.take, size), size)
 
     def _retry(self, what: str, attempt: Callable[..., Made], *arguments: object) -> Made:
         """The second and last try at something that found no memory."""
@@ -168,10 +169,9 @@ class Engine:
     def upload(self, array: Array, order: Sequence[int] | None = None) -> View:
         """A new tensor with the array's values, its axes in `order` in memory."""
         self.require_dtype(array.dtype)
-        spec = Spec.dense(array.shape, array.dtype, order)
+        spec = _plain(array.shape, array.dtype) if order is None else Spec.dense(array.shape, array.dtype, order)
         storage = self.allocate(spec.extent)
-        data = np.ascontiguousarray(array if order is None else array.transpose(order))
-        data = data.reshape(-1).view(np.uint8)
+        data = (array if order is None else array.transpose(order)).ravel().view(np.uint8)
         try:
             self.transfers.upload(storage.address, data)
         except OutOfMemoryError:
@@ -235,20 +235,34 @@ class Engine:
         plan = self.plans.get(tuple(key)) or self.plan(contract, key[1:])
         if plan.program is None:
             self.link([plan])
-        with self.queue.lock:
+        queue = self.queue
+        with queue.lock:
             outputs = []
             for spec in plan.outputs:
-                size = self.footprint(spec.extent)
-                address = self._take(size)
-                outputs.append(View(Storage(self, spec.extent, address, size), spec))
-                addresses.append(address)
-            if plan.extras or contract.writes or context.observers:
+                storage = self._storage(spec.extent)
+                outputs.append(View(storage, spec))
+                addresses.append(storage.address)
+            if context.observers:
                 self.launch(plan, inputs, outputs)
-            else:
-                self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
-                if context.listeners:
-                    self._tell(plan, addresses, (here(),))
+                return outputs
+            if plan.extras:
+                for storage in (_extras := self._extras(plan, inputs)):  # held until the launch is in the batch
+                    addresses.append(storage.address)
+            queue.launch(plan.program, addresses)  # type: ignore[arg-type]
+            if contract.writes:
+                for i in contract.writes:
+                    inputs[i].storage.touch()
+            if listeners := context.listeners:
+                note = len(queue.programs), plan, addresses, here()
+                for listener in listeners:
+                    listener.notes[queue].append(note)
         return outputs
+
+    def _extras(self, plan: Plan, inputs: Sequence[View]) -> list[Storage]:
+        return [
+            self._storage(extra.extent) if isinstance(extra, Spec) else self.derive(extra, inputs[extra.source]).storage
+            for extra in plan.extras
+        ]
 
     def launch(
         self,
@@ -258,14 +272,10 @@ class Engine:
         semantics: tuple[SemanticDispatch, ...] | None = None,
     ) -> None:
         """Put a linked plan in the batch, with the outputs given. The caller holds the lock."""
-        extras = [
-            self.allocate(extra.extent) if isinstance(extra, Spec) else self.derive(extra, inputs[extra.source]).storage
-            for extra in plan.extras
-        ]
-        addresses = [view.storage.address + view.base for view in (*inputs, *outputs)]
-        addresses += [storage.address for storage in extras]
+        extras = self._extras(plan, inputs)
+        addresses = [view.address for view in (*inputs, *outputs)] + [storage.address for storage in extras]
         written = [inputs[i] for i in plan.contract.writes] if plan.contract else []
-        if context.observers:
+        if context.observers or context.listeners:
             operands = tuple(inputs), (*outputs, *written)
             if semantics is None:
                 origin = here() if plan.contract and context.listeners else None
@@ -273,10 +283,6 @@ class Engine:
             self.launch_observed(Launch(plan, semantics, *operands, tuple(addresses)))
         else:
             self.queue.launch(timing.program_of(plan), addresses)
-            if context.listeners and semantics is None:
-                self._tell(plan, addresses, (here(),) if plan.contract else ())
-            elif context.listeners and semantics:
-                self._tell(plan, addresses, [semantic.origin for semantic in semantics])
         for view in written:
             view.storage.touch()
 
@@ -284,14 +290,10 @@ class Engine:
         for observer in context.observers:
             observer.before(launch)
         self.queue.launch(timing.program_of(launch.plan), launch.addresses)
-        if context.listeners:
-            self._tell(launch.plan, launch.addresses, [semantic.origin for semantic in launch.semantics])
+        for listener in context.listeners:
+            listener.launched(self.queue, launch.plan, launch.addresses, [one.origin for one in launch.semantics])
         for observer in reversed(context.observers):
             observer.after(launch)
-
-    def _tell(self, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
-        for listener in context.listeners:
-            listener.launched(self.queue, plan, addresses, origins)
 
     def derived(self, helper: Helper, source: View) -> Derived:
         """Where the helper's result for this source is kept. It may be stale."""
@@ -337,6 +339,8 @@ def default_engine() -> Engine:
     global _default
     if context.engine is not None:
         return context.engine
+    if _default is not None and _default.queue.failure is None:
+        return _default
     with _choosing:
         if _default is None or _default.queue.failure is not None:
             _default = Engine()

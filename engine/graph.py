@@ -90,26 +90,35 @@ class Graph:
         All of it enters the batch under the lock, so calls from several threads cannot meet in the arenas.
         """
         engine = self.engine
-        with engine.queue.lock:
+        queue = engine.queue
+        with queue.lock:
             if self._epoch != engine.epoch:
                 for constant in self._constants:
                     constant.refresh(engine)
                 self._epoch = engine.epoch
-            outputs = list(map(engine.output, self._specs))
+            outputs = []
+            for spec in self._specs:
+                outputs.append(engine.output(spec))
+            before: list[int] = []
+            after: list[int] = []
+            for i, address, size in self._copies_in:
+                before += COPY, inputs[i].storage.address + inputs[i].base, address, size
+            for i, address, size in self._copies_out:
+                after += COPY, address, outputs[i].storage.address, size
+            for i, address, size in self._copies_back:
+                after += COPY, address, inputs[i].address, size
             try:
-                if context.listeners or context.observers or len(self._programs) != 1:
-                    self._run_in_steps(inputs, outputs)
-                    return outputs
-                program = self._programs[0][0]
-                words: list[int] = []
-                for i, address, size in self._copies_in:
-                    words += COPY, inputs[i].storage.address + inputs[i].base, address, size
-                words.append(program.handle)
-                for i, address, size in self._copies_out:
-                    words += COPY, address, outputs[i].storage.address, size
-                for i, address, size in self._copies_back:
-                    words += COPY, address, inputs[i].address, size
-                engine.queue.replay(program, words)
+                if context.observers or not self._programs:
+                    self._run_in_steps(before, after)
+                else:
+                    begins, last = len(self.launches), self._programs[-1][0]
+                    for program, launches in self._programs:
+                        before.append(program.handle)
+                        queue.replay(program, words := before + after if program is last else before)
+                        for listener in context.listeners:
+                            listener.ran(queue, program, launches, words, begins)
+                        before, begins = [], 0
+                queue.submit()
                 return outputs
             finally:  # after Ctrl-C or an error too, since the writes may be in the batch
                 for i in self.changed_slots:
@@ -117,31 +126,20 @@ class Graph:
                 for storage in self.written:
                     storage.touch()
 
-    def _run_in_steps(self, inputs: Sequence[View], outputs: Sequence[View]) -> None:
-        """For a graph that is watched, or too long for one submit."""
-        engine, queue, listeners = self.engine, self.engine.queue, context.listeners
-        for view, slot in zip(inputs, self.slots, strict=True):
-            self._copy_aloud(view.address, slot.address, slot.spec.extent)
-        for listener in listeners:
-            listener.graph_begins(queue, len(self.launches))
-        if context.observers:
-            for launch in self.launches:
-                engine.launch_observed(launch)
-        else:
-            for program, launches in self._programs:
-                queue.launch(program)
-                for listener in listeners:
-                    listener.ran(queue, program, launches)
-        for result, output in zip(self.results, outputs, strict=True):
-            self._copy_aloud(result.address, output.address, result.spec.extent)
-        for i in self.changed_slots:
-            self._copy_aloud(self.slots[i].address, inputs[i].address, inputs[i].spec.extent)
-        queue.submit()
-
-    def _copy_aloud(self, source: int, target: int, size: int) -> None:
-        self.engine.queue.copy(source, target, size)
+    def _run_in_steps(self, before: Sequence[int], after: Sequence[int]) -> None:
+        self._copy(before)
         for listener in context.listeners:
-            listener.copied(self.engine.queue, source, target, size)
+            listener.graph_begins(self.engine.queue, len(self.launches))
+        for launch in self.launches:
+            self.engine.launch_observed(launch)
+        self._copy(after)
+
+    def _copy(self, words: Sequence[int]) -> None:
+        for at in range(0, len(words), 4):
+            _, source, target, size = words[at : at + 4]
+            self.engine.queue.copy(source, target, size)
+            for listener in context.listeners:
+                listener.copied(self.engine.queue, source, target, size)
 
 
 def _runs(launches: Sequence[Launch]) -> list[list[Launch]]:

@@ -8,6 +8,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from pumice.engine.context import context
+from pumice.engine.place import Scope
 
 if TYPE_CHECKING:
     from pumice.engine.dispatch import Origin, Site
@@ -25,13 +26,13 @@ class _Files(dict[str, bool]):
         return self[name]
 
 
-_is_inside = _Files()
+is_inside = _Files()
 
 
 def site_above(depth: int, path: str) -> Site:
     """The user's nearest line, from that many frames above the caller."""
     frame = sys._getframe(depth + 1)
-    while _is_inside[frame.f_code.co_filename] and frame.f_back:
+    while is_inside[frame.f_code.co_filename] and frame.f_back:
         frame = frame.f_back
     code = frame.f_code
     return code.co_filename, frame.f_lineno or 0, code.co_name, path
@@ -39,11 +40,11 @@ def site_above(depth: int, path: str) -> Site:
 
 def here() -> Origin:
     """For the dispatch that this thread is making. A backward has the module path of its forward."""
-    if (forward := context.forward) is None:
-        origin = context.site or site_above(2, context.path), next(_serials), -1
+    place = context.place
+    if place.forward is None:
+        origin = place.origin = place.scope.site or site_above(2, place.scope.path), next(_serials), -1
     else:
-        origin = site_above(2, forward[0][3]), next(_serials), forward[1]
-    context.origin = origin
+        origin = place.origin = site_above(2, place.forward[0][3]), next(_serials), place.forward[1]
     return origin
 
 
@@ -56,8 +57,8 @@ class named:
         self._name = name
 
     def __enter__(self) -> None:
-        outer, _ = self._outer = context.path, context.site
-        context.path, context.site = f"{outer}.{self._name}" if outer else self._name, None
+        outer = self._outer = context.place.scope
+        context.place.scope = Scope(f"{outer.path}.{self._name}" if outer.path else self._name, None, outer.paths)
 
     def __exit__(self, *exception: object) -> None:
-        context.path, context.site = self._outer
+        context.place.scope = self._outer

@@ -24,7 +24,7 @@ _SPIN_NANOSECONDS = 3_000_000  # before that: a thread that has slept wakes late
 class Program:
     """Commands held by the bridge: a plan's dispatches, or a baked run of launches."""
 
-    __slots__ = ("__weakref__", "_parts", "_queue", "commands", "entries", "handle", "label", "seconds")
+    __slots__ = ("__weakref__", "_parts", "_queue", "commands", "handle", "label", "seconds")
 
     def __init__(self, queue: Queue, handle: int, label: str, seconds: float, parts: Sequence[Program] = ()) -> None:
         self._queue = queue
@@ -32,7 +32,6 @@ class Program:
         self.handle = handle
         self.label = label
         self.seconds = seconds  # a cautious guess
-        self.entries = len(parts) or 1
         self.commands: int = sum(part.commands for part in parts)  # dispatches; for a plan, set as it is linked
 
     def __del__(self) -> None:
@@ -42,8 +41,8 @@ class Program:
 class Tap(Protocol):
     """What a trace puts on a queue, to time its batches and to write them down."""
 
-    def submit(self, programs: Sequence[Program], copies: int) -> None:
-        """Must call Queue.send for the batch, which has these programs and so many copies."""
+    def submit(self) -> None:
+        """Must call Queue.send for the batch."""
 
     def close(self) -> None:
         """The queue is about to close, and may have failed."""
@@ -60,11 +59,12 @@ class Queue:
         self.finished = 0  # a ticket that is known to have ended
         self.failure: RuntimeError | None = None  # why nothing can run any more
         self.tap: Tap | None = None
+        self.programs: list[Program] = []  # in the batch
         self._bridge = bridge.library()
         self._spin = 0 if device.kind == "cpu" else _SPIN_NANOSECONDS  # a CPU driver needs the core
-        self._copies = 0
+        # There a barrier drains the whole pipeline, and a timestamp that does so itself costs 2 µs more.
+        self._timing = bridge.AFTER_BARRIERS if device.vendor == "NVIDIA" else bridge.AFTER_COMMANDS
         self._words = array("Q")
-        self._programs: list[Program] = []
         self._seconds = 0.0
         self._latest: deque[list[Program]] = deque(maxlen=2)
         self._context = ct.c_void_p()
@@ -86,7 +86,7 @@ class Queue:
         try:
             return bridge.check(result)
         except DeviceLostError as error:
-            labels = [program.label for batch in (*self._latest, self._programs) for program in batch]
+            labels = [program.label for batch in (*self._latest, self.programs) for program in batch]
             self.failure = DeviceLostError(
                 f"{self.device.name} was lost ({error}). The last dispatches were: {', '.join(labels[-8:]) or 'none'}. "
                 "This engine's Matrices are gone; make a new Engine and load them again."
@@ -126,21 +126,19 @@ class Queue:
     def launch(self, program: Program, addresses: Sequence[int] = ()) -> None:
         if self.failure is not None:
             self.require_open()
-        if len(self._programs) >= MAX_BATCH or self._seconds + program.seconds > SUBMIT_SECONDS:
+        if len(self.programs) >= MAX_BATCH or self._seconds + program.seconds > SUBMIT_SECONDS:
             self.submit()
-        self._programs.append(program)
-        self._words.fromlist([program.handle, *addresses])  # in one step, whenever Ctrl-C comes
         self._seconds += program.seconds
+        self.programs += (program,)  # with no call between, where Ctrl-C could part a program from its words
+        self._words.fromlist([program.handle, *addresses])
 
     def replay(self, program: Program, words: list[int]) -> None:
-        """Submit a baked program with the copies around it, as the bridge's stream has them."""
+        """Add a baked program with the copies around it, as the bridge's stream has them."""
         if self._seconds + program.seconds > SUBMIT_SECONDS or self.failure is not None:
             self.submit()
-        self._programs.append(program)
-        self._copies += len(words) // 4
         self._seconds += program.seconds
+        self.programs += (program,)
         self._words.fromlist(words)
-        self.submit()
 
     def copy(self, source: int, target: int, size: int) -> None:
         if self.failure is not None:
@@ -148,43 +146,44 @@ class Queue:
         if len(self._words) > MAX_BATCH * 64:
             self.submit()
         if size:
-            self._copies += 1
             self._words.fromlist([bridge.COPY, source, target, size])
 
-    def position(self) -> tuple[int, int]:
-        """How many programs and copies the batch holds."""
-        return len(self._programs), self._copies
-
-    def submit(self, barriers: ct.Array[ct.c_uint8] | None = None, stamps: int = 0) -> int:
-        """Send the batch. Returns the ticket that covers everything so far. See pm_submit for the arguments."""
+    def submit(self) -> int:
+        """Send the batch. Returns the ticket that covers everything so far."""
         if self.failure is not None:
             self.require_open()
         if self._words:
-            if self.tap is None or barriers is not None:
-                self.send(barriers, stamps)
+            if self.tap is None:
+                self.send()
             else:
-                self.tap.submit(self._programs, self._copies)
+                self.tap.submit()
         while self.forgotten:
             self.call(self._bridge.pm_forget, self.forgotten.popleft())
         return self.submitted
 
-    def send(self, barriers: ct.Array[ct.c_uint8] | None, stamps: int) -> None:
-        """For `submit` and the tap alone."""
+    def send(self, timed: bool = False) -> None:
+        """Send a batch that is not empty, past the tap. If it is timed, `times` has the result."""
         if self.submitted - self.finished >= MAX_RUNNING:
             self.wait(self.submitted - MAX_RUNNING // 2)
-        arguments = self._bridge.pm_submit, *self._words.buffer_info(), barriers, stamps, self._ticket_address
+        submit, (words, count) = self._bridge.pm_submit, self._words.buffer_info()
+        timing = self._timing if timed else bridge.UNTIMED
         try:
-            self.call(*arguments)
+            self.call(submit, words, count, timing, self._ticket_address)
         except OutOfMemoryError:
             self.wait(self.submitted)  # whose command buffers can then be used again
-            self.call(*arguments)
+            self.call(submit, words, count, timing, self._ticket_address)
         finally:
             # A refused batch stays for the next try, and one that was taken never does, even after Ctrl-C.
             if (ticket := self._ticket.value) != self.submitted:
-                sent, self.submitted = self._programs, ticket
+                sent, self.submitted = self.programs, ticket
                 del self._words[:]
-                self._programs, self._seconds, self._copies = [], 0.0, 0
+                self.programs, self._seconds = [], 0.0
                 self._latest.append(sent)
+
+    def times(self, ticket: int) -> str:
+        """Of a timed batch that has ended, and only once. See pm_times for the text."""
+        self.call(self._bridge.pm_times, ticket)
+        return bridge.text()
 
     def wait(self, ticket: int) -> None:
         if ticket > self.finished:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes as ct
+import json
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,21 +35,21 @@ def time_launches(engine: Engine, launches: Sequence[tuple[Plan, Sequence[int]]]
     """Run plans at their addresses as one command buffer, and time each dispatch from the end of the one before."""
     queue, tick = engine.queue, engine.device.tick
     counts = [len(plan.dispatches) for plan, _ in launches]
-    barriers = (ct.c_uint8 * max(sum(counts), 1))()
-    block = engine.transfers.borrow()
     with queue.lock:
         baked = queue.bake([(program_of(plan), addresses) for plan, addresses in launches])
         queue.wait(queue.submit())
         queue.launch(baked)
         started = time.perf_counter()
-        queue.wait(queue.submit(barriers if tick else None, block.address))
-        stamps = block.bytes[: 8 * (sum(counts) + len(counts))].view(np.int64) * tick
-        if not tick:  # without timestamps, the host's clock is shared out evenly
-            stamps = np.linspace(started, time.perf_counter(), len(stamps))
-    engine.transfers.give_back(block)
+        queue.send(timed=bool(tick))
+        queue.wait(queue.submitted)
+        if tick:
+            _, ticks, barriers = json.loads(f"[{queue.times(queue.submitted).splitlines()[1]}]")
+            stamps = np.array(ticks) * tick
+        else:  # the host's clock is shared out evenly
+            stamps, barriers = np.linspace(started, time.perf_counter(), sum(counts) + len(counts)), "0" * sum(counts)
     timings, flags, at = [], iter(barriers), 0
     for count in counts:
-        timings.append([Timing(float(took), bool(next(flags))) for took in np.diff(stamps[at : at + count + 1])])
+        timings.append([Timing(float(took), next(flags) == "1") for took in np.diff(stamps[at : at + count + 1])])
         at += count + 1
     return timings
 

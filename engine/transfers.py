@@ -1,16 +1,29 @@
 """Moves bytes between the host and the device, through mapped blocks that are used again and again."""
 
 import ctypes as ct
+import os
 from collections import deque
 
 import numpy as np
 
+from pumice.engine import bridge
 from pumice.engine.errors import OutOfMemoryError
 from pumice.engine.queue import Queue
 from pumice.engine.spec import ALIGNMENT, Array, round_up
 
 CHUNK = 8 << 20
 _UPLOAD_BLOCKS = 3
+_BYTES_PER_THREAD = 768 << 10  # which take longer to copy than a thread does to start
+_MAX_THREADS = min((os.cpu_count() or 1) // 2, 4)
+
+
+def _move(target: Array, source: Array) -> None:
+    """Between flat and dense arrays of bytes."""
+    if len(source) < 2 * _BYTES_PER_THREAD or _MAX_THREADS < 2:
+        target[:] = source
+    else:
+        threads = min(len(source) // _BYTES_PER_THREAD, _MAX_THREADS)
+        bridge.library().pm_move(target.ctypes.data, source.ctypes.data, len(source), threads)
 
 
 class HostBlock:
@@ -36,7 +49,7 @@ class Transfers:
             for start in range(0, len(data), CHUNK):
                 part = data[start : start + CHUNK]
                 block = self._block_with_room(len(part))
-                block.bytes[self._filled : self._filled + len(part)] = part
+                _move(block.bytes[self._filled : self._filled + len(part)], np.ascontiguousarray(part))
                 queue.copy(block.address + self._filled, address + start, len(part))
                 block.ticket = queue.submitted + 1
                 self._filled += round_up(len(part), ALIGNMENT)
@@ -68,7 +81,7 @@ class Transfers:
     def download(self, address: int, size: int) -> Array:
         """Submit the batch, and wait for the bytes without holding the lock."""
         queue, data = self._queue, np.empty(size, np.uint8)
-        block = self.borrow()
+        block = self._borrow()
         try:
             for start in range(0, size, CHUNK):
                 part = data[start : start + CHUNK]
@@ -78,19 +91,15 @@ class Transfers:
                 queue.wait(ticket)
                 with queue.lock:  # against a close that would unmap the block
                     queue.require_open()
-                    part[:] = block.bytes[: len(part)]
+                    _move(part, block.bytes[: len(part)])
         finally:
-            self.give_back(block)
+            self._downloads.append(block)
         return data
 
-    def borrow(self) -> HostBlock:
-        """A block of CHUNK bytes for the device to write."""
+    def _borrow(self) -> HostBlock:
         with self._queue.lock:
             self._queue.require_open()
             return self._downloads.pop() if self._downloads else HostBlock(self._queue, CHUNK)
-
-    def give_back(self, block: HostBlock) -> None:
-        self._downloads.append(block)
 
     def trim(self) -> None:
         """Free the blocks that concurrent readers left behind. The caller holds the lock."""

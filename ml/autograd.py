@@ -173,13 +173,13 @@ def backward(result: Matrix, grad: Matrix | None, retain_graph: bool) -> None:
                     f"backward: the tape was freed at {node.rule.name} by an earlier backward. "
                     "Compute the result again, or pass retain_graph=True to the first call."
                 )
-            node.grads, context.forward = arrived.pop(node), node.origin
+            node.grads, context.place.forward = arrived.pop(node), node.origin
             try:
                 for source, spec, one in zip(node.sources, node.specs, node.rule.backward(node), strict=False):
                     if source is not None and one is not None:
                         send(source, _fitted(one, spec))
             finally:
-                node.grads, context.forward = [None] * len(node.grads), None
+                node.grads, context.place.forward = [None] * len(node.grads), None
             if not retain_graph:
                 node.free()
         # Only now, so that an error on the way leaves every grad as it was.

@@ -1,45 +1,57 @@
 """Gives the dispatches of a module's call that module's path, such as ResNet.layer1.0.conv1, for traces."""
 
-import threading
+import sys
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
-from pumice.engine.context import context
-from pumice.engine.origins import site_above
+from pumice.engine.dispatch import Site
+from pumice.engine.origins import is_inside, site_above
+from pumice.engine.place import Scope
 from pumice.ml.guards import Changes
 
 
-class _Running(threading.local):
-    def __init__(self) -> None:
-        self.paths: dict[int, str] = {}  # by id, of the modules inside the outermost one that is being called
+class _Model(NamedTuple):
+    """What is known of an outermost module, until any module changes."""
+
+    changes: int
+    path: str
+    paths: dict[int, str]
+    scopes: dict[Site | None, Scope]
 
 
-_running = _Running()
-_known: weakref.WeakKeyDictionary[Any, tuple[int, str, dict[int, str]]] = weakref.WeakKeyDictionary()
+_models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
 
 
-def forward_with_path(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Module.__call__ comes here while its thread is being traced or captured."""
-    outer, outer_site, outer_paths = context.path, context.site, _running.paths
-    try:
-        if (path := outer_paths.get(id(module))) is None:
-            path = f"{outer}.{type(module).__name__}" if outer else type(module).__name__
-            _running.paths = _paths_in(module, path)
-        forward = module.forward
-        context.path = path
-        # Walking the frames from each dispatch is slow, and inside one of our own layers it always ends at the caller.
-        if not str(getattr(forward, "__module__", "")).startswith("pumice.ml.nn."):
-            context.site = None
-        else:
-            context.site = (*outer_site[:3], path) if outer_site else site_above(2, path)
-        return forward(*args, **kwargs)
-    finally:
-        context.path, context.site, _running.paths = outer, outer_site, outer_paths
+def scope_of(module: Any, outer: Scope) -> Scope:
+    """For Module.__call__, while its thread is being traced or captured, when `outer` has guessed wrong."""
+    if (path := outer.paths.get(id(module))) is None:
+        return _outermost(module, outer)
+    caller = sys._getframe(2)
+    scope = outer.inner.get(key := (id(module), caller.f_lasti))
+    if scope is None or scope.module() is not module or scope.code is not caller.f_code:
+        scope = Scope(path, _site(module, outer, path, 3), outer.paths)
+        if scope.site and not outer.site and is_inside[caller.f_code.co_filename]:
+            return scope  # the line that called one of our own functions may be another one next time
+        scope.module, scope.code, scope.instruction = weakref.ref(module), caller.f_code, caller.f_lasti
+        outer.inner[key] = scope
+    if outer.last.code is not None:
+        outer.last.next = scope
+    outer.last = scope
+    return scope
 
 
-def _paths_in(root: Any, prefix: str) -> dict[int, str]:
-    known = _known.get(root)
-    if known is None or known[:2] != (Changes.count, prefix):
-        paths = {id(module): f"{prefix}.{name}" if name else prefix for name, module in root.named_modules()}
-        known = _known[root] = Changes.count, prefix, paths
-    return known[2]
+def _outermost(module: Any, outer: Scope) -> Scope:
+    path = f"{outer.path}.{type(module).__name__}" if outer.path else type(module).__name__
+    model = _models.get(module)
+    if model is None or model.changes != Changes.count or model.path != path:
+        paths = {id(inner): f"{path}.{name}" if name else path for name, inner in module.named_modules()}
+        model = _models[module] = _Model(Changes.count, path, paths, {})
+    site = _site(module, outer, path, 4)
+    return model.scopes.get(site) or model.scopes.setdefault(site, Scope(path, site, model.paths))
+
+
+def _site(module: Any, outer: Scope, path: str, depth: int) -> Site | None:
+    """Walking the frames from each dispatch is slow, and inside one of our own layers it always ends at the caller."""
+    if not str(getattr(module.forward, "__module__", "")).startswith("pumice.ml.nn."):
+        return None
+    return (*outer.site[:3], path) if outer.site else site_above(depth, path)

@@ -30,14 +30,17 @@ def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | Non
                 f"{operator.name}: expected a Matrix, not {type(x).__name__}. Make one with pm.matrix(...)."
             )
         views.append(x._view)
-        needs_grad = needs_grad or x._requires_grad
+        if x._requires_grad:
+            needs_grad = True
     if context.recording is not None:
         cast("Recorder", context.recording).note_used(inputs)
-    outputs = [Matrix(view) for view in (engine or views[0].storage.engine).run(operator, views)]
+    outputs = []
+    for view in (engine or views[0].storage.engine).run(operator, views):  # quicker than a comprehension
+        outputs.append(Matrix(view))
     if needs_grad and mode.enabled and outputs:
         node = Node(operator, inputs, outputs)
         if context.listeners or context.recording is not None:
-            node.origin = context.origin
+            node.origin = context.place.origin
     return outputs
 
 

@@ -5,17 +5,13 @@
 //   a program, then one address for each of its slots
 //   a baked stream, alone
 // Functions return 0 or a negative VkResult, and pm_text() then says what failed. The caller serialises calls on
-// one context, except for pm_pipeline and pm_wait, which any thread may make at any time.
-#include <algorithm>
+// one context, except for pm_pipeline, pm_move and pm_wait, which any thread may make at any time.
+#include <charconv>
 #include <chrono>
-#include <cstdlib>
 #include <cstring>
-#include <deque>
-#include <map>
-#include <mutex>
 #include <thread>
 
-#include "vulkan_host.hpp"
+#include "recorder.hpp"
 
 #ifdef _WIN32
 #define EXPORT extern "C" __declspec(dllexport)
@@ -26,265 +22,9 @@
 namespace {
 
 using namespace pumice;
-using std::make_shared;
-using std::shared_ptr;
-using std::vector;
-using Stage = vk::PipelineStageFlagBits;
-using Access = vk::AccessFlagBits;
 
-constexpr uint64_t COPY = 0;
-constexpr uint32_t PUSH_BYTES = 128, SETS_PER_POOL = 256, DESCRIPTORS_PER_POOL = 4096;
-constexpr uint32_t START_OFFSET = 12;  // the last word of prelude.glsl's HEADER
-constexpr auto STORAGE = vk::DescriptorType::eStorageBuffer;
+constexpr size_t KEPT_COPIES = 16, KEPT_TIMES = 64;
 thread_local std::string text;
-
-struct Pipeline {
-    vector<uint32_t> counts;  // descriptors in each binding
-    vk::UniqueDescriptorSetLayout setLayout;
-    vk::UniquePipelineLayout layout;
-    shared_ptr<kp::Algorithm> algorithm;
-    vk::Pipeline handle;
-};
-
-struct Range {
-    uint64_t slot, offset, bytes, written;
-};
-
-struct Command {
-    const Pipeline* pipeline;  // none for a copy from the first range to the second
-    uint32_t groups[3];
-    uint32_t rowsAtOnce;  // unless 0, the most rows of workgroups in one submit
-    unsigned char push[PUSH_BYTES];
-    vector<Range> ranges;
-};
-
-// Command buffers with the descriptor sets and timestamps that they refer to. Each but the first starts a submit.
-struct Recording {
-    vector<shared_ptr<kp::Sequence>> sequences;
-    vector<vk::CommandBuffer> buffers;
-    vector<vk::UniqueDescriptorPool> pools;
-    vk::UniqueQueryPool queries;
-    uint32_t queryCapacity = 0, stamps = 0;
-    vector<uint8_t> barriers;  // for each command, whether a barrier precedes it
-};
-
-struct Program {
-    uint64_t slots = 0;
-    vector<Command> commands;
-    // A baked stream has these instead: its entries, and its recordings without and with timestamps.
-    vector<uint64_t> stream;
-    shared_ptr<Recording> baked[2];
-};
-
-struct Submission {
-    uint64_t ticket;
-    shared_ptr<vk::UniqueFence> fence;
-    vector<shared_ptr<Recording>> transient, baked;
-};
-
-struct Context {
-    vk::UniqueDevice owner;  // first, so that it is destroyed last
-    shared_ptr<vk::PhysicalDevice> physical;
-    shared_ptr<vk::Device> device;
-    shared_ptr<vk::Queue> queue;
-    uint32_t family;
-    vk::UniquePipelineCache cache;
-    vector<shared_ptr<kp::Tensor>> blocks;
-    shared_ptr<kp::Tensor> placeholder;  // kp::Algorithm builds nothing without a tensor
-    std::deque<Pipeline> pipelines;
-    std::map<Program*, std::unique_ptr<Program>> programs;
-    vector<shared_ptr<Recording>> spareRecordings;
-    vector<shared_ptr<vk::UniqueFence>> spareFences;
-    std::deque<Submission> running;
-    uint64_t tickets = 0;
-    std::mutex lock;  // guards pipelines and running
-
-    vk::Buffer buffer(uint64_t address) { return blocks.at(address >> 32)->constructDescriptorBufferInfo().buffer; }
-
-    template <typename T, typename... Arguments>
-    shared_ptr<T> construct(Arguments... arguments) {
-        shared_ptr<T> made;
-        try {
-            unowned = {};
-            made = make_shared<T>(physical, device, arguments...);
-        } catch (...) {
-            device->destroy(unowned.buffer), device->free(unowned.memory);
-            throw;
-        }
-        return deferred ? throw *deferred : made;
-    }
-
-    shared_ptr<kp::Tensor> tensor(uint32_t bytes, bool host) {
-        using T = kp::Tensor;
-        std::unique_ptr<void, decltype(&std::free)> initial(std::calloc(host ? bytes : 1, 1), std::free);
-        if (!initial) throw std::bad_alloc();
-        auto type = host ? T::TensorTypes::eHost : T::TensorTypes::eStorage;
-        return construct<T>(initial.get(), bytes, 1, T::TensorDataTypes::eBool, type);
-    }
-};
-
-// The bytes that commands since the last barrier have touched, as disjoint ranges by their ends.
-struct Touched {
-    std::map<uint64_t, uint64_t> starts;
-
-    bool meets(uint64_t start, uint64_t end) const {
-        auto next = starts.upper_bound(start);
-        return next != starts.end() && next->second < end;
-    }
-
-    void add(uint64_t start, uint64_t end) {
-        for (auto next = starts.lower_bound(start); next != starts.end() && next->second <= end;) {
-            start = std::min(start, next->second), end = std::max(end, next->first);
-            next = starts.erase(next);
-        }
-        starts[end] = start;
-    }
-};
-
-const Program* programAt(const uint64_t* entry) { return reinterpret_cast<const Program*>(*entry); }
-bool isBaked(const uint64_t* entry) { return *entry != COPY && !programAt(entry)->stream.empty(); }
-const uint64_t* nextEntry(const uint64_t* entry) { return entry + (*entry == COPY ? 4 : 1 + programAt(entry)->slots); }
-
-// Timestamps to copy to a host address, once the recording that wrote them has run.
-struct Stamps {
-    const Recording* recording = nullptr;
-    uint64_t address = 0;
-};
-
-// A kp::Sequence shows its command buffer only to an operation.
-struct Lend : kp::OpBase {
-    vk::CommandBuffer commands;
-    void record(const vk::CommandBuffer& given) override { commands = given; }
-    void preEval(const vk::CommandBuffer&) override {}
-    void postEval(const vk::CommandBuffer&) override {}
-};
-
-// Records entries, with a barrier only before a command whose bytes conflict with those of earlier ones.
-struct Recorder {
-    Context& context;
-    Recording& recording;
-    const uint64_t *first, *last;
-    bool timed;
-    vk::CommandBuffer commands = {};
-    Touched read = {}, written = {};
-    bool copies = false;  // whether the entries include any
-    size_t pool = 0, sets = 0, descriptors = 0;
-
-    void begin() {
-        size_t next = recording.buffers.size();
-        if (next == recording.sequences.size())
-            recording.sequences.push_back(context.construct<kp::Sequence>(context.queue, context.family));
-        auto lend = make_shared<Lend>();
-        recording.sequences[next]->record(lend);
-        recording.buffers.push_back(commands = lend->commands);
-    }
-
-    void end() {
-        barrier(Stage::eHost, Access::eHostRead);  // later command buffers and the host have nothing to wait for
-        recording.sequences[recording.buffers.size() - 1]->clear();  // ends the buffer, and forgets only the Lend
-    }
-
-    void record(Stamps earlier) {
-        recording.buffers.clear(), recording.barriers.clear();
-        recording.stamps = 0;
-        begin();
-        for (auto& used : recording.pools) context.device->resetDescriptorPool(*used);
-        if (earlier.recording && earlier.recording->stamps)
-            commands.copyQueryPoolResults(*earlier.recording->queries, 0, earlier.recording->stamps,
-                                          context.buffer(earlier.address), uint32_t(earlier.address), 8,
-                                          vk::QueryResultFlagBits::e64 | vk::QueryResultFlagBits::eWait);
-        if (timed && first != last) prepareQueries();
-        for (auto entry = first; entry != last; entry = nextEntry(entry)) copies |= *entry == COPY;
-        for (auto entry = first; entry != last; entry = nextEntry(entry)) {
-            stamp();
-            if (*entry == COPY)
-                run(Command{nullptr, {}, 0, {}, {{0, 0, entry[3], 0}, {1, 0, entry[3], 1}}}, entry + 1);
-            else
-                for (auto& command : programAt(entry)->commands) run(command, entry + 1);
-        }
-        end();
-    }
-
-    void prepareQueries() {
-        uint32_t needed = 0;
-        for (auto entry = first; entry != last; entry = nextEntry(entry))
-            needed += 1 + (*entry == COPY ? 1 : programAt(entry)->commands.size());
-        if (needed > recording.queryCapacity) {
-            recording.queries = context.device->createQueryPoolUnique({{}, vk::QueryType::eTimestamp, needed + 256});
-            recording.queryCapacity = needed + 256;
-        }
-        commands.resetQueryPool(*recording.queries, 0, needed);
-    }
-
-    void stamp() {
-        if (timed) commands.writeTimestamp(Stage::eBottomOfPipe, *recording.queries, recording.stamps++);
-    }
-
-    // With no later stages the barrier is for dispatches alone, which is cheaper.
-    void barrier(vk::PipelineStageFlags laterStages, vk::AccessFlags laterAccess) {
-        vk::PipelineStageFlags stages = Stage::eComputeShader;
-        vk::MemoryBarrier memory(Access::eShaderWrite, Access::eShaderRead | Access::eShaderWrite | laterAccess);
-        if (laterStages) {
-            stages |= Stage::eTransfer;
-            memory.srcAccessMask |= Access::eTransferWrite;
-            memory.dstAccessMask |= Access::eTransferRead | Access::eTransferWrite;
-        }
-        commands.pipelineBarrier(stages, stages | laterStages, {}, memory, {}, {});
-        read.starts.clear(), written.starts.clear();
-    }
-
-    void run(const Command& command, const uint64_t* slots) {
-        bool conflict = false;
-        for (auto& r : command.ranges) {
-            uint64_t start = slots[r.slot] + r.offset, end = start + r.bytes;
-            conflict |= written.meets(start, end) || (r.written && read.meets(start, end));
-        }
-        if (conflict) barrier(copies ? Stage::eTransfer : vk::PipelineStageFlags(), {});
-        recording.barriers.push_back(conflict);
-        vector<vk::DescriptorBufferInfo> buffers;
-        for (auto& r : command.ranges) {
-            uint64_t start = slots[r.slot] + r.offset;
-            (r.written ? written : read).add(start, start + r.bytes);
-            buffers.emplace_back(context.buffer(start), uint32_t(start), r.bytes);
-        }
-        if (command.pipeline)
-            dispatch(command, buffers);
-        else
-            commands.copyBuffer(buffers[0].buffer, buffers[1].buffer,
-                                vk::BufferCopy(buffers[0].offset, buffers[1].offset, buffers[0].range));
-        stamp();
-    }
-
-    void dispatch(const Command& command, const vector<vk::DescriptorBufferInfo>& buffers) {
-        auto& pipeline = *command.pipeline;
-        if (sets == SETS_PER_POOL || descriptors + buffers.size() > DESCRIPTORS_PER_POOL) pool++, sets = descriptors = 0;
-        if (pool == recording.pools.size()) {
-            vk::DescriptorPoolSize size(STORAGE, DESCRIPTORS_PER_POOL);
-            recording.pools.push_back(context.device->createDescriptorPoolUnique({{}, SETS_PER_POOL, size}));
-        }
-        sets++, descriptors += buffers.size();
-        auto set = context.device->allocateDescriptorSets({*recording.pools[pool], *pipeline.setLayout})[0];
-        vector<vk::WriteDescriptorSet> writes;
-        auto next = buffers.data();
-        for (uint32_t i = 0; i < pipeline.counts.size(); next += pipeline.counts[i++])
-            if (pipeline.counts[i]) writes.emplace_back(set, i, 0, pipeline.counts[i], STORAGE, nullptr, next);
-        context.device->updateDescriptorSets(writes, {});
-        auto bind = [&] {
-            commands.bindPipeline(vk::PipelineBindPoint::eCompute, pipeline.handle);
-            commands.bindDescriptorSets(vk::PipelineBindPoint::eCompute, *pipeline.layout, 0, set, {});
-            commands.pushConstants(*pipeline.layout, vk::ShaderStageFlagBits::eCompute, 0, PUSH_BYTES, command.push);
-        };
-        auto [across, rows, layers] = command.groups;
-        if (!command.rowsAtOnce) return bind(), commands.dispatch(across, rows, layers);
-        for (uint32_t row = 0; row < rows; row += command.rowsAtOnce) {
-            // A push constant says where the part starts: with vkCmdDispatchBase, results were wrong on an H200.
-            uint32_t start = row * across;
-            bind(), commands.pushConstants(*pipeline.layout, vk::ShaderStageFlagBits::eCompute, START_OFFSET, 4, &start);
-            commands.dispatch(across, std::min(command.rowsAtOnce, rows - row), 1);
-            end(), begin();
-        }
-    }
-};
 
 template <typename T>
 T takeLast(vector<T>& spare) {
@@ -293,19 +33,72 @@ T takeLast(vector<T>& spare) {
     return last;
 }
 
-shared_ptr<Recording> record(Context& c, const uint64_t* first, const uint64_t* last, bool timed, Stamps earlier = {}) {
+shared_ptr<Recording> record(Context& c, Words first, Words last, Timing timing) {
     auto recording = c.spareRecordings.empty() ? make_shared<Recording>() : takeLast(c.spareRecordings);
-    Recorder{c, *recording, first, last, timed}.record(earlier);
+    Recorder{c, *recording, first, last, timing}.record();
     return recording;
 }
 
-// Takes back the command buffers and fences of submissions that have ended.
+void release(Context& c, shared_ptr<Recording> recording) {
+    if (recording.use_count() == 1) c.spareRecordings.push_back(std::move(recording));
+}
+
+// The copies around a baked stream, and those of transfers, are mostly the same as last time.
+shared_ptr<Recording> recordCopies(Context& c, Words first, Words last) {
+    auto& recent = c.recentCopies;
+    for (auto one = recent.begin(); one != recent.end(); one++)
+        if (std::equal(first, last, (*one)->copies.begin(), (*one)->copies.end()))
+            return std::rotate(recent.begin(), one, one + 1), recent.front();
+    if (recent.size() == KEPT_COPIES) release(c, takeLast(recent));
+    auto recording = record(c, first, last, UNTIMED);
+    recording->copies.assign(first, last);
+    return *recent.insert(recent.begin(), recording);
+}
+
+shared_ptr<Recording> recordTimed(Context& c, Program& baked, Timing timing) {
+    for (auto& recording : baked.timed)
+        if (recording.use_count() == 1) return recording;
+    return baked.timed.emplace_back(record(c, baked.stream.data(), baked.stream.data() + baked.stream.size(), timing));
+}
+
+// Notes which of a recording's timestamps belong to which of its entries.
+void expect(Times& times, const Recording& recording, Words first, Words last, bool baked) {
+    uint32_t stamp = uint32_t(times.stamps.size()), command = uint32_t(times.barriers.size());
+    for (auto entry = first; entry != last; entry = nextEntry(entry)) {
+        uint32_t count = commandsIn(entry);
+        if (baked ? entry == first : *entry != COPY) times.starts.emplace_back(uint32_t(times.entries.size()), command);
+        times.entries.push_back({stamp, count});
+        stamp += count, command += count;
+    }
+    times.recordings.push_back(&recording);
+    times.stamps.resize(stamp + 1);
+    times.barriers += recording.barriers;
+}
+
+// On the host: a copy of the timestamps in the command buffer cost an H200 43 us.
+void readStamps(Context& c, Times& times) {
+    auto next = times.stamps.data();
+    for (auto recording : times.recordings) {
+        auto flags = vk::QueryResultFlagBits::e64 | vk::QueryResultFlagBits::eWait;
+        auto count = recording->stamps;
+        check(VkResult(c.device->getQueryPoolResults(*recording->queries, 0, count, 8 * count, next, 8, flags)),
+              "vkGetQueryPoolResults");
+        next += count;
+    }
+}
+
+// Takes back the command buffers, fences and timestamps of submissions that have ended.
 void reap(Context& c) {
     std::lock_guard guard(c.lock);
     while (!c.running.empty() && c.device->getFenceStatus(**c.running.front().fence) == vk::Result::eSuccess) {
+        if (auto& times = c.running.front().times) {
+            readStamps(c, *times);
+            if (c.times.size() == KEPT_TIMES) c.times.erase(c.times.begin());
+            c.times[c.running.front().ticket] = std::move(times);
+        }
         auto done = std::move(c.running.front());
         c.running.pop_front();
-        c.spareRecordings.insert(c.spareRecordings.end(), done.transient.begin(), done.transient.end());
+        for (auto& recording : done.transient) release(c, std::move(recording));
         // A fence that another thread still waits on must not be reset.
         if (done.fence.use_count() == 1) c.device->resetFences(**done.fence), c.spareFences.push_back(done.fence);
     }
@@ -326,6 +119,22 @@ int guarded(Work work) {
     } catch (const std::exception& failure) {
         return text = failure.what(), VK_ERROR_UNKNOWN;
     }
+}
+
+void put(const char* before, int64_t number) {
+    char digits[24];
+    text.append(before).append(digits, std::to_chars(digits, std::end(digits), number).ptr);
+}
+
+void describe(const Times& times) {
+    text = "[";
+    for (auto [entries, commands] : times.starts)
+        put(text.size() > 1 ? ",[" : "[", entries + commands), put(",", commands), text += ']';
+    put("]\n", times.stamps[0]), text += ",[";
+    for (auto [first, commands] : times.entries)
+        for (auto stamp = first; stamp <= first + commands; stamp++)
+            put(text.back() == '[' ? "" : ",", times.stamps[stamp] - times.stamps[0]);
+    text += "],\"" + times.barriers + '"';
 }
 
 uint64_t keep(Context* c, std::unique_ptr<Program> program) {
@@ -384,7 +193,7 @@ EXPORT int pm_allocate(Context* c, uint32_t bytes, void** mapped, uint64_t* addr
 }
 
 EXPORT int pm_free(Context* c, uint64_t address) {
-    return guarded([&] { reap(*c), c->blocks.at(address >> 32).reset(); });
+    return guarded([&] { reap(*c), c->recentCopies.clear(), c->blocks.at(address >> 32).reset(); });
 }
 
 EXPORT int pm_pipeline(Context* c, const uint32_t* spirv, uint64_t words, const uint32_t* counts, uint32_t bindings,
@@ -430,7 +239,7 @@ EXPORT int pm_bake(Context* c, const uint64_t* words, uint64_t count, uint64_t* 
     return guarded([&] {
         auto program = std::make_unique<Program>();
         program->stream.assign(words, words + count);
-        program->baked[0] = record(*c, words, words + count, false);
+        program->baked = record(*c, words, words + count, UNTIMED);
         *made = keep(c, std::move(program));
     });
 }
@@ -439,39 +248,30 @@ EXPORT int pm_forget(Context* c, uint64_t program) {
     return guarded([&] { c->programs.erase(reinterpret_cast<Program*>(program)); });
 }
 
-// Submits a stream at once. With `barriers`, it is timed as well: `barriers` gets a byte for each command, and the
-// host memory at `stampAddress` gets 64-bit ticks, one before each entry and one after each of its commands.
-// A baked stream counts as the entries in it.
-EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, uint8_t* barriers, uint64_t stampAddress,
-                     uint64_t* ticket) {
+// Submits a stream at once.
+EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, Timing timing, uint64_t* ticket) {
     return guarded([&] {
         reap(*c);
-        bool timed = barriers;
         Submission submission;
+        if (timing) submission.times = std::make_unique<Times>();
         vector<vector<vk::CommandBuffer>> submits(1);
-        Stamps uncopied;
-        auto add = [&](shared_ptr<Recording> recording, vector<shared_ptr<Recording>>& owners) {
-            owners.push_back(recording);
+        auto add = [&](shared_ptr<Recording> recording, Words first, Words last, bool baked) {
             submits.back().push_back(recording->buffers[0]);
             for (size_t i = 1; i < recording->buffers.size(); i++) submits.push_back({recording->buffers[i]});
-            if (!timed) return;
-            barriers = std::copy(recording->barriers.begin(), recording->barriers.end(), barriers);
-            uncopied = {recording->stamps ? recording.get() : nullptr, stampAddress};
-            stampAddress += 8 * recording->stamps;
+            if (timing) expect(*submission.times, *recording, first, last, baked);
+            (baked ? submission.baked : submission.transient).push_back(std::move(recording));
         };
-        for (auto at = words, end = words + count; at != end || uncopied.recording;) {
-            auto last = at;
-            while (last != end && !isBaked(last)) last = nextEntry(last);
-            if (last != at || uncopied.recording) {
-                add(record(*c, at, last, timed, uncopied), submission.transient);
-                at = last;
-            } else {
-                auto program = reinterpret_cast<Program*>(*at++);
-                auto& stream = program->stream;
-                if (!program->baked[timed])
-                    program->baked[timed] = record(*c, stream.data(), stream.data() + stream.size(), timed);
-                add(program->baked[timed], submission.baked);
+        for (auto at = words, end = words + count; at != end;) {
+            if (isBaked(at)) {
+                auto& program = *programAt(at++);
+                auto first = program.stream.data(), last = first + program.stream.size();
+                add(timing ? recordTimed(*c, program, timing) : program.baked, first, last, true);
+                continue;
             }
+            auto first = at;
+            bool copies = !timing;
+            for (; at != end && !isBaked(at); at = nextEntry(at)) copies &= *at == COPY;
+            add(copies ? recordCopies(*c, first, at) : record(*c, first, at, timing), first, at, false);
         }
         submission.fence = c->spareFences.empty() ? make_shared<vk::UniqueFence>(c->device->createFenceUnique({}))
                                                   : takeLast(c->spareFences);
@@ -492,6 +292,31 @@ EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, uint8_t*
     });
 }
 
+// Leaves the times of a timed submission that has ended in pm_text(), once, or else nothing. They are two lines:
+//   [[tick, command], ...]       where each program of the stream starts in the lists below
+//   base, [ticks], "barriers"    a tick before each entry and after each of its commands; a digit for each command
+// Ticks count from the base, and a baked stream counts as the entries in it.
+EXPORT int pm_times(Context* c, uint64_t ticket) {
+    return guarded([&] {
+        text.clear();
+        if (!c->times.count(ticket)) reap(*c);
+        if (auto found = c->times.extract(ticket)) describe(*found.mapped());
+    });
+}
+
+// A memcpy shared among threads, since one core moves far less than the bus to the device does.
+EXPORT void pm_move(char* target, const char* source, uint64_t bytes, uint32_t threads) {
+    uint64_t part = bytes / threads / 4096 * 4096, left = bytes;
+    vector<std::thread> helpers;
+    guarded([&] {  // what no thread could be started for is left to this one
+        helpers.reserve(threads);
+        for (; helpers.size() + 1 < threads; left -= part)
+            helpers.emplace_back([=] { std::memcpy(target + left - part, source + left - part, part); });
+    });
+    std::memcpy(target, source, left);
+    for (auto& helper : helpers) helper.join();
+}
+
 // Polls for the high half of `nanoseconds`, then sleeps for the low half. Returns VK_TIMEOUT if the work still runs.
 EXPORT int pm_wait(Context* c, uint64_t ticket, uint64_t nanoseconds) {
     shared_ptr<vk::UniqueFence> fence;
@@ -503,9 +328,10 @@ EXPORT int pm_wait(Context* c, uint64_t ticket, uint64_t nanoseconds) {
     auto waited = vk::Result::eSuccess;
     int result = !fence ? 0 : guarded([&] {
         using Clock = std::chrono::steady_clock;
-        for (auto until = Clock::now() + std::chrono::nanoseconds(nanoseconds >> 32); Clock::now() < until;) {
+        auto began = Clock::now();
+        for (Clock::duration spent{}; spent < std::chrono::nanoseconds(nanoseconds >> 32); spent = Clock::now() - began) {
             if (c->device->getFenceStatus(**fence) == vk::Result::eSuccess) return;
-            std::this_thread::yield();
+            if (spent > std::chrono::milliseconds(1)) std::this_thread::yield();
         }
         waited = c->device->waitForFences(**fence, true, uint32_t(nanoseconds));
     });

@@ -46,7 +46,11 @@ class ArchiveWriter:
         self._add(_HEADER, encode({"format": "pmtrace", "version": VERSION}).encode())
 
     def _add(self, name: str, content: bytes | memoryview) -> None:
-        self._file.writelines((_member(name, len(content)), content, bytes(-len(content) % _BLOCK)))
+        parts = _member(name, len(content)), content, bytes(-len(content) % _BLOCK)
+        if isinstance(content, bytes):
+            self._file.write(b"".join(parts))  # events, in one system call
+        else:
+            self._file.writelines(parts)
         self._file.flush()
 
     def add_events(self, events: dict[str, Any] | str) -> None:

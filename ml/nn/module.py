@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +14,7 @@ from pumice.engine.errors import CaptureError
 from pumice.engine.spec import DType
 from pumice.ml import arguments, guards
 from pumice.ml.matrix import Matrix, recorder
-from pumice.ml.module_paths import forward_with_path
+from pumice.ml.module_paths import scope_of
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.state import copy_all, listed, refuse_in_capture
 
@@ -59,10 +60,22 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method, so it cannot be called")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if context.listeners or context.recording is not None:
+        if context.recording is not None:
             self._watch()
-            return forward_with_path(self, args, kwargs)
-        return self.forward(*args, **kwargs)
+        elif not context.listeners:
+            return self.forward(*args, **kwargs)
+        place, caller = context.place, sys._getframe(1)
+        outer = place.scope
+        scope = outer.last.next
+        if scope.module() is self and scope.instruction == caller.f_lasti and scope.code is caller.f_code:
+            outer.last = scope
+        else:
+            scope = scope_of(self, outer)
+        try:
+            place.scope = scope
+            return self.forward(*args, **kwargs)
+        finally:
+            place.scope = outer
 
     # Attributes
 

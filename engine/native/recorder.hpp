@@ -1,0 +1,183 @@
+// Turns the entries of a stream into command buffers.
+#pragma once
+#include <algorithm>
+
+#include "context.hpp"
+
+namespace pumice {
+
+using Stage = vk::PipelineStageFlagBits;
+using Access = vk::AccessFlagBits;
+
+constexpr uint32_t SETS_PER_POOL = 256, DESCRIPTORS_PER_POOL = 4096;
+constexpr uint32_t START_OFFSET = 12;  // the last word of prelude.glsl's HEADER
+
+// The bytes that commands since the last barrier have touched, as sorted and disjoint ranges.
+struct Touched {
+    struct Span {
+        uint64_t start, end;
+    };
+    vector<Span> spans;
+
+    auto endingAfter(uint64_t address) {
+        return std::partition_point(spans.begin(), spans.end(), [=](Span span) { return span.end <= address; });
+    }
+
+    bool meets(uint64_t start, uint64_t end) {
+        auto next = endingAfter(start);
+        return next != spans.end() && next->start < end;
+    }
+
+    void add(uint64_t start, uint64_t end) {
+        auto first = endingAfter(start), last = first;
+        for (; last != spans.end() && last->start <= end; last++)
+            start = std::min(start, last->start), end = std::max(end, last->end);
+        spans.insert(spans.erase(first, last), {start, end});
+    }
+};
+
+// A kp::Sequence shows its command buffer only to an operation.
+struct Lend : kp::OpBase {
+    vk::CommandBuffer commands;
+    void record(const vk::CommandBuffer& given) override { commands = given; }
+    void preEval(const vk::CommandBuffer&) override {}
+    void postEval(const vk::CommandBuffer&) override {}
+};
+
+// Records entries, with a barrier only before a command whose bytes conflict with those of earlier ones.
+struct Recorder {
+    Context& context;
+    Recording& recording;
+    const uint64_t *first, *last;
+    Timing timing;
+    vk::CommandBuffer commands = {};
+    Touched read = {}, written = {};
+    bool copies = false;  // whether the entries include any
+    size_t pool = 0, sets = 0, descriptors = 0;
+    const Pipeline* bound = nullptr;
+    vector<vk::DescriptorBufferInfo> buffers = {};  // of one command; kept here to save their allocation
+    vector<vk::WriteDescriptorSet> writes = {};
+
+    void begin() {
+        size_t next = recording.buffers.size();
+        if (next == recording.sequences.size())
+            recording.sequences.push_back(context.construct<kp::Sequence>(context.queue, context.family));
+        auto lend = make_shared<Lend>();
+        recording.sequences[next]->record(lend);
+        recording.buffers.push_back(commands = lend->commands);
+        bound = nullptr;
+    }
+
+    // Later command buffers and the host have nothing to wait for after this.
+    void hostBarrier() { barrier(Stage::eHost, Access::eHostRead); }
+
+    void end() { recording.sequences[recording.buffers.size() - 1]->clear(); }  // which forgets only the Lend
+
+    void record() {
+        recording.buffers.clear(), recording.barriers.clear(), recording.copies.clear();
+        recording.stamps = 0;
+        begin();
+        for (auto& used : recording.pools) context.device->resetDescriptorPool(*used);
+        if (timing) prepareQueries();
+        for (auto entry = first; entry != last; entry = nextEntry(entry)) copies |= *entry == COPY;
+        for (auto entry = first; entry != last; entry = nextEntry(entry)) {
+            if (*entry == COPY)
+                run(Command{nullptr, {}, 0, {}, {{0, 0, entry[3], 0}, {1, 0, entry[3], 1}}}, entry + 1);
+            else
+                for (auto& command : programAt(entry)->commands) run(command, entry + 1);
+        }
+        stampAround([&] { hostBarrier(); });
+        end();
+    }
+
+    void prepareQueries() {
+        uint32_t needed = 1;
+        for (auto entry = first; entry != last; entry = nextEntry(entry)) needed += commandsIn(entry);
+        if (needed > recording.queryCapacity) {
+            recording.queries = context.device->createQueryPoolUnique({{}, vk::QueryType::eTimestamp, needed + 256});
+            recording.queryCapacity = needed + 256;
+        }
+        commands.resetQueryPool(*recording.queries, 0, needed);
+    }
+
+    void stamp(Stage stage) { commands.writeTimestamp(stage, *recording.queries, recording.stamps++); }
+
+    template <typename Barrier>
+    void stampAround(Barrier barrier) {
+        if (timing == AFTER_COMMANDS) stamp(Stage::eBottomOfPipe);
+        barrier();
+        if (timing == AFTER_BARRIERS) stamp(Stage::eTopOfPipe);
+    }
+
+    // With no later stages the barrier is for dispatches alone, which is cheaper.
+    void barrier(vk::PipelineStageFlags laterStages, vk::AccessFlags laterAccess) {
+        vk::PipelineStageFlags stages = Stage::eComputeShader;
+        vk::MemoryBarrier memory(Access::eShaderWrite, Access::eShaderRead | Access::eShaderWrite | laterAccess);
+        if (laterStages) {
+            stages |= Stage::eTransfer;
+            memory.srcAccessMask |= Access::eTransferWrite;
+            memory.dstAccessMask |= Access::eTransferRead | Access::eTransferWrite;
+        }
+        commands.pipelineBarrier(stages, stages | laterStages, {}, memory, {}, {});
+        read.spans.clear(), written.spans.clear();
+    }
+
+    void run(const Command& command, const uint64_t* slots) {
+        bool conflict = false;
+        for (auto& r : command.ranges) {
+            uint64_t start = slots[r.slot] + r.offset, end = start + r.bytes;
+            conflict |= written.meets(start, end) || (r.written && read.meets(start, end));
+        }
+        if (conflict)
+            stampAround([&] { barrier(copies ? Stage::eTransfer : vk::PipelineStageFlags(), {}); });
+        else if (timing)
+            stamp(Stage::eBottomOfPipe);
+        if (timing) recording.barriers += conflict ? '1' : '0';
+        buffers.clear();
+        for (auto& r : command.ranges) {
+            uint64_t start = slots[r.slot] + r.offset;
+            (r.written ? written : read).add(start, start + r.bytes);
+            buffers.emplace_back(context.buffer(start), uint32_t(start), r.bytes);
+        }
+        if (command.pipeline)
+            dispatch(command);
+        else
+            commands.copyBuffer(buffers[0].buffer, buffers[1].buffer,
+                                vk::BufferCopy(buffers[0].offset, buffers[1].offset, buffers[0].range));
+    }
+
+    void dispatch(const Command& command) {
+        auto& pipeline = *command.pipeline;
+        if (sets == SETS_PER_POOL || descriptors + buffers.size() > DESCRIPTORS_PER_POOL) pool++, sets = descriptors = 0;
+        if (pool == recording.pools.size()) {
+            vk::DescriptorPoolSize size(STORAGE, DESCRIPTORS_PER_POOL);
+            recording.pools.push_back(context.device->createDescriptorPoolUnique({{}, SETS_PER_POOL, size}));
+        }
+        sets++, descriptors += buffers.size();
+        vk::DescriptorSet set;
+        vk::DescriptorSetAllocateInfo wanted(*recording.pools[pool], *pipeline.setLayout);
+        check(VkResult(context.device->allocateDescriptorSets(&wanted, &set)), "vkAllocateDescriptorSets");
+        writes.clear();
+        auto next = buffers.data();
+        for (uint32_t i = 0; i < pipeline.counts.size(); next += pipeline.counts[i++])
+            if (pipeline.counts[i]) writes.emplace_back(set, i, 0, pipeline.counts[i], STORAGE, nullptr, next);
+        context.device->updateDescriptorSets(writes, {});
+        auto bind = [&] {
+            if (bound != &pipeline) commands.bindPipeline(vk::PipelineBindPoint::eCompute, pipeline.handle);
+            bound = &pipeline;
+            commands.bindDescriptorSets(vk::PipelineBindPoint::eCompute, *pipeline.layout, 0, set, {});
+            commands.pushConstants(*pipeline.layout, vk::ShaderStageFlagBits::eCompute, 0, PUSH_BYTES, command.push);
+        };
+        auto [across, rows, layers] = command.groups;
+        if (!command.rowsAtOnce) return bind(), commands.dispatch(across, rows, layers);
+        for (uint32_t row = 0; row < rows; row += command.rowsAtOnce) {
+            // A push constant says where the part starts: with vkCmdDispatchBase, results were wrong on an H200.
+            uint32_t start = row * across;
+            bind(), commands.pushConstants(*pipeline.layout, vk::ShaderStageFlagBits::eCompute, START_OFFSET, 4, &start);
+            commands.dispatch(across, std::min(command.rowsAtOnce, rows - row), 1);
+            hostBarrier(), end(), begin();
+        }
+    }
+};
+
+}  // namespace pumice

@@ -1,0 +1,233 @@
+"""One engine's part of a trace: puts what it ran into events, and defines what those refer to."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import linecache
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from pumice.engine.bridge import COPY
+from pumice.engine.contract import Contract
+from pumice.engine.devices import Device
+from pumice.engine.dispatch import Launch, Origin, Site
+from pumice.engine.fusion import Fused, Part
+from pumice.engine.listener import Note
+from pumice.engine.plan import Plan
+from pumice.engine.queue import Program, Queue
+from pumice.engine.spec import Spec
+from pumice.engine.traces import records
+from pumice.engine.traces.archive import encode
+from pumice.engine.traces.records import Layout
+from pumice.engine.traces.schema import plain
+from pumice.engine.traces.stopwatch import Stopwatch
+from pumice.shaders.kernel import Kernel
+
+if TYPE_CHECKING:
+    from pumice.engine.traces.writer import Writer
+
+_MAX_KNOWN = 2048  # plans, kernels or sites; past that they are forgotten, and described again when they come back
+_MAX_WAITING = 1024  # events
+# Timestamps between dispatches this short slow a graph down, so after its first runs it is timed only now and then.
+_SHORT_SECONDS, _FIRST_RUNS, _TIMED_EVERY = 200e-6, 8, 16
+_UNKNOWN: Origin = (("", 0, "", ""), -1, -1)
+
+
+@dataclasses.dataclass(slots=True)
+class _Baked:
+    number: int
+    is_long: bool
+    runs: int = 0
+    words: Sequence[int] = ()  # of its last run, which the next one mostly repeats
+    events: str = ""
+
+
+class _Heads(dict[tuple[Plan, Site], str]):
+    """How the event of an eager launch starts."""
+
+    def __init__(self, make: Callable[[Plan, Site], str]) -> None:
+        self._make = make
+
+    def __missing__(self, key: tuple[Plan, Site]) -> str:
+        if len(self) >= _MAX_KNOWN:
+            self.clear()
+        head = self[key] = self._make(*key)
+        return head
+
+
+@functools.lru_cache(maxsize=_MAX_KNOWN)
+def _tail(forward: int, *addresses: int) -> str:
+    """How it ends. The pool gives a loop the same addresses again, and numbers are slow to put in words."""
+    return f",{forward}]],{list(addresses)}]"
+
+
+class Lane:
+    """Callers hold the queue's lock."""
+
+    def __init__(self, writer: Writer, queue: Queue, number: int) -> None:
+        self.writer = writer
+        self.events = [encode(("device", plain(describe_device(queue.device))))]
+        self.notes: list[Note] = []  # which come after the events
+        self.wants_times = False
+        self.inputs: list[tuple[str, int]] | None = None  # of the launch that is about to be made
+        self._queue, self._number = queue, number
+        self._count = 0  # of the launch and run events that have been submitted
+        self._places: list[int] = []  # for each one in the batch, how many programs that held with it
+        self._baked: weakref.WeakKeyDictionary[Program, _Baked] = weakref.WeakKeyDictionary()
+        self._heads = _Heads(self._head)
+        self._plans: dict[Plan, int] = {}
+        self._kernels: dict[Kernel, int] = {}
+        self._sites: dict[Site, int] = {}
+        self._defined = dict.fromkeys(("plan", "kernel", "source", "baked"), 0)
+        self._stopwatch = queue.tap = queue.tap if isinstance(queue.tap, Stopwatch) else Stopwatch(queue)
+        self._stopwatch.lanes.append(self)
+
+    def add(self, kind: str, value: Any) -> None:
+        self.note(encode((kind, value)))
+
+    def note(self, event: str) -> None:
+        self._settle()
+        self.events.append(event)
+        if len(self.events) > _MAX_WAITING:
+            self.flush()
+
+    def enter(self, event: str, timed: bool) -> None:
+        """A launch or a run, which is the batch's last program."""
+        if self.notes:
+            self._settle()
+        place = len(self._queue.programs)
+        # With no call between them, where Ctrl-C could come and give every later time to the wrong launch.
+        self.events += (event,)
+        self._places += (place,)
+        self.wants_times |= timed
+
+    def ran(self, baked: Program, launches: Sequence[Launch], words: list[int], begins: int) -> None:
+        if (known := self._baked.get(baked)) is None:
+            is_long = baked.seconds > baked.commands * _SHORT_SECONDS
+            known = self._baked[baked] = _Baked(self._describe_baked(launches), is_long)
+        if words != known.words:
+            events, at = [f'["graph",{begins}]'] * bool(begins), 0
+            while at < len(words):
+                is_copy = words[at] == COPY
+                events.append(f'["copy",{str(words[at + 1 : at + 4])[1:]}' if is_copy else f'["run",{known.number}]')
+                at += 4 if is_copy else 1
+            known.words, known.events = words, ",".join(events)
+        self.enter(known.events, known.is_long or known.runs < _FIRST_RUNS or not known.runs % _TIMED_EVERY)
+        known.runs += 1
+
+    def _settle(self) -> None:
+        """Turn the notes into events."""
+        if notes := self.notes:
+            heads = self._heads
+            events = [
+                f"{heads[plan, site]}{serial}{_tail(forward, *addresses)}"
+                for _, plan, addresses, (site, serial, forward) in notes
+            ]
+            self._places += [note[0] for note in notes]
+            self.events += events
+            self.wants_times = True
+            del notes[:]
+
+    def _head(self, plan: Plan, site: Site) -> str:
+        return f'["launch",{self.plan(plan)},[[{self._source(site)},'
+
+    def end_batch(self) -> tuple[int, list[int]]:
+        """It has been sent. Returns the number of its first launch or run event, and the place of each."""
+        self._settle()
+        first, places = self._count, self._places
+        self._count, self._places, self.wants_times = first + len(places), [], False
+        return first, places
+
+    def flush(self) -> None:
+        if self.notes:
+            self._settle()
+        if self.events:
+            events, self.events = self.events, []
+            self.writer.write(self._number, events)
+
+    def close(self) -> None:
+        with self._queue.lock:
+            if self.writer.lanes.pop(self._queue, None):
+                self.writer.notes.pop(self._queue, None)
+                self._stopwatch.remove(self)
+
+    def _define(self, kind: str, record: Any, known: dict[Any, int] | None = None, key: Any = None) -> int:
+        self.events.append(encode((kind, plain(record))))
+        number, self._defined[kind] = self._defined[kind], self._defined[kind] + 1
+        if known is not None:
+            if len(known) >= _MAX_KNOWN:
+                known.clear()
+            known[key] = number
+        return number
+
+    def origins(self, origins: Sequence[Origin | None]) -> list[tuple[int, int, int]]:
+        return [(self._source(site), serial, forward) for site, serial, forward in (o or _UNKNOWN for o in origins)]
+
+    def _source(self, site: Site) -> int:
+        if (number := self._sites.get(site)) is None:
+            file, line, function, module = site
+            source = records.Source(file, line, function, linecache.getline(file, line).strip(), module)
+            number = self._define("source", source, self._sites, site)
+        return number
+
+    def _describe_baked(self, launches: Sequence[Launch]) -> int:
+        described = [
+            (self.plan(launch.plan), self.origins([one.origin for one in launch.semantics]), launch.addresses)
+            for launch in launches
+        ]
+        return self._define("baked", described)
+
+    def kernel(self, kernel: Kernel) -> int:
+        if (number := self._kernels.get(kernel)) is None:
+            record = records.KernelRecord(kernel.name, dict(kernel.defines), kernel.generated, kernel.subgroup)
+            number = self._define("kernel", record, self._kernels, kernel)
+        return number
+
+    def plan(self, plan: Plan) -> int:
+        if (number := self._plans.get(plan)) is None:
+            number = self._define("plan", self._describe(plan), self._plans, plan)
+        return number
+
+    def _describe(self, plan: Plan) -> records.PlanRecord:
+        contract, count = plan.contract, len(plan.inputs)
+        parts = _parts(contract, count)
+        between = contract.specs(plan.inputs)[count : count + len(parts) - 1] if isinstance(contract, Fused) else ()
+        return records.PlanRecord(
+            parts=tuple(
+                records.PartRecord(part.contract.name, part.contract.version, part.contract.attributes, part.operands)
+                for part in parts
+            ),
+            inputs=tuple(map(Layout.of, plan.inputs)),
+            between=tuple(map(Layout.of, between)),
+            outputs=tuple(map(Layout.of, plan.outputs)),
+            writes=contract.writes if contract else (),
+            extras=tuple(Layout.of(extra if isinstance(extra, Spec) else extra.spec) for extra in plan.extras),
+            commands=tuple(
+                records.Command(
+                    self.kernel(dispatch.kernel),
+                    tuple(records.Binding(b.name, b.slot, b.offset, b.size, b.access) for b in dispatch.bindings),
+                    dict(dispatch.push_constants),
+                    dispatch.workgroups,
+                )
+                for dispatch in plan.dispatches
+            ),
+            tuning=tuple(records.Tuned(c.family, c.key, c.variants, c.chosen) for c in plan.choices),
+            flops=plan.flops,
+            bytes=plan.bytes,
+        )
+
+
+def _parts(contract: Contract | None, inputs: int) -> tuple[Part, ...]:
+    if contract is None:
+        return ()
+    return contract.parts if isinstance(contract, Fused) else (Part(contract, tuple(range(inputs))),)
+
+
+def describe_device(device: Device) -> records.DeviceRecord:
+    limits = dataclasses.asdict(device.limits) | {"units": device.units, "subgroup": device.subgroup}
+    features = tuple(sorted(device.features))
+    return records.DeviceRecord(
+        device.name, device.vendor, device.kind, device.driver, device.memory, features, limits, device.tick
+    )
