@@ -32,10 +32,10 @@ def dtypes_of(sample: Sample, floats: DType) -> set[str]:
     return {one.dtype or floats.name for one in sample.draws()} | {name for name in named if name.startswith("float")}
 
 
-def run_sample(sample: Sample, floats: DType, engine: Engine) -> Outcome:
+def run_sample(sample: Sample, floats: DType, engine: Engine, checker: type[Checker] = Checker) -> Outcome:
     """Draws with no dtype of their own get `floats`. A sample with no Draws runs on the default engine."""
     random = np.random.default_rng(zlib.crc32(repr(sample).encode()))
-    outcome = Outcome(Checker(), [], [], [], None)
+    outcome = Outcome(checker(), [], [], [], None)
 
     def make(one: Draw) -> Matrix:
         outcome.arrays.append(array := one.array(random, floats))
@@ -53,13 +53,13 @@ def run_sample(sample: Sample, floats: DType, engine: Engine) -> Outcome:
     return outcome
 
 
-def run_fused(sample: Sample, floats: DType, engine: Engine) -> Checker:
+def run_fused(sample: Sample, floats: DType, engine: Engine, checker: type[Checker] = Checker) -> Checker:
     """The sample's forward, captured with pointwise operators after it, which an anchor applies as it stores."""
     random = np.random.default_rng(zlib.crc32(repr(sample).encode()))
     args, kwargs = sample.arguments(lambda one: Matrix(engine.upload(one.array(random, floats), one.order)))
     y = sample.function(*args, **kwargs)
-    with observe(Checker()) as checker:
+    with observe(checker()) as used:
         if isinstance(y, Matrix) and y.dtype.kind == "f":
             residual = Matrix(engine.upload(np.asarray(random.uniform(-1, 1, y.shape), y.dtype), y._spec.order()))
             capture(lambda: relu(sample.function(*args, **kwargs) * 0.5 + residual))()
-    return checker
+    return used

@@ -1,31 +1,14 @@
 """Pumice runs and trains convolutional networks on any GPU, through Vulkan. What `__all__` lists is public."""
 
-import sys as _sys
+import importlib as _importlib
+import os as _os
+import typing as _typing
 
 from pumice.engine.devices import devices
 from pumice.engine.engine import Engine, default_engine
 from pumice.engine.errors import CaptureError, DeviceLostError, NoDriverError, OutOfMemoryError
-from pumice.ml import nn, optim
 from pumice.ml.autograd import no_grad
-from pumice.ml.capture import capture
-from pumice.ml.custom import Kernel
-from pumice.ml.from_torch import from_torch
 from pumice.ml.matrix import Matrix
-from pumice.ml.onnx import load_onnx
-from pumice.ml.ops.activations import (
-    elu,
-    gelu,
-    hardsigmoid,
-    hardswish,
-    leaky_relu,
-    prelu,
-    relu,
-    relu6,
-    sigmoid,
-    silu,
-    softplus,
-    tanh,
-)
 from pumice.ml.ops.arithmetic import (
     abs,
     add,
@@ -49,33 +32,54 @@ from pumice.ml.ops.arithmetic import (
     sqrt,
     sub,
 )
-from pumice.ml.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from pumice.ml.ops.copies import concat, stack
 from pumice.ml.ops.creation import full, matrix, ones, ones_like, zeros, zeros_like
-from pumice.ml.ops.images import from_image, to_image
-from pumice.ml.ops.indexing import index_select
 from pumice.ml.ops.logic import isinf, isnan, where
-from pumice.ml.ops.losses import cross_entropy, l1_loss, mse_loss
-from pumice.ml.ops.noise import dropout, manual_seed, rand, randn
-from pumice.ml.ops.norms import batch_norm, group_norm, instance_norm, layer_norm
-from pumice.ml.ops.padding import pad, pixel_shuffle, pixel_unshuffle
-from pumice.ml.ops.pooling import (
-    adaptive_avg_pool1d,
-    adaptive_avg_pool2d,
-    avg_pool1d,
-    avg_pool2d,
-    max_pool1d,
-    max_pool2d,
-    min_pool1d,
-    min_pool2d,
-)
 from pumice.ml.ops.products import linear, matmul
-from pumice.ml.ops.resize import interpolate, upsample2d
-from pumice.ml.ops.softmax import log_softmax, softmax
-from pumice.ml.tiled import tiled
-from pumice.ml.weights import load_weights, save_weights
 from pumice.shaders.shaderc import ShaderError
-from pumice.tracing import Trace, selftest, trace
+
+if _typing.TYPE_CHECKING:
+    from pumice.ml import nn, optim
+    from pumice.ml.capture import capture
+    from pumice.ml.custom import Kernel
+    from pumice.ml.from_torch import from_torch
+    from pumice.ml.onnx import load_onnx
+    from pumice.ml.ops.activations import (
+        elu,
+        gelu,
+        hardsigmoid,
+        hardswish,
+        leaky_relu,
+        prelu,
+        relu,
+        relu6,
+        sigmoid,
+        silu,
+        softplus,
+        tanh,
+    )
+    from pumice.ml.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
+    from pumice.ml.ops.images import from_image, to_image
+    from pumice.ml.ops.indexing import index_select
+    from pumice.ml.ops.losses import cross_entropy, l1_loss, mse_loss
+    from pumice.ml.ops.noise import dropout, manual_seed, rand, randn
+    from pumice.ml.ops.norms import batch_norm, group_norm, instance_norm, layer_norm
+    from pumice.ml.ops.padding import pad, pixel_shuffle, pixel_unshuffle
+    from pumice.ml.ops.pooling import (
+        adaptive_avg_pool1d,
+        adaptive_avg_pool2d,
+        avg_pool1d,
+        avg_pool2d,
+        max_pool1d,
+        max_pool2d,
+        min_pool1d,
+        min_pool2d,
+    )
+    from pumice.ml.ops.resize import interpolate, upsample2d
+    from pumice.ml.ops.softmax import log_softmax, softmax
+    from pumice.ml.tiled import tiled
+    from pumice.ml.weights import load_weights, save_weights
+    from pumice.tracing import Trace, selftest, trace
 
 __version__ = "0.1.0"
 __all__ = [
@@ -92,5 +96,43 @@ __all__ = [
     "tanh", "tiled", "to_image", "trace", "upsample2d", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
-# So that `from pumice.nn import Module` works, as it does for torch.nn.
-_sys.modules.update({f"{__name__}.nn": nn, f"{__name__}.optim": optim})
+# Importing all of these takes longer than opening a GPU does, so each is imported when it is first asked for.
+_LATER = {
+    "ml.capture": "capture",
+    "ml.custom": "Kernel",
+    "ml.from_torch": "from_torch",
+    "ml.onnx": "load_onnx",
+    "ml.ops.activations": "elu gelu hardsigmoid hardswish leaky_relu prelu relu relu6 sigmoid silu softplus tanh",
+    "ml.ops.convolution": "conv1d conv2d conv_transpose1d conv_transpose2d",
+    "ml.ops.images": "from_image to_image",
+    "ml.ops.indexing": "index_select",
+    "ml.ops.losses": "cross_entropy l1_loss mse_loss",
+    "ml.ops.noise": "dropout manual_seed rand randn",
+    "ml.ops.norms": "batch_norm group_norm instance_norm layer_norm",
+    "ml.ops.padding": "pad pixel_shuffle pixel_unshuffle",
+    "ml.ops.pooling": "adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d "
+    "max_pool1d max_pool2d min_pool1d min_pool2d",
+    "ml.ops.resize": "interpolate upsample2d",
+    "ml.ops.softmax": "log_softmax softmax",
+    "ml.tiled": "tiled",
+    "ml.weights": "load_weights save_weights",
+    "tracing": "Trace selftest trace",
+}
+
+if not _typing.TYPE_CHECKING:  # or a type checker would take any name for one of ours
+
+    def __getattr__(name):
+        if name in ("nn", "optim"):
+            return _importlib.import_module(f"{__name__}.{name}")
+        for home, names in _LATER.items():
+            if name in names.split():
+                found = globals()[name] = getattr(_importlib.import_module(f"{__name__}.{home}"), name)
+                return found
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
+
+if _os.environ.get("PUMICE_TRACE"):
+    _importlib.import_module("pumice.tracing")

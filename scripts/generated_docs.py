@@ -12,6 +12,7 @@ from typing import Any
 
 import pumice as pm
 from pumice.engine.contract import CONTRACTS, Contract
+from pumice.ml import load_contracts
 from pumice.ml.autograd import Rule
 from pumice.ml.pointwise import Elementwise
 
@@ -172,6 +173,7 @@ def contract_row(contract: type[Contract]) -> list[str]:
 
 def operators_page() -> Iterator[str]:
     families = defaultdict(list)
+    load_contracts()
     for _, contract in sorted(CONTRACTS.items()):
         families[contract.__module__].append(contract)
     yield "# Operators"

@@ -10,8 +10,10 @@ import torch
 import pumice as pm
 from pumice.engine import bridge, devices
 from pumice.engine.context import context
+from pumice.ml import load_contracts
 
 pytest.register_assert_rewrite("helpers")
+load_contracts()
 
 import helpers  # noqa: E402
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 from pumice.engine.traces.archive import MEMORY_LIMIT
+from pumice.ml import load_contracts
 
 if TYPE_CHECKING:
     from pumice.engine.devices import Device
@@ -32,6 +33,7 @@ class Trace(Sequence["Dispatch"]):
     def __init__(self, contents: Contents) -> None:
         if isinstance(contents, str | os.PathLike):
             raise TypeError("a trace is opened with Trace.load(path)")
+        load_contracts()  # it may name any
         self._contents = contents
 
     @staticmethod

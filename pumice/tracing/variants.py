@@ -7,15 +7,18 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pumice.engine.context import attended
+from pumice.engine.checking import Checker
+from pumice.engine.context import attended, context
 from pumice.engine.contract import CONTRACTS
 from pumice.engine.devices import Device, choose_device
 from pumice.engine.engine import Engine
 from pumice.engine.plan import Plan, make_plan
 from pumice.engine.spec import FLOAT16, FLOAT32, FLOAT64, DType
 from pumice.engine.tuning import Choice
+from pumice.ml import load_contracts
 from pumice.ml.samples import BadSample, Sample
 from pumice.ml.selfcheck import dtypes_of, run_fused, run_sample
+from pumice.tracing.rehearsal import Lenient, Understudy
 from pumice.tracing.reports import Report, counted
 
 _SLACK = 256
@@ -68,6 +71,7 @@ class SelftestReport(Report):
 def run_all(device: int | str | Device | None, only: Sequence[str], progress: bool) -> SelftestReport:
     from tqdm import tqdm
 
+    load_contracts()
     owners = {name: contract for name, contract in CONTRACTS.items() if "samples" in vars(contract)}
     if unknown := [name for name in only if name not in owners]:
         raise ValueError(f"selftest: {unknown[0]!r} has no samples. These have: {', '.join(sorted(owners))}")
@@ -82,8 +86,12 @@ def run_all(device: int | str | Device | None, only: Sequence[str], progress: bo
     ]
     tester = _Tester(chosen)
     with attended((), ()), tester.engines:
-        for sample, floats in tqdm(cases, "selftest", unit="sample", leave=False) if progress else cases:
-            tester.try_variants(sample, floats)
+        passes = {"selftest": tester}
+        if chosen.kind != "cpu":  # whose driver compiles a kernel only when it runs
+            passes = {"listing kernels": _Rehearsal(tester), **passes}
+        for title, one in passes.items():
+            for sample, floats in tqdm(cases, title, unit="sample", leave=False) if progress else cases:
+                one.try_variants(sample, floats)
     return SelftestReport(
         chosen.name,
         chosen.driver,
@@ -121,6 +129,8 @@ class _Run:
 
 
 class _Tester:
+    checker = Checker
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self.engines = contextlib.ExitStack()
@@ -181,13 +191,14 @@ class _Tester:
 
     def run(self, sample: Sample, floats: DType, variant: str | None) -> _Run:
         engine, run = self.engine, _Run()
+        context.engine = engine  # for samples that make their own Matrices
         engine.tuning.forced = {variant} if variant else set()
         engine.forget_plans()
         self.runs += 1
         try:
-            checkers = [run_sample(sample, floats, engine).checker]
+            checkers = [run_sample(sample, floats, engine, self.checker).checker]
             if any(launch.plan.contract and launch.plan.contract.fusion == "anchor" for launch in checkers[0].launches):
-                checkers.append(run_fused(sample, floats, engine))
+                checkers.append(run_fused(sample, floats, engine, self.checker))
         except (RuntimeError, MemoryError) as error:
             run.plans = list(engine.plans.values())
             last = run.plans[-1:]
@@ -204,3 +215,20 @@ class _Tester:
                 run.failures.append(Failure(repr(sample), floats.name, plan.label, kernels, names, problem))
         self.variants.update(map(_name, run.choices))
         return run
+
+
+class _Rehearsal(_Tester):
+    checker = Lenient
+
+    def __init__(self, tester: _Tester) -> None:
+        super().__init__(tester.device)
+        self._understudy = tester.engines.enter_context(Understudy(tester.engine))
+        self._understudy.slack = _SLACK
+
+    @property
+    def engine(self) -> Engine:
+        return self._understudy
+
+    def try_variants(self, sample: Sample, floats: DType) -> None:
+        with contextlib.suppress(ValueError, LookupError):  # a sample may read a result, and those are noise here
+            super().try_variants(sample, floats)

@@ -1,8 +1,10 @@
 """show, replay, diff, extract, export and selftest, through the command line where that adds anything."""
 
+import dataclasses
 import itertools
 import json
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import faults
 import numpy as np
@@ -151,6 +153,24 @@ def test_selftest_passes_on_every_variant(cli):
     status, report = cli("selftest", "--only", "mean", "--json")
     assert (status, report["failures"]) == (0, [])
     assert len([name for name in report["variants"] if name.startswith("reduce/")]) > 1
+
+
+@pytest.mark.host
+def test_selftest_on_a_gpu_asks_other_threads_for_every_kernel_first(monkeypatch, engine):
+    x, w = (draw(*shape, dtype="float32", grad=False) for shape in ((1, 8), (8, 8)))
+    monkeypatch.setattr(CONTRACTS["neg"], "samples", lambda: [Sample(lambda x, w: (x * w).sum(0), x, w)], raising=False)
+    asked, needed, link = set(), set(), pm.Engine.link
+
+    def kernels(plans):
+        return {dispatch.kernel for plan in plans for dispatch in plan.dispatches}
+
+    monkeypatch.setattr(
+        ThreadPoolExecutor, "submit", lambda _, build, plan: (asked.update(kernels([plan])), build(plan))
+    )
+    monkeypatch.setattr(pm.Engine, "link", lambda self, plans: (needed.update(kernels(plans)), link(self, plans)))
+    assert pm.selftest(dataclasses.replace(engine.device, kind="integrated"), only="neg").ok
+    assert asked == needed and len(needed) > 1
+    assert pm.default_engine() is engine
 
 
 @pytest.mark.host

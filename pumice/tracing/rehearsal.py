@@ -1,0 +1,59 @@
+"""Goes through a selftest with kernels that do nothing, so that the real ones can be compiled side by side."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import os
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+
+from pumice.engine import bridge
+from pumice.engine.checking import Checker
+from pumice.engine.dispatch import Launch
+from pumice.engine.engine import Engine
+from pumice.engine.plan import Helper, Plan
+from pumice.engine.queue import Program
+from pumice.shaders.kernel import Kernel
+
+
+class Lenient(Checker):
+    def before(self, launch: Launch) -> None:
+        pass
+
+    def after(self, launch: Launch) -> None:
+        self.launches.append(launch)
+
+
+class Understudy(Engine):
+    """Until it is closed, its threads build for another engine each kernel that it is asked for."""
+
+    def __init__(self, real: Engine) -> None:
+        super().__init__(real.device)
+        self._real = real
+        self._seen: set[Kernel] = set()
+        self._workers = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
+
+    def link(self, plans: Collection[Plan]) -> None:
+        for plan in plans:
+            if plan.program is None:
+                self.link([extra.plan for extra in plan.extras if isinstance(extra, Helper)])
+                for dispatch in plan.dispatches:
+                    if dispatch.kernel not in self._seen:
+                        self._seen.add(dispatch.kernel)
+                        part = copy.copy(plan)
+                        part.dispatches, part.extras = (dispatch,), ()
+                        self._workers.submit(self._build, part)
+                slots = len(plan.inputs) + len(plan.outputs) + len(plan.extras)
+                with self.queue.lock:
+                    plan.program = Program(
+                        self.queue, self.queue.make(bridge.library().pm_program, None, 0, slots), "", 0
+                    )
+
+    def _build(self, plan: Plan) -> None:
+        with contextlib.suppress(RuntimeError, MemoryError):  # the test itself meets it again, and reports it
+            self._real.pipelines.link([plan])
+
+    def close(self) -> None:
+        self._workers.shutdown(cancel_futures=True)
+        super().close()
