@@ -35,6 +35,9 @@ def main(path: str, shared: str = "") -> None:
     for cores in (["shared"], ["cooperative", "patch"]):
         own = [case for case in cases if next(iter(case[2])).tile.core in cores]
 
+        if not own:
+            continue
+
         def misfit(logs: np.ndarray, cores: list = cores, own: list = own) -> np.ndarray:
             for core, values in zip(cores, np.exp(logs).reshape(len(cores), -1), strict=True):
                 tiles.COSTS[core] = tiles.Costs(*(float(value) for value in values))

@@ -12,9 +12,11 @@ import numpy as np
 
 import pumice as pm
 from pumice.engine import timing
+from pumice.engine.fusion import Fused, Part
 from pumice.engine.plan import make_plan
 from pumice.engine.storage import View
 from pumice.ml.kernels import tiles
+from pumice.ml.ops.arithmetic import Add
 from pumice.ml.ops.convolution import Conv2d, WeightGradient
 
 # Batch, input channels, output channels, side, kernel, stride.
@@ -25,11 +27,18 @@ FORWARD = [
     *((n, a * c, b * c, 3584 // c, 1, 1) for n in (1, 32) for c in (64, 128, 256, 512) for a, b in ((1, 4), (4, 1))),
     (1, 32, 32, 512, 3, 1), (1, 96, 32, 512, 3, 1), (1, 192, 64, 256, 3, 1), (1, 128, 32, 256, 3, 1),
     (1, 384, 128, 128, 3, 1), (1, 256, 256, 64, 3, 1), (1, 64, 3, 512, 3, 1), (1, 2048, 1000, 1, 1, 1),
+    (1, 64, 32, 256, 3, 1), (1, 128, 128, 128, 3, 1), (1, 64, 64, 256, 3, 1), (1, 64, 128, 128, 3, 1),
     (1, 144, 24, 56, 1, 1), (1, 96, 576, 14, 1, 1),
+]  # fmt: skip
+# With a residual added in the store.
+RESIDUAL = [
+    *((n, c, 4 * c, 3584 // c, 1, 1) for n in (1, 8, 32) for c in (64, 128, 256, 512)),
+    *((32, c, c, 3584 // c, 3, 1) for c in (64, 256)), (1, 192, 64, 256, 3, 1), (1, 64, 64, 256, 3, 1),
 ]  # fmt: skip
 WEIGHTS = [
     *((64, c, c, 3584 // c, 3, 1) for c in (64, 128, 256, 512)),
     (8, 32, 32, 256, 3, 1), (8, 192, 64, 128, 3, 1), (1, 64, 64, 56, 3, 1), (1, 512, 512, 7, 3, 1),
+    (1, 64, 64, 512, 3, 1), (1, 128, 32, 256, 3, 1), (1, 256, 64, 56, 1, 1), (32, 1024, 256, 14, 1, 1),
 ]  # fmt: skip
 
 
@@ -54,16 +63,23 @@ def main(path: str, *wanted: str) -> None:
     tiles.rank = every_tiling  # type: ignore[assignment]
     cases = []
     for dtype in ("float16", "float32"):
-        for kind, shapes in (("forward", FORWARD), ("weights", WEIGHTS)):
+        for kind, shapes in (
+            ("forward", FORWARD),
+            ("residual", RESIDUAL if dtype == "float16" else []),
+            ("weights", WEIGHTS),
+        ):
             for n, c, columns, side, k, s in shapes:
                 name = f"{dtype} {kind} n{n} {c}>{columns} side{side} k{k} s{s}"
                 if wanted and not any(part in name for part in wanted):
                     continue
                 window = (s, s), ((k // 2,) * 2,) * 2, (1, 1), 1
-                forward = kind == "forward"
+                forward = kind != "weights"
                 contract = Conv2d(*window) if forward else WeightGradient(*window, (k, k), dtype, (0, 1, 2, 3))
                 other = (columns, c, k, k) if forward else (n, columns, side // s, side // s)
                 inputs = [noise((n, c, side, side), dtype), noise(other, dtype)]
+                if kind == "residual":
+                    inputs.append(noise((n, columns, side, side), dtype))
+                    contract = Fused((Part(contract, (0, 1)), Part(Add((None, None)), (3, 2))))
                 specs = [view.spec for view in inputs]
                 choice = make_plan(engine, contract, specs).choices[-1]
                 plans = {

@@ -16,14 +16,19 @@ const uint STRIP_WIDE = min(TN, 32), STRIP_PITCH = STRIP_WIDE / 4 + 1, STRIP = F
 const uint STRIPS = THREADS / SUBGROUP * STRIP, TURNS = (FM * STRIP_WIDE / 4 + SUBGROUP - 1) / SUBGROUP;
 #define strip_row(turn) (((turn) * SUBGROUP + gl_SubgroupInvocationID) / (STRIP_WIDE / 4))
 #define strip_four (gl_SubgroupInvocationID % (STRIP_WIDE / 4))
+const uint AIMED = min(4, TM / FM);  // strips whose epilogue operands are on their way at once
 #define DRAIN(memory, sums) \
-    UNROLLED(j, TN / STRIP_WIDE) UNROLLED(i, TM / FM) { \
-        Target targets[TURNS]; \
-        UNROLLED(turn, TURNS) targets[turn] = aim_own(i, strip_row(turn), j * STRIP_WIDE + strip_four * 4); \
+    UNROLLED(j, TN / STRIP_WIDE) UNROLLED(some, TM / FM / AIMED) { \
+        Target targets[AIMED][TURNS]; \
+        UNROLLED(i, AIMED) UNROLLED(turn, TURNS) \
+            targets[i][turn] = aim_own((some * AIMED + i), strip_row(turn), j * STRIP_WIDE + strip_four * 4); \
         uint strip = gl_SubgroupID * STRIP; \
-        UNROLLED(k, STRIP_WIDE / FN) coopMatStore(sums[i][j * STRIP_WIDE / FN + k], memory, strip + k * FN / 4, STRIP_PITCH, BY_ROWS); \
-        subgroupBarrier(); \
-        UNROLLED(turn, TURNS) if (FM * STRIP_WIDE / 4 % SUBGROUP == 0 || strip_row(turn) < FM) \
-            store(targets[turn], uintBitsToFloat(memory[strip + strip_row(turn) * STRIP_PITCH + strip_four])); \
-        subgroupBarrier(); \
+        UNROLLED(i, AIMED) { \
+            UNROLLED(k, STRIP_WIDE / FN) \
+                coopMatStore(sums[some * AIMED + i][j * STRIP_WIDE / FN + k], memory, strip + k * FN / 4, STRIP_PITCH, BY_ROWS); \
+            subgroupBarrier(); \
+            UNROLLED(turn, TURNS) if (FM * STRIP_WIDE / 4 % SUBGROUP == 0 || strip_row(turn) < FM) \
+                store(targets[i][turn], uintBitsToFloat(memory[strip + strip_row(turn) * STRIP_PITCH + strip_four])); \
+            subgroupBarrier(); \
+        } \
     }

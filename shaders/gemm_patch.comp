@@ -16,25 +16,29 @@ shared uvec4 cells[max(CELLS * PITCH, STRIPS)];
 
 #define cell_of(load) (gl_LocalInvocationID.x / CHUNKS + (load) * (THREADS / CHUNKS))
 #define own_chunk (gl_LocalInvocationID.x % CHUNKS)
-uint image, top, left;
+const uint NOWHERE = ~0u;
+uint image, top, left, places[LOADS];
 uvec4 next[LOADS];
 
-// Whether a load is inside x, and where.
-bool locate(uint load, uint channel, out uint at) {
+void locate() {
+    UNROLLED(load, LOADS) {
 #if TRANSPOSED
-    uint y = top + cell_of(load) / WIDE + p.pad_y - REACH_Y, x = left + cell_of(load) % WIDE + p.pad_x - REACH_X;
+        uint y = top + cell_of(load) / WIDE + p.pad_y - REACH_Y, x = left + cell_of(load) % WIDE + p.pad_x - REACH_X;
 #else
-    uint y = top + cell_of(load) / WIDE - p.pad_y, x = left + cell_of(load) % WIDE - p.pad_x;
+        uint y = top + cell_of(load) / WIDE - p.pad_y, x = left + cell_of(load) % WIDE - p.pad_x;
 #endif
-    at = group * p.x_group + image * p.x_image + y * p.x_row + x * p.x_column + channel * p.x_channel;
-    return all(lessThan(uvec4(cell_of(load), y, x, channel), uvec4(CELLS, p.x_height, p.x_width, p.channels.value)));
+        bool exists = all(lessThan(uvec3(cell_of(load), y, x), uvec3(CELLS, p.x_height, p.x_width)));
+        places[load] = mix(NOWHERE, group * p.x_group + image * p.x_image + y * p.x_row + x * p.x_column, exists);
+    }
 }
 
-void fetch(uint channel) {
-    channel += own_chunk * V;
-    uint at;
-#define READ(t, unit, shift) UNROLLED(load, LOADS) next[load] = locate(load, channel, at) ? t##_bits((at * unit + shift) / V) : uvec4(0);
-    IN_PIECE(channel, READ)
+void fetch(uint first) {
+    // A branch that the whole workgroup takes together is cheaper.
+    uint channel = first + own_chunk * V, asked = PIECE_STEP % BK == 0 ? first : channel;
+#define READ(t, unit, start) \
+    UNROLLED(load, LOADS) next[load] = all(bvec2(places[load] != NOWHERE, channel < p.channels.value)) \
+        ? t##_bits((places[load] * unit + channel - start) / V) : uvec4(0);
+    IN_PIECE(asked, READ)
 }
 
 // The product's row for a pixel of the tile, or one past the last.
@@ -64,6 +68,7 @@ void main() {
     uint weights = (group * p.w_group + first_column / FN * p.w_row) / V;
     // The validation layer does not count coopMatLoad as a read, and reports a buffer that is never read as written.
     if (false) weights = w_bits_memory.at[0].x;
+    locate();
     if (BUFFERS > 1) fetch(start);
     [[dont_unroll]] for (uint channel = start; channel < end; channel += BK) {
         if (BUFFERS == 1) fetch(channel);

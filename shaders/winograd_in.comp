@@ -11,8 +11,8 @@ void main() {
     Corner corner;
     if (!locate(corner)) return;
     float given[SIDE][SIDE];
-#define READ(t, unit, shift) \
-    UNROLLED(i, SIDE) UNROLLED(j, SIDE) given[i][j] = inside(corner, i, j) ? t##_load(element(corner, i, j) * unit + shift) : 0.0;
+#define READ(t, unit, start) \
+    UNROLLED(i, SIDE) UNROLLED(j, SIDE) given[i][j] = inside(corner, i, j) ? t##_load(element(corner, i, j) * unit + (unit > 1 ? corner.channel - start : 0)) : 0.0;
     IN_PIECE(corner.channel, READ)
     UNROLLED(i, 6) {
         float line[SIDE];

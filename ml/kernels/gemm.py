@@ -46,6 +46,8 @@ def convolve(
         ceil_divide(size, period) for size, period in zip(geometry.kernel, periods, strict=True)
     )
     product = _product(pixels, columns, depth, groups * phases[0] * phases[1], x, w, y)
+    if product.halves and any(sum(n > 1 for n in view.shape) > 1 for view in store.reads.values()):
+        product = replace(product, residual=True)
     # Weights that a kernel can read as they are, such as the other operand of attention, are not worth packing.
     ready = geometry.taps == 1 and w.spec.is_aligned(8, 1)
     if (
@@ -116,7 +118,7 @@ def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, 
 
 
 def _choose(on: Lowering, family: str, product: Product, geometry: Geometry, x: View, sizes: tuple[int, ...]) -> Tiling:
-    key = x.dtype.name, geometry.kernel, geometry.stride, geometry.transposed, product.count, *sizes
+    key = x.dtype.name, geometry.kernel, geometry.stride, geometry.transposed, product.count, product.residual, *sizes
     return on.choose(
         family, key, (tiles.every if on.engine.tuning.is_steered(family) else tiles.rank)(product, on.device)
     )

@@ -4,6 +4,7 @@ A kernel that includes shaders/pieces.glsl reads them where they are. For any ot
 """
 
 import itertools
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -55,5 +56,5 @@ def apart(on: Lowering, x: View, others: int) -> Source:
     return Source(
         x.restride(x.shape, [stride // ends[-1] for stride in x.strides]),
         {f"piece{i}" if i else "x": piece for i, piece in enumerate(pieces)},
-        {"PIECES": len(pieces)} | {f"END_{i}": end for i, end in enumerate(ends)},
+        {"PIECES": len(pieces), "PIECE_STEP": math.gcd(*ends)} | {f"END_{i}": end for i, end in enumerate(ends)},
     )

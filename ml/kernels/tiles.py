@@ -134,6 +134,7 @@ class Product:
     halves: bool  # both operands are float16
     by_pixels: bool = False  # the depth is pixels, as in a weight gradient
     patches: Patches | None = None
+    residual: bool = False  # the store reads a tensor as large as the result
 
 
 @dataclass(frozen=True)
@@ -181,12 +182,16 @@ class Costs(NamedTuple):
     store: float  # for each million results
     finish: float  # the second dispatch of a split
     partial: float  # for each million partial sums
+    residual: float  # for each million results, if the store reads one
+    wait: float  # for each round of an invocation's reads of it
+    single: float  # added to the latency of a step when there is one buffer
+    registers: float  # of an invocation, beyond its sums and fetched values
 
 
 COSTS = {
-    "shared": Costs(5.2, 0.00255, 84.7, 88.5, 0.253, 0.715, 2.51, 147, 4.94, 0.355),
-    "cooperative": Costs(0.347, 4.69, 29.6, 18.3, 0.432, 0.579, 2.22, 177, 4.76, 0.66),
-    "patch": Costs(0.0977, 5.84, 42.1, 42.9, 0.388, 1.06, 2.63, 200, 4.69, 0.603),
+    "shared": Costs(5.2, 0.00255, 84.7, 88.5, 0.253, 0.715, 2.51, 147, 4.94, 0.355, 0.01, 0.01, 0.001, 48),
+    "cooperative": Costs(0.347, 4.69, 29.6, 18.3, 0.432, 0.579, 2.22, 177, 4.76, 0.66, 100, 0.5, 0.01, 48),
+    "patch": Costs(0.0977, 5.84, 42.1, 42.9, 0.388, 1.06, 2.63, 200, 4.69, 0.603, 100, 0.5, 0.05, 48),
 }
 
 
@@ -200,23 +205,17 @@ def estimate(tiling: Tiling, product: Product, device: Device) -> float:
         * 1e-6
         * (taps * area * (costs.product + costs.operand * reads) + tile.rows * costs.a + b_values * costs.b)
     )
-    registers = (
-        48
-        + (
-            area
-            + tile.depth * (tile.rows + tile.columns * (tile.core != "patch")) * (0.5 if tile.is_cooperative else 1)
-        )
-        / threads
-    )
-    resident = max(
-        min(65536 // int(threads * registers), SHARED_PER_UNIT // tile.shared_bytes(product.itemsize, product.patches)),
-        1,
-    )
+    fetched = tile.depth * (tile.rows + tile.columns * (tile.core != "patch")) * (0.5 if tile.is_cooperative else 1)
+    registers = threads * costs.registers + area + fetched
+    resident = max(min(65536 // registers, SHARED_PER_UNIT // tile.shared_bytes(product.itemsize, product.patches)), 1)
     per_unit = ceil_divide(tiling.tiles(product) * splits, device.units)
-    waves = ceil_divide(per_unit, resident)
+    waves = math.ceil(per_unit / resident)
     steps = min(tiling.split_depth(product, device), round_up(tiling.depth(product), tile.depth)) / tile.depth
-    busy = per_unit * (steps * work + area * 1e-6 * costs.store)
-    stalled = waves * (steps * (costs.latency + work * costs.alone * max(128 / threads, 1)) + costs.start)
+    residual = product.residual and splits == 1
+    busy = per_unit * (steps * work + area * 1e-6 * (costs.store + costs.residual * residual))
+    latency = costs.latency + costs.single * (tile.buffers == 1)
+    waits = residual * ceil_divide(tile.own_rows, 64) * ceil_divide(tile.own_columns, 32) * costs.wait
+    stalled = waves * (steps * (latency + work * costs.alone * max(128 / threads, 1)) + costs.start + waits)
     finish = costs.finish + splits * (0.02 + product.rows * product.columns * product.count * 1e-6 * costs.partial)
     return math.hypot(busy, stalled) + finish * (splits > 1)
 

@@ -40,7 +40,7 @@ def test_winograd_reads_the_pieces(widths):
 @pytest.mark.needs
 @pytest.mark.parametrize(
     ("widths", "operator", "kernel"),
-    [((8, 24, 8), pm.conv2d, (3, 3)), ((16, 8), pm.conv2d, (1, 1)), ((8, 8, 16, 8), pm.conv_transpose1d, (3,))],
+    [((8, 24, 8), pm.conv2d, (3, 3)), ((16, 32), pm.conv2d, (1, 1)), ((8, 8, 16, 8), pm.conv_transpose1d, (3,))],
 )
 def test_the_patch_kernel_reads_the_pieces(engine, widths, operator, kernel):
     w = weights(sum(widths), sum(widths), *kernel, dtype="float16")
