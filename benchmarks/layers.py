@@ -1,6 +1,6 @@
 """Single convolutions beside cuDNN: every shape of the networks, a large one, and a vocoder's.
 
-Both sides run each call ten times in one graph. Pumice's tiles are the rule's, untuned, and its weights are packed
+Both sides repeat each call in one graph, so that its launch hardly counts. Pumice's tiles are the rule's, untuned, and its weights are packed
 beforehand, as they are in a network; PyTorch has the better of its layouts, with cudnn.benchmark on and TF32 off.
 """
 
@@ -13,9 +13,7 @@ import torch
 import pumice as pm
 from pumice.engine.context import observe
 from pumice.engine.dispatch import Observer
-from pumice.engine.storage import View
 
-REPEATS = 10
 # x, w, stride, padding, dilation, groups, transposed
 LARGE = (32, 256, 64, 64), (256, 256, 3, 3), 1, 1, 1, 1, False
 # HiFi-GAN V1 on 256 frames, three seconds of speech.
@@ -60,19 +58,23 @@ def convolve(library, shape, x, w):
     return function(x, w, stride=stride, padding=padding, dilation=dilation, groups=groups)
 
 
+def uploaded(x, channels_last):
+    order = (0, *range(2, x.ndim), 1) if channels_last else tuple(range(x.ndim))
+    return pm.matrix(x.permute(order).contiguous().cpu().numpy()).permute(*map(order.index, range(x.ndim))).detach()
+
+
 def ours(shape, x, w, grad):
     """The launch of each pass."""
-    order = (0, *range(2, x.ndim), 1) if x.shape[1] > 3 else None  # as inside a network, and at its edge
-    x, w = pm.Matrix(pm.default_engine().upload(x, order)), pm.matrix(w)
+    x, w = uploaded(x, x.shape[1] > 3), uploaded(w, False)  # as inside a network, and at its edge
     x.requires_grad = w.requires_grad = grad is not None
     with observe(Launches()) as launches:
         y = convolve(pm, shape, x, w)
         if grad is not None:
-            y.backward(pm.Matrix(y.engine.upload(grad, y._spec.order())))
+            y.backward(uploaded(grad, True))
     return launches
 
 
-def our_ms(launch):
+def our_ms(launch, repeats):
     engine = pm.default_engine()
     with engine.queue.lock:
         extras = [
@@ -80,8 +82,8 @@ def our_ms(launch):
             for e in launch.plan.extras
         ]
         addresses = [one.address for one in (*launch.inputs, *launch.outputs, *extras)]
-        baked = engine.queue.bake([(launch.plan.program, addresses)] * REPEATS)
-    return measure.timed(lambda: engine.queue.launch(baked), engine.synchronize, 0.01)[0] / REPEATS
+        baked = engine.queue.bake([(launch.plan.program, addresses)] * repeats)
+    return measure.timed(lambda: engine.queue.launch(baked), engine.synchronize, 0.01)[0] / repeats
 
 
 def their_passes(shape, x, w, grad):
@@ -105,19 +107,20 @@ def compare(group, shape, dtype, gradients):
     x, w = (torch.randn(size, device=measure.DEVICE).to(kind) for size in shape[:2])
     w /= w[0].numel() ** 0.5
     grad = torch.randn_like(convolve(torch.nn.functional, shape, x, w)) / 16 if gradients else None
-    launches = ours(shape, *(None if one is None else one.cpu().numpy() for one in (x, w, grad)))
+    launches = ours(shape, x, w, grad)
+    repeats = 2 if measure.is_small() else 40 if launches[0].plan.flops < 2e9 else 10
     theirs = []
     for layout in measure.LAYOUTS if x.ndim == 4 else measure.LAYOUTS[:1]:
         passes = their_passes(
             shape, *(None if one is None else one.contiguous(memory_format=layout) for one in (x, w, grad))
         )
         expected = [call() for call in passes]
-        graphs = [measure.graphed(lambda call=call: [call() is None for _ in range(REPEATS)]) for call in passes]
-        theirs.append([measure.timed(graph, measure.synchronize, 0.003)[0] / REPEATS for graph in graphs])
+        graphs = [measure.graphed(lambda call=call: [call() is None for _ in range(repeats)]) for call in passes]
+        theirs.append([measure.timed(graph, measure.synchronize, 0.003)[0] / repeats for graph in graphs])
     names = "forward", "input gradient", "weight gradient"
     for name, launch, want, *peer in zip(names, launches, expected, *theirs, strict=False):
-        ms = our_ms(launch)
-        error = measure.error(pm.Matrix(View(launch.outputs[0].storage, launch.outputs[0].spec)), want)
+        ms = our_ms(launch, repeats)
+        error = measure.error(pm.default_engine().download(launch.outputs[0]), want)
         measure.require_close(f"{shape} {dtype} {name}", error, 1e-2 if dtype == "float16" else 1e-3)
         yield {
             "group": group,
@@ -138,7 +141,7 @@ def compile_all(cases):
     def everything():
         for _, shape, dtype, gradients in cases:
             x, w = pm.zeros((shape[0][0], *shape[0][2:], shape[0][1]), dtype), pm.zeros(shape[1], dtype)
-            x = x.permute(0, -1, *range(1, x.ndim - 1))
+            x = x.permute(0, -1, *range(1, x.ndim - 1)) if shape[0][1] > 3 else pm.zeros(shape[0], dtype)
             x.requires_grad = w.requires_grad = gradients
             y = convolve(pm, shape, x, w)
             if gradients:

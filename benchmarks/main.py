@@ -46,6 +46,7 @@ def main():
     results = {"device": f"{device.name}, {device.driver}; PyTorch {torch.__version__} on {peer}"}
     print(results["device"], flush=True)
     failed = False
+    gc.freeze()  # PyTorch's millions of objects would make each collection slow
     for section in options.sections or SECTIONS:
         started, rows = time.perf_counter(), results.setdefault(section, [])
         print(f"\n## {section}", flush=True)

@@ -56,14 +56,21 @@ def use_precision(precision):
     return dtype
 
 
+@functools.cache
+def _side_stream():
+    return torch.cuda.Stream()
+
+
 def graphed(call):
     """As a CUDA graph. The call has run before, so cuDNN has chosen its algorithms."""
     if DEVICE != "cuda":
         return call
     synchronize()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.stream(_side_stream()):  # torch.cuda.graph would also collect garbage, which takes far longer
+        graph.capture_begin()
         call()
+        graph.capture_end()
     return graph.replay
 
 
@@ -104,9 +111,10 @@ def noise(shape):
 def error(got, want):
     """The largest difference, as a share of the largest value."""
     got, want = (
-        x.detach().float().cpu().numpy() if isinstance(x, torch.Tensor) else np.asarray(x, "f") for x in (got, want)
+        (x.detach() if isinstance(x, torch.Tensor) else torch.from_numpy(np.asarray(x))).to(DEVICE).float()
+        for x in (got, want)
     )
-    return float(np.abs(got - want).max() / np.abs(want).max())
+    return float((got - want).abs().max() / want.abs().max())
 
 
 def require_close(label, found, allowed):
