@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pumice.engine.sizes import largest
+
 MAX_ARENA = 1 << 30  # a larger tensor has an arena to itself
 
 
@@ -36,3 +38,18 @@ def place(lifetimes: Sequence[Lifetime], limit: int = MAX_ARENA) -> tuple[list[i
         for time in times:
             tenants[arena].setdefault(time, []).append((offset, offset + size))
     return sizes, places
+
+
+def restack(
+    lifetimes: Sequence[Lifetime], places: Sequence[tuple[int, int]]
+) -> tuple[list[int], list[tuple[int, int]]]:
+    """As `place`, for other sizes than gave `places`. Each tensor rests on those that lay under it there."""
+    tops: dict[int, dict[int, int]] = {}  # for each arena, the end of the highest tensor at each time
+    stacked = list(places)
+    for i in sorted(range(len(places)), key=places.__getitem__):
+        arena, times = places[i][0], range(lifetimes[i].first, lifetimes[i].last + 1)
+        top = tops.setdefault(arena, {})
+        offset = largest(*dict.fromkeys(top[time] for time in times if time in top) or [0])
+        top.update(dict.fromkeys(times, offset + lifetimes[i].size))
+        stacked[i] = arena, offset
+    return [largest(*dict.fromkeys(top.values())) for top in tops.values()], stacked

@@ -13,6 +13,7 @@ import numpy as np
 from pumice.engine.contract import Contract, finite, widen
 from pumice.engine.dispatch import SemanticDispatch
 from pumice.engine.lowering import infer
+from pumice.engine.sizes import all_same
 from pumice.engine.spec import FLOAT64, Array, DType, Spec
 from pumice.engine.storage import Storage, View
 
@@ -212,7 +213,7 @@ class _Fuser:
         while waiting:
             i = -heapq.heappop(waiting)
             dispatch = self.dispatches[i]
-            fits = dispatch.contract.fusion in ("pointwise", "anchor") and dispatch.outputs[0].shape == shape
+            fits = dispatch.contract.fusion in ("pointwise", "anchor") and all_same(dispatch.outputs[0].shape, shape)
             if not (fits and self.can_move(i, members)):
                 continue
             if dispatch.contract.fusion == "anchor":
@@ -227,7 +228,9 @@ class _Fuser:
             anchor, last = self.dispatches[i], self.dispatches[root]
             made = anchor.outputs[0]
             operands = [view.spec for view in self.operands(members) if not view.same(made)]
-            fits = len(last.outputs) == 1 and not last.contract.writes and last.outputs[0].strides == made.strides
+            fits = (
+                len(last.outputs) == 1 and not last.contract.writes and all_same(last.outputs[0].strides, made.strides)
+            )
             if fits and self.keeps_precision(made, members) and anchor.contract.absorbs(made.spec, operands):
                 return [i, *members]
         return members

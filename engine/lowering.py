@@ -10,6 +10,7 @@ from pumice.engine import bundles, splitter
 from pumice.engine.bundles import MAX_TENSORS, Tensor
 from pumice.engine.contract import Contract
 from pumice.engine.dispatch import BufferBinding, ComputeDispatch
+from pumice.engine.sizes import are_zero, example
 from pumice.engine.spec import DTYPES, FLOAT16, FLOAT64, Spec, ceil_divide, round_up
 from pumice.engine.storage import Storage, View
 from pumice.engine.tuning import Choice
@@ -88,7 +89,7 @@ class Lowering:
     def choose(self, family: str, bucket: Hashable, variants: Sequence[Variant]) -> Variant:
         """One of several ways to the same result, each named by its str(). The first is the rule's choice."""
         names = tuple(map(str, variants))
-        key = f"{family} {bucket}"
+        key = f"{family} {example(bucket)}"
         chosen = self._prefer.get(key) or self.engine.tuning.pick(family, key, names)
         self.choices.append(Choice(family, key, names, chosen))
         return variants[names.index(chosen)]
@@ -151,7 +152,7 @@ class Lowering:
                     macros["PAGE_BYTES"] = f"{splitter.page_bytes(limits)}u"
             shifts |= view.spec.low * view.dtype.itemsize << 8 * number
             bindings.append(BufferBinding(one.name, self._slots[view.storage], view.base, one.size, one.access))
-        if shifts:
+        if not are_zero(shifts):
             macros["SHIFTED"] = 1
         header = {"groups": groups, "shifts": tuple(shifts >> 32 * word & 0xFFFFFFFF for word in range(3))}
         variant = Kernel(

@@ -50,10 +50,16 @@ class Pipelines:
         self._saved_bytes = saved_bytes
 
     def link(self, plans: Iterable[Plan]) -> None:
-        """Give each plan, and each of its helpers, a program. New kernels are compiled side by side."""
+        """Give each plan, and each of its helpers, a program."""
         wanted = {plan: None for plan in plans if plan.program is None}
         wanted = {e.plan: None for plan in wanted for e in plan.extras if isinstance(e, Helper)} | wanted
-        missing = {d.kernel: d for plan in wanted for d in plan.dispatches if d.kernel not in self.built}
+        self.build(dispatch for plan in wanted for dispatch in plan.dispatches)
+        for plan in wanted:
+            plan.program = self._program(plan)
+
+    def build(self, dispatches: Iterable[ComputeDispatch]) -> None:
+        """Put their kernels in `built`. New ones are compiled side by side."""
+        missing = {dispatch.kernel: dispatch for dispatch in dispatches if dispatch.kernel not in self.built}
         if len(missing) > 1:
             # Python starts no workers once the main thread has ended. What is left is built, or fails again, below.
             with contextlib.suppress(RuntimeError):
@@ -61,8 +67,8 @@ class Pipelines:
 
                 with ThreadPoolExecutor(min(len(missing), os.cpu_count() or 1, 16)) as workers:
                     list(workers.map(self._pipeline, missing.values()))
-        for plan in wanted:
-            plan.program = self._program(plan)
+        for dispatch in missing.values():
+            self._pipeline(dispatch)
 
     def _pipeline(self, dispatch: ComputeDispatch) -> Pipeline:
         kernel, built = dispatch.kernel, self.built

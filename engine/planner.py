@@ -1,24 +1,27 @@
-"""Turns a Recording into a Graph: drops dead work, folds constants, fuses, orders, and plans memory."""
+"""Turns a Recording into a Graph or a Template: drops dead work, folds constants, fuses, orders, and plans memory."""
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Hashable, Sequence, Set
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from pumice.engine import arena
+from pumice.engine import arena, sizes
 from pumice.engine.dispatch import Launch, SemanticDispatch
 from pumice.engine.fusion import Group, fuse
 from pumice.engine.graph import Folded, Graph, Packed
-from pumice.engine.plan import Helper, Plan
+from pumice.engine.plan import Helper, Plan, make_plan
 from pumice.engine.recording import Recording
-from pumice.engine.spec import Spec
+from pumice.engine.spec import MAX_BYTES, UINT8, Spec
 from pumice.engine.storage import NOWHERE, Storage, View
+from pumice.engine.template import Place, Template
 
 if TYPE_CHECKING:
     from pumice.engine.engine import Engine
 
+_ANY = Spec.dense((), UINT8)  # for a view that stands for its storage
 _SMALL = 1 << 12  # elements: a constant this small is worth keeping, whatever it was made from
 
 
@@ -43,11 +46,7 @@ class _Step:
 def plan_graph(engine: Engine, recording: Recording, results: Sequence[View], escaped: Set[Storage]) -> Graph:
     """`results` are copied out after each run. `escaped` storage is still in use outside, and gets its own memory."""
     kept = {view.storage for view in results} | escaped
-    dispatches = _live(recording.dispatches, kept)
-    changed = {view.storage for dispatch in dispatches if dispatch.contract.writes for view in dispatch.outputs}
-    constant, varying = _split_constants(dispatches, kept | changed)
-    folds = fuse(constant, {view.storage for dispatch in varying for view in dispatch.inputs})
-    groups = fuse(varying, kept)
+    folds, groups, changed = _grouped(recording, kept)
     plans = {group: engine.plan(group.contract, [view.spec for view in group.inputs]) for group in (*folds, *groups)}
     engine.link(plans.values())
 
@@ -74,6 +73,55 @@ def plan_graph(engine: Engine, recording: Recording, results: Sequence[View], es
         return Graph(engine, launches, recording.slots, results, changed, [*folded, *packed], arenas)
 
 
+def plan_template(
+    engine: Engine, scope: sizes.Scope, recording: Recording, results: Sequence[View], wanted: Sequence[Any]
+) -> Template:
+    """For a recording with symbolic sizes, which writes none of its slots and makes all of its results."""
+    outputs = list(dict.fromkeys(view.storage for view in results))
+    folds, groups, changed = _grouped(recording, set(outputs))
+    plan = functools.cache(functools.partial(make_plan, engine))  # the engine's own cache is for plans that can run
+    plans = {group: plan(group.contract, tuple(view.spec for view in group.inputs)) for group in groups}
+    folded = [Folded(engine.plan(fold.contract, [view.spec for view in fold.inputs]), fold) for fold in folds]
+    with engine.queue.lock:
+        for storage in [view.storage for fold in folds for view in fold.outputs]:
+            _give_memory(engine, storage)
+        steps, packed = _steps(engine, groups, plans, changed)
+    outside = [*(one.plan for one in folded), *(one.helper.plan for one in packed)]
+    engine.pipelines.build(d for one in (*outside, *(step.plan for step in steps)) for d in one.dispatches)
+    engine.link(outside)
+    _order(steps)
+
+    given = [*(view.storage for view in recording.slots), *outputs]
+    places = {storage: Place(number) for number, storage in enumerate(given)}
+    lifetimes = {
+        storage: span for storage, span in _lifetimes(engine, steps, (), set()).items() if storage not in places
+    }
+    examples = [replace(lifetime, size=sizes.example(lifetime.size)) for lifetime in lifetimes.values()]
+    arenas, offsets = arena.restack(list(lifetimes.values()), arena.place(examples, _arena_limit(engine))[1])
+    if any(size > min(MAX_BYTES, engine.device.limits.allocation) for size in arenas):
+        raise ValueError("an arena is larger than one block can be")
+    places |= {storage: Place(len(given) + at[0], at[1]) for storage, at in zip(lifetimes, offsets, strict=True)}
+    launches = [
+        (step.plan, [*step.inputs, *step.outputs, *(View(extra, _ANY) for extra in step.extras)]) for step in steps
+    ]
+    new = [*(storage.nbytes for storage in outputs), *arenas]
+    written = {storage for storage in changed if storage.pooled}
+    return Template(engine, scope, launches, places, new, results, written, [*folded, *packed], wanted)
+
+
+def _grouped(recording: Recording, kept: Set[Storage]) -> tuple[list[Group], list[Group], set[Storage]]:
+    """The work on constants, the rest, and what is written in place."""
+    dispatches = _live(recording.dispatches, kept)
+    changed = {view.storage for dispatch in dispatches if dispatch.contract.writes for view in dispatch.outputs}
+    constant, varying = _split_constants(dispatches, kept | changed)
+    return fuse(constant, {view.storage for one in varying for view in one.inputs}), fuse(varying, kept), changed
+
+
+def _is_fixed(view: View) -> bool:
+    """Whether it is the same at every launch of a template."""
+    return sizes.are_known((*view.shape, *view.strides, view.spec.offset, view.base))
+
+
 def _live(dispatches: Sequence[SemanticDispatch], kept: Set[Storage]) -> list[SemanticDispatch]:
     needed, live = set(kept), []
     for dispatch in reversed(dispatches):
@@ -95,6 +143,7 @@ def _split_constants(
             dispatch.contract.fusion == "pointwise"
             and all(view.storage.address != NOWHERE or view.storage in folded for view in dispatch.inputs)
             and not any(view.storage in unfit for view in (*dispatch.inputs, *dispatch.outputs))
+            and all(map(_is_fixed, (*dispatch.inputs, *dispatch.outputs)))
             and dispatch.outputs[0].spec.size <= max([_SMALL, *(view.spec.size for view in dispatch.inputs)])
         )
         (constant if is_constant else varying).append(dispatch)
@@ -118,7 +167,7 @@ def _steps(
 
     def derived(helper: Helper, source: View) -> Storage:
         key = source.storage, helper.key, source.base
-        if source.storage.address != NOWHERE and source.storage not in changed:
+        if source.storage.address != NOWHERE and source.storage not in changed and _is_fixed(source):
             if key not in packed:
                 packed[key] = Packed(helper, source, engine.derived(helper, source))
             return packed[key].derived.storage
@@ -152,21 +201,30 @@ def _order(steps: list[_Step]) -> None:
     steps.sort(key=lambda step: (step.level, -len(step.plan.dispatches)))
 
 
-def _plan_memory(engine: Engine, steps: Sequence[_Step], slots: Sequence[Storage], kept: Set[Storage]) -> list[Storage]:
+def _lifetimes(
+    engine: Engine, steps: Sequence[_Step], slots: Sequence[Storage], kept: Set[Storage]
+) -> dict[Storage, arena.Lifetime]:
+    """Of the storage that has no memory."""
     spans = {storage: [0, 0] for storage in slots}
     for step in steps:
         for storage in step.storages:
             spans.setdefault(storage, [step.level, step.level])[1] = step.level
     end = steps[-1].level if steps else 0
-    homeless = [storage for storage in spans if storage.address == NOWHERE]
-    lifetimes = [
-        arena.Lifetime(
-            engine.footprint(storage.nbytes), spans[storage][0], end if storage in kept else spans[storage][1]
-        )
-        for storage in homeless
-    ]
-    sizes, places = arena.place(lifetimes, min(arena.MAX_ARENA, engine.device.limits.allocation // 2))
-    arenas = [engine.allocate(size) for size in sizes]
-    for storage, (which, offset) in zip(homeless, places, strict=True):
+    return {
+        storage: arena.Lifetime(engine.footprint(storage.nbytes), first, end if storage in kept else last)
+        for storage, (first, last) in spans.items()
+        if storage.address == NOWHERE
+    }
+
+
+def _arena_limit(engine: Engine) -> int:
+    return min(arena.MAX_ARENA, engine.device.limits.allocation // 2)
+
+
+def _plan_memory(engine: Engine, steps: Sequence[_Step], slots: Sequence[Storage], kept: Set[Storage]) -> list[Storage]:
+    lifetimes = _lifetimes(engine, steps, slots, kept)
+    needed, places = arena.place(list(lifetimes.values()), _arena_limit(engine))
+    arenas = [engine.allocate(size) for size in needed]
+    for storage, (which, offset) in zip(lifetimes, places, strict=True):
         storage.address = arenas[which].address + offset
     return arenas

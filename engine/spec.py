@@ -12,6 +12,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from pumice.engine.sizes import divides
+
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
@@ -69,7 +71,7 @@ class Spec:
         spec.size, spec.low = size, spec.offset + sum(reach for reach in reaches if reach < 0)
         spec.extent = (spec.low + sum(map(abs, reaches)) + 1) * dtype.itemsize if size else 0
         spec.is_dense = spec.is_in_order(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
-        if max((size, *shape)) > MAX_ELEMENTS or spec.extent > MAX_BYTES:
+        if any(n > MAX_ELEMENTS for n in (size, *shape)) or spec.extent > MAX_BYTES:
             raise ValueError(
                 f"shape {shape} of {dtype} has {size:,} elements in {size * dtype.itemsize:,} bytes, but a Matrix "
                 f"holds at most {MAX_ELEMENTS:,} elements, in all or along an axis, and {MAX_BYTES:,} bytes. "
@@ -144,10 +146,8 @@ class Spec:
     def is_aligned(self, elements: int, axis: int) -> bool:
         """Whether runs of that many elements along the axis can each be moved as one vector."""
         others = (stride for i, stride in enumerate(self.strides) if i != axis % self.rank)
-        return (
-            self.strides[axis] == 1
-            and self.shape[axis] % elements == self.offset % elements == self.low % elements == 0
-            and all(stride % elements == 0 for stride in others)
+        return self.strides[axis] == 1 and all(
+            divides(elements, n) for n in (self.shape[axis], self.offset, self.low, *others)
         )
 
     def show(self, memory: Array) -> Array:

@@ -34,7 +34,5 @@ def page_count(size: int, limits: Limits) -> int:
 
 def pages(offset: int, size: int, limits: Limits) -> list[tuple[int, int]]:
     """The offset and size of each descriptor."""
-    if size <= limits.binding_range:
-        return [(offset, size)]
-    page = page_bytes(limits)
-    return [(offset + start, min(page, size - start)) for start in range(0, size, page)]
+    page, whole = page_bytes(limits), int(page_count(size, limits)) - 1
+    return [*((offset + i * page, page) for i in range(whole)), (offset + whole * page, size - whole * page)]

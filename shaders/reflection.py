@@ -56,7 +56,7 @@ class Interface:
             value = values[field.name]
             try:
                 if field.format == "divisor":
-                    struct.pack_into("<II", packed, field.offset, value, _magic(value))
+                    struct.pack_into("<II", packed, field.offset, value, magic(value))
                 else:
                     parts = value if isinstance(value, Sequence) else (value,)
                     struct.pack_into("<" + field.format, packed, field.offset, *parts)
@@ -65,7 +65,7 @@ class Interface:
         return bytes(packed)
 
 
-def _magic(divisor: int) -> int:
+def magic(divisor: int) -> int:
     """Granlund and Montgomery's multiplier, with which prelude.glsl divides."""
     return (((1 << (divisor - 1).bit_length()) - divisor) << 32) // max(divisor, 1) + 1 & 0xFFFFFFFF
 

@@ -1,5 +1,6 @@
 """The pieces of generated GLSL: values, push constants, and walking several strided tensors together."""
 
+import math
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pumice.engine.lowering import PUSH_WORDS
+from pumice.engine.sizes import Symbolic, divides, same
 from pumice.engine.spec import FLOAT64, INT64, DType, Shape
 from pumice.engine.storage import View
 
@@ -21,7 +23,9 @@ def glsl_type(dtype: DType) -> str:
     return "double" if dtype == FLOAT64 else "uvec2" if dtype == INT64 else "float" if dtype.kind == "f" else "int"
 
 
-def _raw(value: Number, kind: str) -> Any:
+def _raw(value: Any, kind: str) -> Any:
+    if isinstance(value, Symbolic):
+        return (value & 0xFFFFFFFF, value >> 32 & 0xFFFFFFFF) if kind == "uvec2" else value
     if kind == "uvec2":
         return int(value) & 0xFFFFFFFF, int(value) >> 32 & 0xFFFFFFFF
     if kind == "float":
@@ -32,7 +36,7 @@ def _raw(value: Number, kind: str) -> Any:
 
 def literal(value: Number, kind: str) -> str:
     """Floats are written as their bits, which keeps NaN, the infinities and negative zero."""
-    raw = _raw(value, kind)
+    raw = _raw(value.pin() if isinstance(value, Symbolic) else value, kind)
     if kind == "float":
         return f"uintBitsToFloat({struct.unpack('I', struct.pack('f', raw))[0]:#x}u)"
     if kind == "double":
@@ -84,7 +88,7 @@ class Walk:
         """`axes` are given slowest first."""
         walk = Walk(name, [], {tensor: [] for tensor in strides})
         for axis in reversed([axis for axis in axes if shape[axis] != 1]):
-            if walk.sizes and all(own[axis] == walk.strides[t][-1] * walk.sizes[-1] for t, own in strides.items()):
+            if walk.sizes and all(same(own[axis], walk.strides[t][-1] * walk.sizes[-1]) for t, own in strides.items()):
                 walk.sizes[-1] *= shape[axis]
                 continue
             walk.sizes.append(shape[axis])
@@ -95,17 +99,18 @@ class Walk:
         return walk
 
     def use_lanes(self) -> None:
-        self.lanes = 4 if self.sizes[0] % 4 == 0 else 1
+        self.lanes = 4 if divides(4, self.sizes[0]) else 1
 
     @property
     def runs(self) -> int:
-        return int(np.prod(self.sizes, dtype=np.int64)) // self.lanes
+        return math.prod(self.sizes) // self.lanes
 
     def code(self, parameters: Parameters) -> tuple[str, dict[str, str], dict[str, str]]:
         """For a run numbered by the variable `name`: statements, then each tensor's offset and its step along lanes."""
         name, last = self.name, len(self.sizes) - 1
-        dense = [int(np.prod(self.sizes[:i])) for i in range(last + 1)]
-        lines, used = [], any(any(own) and own != dense for own in self.strides.values())
+        dense = [math.prod(self.sizes[:i]) for i in range(last + 1)]
+        known = {tuple(dense): (f"{name} * {self.lanes}u", "1u"), (0,) * (last + 1): ("0u", "0u")}
+        lines, used = [], any(tuple(own) not in known for own in self.strides.values())
         if used:
             lines.append(f"uint {name}{last} = {name};")
             for i, size in enumerate(self.sizes[:last]):
@@ -115,7 +120,6 @@ class Walk:
                     lines.append(f"uint {name}{i} = peel({name}{last}, {divisor});")
                 else:
                     lines.append(f"uint {name}{i} = {name}{last} % {size}u; {name}{last} /= {size}u;")
-        known = {tuple(dense): (f"{name} * {self.lanes}u", "1u"), (0,) * (last + 1): ("0u", "0u")}
         offsets, steps = {}, {}
         for tensor, own in self.strides.items():
             if tuple(own) not in known:
@@ -133,7 +137,7 @@ def access(view: View, name: str, walk: Walk, *others: Walk) -> str:
     """Which of lanes.glsl's ways moves a run of this tensor."""
     step, *outer = walk.strides[name]
     outer += [stride for other in others for stride in other.strides.get(name, ())]
-    aligned = all(n % 4 == 0 for n in (*outer, view.spec.offset, view.spec.low))
+    aligned = all(divides(4, n) for n in (*outer, view.spec.offset, view.spec.low))
     return (
         "PACKED" if walk.lanes == 4 and step == 1 and aligned and view.dtype.kind == "f" else "EACH" if step else "ONE"
     )

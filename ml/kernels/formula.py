@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import all_same, divides
 from pumice.engine.spec import FLOAT64, DType, Spec
 from pumice.engine.storage import View
 from pumice.ml.kernels import mapping
@@ -75,7 +76,7 @@ class Epilogue:
         fetches = []
         for name, view in self.reads.items():
             index = operand_index(view.spec, output, axis)
-            aligned = view.dtype.kind == "f" and view.spec.offset % 4 == 0
+            aligned = view.dtype.kind == "f" and divides(4, view.spec.offset)
             way = "ONE" if index == "0u" else "WHOLE" if aligned else "EACH"
             fetches.append(f"FETCH_{way}({name}, operands.{name}_run, {index}, 1u)")
         lines = [
@@ -94,7 +95,7 @@ def operand_index(operand: Spec, output: Spec, axis: int) -> str | None:
     strides = operand.broadcast_strides(output.shape)
     if not any(strides):
         return "0u"
-    if strides == output.strides:
+    if all_same(strides, output.strides):
         return "index"
     return "channel" if strides == tuple(int(i == axis % output.rank) for i in range(output.rank)) else None
 

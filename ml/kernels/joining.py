@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import divides
 from pumice.engine.storage import View
 from pumice.ml.kernels import mapping
 
@@ -19,7 +20,8 @@ def join(on: Lowering, inputs: Sequence[View], y: View, axis: int) -> None:
     if y.dtype.kind != "f" or not all(
         x.dtype == y.dtype
         and x.spec.is_in_order(order)
-        and x.shape[axis] * inner % _CHUNK == x.spec.offset * x.dtype.itemsize % _CHUNK == 0
+        and divides(_CHUNK, x.shape[axis] * inner)
+        and divides(_CHUNK, x.spec.offset * x.dtype.itemsize)
         for x in inputs
     ):
         for x, start in zip(inputs, itertools.accumulate((x.shape[axis] for x in inputs), initial=0), strict=False):

@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import example
 from pumice.engine.spec import DType, Shape, Spec, ceil_divide
 from pumice.engine.storage import View
 from pumice.engine.tuning import bucket
@@ -65,7 +66,8 @@ def reduce_elements(
     results, terms = walks(writes)
     if not results.runs:
         return
-    along, parts = _arrange(on, results.runs, terms.runs, terms_adjoin)
+    along, parts = _arrange(on, example(results.runs), example(terms.runs), terms_adjoin)
+    parts = max(parts, ceil_divide(terms.runs, along * MAX_SERIAL_TERMS))
     if parts == 1:
         _dispatch(on, results, terms, totals, finish, reads, writes, indices, constants, along, 1)
         return
@@ -90,7 +92,7 @@ def reduce_elements(
 
 
 def _arrange(on: Lowering, results: int, terms: int, terms_adjoin: bool) -> tuple[int, int]:
-    """How many invocations of a workgroup share a result, and into how many parts its terms are cut."""
+    """How many invocations of a workgroup share a result, and into how many parts its terms are best cut."""
     device, threads = on.device, on.device.threads
     if terms_adjoin:
         along = threads if terms >= 2 * threads and results < 64 * device.units else 32 if terms >= 32 else 4
@@ -103,7 +105,7 @@ def _arrange(on: Lowering, results: int, terms: int, terms_adjoin: bool) -> tupl
     wanted = device.units * threads * (1 if device.kind == "cpu" else 8)  # invocations that keep the device busy
     worth_cutting = terms > along * (256 if device.kind == "cpu" else 32)
     parts = min(wanted // (results * along), terms // (along * 16)) if worth_cutting else 1
-    return along, max(parts, ceil_divide(terms, along * MAX_SERIAL_TERMS), 1)
+    return along, max(parts, 1)
 
 
 def _dispatch(

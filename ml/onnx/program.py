@@ -1,4 +1,4 @@
-"""A graph that is ready to run: its stages, each run eagerly for a new shape and replayed for one that repeats."""
+"""A graph ready to run: its stages, each replayed for a shape that repeats, and run from a template otherwise."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
+from pumice.engine.context import context
 from pumice.engine.errors import OutOfMemoryError
 from pumice.engine.graph import Graph as CapturedGraph
 from pumice.engine.spec import Array
@@ -18,6 +19,7 @@ from pumice.ml.onnx.graph import Graph, Node
 from pumice.ml.onnx.replays import Replay, Replays
 from pumice.ml.onnx.simplify import SHAPE_READERS, size_values, static_values
 from pumice.ml.onnx.steps import Interpreter, Step
+from pumice.ml.onnx.templates import Call, Templates
 
 _SHARE_OF_MEMORY = 4  # captured graphs that are not in use keep at most one part in this many
 
@@ -30,6 +32,7 @@ class Stage:
     outputs: list[int]
     frees: list[int]
     replays: Replays
+    templates: Templates
 
 
 class Program:
@@ -43,7 +46,7 @@ class Program:
         self._values += [None] * (len(numbers) + 1 - first)  # the last is for outputs that are left out
         self._inputs = [numbers[value.name] for value in graph.inputs]
         self._results = [numbers[name] for name in graph.results]
-        self._interpreter = Interpreter(place.engine, first)
+        self._interpreter = Interpreter(place.engine, first, {})
         static = static_values(graph, graph.constants.keys() - graph.weights)
         sizes = size_values(graph, static)
 
@@ -62,10 +65,11 @@ class Program:
             )
             if converter.fold is not None and (node.op in SHAPE_READERS or static.issuperset(node.inputs)):
                 made.fold = converter.bound(converter.fold, node, own)
-                made.work = converter.work if sizes.isdisjoint(node.outputs) else None
+                made.decides_sizes = not sizes.isdisjoint(node.outputs)
+                made.work = None if made.decides_sizes else converter.work
             return made
 
-        cut = schedule.stages(graph)
+        cut = schedule.stages(graph, static)
         room = place.engine.device.memory // _SHARE_OF_MEMORY // len(cut)
         self.stages: list[Stage] = []
         needed = set(self._results)
@@ -80,9 +84,14 @@ class Program:
                 one.frees = tuple({i for i in (*one.inputs, *one.outputs) if i >= first and i not in needed})
                 needed.update(one.inputs)
             inputs = sorted(i for i in read - made if i >= first)
+            needed -= made
             frees = [i for i in (*inputs, *outputs) if i not in later]
             # With no cut, the first shape is likely to be the usual one, and a capture compiles side by side.
-            self.stages.insert(0, Stage(steps, fetches, inputs, outputs, frees, Replays(room, len(cut) == 1)))
+            replays, templates = (
+                Replays(room, len(cut) == 1),
+                Templates(self._interpreter, self._values, steps, outputs),
+            )
+            self.stages.insert(0, Stage(steps, fetches, inputs, outputs, frees, replays, templates))
 
     def graphs(self) -> Iterator[CapturedGraph]:
         return (g for stage in self.stages for replay in stage.replays.kept.values() for g in replay.captured.graphs())
@@ -104,13 +113,12 @@ class Program:
             values[i] = x
         signature: Hashable = tuple([x.shape for x in inputs])
         for stage in self.stages:
-            replay = None
-            if stage.steps and not eager:
-                replay = stage.replays.find(signature, functools.partial(self._replay, stage))
-            if replay is None:
+            if eager or not stage.steps:
                 self._interpreter.run(stage.steps, values)
-            else:
+            elif (replay := stage.replays.find(signature)) is not None:
                 self._run_replay(stage, signature, replay, values)
+            else:
+                self._run_uncaptured(stage, signature, values)
             for source, target in stage.fetches:
                 values[target] = array = fed[source] if source in fed else values[source].numpy()
                 signature = signature, array.tobytes()
@@ -118,12 +126,25 @@ class Program:
                 values[i] = None
         return [values[i] for i in self._results]
 
+    def _run_uncaptured(self, stage: Stage, signature: Hashable, values: list[Any]) -> None:
+        # A template has no records of its dispatches to show to a trace.
+        call = None if context.listeners or context.observers else Call(stage.inputs, values)
+        fit = call and stage.templates.find(call)
+        if (
+            replay := stage.replays.earn(signature, fit is not None, functools.partial(self._replay, stage))
+        ) is not None:
+            self._run_replay(stage, signature, replay, values)
+        elif call and (fit := stage.templates.improved(call, fit)):
+            fit.recorded.run(fit.sized, call, values)
+        else:
+            self._interpreter.run(stage.steps, values)
+
     def _replay(self, stage: Stage) -> Replay:
-        interpreter, template, steps, outputs = self._interpreter, self._values, stage.steps, stage.outputs
+        interpreter, constants, steps, outputs = self._interpreter, self._values, stage.steps, stage.outputs
         host: dict[int, Any] = {}
 
         def record(matrices: dict[int, Matrix]) -> dict[int, Matrix]:
-            values = template.copy()
+            values = constants.copy()
             for i, value in (*host.items(), *matrices.items()):
                 values[i] = value
             interpreter.run(steps, values)

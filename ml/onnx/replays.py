@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +15,8 @@ MAX_GRAPHS = 8  # for each stage
 MAX_SIGHTINGS = 1024
 # Capturing costs as much as several eager runs, so a shape that comes back only by chance must come back often.
 SIGHTINGS_TO_CAPTURE = 4
+# Beside a template a graph saves little, so there those sightings must all be among this many latest calls.
+RECENT = 8
 
 
 @dataclass(eq=False)
@@ -32,20 +34,24 @@ class Replays:
         self._room = room  # bytes of the graphs that are kept besides the newest
         self._at_once = at_once  # capture the very first signature
         self._sightings: OrderedDict[Hashable, int] = OrderedDict()
-        self._previous: Hashable = None
+        self._recent: deque[Hashable] = deque(maxlen=RECENT)
         self._lock = threading.Lock()
 
-    def find(self, signature: Hashable, make: Callable[[], Replay]) -> Replay | None:
-        """None if this call should run eagerly."""
+    def find(self, signature: Hashable) -> Replay | None:
         with self._lock:
-            previous, self._previous = self._previous, signature
             if (replay := self.kept.get(signature)) is not None:
                 self.kept.move_to_end(signature)
-                return replay
-            sightings = self._sightings.pop(signature, 0) + 1
-            if signature == previous or sightings >= SIGHTINGS_TO_CAPTURE or (previous is None and self._at_once):
-                self.kept[signature] = replay = make()
-                return replay
+                self._recent.append(signature)
+            return replay
+
+    def earn(self, signature: Hashable, has_template: bool, make: Callable[[], Replay]) -> Replay | None:
+        """Count a call that `find` had nothing for. None until its signature is worth a graph."""
+        with self._lock:
+            recent, sightings = self._recent, self._sightings.pop(signature, 0) + 1
+            is_due = signature == recent[-1] or sightings >= SIGHTINGS_TO_CAPTURE if recent else self._at_once
+            recent.append(signature)
+            if recent.count(signature) >= SIGHTINGS_TO_CAPTURE if has_template else is_due:
+                return self.kept.setdefault(signature, make())
             self._sightings[signature] = sightings
             if len(self._sightings) > MAX_SIGHTINGS:
                 self._sightings.popitem(last=False)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Set
+
 from pumice.ml.onnx.converters import CONVERTERS
 from pumice.ml.onnx.graph import Graph, Node
 from pumice.ml.onnx.simplify import SHAPE_READERS
@@ -41,11 +44,12 @@ def add_fetches(graph: Graph) -> None:
     graph.nodes = nodes
 
 
-def stages(graph: Graph) -> list[list[Node]]:
+def stages(graph: Graph, static: Set[str]) -> list[list[Node]]:
     """Each stage but the last ends with its Fetches.
 
     Fetches come as early as they can, so that several share a wait, and so do shapes, so that no tensor is kept only
     to be measured. Other nodes come as late as they can, so that work on weights stays in the stage that uses it.
+    Arithmetic on `static` values is done again in each stage that uses it, so that all the host passes on is sizes.
     """
     ready: dict[str, int] = {}
     earliest: dict[Node, int] = {}
@@ -53,7 +57,7 @@ def stages(graph: Graph) -> list[list[Node]]:
         earliest[node] = max((ready.get(name, 0) for name in node.inputs if name), default=0)
         ready.update(dict.fromkeys(node.outputs, earliest[node] + (node.op == FETCH)))
     last = max(earliest.values())
-    wanted: dict[str, int] = {}
+    wanted: dict[str, set[int]] = defaultdict(set)
     cut: list[list[Node]] = [[] for _ in range(last + 1)]
     places: dict[Node, tuple[int, ...]] = {}  # a shape is read right after its tensor is made
     made_at: dict[str, tuple[int, ...]] = {}
@@ -61,8 +65,11 @@ def stages(graph: Graph) -> list[list[Node]]:
         places[node] = (*made_at.get(node.inputs[0], (-1,)), i) if node.op in SHAPE_READERS else (i,)
         made_at.update(dict.fromkeys(node.outputs, places[node]))
     for node in reversed(graph.nodes):
-        is_early = node.op in (FETCH, *SHAPE_READERS)
-        stage = earliest[node] if is_early else min(wanted.get(name, last) for name in node.outputs if name)
-        wanted.update({name: min(stage, wanted.get(name, last)) for name in node.inputs})
-        cut[stage].append(node)
+        users = {stage for name in node.outputs if name for stage in wanted[name]} or {last}
+        if node.op in (FETCH, *SHAPE_READERS):
+            users = {earliest[node]}
+        for stage in users if all(name in static for name in node.outputs) else [min(users)]:
+            cut[stage].append(node)
+            for name in node.inputs:
+                wanted[name].add(stage)
     return [sorted(nodes, key=lambda node: (node.op == FETCH, places[node])) for nodes in cut]

@@ -31,6 +31,7 @@ class Step:
     numbers_from: int
     fold: Callable[..., Any] | None = None  # if the inputs follow from sizes and constants
     work: Callable[..., int] | None = None  # if it is free to go to the device instead
+    decides_sizes: bool = False  # so its results must stay on the host
     frees: tuple[int, ...] = ()
 
 
@@ -48,27 +49,17 @@ def _is_small(work: Callable[..., int], given: Sequence[Any]) -> bool:
 
 
 class Interpreter:
-    def __init__(self, engine: Engine, constants: int) -> None:
-        self._engine = engine
-        self._constants = constants  # the values below this number
-        self._uploaded: dict[int, Matrix] = {}
+    def __init__(self, engine: Engine, constants: int, uploaded: dict[int, Matrix]) -> None:
+        self.engine = engine
+        self.constants = constants  # the values below this number
+        self.uploaded = uploaded  # those of them that the device has
 
     def run(self, steps: Sequence[Step], values: list[Any]) -> None:
         uploaded: dict[int, Matrix] = {}
         try:
             with np.errstate(all="ignore"):
                 for step in steps:
-                    given = [values[i] for i in step.inputs]
-                    for place in step.sizes:
-                        given[place] = given[place].tolist()
-                    if step.fold is not None and (step.work is None or _is_small(step.work, given)):
-                        results = step.fold(*given)
-                    else:
-                        for place in step.matrices:
-                            if not isinstance(given[place], Matrix):
-                                given[place] = self._operand(step, place, given, uploaded)
-                        with named(step.node.name):
-                            results = step.run(*given)
+                    results = self.evaluate(step, [values[i] for i in step.inputs], uploaded)
                     if type(results) is tuple:
                         for i, result in zip(step.outputs, results, strict=False):
                             values[i] = result
@@ -79,14 +70,28 @@ class Interpreter:
         except (ValueError, TypeError, IndexError, ArithmeticError) as error:
             raise blame(step.node, error) from error
 
-    def _operand(self, step: Step, place: int, given: Sequence[Any], uploaded: dict[int, Matrix]) -> Any:
+    def evaluate(self, step: Step, given: list[Any], uploaded: dict[int, Matrix]) -> Any:
+        for place in step.sizes:
+            given[place] = given[place].tolist()
+        if step.fold is not None and (step.work is None or _is_small(step.work, given)):
+            return step.fold(*given)
+        return self.launch(step, given, uploaded)
+
+    def launch(self, step: Step, given: list[Any], uploaded: dict[int, Matrix]) -> Any:
+        for place in step.matrices:
+            if not isinstance(given[place], Matrix):
+                given[place] = self.operand(step, place, given, uploaded)
+        with named(step.node.name):
+            return step.run(*given)
+
+    def operand(self, step: Step, place: int, given: Sequence[Any], uploaded: dict[int, Matrix]) -> Any:
         array, i = given[place], step.inputs[place]
         if place >= step.numbers_from and array.size == 1:
             # A number has no dtype and no axes, so another operand must bring both.
             for other in given:
                 if isinstance(other, Matrix) and other.dtype.kind == array.dtype.kind and other.ndim >= array.ndim:
                     return array.item()
-        known = self._uploaded if i < self._constants else uploaded
+        known = self.uploaded if i < self.constants else uploaded
         if i not in known:
-            known[i] = upload(self._engine, array)
+            known[i] = upload(self.engine, array)
         return known[i]

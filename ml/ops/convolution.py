@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import largest
 from pumice.engine.spec import Array, DType, Shape, Spec, channels_last
 from pumice.engine.storage import View
 from pumice.ml import arguments
@@ -254,19 +255,17 @@ class Convolution(Window):
     def output(self, x: Spec, w: Spec, bias: Spec | None, channels: int, lengths: Sequence[int]) -> Spec:
         if bias is not None and bias.shape != (channels,):
             raise ValueError(f"{self.name}: bias has shape {bias.shape}, but there are {channels} output channels")
-        longest = max(
-            n + abs(before) + abs(after)
-            for n, (before, after) in zip(map(max, x.shape[2:], lengths), self.padding, strict=True)
-        )
+        axes = zip(x.shape[2:], lengths, self.padding, strict=True)
+        padded = [n + abs(before) + abs(after) for *both, (before, after) in axes for n in both]
         spans = [
             max(s, d * k) * (s if self.transposed else 1)
             for s, d, k in zip(self.stride, self.dilation, w.shape[2:], strict=True)
         ]
-        if max(longest, *spans) > MAX_LENGTH:
+        if (longest := largest(*padded, *spans)) > MAX_LENGTH:
             raise ValueError(
                 f"{self.name}: x {x.shape} with stride {self.stride}, padding {self.padding} "
                 f"and dilation {self.dilation} "
-                f"spans {max(longest, *spans):,} along an axis, "
+                f"spans {longest:,} along an axis, "
                 f"but at most {MAX_LENGTH:,} can be indexed. Split the input."
             )
         return Spec.dense(

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias, cast, get_args
 import numpy as np
 
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import are_zero, smallest
 from pumice.engine.spec import Array, Shape, Spec
 from pumice.engine.storage import View
 from pumice.ml import arguments
@@ -67,14 +68,14 @@ class Padding(Operator):
     def padded(self, shape: Shape) -> Shape:
         arguments.one_of("pad", "mode", self.mode, MODES)
         for axis, (n, (before, after)) in enumerate(zip(shape, self.amounts, strict=True)):
-            kept = n + min(before, 0) + min(after, 0)
+            kept = n + smallest(before, 0) + smallest(after, 0)
             if n + before + after < 0 or (kept < 0 and self.mode in ("constant", "circular")):
                 raise ValueError(
                     f"pad: amounts ({before}, {after}) crop {n - kept} elements from axis {axis} of {shape}, "
                     f"which has {n}"
                 )
             most = {"reflect": n - 1, "replicate": math.inf if n else 0, "circular": kept}.get(self.mode, math.inf)
-            if max(before, after) > max(most, 0):
+            if any(amount > max(most, 0) for amount in (before, after)):
                 raise ValueError(
                     f"pad: mode {self.mode!r} can add at most {max(most, 0)} to each end of axis {axis} of {shape}, "
                     f"which has {n} elements, not ({before}, {after})"
@@ -96,7 +97,7 @@ class Padding(Operator):
             yield axis, i
 
     def changed(self) -> list[tuple[int, Shape]]:
-        return [(axis, pair) for axis, pair in enumerate(self.amounts) if any(pair)]
+        return [(axis, pair) for axis, pair in enumerate(self.amounts) if not are_zero(*pair)]
 
     def indices(self, source: View) -> dict[str, Sequence[int]]:
         """For map_elements: the coordinate along each padded axis, and the offset in the source along the others."""
@@ -133,9 +134,8 @@ class Pad(Padding, name="pad"):
         p = Parameters()
         lines = [f"uint from = base + {p.add('origin', x.spec.offset - x.spec.low)}; bool inside = true; int i;"]
         for axis, (before, after) in self.changed():
-            n = p.add(
-                f"size{axis}", x.shape[axis] + (self.mode == "circular") * (min(before, 0) + min(after, 0)), "int"
-            )
+            cropped = min(before, 0) + min(after, 0) if self.mode == "circular" else 0
+            n = p.add(f"size{axis}", x.shape[axis] + cropped, "int")
             shift = max(before, 0) if self.mode == "circular" else before
             lines.append(f"i = int(at{axis}) - {p.add(f'before{axis}', shift, 'int')};")
             lines.append(

@@ -11,7 +11,8 @@ from numpy.typing import DTypeLike
 
 from pumice.engine.engine import Engine, default_engine
 from pumice.engine.lowering import Lowering
-from pumice.engine.spec import BOOL, INT64, Array, DType, Shape, Spec
+from pumice.engine.sizes import are_known, example
+from pumice.engine.spec import BOOL, INT64, Array, DType, Shape, Spec, ceil_divide
 from pumice.engine.storage import View
 from pumice.ml import arguments
 from pumice.ml.autograd import Node
@@ -84,7 +85,7 @@ class CumulativeSum(Operator, name="cumsum"):
         return x.like(dtype=x.dtype if x.dtype.kind == "f" else INT64)
 
     def terms(self, *inputs: Spec) -> int:
-        return _RADIX * math.ceil(math.log(inputs[0].shape[self.axis] + 1, _RADIX))
+        return _RADIX * ceil_divide(inputs[0].shape[self.axis].bit_length(), _RADIX.bit_length() - 1)
 
     def reference(self, x: Array) -> Array:
         if self.exclusive:
@@ -98,8 +99,10 @@ class CumulativeSum(Operator, name="cumsum"):
         """After the pass with gap g, each element holds the sum of the g × radix elements that end with it."""
         dtype, gap, skipped = _working(x.dtype), 1, int(self.exclusive)
         along = [int(axis == self.axis) for axis in range(y.spec.rank)]
+        length = y.shape[self.axis]
+        covered = length if are_known([length]) else 4 * example(length)  # a pass too many only copies
         while x is not y:
-            result = y if gap * _RADIX >= y.shape[self.axis] else on.scratch(y.spec.like(dtype=dtype))
+            result = y if gap * _RADIX >= covered and gap * _RADIX >= length else on.scratch(y.spec.like(dtype=dtype))
             parameters = Parameters()
             for name, value in (("gap", gap), ("skipped", skipped), ("stride", x.strides[self.axis] % 2**32)):
                 parameters.add(name, value)

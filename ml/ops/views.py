@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from pumice.engine.sizes import Size, are_known
 from pumice.engine.spec import Shape
 from pumice.engine.storage import View
 from pumice.ml import arguments
 from pumice.ml.autograd import Node, Rule, mode
 from pumice.ml.matrix import Axes, Matrix, recorder
+
+_INDEX = slice, int, np.integer, Size
 
 
 def _shown(x: Matrix, view: View, rule: Rule) -> Matrix:
@@ -37,7 +40,7 @@ def reshape(x: Matrix, shape: Sequence[int]) -> Matrix:
     known = math.prod(n for n in sizes if n != -1)
     if sizes.count(-1) == 1 and known:
         sizes[sizes.index(-1)] = x.size // known
-    if min(sizes, default=0) < 0 or math.prod(sizes) != x.size:
+    if any(n < 0 for n in sizes) or math.prod(sizes) != x.size:
         raise ValueError(
             f"reshape: shape {tuple(shape)} does not hold the {x.size} elements of {x.shape}. "
             "The sizes must multiply to that; one of them may be -1."
@@ -120,11 +123,28 @@ class _Select(Rule):
         return [grad]
 
 
+def _sliced(n: int, item: slice) -> tuple[int, int, int]:
+    """The first index, how many there are, and the step."""
+    if are_known((n, item.start, item.stop)):
+        try:
+            picked = range(n)[item]
+        except TypeError:
+            raise TypeError(f"the ends and step of {item} must be whole numbers or None") from None
+        return picked.start, len(picked), picked.step
+    step = range(0)[:: item.step].step
+    low, high = (0, n) if step > 0 else (-1, n - 1)
+    start, stop = (
+        default if end is None else max(end + n, low) if end < 0 else min(end, high)
+        for end, default in zip((item.start, item.stop), (low, high) if step > 0 else (high, low), strict=True)
+    )
+    return start, max(-((start - stop) // step), 0), step
+
+
 def index(x: Matrix, key: Any) -> Matrix:
     """NumPy's basic indexing: whole numbers, slices of any step, None and an ellipsis."""
     items = key if isinstance(key, tuple) else (key,)
     for item in items:
-        if isinstance(item, bool) or not (item is None or item is ... or isinstance(item, slice | int | np.integer)):
+        if isinstance(item, bool) or not (item is None or item is ... or isinstance(item, _INDEX)):
             raise TypeError(
                 f"a Matrix is indexed with whole numbers, slices, None and ..., not {type(item).__name__}. "
                 "To pick by a Matrix of indices or a mask, use pm.index_select or pm.where."
@@ -144,15 +164,12 @@ def index(x: Matrix, key: Any) -> Matrix:
                 continue
             n, stride = view.shape[axis], view.strides[axis]
             if isinstance(item, slice):
-                try:
-                    picked = range(n)[item]
-                except TypeError:
-                    raise TypeError(f"the ends and step of {item} must be whole numbers or None") from None
-                shape.append(len(picked))
-                strides.append(stride * picked.step)
-                offset += picked.start * stride
+                start, length, step = _sliced(n, item)
+                shape.append(length)
+                strides.append(stride * step)
+                offset += start * stride
             elif -n <= item < n:
-                offset += int(item) % n * stride
+                offset += (arguments.whole("index", "an index", item) + (n if item < 0 else 0)) * stride
             else:
                 raise IndexError(f"index {item} is out of range for axis {axis} of {view.shape}; use {-n} to {n - 1}")
             axis += 1

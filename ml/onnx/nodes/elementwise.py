@@ -13,7 +13,7 @@ from pumice.ml.onnx.converters import Function, Operand, Place, Value, converts
 from pumice.ml.ops import activations, arithmetic, creation, logic, near_zero, noise
 
 
-def _broadcast_size(*arrays: Array | None) -> int:
+def broadcast_size(*arrays: Array | None) -> int:
     given = [array for array in arrays if array is not None]
     most = math.prod(array.size for array in given)
     return most if most <= 1024 else math.prod(np.broadcast_shapes(*(array.shape for array in given)))
@@ -22,12 +22,12 @@ def _broadcast_size(*arrays: Array | None) -> int:
 def _elementwise(
     op: str, fold: Callable[..., Any], numbers_from: int | None = 0, **details: Any
 ) -> Callable[[Function], Function]:
-    return converts(op, fold=fold, work=_broadcast_size, numbers_from=numbers_from, **details)
+    return converts(op, fold=fold, work=broadcast_size, numbers_from=numbers_from, **details)
 
 
 def _unary(op: str, run: Callable[[Matrix], Matrix], fold: Callable[..., Any] | None = None, **details: Any) -> None:
     if fold is not None:
-        details |= {"fold": lambda x: fold(x), "work": _broadcast_size}
+        details |= {"fold": lambda x: fold(x), "work": broadcast_size}
     converts(op, **details)(lambda x: run(x))
 
 

@@ -1,11 +1,13 @@
 """Nodes that read shapes, make views, or only move elements."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
+from pumice.engine.sizes import all_same
 from pumice.engine.spec import FLOAT32, Array, DType
 from pumice.ml import arguments
 from pumice.ml.matrix import Matrix
@@ -17,8 +19,7 @@ _ZERO = np.zeros(1, FLOAT32)
 
 
 def _reshaped(x: Value, shape: Ints) -> Value:
-    shape = tuple(shape)
-    return x if shape == x.shape else x.reshape(shape)
+    return x if all_same(x.shape, shape) else x.reshape(tuple(shape))
 
 
 @shows("Shape")
@@ -86,10 +87,10 @@ def transpose(x: Value, *, perm: Ints | None = None) -> Value:
 
 @shows("Expand", sizes=(1,))
 def expand(x: Value, shape: Ints) -> Value:
-    if (wanted := tuple(shape)) == x.shape:
+    if all_same(x.shape, shape):
         return x
-    wanted = arguments.broadcast_shape("Expand", x.shape, wanted)
-    if wanted == x.shape:
+    wanted = arguments.broadcast_shape("Expand", x.shape, tuple(shape))
+    if all_same(x.shape, wanted):
         return x
     return x.expand(wanted) if isinstance(x, Matrix) else np.broadcast_to(x, wanted)
 
@@ -115,7 +116,7 @@ def split_up(
     sizes = split or [min(each, max(length - i * each, 0)) for i in range(count)]
     if sum(sizes) != length or min(sizes) < 0 or len(sizes) < place.outputs:
         raise ValueError(f"axis {axis} of {x.shape} cannot be split into {place.outputs} parts of sizes {sizes}")
-    ends = np.cumsum(sizes).tolist()
+    ends = itertools.accumulate(sizes)
     return tuple(x[(*[slice(None)] * axis, slice(end - n, end))] for n, end in zip(sizes, ends, strict=True))
 
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from pumice.engine.sizes import are_zero, example
 from pumice.engine.spec import FLOAT32, FLOAT64, INT64
 from pumice.ml import arguments
 from pumice.ml.matrix import Matrix
@@ -171,6 +172,7 @@ def _meant(number: float) -> Fraction:
 def _line(mode: Coordinates, n: int, m: int, scale: Fraction, roi: Sequence[float]) -> tuple[Fraction, Fraction]:
     """The step and offset that take an output's index, among m, to its coordinate among n inputs."""
     if mode in ("align_corners", "tf_crop_and_resize"):
+        n, m = int(n), int(m)
         start, end = (_meant(side) * (n - 1) for side in roi)
         lone = Fraction(0) if mode == "align_corners" else (start + end) / 2
         return ((end - start) / (m - 1), start) if m > 1 else (Fraction(0), lone)
@@ -179,20 +181,32 @@ def _line(mode: Coordinates, n: int, m: int, scale: Fraction, roi: Sequence[floa
         return step, Fraction(0)
     if mode == "tf_half_pixel_for_nn":
         return step, step / 2
-    return step, step / 2 - _HALF + ((n - m * step) / 2 if mode == "half_pixel_symmetric" else 0)
+    return step, step / 2 - _HALF + ((int(n) - int(m) * step) / 2 if mode == "half_pixel_symmetric" else 0)
+
+
+def _scaled(n: int, scale: float) -> int:
+    """As float32 arithmetic gives it."""
+    top, bottom = float(np.float32(scale)).as_integer_ratio()
+    return n * top // bottom if n * top <= 1 << 24 else int(np.float32(scale) * np.float32(n))
+
+
+def _ratio(m: int, n: int) -> Fraction:
+    """Of sizes that may be symbolic, which it ties to each other and not to their values."""
+    ratio = Fraction(example(m), example(n))
+    return ratio if m * ratio.denominator == n * ratio.numerator else Fraction(int(m), int(n))
 
 
 def _targets(given: Ints, scales: Sequence[float], sizes: Ints, policy: str) -> tuple[Ints, list[Fraction]]:
     """The new sizes, and the scales that coordinates use."""
-    if bool(scales) == bool(sizes) or len(scales or sizes) != len(given) or min(scales or sizes) <= 0:
+    if bool(scales) == bool(sizes) or len(scales or sizes) != len(given) or any(n <= 0 for n in scales or sizes):
         raise ValueError(f"either scales {scales} or sizes {sizes} must have a positive number for each of {given}")
     if scales:
-        return [int(np.float32(s) * np.float32(n)) for s, n in zip(scales, given, strict=True)], [*map(_meant, scales)]
-    ratios = [Fraction(m, max(n, 1)) for m, n in zip(sizes, given, strict=True)]
+        return list(map(_scaled, given, scales)), list(map(_meant, scales))
+    ratios = [_ratio(m, max(n, 1)) for m, n in zip(sizes, given, strict=True)]
     if policy == "stretch":
         return sizes, ratios
     ratio = min(ratios) if policy == "not_larger" else max(ratios)
-    return [int(ratio * n + _HALF) for n in given], [ratio] * len(given)
+    return [int(ratio * int(n) + _HALF) for n in given], [ratio] * len(given)
 
 
 @converts("Resize", sizes=(1, 2, 3))
@@ -256,22 +270,23 @@ def pad(
     named = range(x.ndim) if axes is None else [arguments.axis_in("Pad", axis, x.ndim) for axis in axes]
     pairs = dict(zip(named, _given(pads, len(named)), strict=True))
     amounts = [n for axis in reversed(range(x.ndim)) for n in pairs.get(axis, (0, 0))]
-    if not any(amounts):
+    if are_zero(*amounts):
         return x
+    crops = any(n < 0 for n in amounts)
     if mode == "constant":
         value = next(iter(constant_value), 0) if isinstance(constant_value, list) else constant_value
-        if min(amounts) < 0 < max(amounts):  # a crop may reach into what the other side adds
+        if crops and any(n > 0 for n in amounts):  # a crop may reach into what the other side adds
             x = padding.pad(x, [max(n, 0) for n in amounts], value=value)
             amounts = [min(n, 0) for n in amounts]
         return padding.pad(x, amounts, value=value)
-    if min(amounts) < 0:  # ONNX crops first
+    if crops:  # ONNX crops first
         x = padding.pad(x, [min(n, 0) for n in amounts])
         amounts = [max(n, 0) for n in amounts]
     if mode == "edge":
         return padding.pad(x, amounts, "replicate")
     for axis, (before, after) in pairs.items():
         # The operator goes round an axis only once.
-        if max(before, after) > x.shape[axis] - (mode == "reflect"):
+        if any(n > x.shape[axis] - (mode == "reflect") for n in (before, after)):
             places = np.pad(np.arange(x.shape[axis]), (max(before, 0), max(after, 0)), mode)
             x = indexing.index_select(x, axis, upload(x.engine, places))
             amounts[2 * (x.ndim - 1 - axis) : 2 * (x.ndim - axis)] = 0, 0

@@ -95,7 +95,7 @@ def test_unseen_shapes_are_not_captured_and_the_cache_is_bounded():
     for n in range(1, 20):
         model.run(None, {"x": np.ones((n, 4), np.float32)})
     assert len(list(model.graphs())) == 1  # the first
-    for n in sorted([*range(1, 20)] * 2):
+    for n in sorted([*range(1, 20)] * replays.SIGHTINGS_TO_CAPTURE):
         np.testing.assert_array_equal(model.run(None, {"x": np.ones((n, 4), np.float32)})[0], np.tile(W, (n, 1)))
     assert len(list(model.graphs())) == replays.MAX_GRAPHS
 
@@ -104,7 +104,7 @@ def test_unseen_shapes_are_not_captured_and_the_cache_is_bounded():
 def test_kept_graphs_give_way_when_memory_is_short():
     with pm.Engine(memory_limit=16 << 20):
         model = load(SCALED, w=W)
-        for n in sorted([*range(60_000, 60_008)] * 2):
+        for n in sorted([*range(60_000, 60_008)] * replays.SIGHTINGS_TO_CAPTURE):
             assert model.run(None, {"x": np.ones((n, 4), np.float32)})[0][-1].tolist() == W.tolist()
 
 

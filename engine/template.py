@@ -1,0 +1,193 @@
+"""A planned capture that takes its sizes at launch: commands with holes, and the formulas that fill them."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from array import array
+from collections.abc import Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from pumice.engine import bridge, sizes, splitter
+from pumice.engine.dispatch import ComputeDispatch
+from pumice.engine.formulas import compile_formulas
+from pumice.engine.graph import Folded, Packed
+from pumice.engine.plan import Plan
+from pumice.engine.queue import SUBMIT_SECONDS, Program
+from pumice.engine.spec import Spec
+from pumice.engine.storage import Storage, View
+from pumice.shaders.reflection import Interface, magic
+
+if TYPE_CHECKING:
+    from pumice.engine.engine import Engine
+
+# The device starts on the first few commands while the host records the next, twice as many each time.
+_FIRST_COMMANDS = 24
+_RANGES = {"I": (0, 2**32), "i": (-(2**31), 2**31)}
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a storage lies: so many bytes into the memory that a launch gives under this number."""
+
+    number: int
+    offset: int = 0
+
+
+@dataclass(frozen=True)
+class Sized:
+    """What a template's formulas give for one set of sizes."""
+
+    numbers: tuple[int, ...]
+    seconds: tuple[float, ...]  # a cautious guess for each launch
+    wanted: tuple[Any, ...]
+
+
+class Template:
+    """It keeps no activations. Each run takes arenas of just its size from the pool, and gives them back."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        scope: sizes.Scope,
+        launches: Sequence[tuple[Plan, Sequence[View]]],
+        places: Mapping[Storage, Place],
+        new: Sequence[int],
+        results: Sequence[View],
+        written: Set[Storage],
+        constants: Sequence[Folded | Packed],
+        wanted: Sequence[Any],
+    ) -> None:
+        """Places are numbered through the inputs, then through `new` memory of these sizes. Storage that has no
+        Place has an address. `wanted` are the caller's own formulas.
+        """
+        self.engine = engine
+        self._written, self._constants, self._epoch = written, constants, -1
+        self._held = {view.storage for _, views in launches for view in views if view.storage not in places}
+        launches = [launch for launch in launches if launch[0].dispatches]
+        self._labels = [plan.label for plan, _ in launches]
+        self._commands = [0, *itertools.accumulate(len(plan.dispatches) for plan, _ in launches)]
+        self._bounds = _growing_runs(self._commands)
+        halves: list[Any] = []  # of 64-bit words
+        self._starts = [0]
+        for plan, views in launches:
+            for dispatch in plan.dispatches:
+                halves += _command(engine, dispatch, views, places)
+            self._starts.append(4 * len(halves))
+
+        table: dict[Any, int] = {}
+
+        def entries(numbers: Sequence[int]) -> list[int]:
+            return [table.setdefault(number, len(table)) for number in numbers]
+
+        holes = [i for i, half in enumerate(halves) if type(half) is not int]
+        self._holes, self._fillers = np.array(holes, np.intp), np.array(entries([halves[i] for i in holes]), np.intp)
+        self._halves = np.array([half & 0xFFFFFFFF if type(half) is int else 0 for half in halves], np.uint32)
+        self._new = entries(new)
+        self._results = [
+            (places[view.storage].number, entries(view.shape), entries(view.strides), view.dtype) for view in results
+        ]
+        seconds = [plan.seconds for plan, _ in launches]
+        self.seconds = sum(map(sizes.example, seconds))  # at the sizes that its kernels were chosen for
+        self._ends = len(table), len(table) + len(seconds)
+        self._formulas = compile_formulas(scope, [*table, *seconds, *wanted])
+
+    def sized(self, unknowns: Sequence[int]) -> Sized | None:
+        """None if the template does not hold for these."""
+        if (values := self._formulas(unknowns)) is None:
+            return None
+        numbers, seconds = self._ends
+        return Sized(values[:numbers], values[numbers:seconds], values[seconds:])
+
+    def run(self, sized: Sized, inputs: Sequence[View]) -> list[View]:
+        """The inputs are dense, with no offset, and are read where they lie. No launch may need cutting."""
+        engine, queue, numbers = self.engine, self.engine.queue, sized.numbers
+        halves = self._halves.copy()
+        halves[self._holes] = np.array(numbers, np.int64)[self._fillers]
+        words = halves.ctypes.data
+        bounds = self._bounds if sum(sized.seconds) <= SUBMIT_SECONDS else range(len(self._labels) + 1)
+        with queue.lock:
+            if self._epoch != engine.epoch:
+                for constant in self._constants:
+                    constant.refresh(engine)
+                self._epoch = engine.epoch
+            new = [engine.allocate(numbers[i]) for i in self._new]
+            addresses = [0, *(view.address for view in inputs), *(storage.address for storage in new)]
+            try:
+                queue.submit()  # barriers cost more in a batch that has copies
+                for first, end in itertools.pairwise(bounds):
+                    start, stop = self._starts[first], self._starts[end]
+                    handle = queue.make(bridge.library().pm_program, words + start, (stop - start) // 8, len(addresses))
+                    label = f"a template from {self._labels[first]} to {self._labels[end - 1]}"
+                    program = Program(queue, handle, label, sum(sized.seconds[first:end]))
+                    program.commands = self._commands[end] - self._commands[first]
+                    queue.launch(program, addresses)
+                    queue.submit()
+            finally:
+                for storage in self._written:
+                    storage.touch()
+        at = numbers.__getitem__
+        return [
+            View(new[number - len(inputs)], Spec(tuple(map(at, shape)), tuple(map(at, strides)), dtype))
+            for number, shape, strides, dtype in self._results
+        ]
+
+
+def _growing_runs(commands: Sequence[int]) -> list[int]:
+    """The launches at which a submit starts, and the end. `commands` counts those before each launch."""
+    bounds, wanted = [0], _FIRST_COMMANDS
+    for i in range(1, len(commands)):
+        if commands[i] - commands[bounds[-1]] >= wanted or i == len(commands) - 1:
+            bounds.append(i)
+            wanted *= 2
+    return bounds
+
+
+def _command(
+    engine: Engine, dispatch: ComputeDispatch, views: Sequence[View], places: Mapping[Storage, Place]
+) -> list[Any]:
+    """As pm_program takes it, with each word as its low and high half. Slot 0 is at address 0."""
+    pipeline = engine.pipelines.built[dispatch.kernel]
+    ranges: list[int] = []
+    for binding in dispatch.bindings:
+        view = views[binding.slot]
+        place = places.get(view.storage)
+        block, start = (0, place.offset) if place else divmod(view.storage.address, 1 << 32)
+        for offset, size in splitter.pages(binding.offset, binding.size, engine.device.limits):
+            slot, written = place.number + 1 if place else 0, int(binding.access == "write")
+            ranges += slot, 0, start + view.base + offset, block, size, 0, written, 0
+    across, rows, layers = dispatch.workgroups
+    push = _push(pipeline.interface, dispatch.push_constants)
+    return [*divmod(pipeline.handle, 1 << 32)[::-1], across, 0, rows, 0, layers, 0, *push, len(ranges) // 8, 0, *ranges]
+
+
+def _push(interface: Interface, values: Mapping[str, Any]) -> list[Any]:
+    given = {name: tuple(value) if isinstance(value, Sequence) else value for name, value in values.items()}
+    words: list[Any] = array("I", interface.pack({name: sizes.example(v) for name, v in given.items()})).tolist()
+    for field in interface.push:
+        value = given[field.name]
+        if not sizes.are_known(parts := value if type(value) is tuple else (value,)):
+            form = "II" if field.format == "divisor" else field.format
+            parts = (value, sizes.apply(magic, value)) if field.format == "divisor" else parts
+            for offset, word in _words(form, parts):
+                words[(field.offset + offset) // 4] = word
+    return words
+
+
+def _words(form: str, parts: Sequence[Any]) -> Iterator[tuple[int, Any]]:
+    """The offset and the formula of each 32 bits that vary."""
+    offsets = [(struct.calcsize("<" + form[:i]), code) for i, code in enumerate(form) if code != "x"]
+    for (offset, code), part in zip(offsets, parts, strict=True):
+        if code in "fd":
+            yield from ((offset + at, sizes.apply(_bits, code, part, at)) for at in range(0, struct.calcsize(code), 4))
+        elif code in _RANGES and _RANGES[code][0] <= part < _RANGES[code][1]:
+            yield offset, part if isinstance(part, sizes.Size) else int(part)
+        else:
+            int(part)  # pins it, and the example's is in place
+
+
+def _bits(code: str, value: float, at: int) -> int:
+    return int.from_bytes(struct.pack("<" + code, value)[at : at + 4], "little")
