@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import example
 from pumice.engine.spec import Spec, ceil_divide, round_up
 from pumice.engine.storage import View
 from pumice.engine.tuning import bucket
@@ -72,7 +73,7 @@ def suits(w: View, geometry: Geometry) -> bool:
 
 def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View) -> Run:
     """Large runs load less, and small ones keep a device busy with a small image."""
-    quads = ceil_divide(y.spec.size, 4)
+    quads = ceil_divide(example(y.spec.size), 4)
     wanted = [(1, 8), (1, 4), (1, 2)] if y.shape[HEIGHT] == 1 else [(2, 4), (4, 2), (2, 2), (4, 4), (1, 4), (1, 2)]
     if on.device.kind == "cpu" or geometry.transposed:  # compilers give up on unrolling a large transposed run
         wanted = [(1, 2), (1, 4)]

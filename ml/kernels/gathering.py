@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import example
 from pumice.engine.spec import INT32, MAX_ELEMENTS, Spec, ceil_divide
 from pumice.engine.storage import View
 from pumice.ml.arguments import sum_dtype
@@ -78,7 +79,7 @@ def _chunk(on: Lowering, work: Work) -> int:
     row_taps, column_taps = work.taps()
     if on.device.kind == "cpu":
         return MAX_SERIAL_TERMS
-    return min(max(row_taps * column_taps * work.y.spec.size // _busy(on), _LEAST_CHUNK), MAX_SERIAL_TERMS)
+    return min(max(example(row_taps * column_taps * work.y.spec.size) // _busy(on), _LEAST_CHUNK), MAX_SERIAL_TERMS)
 
 
 def _describe(on: Lowering, launcher: Launcher, name: str, axis: AxisMap, tile: int) -> dict[str, View]:

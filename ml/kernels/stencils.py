@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import apply
 from pumice.engine.spec import FLOAT64, Array, ceil_divide
 from pumice.ml.kernels import axes
 from pumice.ml.kernels.axes import AxisMap, Window
@@ -101,13 +102,20 @@ def _weights(axis: AxisMap, transposed: bool) -> Band | None:
         return None
     periods = ceil_divide(4 * axis.width, period[1]) + 8 - min(axis.outputs // period[0], axis.inputs // period[1])
     model = axes.resized(axis, periods)
+    model = replace(model, inputs=int(model.inputs), outputs=int(model.outputs))  # one for all symbolic lengths
     if max(model.inputs, model.outputs) > 1024:  # a crop of a long axis, or wide padding
         return None
     band = _band_of_model(model, period, transposed)
-    if band is None or periods <= 0:
-        return band
-    matrix = _matrix(axis, transposed)
-    return band if band.lead + band.trail <= len(matrix) and _same(band.matrix(*matrix.shape), matrix) else None
+    return band if band and apply(_holds, band, model, transposed, axis.inputs, axis.outputs) else None
+
+
+@functools.lru_cache(256)
+def _holds(band: Band, model: AxisMap, transposed: bool, inputs: int, outputs: int) -> bool:
+    """On an axis that is shorter than the model, the edges may meet."""
+    if inputs >= model.inputs:
+        return True
+    matrix = _matrix(replace(model, inputs=inputs, outputs=outputs), transposed)
+    return band.lead + band.trail <= len(matrix) and _same(band.matrix(*matrix.shape), matrix)
 
 
 def _taps(axis: AxisMap, transposed: bool) -> Band | None:

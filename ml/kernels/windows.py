@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import example
 from pumice.engine.tuning import bucket
 from pumice.ml.kernels import gathering, mapping, stencils, strips
 from pumice.ml.kernels.planes import Work
@@ -20,7 +21,7 @@ def _variants(on: Lowering, work: Work) -> list[gathering.Gather | stencils.Sten
             return [*strips.variants(on, work), *general, *unrolled[:_TIMED_STENCILS]]
         return [*unrolled[:_TIMED_STENCILS], *strips.variants(on, work), *general]
     short = [one for one in unrolled if one.length <= _CPU_STENCIL_LENGTH]
-    if short and max(work.x.spec.size, work.y.spec.size) >= _CPU_STENCIL_ELEMENTS:
+    if short and max(example((work.x.spec.size, work.y.spec.size))) >= _CPU_STENCIL_ELEMENTS:
         return [short[0], *general]
     return [*general, *(short or unrolled)[:1]]
 
