@@ -23,8 +23,8 @@ print(imported - started, opened - imported, time.perf_counter() - opened)
 
 def microseconds(call, count):
     """For each of `count` calls in a row, with their submits but not the wait for the device."""
-    times = []
-    for _ in range(5 if measure.is_small() else 60):
+    times, end = [], time.perf_counter() + 0.3
+    while len(times) < 5 or time.perf_counter() < end:
         pm.default_engine().synchronize()
         started = time.perf_counter()
         for _ in range(count):

@@ -27,6 +27,11 @@ class _Context(threading.local):
 
     def __init__(self) -> None:
         self.place = Place()
+        self.listen(self.listeners)
+
+    def listen(self, listeners: tuple[Listener, ...]) -> None:
+        self.listeners = self.place.listeners = listeners
+        self.traced = self.place if listeners else None  # the test and the answer, in one lookup
 
 
 context = _Context()
@@ -35,17 +40,20 @@ context = _Context()
 def set_defaults(listeners: tuple[Listener, ...], observers: tuple[Observer, ...]) -> None:
     """What every thread starts with."""
     _Context.listeners, _Context.observers = listeners, observers
+    context.listen(listeners)
 
 
 @contextlib.contextmanager
 def attended(listeners: tuple[Listener, ...], observers: tuple[Observer, ...]) -> Iterator[None]:
     """Inside the block this thread has these, and no others."""
     outer = context.listeners, context.observers
-    context.listeners, context.observers = listeners, observers
     try:
+        context.listen(listeners)
+        context.observers = observers
         yield
     finally:
-        context.listeners, context.observers = outer
+        context.listen(outer[0])
+        context.observers = outer[1]
 
 
 @contextlib.contextmanager

@@ -22,7 +22,7 @@ from pumice.engine.devices import Device, choose_device
 from pumice.engine.dispatch import Launch, SemanticDispatch
 from pumice.engine.errors import CaptureError, OutOfMemoryError
 from pumice.engine.lowering import Derivation
-from pumice.engine.origins import here
+from pumice.engine.origins import here, serials, site_above
 from pumice.engine.pipelines import Pipelines, device_key, saved_pipelines
 from pumice.engine.plan import Helper, Plan, make_plan
 from pumice.engine.pool import Memory, Pool
@@ -252,10 +252,11 @@ class Engine:
             if contract.writes:
                 for i in contract.writes:
                     inputs[i].storage.touch()
-            if listeners := context.listeners:
-                note = len(queue.programs), plan, addresses, here()
-                for listener in listeners:
-                    listener.notes[queue].append(note)
+            if place := context.traced:
+                site = place.scope.site or site_above(2, place.scope.path)
+                note = place.origin = site, next(serials), place.forward, plan, addresses, len(queue.programs)
+                for listener in place.listeners:
+                    listener.notes[queue].extend(note)
         return outputs
 
     def _extras(self, plan: Plan, inputs: Sequence[View]) -> list[Storage]:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from pumice.engine.dispatch import Launch, Origin
     from pumice.engine.plan import Plan
     from pumice.engine.queue import Program, Queue
 
-# An eager launch: how many programs the batch holds with it, its plan, an address for each slot, and its origin.
-Note: TypeAlias = "tuple[int, Plan, list[int], Origin]"
+# The fields of an eager launch: the three of its origin, its plan and addresses, and the batch's programs with it.
+SITE, SERIAL, FORWARD, PLAN, ADDRESSES, PLACE, FIELDS = range(7)
 
 
 class Listener:
     """Hears what its thread has just put in a queue, whose lock is held. It changes nothing about how that runs."""
 
-    # Where eager launches are appended, for any queue. A call for each would cost several times as much.
-    notes: Mapping[Queue, list[Note]]
+    # For any queue, the fields of eager launches in a row. A call for each would cost several times as much.
+    notes: Mapping[Queue, list[Any]]
 
     def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
         """A launch that is not in the notes. There is an origin for each SemanticDispatch."""

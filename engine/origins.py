@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _INSIDE = tuple(os.path.join(_PACKAGE, part, "") for part in ("engine", "ml"))
-_serials = itertools.count()
+serials = itertools.count()
 
 
 class _Files(dict[str, bool]):
@@ -39,13 +39,15 @@ def site_above(depth: int, path: str) -> Site:
 
 
 def here() -> Origin:
-    """For the dispatch that this thread is making. A backward has the module path of its forward."""
+    """For the dispatch that this thread is making."""
     place = context.place
-    if place.forward is None:
-        origin = place.origin = place.scope.site or site_above(2, place.scope.path), next(_serials), -1
-    else:
-        origin = place.origin = site_above(2, place.forward[0][3]), next(_serials), place.forward[1]
+    origin = place.origin = place.scope.site or site_above(2, place.scope.path), next(serials), place.forward
     return origin
+
+
+def last_origin() -> Origin:
+    site, serial, forward = context.place.origin[:3]
+    return site, serial, forward
 
 
 class named:

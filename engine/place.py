@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from types import CodeType
+from typing import Any
 
-from pumice.engine.dispatch import Origin, Site
+from pumice.engine.dispatch import Site
+from pumice.engine.listener import Listener
 
 
 class Scope:
@@ -17,7 +19,7 @@ class Scope:
         self.path = path
         self.site = site  # of every dispatch, in a module that has no line of the user's
         self.paths = paths  # by id, of the modules inside the outermost one that is being called
-        # What a kept scope is for: the module, held weakly, and the instruction that calls it.
+        # What a kept scope is for: the module, held weakly, and the instruction that calls it if that is its site.
         self.module: Callable[[], object] = type(None)
         self.code: CodeType | None = None
         self.instruction = -1
@@ -33,9 +35,10 @@ Scope.__init__(_NO_GUESS, "", None, {})
 class Place:
     """An object of its own, since each attribute of a thread-local is slow to reach."""
 
-    __slots__ = ("forward", "origin", "scope")
+    __slots__ = ("forward", "listeners", "origin", "scope")
 
     def __init__(self) -> None:
         self.scope = Scope("", None, {})
-        self.origin: Origin | None = None  # the last one that was noted
-        self.forward: Origin | None = None  # of the operator whose backward is running
+        self.listeners: tuple[Listener, ...] = ()  # the context's
+        self.origin: tuple[Any, ...] = ()  # starts with the last one that was noted
+        self.forward = -1  # the serial of the operator whose backward is running

@@ -148,6 +148,10 @@ class Queue:
         if size:
             self._words.fromlist([bridge.COPY, source, target, size])
 
+    def stream(self) -> bytes:
+        """The batch, as the bridge will get it."""
+        return self._words.tobytes()
+
     def submit(self) -> int:
         """Send the batch. Returns the ticket that covers everything so far."""
         if self.failure is not None:

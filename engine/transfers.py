@@ -13,7 +13,7 @@ from pumice.engine.spec import ALIGNMENT, Array, round_up
 
 CHUNK = 8 << 20
 _UPLOAD_BLOCKS = 3
-_BYTES_PER_THREAD = 768 << 10  # which take longer to copy than a thread does to start
+_BYTES_PER_THREAD = 2 << 20  # which take longer to copy than a thread does to start
 _MAX_THREADS = min((os.cpu_count() or 1) // 2, 4)
 
 

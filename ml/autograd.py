@@ -12,6 +12,7 @@ from typing import ClassVar
 from pumice.engine.context import context
 from pumice.engine.dispatch import Origin
 from pumice.engine.errors import CaptureError
+from pumice.engine.place import Scope
 from pumice.engine.spec import Spec
 from pumice.engine.storage import Storage
 from pumice.ml.matrix import Matrix, recorder
@@ -164,6 +165,8 @@ def backward(result: Matrix, grad: Matrix | None, retain_graph: bool) -> None:
         earlier = arrived[node][which]
         arrived[node][which] = grad if earlier is None else earlier + grad
 
+    place = context.place
+    scope, forward = place.scope, place.forward
     with no_grad():
         send(result if result._node is None else (result._node, result._which), _seed(result, grad))
         while waiting:
@@ -173,13 +176,16 @@ def backward(result: Matrix, grad: Matrix | None, retain_graph: bool) -> None:
                     f"backward: the tape was freed at {node.rule.name} by an earlier backward. "
                     "Compute the result again, or pass retain_graph=True to the first call."
                 )
-            node.grads, context.place.forward = arrived.pop(node), node.origin
             try:
+                node.grads = arrived.pop(node)
+                if node.origin is not None:  # a backward has the module path of its forward
+                    (_, _, _, path), place.forward, _ = node.origin
+                    place.scope = Scope(path, None, {})
                 for source, spec, one in zip(node.sources, node.specs, node.rule.backward(node), strict=False):
                     if source is not None and one is not None:
                         send(source, _fitted(one, spec))
             finally:
-                node.grads, context.place.forward = [None] * len(node.grads), None
+                node.grads, place.scope, place.forward = [None] * len(node.grads), scope, forward
             if not retain_graph:
                 node.free()
         # Only now, so that an error on the way leaves every grad as it was.

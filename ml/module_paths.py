@@ -28,13 +28,14 @@ def scope_of(module: Any, outer: Scope) -> Scope:
         return _outermost(module, outer)
     caller = sys._getframe(2)
     scope = outer.inner.get(key := (id(module), caller.f_lasti))
-    if scope is None or scope.module() is not module or scope.code is not caller.f_code:
+    if scope is None or scope.module() is not module or not (scope.code is None or scope.code is caller.f_code):
         scope = Scope(path, _site(module, outer, path, 3), outer.paths)
-        if scope.site and not outer.site and is_inside[caller.f_code.co_filename]:
-            return scope  # the line that called one of our own functions may be another one next time
-        scope.module, scope.code, scope.instruction = weakref.ref(module), caller.f_code, caller.f_lasti
-        outer.inner[key] = scope
-    if outer.last.code is not None:
+        if scope.site and not outer.site:
+            if is_inside[caller.f_code.co_filename]:
+                return scope  # the line that called one of our own functions may be another one next time
+            scope.code, scope.instruction = caller.f_code, caller.f_lasti
+        scope.module, outer.inner[key] = weakref.ref(module), scope
+    if outer.last.module() is not None:
         outer.last.next = scope
     outer.last = scope
     return scope

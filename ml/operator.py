@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, cast
 from pumice.engine.context import context
 from pumice.engine.contract import Contract
 from pumice.engine.engine import Engine
+from pumice.engine.origins import last_origin
 from pumice.ml.autograd import Node, Rule, mode
 from pumice.ml.matrix import Matrix
 
@@ -40,7 +41,7 @@ def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | Non
     if needs_grad and mode.enabled and outputs:
         node = Node(operator, inputs, outputs)
         if context.listeners or context.recording is not None:
-            node.origin = context.place.origin
+            node.origin = last_origin()
     return outputs
 
 

@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from pumice.engine.spec import Array, round_up
 
-VERSION = 1
+VERSION = 2
 MEMORY_LIMIT = 4 << 30  # bytes that work on a trace may take, unless the caller says otherwise
 _BLOCK = 512
 _HEADER = "pmtrace.json"
@@ -120,12 +120,12 @@ class ArchiveReader:
             pass
         if not isinstance(header, dict) or header.get("format") != "pmtrace":
             raise TraceError(f"{self.path} is not a Pumice trace: it does not start with a valid {_HEADER}")
-        if header.get("version") != VERSION:
+        if header.get("version") not in range(1, VERSION + 1):
             raise TraceError(
-                f"{self.path} is a trace of version {header.get('version')!a}, and this Pumice reads version "
-                f"{VERSION}. Upgrade Pumice."
+                f"{self.path} is a trace of version {header.get('version')!a}, and this Pumice reads up to "
+                f"version {VERSION}. Upgrade Pumice."
             )
-        self.version = VERSION
+        self.version = int(header["version"])
         return self.version
 
     def events(self) -> Iterator[tuple[BinaryIO, int, int]]:

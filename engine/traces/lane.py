@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import linecache
 import weakref
 from collections.abc import Callable, Sequence
@@ -14,7 +13,7 @@ from pumice.engine.contract import Contract
 from pumice.engine.devices import Device
 from pumice.engine.dispatch import Launch, Origin, Site
 from pumice.engine.fusion import Fused, Part
-from pumice.engine.listener import Note
+from pumice.engine.listener import FIELDS, FORWARD, PLACE, SERIAL, SITE
 from pumice.engine.plan import Plan
 from pumice.engine.queue import Program, Queue
 from pumice.engine.spec import Spec
@@ -29,9 +28,11 @@ if TYPE_CHECKING:
     from pumice.engine.traces.writer import Writer
 
 _MAX_KNOWN = 2048  # plans, kernels or sites; past that they are forgotten, and described again when they come back
+_MAX_BATCHES = 64
 _MAX_WAITING = 1024  # events
-# Timestamps between dispatches this short slow a graph down, so after its first runs it is timed only now and then.
-_SHORT_SECONDS, _FIRST_RUNS, _TIMED_EVERY = 200e-6, 8, 16
+# Timestamps between dispatches this short slow them down, so after its first runs a graph, or a batch that comes again,
+# is timed only now and then.
+_SHORT_SECONDS, _FIRST_RUNS, _FIRST_REPEATS, _TIMED_EVERY = 200e-6, 8, 2, 16
 _UNKNOWN: Origin = (("", 0, "", ""), -1, -1)
 
 
@@ -42,6 +43,19 @@ class _Baked:
     runs: int = 0
     words: Sequence[int] = ()  # of its last run, which the next one mostly repeats
     events: str = ""
+
+
+@dataclasses.dataclass(slots=True)
+class _Batch:
+    """Eager launches that ended a batch, as a loop will make them again."""
+
+    first: int  # the number of their first event
+    notes: list[Any]  # whose plans stay alive, so that the same words mean the same plans
+    sites: list[Site]
+    places: list[int]
+    forwards: list[int]
+    is_long: bool
+    repeats: int = 0
 
 
 class _Heads(dict[tuple[Plan, Site], str]):
@@ -57,19 +71,13 @@ class _Heads(dict[tuple[Plan, Site], str]):
         return head
 
 
-@functools.lru_cache(maxsize=_MAX_KNOWN)
-def _tail(forward: int, *addresses: int) -> str:
-    """How it ends. The pool gives a loop the same addresses again, and numbers are slow to put in words."""
-    return f",{forward}]],{list(addresses)}]"
-
-
 class Lane:
     """Callers hold the queue's lock."""
 
     def __init__(self, writer: Writer, queue: Queue, number: int) -> None:
         self.writer = writer
         self.events = [encode(("device", plain(describe_device(queue.device))))]
-        self.notes: list[Note] = []  # which come after the events
+        self.notes: list[Any] = []  # which come after the events
         self.wants_times = False
         self.inputs: list[tuple[str, int]] | None = None  # of the launch that is about to be made
         self._queue, self._number = queue, number
@@ -77,6 +85,7 @@ class Lane:
         self._places: list[int] = []  # for each one in the batch, how many programs that held with it
         self._baked: weakref.WeakKeyDictionary[Program, _Baked] = weakref.WeakKeyDictionary()
         self._heads = _Heads(self._head)
+        self._batches: dict[bytes, _Batch] = {}  # by their streams
         self._plans: dict[Plan, int] = {}
         self._kernels: dict[Kernel, int] = {}
         self._sites: dict[Site, int] = {}
@@ -117,16 +126,39 @@ class Lane:
         self.enter(known.events, known.is_long or known.runs < _FIRST_RUNS or not known.runs % _TIMED_EVERY)
         known.runs += 1
 
+    def recall(self) -> None:
+        """The batch is about to be sent. If its notes are those of an earlier one, refer to that."""
+        notes, stream = self.notes, self._queue.stream()
+        sites, places, forwards = notes[SITE::FIELDS], notes[PLACE::FIELDS], notes[FORWARD::FIELDS]
+        if notes[SERIAL - FIELDS] - notes[SERIAL] == len(sites) - 1:  # so that one shift tells every serial
+            known = self._batches.get(stream)
+            if known and known.first < self._count and sites == known.sites and places == known.places:
+                shift = notes[SERIAL] - known.notes[SERIAL]
+                if forwards == (known.forwards if max(forwards) < 0 else _shifted(known.forwards, shift)):
+                    self.events += (f'["again",{known.first},{len(sites)},{shift}]',)
+                    self._places += places
+                    del notes[:]
+                    known.repeats += 1
+                    if known.is_long or known.repeats <= _FIRST_REPEATS or not known.repeats % _TIMED_EVERY:
+                        self.wants_times = True
+                    return
+            if len(self._batches) >= _MAX_BATCHES:
+                self._batches.clear()
+            programs = self._queue.programs
+            is_long = sum([one.seconds - one.commands * _SHORT_SECONDS for one in programs]) > 0
+            self._batches[stream] = _Batch(self._count + len(self._places), notes[:], sites, places, forwards, is_long)
+        self.wants_times = True
+
     def _settle(self) -> None:
         """Turn the notes into events."""
         if notes := self.notes:
             heads = self._heads
             events = [
-                f"{heads[plan, site]}{serial}{_tail(forward, *addresses)}"
-                for _, plan, addresses, (site, serial, forward) in notes
+                f"{heads[plan, site]}{serial},{forward}]],{addresses}]"
+                for site, serial, forward, plan, addresses, _ in zip(*[iter(notes)] * FIELDS, strict=True)
             ]
-            self._places += [note[0] for note in notes]
             self.events += events
+            self._places += notes[PLACE::FIELDS]
             self.wants_times = True
             del notes[:]
 
@@ -217,6 +249,10 @@ class Lane:
             flops=plan.flops,
             bytes=plan.bytes,
         )
+
+
+def _shifted(forwards: Sequence[int], shift: int) -> list[int]:
+    return [forward if forward < 0 else forward + shift for forward in forwards]
 
 
 def _parts(contract: Contract | None, inputs: int) -> tuple[Part, ...]:

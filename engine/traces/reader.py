@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -144,6 +144,14 @@ class _Launch(NamedTuple):
     addresses: list[int]
 
 
+class _Entry(NamedTuple):
+    """A launch or a run."""
+
+    work: _Launch | int  # for a run, the number of its baked launches
+    groups: list[Group]
+    kin: Hashable  # what entries that did the same work have in common
+
+
 class _Lane:
     """One engine's events."""
 
@@ -154,7 +162,7 @@ class _Lane:
         self.sources: list[Source] = []
         self.plans: list[_Plan] = []
         self.baked: list[list[_Launch]] = []
-        self.entries: list[tuple[int | None, list[Group]]] = []  # for each launch or run: which baked, and its groups
+        self.entries: list[_Entry] = []
         self.owners: Owners[Group] = Owners()
         self.helpers: dict[int, Group] = {}  # by the address that they wrote, until an operator reads it
         self.serials: dict[int, Dispatch] = {}
@@ -165,9 +173,12 @@ class _Lane:
     def read(self, kind: Any, values: list[Any], now: float) -> None:
         match kind, values:
             case "launch", _:
-                self.entries.append((None, [self.add(self.launch(values), now)]))
+                self.enter(self.launch(values), len(self.entries), now)
+            case "again", [_, _, _]:
+                self.again(*_whole(values), now=now)
             case "run", [number]:
-                self.entries.append((number, [self.add(launch, now) for launch in _pick(self.baked, number)]))
+                groups = [self.add(launch, now) for launch in _pick(self.baked, number)]
+                self.entries.append(_Entry(number, groups, ("run", number)))
                 self.contents.keep(_PER_ITEM)
             case "times", [first, starts, base, ticks, str(barriers)]:
                 self.time(first, starts, _whole([base])[0], _whole(ticks), barriers)
@@ -179,10 +190,10 @@ class _Lane:
                 self.run, self.left = self.contents.runs, _whole([count])[0]
                 self.contents.runs += 1
             case "inputs", [stored]:
-                group = self.entries[-1][1][-1]
+                group = self.entries[-1].groups[-1]
                 group.inputs = self.stored(stored, group.plan.inputs)
             case "outputs", [stored]:
-                group = self.entries[-1][1][-1]
+                group = self.entries[-1].groups[-1]
                 group.outputs = self.stored(stored, group.plan.results)
             case "kernel", [record]:
                 self.kernels.append(build(KernelRecord, record, "kernel"))
@@ -219,6 +230,22 @@ class _Lane:
             raise TraceError("a launch does not match its plan")
         sources = [(_pick(self.sources, source), serial, forward) for source, serial, forward in map(_whole, origins)]
         return _Launch(plan, sources, addresses)
+
+    def enter(self, launch: _Launch, kin: Hashable, now: float) -> None:
+        self.contents.keep(_PER_ITEM * (1 + len(launch.origins)))
+        self.entries.append(_Entry(launch, [self.add(launch, now)], kin))
+
+    def again(self, first: int, count: int, shift: int, now: float) -> None:
+        if not 0 <= first < first + count <= len(self.entries):
+            raise TraceError("launches are repeated that were not made")
+        for launch, _, kin in self.entries[first : first + count]:
+            if isinstance(launch, int):
+                raise TraceError("a run is repeated as a launch")
+            origins = [
+                (source, serial + shift, forward if forward < 0 else forward + shift)
+                for source, serial, forward in launch.origins
+            ]
+            self.enter(launch._replace(origins=origins), kin, now)
 
     def add(self, launch: _Launch, now: float) -> Group:
         (plan, spans), contents = launch.plan, self.contents
@@ -266,7 +293,7 @@ class _Lane:
     def time(self, first: Any, starts: Any, base: int, ticks: list[int], barriers: str) -> None:
         tick = self.device.tick
         for number, (stamp, command) in enumerate(map(_whole, starts), first):
-            groups = _pick(self.entries, number)[1]
+            groups = _pick(self.entries, number).groups
             for group in groups:
                 count = len(group.plan.commands)
                 own, flags = ticks[stamp : stamp + count + 1], barriers[command : command + count]
@@ -274,7 +301,7 @@ class _Lane:
                     raise TraceError("timestamps do not match their dispatches")
                 self.zero = self.zero or (base + own[0], group.start)
                 # Each command buffer ends with a barrier, which the first dispatch of the next has waited for.
-                if count and group is groups[0] and (command == 0 or self.entries[number][0] is not None):
+                if count and group is groups[0] and (command == 0 or isinstance(self.entries[number].work, int)):
                     flags = "1" + flags[1:]
                 group.start = self.zero[1] + (base + own[0] - self.zero[0]) * tick
                 group.times = tuple([max(own[i + 1] - own[i], 0) * tick for i in range(count)])
@@ -282,15 +309,15 @@ class _Lane:
                 stamp, command = stamp + count + 1, command + count
 
     def finish(self) -> None:
-        """Runs that were not timed get the times of their graph's last timed run."""
+        """Work that was not timed gets the times of the same work, when it last was."""
         self.link()
-        timed: dict[int, list[Group]] = {}
+        timed: dict[Hashable, list[Group]] = {}
         end = 0.0
-        for baked, groups in self.entries:
-            if baked is not None and groups and groups[0].measured:
-                timed[baked] = groups
-            elif baked in timed:
-                for group, model in zip(groups, timed[baked], strict=True):
+        for _, groups, kin in self.entries:
+            if groups and groups[0].measured:
+                timed[kin] = groups
+            elif kin in timed:
+                for group, model in zip(groups, timed[kin], strict=True):
                     group.times, group.barriers = model.times, model.barriers
             for group in groups:
                 group.start = max(group.start, end)

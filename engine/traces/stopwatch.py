@@ -29,7 +29,9 @@ class Stopwatch:
         for lane in self.lanes:
             if lane.writer.data:  # a driver that crashes on this batch must not take its inputs with it
                 lane.flush()
-            if lane.wants_times or lane.notes:
+            if lane.notes:
+                lane.recall()
+            if lane.wants_times:
                 timed = self._can_time
         ticket, programs = queue.submitted, len(queue.programs)
         try:

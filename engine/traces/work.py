@@ -41,7 +41,7 @@ class Group:
     makers: tuple[tuple[Group, ...], ...] = ()  # for each input, the groups that wrote it
     times: tuple[float, ...] | None = None  # of each command
     barriers: str = ""
-    measured: bool = False  # if not, any times are those of the graph's last timed run
+    measured: bool = False  # if not, any times are those of the last timed run of the same work
     inputs: tuple[Stored, ...] | None = None
     outputs: tuple[Stored, ...] | None = None
 

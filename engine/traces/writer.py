@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
 from pumice.engine.dispatch import Launch, Observer, Origin
-from pumice.engine.listener import Listener, Note
+from pumice.engine.listener import Listener
 from pumice.engine.plan import Plan
 from pumice.engine.queue import Program, Queue
 from pumice.engine.spec import Array
@@ -22,11 +22,11 @@ from pumice.engine.traces.records import About
 from pumice.engine.traces.schema import plain
 
 
-class _Notes(dict[Queue, list[Note]]):
+class _Notes(dict[Queue, list[Any]]):
     def __init__(self, lane_of: Callable[[Queue], Lane | None]) -> None:
         self._lane_of = lane_of
 
-    def __missing__(self, queue: Queue) -> list[Note]:
+    def __missing__(self, queue: Queue) -> list[Any]:
         lane = self._lane_of(queue)
         return [] if lane is None else lane.notes
 

@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from pumice.engine.context import context
 from pumice.engine.errors import CaptureError
+from pumice.engine.place import Place
 from pumice.engine.spec import DType
 from pumice.ml import arguments, guards
 from pumice.ml.matrix import Matrix, recorder
@@ -60,14 +61,18 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method, so it cannot be called")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        place: Place | None
         if context.recording is not None:
             self._watch()
-        elif not context.listeners:
+            place = context.place
+        elif (place := context.traced) is None:
             return self.forward(*args, **kwargs)
-        place, caller = context.place, sys._getframe(1)
         outer = place.scope
         scope = outer.last.next
-        if scope.module() is self and scope.instruction == caller.f_lasti and scope.code is caller.f_code:
+        if scope.module() is self and (
+            scope.code is None
+            or ((caller := sys._getframe(1)).f_lasti == scope.instruction and caller.f_code is scope.code)
+        ):
             outer.last = scope
         else:
             scope = scope_of(self, outer)

@@ -60,3 +60,15 @@ def test_a_session_prints_nothing_and_opens_no_socket(tmp_path):
 
 def test_the_package_says_that_it_is_typed():
     assert resources.files("pumice").joinpath("py.typed").is_file()
+
+
+def test_what_a_program_does_not_use_is_not_imported_and_comes_when_it_is_asked_for():
+    program = """
+import sys, pumice as pm
+assert not {"pumice.ml.nn", "pumice.ml.ops.resize", "pumice.ml.capture", "pumice.tracing"} & set(sys.modules)
+assert set(pm.__all__) <= set(dir(pm)) and not hasattr(pm, "abacus")
+from pumice.nn import Module
+from pumice import *
+assert Module is nn.Module and pm.optim is sys.modules["pumice.ml.optim"] and callable(tiled)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=Path(__file__).parents[2], check=True)

@@ -100,8 +100,8 @@ def test_a_changed_byte_in_any_member_is_an_error(small, tmp_path):
 
 
 def test_a_newer_version_asks_for_an_upgrade(small):
-    small.write_bytes(small.read_bytes().replace(b'"pmtrace","version":1', b'"pmtrace","version":2'))
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
+    small.write_bytes(small.read_bytes().replace(b'"pmtrace","version":2', b'"pmtrace","version":3'))
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
         pm.Trace.load(small)
 
 
@@ -112,6 +112,14 @@ def test_members_that_the_format_lacks_are_refused(small, kind):
     small.write_bytes(small.read_bytes()[:2048] + member.tobuf(tarfile.USTAR_FORMAT))
     with pytest.raises(ValueError, match="damaged"):
         pm.Trace.load(small)
+
+
+@pytest.mark.parametrize("values", [[0, 0, 0], [-1, 1, 0], [0, 1000, 0], [0, 1, 0.5], [0, 1], [0, True, 0]])
+def test_only_launches_that_were_made_can_come_again(small, tmp_path, values):
+    members = unpacked(small)
+    members.insert(-1, {"device": 0, "time": 0, "events": [["again", *values]]})
+    with pytest.raises(ValueError, match="damaged"):
+        pm.Trace.load(packed(tmp_path / "forged", members))
 
 
 def test_any_forged_value_gives_a_result_or_a_clear_error(small, tmp_path):
@@ -251,6 +259,10 @@ def test_a_small_file_cannot_ask_for_much_memory(small, tmp_path, python):
     members.insert(-1, {"device": 0, "time": 0, "events": [["baked", launches * 100], *[["run", 0]] * 5000]})
     with pytest.raises(ValueError, match="the limit is"):
         pm.Trace.load(packed(tmp_path / "repeated", members), memory_limit=20 << 20)
+
+    members[-2]["events"] = [["again", 0, 2**turn, 0] for turn in range(40)]
+    with pytest.raises(ValueError, match="the limit is"):
+        pm.Trace.load(packed(tmp_path / "doubled", members), memory_limit=20 << 20)
 
     # The tensors are tiny, but a reference that pads its input would fill gigabytes.
     x = pm.ones((1, 1, 1, 1))

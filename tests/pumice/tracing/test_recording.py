@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import re
 import signal
 import sys
 import tarfile
@@ -102,6 +103,71 @@ def test_lines_are_the_users_through_decorators_and_built_in_layers(tmp_path):
         ("Sequential.2", "y = model(x)"),
         ("", "y + 1"),
     ]
+
+
+@pytest.mark.host
+def test_a_layer_has_the_line_and_path_of_each_call_as_the_model_changes_its_way(tmp_path):
+    def helper(layer, x):
+        return layer(x)
+
+    class Net(pm.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b = pm.nn.ReLU(), pm.nn.ReLU()
+
+        def forward(self, x, way):
+            if way == 0:
+                return self.a(x)
+            if way == 1:
+                return helper(self.a, x)
+            return (self.b if way == 2 else self.a)(x)
+
+    net, x, ways = Net(), pm.matrix([1.0]), [0, 0, 0, 1, 1, 0, 2, 2, 2, 3, 3, 2, 0]
+    with pm.trace(tmp_path / "t", data=False):
+        for way in ways:
+            net(x, way).item()
+        net.a = pm.nn.Sequential(pm.nn.ReLU())
+        net(x, 0)
+    chosen = "return (self.b if way == 2 else self.a)(x)"
+    wanted = [("Net.a", "return self.a(x)"), ("Net.a", "return layer(x)"), ("Net.b", chosen), ("Net.a", chosen)]
+    found = [(one.module, one.source.text) for one in pm.Trace.load(tmp_path / "t")]
+    assert found == [*(wanted[way] for way in ways), ("Net.a.0", "return self.a(x)")]
+
+
+def test_a_loop_is_written_once_and_reads_as_if_it_had_been_written_out(tmp_path):
+    with pm.Engine() as engine:
+        x = pm.matrix([1.0, 2.0], requires_grad=True)
+        with pm.trace(tmp_path / "t", data=False):
+            for _ in range(40):
+                x.grad = None
+                pm.exp(x * x).sum().backward()
+                engine.synchronize()
+    assert (tmp_path / "t").read_bytes().count(b'["again"') > 20
+    trace = list(pm.Trace.load(tmp_path / "t"))
+    step = len(trace) // 40
+    assert [one.serial - trace[0].serial for one in trace] == list(range(40 * step))
+    assert any(one.forward for one in trace[:step])
+    for one, earlier in zip(trace[step:], trace, strict=False):
+        assert (one.contract, one.source) == (earlier.contract, earlier.source)
+        assert (one.forward and one.forward.index - step) == (earlier.forward and earlier.forward.index)
+        makers = [[[group.index for group in groups] for groups in it.group.makers] for it in (one, earlier)]
+        assert makers[0] == [[index + step for index in indices] for indices in makers[1]]
+        assert [(kernel.barrier, kernel.seconds >= 0) for kernel in one.dispatches] == [
+            (kernel.barrier, True) for kernel in earlier.dispatches
+        ]
+    assert 3 < sum(one.group.measured for one in trace[::step]) < 40
+
+
+def test_runs_of_a_graph_that_are_in_flight_together_each_have_their_own_times(tmp_path):
+    fast, x = pm.capture(lambda x: x * 2), pm.matrix([1.0])
+    fast(x)
+    with pm.trace(tmp_path / "t", data=False):
+        for _ in range(8):
+            fast(x)
+    trace = pm.Trace.load(tmp_path / "t")
+    assert [one.group.measured for one in trace] == [True] * 8
+    stamps = re.findall(rb'"times",\d+,\[\[\d+,\d+\]\],(\d+),', trace.path.read_bytes())
+    assert len(set(stamps)) == 8
 
 
 def test_barriers_and_makers_follow_the_data(tmp_path):
