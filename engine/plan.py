@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from pumice.engine.contract import Contract
 from pumice.engine.lowering import Derivation, Lowering, infer
 from pumice.engine.queue import Program
+from pumice.engine.sizes import smallest
 from pumice.engine.spec import Spec
 
 if TYPE_CHECKING:
@@ -34,7 +35,7 @@ class Plan:
         self.program: Program | None = None  # made by Pipelines.link
         results = self.outputs or tuple(self.inputs[i] for i in (contract.writes if contract else ()))
         self.flops = contract.flops(self.inputs, results) if contract and self.dispatches else 0
-        self.bytes = sum(min(spec.extent, spec.size * spec.dtype.itemsize) for spec in specs)
+        self.bytes = sum(smallest(spec.extent, spec.size * spec.dtype.itemsize) for spec in specs)
         device = lowering.device
         rate = device.units * _FLOPS_PER_UNIT.get(device.kind, 10e9)
         self.seconds = (self.flops + self.bytes * _FLOPS_PER_BYTE) / rate
