@@ -1,7 +1,7 @@
 """Single convolutions beside cuDNN: every shape of the networks, a large one, and a vocoder's.
 
-Both sides repeat each call in one graph, so that its launch hardly counts. Pumice's tiles are the rule's, untuned, and its weights are packed
-beforehand, as they are in a network; PyTorch has the better of its layouts, with cudnn.benchmark on and TF32 off.
+Both sides repeat each call in one graph, so that its launch hardly counts. Pumice's tiles are the rule's, and its
+weights are packed beforehand, as in a network; PyTorch has the better of its layouts, cudnn.benchmark, and no TF32.
 """
 
 import functools
