@@ -56,7 +56,10 @@ def main():
                 show(row, rows[-1] if rows else None)
                 rows.append(row)
                 if options.json:
-                    options.json.write_text(json.dumps(results, indent=1, ensure_ascii=False))
+                    (new := options.json.with_suffix(".new")).write_text(
+                        json.dumps(results, indent=1, ensure_ascii=False)
+                    )
+                    new.replace(options.json)
         except (Exception, SystemExit):  # the other sections' figures are still worth having
             traceback.print_exc()
             failed = True

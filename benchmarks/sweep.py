@@ -7,6 +7,7 @@ import dataclasses
 import json
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -107,8 +108,9 @@ def main(path: str, *wanted: str) -> None:
             flush=True,
         )
         rows.append({"name": name, "product": dataclasses.asdict(product), "seconds": seconds})
-        with open(path, "w") as file:
-            json.dump({"device": engine.device.name, "units": engine.device.units, "rows": rows}, file)
+        found = {"device": engine.device.name, "units": engine.device.units, "rows": rows}
+        Path(f"{path}.new").write_text(json.dumps(found))
+        Path(f"{path}.new").replace(path)  # so that a run that is cut short leaves a whole file
     print(f"{time.perf_counter() - started:.0f} s in all")
 
 

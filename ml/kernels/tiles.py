@@ -16,6 +16,7 @@ from pumice.engine.tuning import bucket
 # invocation's loops after 65,535 iterations in all.
 MAX_TERMS = 16_384
 SHARED_PER_UNIT = 100_000  # bytes; timings on NVIDIA's Vulkan driver fit this, though the hardware has more
+SHALLOW = 512  # in a deeper product, the waits of a store hide behind other workgroups' sums
 FILLS = 0, 1, 2, 4, 8
 SHORTLIST = 6  # of the rule's ranking, that `Engine.tune` times
 
@@ -101,7 +102,7 @@ SHARED = [
 COOPERATIVE = [
     Tile("cooperative", *sizes)
     for sizes in (
-        (128, 128, 32, 64, 64), (128, 128, 32, 64, 32), (128, 128, 64, 64, 32), (256, 128, 32, 64, 64),
+        (128, 128, 32, 64, 64), (64, 128, 32, 64, 32), (128, 128, 64, 64, 32), (256, 128, 32, 64, 64),
         (128, 256, 32, 64, 64), (128, 64, 32, 64, 32), (64, 128, 32, 32, 64), (64, 64, 32, 32, 32),
         (128, 32, 32, 32, 32), (128, 32, 64, 32, 32), (64, 64, 64, 32, 32), (64, 64, 128, 32, 16),
         (64, 32, 128, 16, 16), (32, 64, 128, 16, 16), (32, 32, 128, 16, 16), (32, 32, 256, 16, 16),
@@ -112,10 +113,10 @@ COOPERATIVE = [
 PATCH = [
     Tile("patch", *sizes)
     for sizes in (
-        (128, 128, 32, 128, 32, 2), (128, 128, 32, 128, 32), (128, 128, 64, 128, 32), (128, 256, 32, 128, 32, 2),
-        (128, 64, 64, 128, 16), (128, 64, 32, 64, 32, 2), (128, 64, 32, 128, 32), (256, 64, 32, 128, 32),
-        (128, 32, 32, 64, 32), (128, 32, 32, 64, 16, 2), (128, 32, 32, 64, 16), (256, 32, 16, 64, 32, 2),
-        (64, 128, 64, 64, 32, 2), (64, 64, 64, 64, 16, 2), (64, 32, 64, 32, 16, 2), (32, 64, 64, 32, 16, 2),
+        (128, 128, 32, 128, 32, 2), (128, 128, 32, 128, 32), (128, 128, 64, 128, 32),
+        (128, 64, 64, 128, 16), (128, 64, 32, 64, 32), (128, 64, 32, 128, 32), (256, 64, 32, 128, 32),
+        (128, 32, 32, 64, 32), (256, 32, 32, 64, 32), (256, 16, 32, 64, 16),
+        (64, 128, 64, 64, 32, 2), (64, 32, 64, 32, 16, 2), (32, 64, 64, 32, 16, 2),
         (32, 32, 64, 16, 16, 2), (128, 16, 32, 32, 16, 2), (32, 32, 16, 16, 16),
     )
 ]  # fmt: skip
@@ -182,16 +183,15 @@ class Costs(NamedTuple):
     store: float  # for each million results
     finish: float  # the second dispatch of a split
     partial: float  # for each million partial sums
-    residual: float  # for each million results, if the store reads one
-    wait: float  # for each round of an invocation's reads of it
+    wait: float  # for each million results of a workgroup, if the store reads a residual
     single: float  # added to the latency of a step when there is one buffer
     registers: float  # of an invocation, beyond its sums and fetched values
 
 
 COSTS = {
-    "shared": Costs(5.2, 0.00255, 84.7, 88.5, 0.253, 0.715, 2.51, 147, 4.94, 0.355, 0.01, 0.01, 0.001, 48),
-    "cooperative": Costs(0.347, 4.69, 29.6, 18.3, 0.432, 0.579, 2.22, 177, 4.76, 0.66, 100, 0.5, 0.01, 48),
-    "patch": Costs(0.0977, 5.84, 42.1, 42.9, 0.388, 1.06, 2.63, 200, 4.69, 0.603, 100, 0.5, 0.05, 48),
+    "shared": Costs(5.2, 0.00255, 84.7, 88.5, 0.253, 0.715, 2.51, 147, 4.94, 0.355, 0.01, 0.001, 48),
+    "cooperative": Costs(0.238, 3.48e-05, 38.1, 29.9, 0.377, 0.851, 1.84, 166, 4.62, 0.665, 427, 0.0103, 41.3),
+    "patch": Costs(0.122, 6.39, 31.3, 30.2, 0.322, 1.55, 2.13, 190, 4.52, 0.526, 492, 0.0717, 55.8),
 }
 
 
@@ -211,11 +211,10 @@ def estimate(tiling: Tiling, product: Product, device: Device) -> float:
     per_unit = ceil_divide(tiling.tiles(product) * splits, device.units)
     waves = math.ceil(per_unit / resident)
     steps = min(tiling.split_depth(product, device), round_up(tiling.depth(product), tile.depth)) / tile.depth
-    residual = product.residual and splits == 1
-    busy = per_unit * (steps * work + area * 1e-6 * (costs.store + costs.residual * residual))
+    busy = per_unit * (steps * work + area * 1e-6 * costs.store)
     latency = costs.latency + costs.single * (tile.buffers == 1)
-    waits = residual * ceil_divide(tile.own_rows, 64) * ceil_divide(tile.own_columns, 32) * costs.wait
-    stalled = waves * (steps * (latency + work * costs.alone * max(128 / threads, 1)) + costs.start + waits)
+    waits = (product.residual and product.depth <= SHALLOW) * waves * area * costs.wait * 1e-6
+    stalled = waves * (steps * (latency + work * costs.alone * max(128 / threads, 1)) + costs.start) + waits
     finish = costs.finish + splits * (0.02 + product.rows * product.columns * product.count * 1e-6 * costs.partial)
     return math.hypot(busy, stalled) + finish * (splits > 1)
 
