@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pumice.engine.sizes import example
 from pumice.shaders import cache
 
 
@@ -18,7 +19,7 @@ class Choice:
 
 def bucket(size: int) -> int:
     """Sizes within a factor of two share a tuning."""
-    return 1 << max(size - 1, 0).bit_length()
+    return 1 << max(example(size) - 1, 0).bit_length()
 
 
 def _is_named(name: str, family: str, variant: str) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pumice.engine.sizes import Size
 from pumice.engine.spec import DTYPES, FLOAT32, FLOAT64, MAX_ELEMENTS, DType, Shape, Spec
 from pumice.ml.matrix import Matrix
 
@@ -22,7 +23,7 @@ def matrices(name: str, **given: object) -> None:
 
 def whole(name: str, argument: str, value: Any, least: int | None = None) -> int:
     try:
-        number = operator.index(value)
+        number: int = value if value.__class__ is Size else operator.index(value)
     except TypeError:
         raise TypeError(f"{name}: {argument} must be a whole number, not {value!r}") from None
     if least is not None and not least <= number <= MAX_ELEMENTS:
@@ -99,11 +100,11 @@ def broadcast_shape(name: str, *shapes: Shape) -> Shape:
     rank = max(map(len, shapes), default=0)
     result = []
     for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
-        others = set(sizes) - {1}
-        if len(others) > 1:
+        others = [n for n in sizes if n != 1]
+        if others[1:] != others[:-1]:
             raise ValueError(
                 f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast. "
                 "Counted from the last axis, sizes must be equal or 1."
             )
-        result.append(others.pop() if others else 1)
+        result.append(others[0] if others else 1)
     return tuple(result)

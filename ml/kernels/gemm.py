@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import example
 from pumice.engine.spec import FLOAT16, FLOAT32, FLOAT64, Spec, ceil_divide, round_up
 from pumice.engine.storage import View
 from pumice.engine.tuning import bucket
@@ -60,7 +61,7 @@ def convolve(
         reach = (geometry.kernel[0] - 1) * geometry.dilation[0], (geometry.kernel[1] - 1) * geometry.dilation[1]
         if 2 * math.prod(_fragments_shape(w, (8, 8, 8))) + on.engine.slack <= on.device.limits.binding_range:
             product = replace(product, patches=Patches(batch, height, width, geometry.taps, reach))
-    tiling = _choose(on, "conv", product, geometry, x, (bucket(pixels), columns, channels, bucket(min(width, 32))))
+    tiling = _choose(on, "conv", product, geometry, x, (bucket(pixels), columns, channels, min(bucket(width), 32)))
     if tiling.tile.core == "patch":
         w = _fragments(on, w)
         w_row, w_group = w.strides[1], w.strides[0]
@@ -120,7 +121,7 @@ def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, 
 def _choose(on: Lowering, family: str, product: Product, geometry: Geometry, x: View, sizes: tuple[int, ...]) -> Tiling:
     key = x.dtype.name, geometry.kernel, geometry.stride, geometry.transposed, product.count, product.residual, *sizes
     return on.choose(
-        family, key, (tiles.every if on.engine.tuning.is_steered(family) else tiles.rank)(product, on.device)
+        family, key, (tiles.every if on.engine.tuning.is_steered(family) else tiles.rank)(example(product), on.device)
     )
 
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from pumice.engine.devices import Device
+from pumice.engine.sizes import are_known, example
 from pumice.engine.spec import ceil_divide, round_up
 from pumice.engine.tuning import bucket
 
@@ -159,7 +160,8 @@ class Tiling:
 
     def split_depth(self, product: Product, device: Device) -> int:
         steps = max(ceil_divide(self.depth(product), self.tile.depth), 1)
-        splits = max(device.units * self.fill // self.tiles(product), 1)
+        # A depth that comes at launch may turn out too short to split.
+        splits = max(device.units * self.fill // example(self.tiles(product)), 1) if are_known([product.depth]) else 1
         most = max(MAX_TERMS // (self.tile.depth * self.taps(product)), 1)
         return min(ceil_divide(steps, splits), most) * self.tile.depth
 

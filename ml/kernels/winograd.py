@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import example
 from pumice.engine.spec import FLOAT32, Array, Spec, ceil_divide
 from pumice.engine.storage import View
 from pumice.engine.tuning import bucket
@@ -33,10 +34,10 @@ def spread(magnitudes: Array) -> Array:
 
 def is_chosen(on: Lowering, family: str, x: View, y: View, w: View, geometry: Geometry) -> bool:
     channels, columns = x.shape[CHANNEL], y.shape[CHANNEL]
-    tiles = y.shape[BATCH] * ceil_divide(y.shape[HEIGHT], 4) * ceil_divide(y.shape[WIDTH], 4)
+    tiles = example(y.shape[BATCH] * ceil_divide(y.shape[HEIGHT], 4) * ceil_divide(y.shape[WIDTH], 4))
     if not (x.dtype == y.dtype == w.dtype == FLOAT32 and may_run(geometry, x.shape[GROUP], channels, columns)):
         return False
-    if tiles < LEAST_TILES or 2 * y.spec.size < 16 * tiles * columns:
+    if tiles < LEAST_TILES or 2 * example(y.spec.size) < 16 * tiles * example(columns):
         return False
     for axis, pad in zip((HEIGHT, WIDTH), geometry.before, strict=True):
         before = 2 - pad if geometry.transposed else pad
@@ -94,13 +95,17 @@ def _rounds(on: Lowering, x: View, y: View) -> tuple[Pair, list[tuple[int, View,
     """The grid of tiles, and for each round its first tile and room for the planes of x and of y."""
     grid = ceil_divide(y.shape[HEIGHT], 4), ceil_divide(y.shape[WIDTH], 4)
     total, widths = y.shape[BATCH] * grid[0] * grid[1], (x.shape[CHANNEL], y.shape[CHANNEL])
-    each = ceil_divide(total, ceil_divide(total * sum(widths) * _PLANES * 4, MAX_SCRATCH))
+    tiles, tile_bytes = example((total, sum(widths) * _PLANES * 4))
+    count = ceil_divide(tiles, ceil_divide(tiles, ceil_divide(tiles * tile_bytes, MAX_SCRATCH)))
+    each = ceil_divide(total, count)
+    if (last := total - (count - 1) * each) < 1:  # only a symbolic size can be, and this guards against that
+        raise ValueError(f"{total} tiles do not fill {count} rounds")
     rooms = [on.scratch(Spec.dense((_PLANES * each * width,), FLOAT32)) for width in widths]
 
     def planes(tiles: int) -> Iterator[View]:
         return (room.restride((_PLANES, tiles, n), (tiles * n, n, 1)) for room, n in zip(rooms, widths, strict=True))
 
-    return grid, [(first, *planes(min(each, total - first))) for first in range(0, total, each)]  # type: ignore[misc]
+    return grid, [(i * each, *planes(each if i < count - 1 else last)) for i in range(count)]  # type: ignore[misc]
 
 
 def _as_image(planes: View) -> View:
