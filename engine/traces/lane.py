@@ -54,6 +54,7 @@ class _Batch:
     sites: list[Site]
     places: list[int]
     forwards: list[int]
+    has_backward: bool
     is_long: bool
     repeats: int = 0
 
@@ -134,7 +135,7 @@ class Lane:
             known = self._batches.get(stream)
             if known and known.first < self._count and sites == known.sites and places == known.places:
                 shift = notes[SERIAL] - known.notes[SERIAL]
-                if forwards == (known.forwards if max(forwards) < 0 else _shifted(known.forwards, shift)):
+                if forwards == (_shifted(known.forwards, shift) if known.has_backward else known.forwards):
                     self.events += (f'["again",{known.first},{len(sites)},{shift}]',)
                     self._places += places
                     del notes[:]
@@ -146,7 +147,9 @@ class Lane:
                 self._batches.clear()
             programs = self._queue.programs
             is_long = sum([one.seconds - one.commands * _SHORT_SECONDS for one in programs]) > 0
-            self._batches[stream] = _Batch(self._count + len(self._places), notes[:], sites, places, forwards, is_long)
+            self._batches[stream] = _Batch(
+                self._count + len(self._places), notes[:], sites, places, forwards, max(forwards) >= 0, is_long
+            )
         self.wants_times = True
 
     def _settle(self) -> None:
@@ -167,7 +170,8 @@ class Lane:
 
     def end_batch(self) -> tuple[int, list[int]]:
         """It has been sent. Returns the number of its first launch or run event, and the place of each."""
-        self._settle()
+        if self.notes:
+            self._settle()
         first, places = self._count, self._places
         self._count, self._places, self.wants_times = first + len(places), [], False
         return first, places

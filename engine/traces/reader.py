@@ -175,7 +175,7 @@ class _Lane:
             case "launch", _:
                 self.enter(self.launch(values), len(self.entries), now)
             case "again", [_, _, _]:
-                self.again(*_whole(values), now=now)
+                self.again(now, *_whole(values))
             case "run", [number]:
                 groups = [self.add(launch, now) for launch in _pick(self.baked, number)]
                 self.entries.append(_Entry(number, groups, ("run", number)))
@@ -235,7 +235,7 @@ class _Lane:
         self.contents.keep(_PER_ITEM * (1 + len(launch.origins)))
         self.entries.append(_Entry(launch, [self.add(launch, now)], kin))
 
-    def again(self, first: int, count: int, shift: int, now: float) -> None:
+    def again(self, now: float, first: int, count: int, shift: int) -> None:
         if not 0 <= first < first + count <= len(self.entries):
             raise TraceError("launches are repeated that were not made")
         for launch, _, kin in self.entries[first : first + count]:
