@@ -27,6 +27,12 @@ FULL = bool(os.environ.get("PUMICE_TEST_FULL"))
 TOLERANCE = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-12}
 
 
+def present(*dtypes):
+    """Those that the default device has."""
+    features = pm.default_engine().device.features
+    return [dtype for dtype in dtypes if dtype in features or dtype not in ("float16", "float64")]
+
+
 def some(cases, count):
     """A seeded `count` of a long list, to keep the suite quick; all of it with PUMICE_TEST_FULL=1."""
     cases = list(cases)

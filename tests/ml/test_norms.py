@@ -167,12 +167,13 @@ OPERATORS = {
 @pytest.mark.filterwarnings("ignore:.*differ in shape")
 @pytest.mark.parametrize("name", OPERATORS)
 def test_pytorchs_own_inputs(name):
+    widest = helpers.present("float64", "float32")[0]
     for case in helpers.some(opinfo.samples(name), 3):
         if name.endswith("batch_norm") and case.input.ndim == 1:  # PyTorch lets this through if it is empty
             case.check_refused(pm.batch_norm)
         elif name.endswith(("group_norm", "layer_norm")):
-            case.check(plus_operands(OPERATORS[name]), "float64", plus_operands(case.op.op))
+            case.check(plus_operands(OPERATORS[name]), widest, plus_operands(case.op.op))
         else:
-            case.check(OPERATORS[name], "float64", hardsigmoid if name.endswith("hardsigmoid") else None)
+            case.check(OPERATORS[name], widest, hardsigmoid if name.endswith("hardsigmoid") else None)
     for case in opinfo.errors(name):
         case.check_refused(OPERATORS[name])

@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
+import helpers
 import pumice as pm
 
 pytestmark = pytest.mark.host
@@ -37,7 +38,7 @@ def test_every_dtype_and_layout_survives_and_pytorch_reads_it(path):
     array = np.arange(6).reshape(2, 3)
     state = {
         dtype: pm.matrix(array, dtype).T
-        for dtype in ("float16", "float32", "float64", "int32", "int64", "uint8", "bool")
+        for dtype in helpers.present("float16", "float32", "float64", "int32", "int64", "uint8", "bool")
     }
     state |= {"scalar": pm.matrix(2.5), "empty": pm.zeros((0, 3)), "array": array[::-1, ::2]}
     pm.save_weights(state, path)
@@ -48,6 +49,7 @@ def test_every_dtype_and_layout_survives_and_pytorch_reads_it(path):
     assert b'"pumice_format":"1"' in path.read_bytes()
 
 
+@pytest.mark.needs
 def test_bfloat16_loads_exactly_and_dtype_converts_only_floats(path):
     tensors = {"w": torch.tensor([[1.5, -3e38, 1e-30, torch.inf]]).bfloat16(), "s": torch.tensor(2.0).bfloat16()}
     safetensors.torch.save_file({**tensors, "n": torch.tensor([-3], dtype=torch.int8)}, path)

@@ -28,6 +28,7 @@ def photos():
     return pytest.importorskip("skimage.data")
 
 
+@pytest.mark.needs
 @pytest.mark.download
 def test_classify_matches_pytorch_in_float32_and_finds_the_same_class_in_float16(photos, capsys):
     example, twin = load("examples/classify.py"), load("benchmarks/networks.py").resnet18(torch.nn).eval()
@@ -79,6 +80,7 @@ def test_denoise_loss_follows_pytorchs_from_the_same_weights(dtype, tolerance, p
     assert losses[-1] < 0.8 * losses[0]
 
 
+@pytest.mark.needs
 def test_the_training_manuals_code_runs_and_learns(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     manual = (Path(__file__).parents[2] / "docs/training.md").read_text(encoding="utf-8")

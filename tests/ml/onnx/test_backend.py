@@ -26,10 +26,11 @@ def test_case_passes(case):
 
 
 @pytest.mark.host
-def test_the_host_folds_a_node_to_what_the_device_computes():
+def test_the_host_folds_a_node_to_what_the_device_computes(engine):
     folded = {op for op, converter in CONVERTERS.items() if converter.fold}
     for case in onnx_backend.cases():
-        if onnx_backend.op_of(case) in folded and not onnx_backend.why_unclaimed(case):
+        claimed = onnx_backend.op_of(case) in folded and not onnx_backend.why_unclaimed(case)
+        if claimed and engine.device.features.issuperset(onnx_backend.features_of(case)):
             onnx_backend.run_on_constants(case)
 
 

@@ -34,6 +34,7 @@ def test_classifier_in_float16_stays_near_float32(tmp_path):
     assert zoo.error_of(pm.load_onnx(path, "float16").run(None, feed), zoo.session(path).run(None, feed)) < 5e-3
 
 
+@pytest.mark.needs
 @pytest.mark.download
 def test_minilm_matches_onnxruntime_and_keeps_its_direction_in_float16():
     path, feed = zoo.minilm()
