@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
@@ -39,9 +40,12 @@ class Derivation:
 class Lowering:
     """Collects dispatches. Their bindings name slots: the operands, then scratch and derived tensors as they come."""
 
-    def __init__(self, engine: Engine, specs: Sequence[Spec], inputs: int, prefer: Mapping[str, str]) -> None:
+    def __init__(
+        self, engine: Engine, specs: Sequence[Spec], inputs: int, prefer: Mapping[str, str], room: float = math.inf
+    ) -> None:
         self.engine = engine
         self.device = engine.device
+        self.room = room  # bytes of scratch memory that it should try to stay within
         self.dispatches: list[ComputeDispatch] = []
         self.choices: list[Choice] = []
         self.extras: list[Spec | Derivation] = []  # the slots after the operands

@@ -292,3 +292,11 @@ def every(product: Product, device: Device) -> list[Tiling]:
     return list(
         dict.fromkeys([*rank(product, device), *(some[0] for some in others if some), *_direct(product, device), *rest])
     )
+
+
+def within(room: float, ranked: Sequence[Tiling], product: Product, device: Device) -> list[Tiling]:
+    """Those whose partial sums take at most `room` bytes, and after them the same tiles with fewer splits."""
+    part = product.rows * product.columns * product.count * product.itemsize
+    fewer = [Tiling(one.tile, fill) for fill in FILLS[::-1] for one in ranked if fill < one.fill]
+    splits = {tiling: tiling.splits(product, device) for tiling in (*ranked, *fewer)}
+    return [tiling for tiling, count in splits.items() if count == 1 or count * part <= room] or list(ranked)

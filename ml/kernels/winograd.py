@@ -17,6 +17,7 @@ from pumice.ml.kernels.pieces import Source
 MAX_SCRATCH = 128 << 20  # bytes of transformed tiles; a larger image goes through in several rounds
 LEAST_CHANNELS, LEAST_TILES = 16, 16  # below these the transforms cost more than they save
 _PLANES = 36
+_LEAST_ROUND = 256  # tiles, however little room there is
 
 
 def may_run(geometry: Geometry, groups: int, channels: int, columns: int) -> bool:
@@ -96,7 +97,8 @@ def _rounds(on: Lowering, x: View, y: View) -> tuple[Pair, list[tuple[int, View,
     grid = ceil_divide(y.shape[HEIGHT], 4), ceil_divide(y.shape[WIDTH], 4)
     total, widths = y.shape[BATCH] * grid[0] * grid[1], (x.shape[CHANNEL], y.shape[CHANNEL])
     tiles, tile_bytes = example((total, sum(widths) * _PLANES * 4))
-    count = ceil_divide(tiles, ceil_divide(tiles, ceil_divide(tiles * tile_bytes, MAX_SCRATCH)))
+    room = int(min(max(on.room, _LEAST_ROUND * tile_bytes), MAX_SCRATCH))
+    count = ceil_divide(tiles, ceil_divide(tiles, ceil_divide(tiles * tile_bytes, room)))
     each = ceil_divide(total, count)
     if (last := total - (count - 1) * each) < 1:  # only a symbolic size can be, and this guards against that
         raise ValueError(f"{total} tiles do not fill {count} rounds")
