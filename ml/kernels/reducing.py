@@ -98,12 +98,15 @@ def _arrange(on: Lowering, results: int, terms: int, terms_adjoin: bool) -> tupl
         along = threads if terms >= 2 * threads and results < 64 * device.units else 32 if terms >= 32 else 4
     else:
         along = threads // (32 if results > 16 and terms < 4096 else 8 if results > 2 else 1)
+    # With two narrower workgroups for each unit, the device is busy enough, and a second dispatch would only cost.
+    if fills := not terms_adjoin and terms >= 1024 and results >= 2 * 16 * device.units:
+        along = threads // 16
     serial_is_best = device.kind == "cpu" or terms <= 8 or (not terms_adjoin and results >= 1024 * device.units)
     variants = ["serial", "tree"] if serial_is_best else ["tree", "serial"]
     if on.choose("reduce", (bucket(results), bucket(terms), terms_adjoin), variants) == "serial":
         along = 1
     wanted = device.units * threads * (1 if device.kind == "cpu" else 8)  # invocations that keep the device busy
-    worth_cutting = terms > along * (256 if device.kind == "cpu" else 32)
+    worth_cutting = terms > along * (256 if device.kind == "cpu" or fills else 32)
     parts = min(wanted // (results * along), terms // (along * 16)) if worth_cutting else 1
     return along, max(parts, 1)
 
