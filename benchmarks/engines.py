@@ -27,13 +27,13 @@ import torch
 import pumice as pm
 from pumice.engine import drivers
 
-PACKAGES = {"ncnn": ("ncnn", "pnnx"), "webgpu": ("onnxruntime_ep_webgpu",)}
+PACKAGES = {"ncnn": "ncnn", "webgpu": "onnxruntime_ep_webgpu"}
 LOAD_SECONDS = 120
 ALLOWED = {"float32": 1e-3, "float16": 0.2}  # of the output's scale
 
 
 def export(folder, name):
-    """At a small size, since tracing runs the network on the CPU. Both formats take any."""
+    """At a small size, since tracing runs the network on the CPU. The files take any."""
     import onnx
     from onnxruntime.transformers.float16 import convert_float_to_float16
 
@@ -43,20 +43,15 @@ def export(folder, name):
     with torch.no_grad():
         torch.onnx.export(model, x, path, input_names=["x"], dynamic_axes={"x": {2: "side", 3: "side"}}, dynamo=False)
     onnx.save(convert_float_to_float16(onnx.load(path), op_block_list=[]), folder / f"{name}.float16.onnx")
-    if name == "rrdb":
-        ncnn_files.write(model, folder / name)
-    elif spec := importlib.util.find_spec("pnnx"):
-        torch.jit.trace(model, x, check_trace=False).save(folder / f"{name}.pt")
-        command = [Path(spec.origin).with_name("pnnx"), f"{name}.pt", "inputshape=[1,3,32,32]", "fp16=0"]
-        subprocess.run(command, cwd=folder, capture_output=True)
+    ncnn_files.write(model, folder / name)
 
 
 def installed():
-    for name, packages in PACKAGES.items():
-        if all(map(importlib.util.find_spec, packages)):
+    for name, package in PACKAGES.items():
+        if importlib.util.find_spec(package):
             yield name
         else:
-            print(f"{name} is left out: pip install {' '.join(packages)}", file=sys.stderr)
+            print(f"{name} is left out: pip install {package}", file=sys.stderr)
 
 
 def image(name):

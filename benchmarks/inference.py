@@ -1,5 +1,6 @@
 """Whole networks with the data on the device, beside PyTorch: eager, and as CUDA graphs with batch norm folded."""
 
+import copy
 import functools
 
 import choices
@@ -12,6 +13,11 @@ import pumice as pm
 CASES = [*((name, 1) for name in measure.SIDES), ("resnet50", 32)]
 
 
+@functools.cache
+def folded(name):
+    return fuse(measure.torch_network(name))
+
+
 def theirs(name, x, precision):
     """The best of both layouts: eager ms, graph ms, and the output."""
     dtype, eager, graphs = measure.use_precision(precision), [], []
@@ -21,7 +27,7 @@ def theirs(name, x, precision):
         y = model(given)
         eager.append(measure.timed(lambda model=model, given=given: model(given), measure.synchronize, 0.1)[0])
         if name not in ("unet", "rrdb"):
-            model = fuse(model).to(memory_format=layout)
+            model = copy.deepcopy(folded(name)).to(measure.DEVICE, dtype, memory_format=layout)
             model(given)
         replay = measure.graphed(lambda model=model, given=given: model(given))
         graphs.append(measure.timed(replay, measure.synchronize, 0.1)[0])
