@@ -1,12 +1,11 @@
 // What the pooling and resize kernels share: an invocation's place in [N, C, H, W], and moving runs of neighbouring
 // elements, X_RUN of x and Y_RUN of y, in one access of up to 16 bytes. generated.glsl declares the push constants.
 #include "generated.glsl"
+#include "runs.glsl"
 INPUT(x)
 OUTPUT(y)
-LOADER(x, x_word, uint, uint, 4)
-LOADER(x, x_pair, uvec2, uvec2, 8)
-STORER(y, y_put_word, uint, uint, 4)
-STORER(y, y_put_pair, uvec2, uvec2, 8)
+RUN_INPUT(x, X_RUN_BYTES)
+RUN_OUTPUT(y, Y_RUN_BYTES)
 
 // The values of OPERATION. ROUTE is the gradient of MAX and MIN.
 #define SUM 0
@@ -52,41 +51,13 @@ void fetch(bool wanted, uint at, out real values[X_RUN]) {
     if (wanted) values[0] = x_load(at);
 #else
     const uint NOTHING_16 = OPERATION == MAX ? 0xfc00fc00u : OPERATION == MIN ? 0x7c007c00u : 0u;
-    uvec4 words = uvec4(X_BYTES == 2 ? NOTHING_16 : floatBitsToUint(NOTHING));
-#if X_RUN * X_BYTES == 16
-    if (wanted) words = x_bits(at / X_RUN);
-#elif X_RUN * X_BYTES == 8
-    if (wanted) words.xy = x_pair(at / X_RUN);
-#else
-    if (wanted) words.x = x_word(at / X_RUN);
-#endif
-#if X_BYTES == 2
-    UNROLLED(i, X_RUN) values[i] = unpackHalf2x16(words[i / 2])[i % 2];
-#else
-    UNROLLED(i, X_RUN) values[i] = uintBitsToFloat(words[i]);
-#endif
+    uvec4 words = uvec4(X_RUN_BYTES == 2 * X_RUN ? NOTHING_16 : floatBitsToUint(NOTHING));
+    if (wanted) words = x_run(at / X_RUN);
+    UNROLLED(i, X_RUN) values[i] = ELEMENT(x, words, i);
 #endif
 }
 
-void put(uint at, real values[Y_RUN]) {
-#if Y_RUN == 1
-    y_store(at, VALUE(y)(values[0]));
-#else
-    uvec4 words = uvec4(0);
-#if Y_BYTES == 2
-    UNROLLED(i, Y_RUN / 2) words[i] = packHalf2x16(vec2(values[2 * i], values[2 * i + 1]));
-#else
-    UNROLLED(i, Y_RUN) words[i] = floatBitsToUint(values[i]);
-#endif
-#if Y_RUN * Y_BYTES == 16
-    y_put_bits(at / Y_RUN, words);
-#elif Y_RUN * Y_BYTES == 8
-    y_put_pair(at / Y_RUN, words.xy);
-#else
-    y_put_word(at / Y_RUN, words.x);
-#endif
-#endif
-}
+void put(uint at, real values[Y_RUN]) PUT_RUN(y, at / Y_RUN, values, 0, Y_RUN)
 
 // `places` says which element of each window won. It is laid out as y is when written, and as x is when read.
 #if OPERATION == ROUTE

@@ -2,50 +2,25 @@
 // Pooling, resizing and their gradients where the weights repeat: whole factors, small ratios and small windows.
 // Each invocation loads a patch of x once, and computes a tile of ROW_TILE × COLUMN_TILE elements of y from it, for
 // LANES channels. Runs lie along the channels if LANES > 1, and along the row otherwise.
-//
-// Along each axis, PHASES targets advance by STEP sources and read REACH of them, from FIRST on. BAND has REACH
-// numbers for each phase, then for the LEAD first targets and the TRAIL last ones, which the edges make different.
-// The numbers are weights for SUM, and one more than the tap of the window for the rest. Zero means unused.
-// Every loop unrolls, so the band ends up in the instructions and unused taps cost nothing.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 #include "planes.glsl"
-
-#define PATCH(A) ((A##_TILE / A##_PHASES - 1) * A##_STEP + A##_REACH)
-#define START(A, tile) ((tile) * (A##_TILE / A##_PHASES * A##_STEP) + (A##_FIRST))
-#define SOURCE(A, j, k) ((j) / A##_PHASES * A##_STEP + (k))
-#define EACH(i, count) [[unroll]] for (int i = 0; i < (count); i++)
-#define EACH_TAP(A, j, k) EACH(k, A##_REACH) if (A##_band[j % A##_PHASES * A##_REACH + k] != 0)
+#include "bands.glsl"
 
 // A loop over taps that all but one skip would be simpler, but drivers give up unrolling a body that large.
 #define TAP_OF(j) clamp(r - SOURCE(ROW, j, 0), 0, ROW_REACH - 1)
 #define EACH_READER(j) \
     EACH(j, ROW_TILE) if (all(bvec2(SOURCE(ROW, j, TAP_OF(j)) == r, ROW_band[j % ROW_PHASES * ROW_REACH + TAP_OF(j)] != 0)))
 
-#define WEIGHTS(A, tile, size) \
-    real A##_band[] = real[](A##_BAND), A##_weights[A##_TILE][A##_REACH]; \
-    EACH(j, A##_TILE) { \
-        EACH(k, A##_REACH) A##_weights[j][k] = A##_band[j % A##_PHASES * A##_REACH + k]; \
-        EACH(e, A##_LEAD + A##_TRAIL) { \
-            bool leads = e < A##_LEAD; \
-            int from_end = A##_LEAD + A##_TRAIL - e; \
-            if (leads ? e % A##_TILE == j : (j + from_end) % A##_PHASES == A##_LAST_PHASE) { \
-                bool here = tile * A##_TILE + j == (leads ? e : size - from_end); \
-                EACH(k, A##_REACH) A##_weights[j][k] = mix(A##_weights[j][k], A##_band[(A##_PHASES + e) * A##_REACH + k], here); \
-            } \
-        } \
-    }
-
-const int X_ACROSS = X_RUN / LANES, Y_ACROSS = Y_RUN / LANES;  // columns in a run
-const int LOADS = (COLUMN_SKEW + PATCH(COLUMN) + X_ACROSS - 1) / X_ACROSS, LINE = COLUMN_TILE * LANES;
-
 void main() {
     if (thread_index() >= p.threads) return;
     Place at = locate(thread_index());
     int top = START(ROW, at.row), left = START(COLUMN, at.column);
     uint corner = at.x_base + top * X_ROW + (left - COLUMN_SKEW) * X_COLUMN;
-    WEIGHTS(ROW, at.row, Y_HEIGHT)
-    WEIGHTS(COLUMN, at.column, Y_WIDTH)
+    real ROW_band[] = real[](ROW_BAND), ROW_weights[ROW_TILE][ROW_REACH];
+    real COLUMN_band[] = real[](COLUMN_BAND), COLUMN_weights[COLUMN_TILE][COLUMN_REACH];
+    FIND_WEIGHTS(ROW, at.row, Y_HEIGHT)
+    FIND_WEIGHTS(COLUMN, at.column, Y_WIDTH)
 
     real totals[ROW_TILE][LINE], sizes[ROW_TILE][LINE];
     int found[ROW_TILE][LINE];
@@ -66,7 +41,6 @@ void main() {
             EACH(i, X_RUN) winners[load * X_RUN + i] = theirs[i];
 #endif
         }
-#define TAP(i, k) ((COLUMN_SKEW + SOURCE(COLUMN, i / LANES, k)) * LANES + i % LANES)
 
 #if OPERATION == SUM
         real line[LINE];

@@ -84,7 +84,7 @@ class Launcher:
             "X_ORIGIN": parameters.add("x_origin", origin) if origin else "0u",
         }
         for name, view, run in zip("xy", (work.x, work.y), runs, strict=True):
-            own: dict[str, int | str] = {"RUN": run, "BYTES": view.dtype.itemsize}
+            own: dict[str, int | str] = {"RUN": run, "RUN_BYTES": run * view.dtype.itemsize}
             for axis, (word, stride) in enumerate(
                 zip(("image", "channel", "row", "column"), view.strides, strict=True)
             ):

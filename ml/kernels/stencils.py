@@ -177,8 +177,13 @@ class Stencil:
         )
 
     def lower(self, on: Lowering, work: Work) -> None:
+        self.launcher(work).dispatch(on, "stencil")
+
+    def launcher(self, work: Work, tiles: tuple[int, int] = (1, 1), reserved: int = 0) -> Launcher:
+        """For a kernel that counts blocks of that many tiles."""
         tile, runs = (self.rows * self.down.phases, self.columns * self.across.phases), self.runs(work)
-        launcher = Launcher(work, self.lanes, tile, runs, CHANNEL if self.lanes > 1 else COLUMN)
+        axis = CHANNEL if self.lanes > 1 else COLUMN
+        launcher = Launcher(work, self.lanes, (tiles[0] * tile[0], tiles[1] * tile[1]), runs, axis, reserved)
         suffix = "lf" if work.x.dtype == FLOAT64 else ""
         for name, band, size, targets in zip(
             ("ROW", "COLUMN"), (self.down, self.across), tile, work.y.shape[2:], strict=True
@@ -198,21 +203,33 @@ class Stencil:
         launcher.defines["COLUMN_SKEW"] = self.across.first % (runs[0] // self.lanes)
         launcher.defines["WINDOW_WIDTH"] = work.columns.width
         launcher.defines["THREADS"] = 128
-        launcher.dispatch(on, "stencil")
+        return launcher
+
+
+def bands(work: Work) -> tuple[Band, Band] | None:
+    """Down and across, if the weights repeat along both."""
+    find = _weights if work.operation == "sum" else _taps
+    if (across := find(work.columns, work.transposed)) is None or (down := find(work.rows, work.transposed)) is None:
+        return None
+    return down, across
+
+
+def periods_in_a_run(work: Work, across: Band) -> int:
+    """The fewest that make a whole run along the rows of the side that has more elements."""
+    run: int = 16 // work.x.dtype.itemsize
+    return run // math.gcd(run, max(across.phases, across.step))
 
 
 def variants(work: Work) -> list[Stencil]:
     """The likeliest first. None where the weights do not repeat."""
-    find = _weights if work.operation == "sum" else _taps
-    if (across := find(work.columns, work.transposed)) is None or (down := find(work.rows, work.transposed)) is None:
+    if (both := bands(work)) is None:
         return []
+    down, across = both
     packed = min(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))
     if work.channels_adjoin or packed > 1:
         shapes = itertools.product({packed, min(packed, 4)}, (1, 2, 4))
     else:
-        # `least` periods make a whole run of the side that has more elements.
-        run = 16 // work.x.dtype.itemsize
-        least = run // math.gcd(run, max(across.phases, across.step))
+        least = periods_in_a_run(work, across)
         shapes = itertools.product([1], {max(least // 2, 1), least, 2 * least})
     heights = (1,) if work.y.shape[2] == 1 and work.x.shape[2] == 1 else (1, 2, 4, 8)
     found = [Stencil(down, across, lanes, rows, columns) for lanes, columns in sorted(shapes) for rows in heights]

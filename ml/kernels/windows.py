@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 from pumice.engine.lowering import Lowering
 from pumice.engine.sizes import example
 from pumice.engine.tuning import bucket
-from pumice.ml.kernels import gathering, mapping, stencils, strips
+from pumice.ml.kernels import gathering, mapping, sliding, stencils, strips
 from pumice.ml.kernels.planes import Work
 
 _TIMED_STENCILS = 8
@@ -14,12 +16,18 @@ _CPU_STENCIL_LENGTH = 600
 _CPU_STENCIL_ELEMENTS = 1 << 16
 
 
-def _variants(on: Lowering, work: Work) -> list[gathering.Gather | stencils.Stencil | strips.Strips]:
+Variant: TypeAlias = gathering.Gather | sliding.Sliding | stencils.Stencil | strips.Strips
+
+
+def _variants(on: Lowering, work: Work) -> list[Variant]:
     general, unrolled = gathering.variants(on, work), stencils.variants(work)
     if on.device.kind != "cpu":
-        if unrolled and not stencils.suits(unrolled[0], work):
-            return [*strips.variants(on, work), *general, *unrolled[:_TIMED_STENCILS]]
-        return [*unrolled[:_TIMED_STENCILS], *strips.variants(on, work), *general]
+        variants: list[Variant] = [*strips.variants(on, work), *general]
+        place = 0 if unrolled and stencils.suits(unrolled[0], work) else len(variants)
+        variants[place:place] = unrolled[:_TIMED_STENCILS]
+        if slide := sliding.choose(on, work):
+            variants.insert(0 if slide.pays(work) else len(variants), slide)
+        return variants
     short = [one for one in unrolled if one.length <= _CPU_STENCIL_LENGTH]
     if short and max(example((work.x.spec.size, work.y.spec.size))) >= _CPU_STENCIL_ELEMENTS:
         return [short[0], *general]

@@ -89,6 +89,27 @@ def test_strips(x, size, mode, dtype):
     assert chosen(outcome)[0].chosen.startswith("strips")
 
 
+@pytest.mark.parametrize(
+    ("x", "factor", "mode", "dtype"),
+    [
+        (draw(1, 3, 13, 72), 2, "bicubic", "float32"),
+        (image(2, 8, 13, 11), (2, 1), "bicubic", "float16"),
+        *[
+            (layout(2, 8, 70, 38), factor, "lanczos", dtype)
+            for layout in (draw, image)
+            for factor in (2, 0.5)
+            for dtype in ("float32", "float16")
+            if helpers.FULL
+        ],
+    ],
+)
+def test_sliding(x, factor, mode, dtype):
+    """With the least shared memory that a device may have, which the lowering must count as the shader does."""
+    with helpers.forced("window/sliding", engine=helpers.engine_like("discrete", shared_memory=16384)) as engine:
+        outcome = helpers.check(Sample(pm.interpolate, x, None, factor, mode), dtype, engine)
+    assert [choice.chosen.partition("/")[0] for choice in chosen(outcome)] == ["sliding"] * 2
+
+
 def test_every_variant_that_reads_tables():
     engine, sample = helpers.engine_like(kind="discrete"), Sample(pm.interpolate, draw(1, 1, 11, 9), (19, 13))
     variants = chosen(helpers.check(sample, engine=engine))[0].variants

@@ -1,0 +1,127 @@
+"""Lowers a resize or an average whose weights repeat and whose filter is wide to shaders/sliding.comp."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import example
+from pumice.engine.spec import FLOAT64, ceil_divide, round_up
+from pumice.engine.tuning import bucket
+from pumice.ml.kernels import stencils
+from pumice.ml.kernels.planes import CHANNEL, Work, longest_run
+from pumice.ml.kernels.stencils import Band, Stencil
+
+_MAX_PERIODS = 64  # in a strip
+_MAX_KEPT = 100  # elements, in an invocation's registers
+_MAX_SHARED = 32 << 10  # bytes; with more, too few workgroups run at once
+_MAX_BATCH = 7
+
+
+def _span(band: Band) -> int:
+    """The periods that read one row."""
+    return ceil_divide(band.reach, band.step)
+
+
+def _grows(band: Band) -> bool:
+    return band.phases > band.step
+
+
+def _kept(band: Band) -> int:
+    """Rows: of x if the image grows, and otherwise of y."""
+    return band.reach if _grows(band) else _span(band) * band.phases
+
+
+@dataclass(frozen=True)
+class Sliding:
+    tile: Stencil  # of one period, which moves down a strip
+    batch: int  # periods in shared memory
+    tiles: int  # across a workgroup
+    depth: int  # planes in a workgroup
+    periods: int  # the most in a strip
+
+    def __str__(self) -> str:
+        return f"sliding/{self.tile.lanes}x{self.columns}x{self.batch}/{self.tiles}x{self.depth}"
+
+    @property
+    def columns(self) -> int:
+        return self.tile.columns * self.tile.across.phases
+
+    def pays(self, work: Work) -> bool:
+        """A stencil is as fast where a short filter enlarges float32, which leaves time for its extra arithmetic."""
+        down = self.tile.down
+        return not (_grows(down) and down.reach < 6 and work.x.dtype.itemsize > 2)
+
+    def counts(self, work: Work) -> tuple[int, int]:
+        """The workgroups across the width, and through the planes."""
+        images, channels, _, width = work.y.shape
+        planes = images * (channels // self.tile.lanes)
+        return ceil_divide(width, self.tiles * self.columns), ceil_divide(planes, self.depth)
+
+    def shared_bytes(self, work: Work) -> int:
+        """Of the shader's `staged` and `table`."""
+        tile, down, across = self.tile, self.tile.down, self.tile.across
+        run = tile.runs(work)[0] // tile.lanes
+        own, loads = (
+            tile.columns * across.step // run,
+            ceil_divide(across.first % run + across.patch(tile.columns), run),
+        )
+        cells = self.batch * down.step * own * (self.tiles + (loads - 1) // own) * self.depth
+        weights = _kept(down) * (down.phases if _grows(down) else down.step)
+        steps = round_up(_MAX_PERIODS + _span(down) - 1, self.batch)
+        return round_up(cells * max(run * tile.lanes * work.x.dtype.itemsize, 4), 16) + steps * round_up(weights, 4) * 4
+
+    def lower(self, on: Lowering, work: Work) -> None:
+        tile, (images, channels, height, _) = self.tile, work.y.shape
+        whole = ceil_divide(height, tile.down.phases)
+        periods = ceil_divide(whole, ceil_divide(whole, self.periods))
+        launcher = tile.launcher(work, (periods, self.tiles), reserved=2)
+        launcher.parameters.require("periods", periods, "int")
+        launcher.parameters.require("planes", images * (channels // tile.lanes))
+        joined = 16 // work.x.dtype.itemsize // tile.lanes
+        joins = tile.lanes > 1 and longest_run(work.x.spec, CHANNEL) == joined * tile.lanes and self.depth % joined == 0
+        launcher.defines |= {
+            "BATCH": self.batch,
+            "TILES": self.tiles,
+            "DEPTH": self.depth,
+            "THREADS": self.tiles * self.depth,
+            "JOINED": joined if joins else 1,
+            "MAX_PERIODS": _MAX_PERIODS,
+        }
+        across, deep = self.counts(work)
+        launcher.dispatch(on, "sliding", groups=across * ceil_divide(whole, periods) * deep)
+
+
+def _tile(work: Work, down: Band, across: Band) -> Stencil | None:
+    """The largest that fits in registers, if its accesses are runs."""
+    packed = min(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))
+    if work.channels_adjoin:
+        columns = 2 if across.phases == 1 else 1
+        shapes = [(lanes, columns) for lanes in (8, 4, 2) if lanes <= min(packed, 4 if _grows(down) else 8)]
+    else:
+        shapes = [(1, stencils.periods_in_a_run(work, across))]
+    tiles = (Stencil(down, across, lanes, 1, columns) for lanes, columns in shapes)
+    return next((one for one in tiles if _kept(down) * one.totals // down.phases <= _MAX_KEPT), None)
+
+
+def choose(on: Lowering, work: Work) -> Sliding | None:
+    """By rules that were read off races on an H200."""
+    if work.operation != "sum" or work.x.dtype == FLOAT64 or (bands := stencils.bands(work)) is None:
+        return None
+    down = bands[0]
+    if down.reach < 5 or _span(down) < 3 or (tile := _tile(work, *bands)) is None:
+        return None
+    # Each strip filters again the last rows of the one above it, but short ones fill the device.
+    filling = example(work.y.spec.size) // (tile.totals * on.device.units * 256)
+    periods = min(max(bucket(filling), 4), 16 if _grows(down) and down.reach < 6 else _MAX_PERIODS)
+    # After a whole span, the kept rows of x are back in the registers where they began.
+    batch = min(_span(down), _MAX_BATCH) if _grows(down) else 1 if tile.lanes > 1 else 2
+    threads = 64 if tile.lanes > 1 and not _grows(down) else 128
+    widths = (8, 32, threads) if tile.lanes > 1 else (32, 8, threads)
+    shapes = [Sliding(tile, batch, tiles, threads // tiles, periods) for tiles in widths]
+    groups = [across * deep for across, deep in (example(one.counts(work)) for one in shapes)]
+    best = next(one for one, count in zip(shapes, groups, strict=True) if count <= 1.15 * min(groups))
+    fewer = (replace(best, batch=n) for n in range(batch, 0, -1))
+    return next(
+        (one for one in fewer if one.shared_bytes(work) <= min(on.device.limits.shared_memory, _MAX_SHARED)), None
+    )
