@@ -5,14 +5,16 @@ from dataclasses import dataclass, replace
 
 from pumice.engine.lowering import Lowering
 from pumice.engine.sizes import example
-from pumice.engine.spec import Spec, ceil_divide, round_up
+from pumice.engine.spec import DType, Spec, ceil_divide, round_up
 from pumice.engine.storage import View
 from pumice.engine.tuning import bucket
 from pumice.ml.arguments import sum_dtype
+from pumice.ml.kernels import depthwise_sliding, mapping
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (
     BATCH,
     CHANNEL,
+    CHANNELS_LAST,
     GROUP,
     HEIGHT,
     WIDTH,
@@ -22,8 +24,8 @@ from pumice.ml.kernels.convolving import (
     per_axis,
     readable,
 )
+from pumice.ml.kernels.depthwise_sliding import Slide
 from pumice.ml.kernels.formula import Store
-from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.kernels.reducing import Total, reduce_elements
 
 MAX_WINDOW = 128  # cells; the kernels unroll it
@@ -67,11 +69,15 @@ def _runs(geometry: Geometry, kernel: Pair, wanted: list[Pair]) -> list[Run]:
 
 def suits(w: View, geometry: Geometry) -> bool:
     groups, fan_out, fan_in = w.shape[:3]
+    return _suits(groups, fan_in, fan_out, geometry)
+
+
+def _suits(groups: int, fan_in: int, fan_out: int, geometry: Geometry) -> bool:
     narrow = min(fan_in, fan_out) == 1 and max(fan_in, fan_out) <= (MAX_FAN if groups > 1 else 1)
     return narrow and bool(_runs(geometry, geometry.kernel, [(1, 1)]))
 
 
-def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View) -> Run:
+def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View, slide: Slide | None) -> Run | Slide:
     """Large runs load less, and small ones keep a device busy with a small image."""
     quads = ceil_divide(example(y.spec.size), 4)
     wanted = [(1, 8), (1, 4), (1, 2)] if y.shape[HEIGHT] == 1 else [(2, 4), (4, 2), (2, 2), (4, 4), (1, 4), (1, 2)]
@@ -90,8 +96,21 @@ def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View
         geometry.transposed,
         y.shape[GROUP],
         bucket(quads),
+        slide and slide.planar,
     )
-    return on.choose(family, key, runs)
+    variants: list[Run | Slide] = [] if slide and slide.planar else [*runs]
+    if slide:
+        # Sliding repays the loading of its weights on large images. Along one axis, runs already share all they can.
+        pays = quads >= on.device.units * 4096 and (min(kernel) > 1 or family == "depthwise_weights")
+        variants.insert(0 if pays and on.device.kind != "cpu" else len(variants), slide)
+    return on.choose(family, key, variants)
+
+
+def _forwards(on: Lowering, x: View) -> View:
+    """With no negative stride, and plain if it has to be copied."""
+    if min(x.strides) < 0:
+        mapping.copy(on, x, x := on.scratch(Spec.dense(x.shape, x.dtype)))
+    return x
 
 
 def _is_chunked(x: View) -> bool:
@@ -109,6 +128,8 @@ def _push(x: View, y: View, geometry: Geometry, run: Run) -> dict[str, int]:
         ceil_divide(n + shift, size) for n, shift, size in zip(y.shape[HEIGHT:], shifts, run.size, strict=True)
     )
     return image_push(x, geometry) | {
+        "pad_y": geometry.before[0] % 2**32,
+        "pad_x": geometry.before[1] % 2**32,
         "x_channel": x.strides[CHANNEL] or x.strides[GROUP],
         "quads": ceil_divide(channels, 4),
         "channels": channels,
@@ -135,18 +156,28 @@ def _defines(x: View, y: View, geometry: Geometry, run: Run) -> dict[str, int]:
     )
 
 
-def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store) -> None:
-    """y is dense and channels-last."""
+def _flipped(geometry: Geometry) -> Geometry:
+    """A transposed convolution with stride 1 is a plain one with the taps reversed. Its padding may be negative."""
+    if not geometry.transposed or geometry.stride != (1, 1):
+        return geometry
+    y_pad, x_pad = (
+        (size - 1) * dilation - pad
+        for size, dilation, pad in zip(geometry.kernel, geometry.dilation, geometry.before, strict=True)
+    )
+    return replace(geometry, before=(y_pad, x_pad), transposed=False)
+
+
+def keeps_planes(x: Spec, channels: int, groups: int, geometry: Geometry) -> bool:
+    """Whether the result has x's plain layout: changing it would cost more than the convolution does."""
+    if groups == 1 or x.strides[-1] != 1:
+        return False
+    fan_in, fan_out = x.shape[1] // groups, channels // groups
+    return _suits(groups, fan_in, fan_out, geometry) and depthwise_sliding.can_run(_flipped(geometry), fan_in)
+
+
+def _packed(on: Lowering, w: View) -> View:
+    """As [input, height, width, output channel], with the channels padded to fours."""
     groups, fan_out, fan_in, height, width = w.shape
-    x = readable(on, x, groups * fan_in)
-    if geometry.transposed and geometry.stride == (1, 1):  # which is a plain convolution with the taps reversed
-        w = w.narrow(HEIGHT, height - 1, height, -1).narrow(WIDTH, width - 1, width, -1)
-        y_pad, x_pad = (
-            ((size - 1) * dilation - pad) % 2**32
-            for size, dilation, pad in zip(geometry.kernel, geometry.dilation, geometry.before, strict=True)
-        )
-        geometry = replace(geometry, before=(y_pad, x_pad), transposed=False)
-    run = _choose(on, "depthwise", geometry, geometry.kernel, y)
 
     def pack(on: Lowering, w: View, packed: View) -> None:
         parameters = Parameters()
@@ -156,11 +187,25 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
         at = f"at + c / {fan_out}u * {group} + c % {fan_out}u * {output}{origin(w, 'w', parameters)}"
         indices = {"at": (*w.strides[2:], 0), "c": (0, 0, 0, 1)}
         body = f"y = c < {live} ? w_load({at}) : VALUE(y)(0);"
-        map_elements(on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
+        mapping.map_elements(
+            on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w}
+        )
 
-    packed = on.derived(
-        "depthwise", w, Spec.dense((fan_in, height, width, round_up(groups * fan_out, 4)), w.dtype), pack
-    )
+    return on.derived("depthwise", w, Spec.dense((fan_in, height, width, round_up(groups * fan_out, 4)), w.dtype), pack)
+
+
+def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store) -> None:
+    """y is dense: plain where keeps_planes says so, and channels-last otherwise."""
+    groups, _, fan_in, height, width = w.shape
+    if (plain := _flipped(geometry)) is not geometry:
+        w, geometry = w.narrow(HEIGHT, height - 1, height, -1).narrow(WIDTH, width - 1, width, -1), plain
+    planar = not y.spec.is_in_order(CHANNELS_LAST)
+    x, packed = _forwards(on, x) if planar else readable(on, x, groups * fan_in), _packed(on, w)
+    slide = depthwise_sliding.choose(on, x, y, geometry, planar, weights=False)
+    run = _choose(on, "depthwise", geometry, geometry.kernel, y, slide)
+    if isinstance(run, Slide):
+        run.convolve(on, x, packed, y, geometry, store)
+        return
     push = _push(x, y, geometry, run)
     on.dispatch(
         "depthwise",
@@ -179,26 +224,39 @@ def suits_weight_gradient(dw: View, geometry: Geometry) -> bool:
 
 def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> None:
     groups, fan_out, _, height, width = dw.shape
-    x, dy = readable(on, x, groups), readable(on, dy, groups * fan_out)
-    bands = ceil_divide(height, max(MAX_SUMS // width, 1))
-    taps_y = ceil_divide(height, bands)
-    run = _choose(on, "depthwise_weights", geometry, (taps_y, width), dy)
-    push = _push(x, dy, geometry, run)
+    lines = x.strides[WIDTH] == 1 and (dy.strides[CHANNEL] or dy.strides[GROUP]) != 1
+    if planar := lines and groups > 1 and depthwise_sliding.can_run(geometry, 1):
+        x, dy = _forwards(on, x), _forwards(on, dy)
+    else:
+        x, dy = readable(on, x, groups), readable(on, dy, groups * fan_out)
+    taps_y = ceil_divide(height, ceil_divide(height, max(MAX_SUMS // width, 1)))
+    slide = depthwise_sliding.choose(on, x, dy, geometry, planar, weights=True)
+    run = _choose(on, "depthwise_weights", geometry, (taps_y, width), dy, slide)
+    dtype = sum_dtype(x.dtype, dy.dtype, dw.dtype)
+    if isinstance(run, Slide):
+        partial = run.partial_sums(on, x, dy, geometry, dtype)
+    else:
+        partial = _partial_sums(on, x, dy, geometry, run, taps_y, dtype)
+    part, row, column, channel = partial.strides
+    terms = partial.restride((partial.shape[0], *dw.shape), (part, fan_out * channel, channel, 0, row, column))
+    totals, writes = {"total": Total("add", "x", dtype)}, {"y": dw.broadcast((1, *dw.shape))}
+    reduce_elements(on, terms.shape, [0], totals, "y = VALUE(y)(total);", reads={"x": terms}, writes=writes)
+
+
+def _partial_sums(on: Lowering, x: View, dy: View, geometry: Geometry, run: Run, taps_y: int, dtype: DType) -> View:
+    """As [part, height, width, channel]."""
+    push, bands = _push(x, dy, geometry, run), ceil_divide(geometry.kernel[0], taps_y)
     busy = ceil_divide(on.device.units * (64 if on.device.kind == "cpu" else 1536), push["quads"] * bands)
     parts = max(
         min(busy, ceil_divide(push["tiles"], 2 if push["tiles"] < 256 else 8)), ceil_divide(push["tiles"], MAX_TILES)
     )
-    dtype = sum_dtype(x.dtype, dy.dtype, dw.dtype)
-    partial = on.scratch(Spec.dense((parts, height, width, 4 * push["quads"]), dtype))
+    partial = on.scratch(Spec.dense((parts, *geometry.kernel, 4 * push["quads"]), dtype))
     on.dispatch(
         "depthwise_weights",
         reads={"x": x, "dy": dy},
         writes={"partial": partial},
         push=push | {"parts": parts},
-        threads=parts * ceil_divide(height, taps_y) * push["quads"],
+        threads=parts * bands * push["quads"],
         defines=_defines(x, dy, geometry, run) | {"TAPS_Y": taps_y, "DY_CHUNKED": _is_chunked(dy)},
     )
-    shape = parts, *dw.shape
-    terms = partial.restride(shape, (partial.strides[0], fan_out, 1, 0, *partial.strides[1:3]))
-    totals, writes = {"total": Total("add", "x", dtype)}, {"y": dw.broadcast((1, *dw.shape))}
-    reduce_elements(on, shape, [0], totals, "y = VALUE(y)(total);", reads={"x": terms}, writes=writes)
+    return partial

@@ -268,9 +268,9 @@ class Convolution(Window):
                 f"spans {longest:,} along an axis, "
                 f"but at most {MAX_LENGTH:,} can be indexed. Split the input."
             )
-        return Spec.dense(
-            (x.shape[0], channels, *lengths), arguments.floats(self.name, x=x, w=w, bias=bias), channels_last(x.rank)
-        )
+        planar = depthwise.keeps_planes(x, channels, self.groups, self.geometry(w.shape[2:], self.transposed))
+        dtype = arguments.floats(self.name, x=x, w=w, bias=bias)
+        return Spec.dense((x.shape[0], channels, *lengths), dtype, None if planar else channels_last(x.rank))
 
     def require_operands(self, x: Spec, w: Spec, bias: Spec | None) -> None:
         arguments.floats(self.name, x=x, w=w, bias=bias)

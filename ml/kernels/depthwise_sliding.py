@@ -1,0 +1,283 @@
+"""Lowers depthwise convolutions, in either layout, to kernels that walk down the rows with the weights in registers."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import example
+from pumice.engine.spec import FLOAT16, DType, Shape, Spec, ceil_divide, round_up
+from pumice.engine.storage import View
+from pumice.engine.tuning import bucket
+from pumice.ml.kernels.convolving import CHANNEL, HEIGHT, Geometry, per_axis
+from pumice.ml.kernels.formula import Store
+from pumice.ml.kernels.planes import longest_run
+from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS
+
+_MAX_WEIGHTS = 128
+_MAX_KEPT = 16  # rows of y
+_MAX_PHASES = 8
+_MAX_CELLS = 256  # columns of a tile times taps across
+_MAX_SOURCES = 12  # rows that a step loads: what runs.glsl can write out
+
+
+@dataclass(frozen=True)
+class Down:
+    """One step down the rows. Step n loads rows n * advance + top + offsets of x, and ends rows of y from
+    n * phases + y_top on."""
+
+    offsets: tuple[int, ...]
+    slots: tuple[tuple[int, ...], ...]  # for each of those rows and each tap: the unfinished row of y, or -1
+    advance: int
+    top: int
+    phases: int = 1
+    y_top: int = 0
+
+    @property
+    def kept(self) -> int:
+        return round_up(max(map(max, self.slots)) + 1, self.phases)
+
+
+@dataclass(frozen=True)
+class Across:
+    """One row of a tile. Tile n loads the runs n * advance + left + offsets of x."""
+
+    offsets: tuple[int, ...]
+    cells: tuple[tuple[int, ...], ...]  # for each column of y and each tap: the loaded column, or -1
+    advance: int
+    left: int
+
+
+@functools.lru_cache(256)
+def _down(geometry: Geometry) -> Down:
+    stride, dilation, pad = geometry.stride[0], geometry.dilation[0], geometry.before[0]
+    taps = tuple(range(0, geometry.kernel[0] * dilation, dilation))
+    if geometry.transposed:
+        return Down((0,), (taps,), 1, pad // stride, stride, -(pad % stride))
+    if taps[-1] < stride or dilation > 2:  # neighbouring outputs share no rows, or too few
+        return Down(taps, tuple(tuple(-(tap != row) for tap in taps) for row in taps), stride, -pad)
+    rows = {
+        row: tuple((row - tap) // stride if (row - tap) % stride == 0 else -1 for tap in taps)
+        for row in range(taps[-1] - stride + 1, taps[-1] + 1)
+    }
+    rows = {row: slots for row, slots in rows.items() if max(slots) >= 0}
+    return Down(tuple(rows), tuple(rows.values()), stride, -pad)
+
+
+@functools.lru_cache(1024)
+def _across(geometry: Geometry, tile: int, run: int) -> Across:
+    stride, dilation, pad = geometry.stride[1], geometry.dilation[1], geometry.before[1]
+
+    def source(column: int, tap: int) -> int | None:
+        if not geometry.transposed:
+            return column * stride + tap * dilation - pad
+        whole, rest = divmod(column + pad - tap * dilation, stride)
+        return None if rest else whole
+
+    sources = [[source(column, tap) for tap in range(geometry.kernel[1])] for column in range(tile)]
+    runs = sorted({at // run for row in sources for at in row if at is not None})
+    cells = tuple(tuple(-1 if at is None else runs.index(at // run) * run + at % run for at in row) for row in sources)
+    return Across(tuple(one - runs[0] for one in runs), cells, _advance(geometry, tile) // run, runs[0])
+
+
+def _advance(geometry: Geometry, tile: int) -> int:
+    """The columns of x from one tile to the next."""
+    return tile // geometry.stride[1] if geometry.transposed else tile * geometry.stride[1]
+
+
+def can_run(geometry: Geometry, fan_in: int) -> bool:
+    if geometry.taps * fan_in > _MAX_WEIGHTS or (geometry.transposed and max(geometry.stride) > _MAX_PHASES):
+        return False
+    down = _down(geometry)
+    return down.kept <= _MAX_KEPT and fan_in * len(down.offsets) <= _MAX_SOURCES
+
+
+def _planes(view: View, batch_as_rows: bool) -> Spec:
+    """As [N, C, H, W]. The groups and their channels come from one axis, or from a dense copy."""
+    n, groups, each, height, width = view.shape
+    image, group, channel, row, column = view.strides
+    if batch_as_rows:
+        n, height, image, row = height, n, row, image
+    return Spec(
+        (n, groups * each, height, width),
+        (image, channel if each > 1 else group, row, column),
+        view.dtype,
+        view.spec.offset,
+    )
+
+
+def _operands(x: View, y: View, geometry: Geometry) -> tuple[Spec, Spec]:
+    """With no height to walk down, a kernel walks down the batch, and so loads its weights less often."""
+    flat = (
+        x.shape[HEIGHT] == y.shape[HEIGHT] == geometry.kernel[0] == geometry.stride[0] == 1 and not geometry.before[0]
+    )
+    return _planes(x, flat), _planes(y, flat)
+
+
+def _listed(numbers: Iterable[int]) -> str:
+    return ",".join(map(str, numbers))
+
+
+@dataclass(frozen=True)
+class Slide:
+    planar: bool
+    channels: int
+    tile: int  # columns of y
+    ahead: int  # steps between a load and its use
+    steps: int  # the most in a strip
+
+    def __str__(self) -> str:
+        return f"sliding/{self.channels}x{self.tile}x{self.ahead}"
+
+    def runs(self, x: Spec, y: Spec, geometry: Geometry) -> tuple[int, int]:
+        if not self.planar:
+            return self.channels, self.channels
+        return longest_run(x, 3, _advance(geometry, self.tile)), longest_run(y, 3, self.tile)
+
+    def _describe(
+        self, x: View, y: View, geometry: Geometry, steps: int, multiple: int = 1
+    ) -> tuple[dict[str, int], dict[str, int | str]]:
+        """The push constants and the defines, for that many steps from the top of a plane to its bottom."""
+        specs = _operands(x, y, geometry)
+        runs = self.runs(*specs, geometry)
+        down, across = _down(geometry), _across(geometry, self.tile, runs[0] // self.channels)
+        strip = round_up(ceil_divide(steps, ceil_divide(steps, self.steps)), multiple)
+        images, channels, _, width = specs[1].shape
+        push = {
+            "channels": channels // self.channels,
+            "tiles": ceil_divide(width, self.tile),
+            "strips": ceil_divide(steps, strip),
+            "steps": strip,
+            "x_top": down.top,
+            "x_left": across.left,
+            "y_top": down.y_top,
+            "parts": 1,
+            "w_tap": round_up(channels, 4),
+        }
+        push["items"] = images * push["strips"] * push["tiles"]
+        defines: dict[str, int | str] = {
+            **per_axis("KERNEL", geometry.kernel),
+            "THREADS": 128,
+            "CHANNELS_FIRST": not self.planar,
+            "CHANNELS": self.channels,
+            "TILE": self.tile,
+            "AHEAD": self.ahead,
+            "FAN_IN": x.shape[CHANNEL],
+            "FAN_OUT": y.shape[CHANNEL],
+            "SOURCES": x.shape[CHANNEL] * len(down.offsets),
+            "ROW_OFFSETS": _listed(down.offsets),
+            "ROW_ADVANCE": down.advance,
+            "SLOTS": _listed(itertools.chain(*down.slots)),
+            "KEPT": down.kept,
+            "PHASES": down.phases,
+            "LOADS": len(across.offsets),
+            "RUN_OFFSETS": _listed(across.offsets),
+            "X_ADVANCE": across.advance,
+            "CELLS": _listed(itertools.chain(*across.cells)),
+        }
+        for name, spec, run in zip("xy", specs, runs, strict=True):
+            image, channel, row, column = spec.strides
+            push |= {
+                f"{name}_image": image // run,
+                f"{name}_channel": channel * self.channels // run,
+                f"{name}_row": row // run,
+                f"{name}_column": column // run,
+                f"{name}_height": spec.shape[2],
+                f"{name}_width": spec.shape[3] * self.channels // run,
+            }
+            defines |= {f"{name.upper()}_RUN": run, f"{name.upper()}_RUN_BYTES": run * spec.dtype.itemsize}
+        return push, defines
+
+    def convolve(self, on: Lowering, x: View, packed: View, y: View, geometry: Geometry, store: Store) -> None:
+        down = _down(geometry)
+        height = _operands(x, y, geometry)[1].shape[2]
+        push, defines = self._describe(x, y, geometry, ceil_divide(height - down.y_top, down.phases))
+        threads = push["items"] * push["channels"]
+        on.dispatch(
+            "depthwise_sliding",
+            reads={"x": x, "w": packed, **store.reads},
+            writes={"y": y},
+            push=push | {"threads": threads},
+            threads=threads,
+            defines=defines | {"Y_LANES": 4 if self.channels % 4 == 0 else 1},
+            generated=store.generated,
+        )
+
+    def partial_sums(self, on: Lowering, x: View, dy: View, geometry: Geometry, dtype: DType) -> View:
+        """Of the weight's gradient, as [part, height, width, channel]."""
+        down = _down(geometry)
+        height, early = _operands(x, dy, geometry)[1].shape[2], down.kept - 1
+        push, defines = self._describe(x, dy, geometry, height + early, self.ahead)
+        busy = on.device.units * (64 if on.device.kind == "cpu" else 2048)
+        most = max(MAX_SERIAL_TERMS // (self.steps * self.tile), 1)
+        parts = ceil_divide(push["items"], min(ceil_divide(example(push["items"] * push["channels"]), busy), most))
+        shape = parts, *geometry.kernel, push["channels"] * self.channels
+        partial = on.scratch(Spec.dense(shape, dtype, (1, 2, 3, 0) if self.planar else (1, 2, 0, 3)))
+        threads = parts * push["channels"]
+        on.dispatch(
+            "depthwise_sliding_weights",
+            reads={"x": x, "y": dy},
+            writes={"partial": partial},
+            push=push | {"threads": threads, "parts": parts, "x_top": down.top - early * down.advance},
+            threads=threads,
+            defines=defines,
+        )
+        return partial
+
+
+def _planar_shape(on: Lowering, x: Spec, y: Spec, geometry: Geometry, weights: bool) -> Shape:
+    """A tile is one run of the wider tensor: several side by side would leave gaps in each access."""
+    stride, width = geometry.stride[1], geometry.kernel[1]
+    if geometry.transposed:
+        tile = run if (run := longest_run(y, 3)) % stride == 0 else stride
+    else:
+        tile = max(longest_run(x, 3) // stride, 1)
+    if geometry.dilation[1] <= 2 and not geometry.transposed:  # neighbouring outputs share inputs
+        tile = max(tile, 2 if width < 7 else 4)
+    tile = min(tile, bucket(_MAX_CELLS // width + 1) // 2)
+    many = geometry.kernel[0] == 1 if weights else geometry.taps > 25 or len(_down(geometry).offsets) > 2
+    return 1, tile, 1 if many or on.device.kind == "cpu" else 2
+
+
+def _channels_last_shape(y: Spec, geometry: Geometry, weights: bool) -> Shape:
+    if geometry.kernel[0] == 1:
+        return 2, 8, 1
+    if geometry.taps > 9:
+        return 2, 4, 1
+    strided, half = geometry.stride[1] > 1, y.dtype == FLOAT16
+    if weights or geometry.transposed:
+        return (4, 2, 2) if weights and strided and half else (2, 4, 2)
+    return (4, 1, 3) if strided else (4, 4 if half and example(y.shape[3]) >= 64 else 2, 2)
+
+
+def _strip(on: Lowering, down: Down, tiles: int, planar: bool, weights: bool) -> int:
+    """A strip loads again the last rows of the one above it. Short ones find those in the cache, and fill a device."""
+    repeated = down.kept // down.phases - 1
+    if weights:
+        shortest, longest = 8, 32 if planar and repeated <= 2 else 64
+    elif repeated > 2:
+        shortest, longest = 4, 64
+    else:
+        shortest, longest = 2, (4 if repeated == 1 else 8) * (1 if planar or down.phases > 1 else 2)
+    return min(max(tiles // (down.phases * on.device.units * 256), shortest), longest)
+
+
+def choose(on: Lowering, x: View, y: View, geometry: Geometry, planar: bool, weights: bool) -> Slide | None:
+    """By rules that were read off races on an H200. There is always one for planar operands that can_run accepts."""
+    x_spec, y_spec = _operands(x, y, geometry)
+    if planar:
+        channels, tile, ahead = _planar_shape(on, x_spec, y_spec, geometry, weights)
+    else:
+        channels, tile, ahead = _channels_last_shape(y_spec, geometry, weights)
+        packed = all(longest_run(spec, 1, channels) == channels for spec in (x_spec, y_spec))
+        simple = x.shape[CHANNEL] == y.shape[CHANNEL] == 1 and max(geometry.dilation) <= 2
+        fits = geometry.taps * channels <= _MAX_WEIGHTS and tile * geometry.kernel[1] <= _MAX_CELLS
+        if not (packed and simple and fits and can_run(geometry, 1)):
+            return None
+    if geometry.transposed:
+        tile = round_up(tile, geometry.stride[1])
+    steps = _strip(on, _down(geometry), example(y_spec.size) // (channels * tile), planar, weights)
+    return Slide(planar, channels, tile, ahead, steps)
