@@ -24,11 +24,12 @@ import numpy as np
 import pumice as pm
 from pumice.engine import timing
 from pumice.engine.checking import find_error
-from pumice.engine.context import observe
+from pumice.engine.context import context, observe
 from pumice.engine.dispatch import Launch, Observer
-from pumice.engine.plan import make_plan
+from pumice.engine.plan import Plan, make_plan
 from pumice.engine.spec import channels_last
 from pumice.ml.ops.copies import in_order
+from pumice.ml.recorder import Recorder
 
 DTYPES = ("float32", "float16")
 LAYOUTS = ("channels-last", "plain")
@@ -164,6 +165,26 @@ class Trial:
         self.weights = [weight] if case.kernel else []
         self.grad: Batch | None = None
 
+    def plans(self, layout: str) -> list[Plan]:
+        """Of all that `ours` runs. Nothing is compiled or run."""
+        context.recording = recorded = Recorder()
+        try:
+            operands = [self.x.matrix(layout), *map(pm.matrix, self.weights)]
+            self.case.call(pm, *operands)
+            for operand in operands:
+                operand.requires_grad = True
+            y = self.case.call(pm, *operands)
+            y.backward(self._grad(y, layout))
+            for result in (y, operands[0].grad):
+                _corner(result.detach()).clone()
+        finally:
+            context.recording = None
+        return [y.engine.plan(one.contract, [view.spec for view in one.inputs]) for one in recorded.dispatches]
+
+    def _grad(self, y: pm.Matrix, layout: str) -> pm.Matrix:
+        self.grad = self.grad or Batch.draw(y.shape, self.dtype, seed=2)
+        return self.grad.matrix(layout)
+
     def ours(self, layout: str) -> tuple[dict[str, list[Launch]], list[pm.Matrix], dict[str, int]]:
         """The launches of each pass; the result and the gradients; and the bytes that each pass must move."""
         operands = [self.x.matrix(layout), *map(pm.matrix, self.weights)]
@@ -176,8 +197,7 @@ class Trial:
             y = self.case.call(pm, *operands)
         if training.seen[0].plan is not forward.seen[0].plan:
             passes["forward, training"] = training.seen
-        self.grad = self.grad or Batch.draw(y.shape, self.dtype, seed=2)
-        grad = self.grad.matrix(layout)
+        grad = self._grad(y, layout)
         with observe(Launches()) as backward:
             y.backward(grad)
         passes["backward"] = backward.seen
@@ -257,8 +277,10 @@ def rows(only: Sequence[str], megabytes: int) -> Iterator[dict[str, Any]]:
     import torch
 
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
+    trials = list(_trials(only, megabytes))
+    pm.default_engine().link([plan for trial in trials for layout in LAYOUTS for plan in trial.plans(layout)])
     yardstick = Copy(megabytes)
-    for trial in _trials(only, megabytes):
+    for trial in trials:
         theirs: dict[str, dict[str, float]] = {}
         expected: list[np.ndarray] = []
         for layout in LAYOUTS:
