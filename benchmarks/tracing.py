@@ -83,7 +83,7 @@ def _measure(call: Callable[[], pm.Matrix], rounds: int, path: Path) -> dict[str
     }
 
 
-def run(side: int = 224, rounds: int = 3) -> Iterator[dict[str, Any]]:
+def run(side: int = 224, rounds: int = 5) -> Iterator[dict[str, Any]]:
     dtypes = ("float32", "float16")[: 1 + ("float16" in pm.default_engine().device.features)]
     for mode, dtype in itertools.product(("captured", "eager"), dtypes):
         pm.manual_seed(0)
@@ -98,7 +98,7 @@ def run(side: int = 224, rounds: int = 3) -> Iterator[dict[str, Any]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--side", type=int, default=224, help="of the image")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     device, rows = pm.default_engine().device, list(run(options.side, options.rounds))
     print(f"{device.name}, {device.driver}")

@@ -30,7 +30,7 @@ class _Context(threading.local):
         self.listen(self.listeners)
 
     def listen(self, listeners: tuple[Listener, ...]) -> None:
-        self.listeners = self.place.listeners = listeners
+        self.listeners, self.place.notes = listeners, listeners[0].notes if len(listeners) == 1 else {}
         self.traced = self.place if listeners else None  # the test and the answer, in one lookup
 
 

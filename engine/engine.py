@@ -252,11 +252,14 @@ class Engine:
             if contract.writes:
                 for i in contract.writes:
                     inputs[i].storage.touch()
-            if place := context.traced:
+            if (place := context.traced) is not None:
                 site = place.scope.site or site_above(2, place.scope.path)
                 note = place.origin = site, next(serials), place.forward, plan, addresses, len(queue.programs)
-                for listener in place.listeners:
-                    listener.notes[queue].extend(note)
+                try:
+                    place.notes[queue].append(note)
+                except KeyError:
+                    for listener in context.listeners:
+                        listener.noted(queue, note)
         return outputs
 
     def _extras(self, plan: Plan, inputs: Sequence[View]) -> list[Storage]:

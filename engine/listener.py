@@ -2,26 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, TypeAlias
 
 if TYPE_CHECKING:
-    from pumice.engine.dispatch import Launch, Origin
+    from pumice.engine.dispatch import Launch, Origin, Site
     from pumice.engine.plan import Plan
     from pumice.engine.queue import Program, Queue
 
-# The fields of an eager launch: the three of its origin, its plan and addresses, and the batch's programs with it.
-SITE, SERIAL, FORWARD, PLAN, ADDRESSES, PLACE, FIELDS = range(7)
+# An eager launch: the three parts of its origin, its plan and addresses, and how many programs the batch holds with it.
+Note: TypeAlias = "tuple[Site, int, int, Plan, list[int], int]"
 
 
 class Listener:
     """Hears what its thread has just put in a queue, whose lock is held. It changes nothing about how that runs."""
 
-    # For any queue, the fields of eager launches in a row. A call for each would cost several times as much.
-    notes: Mapping[Queue, list[Any]]
+    # For the queues that it knows, where eager launches are appended. A call for each would cost several times as much.
+    notes: dict[Queue, list[Note]]
+
+    def noted(self, queue: Queue, note: Note) -> None:
+        """The same, for any queue."""
 
     def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
-        """A launch that is not in the notes. There is an origin for each SemanticDispatch."""
+        """A launch that is not eager, or is observed. There is an origin for each SemanticDispatch."""
 
     def graph_begins(self, queue: Queue, launches: int) -> None:
         """The next so many launches are one run of a captured graph."""

@@ -32,9 +32,8 @@ is_inside = _Files()
 def site_above(depth: int, path: str) -> Site:
     """The user's nearest line, from that many frames above the caller."""
     frame = sys._getframe(depth + 1)
-    while is_inside[frame.f_code.co_filename] and frame.f_back:
-        frame = frame.f_back
-    code = frame.f_code
+    while is_inside[(code := frame.f_code).co_filename] and (outer := frame.f_back) is not None:
+        frame = outer
     return code.co_filename, frame.f_lineno or 0, code.co_name, path
 
 

@@ -4,49 +4,46 @@ import sys
 import weakref
 from typing import Any, NamedTuple
 
+from pumice.engine.context import context
 from pumice.engine.dispatch import Site
 from pumice.engine.origins import is_inside, site_above
 from pumice.engine.place import Scope
-from pumice.ml.guards import Changes
 
 
 class _Model(NamedTuple):
     """What is known of an outermost module, until any module changes."""
 
-    changes: int
+    root: weakref.ref[Any]
     path: str
     paths: dict[int, str]
     scopes: dict[Site | None, Scope]
 
 
-_models: weakref.WeakKeyDictionary[Any, _Model] = weakref.WeakKeyDictionary()
+_models: dict[int, _Model] = {}  # by id, since a module need not have a hash
+forget_models = _models.clear  # kept scopes hold their modules
 
 
 def scope_of(module: Any, outer: Scope) -> Scope:
-    """For Module.__call__, while its thread is being traced or captured, when `outer` has guessed wrong."""
+    """For Module.__call__, while its thread is being traced or captured, when `outer` has kept none."""
     if (path := outer.paths.get(id(module))) is None:
         return _outermost(module, outer)
-    caller = sys._getframe(2)
-    scope = outer.inner.get(key := (id(module), caller.f_lasti))
-    if scope is None or scope.module() is not module or not (scope.code is None or scope.code is caller.f_code):
-        scope = Scope(path, _site(module, outer, path, 3), outer.paths)
-        if scope.site and not outer.site:
-            if is_inside[caller.f_code.co_filename]:
-                return scope  # the line that called one of our own functions may be another one next time
-            scope.code, scope.instruction = caller.f_code, caller.f_lasti
-        scope.module, outer.inner[key] = weakref.ref(module), scope
-    if outer.last.module() is not None:
-        outer.last.next = scope
-    outer.last = scope
+    scope, caller = Scope(path, _site(module, outer, path, 3), outer.paths), sys._getframe(2)
+    # The line that called one of our own functions may be another one next time.
+    varies = scope.site and not outer.site and is_inside[caller.f_code.co_filename]
+    # An outermost module that calls itself must not be held by its own scopes.
+    can_be_key = type(module).__hash__ is object.__hash__ and id(module) not in _models
+    if context.recording is None and can_be_key and not varies:
+        scope.code = caller.f_code
+        outer.inner.setdefault(caller.f_lasti, {})[module] = scope
     return scope
 
 
 def _outermost(module: Any, outer: Scope) -> Scope:
     path = f"{outer.path}.{type(module).__name__}" if outer.path else type(module).__name__
-    model = _models.get(module)
-    if model is None or model.changes != Changes.count or model.path != path:
+    model = _models.get(key := id(module))
+    if model is None or model.path != path:
         paths = {id(inner): f"{path}.{name}" if name else path for name, inner in module.named_modules()}
-        model = _models[module] = _Model(Changes.count, path, paths, {})
+        model = _models[key] = _Model(weakref.ref(module, lambda _: _models.pop(key, None)), path, paths, {})
     site = _site(module, outer, path, 4)
     return model.scopes.get(site) or model.scopes.setdefault(site, Scope(path, site, model.paths))
 

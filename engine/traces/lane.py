@@ -13,7 +13,7 @@ from pumice.engine.contract import Contract
 from pumice.engine.devices import Device
 from pumice.engine.dispatch import Launch, Origin, Site
 from pumice.engine.fusion import Fused, Part
-from pumice.engine.listener import FIELDS, FORWARD, PLACE, SERIAL, SITE
+from pumice.engine.listener import Note
 from pumice.engine.plan import Plan
 from pumice.engine.queue import Program, Queue
 from pumice.engine.spec import Spec
@@ -50,10 +50,11 @@ class _Batch:
     """Eager launches that ended a batch, as a loop will make them again."""
 
     first: int  # the number of their first event
-    notes: list[Any]  # whose plans stay alive, so that the same words mean the same plans
-    sites: list[Site]
-    places: list[int]
-    forwards: list[int]
+    serial: int  # of that
+    plans: tuple[Plan, ...]  # kept alive, so that the same stream means the same plans
+    sites: tuple[Site, ...]
+    places: tuple[int, ...]
+    forwards: tuple[int, ...]
     has_backward: bool
     is_long: bool
     repeats: int = 0
@@ -78,7 +79,7 @@ class Lane:
     def __init__(self, writer: Writer, queue: Queue, number: int) -> None:
         self.writer = writer
         self.events = [encode(("device", plain(describe_device(queue.device))))]
-        self.notes: list[Any] = []  # which come after the events
+        self.notes: list[Note] = []  # which come after the events
         self.wants_times = False
         self.inputs: list[tuple[str, int]] | None = None  # of the launch that is about to be made
         self._queue, self._number = queue, number
@@ -129,26 +130,26 @@ class Lane:
 
     def recall(self) -> None:
         """The batch is about to be sent. If its notes are those of an earlier one, refer to that."""
-        notes, stream = self.notes, self._queue.stream()
-        sites, places, forwards = notes[SITE::FIELDS], notes[PLACE::FIELDS], notes[FORWARD::FIELDS]
-        if notes[SERIAL - FIELDS] - notes[SERIAL] == len(sites) - 1:  # so that one shift tells every serial
+        stream = self._queue.stream()
+        sites, serials, forwards, plans, _, places = zip(*self.notes, strict=True)
+        if serials[-1] - serials[0] == len(serials) - 1:  # so that one shift tells every serial
             known = self._batches.get(stream)
             if known and known.first < self._count and sites == known.sites and places == known.places:
-                shift = notes[SERIAL] - known.notes[SERIAL]
+                shift = serials[0] - known.serial
                 if forwards == (_shifted(known.forwards, shift) if known.has_backward else known.forwards):
                     self.events += (f'["again",{known.first},{len(sites)},{shift}]',)
                     self._places += places
-                    del notes[:]
+                    del self.notes[:]
                     known.repeats += 1
                     if known.is_long or known.repeats <= _FIRST_REPEATS or not known.repeats % _TIMED_EVERY:
                         self.wants_times = True
                     return
             if len(self._batches) >= _MAX_BATCHES:
                 self._batches.clear()
-            programs = self._queue.programs
-            is_long = sum([one.seconds - one.commands * _SHORT_SECONDS for one in programs]) > 0
+            first = self._count + len(self._places)
+            is_long = sum([one.seconds - one.commands * _SHORT_SECONDS for one in self._queue.programs]) > 0
             self._batches[stream] = _Batch(
-                self._count + len(self._places), notes[:], sites, places, forwards, max(forwards) >= 0, is_long
+                first, serials[0], plans, sites, places, forwards, max(forwards) >= 0, is_long
             )
         self.wants_times = True
 
@@ -158,10 +159,10 @@ class Lane:
             heads = self._heads
             events = [
                 f"{heads[plan, site]}{serial},{forward}]],{addresses}]"
-                for site, serial, forward, plan, addresses, _ in zip(*[iter(notes)] * FIELDS, strict=True)
+                for site, serial, forward, plan, addresses, _ in notes
             ]
+            self._places += [note[-1] for note in notes]
             self.events += events
-            self._places += notes[PLACE::FIELDS]
             self.wants_times = True
             del notes[:]
 
@@ -255,8 +256,8 @@ class Lane:
         )
 
 
-def _shifted(forwards: Sequence[int], shift: int) -> list[int]:
-    return [forward if forward < 0 else forward + shift for forward in forwards]
+def _shifted(forwards: Sequence[int], shift: int) -> tuple[int, ...]:
+    return tuple([forward if forward < 0 else forward + shift for forward in forwards])
 
 
 def _parts(contract: Contract | None, inputs: int) -> tuple[Part, ...]:

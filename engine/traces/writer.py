@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
 from pumice.engine.dispatch import Launch, Observer, Origin
-from pumice.engine.listener import Listener
+from pumice.engine.listener import Listener, Note
 from pumice.engine.plan import Plan
 from pumice.engine.queue import Program, Queue
 from pumice.engine.spec import Array
@@ -22,22 +22,13 @@ from pumice.engine.traces.records import About
 from pumice.engine.traces.schema import plain
 
 
-class _Notes(dict[Queue, list[Any]]):
-    def __init__(self, lane_of: Callable[[Queue], Lane | None]) -> None:
-        self._lane_of = lane_of
-
-    def __missing__(self, queue: Queue) -> list[Any]:
-        lane = self._lane_of(queue)
-        return [] if lane is None else lane.notes
-
-
 class Writer(Listener, Observer):
     """Listens always. With data it must observe too, which runs each launch alone."""
 
     def __init__(self, opener: Callable[[], BinaryIO], data: bool, version: Callable[[], str]) -> None:
         self.data = data
         self.lanes: dict[Queue, Lane] = {}
-        self.notes: _Notes = _Notes(self._lane)
+        self.notes = {}
         self._opener, self._version = opener, version
         self._archive: ArchiveWriter | None = None
         self._lock = threading.RLock()
@@ -93,6 +84,10 @@ class Writer(Listener, Observer):
                 self._devices += 1
                 lane.flush()
         return lane
+
+    def noted(self, queue: Queue, note: Note) -> None:
+        if lane := self._lane(queue):
+            lane.notes.append(note)
 
     def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
         if lane := self._lane(queue):

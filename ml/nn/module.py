@@ -15,7 +15,7 @@ from pumice.engine.place import Place
 from pumice.engine.spec import DType
 from pumice.ml import arguments, guards
 from pumice.ml.matrix import Matrix, recorder
-from pumice.ml.module_paths import scope_of
+from pumice.ml.module_paths import forget_models, scope_of
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.state import copy_all, listed, refuse_in_capture
 
@@ -67,14 +67,12 @@ class Module:
             place = context.place
         elif (place := context.traced) is None:
             return self.forward(*args, **kwargs)
-        outer = place.scope
-        scope = outer.last.next
-        if scope.module() is self and (
-            scope.code is None
-            or ((caller := sys._getframe(1)).f_lasti == scope.instruction and caller.f_code is scope.code)
-        ):
-            outer.last = scope
-        else:
+        outer, caller = place.scope, sys._getframe(1)
+        try:
+            scope = outer.inner[caller.f_lasti][self]
+        except (KeyError, TypeError):
+            scope = None
+        if scope is None or scope.code is not caller.f_code:
             scope = scope_of(self, outer)
         try:
             place.scope = scope
@@ -148,6 +146,7 @@ class Module:
     def _changed(self) -> None:
         vars(self)["_revision"] = vars(self).get("_revision", 0) + 1
         guards.changed()
+        forget_models()
 
     def _register(self, table: str, name: str, value: Any) -> None:
         if not isinstance(name, str) or not name or "." in name:

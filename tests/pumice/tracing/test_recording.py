@@ -7,6 +7,7 @@ import signal
 import sys
 import tarfile
 import threading
+import weakref
 
 import faults
 import numpy as np
@@ -132,6 +133,25 @@ def test_a_layer_has_the_line_and_path_of_each_call_as_the_model_changes_its_way
     wanted = [("Net.a", "return self.a(x)"), ("Net.a", "return layer(x)"), ("Net.b", chosen), ("Net.a", chosen)]
     found = [(one.module, one.source.text) for one in pm.Trace.load(tmp_path / "t")]
     assert found == [*(wanted[way] for way in ways), ("Net.a.0", "return self.a(x)")]
+
+
+@pytest.mark.host
+def test_a_trace_keeps_no_module_alive_and_needs_none_to_have_a_hash(tmp_path):
+    class Equal(pm.nn.Sequential):
+        def __eq__(self, other):
+            return True
+
+    model, x = Equal(Equal(pm.nn.ReLU()), pm.nn.Tanh()), pm.matrix([1.0])
+    with pm.trace(tmp_path / "t", data=False):
+        model(x), model(x)
+        replaced = weakref.ref(model[1])
+        setattr(model, "1", pm.nn.ReLU())
+        assert replaced() is None
+        model(x)
+        layer = weakref.ref(model[1])
+        del model
+        assert layer() is None
+    assert [one.module for one in pm.Trace.load(tmp_path / "t")] == ["Equal.0.0", "Equal.1"] * 3
 
 
 def test_a_loop_is_written_once_and_reads_as_if_it_had_been_written_out(tmp_path):
