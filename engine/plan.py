@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -58,10 +59,14 @@ def check(engine: Engine, contract: Contract, inputs: Sequence[Spec]) -> tuple[S
 
 
 def make_plan(
-    engine: Engine, contract: Contract, inputs: Sequence[Spec], prefer: Mapping[str, str] | None = None
+    engine: Engine,
+    contract: Contract,
+    inputs: Sequence[Spec],
+    prefer: Mapping[str, str] | None = None,
+    room: float = math.inf,
 ) -> Plan:
     outputs = check(engine, contract, inputs)
-    lowering = Lowering(engine, (*inputs, *outputs), len(inputs), prefer or {})
+    lowering = Lowering(engine, (*inputs, *outputs), len(inputs), prefer or {}, room)
     if any(spec.size for spec in outputs or [inputs[i] for i in contract.writes]):
         contract.lower(lowering, *lowering.operands)
     return Plan(lowering, contract, len(inputs), contract.name)
