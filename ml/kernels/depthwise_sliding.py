@@ -20,6 +20,7 @@ from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS
 _MAX_WEIGHTS = 128
 _MAX_KEPT = 16  # rows of y
 _MAX_PHASES = 8
+_SUMS = 2048 * 18  # partial sums of a weight gradient, for each unit of the device
 _MAX_CELLS = 256  # columns of a tile times taps across
 _MAX_SOURCES = 12  # rows that a step loads: what runs.glsl can write out
 
@@ -211,7 +212,8 @@ class Slide:
         down = _down(geometry)
         height, early = _operands(x, dy, geometry)[1].shape[2], down.kept - 1
         push, defines = self._describe(x, dy, geometry, height + early, self.ahead)
-        busy = on.device.units * (64 if on.device.kind == "cpu" else 2048)
+        # With more sums each, fewer invocations fit on a unit, so a larger kernel needs no more scratch to fill it.
+        busy = on.device.units * min(64 if on.device.kind == "cpu" else 2048, _SUMS // (geometry.taps * self.channels))
         most = max(MAX_SERIAL_TERMS // (self.steps * self.tile), 1)
         parts = ceil_divide(push["items"], min(ceil_divide(example(push["items"] * push["channels"]), busy), most))
         shape = parts, *geometry.kernel, push["channels"] * self.channels

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from pumice.engine.lowering import Lowering
 from pumice.engine.sizes import example
-from pumice.engine.spec import FLOAT64, ceil_divide, round_up
+from pumice.engine.spec import FLOAT16, FLOAT64, ceil_divide, round_up
 from pumice.engine.tuning import bucket
 from pumice.ml.kernels import stencils
 from pumice.ml.kernels.planes import CHANNEL, Work, longest_run
@@ -21,6 +21,10 @@ _MAX_BATCH = 7
 def _span(band: Band) -> int:
     """The periods that read one row."""
     return ceil_divide(band.reach, band.step)
+
+
+def _taps(band: Band) -> int:
+    return max(sum(map(bool, row)) for row in band.numbers[: band.phases])
 
 
 def _grows(band: Band) -> bool:
@@ -48,9 +52,9 @@ class Sliding:
         return self.tile.columns * self.tile.across.phases
 
     def pays(self, work: Work) -> bool:
-        """A stencil is as fast where a short filter enlarges float32, which leaves time for its extra arithmetic."""
+        """A stencil is as fast with a short filter, unless it enlarges float16, which leaves it half the time."""
         down = self.tile.down
-        return not (_grows(down) and down.reach < 6 and work.x.dtype.itemsize > 2)
+        return _taps(down) > 6 or (_grows(down) and (_taps(down) > 4 or work.x.dtype == FLOAT16))
 
     def counts(self, work: Work) -> tuple[int, int]:
         """The workgroups across the width, and through the planes."""
@@ -93,7 +97,7 @@ class Sliding:
 
 
 def _tile(work: Work, down: Band, across: Band) -> Stencil | None:
-    """The largest that fits in registers, if its accesses are runs."""
+    """The largest that fits in registers."""
     packed = min(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))
     if work.channels_adjoin:
         columns = 2 if across.phases == 1 else 1
@@ -111,9 +115,11 @@ def choose(on: Lowering, work: Work) -> Sliding | None:
     down = bands[0]
     if down.reach < 5 or _span(down) < 3 or (tile := _tile(work, *bands)) is None:
         return None
+    if _grows(down) and tile.scatters(work):
+        return None
     # Each strip filters again the last rows of the one above it, but short ones fill the device.
     filling = example(work.y.spec.size) // (tile.totals * on.device.units * 256)
-    periods = min(max(bucket(filling), 4), 16 if _grows(down) and down.reach < 6 else _MAX_PERIODS)
+    periods = min(max(bucket(filling), 4), 16 if _grows(down) and _taps(down) <= 4 else _MAX_PERIODS)
     # After a whole span, the kept rows of x are back in the registers where they began.
     batch = min(_span(down), _MAX_BATCH) if _grows(down) else 1 if tile.lanes > 1 else 2
     threads = 64 if tile.lanes > 1 and not _grows(down) else 128

@@ -57,7 +57,7 @@ def test_sliding_as_on_a_gpu(name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("seed", "dtype"), [(seed, helpers.FLOATS[seed % 3]) for seed in range(120 if helpers.FULL else 3)]
+    ("seed", "dtype"), [(seed, helpers.FLOATS[seed % 3]) for seed in (range(120) if helpers.FULL else [2])]
 )
 def test_drawn_plain_convolutions_match_pytorch(seed, dtype):
     pick = random.Random(seed)
