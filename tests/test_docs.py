@@ -50,7 +50,12 @@ def python(*arguments, folder=ROOT):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if program_of(page)], ids=lambda page: page.name)
+def with_needs(page):
+    uses_halves = re.search(r"\.half\(\)|\"float16\"", program_of(page)) and "features" not in program_of(page)
+    return pytest.param(page, id=page.name, marks=[pytest.mark.needs] if uses_halves else [])
+
+
+@pytest.mark.parametrize("page", [with_needs(page) for page in PAGES if program_of(page)])
 def test_samples_run_in_order(page, tmp_path):
     """In a process of their own, since a sample may define a contract or close an engine."""
     for words, extra in (("import onnx", "onnx"), ("pm.from_torch(", "onnxscript")):
