@@ -2,7 +2,7 @@
 
     python benchmarks/tracing.py [--side N] [--rounds N]
 
-Each call is timed on the host to completion. A round is one trace of 200 calls, in turns of ten with as many calls for
+Each call is timed on the host to completion. A round is one trace of 200 calls, in turns of four with as many calls for
 which it is switched off: a host's speed drifts by more than the cost, within a second. The first call of a trace, which
 describes each plan, is given apart. The traces go to the temporary folder, and the last is read back to see that it
 holds every call.
@@ -31,7 +31,7 @@ if __package__:
 else:
     import networks
 
-TURNS, CALLS, WARM_SECONDS = 20, 10, 0.6  # a GPU takes that long to raise its clocks
+TURNS, CALLS, WARM_SECONDS = 50, 4, 0.6  # a GPU takes that long to raise its clocks
 
 
 def _seconds(call: Callable[[], Any], count: int) -> list[float]:

@@ -15,14 +15,18 @@ if TYPE_CHECKING:
 class Scope:
     """The call of a module, or a node, as a trace files it. Those of a traced model are made once and kept."""
 
-    __slots__ = ("code", "inner", "path", "paths", "site")
+    __slots__ = ("code", "inner", "instruction", "other", "others", "path", "paths", "site")
 
     def __init__(self, path: str, site: Site | None, paths: dict[int, str]) -> None:
         self.path = path
         self.site = site  # of every dispatch, in a module that has no line of the user's
         self.paths = paths  # by id, of the modules inside the outermost one that is being called
-        self.inner: dict[int, dict[object, Scope]] = {}  # by the calling instruction, and then by module
-        self.code: CodeType | None = None  # which holds that instruction
+        self.inner: dict[object, Scope] = {}  # by module
+        # If the site is the caller's line: the instruction that calls, and a scope of the same module for another one.
+        self.code: CodeType | None = None
+        self.instruction = -1
+        self.other: Scope | None = None
+        self.others = 0  # in that chain
 
 
 class Place:

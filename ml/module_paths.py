@@ -9,6 +9,8 @@ from pumice.engine.dispatch import Site
 from pumice.engine.origins import is_inside, site_above
 from pumice.engine.place import Scope
 
+_MAX_SITES = 32  # that are kept for one module, and searched in turn
+
 
 class _Model(NamedTuple):
     """What is known of an outermost module, until any module changes."""
@@ -28,13 +30,17 @@ def scope_of(module: Any, outer: Scope) -> Scope:
     if (path := outer.paths.get(id(module))) is None:
         return _outermost(module, outer)
     scope, caller = Scope(path, _site(module, outer, path, 3), outer.paths), sys._getframe(2)
-    # The line that called one of our own functions may be another one next time.
-    varies = scope.site and not outer.site and is_inside[caller.f_code.co_filename]
+    if scope.site and not outer.site:
+        if is_inside[caller.f_code.co_filename]:
+            return scope  # the line that called one of our own functions may be another one next time
+        scope.code, scope.instruction = caller.f_code, caller.f_lasti
     # An outermost module that calls itself must not be held by its own scopes.
     can_be_key = type(module).__hash__ is object.__hash__ and id(module) not in _models
-    if context.recording is None and can_be_key and not varies:
-        scope.code = caller.f_code
-        outer.inner.setdefault(caller.f_lasti, {})[module] = scope
+    if context.recording is None and can_be_key:
+        other = outer.inner.get(module)
+        if other is not None and other.others < _MAX_SITES:
+            scope.other, scope.others = other, other.others + 1
+        outer.inner[module] = scope
     return scope
 
 

@@ -43,7 +43,7 @@ void release(Context& c, shared_ptr<Recording> recording) {
     if (recording.use_count() == 1) c.spareRecordings.push_back(std::move(recording));
 }
 
-// The copies around a baked stream, and those of transfers, are mostly the same as last time.
+// The copies around a baked stream, and those of transfers, are mostly the same as last time. They are never timed.
 shared_ptr<Recording> recordCopies(Context& c, Words first, Words last) {
     auto& recent = c.recentCopies;
     for (auto one = recent.begin(); one != recent.end(); one++)
@@ -258,7 +258,7 @@ EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, Timing t
         auto add = [&](shared_ptr<Recording> recording, Words first, Words last, bool baked) {
             submits.back().push_back(recording->buffers[0]);
             for (size_t i = 1; i < recording->buffers.size(); i++) submits.push_back({recording->buffers[i]});
-            if (timing) expect(*submission.times, *recording, first, last, baked);
+            if (recording->stamps) expect(*submission.times, *recording, first, last, baked);
             (baked ? submission.baked : submission.transient).push_back(std::move(recording));
         };
         for (auto at = words, end = words + count; at != end;) {
@@ -269,7 +269,7 @@ EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, Timing t
                 continue;
             }
             auto first = at;
-            bool copies = !timing;
+            bool copies = true;
             for (; at != end && !isBaked(at); at = nextEntry(at)) copies &= *at == COPY;
             add(copies ? recordCopies(*c, first, at) : record(*c, first, at, timing), first, at, false);
         }
@@ -295,12 +295,13 @@ EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, Timing t
 // Leaves the times of a timed submission that has ended in pm_text(), once, or else nothing. They are two lines:
 //   [[tick, command], ...]       where each program of the stream starts in the lists below
 //   base, [ticks], "barriers"    a tick before each entry and after each of its commands; a digit for each command
-// Ticks count from the base, and a baked stream counts as the entries in it.
+// Ticks count from the base. A baked stream counts as the entries in it, and copies only count among programs.
 EXPORT int pm_times(Context* c, uint64_t ticket) {
     return guarded([&] {
         text.clear();
         if (!c->times.count(ticket)) reap(*c);
-        if (auto found = c->times.extract(ticket)) describe(*found.mapped());
+        auto found = c->times.extract(ticket);
+        if (found && !found.mapped()->stamps.empty()) describe(*found.mapped());
     });
 }
 

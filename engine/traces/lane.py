@@ -32,7 +32,8 @@ _MAX_BATCHES = 64
 _MAX_WAITING = 1024  # events
 # Timestamps between dispatches this short slow them down, so after its first runs a graph, or a batch that comes again,
 # is timed only now and then.
-_SHORT_SECONDS, _FIRST_RUNS, _FIRST_REPEATS, _TIMED_EVERY = 200e-6, 8, 2, 16
+_SHORT_SECONDS = 200e-6
+_FIRST_RUNS, _EVERY_RUN, _FIRST_REPEATS, _EVERY_REPEAT = 8, 16, 2, 32
 _UNKNOWN: Origin = (("", 0, "", ""), -1, -1)
 
 
@@ -125,7 +126,7 @@ class Lane:
                 events.append(f'["copy",{str(words[at + 1 : at + 4])[1:]}' if is_copy else f'["run",{known.number}]')
                 at += 4 if is_copy else 1
             known.words, known.events = words, ",".join(events)
-        self.enter(known.events, known.is_long or known.runs < _FIRST_RUNS or not known.runs % _TIMED_EVERY)
+        self.enter(known.events, known.is_long or known.runs < _FIRST_RUNS or not known.runs % _EVERY_RUN)
         known.runs += 1
 
     def recall(self) -> None:
@@ -141,7 +142,7 @@ class Lane:
                     self._places += places
                     del self.notes[:]
                     known.repeats += 1
-                    if known.is_long or known.repeats <= _FIRST_REPEATS or not known.repeats % _TIMED_EVERY:
+                    if known.is_long or known.repeats <= _FIRST_REPEATS or not known.repeats % _EVERY_REPEAT:
                         self.wants_times = True
                     return
             if len(self._batches) >= _MAX_BATCHES:

@@ -67,15 +67,17 @@ class Module:
             place = context.place
         elif (place := context.traced) is None:
             return self.forward(*args, **kwargs)
-        outer, caller = place.scope, sys._getframe(1)
+        outer = place.scope
         try:
-            scope = outer.inner[caller.f_lasti][self]
-        except (KeyError, TypeError):
+            scope = outer.inner.get(self)
+        except TypeError:  # it has no hash
             scope = None
-        if scope is None or scope.code is not caller.f_code:
-            scope = scope_of(self, outer)
+        while scope is not None and scope.code is not None:
+            if (caller := sys._getframe(1)).f_lasti == scope.instruction and caller.f_code is scope.code:
+                break
+            scope = scope.other
         try:
-            place.scope = scope
+            place.scope = scope_of(self, outer) if scope is None else scope
             return self.forward(*args, **kwargs)
         finally:
             place.scope = outer
