@@ -30,6 +30,7 @@ MAX_SIGNATURES = 16  # each keeps a graph's memory
 MAX_VARIANTS = 4  # of one signature: train or eval, with or without grads to add to
 
 _NO_KEYWORDS = dict, ()
+_ONE_MATRIX = (tuple, (0,)), _NO_KEYWORDS
 _RECORDINGS_TO_WARN = 8  # of one signature
 
 log = logging.getLogger("pumice")
@@ -63,9 +64,6 @@ def _flatten(value: Any, found: list[Matrix]) -> Any:
         found.append(value)
         return len(found) - 1
     if isinstance(value, (tuple, list)):  # a union would be built on each call
-        if len(value) == 1 and not found and value[0].__class__ is Matrix:
-            found.append(value[0])
-            return type(value), (0,)
         return type(value), tuple([_flatten(item, found) for item in value])
     if isinstance(value, dict):
         return dict, tuple([(key, _flatten(item, found)) for key, item in value.items()])
@@ -118,7 +116,9 @@ class _Variant:
         dense: list[View] = []
         for x in given:
             dense.append(x._view if x._view.spec is graph.slots[len(dense)].spec else x.detach().clone()._view)
-        results = list(map(Matrix, graph.run(dense)))
+        results = []
+        for view in graph.run(dense):
+            results.append(Matrix(view))
         for i in graph.changed_slots:
             if dense[i] is not given[i]._view:
                 given[i].detach().copy_(Matrix(dense[i]))
@@ -128,7 +128,7 @@ class _Variant:
             )
         if self.differentiable:
             autograd.Node(autograd.Captured(), (), [results[i] for i in self.differentiable])
-        return _rebuild(self.shape, results)
+        return results[0] if self.shape == 0 else _rebuild(self.shape, results)
 
     def _refuse_aliases(self, inputs: Sequence[Matrix]) -> None:
         """The graph works on copies of its arguments, so it would not see a write through another name."""
@@ -176,8 +176,13 @@ class Captured(Generic[Arguments, Result]):
         if context.recording is not None:
             return self._fn(*args, **kwargs)
         inputs: list[Matrix] = []
-        shape = _flatten(args, inputs), _flatten(kwargs, inputs) if kwargs else _NO_KEYWORDS
-        key = [shape, autograd.mode.enabled]
+        shape: Any = _ONE_MATRIX
+        if len(args) == 1 and not kwargs and args[0].__class__ is Matrix:
+            inputs.append(args[0])  # type: ignore[arg-type]
+            key: list[Any] = [None, autograd.mode.enabled]  # quicker to hash than its shape
+        else:
+            shape = _flatten(args, inputs), _flatten(kwargs, inputs) if kwargs else _NO_KEYWORDS
+            key = [shape, autograd.mode.enabled]
         for x in inputs:
             storage, spec = x._view.storage, x._view.spec
             if storage.address == NOWHERE:

@@ -123,7 +123,8 @@ if not _typing.TYPE_CHECKING:  # or a type checker would take any name for one o
 
     def __getattr__(name):
         if name in ("nn", "optim"):
-            return _importlib.import_module(f"{__name__}.{name}")
+            found = globals()[name] = _importlib.import_module(f"{__name__}.ml.{name}")
+            return found
         for home, names in _LATER.items():
             if name in names.split():
                 found = globals()[name] = getattr(_importlib.import_module(f"{__name__}.{home}"), name)
