@@ -178,7 +178,7 @@ class Captured(Generic[Arguments, Result]):
         inputs: list[Matrix] = []
         shape: Any = _ONE_MATRIX
         if len(args) == 1 and not kwargs and args[0].__class__ is Matrix:
-            inputs.append(args[0])  # type: ignore[arg-type]
+            inputs.append(args[0])
             key: list[Any] = [None, autograd.mode.enabled]  # quicker to hash than its shape
         else:
             shape = _flatten(args, inputs), _flatten(kwargs, inputs) if kwargs else _NO_KEYWORDS

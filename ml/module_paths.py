@@ -34,8 +34,9 @@ def scope_of(module: Any, outer: Scope) -> Scope:
         if is_inside[caller.f_code.co_filename]:
             return scope  # the line that called one of our own functions may be another one next time
         scope.code, scope.instruction = caller.f_code, caller.f_lasti
+    kind: Any = type(module)
     # An outermost module that calls itself must not be held by its own scopes.
-    can_be_key = type(module).__hash__ is object.__hash__ and id(module) not in _models
+    can_be_key = kind.__hash__ is object.__hash__ and id(module) not in _models
     if context.recording is None and can_be_key:
         other = outer.inner.get(module)
         if other is not None and other.others < _MAX_SITES:

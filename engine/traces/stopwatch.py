@@ -21,6 +21,7 @@ class Stopwatch:
         self.lanes: list[Lane] = []
         self._queue = queue
         self._can_time = bool(queue.device.tick)
+        self._is_sending = False  # still, if Ctrl-C came before the lanes heard that their batch had gone
         # For each lane in a timed batch: the ticket, the batch's programs, and the lane's first event and its places.
         self._running: deque[tuple[int, int, Lane, int, list[int]]] = deque()
 
@@ -34,7 +35,10 @@ class Stopwatch:
             if lane.wants_times:
                 timed = self._can_time
         ticket, programs = queue.submitted, len(queue.programs)
+        if self._is_sending:  # their places are those of two batches, which no times would fit
+            timed = False
         try:
+            self._is_sending = True
             queue.send(timed)
         finally:
             # Without data, the events are put in words and written while the device works.
@@ -44,7 +48,8 @@ class Stopwatch:
                         first, places = lane.end_batch()
                         if timed and places:
                             self._running.append((queue.submitted, programs, lane, first, places))
-                    self._collect()
+                self._is_sending = False
+                self._collect()
             finally:
                 for lane in self.lanes:
                     lane.flush()

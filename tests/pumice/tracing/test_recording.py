@@ -17,6 +17,7 @@ import pumice as pm
 from pumice.engine import bridge
 from pumice.engine.origins import named
 from pumice.engine.traces.archive import ArchiveWriter
+from pumice.engine.traces.lane import Lane
 
 PROGRAM = """\
 import threading
@@ -176,6 +177,22 @@ def test_a_loop_is_written_once_and_reads_as_if_it_had_been_written_out(tmp_path
             (kernel.barrier, True) for kernel in earlier.dispatches
         ]
     assert 3 < sum(one.group.measured for one in trace[::step]) < 40
+
+
+@pytest.mark.host
+def test_ctrl_c_just_after_a_submit_loses_times_and_no_dispatch(tmp_path, monkeypatch):
+    def interrupt(_):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    x = pm.matrix([1.0])
+    with pm.trace(tmp_path / "t", data=False):
+        monkeypatch.setattr(Lane, "end_batch", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            (x + 1 + 2).item()
+        assert [(x * 2).item(), (x - 1).item()] == [2, 0]
+    found = [(one.contract, one.group.measured) for one in pm.Trace.load(tmp_path / "t")]
+    assert found == [("add", False), ("add", False), ("mul", False), ("sub", True)]
 
 
 def test_runs_of_a_graph_that_are_in_flight_together_each_have_their_own_times(tmp_path):
