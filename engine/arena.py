@@ -1,6 +1,7 @@
 """Places tensors whose lifetimes are known, so that those that are never live together share memory."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from pumice.engine.sizes import largest
@@ -13,6 +14,15 @@ class Lifetime:
     size: int
     first: int
     last: int
+
+
+def live(lifetimes: Collection[Lifetime]) -> list[int]:
+    """The bytes that are live at each time."""
+    changes = [0] * (2 + max((lifetime.last for lifetime in lifetimes), default=0))
+    for lifetime in lifetimes:
+        changes[lifetime.first] += lifetime.size
+        changes[lifetime.last + 1] -= lifetime.size
+    return list(itertools.accumulate(changes))
 
 
 def place(lifetimes: Sequence[Lifetime], limit: int = MAX_ARENA) -> tuple[list[int], list[tuple[int, int]]]:
@@ -38,6 +48,28 @@ def place(lifetimes: Sequence[Lifetime], limit: int = MAX_ARENA) -> tuple[list[i
         for time in times:
             tenants[arena].setdefault(time, []).append((offset, offset + size))
     return sizes, places
+
+
+def squeeze(lifetimes: Sequence[Lifetime], room: int) -> tuple[list[int], list[tuple[int, int]]] | None:
+    """As `place`, in one arena of at most `room` bytes, or None.
+
+    Those that take the most for longest come first, and keep to the two ends, so that what is free stays in one piece.
+    """
+    tenants: dict[int, list[tuple[int, int]]] = {}
+    places = [(0, 0)] * len(lifetimes)
+    spans = [range(one.first, one.last + 1) for one in lifetimes]
+    for i in sorted(range(len(lifetimes)), key=lambda i: (-lifetimes[i].size * len(spans[i]), spans[i].start)):
+        size, free, offsets = lifetimes[i].size, 0, list[int]()
+        for start, end in [*sorted({taken for time in spans[i] for taken in tenants.get(time, ())}), (room, room)]:
+            offsets += (free, start - size) if start - free >= size else ()
+            free = max(free, end)
+        if not offsets:
+            return None
+        offset = offsets[0] if offsets[0] <= room - size - offsets[-1] else offsets[-1]
+        places[i] = 0, offset
+        for time in spans[i]:
+            tenants.setdefault(time, []).append((offset, offset + size))
+    return restack(lifetimes, places)
 
 
 def restack(

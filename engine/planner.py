@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections import defaultdict
-from collections.abc import Hashable, Sequence, Set
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Hashable, Sequence, Set
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from pumice.engine import arena, sizes
 from pumice.engine.dispatch import Launch, SemanticDispatch
@@ -21,7 +22,11 @@ from pumice.engine.template import Place, Template
 if TYPE_CHECKING:
     from pumice.engine.engine import Engine
 
+Lifetimes: TypeAlias = dict[Storage, arena.Lifetime]
 _ANY = Spec.dense((), UINT8)  # for a view that stands for its storage
+# For a frugal graph, as shares of the most bytes that its tensors have live at once: with scratch, and in all.
+_WITH_SCRATCH, _IN_ALL = 1.25, 1.3
+_LEAST_ROOM = 1 << 20  # bytes of scratch that are never worth saving
 _SMALL = 1 << 12  # elements: a constant this small is worth keeping, whatever it was made from
 
 
@@ -48,6 +53,9 @@ def plan_graph(engine: Engine, recording: Recording, results: Sequence[View], es
     kept = {view.storage for view in results} | escaped
     folds, groups, changed = _grouped(recording, kept)
     plans = {group: engine.plan(group.contract, [view.spec for view in group.inputs]) for group in (*folds, *groups)}
+    slots = [view.storage for view in recording.slots]
+    lasting = kept | (changed & set(slots))
+    limit = _economize(engine, groups, plans, slots, lasting) if recording.is_frugal else math.inf
     engine.link(plans.values())
 
     with engine.queue.lock:
@@ -57,8 +65,10 @@ def plan_graph(engine: Engine, recording: Recording, results: Sequence[View], es
         for storage in escaped:
             _give_memory(engine, storage)
         _order(steps)
-        slots = [view.storage for view in recording.slots]
-        arenas = _plan_memory(engine, steps, slots, kept | (changed & set(slots)))
+        lifetimes, needed, places = _place(engine, functools.partial(_lifetimes, engine, steps, slots, lasting), limit)
+        arenas = [engine.allocate(size) for size in needed]
+        for storage, (which, offset) in zip(lifetimes, places, strict=True):
+            storage.address = arenas[which].address + offset
         launches = [
             Launch(
                 step.plan,
@@ -81,6 +91,8 @@ def plan_template(
     folds, groups, changed = _grouped(recording, set(outputs))
     plan = functools.cache(functools.partial(make_plan, engine))  # the engine's own cache is for plans that can run
     plans = {group: plan(group.contract, tuple(view.spec for view in group.inputs)) for group in groups}
+    given = [*(view.storage for view in recording.slots), *outputs]
+    limit = _economize(engine, groups, plans, given, set(given)) if recording.is_frugal else math.inf
     folded = [Folded(engine.plan(fold.contract, [view.spec for view in fold.inputs]), fold) for fold in folds]
     with engine.queue.lock:
         for storage in [view.storage for fold in folds for view in fold.outputs]:
@@ -91,13 +103,13 @@ def plan_template(
     engine.link(outside)
     _order(steps)
 
-    given = [*(view.storage for view in recording.slots), *outputs]
     places = {storage: Place(number) for number, storage in enumerate(given)}
-    lifetimes = {
-        storage: span for storage, span in _lifetimes(engine, steps, (), set()).items() if storage not in places
-    }
-    examples = [replace(lifetime, size=sizes.example(lifetime.size)) for lifetime in lifetimes.values()]
-    arenas, offsets = arena.restack(list(lifetimes.values()), arena.place(examples, _arena_limit(engine))[1])
+
+    def inner(by_level: bool) -> Lifetimes:
+        return {s: span for s, span in _lifetimes(engine, steps, (), set(), by_level).items() if s not in places}
+
+    lifetimes, _, offsets = _place(engine, inner, limit - sum(sizes.example(storage.nbytes) for storage in given))
+    arenas, offsets = arena.restack(list(lifetimes.values()), offsets)
     if any(size > min(MAX_BYTES, engine.device.limits.allocation) for size in arenas):
         raise ValueError("an arena is larger than one block can be")
     places |= {storage: Place(len(given) + at[0], at[1]) for storage, at in zip(lifetimes, offsets, strict=True)}
@@ -202,29 +214,53 @@ def _order(steps: list[_Step]) -> None:
 
 
 def _lifetimes(
-    engine: Engine, steps: Sequence[_Step], slots: Sequence[Storage], kept: Set[Storage]
-) -> dict[Storage, arena.Lifetime]:
-    """Of the storage that has no memory."""
-    spans = {storage: [0, 0] for storage in slots}
+    engine: Engine, steps: Sequence[_Step], slots: Sequence[Storage], kept: Set[Storage], by_level: bool
+) -> Lifetimes:
+    """Of the storage that has no memory. Counted in steps they are shorter, but then reuse may cost a barrier."""
+    spans, time = {storage: [0, 0] for storage in slots}, 0
     for step in steps:
+        time = step.level if by_level else time + 1
         for storage in step.storages:
-            spans.setdefault(storage, [step.level, step.level])[1] = step.level
-    end = steps[-1].level if steps else 0
+            spans.setdefault(storage, [time, time])[1] = time
     return {
-        storage: arena.Lifetime(engine.footprint(storage.nbytes), first, end if storage in kept else last)
+        storage: arena.Lifetime(engine.footprint(storage.nbytes), first, time if storage in kept else last)
         for storage, (first, last) in spans.items()
         if storage.address == NOWHERE
     }
 
 
-def _arena_limit(engine: Engine) -> int:
-    return min(arena.MAX_ARENA, engine.device.limits.allocation // 2)
+def _examples(lifetimes: Lifetimes) -> list[arena.Lifetime]:
+    return [arena.Lifetime(sizes.example(one.size), one.first, one.last) for one in lifetimes.values()]
 
 
-def _plan_memory(engine: Engine, steps: Sequence[_Step], slots: Sequence[Storage], kept: Set[Storage]) -> list[Storage]:
-    lifetimes = _lifetimes(engine, steps, slots, kept)
-    needed, places = arena.place(list(lifetimes.values()), _arena_limit(engine))
-    arenas = [engine.allocate(size) for size in needed]
-    for storage, (which, offset) in zip(lifetimes, places, strict=True):
-        storage.address = arenas[which].address + offset
-    return arenas
+def _place(
+    engine: Engine, lifetimes_of: Callable[[bool], Lifetimes], limit: float
+) -> tuple[Lifetimes, list[int], list[tuple[int, int]]]:
+    """The first way that takes at most `limit` bytes, or else the smallest: its lifetimes, arenas and places."""
+    largest = min(arena.MAX_ARENA, engine.device.limits.allocation // 2)
+    tried = []
+    for by_level in (True, False):
+        examples = _examples(lifetimes := lifetimes_of(by_level))
+        needed, places = arena.place(examples, largest)
+        if limit < sum(needed) and limit <= largest:
+            needed, places = arena.squeeze(examples, int(limit)) or (needed, places)
+        tried.append((lifetimes, needed, places))
+        if sum(needed) <= limit:
+            break
+    return min(tried, key=lambda way: sum(way[1]))
+
+
+def _economize(
+    engine: Engine, groups: Sequence[Group], plans: dict[Group, Plan], slots: Sequence[Storage], kept: Set[Storage]
+) -> float:
+    """Plan again, with less room, the groups whose scratch would raise the peak. Returns the bytes to aim for."""
+    by_group = {group: _Step(plans[group], (), group.inputs, group.outputs, ()) for group in groups}
+    _order(steps := list(by_group.values()))
+    at_steps, at_levels = (arena.live(_examples(_lifetimes(engine, steps, slots, kept, by))) for by in (False, True))
+    peak = max(at_steps)
+    for group, step in by_group.items():
+        scratch = sum(sizes.example(extra.extent) for extra in step.plan.extras if isinstance(extra, Spec))
+        room = max(_WITH_SCRATCH * peak - min(at_levels[min(step.level, len(at_levels) - 1)], peak), _LEAST_ROOM)
+        if scratch > room:
+            plans[group] = make_plan(engine, group.contract, step.plan.inputs, room=room)
+    return max(_IN_ALL * peak, _LEAST_ROOM)

@@ -21,6 +21,7 @@ class Recording:
         self.dispatches: list[SemanticDispatch] = []
         self.slots: list[View] = []  # where each call's inputs are copied to
         self.made: list[Storage] = []
+        self.is_frugal = False  # give up a little speed to keep the memory near that of the live tensors
 
     def _new(self, engine: Engine, spec: Spec) -> View:
         storage = Storage(engine, spec.extent)

@@ -99,3 +99,11 @@ def test_restacked_tensors_never_overlap_and_take_no_more_room_at_the_same_sizes
         assert start + a.size <= needed[first]
         if first == second and a.first <= b.last and b.first <= a.last:
             assert start + a.size <= other or other + b.size <= start
+
+
+def test_squeezing_leaves_room_for_scratch_between_tensors_that_take_turns():
+    chain = [arena.Lifetime(4, 3 * i, 3 * i + 3) for i in range(4)]
+    lifetimes = [*chain, *(arena.Lifetime(5, 3 * i + 1, 3 * i + 1) for i in range(4))]
+    assert (max(arena.live(lifetimes)), arena.place(lifetimes)[0]) == (9, [13])
+    assert arena.squeeze(lifetimes, 10)[0] == [9]
+    assert arena.squeeze(lifetimes, 8) is None
