@@ -27,6 +27,7 @@ import onnxruntime
 import torch
 
 import pumice as pm
+from pumice.ml.onnx.replays import SIGHTINGS_TO_CAPTURE
 
 sys.path.insert(0, str(Path(__file__).parent))
 
@@ -36,6 +37,8 @@ Row = dict[str, Any]
 Feed = dict[str, Any]
 PARTS = ("resnet", "start", "photos", "sentences")
 VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+USUAL_SCALES = 0.667, 1, 0.8  # Piper's defaults: noise in the sound, slowness, and noise in the lengths
+REPLAYS, BUSY_SECONDS = 9, 0.8
 PEER_CALLS = 5  # onnxruntime's time for the photos is scaled from this many, by their pixels
 # The clock starts once the driver is open, and covers what load_onnx imports.
 START = """
@@ -115,7 +118,7 @@ def resnet_rows(reference: torch.nn.Module, path: Path, small: bool) -> Iterator
         with pm.no_grad():
             for call in calls.values():
                 require_close(call(), want, 1e-3 if dtype == "float32" else 2e-2)
-            rounds = [[seconds_of(call) for call in calls.values()] for _ in range(3 if small else 200)]
+            rounds = [[seconds_of(call) for call in calls.values()] for _ in range(3 if small else 800)]
         ours, theirs = (1e3 * statistics.median(times) for times in zip(*rounds, strict=True))
         yield row(f"ResNet-50 {dtype}, imported / pm.nn", ours / theirs, "x", 1.05, f"{ours:.3f} / {theirs:.3f} ms")
         yield memory_row(f"ResNet-50 {dtype}", imported)
@@ -132,36 +135,63 @@ def start_rows(path: Path, small: bool) -> Iterator[Row]:
             yield row(f"ResNet-50, load and first result, {state}", sum(times), "s", limit, note)
 
 
-def unseen_rows(name: str, model: Any, feeds: Sequence[Feed], peer_seconds: float) -> Iterator[Row]:
-    """Each feed once; then the same list again; then each over and over, so that its graph is replayed."""
+def warmed(model: Any, feeds: Sequence[Feed]) -> str:
+    """The first shape is captured, and the second records the templates. Both compile, unless the caches are warm."""
+    return "the first calls took " + ", ".join(f"{seconds_of(model.run, None, feed):.3f}" for feed in feeds) + " s"
+
+
+def raise_clocks(model: Any, feed: Feed) -> None:
+    """A GPU that has been idle, as during a compile, runs several times slower at first."""
+    end = time.perf_counter() + BUSY_SECONDS * (model.engine.device.kind != "cpu")
+    while time.perf_counter() < end:
+        model.run(None, feed)
+
+
+def replayed_seconds(model: Any, feeds: Sequence[Feed]) -> float:
+    """For all the feeds, from the captured graphs of the middle one in each fifth by size."""
+    step = len(feeds) // 5
+    samples = sorted(feeds, key=lambda feed: sum(x.size for x in feed.values()))[step // 2 :: step]
+    for feed in samples:
+        before = set(model.graphs())
+        for _ in range(SIGHTINGS_TO_CAPTURE):
+            model.run(None, feed)
+        if before.issuperset(model.graphs()):
+            raise RuntimeError("a repeated shape was not captured")
+    raise_clocks(model, samples[0])
+    count = 1 if model.engine.device.kind == "cpu" else REPLAYS
+    return step * sum(statistics.median(seconds_of(model.run, None, feed) for _ in range(count)) for feed in samples)
+
+
+def first_pass(model: Any, seen: Feed, feeds: Sequence[Feed]) -> tuple[float, str]:
+    raise_clocks(model, seen)
     built, kernels = model.engine.pipelines.built, len(model.engine.pipelines.built)
     times = [seconds_of(model.run, None, feed) for feed in feeds]
-    unseen, kernels, repeated = sum(times), len(built) - kernels, 0.0
-    again = sum(seconds_of(model.run, None, feed) for feed in feeds)
-    for feed in feeds[:: (step := max(len(feeds) // 10, 1))]:
-        repeated += step * min(seconds_of(model.run, None, feed) for _ in range(4))
-    count = len(feeds)
-    note = f"{unseen:.3f} / {repeated:.3f} s; median {1e3 * statistics.median(times):.1f} ms; {kernels} new kernels"
-    yield row(f"{count} {name}, different / replayed", unseen / repeated, "x", 2, note)
-    yield row(f"{count} {name}, different / a second pass", unseen / again, "x", 2, f"{unseen:.3f} / {again:.3f} s")
-    note = f"{unseen:.3f} / {peer_seconds:.3f} s"
-    yield row(f"{count} {name}, different / onnxruntime on the CPU", unseen / peer_seconds, "x", 1, note)
+    spread = f"median {1e3 * statistics.median(times):.1f} ms, longest {1e3 * max(times):.1f}"
+    return sum(times), f"{spread}; {len(built) - kernels} new kernels"
+
+
+def unseen_rows(name: str, unseen: tuple[float, str], replayed: float, peer_seconds: float) -> Iterator[Row]:
+    seconds, note = unseen
+    yield row(f"{name}, different / replayed", seconds / replayed, "x", 2, f"{seconds:.3f} / {replayed:.3f} s; {note}")
+    note = f"{seconds:.3f} / {peer_seconds:.3f} s"
+    yield row(f"{name}, different / onnxruntime on the CPU", seconds / peer_seconds, "x", 1, note)
 
 
 def photo_rows(folder: Path, small: bool) -> Iterator[Row]:
     path, random = exported(networks.unet(torch.nn, torch.cat), folder / "unet.onnx"), np.random.default_rng(0)
-    low, high, count, warm = (3, 9, 5, 2) if small else (48, 128, 50, 6)
+    low, high, count, warm = (3, 9, 5, 3) if small else (48, 128, 50, 3)
     sizes = [divmod(n, high - low) for n in random.choice((high - low) ** 2, count + warm, replace=False)]
     feeds = [{"x": random.random((1, 3, 8 * (low + h), 8 * (low + w)), np.float32)} for h, w in sizes]
     model, session = pm.load_onnx(path), peer(path)
-    require_close(model.run(None, feeds[0])[0], session.run(None, feeds[0])[0])
+    start = warmed(model, feeds[:warm])
     yield memory_row("U-Net", model)
-    for feed in feeds[1:warm]:
-        model.run(None, feed)
-    feeds = feeds[warm:]
+    require_close(model.run(None, feeds[warm - 1])[0], session.run(None, feeds[warm - 1])[0])
+    seen, feeds = feeds[0], feeds[warm:]
+    seconds, note = first_pass(model, seen, feeds)
     share = sum(feed["x"].size for feed in feeds[:PEER_CALLS]) / sum(feed["x"].size for feed in feeds)
     peer_seconds = sum(seconds_of(session.run, None, feed) for feed in feeds[:PEER_CALLS]) / share
-    yield from unseen_rows(f"photos of {8 * low} to {8 * high} pixels a side", model, feeds, peer_seconds)
+    name = f"{count} photos of {8 * low} to {8 * high} pixels a side"
+    yield from unseen_rows(name, (seconds, f"{note}; {start}"), replayed_seconds(model, feeds), peer_seconds)
 
 
 def sentence_rows(path: str | None, small: bool) -> Iterator[Row]:
@@ -170,7 +200,7 @@ def sentence_rows(path: str | None, small: bool) -> Iterator[Row]:
 
         path = hf_hub_download(*VOICE)
     random = np.random.default_rng(0)
-    low, count, warm = (4, 5, 2) if small else (30, 50, 10)
+    low, count, warm = (4, 5, 3) if small else (30, 50, 3)
 
     def sentence(phonemes: int) -> Feed:
         """Made-up letters with a blank after each. Only the sound is noisy, so that a repeat has the same length."""
@@ -178,13 +208,19 @@ def sentence_rows(path: str | None, small: bool) -> Iterator[Row]:
         ids[0, ::2] = [1, *random.integers(14, 39, phonemes), 2]
         return {"input": ids, "input_lengths": np.array([ids.size]), "scales": np.array([0.667, 1, 0], np.float32)}
 
+    def with_scales(feed: Feed, *scales: float) -> Feed:
+        return feed | {"scales": np.array(scales, np.float32)}
+
     feeds = [sentence(low + n) for n in random.permutation(count + warm)]
-    model, session, silent = pm.load_onnx(path), peer(path), feeds[0] | {"scales": np.array([0, 1, 0], np.float32)}
+    model, session, silent = pm.load_onnx(path), peer(path), with_scales(feeds[warm - 1], 0, 1, 0)
+    start = warmed(model, feeds[:warm])
     require_close(model.run(None, silent)[0], session.run(None, silent)[0])
-    for feed in feeds[1:warm]:
-        model.run(None, feed)
-    peer_seconds = sum(seconds_of(session.run, None, feed) for feed in feeds[warm:])
-    yield from unseen_rows(f"sentences of {low} to {low + count + warm} phonemes", model, feeds[warm:], peer_seconds)
+    seen, feeds, name = feeds[0], feeds[warm:], f"{count} sentences of {low} to {low + count + warm - 1} phonemes"
+    seconds, note = first_pass(model, seen, feeds)
+    noisy = first_pass(model, seen, [with_scales(feed, *USUAL_SCALES) for feed in feeds])
+    replayed, peer_seconds = replayed_seconds(model, feeds), sum(seconds_of(session.run, None, feed) for feed in feeds)
+    yield from unseen_rows(name, (seconds, f"{note}; {start}"), replayed, peer_seconds)
+    yield next(unseen_rows(f"{name}, with noisy lengths", noisy, replayed, peer_seconds))
 
 
 def rows(parts: Sequence[str], piper: str | None, small: bool) -> Iterator[Row]:

@@ -10,7 +10,8 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from pumice.engine import splitter
-from pumice.engine.spec import ALIGNMENT, INT32, Spec, round_up
+from pumice.engine.sizes import example
+from pumice.engine.spec import ALIGNMENT, INT32, Spec, ceil_divide, round_up
 from pumice.engine.storage import View
 
 if TYPE_CHECKING:
@@ -34,7 +35,9 @@ def crowd(on: Lowering, tensors: Collection[Tensor], unmoved: Collection[str]) -
     apart = sum([splitter.page_count(one.size, limits) for one in tensors])
     if apart <= limits.bindings:
         return []
-    movable = sorted((one for one in tensors if one.name not in unmoved), key=lambda one: one.size * _COST[one.access])
+    movable = sorted(
+        (one for one in tensors if one.name not in unmoved), key=lambda one: example(one.size) * _COST[one.access]
+    )
     size = ALIGNMENT
     for count, one in enumerate(movable, 1):
         apart -= splitter.page_count(one.size, limits)
@@ -79,7 +82,7 @@ class Bundle:
     def _move(self, reads: Mapping[str, View], target: View, size: int) -> None:
         """Half a page at a time, so that each operand takes one binding even with slack."""
         step = splitter.page_bytes(self._on.device.limits) // 2
-        for offset in range(0, size, step):
+        for offset in range(0, int(ceil_divide(size, step)) * step, step):
             part = min(step, size - offset)
             self._on.dispatch(
                 "bundle",

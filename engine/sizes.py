@@ -340,6 +340,9 @@ class Size(Symbolic):
     __hash__ = object.__hash__
 
 
+_SYMBOLIC = frozenset((Term, Size))
+
+
 def _called(function: Callable[..., Any], *arguments: Any) -> Any:
     scope = _scope(*arguments)
     term = Term(scope, function, arguments, function(*map(_example, arguments)))
@@ -356,7 +359,7 @@ def apply(function: Callable[..., Anything], *arguments: Any) -> Anything:
 
 
 def are_known(values: Iterable[object]) -> bool:
-    return not any(isinstance(value, Symbolic) for value in values)
+    return _SYMBOLIC.isdisjoint(map(type, values))
 
 
 def example(value: Anything) -> Anything:
@@ -364,8 +367,10 @@ def example(value: Anything) -> Anything:
 
     Tuples and dataclasses are looked into.
     """
+    if type(value) is int:
+        return value
     if type(value) is tuple:
-        return cast(Anything, tuple([example(item) for item in value]))
+        return cast(Anything, tuple([example(item) for item in cast(tuple[Any, ...], value)]))
     if is_dataclass(value) and not isinstance(value, type):
         return replace(value, **{one.name: example(getattr(value, one.name)) for one in fields(value)})
     return cast(Anything, _example(value))
@@ -382,7 +387,7 @@ def are_zero(*values: int) -> bool:
 
 def divides(d: int, n: int) -> bool:
     """Whether n is a multiple at every size. False must lead to a way that is right for multiples too."""
-    return isinstance(rest := n % d, int) and rest == 0
+    return not isinstance(rest := n % d, Size) and rest == 0
 
 
 def same(a: int, b: int) -> bool:

@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -23,7 +23,7 @@ def matrices(name: str, **given: object) -> None:
 
 def whole(name: str, argument: str, value: Any, least: int | None = None) -> int:
     try:
-        number: int = value if value.__class__ is Size else operator.index(value)
+        number = cast(int, value) if isinstance(value, Size) else operator.index(value)
     except TypeError:
         raise TypeError(f"{name}: {argument} must be a whole number, not {value!r}") from None
     if least is not None and not least <= number <= MAX_ELEMENTS:

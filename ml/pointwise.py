@@ -13,6 +13,7 @@ import numpy as np
 from pumice.engine.contract import finite
 from pumice.engine.fusion import Fused, Part
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import Symbolic
 from pumice.engine.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, Array, DType, Spec
 from pumice.engine.storage import View
 from pumice.ml import arguments
@@ -211,6 +212,8 @@ _instance: Callable[..., Elementwise] = functools.lru_cache(maxsize=1024)(lambda
 def scalar_text(name: str, value: object) -> str:
     if isinstance(value, np.generic):
         value = value.item()
+    elif isinstance(value, Symbolic):
+        value = value.pin()
     if not isinstance(value, bool | int | float):
         raise TypeError(
             f"{name}: expected a Matrix or a number, not {type(value).__name__}. Make a Matrix with pm.matrix(...)."

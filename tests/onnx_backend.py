@@ -12,6 +12,7 @@ import numpy as np
 import onnx
 from onnx.backend.test.case import node as node_cases
 
+import helpers
 import pumice as pm
 from pumice.ml.onnx.files import ELEMENT_TYPES
 from pumice.ml.onnx.support import LAST_OPSET, claimed
@@ -92,6 +93,30 @@ def run_on_constants(case):
         )
     del model.graph.input[:]
     _compare(case, pm.load_onnx(model.SerializeToString()).run(None, {}), outputs)
+
+
+def run_at_other_sizes(case):
+    """With each length of its first input in turn made longer, against the eager path. Counts the templates' runs."""
+    model, inputs, served = copy.deepcopy(case.model), _arrays(case.data_sets[0][0]), 0
+    for value in (*model.graph.input, *model.graph.output):
+        value.type.tensor_type.ClearField("shape")
+    for length in set(inputs[0].shape) if inputs else ():
+        loaded = pm.load_onnx(model.SerializeToString())
+        for more in (1, 7, 2, 3, 4, 5, 6, 13):
+            shapes = [[n + more * (n == length) for n in x.shape] for x in inputs]
+            arrays = [
+                np.resize(x, s) if x is inputs[0] or x.ndim > 1 else x for x, s in zip(inputs, shapes, strict=True)
+            ]
+            try:
+                want = [y.numpy() for y in loaded._program.run(list(map(pm.matrix, arrays)), eager=True)]
+            except ValueError:  # the operator ties that length to an attribute or to another input
+                break
+            before = [stage.templates.kept for stage in loaded._program.stages]
+            got = loaded.run(None, {value.name: x for value, x in zip(loaded.get_inputs(), arrays, strict=True)})
+            served += bool(before[-1]) and {*before[-1]} == {*loaded._program.stages[-1].templates.kept}
+            for ours, theirs in zip(got, want, strict=True):
+                helpers.assert_close(ours, theirs, 2e-3 if theirs.dtype == np.float16 else 1e-5)
+    return served
 
 
 def table(failed=()):

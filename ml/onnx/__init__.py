@@ -1,5 +1,6 @@
 """Runs ONNX models. A file is read (files, graph), checked (support), simplified (simplify, patterns), cut into
-stages (schedule), and run by the converters in nodes/ (steps, program)."""
+stages (schedule), and run by the converters in nodes/ (steps, program). A shape that repeats is captured
+(replays), and the others run from templates (templates, varying)."""
 
 from __future__ import annotations
 

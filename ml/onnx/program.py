@@ -86,12 +86,8 @@ class Program:
             inputs = sorted(i for i in read - made if i >= first)
             needed -= made
             frees = [i for i in (*inputs, *outputs) if i not in later]
-            # With no cut, the first shape is likely to be the usual one, and a capture compiles side by side.
-            replays, templates = (
-                Replays(room, len(cut) == 1),
-                Templates(self._interpreter, self._values, steps, outputs),
-            )
-            self.stages.insert(0, Stage(steps, fetches, inputs, outputs, frees, replays, templates))
+            templates = Templates(self._interpreter, self._values, steps, outputs)
+            self.stages.insert(0, Stage(steps, fetches, inputs, outputs, frees, Replays(room), templates))
 
     def graphs(self) -> Iterator[CapturedGraph]:
         return (g for stage in self.stages for replay in stage.replays.kept.values() for g in replay.captured.graphs())
@@ -129,12 +125,11 @@ class Program:
     def _run_uncaptured(self, stage: Stage, signature: Hashable, values: list[Any]) -> None:
         # A template has no records of its dispatches to show to a trace.
         call = None if context.listeners or context.observers else Call(stage.inputs, values)
-        fit = call and stage.templates.find(call)
-        if (
-            replay := stage.replays.earn(signature, fit is not None, functools.partial(self._replay, stage))
-        ) is not None:
+        fit = None if call is None else stage.templates.find(call)
+        replay = stage.replays.earn(signature, fit is not None, functools.partial(self._replay, stage))
+        if replay is not None:
             self._run_replay(stage, signature, replay, values)
-        elif call and (fit := stage.templates.improved(call, fit)):
+        elif call is not None and (fit := stage.templates.improved(call, fit)) is not None:
             fit.recorded.run(fit.sized, call, values)
         else:
             self._interpreter.run(stage.steps, values)
@@ -144,7 +139,8 @@ class Program:
         host: dict[int, Any] = {}
 
         def record(matrices: dict[int, Matrix]) -> dict[int, Matrix]:
-            values = constants.copy()
+            assert context.recording is not None
+            values, context.recording.is_frugal = constants.copy(), True
             for i, value in (*host.items(), *matrices.items()):
                 values[i] = value
             interpreter.run(steps, values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable
@@ -15,8 +16,9 @@ MAX_GRAPHS = 8  # for each stage
 MAX_SIGHTINGS = 1024
 # Capturing costs as much as several eager runs, so a shape that comes back only by chance must come back often.
 SIGHTINGS_TO_CAPTURE = 4
-# Beside a template a graph saves little, so there those sightings must all be among this many latest calls.
-RECENT = 8
+# Beside a template a graph saves little. There a shape must come that often in a row, or take so large a share of this
+# many latest calls that all such shapes can be kept.
+RECENT = 64
 
 
 @dataclass(eq=False)
@@ -29,10 +31,9 @@ class Replay:
 
 
 class Replays:
-    def __init__(self, room: int, at_once: bool) -> None:
+    def __init__(self, room: int) -> None:
         self.kept: OrderedDict[Hashable, Replay] = OrderedDict()
         self._room = room  # bytes of the graphs that are kept besides the newest
-        self._at_once = at_once  # capture the very first signature
         self._sightings: OrderedDict[Hashable, int] = OrderedDict()
         self._recent: deque[Hashable] = deque(maxlen=RECENT)
         self._lock = threading.Lock()
@@ -48,9 +49,13 @@ class Replays:
         """Count a call that `find` had nothing for. None until its signature is worth a graph."""
         with self._lock:
             recent, sightings = self._recent, self._sightings.pop(signature, 0) + 1
-            is_due = signature == recent[-1] or sightings >= SIGHTINGS_TO_CAPTURE if recent else self._at_once
+            # The first shape is likely to be the usual one, and a capture compiles its kernels side by side.
+            is_due = not recent or signature == recent[-1] or sightings >= SIGHTINGS_TO_CAPTURE
             recent.append(signature)
-            if recent.count(signature) >= SIGHTINGS_TO_CAPTURE if has_template else is_due:
+            if has_template:
+                latest = list(itertools.islice(reversed(recent), SIGHTINGS_TO_CAPTURE))
+                is_due = latest == [signature] * SIGHTINGS_TO_CAPTURE or recent.count(signature) >= RECENT // MAX_GRAPHS
+            if is_due:
                 return self.kept.setdefault(signature, make())
             self._sightings[signature] = sightings
             if len(self._sightings) > MAX_SIGHTINGS:

@@ -23,6 +23,9 @@ from pumice.ml.onnx.varying import Varying, VaryingInterpreter, array_of, elemen
 from pumice.ml.recorder import Recorder
 
 MAX_TEMPLATES = 8  # for each stage
+# After so many, each recording waits for twice as many misses as the last, so that a stage which no template suits
+# spends a vanishing share of its time on trying.
+PROMPT_RECORDINGS = 4
 # A template's kernels were chosen for one amount of work. They stay good within NEAR times that, and beyond it a better
 # template pays only after FAR_CALLS. Past TOO_LARGE times, the scratch memory of its split sums is out of proportion.
 NEAR, TOO_LARGE, FAR_CALLS = 4, 16, 64
@@ -101,9 +104,7 @@ class Templates:
         self.kept: tuple[Recorded, ...] = ()  # the last used first
         self._interpreter, self._constants, self._steps, self._outputs = interpreter, constants, steps, outputs
         self._history: deque[tuple[Hashable, list[int]]] = deque(maxlen=_HISTORY)
-        # Each recording doubles the misses that the next one waits for, so that a stage which no template suits
-        # spends a vanishing share of its time on trying.
-        self._misses, self._patience = 0.0, 1
+        self._recordings, self._misses = 0, 0.0  # the misses are those since the last recording
         self._recording = threading.Lock()
 
     def find(self, call: Call) -> Fit | None:
@@ -111,7 +112,7 @@ class Templates:
         best = None
         for recorded in self.kept:
             if recorded.is_stale():
-                self.kept, self._patience = (), 1
+                self.kept, self._recordings = (), 0
                 return self.find(call)
             if recorded.key == call.key and (fit := _fit(recorded, call)) is not None:
                 if fit.distance <= 1:
@@ -128,9 +129,10 @@ class Templates:
         if fit is None or fit.distance > 1:
             self._misses += 1 if fit is None else 1 / FAR_CALLS
             history = [numbers for key, numbers in self._history.copy() if key == call.key]
-            if self._misses >= self._patience and len(history) > 1 and self._recording.acquire(blocking=False):
+            is_due = self._misses >= 2 ** max(self._recordings + 1 - PROMPT_RECORDINGS, 0)
+            if is_due and len(history) > 1 and self._recording.acquire(blocking=False):
                 try:
-                    self._misses, self._patience = 0, 2 * self._patience
+                    self._recordings, self._misses = self._recordings + 1, 0
                     self._keep(recorded := self._record(call, history))
                     fit = _fit(recorded, call)
                 except Exception as error:  # one that is not about symbolic sizes comes again, from the plain path
@@ -145,7 +147,7 @@ class Templates:
 
     def _record(self, call: Call, history: Sequence[Sequence[int]]) -> Recorded:
         engine, scope, recorder = self._interpreter.engine, sizes.Scope(), Recorder()
-        generation, context.recording = engine.generation, recorder
+        generation, context.recording, recorder.is_frugal = engine.generation, recorder, True
         try:
             values = list(self._constants)
             for i, stand_in in _stand_ins(call, history, scope, recorder).items():

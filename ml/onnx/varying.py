@@ -173,12 +173,12 @@ class VaryingInterpreter(Interpreter):
         self._recipes: dict[int, tuple[Matrix, Step, Sequence[Any], int]] = {}  # of what follows from sizes alone
 
     def evaluate(self, step: Step, given: list[Any], uploaded: dict[int, Matrix]) -> Any:
-        op, first = step.node.op, given[0] if given else None
+        op = step.node.op
         if op == "Shape":
-            shape = first.shape[step.node.attributes.get("start", 0) : step.node.attributes.get("end")]
+            shape = given[0].shape[step.node.attributes.get("start", 0) : step.node.attributes.get("end")]
             return array_of((len(shape),), INT64, *shape)
         if op == "Size":
-            return array_of((), INT64, first.size)
+            return array_of((), INT64, given[0].size)
         if step.fold is None:
             if op == "Gather":
                 given[1] = self._checked_index(step, *given)

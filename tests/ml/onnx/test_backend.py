@@ -26,6 +26,13 @@ def test_case_passes(case):
 
 
 @pytest.mark.host
+def test_a_template_gives_the_eager_result_at_other_sizes():
+    cases = [one for one in onnx_backend.cases() if not onnx_backend.why_unclaimed(one)]
+    cases = [one for one in cases if "Random" not in onnx_backend.op_of(one) and not onnx_backend.features_of(one)]
+    assert sum(map(onnx_backend.run_at_other_sizes, helpers.some(cases, 8))) > 40
+
+
+@pytest.mark.host
 def test_the_host_folds_a_node_to_what_the_device_computes(engine):
     folded = {op for op, converter in CONVERTERS.items() if converter.fold}
     for case in onnx_backend.cases():
