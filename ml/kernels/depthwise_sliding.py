@@ -20,6 +20,7 @@ from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS
 _MAX_WEIGHTS = 128
 _MAX_KEPT = 16  # rows of y
 _MAX_PHASES = 8
+_FAR = 6  # steps ahead
 _SUMS = 2048 * 18  # partial sums of a weight gradient, for each unit of the device
 _MAX_CELLS = 256  # columns of a tile times taps across
 _MAX_SOURCES = 12  # rows that a step loads: what runs.glsl can write out
@@ -27,8 +28,7 @@ _MAX_SOURCES = 12  # rows that a step loads: what runs.glsl can write out
 
 @dataclass(frozen=True)
 class Down:
-    """One step down the rows. Step n loads rows n * advance + top + offsets of x, and ends rows of y from
-    n * phases + y_top on."""
+    """Step n loads the rows n * advance + top + offsets of x, and ends the rows of y from n * phases + y_top on."""
 
     offsets: tuple[int, ...]
     slots: tuple[tuple[int, ...], ...]  # for each of those rows and each tap: the unfinished row of y, or -1
@@ -252,16 +252,20 @@ def _channels_last_shape(y: Spec, geometry: Geometry, weights: bool) -> Shape:
     strided, half = geometry.stride[1] > 1, y.dtype == FLOAT16
     if weights or geometry.transposed:
         return (4, 2, 2) if weights and strided and half else (2, 4, 2)
-    return (4, 1, 3) if strided else (4, 4 if half and example(y.shape[3]) >= 64 else 2, 2)
+    if half and geometry.kernel == (3, 3) and geometry.stride == geometry.dilation == (1, 1):
+        return 4, 2, _FAR  # its rows are short, so more of them must be in flight
+    return (4, 1, 3) if strided else (4, 2, 2)
 
 
-def _strip(on: Lowering, down: Down, tiles: int, planar: bool, weights: bool) -> int:
+def _strip(on: Lowering, down: Down, tiles: int, ahead: int, planar: bool, weights: bool) -> int:
     """A strip loads again the last rows of the one above it. Short ones find those in the cache, and fill a device."""
     repeated = down.kept // down.phases - 1
     if weights:
         shortest, longest = 8, 32 if planar and repeated <= 2 else 64
     elif repeated > 2:
         shortest, longest = 4, 64
+    elif ahead == _FAR:
+        shortest, longest = ahead - repeated, 4 * ahead - repeated  # whole turns of the loop
     else:
         shortest, longest = 2, (4 if repeated == 1 else 8) * (1 if planar or down.phases > 1 else 2)
     return min(max(tiles // (down.phases * on.device.units * 256), shortest), longest)
@@ -281,5 +285,5 @@ def choose(on: Lowering, x: View, y: View, geometry: Geometry, planar: bool, wei
             return None
     if geometry.transposed:
         tile = round_up(tile, geometry.stride[1])
-    steps = _strip(on, _down(geometry), example(y_spec.size) // (channels * tile), planar, weights)
+    steps = _strip(on, _down(geometry), example(y_spec.size) // (channels * tile), ahead, planar, weights)
     return Slide(planar, channels, tile, ahead, steps)

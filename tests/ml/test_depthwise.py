@@ -38,14 +38,14 @@ SAMPLES = {
     "plain, runs of 8": (depthwise(draw(1, 2, 11, 32), (3, 3), 2, 1), "float16"),
     "plain, odd, with a multiplier": (depthwise(draw(1, 2, 9, 7), (2, 3), (3, 1), (3, 0), multiplier=2), "float16"),
     "plain, 1-D": (depthwise(draw(5, 2, 24), (4,), 1, 5, 3), "float32"),
-    "channels-last, stride 2": (depthwise(image(2, 8, 9, 7), (3, 2), 2), "float16"),
+    "channels-last, far ahead": (depthwise(image(1, 4, 29, 7), (3, 3), padding=1), "float16"),
 }
 if helpers.FULL:  # the same code with other numbers, which takes seconds to compile
     SAMPLES |= {
         "plain, dilated": (depthwise(draw(1, 2, 9, 10), (2, 2), 1, 2, (3, 2)), "float64"),
         "plain, 7x7": (depthwise(draw(2, 2, 70, 16), (7, 7), padding=3), "float16"),
         "channels-last": (depthwise(image(1, 4, 9, 7), (3, 3), padding=1), "float32"),
-        "channels-last, wide": (depthwise(image(1, 4, 9, 67), (3, 3), padding=1), "float16"),
+        "channels-last, stride 2": (depthwise(image(2, 8, 9, 7), (3, 2), 2), "float16"),
         "channels-last, large": (depthwise(image(1, 2, 11, 6), (5, 2), padding=2), "float32"),
         "channels-last, 1-D": (depthwise(image(3, 6, 13), (2,)), "float32"),
     }
