@@ -62,14 +62,12 @@ def image(name):
 
 def environment():
     """Without a loader of the system's, the peers are shown the one that Pumice fetched, and its driver."""
-    if ctypes.util.find_library("vulkan"):
-        return None
-    folder = drivers.driver_folder() / drivers.DRIVER_PART
-    paths = {
-        "LD_LIBRARY_PATH": (folder / drivers.FETCHED_LOADER).parent,
-        "VK_ADD_DRIVER_FILES": folder / drivers.DRIVER_MANIFEST,
-    }
-    return os.environ | {name: str(path) for name, path in paths.items()}
+    settings = {"ORT_DISABLE_TELEMETRY": 1, "ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER": int(measure.is_small())}
+    if not ctypes.util.find_library("vulkan"):
+        folder = drivers.driver_folder() / drivers.DRIVER_PART
+        settings["LD_LIBRARY_PATH"] = (folder / drivers.FETCHED_LOADER).parent
+        settings["VK_ADD_DRIVER_FILES"] = folder / drivers.DRIVER_MANIFEST
+    return os.environ | {name: str(value) for name, value in settings.items()}
 
 
 def start_peers(folder, name, engines, dtypes, stack):
