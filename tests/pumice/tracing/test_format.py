@@ -72,14 +72,14 @@ def test_the_kept_version_1_trace_opens(tmp_path):
     assert trace.check().ok and trace.replay().ok and trace.view(tmp_path / "page.html").ok
 
 
-def test_the_kept_version_2_trace_opens():
+def test_the_kept_version_2_trace_opens(tmp_path):
     """Without data: a loop whose later turns are `again` events, and a graph with a fused concat."""
     trace = pm.Trace.load(KEPT.with_name("version2.pmtrace"))
     assert (trace.complete, trace.data) == (True, False)
     assert [one.contract for one in trace] == ["mul", "relu"] * 6 + ["concat", "conv2d"]
     assert [one.source.line for one in trace] == [8] * 12 + [4, 4]
     assert trace[-1].group is trace[-2].group and all(one.group.seconds > 0 for one in trace)
-    assert trace.replay().ok
+    assert trace.view(tmp_path / "page.html").ok
 
 
 def test_a_file_cut_anywhere_opens_up_to_there_or_says_why_not(small, tmp_path):
