@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import struct
 from array import array
@@ -13,6 +14,7 @@ import numpy as np
 
 from pumice.engine import bridge, sizes, splitter
 from pumice.engine.dispatch import ComputeDispatch
+from pumice.engine.errors import OutOfMemoryError
 from pumice.engine.formulas import compile_formulas
 from pumice.engine.graph import Folded, Packed
 from pumice.engine.plan import Plan
@@ -26,6 +28,9 @@ if TYPE_CHECKING:
 
 # The device starts on the first few commands while the host records the next, twice as many each time.
 _FIRST_COMMANDS = 24
+# Growing the pool takes as long as several runs, so once this many runs have each been the largest yet, with no
+# clearly smaller one between them, the pool is made to grow by half ahead of them.
+_RISES = 4
 _RANGES = {"I": (0, 2**32), "i": (-(2**31), 2**31)}
 
 
@@ -87,6 +92,7 @@ class Template:
         self._holes, self._fillers = np.array(holes, np.intp), np.array(entries([halves[i] for i in holes]), np.intp)
         self._halves = np.array([half & 0xFFFFFFFF if type(half) is int else 0 for half in halves], np.uint32)
         self._new = entries(new)
+        self._largest = self._rises = self._reserved = 0
         self._results = [
             (places[view.storage].number, entries(view.shape), entries(view.strides), view.dtype) for view in results
         ]
@@ -114,6 +120,7 @@ class Template:
                 for constant in self._constants:
                     constant.refresh(engine)
                 self._epoch = engine.epoch
+            self._reserve(max((numbers[i] for i in self._new), default=0))
             new = [engine.allocate(numbers[i]) for i in self._new]
             addresses = [0, *(view.address for view in inputs), *(storage.address for storage in new)]
             try:
@@ -134,6 +141,14 @@ class Template:
             View(new[number - len(inputs)], Spec(tuple(map(at, shape)), tuple(map(at, strides)), dtype))
             for number, shape, strides, dtype in self._results
         ]
+
+    def _reserve(self, size: int) -> None:
+        self._rises = self._rises + 1 if size > self._largest else 0 if size < self._largest * 0.9 else self._rises
+        self._largest = max(self._largest, size)
+        if self._rises >= _RISES and size > self._reserved:
+            self._reserved, pool = self.engine.footprint(size * 3 // 2), self.engine.pool
+            with contextlib.suppress(OutOfMemoryError):
+                pool.returned.append((pool.take(self._reserved), self._reserved))
 
 
 def _growing_runs(commands: Sequence[int]) -> list[int]:

@@ -254,6 +254,22 @@ def test_a_template_keeps_no_memory_and_takes_little_more_than_is_live(tmp_path)
 
 
 @pytest.mark.host
+@pytest.mark.parametrize("limit", [None, 40 << 20])
+def test_rising_sizes_seldom_grow_the_pool(limit, monkeypatch):
+    with pm.Engine(memory_limit=limit) as engine, pm.no_grad():
+        model = load(
+            "(float[N, 1] x) => (float[N, 1] y) { p = Mul (x, w) y = ReduceMax <axes = [1]> (p) }",
+            13,
+            w=np.ones(256, np.float32),
+        )
+        blocks, allocate = [], engine.queue.allocate_block
+        monkeypatch.setattr(engine.queue, "allocate_block", lambda *how: [blocks.append(how), allocate(*how)][1])
+        for n in range(8000, 24_000, 500):
+            assert model(pm.ones((n, 1))).sum().item() == n
+        assert len(kept(model)) == 1 and (limit or len(blocks) < 16)
+
+
+@pytest.mark.host
 def test_kernels_scratch_does_not_take_a_models_memory_far_above_its_live_tensors(tmp_path, monkeypatch):
     widths = itertools.pairwise((3, 32, 32, 3))  # in the middle, Winograd's planes are 2.25 times x and y
     net = zoo.seeded(lambda: torch.nn.Sequential(*(torch.nn.Conv2d(a, b, 3, padding=1) for a, b in widths)))
