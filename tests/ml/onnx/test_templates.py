@@ -137,10 +137,10 @@ def test_a_u_net_takes_photos_of_any_size_from_one_template(kind, use, tmp_path,
 
 
 @pytest.mark.download
-def test_piper_speaks_unseen_sentences_from_templates(monkeypatch):
+def test_piper_matches_onnxruntime_captured_and_from_templates(monkeypatch):
     path, feed = zoo.piper()
     runs = Runs(path, monkeypatch)
-    for i, n in enumerate((11, 15, 12, 14)):
+    for i, n in enumerate((15, 11, 12)):
         feed |= {"input": zoo.piper()[1]["input"][:, :n], "input_lengths": np.array([n])}
         slow = runs.slow
         assert zoo.error_of(runs.model.run(None, feed), runs.session.run(None, feed)) < 1e-3

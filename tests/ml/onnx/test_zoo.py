@@ -44,12 +44,6 @@ def test_minilm_matches_onnxruntime_and_keeps_its_direction_in_float16():
 
 
 @pytest.mark.download
-def test_piper_matches_onnxruntime_without_noise():
-    path, feed = zoo.piper()
-    assert zoo.error_of(pm.load_onnx(path).run(None, feed), zoo.session(path).run(None, feed)) < 1e-3
-
-
-@pytest.mark.download
 def test_example_writes_speech(tmp_path, monkeypatch):
     example = runpy.run_path(str(Path(__file__).parents[3] / "examples/speak.py"))
     table = json.loads(Path(example["fetch_voice"]() + ".json").read_text(encoding="utf-8"))["phoneme_id_map"]
