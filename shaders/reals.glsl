@@ -21,7 +21,6 @@ R op_div(R a, R b) {
     return mix(quotient, whole, op_equal(back, a));
 }
 
-R op_quotient(R a, R b) { return trunc(op_div(a, b)); }
 
 R op_remainder(R a, R b) {
     if (isinf(b) && !isinf(a)) return a == 0 || (a < 0) == (b < 0) || isnan(a) ? a : b;
