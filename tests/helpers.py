@@ -77,6 +77,11 @@ def checked():
     assert_no_findings(checker)
 
 
+def kernels_of(plan):
+    """By name, less the copies that a device with few bindings adds."""
+    return [dispatch.kernel.name for dispatch in plan.dispatches if dispatch.kernel.name != "bundle"]
+
+
 def assert_no_findings(checker):
     assert not [f"{launch.plan.label} {launch.plan.inputs}: {text}" for launch, text in checker.findings]
 

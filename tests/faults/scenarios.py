@@ -22,7 +22,7 @@ import pumice as pm
 from pumice.engine import bridge, drivers, graph, pipelines, queue, timing
 from pumice.shaders import shaderc
 
-OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, DEVICE_LOST, UNKNOWN, TIMEOUT = -1, -2, -4, -13, 2
+OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, DEVICE_LOST, UNKNOWN, NOT_READY, TIMEOUT = -1, -2, -4, -13, 1, 2
 FOR_EVER = 1 << 40
 STARTING = ["vkCreateInstance", "vkEnumeratePhysicalDevices"]
 STARTING += ["vkEnumerateDeviceExtensionProperties", "vkEnumerateInstanceExtensionProperties"]
@@ -235,7 +235,8 @@ def others_go_on_during_a_wait():
 def the_event_loop_goes_on():
     async def main():
         x = pm.matrix([1.0, 2.0])
-        with failing("vkWaitForFences", TIMEOUT):
+        # A later submit asks which fences have ended, and a wait for one of those would return at once.
+        with failing("vkWaitForFences", TIMEOUT), failing("vkGetFenceStatus", NOT_READY):
             tasks = [asyncio.ensure_future((x + i).numpy_async()) for i in range(5)]
             done, _ = await asyncio.wait(tasks, timeout=0.05)
             assert not done

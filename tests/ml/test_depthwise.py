@@ -24,7 +24,7 @@ def depthwise(x, kernel, stride=1, padding=0, dilation=1, multiplier=1):
 def kernels_of(checker):
     """The main kernel of each convolution and gradient."""
     plans = [launch.plan for launch in checker.launches if launch.plan.contract]
-    return [plan.dispatches[0].kernel.name for plan in plans if plan.label.startswith("conv")]
+    return [helpers.kernels_of(plan)[0] for plan in plans if plan.label.startswith("conv")]
 
 
 def check_sliding(sample, dtype, engine):
@@ -90,7 +90,9 @@ def test_plain_operands_that_are_views():
 
 
 def test_plain_tensors_beyond_the_binding_range():
-    check_sliding(depthwise(draw(2, 2, 300, 240), (2, 1)), "float32", helpers.engine_like(binding_range=1 << 20))
+    check_sliding(
+        depthwise(draw(2, 2, 300, 240), (2, 1)), "float32", helpers.engine_like(binding_range=1 << 20, bindings=12)
+    )
 
 
 @pytest.mark.host

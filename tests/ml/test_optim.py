@@ -47,7 +47,7 @@ def test_steps_match_their_reference_and_pytorch(name, settings, dtype):
         helpers.assert_close(x, tensor)
         helpers.assert_close(optimizers[0].state[x].get("master", x), tensor)
     updates = [launch for launch in checker.launches if launch.plan.label.endswith("_step")]
-    assert [sum(one.kernel.name != "bundle" for one in launch.plan.dispatches) for launch in updates] == [1, 1]
+    assert [len(helpers.kernels_of(launch.plan)) for launch in updates] == [1, 1]
 
 
 def network(nn):

@@ -23,10 +23,7 @@ def launches(function, *inputs):
         got = pm.capture(function)(*inputs)
     helpers.assert_close(got.numpy(), function(*inputs).numpy())
     plans = [launch.plan for launch in checker.launches if launch.semantics]
-    return {
-        plan.label: [dispatch.kernel.name for dispatch in plan.dispatches if dispatch.kernel.name != "bundle"]
-        for plan in plans
-    }
+    return {plan.label: helpers.kernels_of(plan) for plan in plans}
 
 
 @pytest.mark.parametrize("widths", [(8, 24), (16, 8, 8, 24, 8, 8)])
