@@ -78,23 +78,19 @@ class Fused(Contract):
 
     def is_possible(self, inputs: Sequence[Spec]) -> bool:
         """Whether `fuse` could have made it. One from a trace may be anything."""
-        parts, joined = list(self.parts), len(inputs)
-        if [part.contract.fusion for part in parts[:2]] == ["join", "anchor"]:
-            join, specs = parts.pop(0), self.specs(inputs)
-            first, *others = (i for part in parts for i in part.operands)
-            given = [specs[i] for i in parts[0].operands]
-            if (
-                first != joined
-                or joined in others
-                or not parts[0].contract.gathers([specs[i] for i in join.operands], *given)
-            ):
-                return False
-        after = parts[1:] if parts[0].contract.fusion == "anchor" else parts
-        if any(part.contract.fusion != "pointwise" for part in after):
+        roles = [part.contract.fusion for part in self.parts]
+        joins = int(roles[:2] == ["join", "anchor"])
+        parts, pointwise = self.parts[joins:], roles[joins + (roles[joins] == "anchor") :]
+        if len(parts) > MAX_PARTS + 1 or any(role != "pointwise" for role in pointwise):
             return False
-        return (
-            len({spec.shape for spec in self.specs(inputs)[joined + len(self.parts) - len(parts) :][: len(parts)]}) == 1
-        )
+        specs = self.specs(inputs)
+        if joins:
+            pieces, given = ([specs[i] for i in part.operands] for part in self.parts[:2])
+            first, *others = (i for part in parts for i in part.operands)
+            if first != len(inputs) or first in others or not parts[0].contract.gathers(pieces, *given):
+                return False
+        results = [*specs[len(inputs) + joins :], *(specs[i] for i in self.writes)]
+        return len({result.shape for result in results[: len(parts)]}) == 1
 
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
         specs = self.specs(inputs)

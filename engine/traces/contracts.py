@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from pumice.engine.contract import CONTRACTS, Contract
-from pumice.engine.fusion import MAX_PARTS, Fused, Part
+from pumice.engine.fusion import Fused, Part
 from pumice.engine.lowering import infer
 from pumice.engine.spec import DTYPES
 from pumice.engine.traces.archive import TraceError
@@ -55,7 +55,7 @@ def rebuild(plan: PlanRecord, allow_kernels: bool = False) -> Contract:
     contract, specs = parts[0].contract, [layout.spec() for layout in plan.inputs]
     if len(parts) > 1:
         contract = Fused(tuple(parts))
-        if len(parts) > MAX_PARTS + 2 or not contract.is_possible(specs):
+        if not contract.is_possible(specs):
             raise TraceError("its contracts cannot be fused")
     elif parts[0].operands != tuple(range(len(plan.inputs))):
         raise TraceError("its operands are out of order")

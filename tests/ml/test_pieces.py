@@ -5,6 +5,9 @@ import pytest
 
 import helpers
 import pumice as pm
+from pumice.engine.fusion import MAX_PARTS, Fused, Part
+from pumice.engine.spec import FLOAT32, Spec
+from pumice.ml.ops.arithmetic import Add
 
 
 def images(widths, dtype="float32", size=(9, 18), batch=2):
@@ -78,3 +81,12 @@ def test_a_trace_with_a_fused_concat_checks_and_replays(tmp_path):
     trace = pm.Trace.load(path)
     assert [dispatch.contract for dispatch in trace if dispatch.contract != "copy"] == ["concat", "conv2d", "mul"]
     assert trace.check().ok and trace.replay().ok
+
+
+@pytest.mark.host
+def test_only_a_concat_may_take_a_traces_group_past_the_usual_length():
+    def chain(length):
+        return Fused(tuple(Part(Add((None, None)), (i, i)) for i in range(length)))
+
+    inputs = [Spec.dense((4,), FLOAT32)]
+    assert chain(MAX_PARTS + 1).is_possible(inputs) and not chain(MAX_PARTS + 2).is_possible(inputs)
