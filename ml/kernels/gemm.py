@@ -120,9 +120,8 @@ def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, 
 
 def _choose(on: Lowering, family: str, product: Product, geometry: Geometry, x: View, sizes: tuple[int, ...]) -> Tiling:
     key = x.dtype.name, geometry.kernel, geometry.stride, geometry.transposed, product.count, product.residual, *sizes
-    ranked = (tiles.every if on.engine.tuning.is_steered(family) else tiles.rank)(
-        product := example(product), on.device
-    )
+    product = example(product)
+    ranked = (tiles.every if on.engine.tuning.is_steered(family) else tiles.rank)(product, on.device)
     return on.choose(family, key, ranked if on.room == math.inf else tiles.within(on.room, ranked, product, on.device))
 
 

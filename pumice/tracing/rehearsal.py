@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import os
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
 from pumice.engine import bridge
 from pumice.engine.checking import Checker
-from pumice.engine.dispatch import Launch
+from pumice.engine.dispatch import ComputeDispatch, Launch
 from pumice.engine.engine import Engine
 from pumice.engine.plan import Helper, Plan
 from pumice.engine.queue import Program
@@ -41,18 +40,16 @@ class Understudy(Engine):
                 for dispatch in plan.dispatches:
                     if dispatch.kernel not in self._seen:
                         self._seen.add(dispatch.kernel)
-                        part = copy.copy(plan)
-                        part.dispatches, part.extras = (dispatch,), ()
-                        self._workers.submit(self._build, part)
+                        self._workers.submit(self._build, dispatch)
                 slots = len(plan.inputs) + len(plan.outputs) + len(plan.extras)
                 with self.queue.lock:
                     plan.program = Program(
                         self.queue, self.queue.make(bridge.library().pm_program, None, 0, slots), "", 0
                     )
 
-    def _build(self, plan: Plan) -> None:
+    def _build(self, dispatch: ComputeDispatch) -> None:
         with contextlib.suppress(RuntimeError, MemoryError):  # the test itself meets it again, and reports it
-            self._real.pipelines.link([plan])
+            self._real.pipelines.build([dispatch])
 
     def close(self) -> None:
         self._workers.shutdown(cancel_futures=True)

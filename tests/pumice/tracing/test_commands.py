@@ -165,7 +165,7 @@ def test_selftest_on_a_gpu_asks_other_threads_for_every_kernel_first(monkeypatch
         return {dispatch.kernel for plan in plans for dispatch in plan.dispatches}
 
     monkeypatch.setattr(
-        ThreadPoolExecutor, "submit", lambda _, build, plan: (asked.update(kernels([plan])), build(plan))
+        ThreadPoolExecutor, "submit", lambda _, build, dispatch: (asked.add(dispatch.kernel), build(dispatch))
     )
     monkeypatch.setattr(pm.Engine, "link", lambda self, plans: (needed.update(kernels(plans)), link(self, plans)))
     assert pm.selftest(dataclasses.replace(engine.device, kind="integrated"), only="neg").ok
