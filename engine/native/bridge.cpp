@@ -9,8 +9,10 @@
 #include <charconv>
 #include <chrono>
 #include <cstring>
+#include <string_view>
 #include <thread>
 
+#include "crew.hpp"
 #include "recorder.hpp"
 
 #ifdef _WIN32
@@ -23,7 +25,7 @@ namespace {
 
 using namespace pumice;
 
-constexpr size_t KEPT_COPIES = 16, KEPT_TIMES = 64;
+constexpr size_t KEPT_RECORDINGS = 64, KEPT_TIMES = 64;
 thread_local std::string text;
 
 template <typename T>
@@ -43,16 +45,26 @@ void release(Context& c, shared_ptr<Recording> recording) {
     if (recording.use_count() == 1) c.spareRecordings.push_back(std::move(recording));
 }
 
-// The copies around a baked stream, and those of transfers, are mostly the same as last time. They are never timed.
-shared_ptr<Recording> recordCopies(Context& c, Words first, Words last) {
-    auto& recent = c.recentCopies;
-    for (auto one = recent.begin(); one != recent.end(); one++)
-        if (std::equal(first, last, (*one)->copies.begin(), (*one)->copies.end()))
-            return std::rotate(recent.begin(), one, one + 1), recent.front();
-    if (recent.size() == KEPT_COPIES) release(c, takeLast(recent));
+// A loop makes the same entries at the same addresses, so those that come a second time keep their recording.
+shared_ptr<Recording> recordUntimed(Context& c, Words first, Words last) {
+    auto& key = c.key;
+    key.assign(first, last);
+    for (auto entry = first; entry != last; entry = nextEntry(entry))
+        if (*entry != COPY) key[entry - first] = programAt(entry)->number;
+    auto& kept = c.keptRecordings;
+    for (auto one = kept.begin(); one != kept.end(); one++)
+        if ((*one)->key == key) return std::rotate(kept.begin(), one, one + 1), kept.front();
     auto recording = record(c, first, last, UNTIMED);
-    recording->copies.assign(first, last);
-    return *recent.insert(recent.begin(), recording);
+    size_t hash = std::hash<std::string_view>()({reinterpret_cast<const char*>(key.data()), 8 * key.size()});
+    // Looking back no further than it can keep, so that a longer loop does not push out each one before its next use.
+    if (std::find(c.sightings.begin(), c.sightings.end(), hash) == c.sightings.end()) {
+        if (c.sightings.size() == KEPT_RECORDINGS) c.sightings.pop_front();
+        c.sightings.push_back(hash);
+        return recording;
+    }
+    if (kept.size() == KEPT_RECORDINGS) release(c, takeLast(kept));
+    recording->key = key;
+    return *kept.insert(kept.begin(), recording);
 }
 
 shared_ptr<Recording> recordTimed(Context& c, Program& baked, Timing timing) {
@@ -139,6 +151,7 @@ void describe(const Times& times) {
 
 uint64_t keep(Context* c, std::unique_ptr<Program> program) {
     auto handle = program.get();
+    program->number = ++c->programsMade;
     c->programs[handle] = std::move(program);
     return reinterpret_cast<uint64_t>(handle);
 }
@@ -193,7 +206,7 @@ EXPORT int pm_allocate(Context* c, uint32_t bytes, void** mapped, uint64_t* addr
 }
 
 EXPORT int pm_free(Context* c, uint64_t address) {
-    return guarded([&] { reap(*c), c->recentCopies.clear(), c->blocks.at(address >> 32).reset(); });
+    return guarded([&] { reap(*c), c->keptRecordings.clear(), c->blocks.at(address >> 32).reset(); });
 }
 
 EXPORT int pm_pipeline(Context* c, const uint32_t* spirv, uint64_t words, const uint32_t* counts, uint32_t bindings,
@@ -271,7 +284,7 @@ EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, Timing t
             auto first = at;
             bool copies = true;
             for (; at != end && !isBaked(at); at = nextEntry(at)) copies &= *at == COPY;
-            add(copies ? recordCopies(*c, first, at) : record(*c, first, at, timing), first, at, false);
+            add(timing && !copies ? record(*c, first, at, timing) : recordUntimed(*c, first, at), first, at, false);
         }
         submission.fence = c->spareFences.empty() ? make_shared<vk::UniqueFence>(c->device->createFenceUnique({}))
                                                   : takeLast(c->spareFences);
@@ -305,17 +318,9 @@ EXPORT int pm_times(Context* c, uint64_t ticket) {
     });
 }
 
-// A memcpy shared among threads, since one core moves far less than the bus to the device does.
 EXPORT void pm_move(char* target, const char* source, uint64_t bytes, uint32_t threads) {
-    uint64_t part = bytes / threads / 4096 * 4096, left = bytes;
-    vector<std::thread> helpers;
-    guarded([&] {  // what no thread could be started for is left to this one
-        helpers.reserve(threads);
-        for (; helpers.size() + 1 < threads; left -= part)
-            helpers.emplace_back([=] { std::memcpy(target + left - part, source + left - part, part); });
-    });
-    std::memcpy(target, source, left);
-    for (auto& helper : helpers) helper.join();
+    static auto crew = new Crew;  // never destroyed, since its threads outlast the process's destructors
+    if (guarded([&] { crew->move(target, source, bytes, threads); })) std::memcpy(target, source, bytes);
 }
 
 // Polls for the high half of `nanoseconds`, then sleeps for the low half. Returns VK_TIMEOUT if the work still runs.
@@ -327,14 +332,19 @@ EXPORT int pm_wait(Context* c, uint64_t ticket, uint64_t nanoseconds) {
             if (submission.ticket == ticket) fence = submission.fence;
     }
     auto waited = vk::Result::eSuccess;
+    static std::atomic<uint32_t> waiters{0};
+    waiters++;
     int result = !fence ? 0 : guarded([&] {
         using Clock = std::chrono::steady_clock;
+        // A yield leaves this thread's caches cold, so it is only for when another may need the core.
+        static const uint32_t cores = std::thread::hardware_concurrency();
         auto began = Clock::now();
         for (Clock::duration spent{}; spent < std::chrono::nanoseconds(nanoseconds >> 32); spent = Clock::now() - began) {
             if (c->device->getFenceStatus(**fence) == vk::Result::eSuccess) return;
-            if (spent > std::chrono::milliseconds(1)) std::this_thread::yield();
+            if (spent > std::chrono::milliseconds(1) && 4 * waiters > cores) std::this_thread::yield();
         }
         waited = c->device->waitForFences(**fence, true, uint32_t(nanoseconds));
     });
+    waiters--;
     return result ? result : int(waited);
 }

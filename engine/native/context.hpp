@@ -48,10 +48,11 @@ struct Recording {
     vk::UniqueQueryPool queries;
     uint32_t queryCapacity = 0, stamps = 0;  // if timed, one at the start and one after each command
     std::string barriers;                    // for each command, '1' if a barrier precedes it
-    vector<uint64_t> copies;                 // the entries, while they are kept for being copies alone
+    vector<uint64_t> key;                    // while it is kept: the entries, with each program's number
 };
 
 struct Program {
+    uint64_t number = 0;  // which, unlike its address, no later program has
     uint64_t slots = 0;
     vector<Command> commands;
     // A baked stream has these instead. A timed recording cannot run again until its timestamps have been read.
@@ -90,11 +91,13 @@ struct Context {
     shared_ptr<kp::Tensor> placeholder;  // kp::Algorithm builds nothing without a tensor
     std::deque<Pipeline> pipelines;
     std::map<Program*, std::unique_ptr<Program>> programs;
-    vector<shared_ptr<Recording>> spareRecordings, recentCopies;
+    vector<shared_ptr<Recording>> spareRecordings, keptRecordings;  // the latter with the last used first
+    std::deque<size_t> sightings;                                   // hashes of the last keys that were not kept
+    vector<uint64_t> key;                                           // here to save its allocation
     std::map<uint64_t, std::unique_ptr<Times>> times;  // by ticket, until they are asked for
     vector<shared_ptr<vk::UniqueFence>> spareFences;
     std::deque<Submission> running;
-    uint64_t tickets = 0;
+    uint64_t tickets = 0, programsMade = 0;
     std::mutex lock;  // guards pipelines and running
 
     vk::Buffer buffer(uint64_t address) { return blocks.at(address >> 32)->constructDescriptorBufferInfo().buffer; }

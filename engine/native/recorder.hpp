@@ -74,7 +74,7 @@ struct Recorder {
     void end() { recording.sequences[recording.buffers.size() - 1]->clear(); }  // which forgets only the Lend
 
     void record() {
-        recording.buffers.clear(), recording.barriers.clear(), recording.copies.clear();
+        recording.buffers.clear(), recording.barriers.clear();
         recording.stamps = 0;
         begin();
         for (auto& used : recording.pools) context.device->resetDescriptorPool(*used);
