@@ -21,8 +21,9 @@ from pumice.engine.contract import Contract
 from pumice.engine.devices import Device, choose_device
 from pumice.engine.dispatch import Launch, SemanticDispatch
 from pumice.engine.errors import CaptureError, OutOfMemoryError
+from pumice.engine.listener import Note
 from pumice.engine.lowering import Derivation
-from pumice.engine.origins import here, serials, site_above
+from pumice.engine.origins import here, site_above
 from pumice.engine.pipelines import Pipelines, device_key, saved_pipelines
 from pumice.engine.plan import Helper, Plan, make_plan
 from pumice.engine.pool import Memory, Pool
@@ -215,8 +216,11 @@ class Engine:
         except OutOfMemoryError:
             self._retry("new kernels", self.pipelines.link, plans)
 
-    def run(self, contract: Contract, inputs: Sequence[View]) -> Sequence[View]:
-        """Put a contract in the batch, or in the capture that is being recorded. Returns its new outputs."""
+    def run(self, contract: Contract, inputs: Sequence[View], has_backward: bool = False) -> Sequence[View]:
+        """Put a contract in the batch, or in the capture that is being recorded. Returns its new outputs.
+
+        If it `has_backward`, a trace or a capture leaves its origin in the thread's place.
+        """
         key: list[Any] = [contract]
         addresses = []
         for view in inputs:
@@ -246,21 +250,39 @@ class Engine:
                 self.launch(plan, inputs, outputs)
                 return outputs
             if plan.extras:
-                for storage in (_extras := self._extras(plan, inputs)):  # held until the launch is in the batch
-                    addresses.append(storage.address)
+                _extras = self._add_extras(plan, inputs, addresses)  # held until the launch is in the batch
             queue.launch(plan.program, addresses)  # type: ignore[arg-type]
             if contract.writes:
                 for i in contract.writes:
                     inputs[i].storage.touch()
             if (place := context.traced) is not None:
-                site = place.scope.site or site_above(2, place.scope.path)
-                note = place.origin = site, next(serials), place.forward, plan, addresses, len(queue.programs)
+                note: Note
+                note = site = place.scope.site or site_above(2, place.scope)
+                if has_backward:
+                    place.origin = site, queue.serial + len(queue.programs), place.forward
+                if place.forward >= 0:
+                    note = site, queue.serial + len(queue.programs) - place.forward
                 try:
-                    place.notes[queue].append(note)
+                    place.notes[queue][len(queue.programs)] = note
                 except KeyError:
                     for listener in context.listeners:
                         listener.noted(queue, note)
         return outputs
+
+    def _add_extras(self, plan: Plan, inputs: Sequence[View], addresses: list[int]) -> list[Storage]:
+        """The addresses are good while the result is held, and only until something else is allocated."""
+        held = []
+        for helper in plan.helpers:
+            held.append(self.derive(helper, inputs[helper.source]).storage)
+        size, starts = plan.scratch
+        if (gap := self.pool.lend(size) if size else 0) is None:
+            held = self._extras(plan, inputs)
+            addresses += [storage.address for storage in held]
+            return held
+        derived = iter(held)
+        for start in starts:
+            addresses.append(next(derived).address if start is None else gap + start)
+        return held
 
     def _extras(self, plan: Plan, inputs: Sequence[View]) -> list[Storage]:
         return [
@@ -282,7 +304,7 @@ class Engine:
         if context.observers or context.listeners:
             operands = tuple(inputs), (*outputs, *written)
             if semantics is None:
-                origin = here() if plan.contract and context.listeners else None
+                origin = here(self.queue) if plan.contract and context.listeners else None
                 semantics = (SemanticDispatch(plan.contract, *operands, origin),) if plan.contract else ()
             self.launch_observed(Launch(plan, semantics, *operands, tuple(addresses)))
         else:

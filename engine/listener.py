@@ -10,15 +10,16 @@ if TYPE_CHECKING:
     from pumice.engine.plan import Plan
     from pumice.engine.queue import Program, Queue
 
-# An eager launch: the three parts of its origin, its plan and addresses, and how many programs the batch holds with it.
-Note: TypeAlias = "tuple[Site, int, int, Plan, list[int], int]"
+# What the batch does not tell of an eager launch: its site, and for a backward its serial less that of its forward.
+Note: TypeAlias = "Site | tuple[Site, int]"
 
 
 class Listener:
     """Hears what its thread has just put in a queue, whose lock is held. It changes nothing about how that runs."""
 
-    # For the queues that it knows, where eager launches are appended. A call for each would cost several times as much.
-    notes: dict[Queue, list[Note]]
+    # For the queues that it knows, where eager launches are put, each under the number of programs in the batch with
+    # it. A call for each would cost several times as much.
+    notes: dict[Queue, dict[int, Note]]
 
     def noted(self, queue: Queue, note: Note) -> None:
         """The same, for any queue."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import sys
 from typing import TYPE_CHECKING
@@ -12,10 +11,10 @@ from pumice.engine.place import Scope
 
 if TYPE_CHECKING:
     from pumice.engine.dispatch import Origin, Site
+    from pumice.engine.queue import Queue
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _INSIDE = tuple(os.path.join(_PACKAGE, part, "") for part in ("engine", "ml"))
-serials = itertools.count()
 
 
 class _Files(dict[str, bool]):
@@ -29,24 +28,22 @@ class _Files(dict[str, bool]):
 is_inside = _Files()
 
 
-def site_above(depth: int, path: str) -> Site:
+def site_above(depth: int, scope: Scope) -> Site:
     """The user's nearest line, from that many frames above the caller."""
     frame = sys._getframe(depth + 1)
     while is_inside[(code := frame.f_code).co_filename] and (outer := frame.f_back) is not None:
         frame = outer
-    return code.co_filename, frame.f_lineno or 0, code.co_name, path
+    known = scope.lines.get(instruction := frame.f_lasti)  # a frame finds its line by a search from the first
+    if known is None or known[0] is not code:
+        known = scope.lines[instruction] = code, (code.co_filename, frame.f_lineno or 0, code.co_name, scope.path)
+    return known[1]
 
 
-def here() -> Origin:
-    """For the dispatch that this thread is making."""
+def here(queue: Queue) -> Origin:
+    """For the dispatch that this thread is making, unless that is an eager launch."""
     place = context.place
-    origin = place.origin = place.scope.site or site_above(2, place.scope.path), next(serials), place.forward
+    origin = place.origin = place.scope.site or site_above(2, place.scope), queue.new_serial(), place.forward
     return origin
-
-
-def last_origin() -> Origin:
-    site, serial, forward = context.place.origin[:3]
-    return site, serial, forward
 
 
 class named:

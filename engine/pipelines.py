@@ -131,8 +131,8 @@ class Pipelines:
         slots = len(plan.inputs) + len(plan.outputs) + len(plan.extras)
         with queue.lock:
             handle = queue.make(bridge.library().pm_program, *words.buffer_info(), slots)
-        program = Program(queue, handle, plan.label, plan.seconds)
-        program.commands = len(plan.dispatches)
+        program = Program(queue, handle, plan.label, plan.seconds, len(plan.dispatches), slots)
+        program.plan = plan
         return program
 
     def save(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ from pumice.engine.contract import Contract
 from pumice.engine.lowering import Derivation, Lowering, infer
 from pumice.engine.queue import Program
 from pumice.engine.sizes import smallest
-from pumice.engine.spec import Spec
+from pumice.engine.spec import ALIGNMENT, Spec, round_up
 
 if TYPE_CHECKING:
     from pumice.engine.engine import Engine
@@ -33,6 +34,8 @@ class Plan:
         self.extras = tuple(
             extra if isinstance(extra, Spec) else Helper(extra, f"{label} (packing)") for extra in lowering.extras
         )
+        self.helpers = tuple(extra for extra in self.extras if isinstance(extra, Helper))
+        self._slack = lowering.engine.slack
         self.program: Program | None = None  # made by Pipelines.link
         results = self.outputs or tuple(self.inputs[i] for i in (contract.writes if contract else ()))
         self.flops = contract.flops(self.inputs, results) if contract and self.dispatches else 0
@@ -40,6 +43,15 @@ class Plan:
         device = lowering.device
         rate = device.units * _FLOPS_PER_UNIT.get(device.kind, 10e9)
         self.seconds = (self.flops + self.bytes * _FLOPS_PER_BYTE) / rate
+
+    @functools.cached_property
+    def scratch(self) -> tuple[int, tuple[int | None, ...]]:
+        """With its scratch tensors end to end: their bytes, and where each extra starts, or None for a derived one."""
+        size, starts = 0, []
+        for extra in self.extras:
+            starts.append(size if isinstance(extra, Spec) else None)
+            size += round_up(extra.extent + self._slack or 1, ALIGNMENT) if isinstance(extra, Spec) else 0
+        return size, tuple(starts)
 
 
 class Helper:

@@ -43,7 +43,8 @@ class Pool:
             self._recent.setdefault(freed, []).append(address)
         if recent := self._recent.get(size):
             return recent.pop()
-        self._merge()
+        if self._recent:
+            self._merge()
         if not self._gaps or self._gaps[-1][0] < size:
             self._grow(size)
         room, address = self._gaps[bisect.bisect_left(self._gaps, (size, 0))]
@@ -51,6 +52,11 @@ class Pool:
         if room > size:
             self._add_gap(address + size, room - size)
         return address
+
+    def lend(self, size: int) -> int | None:
+        """The address of `size` free bytes, for one launch that enters the batch before the next `take`."""
+        at = bisect.bisect_left(self._gaps, (size, 0))
+        return self._gaps[at][1] if at < len(self._gaps) else None
 
     def trim(self) -> None:
         """Give every empty block back to the driver."""

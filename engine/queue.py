@@ -8,31 +8,39 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from pumice.engine import bridge
 from pumice.engine.devices import FORKED, Device
 from pumice.engine.errors import DeviceLostError, OutOfMemoryError
 
+if TYPE_CHECKING:
+    from pumice.engine.plan import Plan
+
 MAX_BATCH = 48  # entries: enough to hide the cost of a submit, and few enough to keep the GPU fed
 MAX_RUNNING = 16
 SUBMIT_SECONDS = 0.25  # of estimated work; desktop drivers reset a GPU that is busy for two
 _WAIT_NANOSECONDS = 100_000_000  # between chances for Python to see Ctrl-C
-_SPIN_NANOSECONDS = 3_000_000  # before that: a thread that has slept wakes late, and with cold caches
+_SPIN_NANOSECONDS = 10_000_000  # before that: a thread that has slept wakes 0.2 ms late, and with cold caches
+_WORD = "L" if array("L").itemsize == 8 else "Q"  # Python fills the first much faster
 
 
 class Program:
     """Commands held by the bridge: a plan's dispatches, or a baked run of launches."""
 
-    __slots__ = ("__weakref__", "_parts", "_queue", "commands", "handle", "label", "seconds")
+    __slots__ = ("__weakref__", "_parts", "_queue", "commands", "handle", "label", "plan", "seconds", "slots")
 
-    def __init__(self, queue: Queue, handle: int, label: str, seconds: float, parts: Sequence[Program] = ()) -> None:
+    def __init__(
+        self, queue: Queue, handle: int, label: str, seconds: float, commands: int = 0, slots: int = 0
+    ) -> None:
         self._queue = queue
-        self._parts = parts  # a baked stream points into them
+        self._parts: Sequence[Program] = ()  # a baked stream points into them
         self.handle = handle
         self.label = label
         self.seconds = seconds  # a cautious guess
-        self.commands: int = sum(part.commands for part in parts)  # dispatches; for a plan, set as it is linked
+        self.commands = commands  # dispatches
+        self.slots = slots  # the addresses that follow it in a stream
+        self.plan: Plan | None = None  # that it was linked from
 
     def __del__(self) -> None:
         self._queue.forgotten.append(self.handle)
@@ -43,6 +51,9 @@ class Tap(Protocol):
 
     def submit(self) -> None:
         """Must call Queue.send for the batch."""
+
+    def settle(self) -> None:
+        """The queue's `serial` is about to rise in the middle of a batch."""
 
     def close(self) -> None:
         """The queue is about to close, and may have failed."""
@@ -60,11 +71,12 @@ class Queue:
         self.failure: RuntimeError | None = None  # why nothing can run any more
         self.tap: Tap | None = None
         self.programs: list[Program] = []  # in the batch
+        self.serial = 0  # of an eager launch, less its place in the batch, so that a trace need not count them
         self._bridge = bridge.library()
         self._spin = 0 if device.kind == "cpu" else _SPIN_NANOSECONDS  # a CPU driver needs the core
         # There a barrier drains the whole pipeline, and a timestamp that does so itself costs 2 µs more.
         self._timing = bridge.AFTER_BARRIERS if device.vendor == "NVIDIA" else bridge.AFTER_COMMANDS
-        self._words = array("Q")
+        self._words = array(_WORD)
         self._seconds = 0.0
         self._latest: deque[list[Program]] = deque(maxlen=2)
         self._context = ct.c_void_p()
@@ -121,7 +133,9 @@ class Queue:
         parts = [program for program, _ in entries]
         handle = self.make(self._bridge.pm_bake, *words.buffer_info())
         label = f"a captured graph from {parts[0].label} to {parts[-1].label}"
-        return Program(self, handle, label, sum(part.seconds for part in parts), parts)
+        baked = Program(self, handle, label, sum(one.seconds for one in parts), sum(one.commands for one in parts))
+        baked._parts = parts
+        return baked
 
     def launch(self, program: Program, addresses: Sequence[int] = ()) -> None:
         if self.failure is not None:
@@ -151,6 +165,23 @@ class Queue:
     def stream(self) -> bytes:
         """The batch, as the bridge will get it."""
         return self._words.tobytes()
+
+    def addresses(self) -> list[list[int]]:
+        """Of each program in the batch."""
+        words, at, found = self._words.tolist(), 0, []
+        for program in self.programs:
+            while words[at] == bridge.COPY:
+                at += 4
+            found.append(words[at + 1 : (at := at + 1 + program.slots)])
+        return found
+
+    def new_serial(self) -> int:
+        """For a dispatch that has no place in the batch, or none yet."""
+        with self.lock:
+            if self.tap is not None:
+                self.tap.settle()
+            self.serial += 1
+            return self.serial + len(self.programs)
 
     def submit(self) -> int:
         """Send the batch. Returns the ticket that covers everything so far."""
@@ -182,6 +213,7 @@ class Queue:
                 sent, self.submitted = self.programs, ticket
                 del self._words[:]
                 self.programs, self._seconds = [], 0.0
+                self.serial += len(sent)
                 self._latest.append(sent)
 
     def times(self, ticket: int) -> str:
@@ -195,6 +227,9 @@ class Queue:
             while self.call_unlocked(self._bridge.pm_wait, ticket, spin << 32 | _WAIT_NANOSECONDS) == bridge.TIMEOUT:
                 spin = 0
             self.finished = max(self.finished, ticket)
+
+    def has_ended(self, ticket: int) -> bool:
+        return ticket <= self.finished or self.call_unlocked(self._bridge.pm_wait, ticket, 0) != bridge.TIMEOUT
 
     def close(self) -> None:
         """Drop the batch, let what runs end, and destroy the device."""

@@ -43,7 +43,7 @@ class Recording:
         self._use(engine)
         outputs = tuple(self._new(engine, spec) for spec in check(engine, contract, [view.spec for view in inputs]))
         written = tuple(inputs[i] for i in contract.writes)
-        self.dispatches.append(SemanticDispatch(contract, inputs, outputs + written, here()))
+        self.dispatches.append(SemanticDispatch(contract, inputs, outputs + written, here(engine.queue)))
         for view in written:
             view.storage.touch()
         return outputs

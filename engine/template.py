@@ -129,9 +129,8 @@ class Template:
                     start, stop = self._starts[first], self._starts[end]
                     handle = queue.make(bridge.library().pm_program, words + start, (stop - start) // 8, len(addresses))
                     label = f"a template from {self._labels[first]} to {self._labels[end - 1]}"
-                    program = Program(queue, handle, label, sum(sized.seconds[first:end]))
-                    program.commands = self._commands[end] - self._commands[first]
-                    queue.launch(program, addresses)
+                    seconds, commands = sum(sized.seconds[first:end]), self._commands[end] - self._commands[first]
+                    queue.launch(Program(queue, handle, label, seconds, commands, len(addresses)), addresses)
                     queue.submit()
             finally:
                 for storage in self._written:

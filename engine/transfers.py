@@ -12,14 +12,17 @@ from pumice.engine.queue import Queue
 from pumice.engine.spec import ALIGNMENT, Array, round_up
 
 CHUNK = 8 << 20
+_PIECE = 4 << 20  # the device moves one while the host moves the next
 _UPLOAD_BLOCKS = 3
-_BYTES_PER_THREAD = 2 << 20  # which take longer to copy than a thread does to start
-_MAX_THREADS = min((os.cpu_count() or 1) // 2, 4)
+_PAGE, _PAGES_AT_ONCE = 4096, 128
+_BYTES_PER_THREAD = 256 << 10  # which take longer to copy than a thread does to wake
+_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_MAX_THREADS = min(_CORES // 2, 8)
 
 
 def _move(target: Array, source: Array) -> None:
     """Between flat and dense arrays of bytes."""
-    if len(source) < 2 * _BYTES_PER_THREAD or _MAX_THREADS < 2:
+    if len(source) < 4 * _BYTES_PER_THREAD or _MAX_THREADS < 2:
         target[:] = source
     else:
         threads = min(len(source) // _BYTES_PER_THREAD, _MAX_THREADS)
@@ -46,8 +49,10 @@ class Transfers:
         queue = self._queue
         with queue.lock:
             queue.require_open()
-            for start in range(0, len(data), CHUNK):
-                part = data[start : start + CHUNK]
+            for start in range(0, len(data), _PIECE):
+                if start:
+                    queue.submit()
+                part = data[start : start + _PIECE]
                 block = self._block_with_room(len(part))
                 _move(block.bytes[self._filled : self._filled + len(part)], np.ascontiguousarray(part))
                 queue.copy(block.address + self._filled, address + start, len(part))
@@ -81,20 +86,36 @@ class Transfers:
     def download(self, address: int, size: int) -> Array:
         """Submit the batch, and wait for the bytes without holding the lock."""
         queue, data = self._queue, np.empty(size, np.uint8)
-        block = self._borrow()
+        block, starts = self._borrow(), range(0, size, _PIECE)
+
+        def fetch(start: int) -> int:
+            with queue.lock:
+                queue.copy(address + start, block.address + start % CHUNK, min(size - start, _PIECE))
+                return queue.submit()
+
         try:
-            for start in range(0, size, CHUNK):
-                part = data[start : start + CHUNK]
-                with queue.lock:
-                    queue.copy(address + start, block.address, len(part))
-                    ticket = queue.submit()
-                queue.wait(ticket)
+            tickets = deque(map(fetch, starts[: CHUNK // _PIECE]))
+            if size > _PAGE * _PAGES_AT_ONCE:
+                self._touch(data, tickets[0])
+            for start in starts:
+                queue.wait(tickets.popleft())
+                part = data[start : start + _PIECE]
                 with queue.lock:  # against a close that would unmap the block
                     queue.require_open()
-                    _move(part, block.bytes[: len(part)])
+                    _move(part, block.bytes[start % CHUNK :][: len(part)])
+                if start + CHUNK < size:
+                    tickets.append(fetch(start + CHUNK))
         finally:
             self._downloads.append(block)
         return data
+
+    def _touch(self, data: Array, ticket: int) -> None:
+        """New memory gets its pages at the first write, which is slower than the copy. Do that while waiting."""
+        pages = data[::_PAGE]
+        for first in range(0, len(pages), _PAGES_AT_ONCE):
+            if self._queue.has_ended(ticket):
+                break
+            pages[first : first + _PAGES_AT_ONCE] = 0
 
     def _borrow(self) -> HostBlock:
         with self._queue.lock:

@@ -1,8 +1,12 @@
 """Checks of the arguments that many operators share. Each error names the operator, the argument and its value."""
 
+import functools
+import marshal
+import math
+import numbers
 import operator
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -11,6 +15,39 @@ from pumice.engine.spec import DTYPES, FLOAT32, FLOAT64, MAX_ELEMENTS, DType, Sh
 from pumice.ml.matrix import Matrix
 
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
+_USUAL_DTYPES = {key: dtype for dtype in DTYPES for key in (dtype, dtype.name)}
+_MAX_REMEMBERED = 1024  # calls of one function
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def remembered(function: Function) -> Function:
+    """For checks that take longer than a launch: keeps the results of a pure function of a hashable and of settings.
+
+    Unlike lru_cache it takes lists, and tells (1, 1) from (1.0, 1), which may be an error.
+    """
+    known: dict[tuple[Any, bytes], Any] = {}
+
+    @functools.wraps(function)
+    def recall(subject: Any, *settings: Any) -> Any:
+        try:
+            return known[subject, marshal.dumps(settings, 2)]  # later versions also depend on reference counts
+        except (KeyError, ValueError):
+            pass
+        result = function(subject, *settings)
+        if _is_plain(settings):
+            if len(known) >= _MAX_REMEMBERED:
+                known.clear()
+            known[subject, marshal.dumps(settings, 2)] = result
+        return result
+
+    return cast(Function, recall)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (int, bool, float, str)
 
 
 def matrices(name: str, **given: object) -> None:
@@ -29,6 +66,16 @@ def whole(name: str, argument: str, value: Any, least: int | None = None) -> int
     if least is not None and not least <= number <= MAX_ELEMENTS:
         raise ValueError(f"{name}: {argument} must be from {least} to {MAX_ELEMENTS:,}, not {value!r}")
     return number
+
+
+def real(name: str, argument: str, value: Any, least: float = 0, most: float = math.inf) -> float:
+    if not isinstance(value, (float, numbers.Real)):  # the first is far quicker to test
+        raise TypeError(f"{name}: {argument} must be a number, not {value!r}")
+    if not (least <= float(value) <= most and math.isfinite(value)):
+        floor = f" and at least {least:g}" if math.isfinite(least) else ""
+        room = f"from {least:g} to {most:g}" if math.isfinite(most) else f"finite{floor}"
+        raise ValueError(f"{name}: {argument} must be {room}, not {value!r}")
+    return float(value)
 
 
 def per_axis(name: str, argument: str, value: Any, count: int, least: int) -> Shape:
@@ -62,6 +109,8 @@ def one_of(name: str, argument: str, value: object, choices: Sequence[str]) -> N
 
 
 def as_dtype(name: str, given: Any) -> DType:
+    if isinstance(given, (str, np.dtype)) and given in _USUAL_DTYPES:
+        return _USUAL_DTYPES[given]
     try:
         dtype: DType | None = np.dtype(given).newbyteorder("=")
     except TypeError:

@@ -60,22 +60,24 @@ class Node:
         self.rule = rule
         self.number = next(_numbers)
         self.origin: Origin | None = None  # of the forward's dispatch, under a capture or a trace
-        self.specs = [x._view.spec for x in inputs]
-        self.needs = [x._requires_grad for x in inputs]
+        self.specs: list[Spec] = []
+        self.needs: list[bool] = []
         # For each input, a leaf, or the node that made it: never the input itself, whose memory may be freed.
-        self.sources: list[Matrix | tuple[Node, int] | None] = [
-            None if not x._requires_grad else x if x._node is None else (x._node, x._which) for x in inputs
-        ]
+        self.sources: list[Matrix | tuple[Node, int] | None] = []
         self.grads: list[Matrix | None] = [None] * len(outputs)  # of the outputs, during `backward`
-        kept = [(i, inputs[i]) for i in rule.saves if i < len(inputs)]
-        if rule.saves_outputs:
-            kept += [(~i, y) for i, y in enumerate(outputs)]
-        self._saved: dict[int, tuple[Matrix, int]] | None = {
-            i: (Matrix(x._view), x._view.storage.version) for i, x in kept
-        }
+        saved: dict[int, tuple[Matrix, int]] = {}
+        for i, x in enumerate(inputs):
+            self.specs.append(x._view.spec)
+            self.needs.append(x._requires_grad)
+            self.sources.append(None if not x._requires_grad else x if x._node is None else (x._node, x._which))
+            if i in rule.saves:
+                saved[i] = Matrix(x._view), x._view.storage.version
         for which, y in enumerate(outputs):
+            if rule.saves_outputs:
+                saved[~which] = Matrix(y._view), y._view.storage.version
             if y._view.spec.dtype.kind == "f":
                 y._requires_grad, y._node, y._which = True, self, which
+        self._saved: dict[int, tuple[Matrix, int]] | None = saved
 
     @property
     def grad(self) -> Matrix:

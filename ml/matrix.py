@@ -359,7 +359,7 @@ class Matrix:
 
 
 def _unpacked(given: tuple[Any, ...]) -> Sequence[int]:
-    return given[0] if len(given) == 1 and isinstance(given[0], Sequence) else given
+    return given[0] if len(given) == 1 and isinstance(given[0], (tuple, list, Sequence)) else given
 
 
 def _on_host(value: Any) -> Any:

@@ -16,7 +16,7 @@ class _Model(NamedTuple):
     """What is known of an outermost module, until any module changes."""
 
     root: weakref.ref[Any]
-    path: str
+    outer_path: str
     paths: dict[int, str]
     scopes: dict[Site | None, Scope]
 
@@ -46,11 +46,14 @@ def scope_of(module: Any, outer: Scope) -> Scope:
 
 
 def _outermost(module: Any, outer: Scope) -> Scope:
-    path = f"{outer.path}.{type(module).__name__}" if outer.path else type(module).__name__
     model = _models.get(key := id(module))
-    if model is None or model.path != path:
+    if model is None or model.outer_path != outer.path:
+        path = f"{outer.path}.{type(module).__name__}" if outer.path else type(module).__name__
         paths = {id(inner): f"{path}.{name}" if name else path for name, inner in module.named_modules()}
-        model = _models[key] = _Model(weakref.ref(module, lambda _: _models.pop(key, None)), path, paths, {})
+        model = _models[key] = _Model(weakref.ref(module, lambda _: _models.pop(key, None)), outer.path, paths, {})
+    if (scope := model.scopes.get(None)) is not None:  # the user's own, which is the same from any line
+        return scope
+    path = model.paths[key]
     site = _site(module, outer, path, 4)
     return model.scopes.get(site) or model.scopes.setdefault(site, Scope(path, site, model.paths))
 
@@ -59,4 +62,4 @@ def _site(module: Any, outer: Scope, path: str, depth: int) -> Site | None:
     """Walking the frames from each dispatch is slow, and inside one of our own layers it always ends at the caller."""
     if not str(getattr(module.forward, "__module__", "")).startswith("pumice.ml.nn."):
         return None
-    return (*outer.site[:3], path) if outer.site else site_above(depth, path)
+    return (*(outer.site or site_above(depth, outer))[:3], path)

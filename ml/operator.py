@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, cast
 from pumice.engine.context import context
 from pumice.engine.contract import Contract
 from pumice.engine.engine import Engine
-from pumice.engine.origins import last_origin
 from pumice.ml.autograd import Node, Rule, mode
 from pumice.ml.matrix import Matrix
 
@@ -35,13 +34,13 @@ def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | Non
             needs_grad = True
     if context.recording is not None:
         cast("Recorder", context.recording).note_used(inputs)
-    outputs = []
-    for view in (engine or views[0].storage.engine).run(operator, views):  # quicker than a comprehension
+    outputs, needs_grad = [], needs_grad and mode.enabled
+    for view in (engine or views[0].storage.engine).run(operator, views, needs_grad):  # quicker than a comprehension
         outputs.append(Matrix(view))
-    if needs_grad and mode.enabled and outputs:
+    if needs_grad and outputs:
         node = Node(operator, inputs, outputs)
         if context.listeners or context.recording is not None:
-            node.origin = last_origin()
+            node.origin = context.place.origin
     return outputs
 
 

@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import re
+import struct
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
@@ -22,6 +23,7 @@ _TENSOR = re.compile(r"tensors/([0-9a-f]{64})\.bin")
 # A ustar header for a plain file, after its name, around its size, and after its checksum.
 _OWNER, _TIME, _REST = b"0000644\0" + b"0000000\0" * 2, b"0" * 11 + b"\0", b"0".ljust(101, b"\0") + b"ustar\x0000"
 _FIXED_SUM = sum(_OWNER + _TIME + _REST + b" " * 8)
+_MEMBER = struct.Struct("100s24s12s12s8s356s")
 encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
@@ -31,13 +33,13 @@ class TraceError(ValueError):
 
 def _member(name: str, size: int) -> bytes:
     """By hand, since tarfile takes longer over this than a captured network takes to submit."""
-    named, sized = name.encode(), b"%011o\0" % size
-    checksum = b"%06o\0 " % (_FIXED_SUM + sum(named) + sum(sized))
-    return b"".join((named.ljust(100, b"\0"), _OWNER, sized, _TIME, checksum, _REST)).ljust(_BLOCK, b"\0")
+    named, sized = name.encode(), b"%011o" % size
+    checksum = _FIXED_SUM + zlib.adler32(named + sized, 0) % 65536  # whose low half is the sum of the bytes
+    return _MEMBER.pack(named, _OWNER, sized, _TIME, b"%06o\0 " % checksum, _REST)
 
 
 class ArchiveWriter:
-    """What a call was given has reached the operating system when it returns."""
+    """If the file has no buffer, what a call was given has reached the operating system when it returns."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
@@ -46,12 +48,16 @@ class ArchiveWriter:
         self._add(_HEADER, encode({"format": "pmtrace", "version": VERSION}).encode())
 
     def _add(self, name: str, content: bytes | memoryview) -> None:
-        parts = _member(name, len(content)), content, bytes(-len(content) % _BLOCK)
+        head, padding = _member(name, len(content)), bytes(-len(content) % _BLOCK)
         if isinstance(content, bytes):
-            self._file.write(b"".join(parts))  # events, in one system call
+            self._write(head + content + padding)  # events, in one system call
         else:
-            self._file.writelines(parts)
-        self._file.flush()
+            for part in (head, content, padding):
+                self._write(part)
+
+    def _write(self, content: bytes | memoryview) -> None:
+        while (written := self._file.write(content)) < len(content):
+            content = memoryview(content)[written:]
 
     def add_events(self, events: dict[str, Any] | str) -> None:
         """The member's object, or its JSON."""
@@ -75,8 +81,7 @@ class ArchiveWriter:
     def finish(self) -> None:
         if self._stored is not None:
             self._stored.close()
-        self._file.write(bytes(2 * _BLOCK))
-        self._file.flush()
+        self._write(bytes(2 * _BLOCK))
 
 
 class ArchiveReader:

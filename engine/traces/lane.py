@@ -33,7 +33,8 @@ _MAX_WAITING = 1024  # events
 # Timestamps between dispatches this short slow them down, so after its first runs a graph, or a batch that comes again,
 # is timed only now and then.
 _SHORT_SECONDS = 200e-6
-_FIRST_RUNS, _EVERY_RUN, _FIRST_REPEATS, _EVERY_REPEAT = 8, 16, 2, 32
+_FIRST_RUNS, _EVERY_RUN = 8, 16
+_FIRST_REPEATS, _EVERY_REPEAT = (1, 2, 32), 256
 _UNKNOWN: Origin = (("", 0, "", ""), -1, -1)
 
 
@@ -51,12 +52,9 @@ class _Batch:
     """Eager launches that ended a batch, as a loop will make them again."""
 
     first: int  # the number of their first event
-    serial: int  # of that
-    plans: tuple[Plan, ...]  # kept alive, so that the same stream means the same plans
-    sites: tuple[Site, ...]
-    places: tuple[int, ...]
-    forwards: tuple[int, ...]
-    has_backward: bool
+    serial: int  # the queue's
+    programs: list[Program]  # kept alive, so that the same stream means the same plans
+    notes: dict[int, Note]
     is_long: bool
     repeats: int = 0
 
@@ -80,7 +78,7 @@ class Lane:
     def __init__(self, writer: Writer, queue: Queue, number: int) -> None:
         self.writer = writer
         self.events = [encode(("device", plain(describe_device(queue.device))))]
-        self.notes: list[Note] = []  # which come after the events
+        self.notes: dict[int, Note] = {}  # by place; they come after the events
         self.wants_times = False
         self.inputs: list[tuple[str, int]] | None = None  # of the launch that is about to be made
         self._queue, self._number = queue, number
@@ -100,7 +98,7 @@ class Lane:
         self.note(encode((kind, value)))
 
     def note(self, event: str) -> None:
-        self._settle()
+        self.settle()
         self.events.append(event)
         if len(self.events) > _MAX_WAITING:
             self.flush()
@@ -108,7 +106,7 @@ class Lane:
     def enter(self, event: str, timed: bool) -> None:
         """A launch or a run, which is the batch's last program."""
         if self.notes:
-            self._settle()
+            self.settle()
         place = len(self._queue.programs)
         # With no call between them, where Ctrl-C could come and give every later time to the wrong launch.
         self.events += (event,)
@@ -131,56 +129,50 @@ class Lane:
 
     def recall(self) -> None:
         """The batch is about to be sent. If its notes are those of an earlier one, refer to that."""
-        stream = self._queue.stream()
-        sites, serials, forwards, plans, _, places = zip(*self.notes, strict=True)
-        if serials[-1] - serials[0] == len(serials) - 1:  # so that one shift tells every serial
-            known = self._batches.get(stream)
-            if known and known.first < self._count and sites == known.sites and places == known.places:
-                shift = serials[0] - known.serial
-                if forwards == (_shifted(known.forwards, shift) if known.has_backward else known.forwards):
-                    self.events += (f'["again",{known.first},{len(sites)},{shift}]',)
-                    self._places += places
-                    del self.notes[:]
-                    known.repeats += 1
-                    if known.is_long or known.repeats <= _FIRST_REPEATS or not known.repeats % _EVERY_REPEAT:
-                        self.wants_times = True
-                    return
-            if len(self._batches) >= _MAX_BATCHES:
-                self._batches.clear()
-            first = self._count + len(self._places)
-            is_long = sum([one.seconds - one.commands * _SHORT_SECONDS for one in self._queue.programs]) > 0
-            self._batches[stream] = _Batch(
-                first, serials[0], plans, sites, places, forwards, max(forwards) >= 0, is_long
-            )
-        self.wants_times = True
+        queue, notes = self._queue, self.notes
+        known = self._batches.get(stream := queue.stream())
+        if known is not None and notes == known.notes and known.first < self._count:
+            self.events += (f'["again",{known.first},{len(notes)},{queue.serial - known.serial}]',)
+            self._places += notes
+            notes.clear()
+            known.repeats += 1
+            if known.is_long or known.repeats in _FIRST_REPEATS or not known.repeats % _EVERY_REPEAT:
+                self.wants_times = True
+            return
+        if len(self._batches) >= _MAX_BATCHES:
+            self._batches.clear()
+        is_long = sum([one.seconds - one.commands * _SHORT_SECONDS for one in queue.programs]) > 0
+        batch = _Batch(self._count + len(self._places), queue.serial, list(queue.programs), dict(notes), is_long)
+        self.settle()
+        self._batches[stream] = batch
 
-    def _settle(self) -> None:
-        """Turn the notes into events."""
+    def settle(self) -> None:
+        """Turn the notes into events, which needs the batch."""
         if notes := self.notes:
-            heads = self._heads
-            events = [
-                f"{heads[plan, site]}{serial},{forward}]],{addresses}]"
-                for site, serial, forward, plan, addresses, _ in notes
-            ]
-            self._places += [note[-1] for note in notes]
+            queue, heads, events = self._queue, self._heads, []
+            addresses = queue.addresses()
+            for place, note in notes.items():
+                serial, plan = queue.serial + place, queue.programs[place - 1].plan
+                site, forward = (note[0], serial - note[1]) if len(note) == 2 else (note, -1)
+                assert plan is not None
+                events.append(f"{heads[plan, site]}{serial},{forward}]],{addresses[place - 1]}]")
+            self._places += notes
             self.events += events
             self.wants_times = True
-            del notes[:]
+            notes.clear()
 
     def _head(self, plan: Plan, site: Site) -> str:
         return f'["launch",{self.plan(plan)},[[{self._source(site)},'
 
     def end_batch(self) -> tuple[int, list[int]]:
         """It has been sent. Returns the number of its first launch or run event, and the place of each."""
-        if self.notes:
-            self._settle()
         first, places = self._count, self._places
         self._count, self._places, self.wants_times = first + len(places), [], False
         return first, places
 
     def flush(self) -> None:
         if self.notes:
-            self._settle()
+            self.settle()
         if self.events:
             events, self.events = self.events, []
             self.writer.write(self._number, events)
@@ -255,10 +247,6 @@ class Lane:
             flops=plan.flops,
             bytes=plan.bytes,
         )
-
-
-def _shifted(forwards: Sequence[int], shift: int) -> tuple[int, ...]:
-    return tuple([forward if forward < 0 else forward + shift for forward in forwards])
 
 
 def _parts(contract: Contract | None, inputs: int) -> tuple[Part, ...]:

@@ -41,7 +41,7 @@ class Stopwatch:
             self._is_sending = True
             queue.send(timed)
         finally:
-            # Without data, the events are put in words and written while the device works.
+            # Without data, the events are written while the device works.
             try:
                 if queue.submitted != ticket:
                     for lane in self.lanes:
@@ -49,10 +49,15 @@ class Stopwatch:
                         if timed and places:
                             self._running.append((queue.submitted, programs, lane, first, places))
                 self._is_sending = False
-                self._collect()
+                if self._running:
+                    self._collect()
             finally:
                 for lane in self.lanes:
                     lane.flush()
+
+    def settle(self) -> None:
+        for lane in self.lanes:
+            lane.settle()
 
     def _collect(self) -> None:
         queue, running, known, text = self._queue, self._running, 0, ""

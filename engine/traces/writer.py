@@ -87,7 +87,7 @@ class Writer(Listener, Observer):
 
     def noted(self, queue: Queue, note: Note) -> None:
         if lane := self._lane(queue):
-            lane.notes.append(note)
+            lane.notes[len(queue.programs)] = note
 
     def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
         if lane := self._lane(queue):

@@ -6,6 +6,7 @@ from numpy.typing import DTypeLike
 
 from pumice.engine.engine import Engine
 from pumice.ml import arguments
+from pumice.ml.arguments import real
 from pumice.ml.matrix import Matrix
 from pumice.ml.nn.module import Layer
 from pumice.ml.nn.parameter import Parameter
@@ -13,7 +14,6 @@ from pumice.ml.ops import activations
 from pumice.ml.ops.creation import full
 from pumice.ml.ops.noise import dropout
 from pumice.ml.ops.softmax import log_softmax, softmax
-from pumice.ml.ranges import real
 
 
 class Plain(Layer):

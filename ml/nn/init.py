@@ -3,10 +3,10 @@
 import math
 
 from pumice.ml import arguments
+from pumice.ml.arguments import real
 from pumice.ml.matrix import Matrix
 from pumice.ml.ops.arithmetic import multiply_add
 from pumice.ml.ops.noise import rand, randn
-from pumice.ml.ranges import real
 
 __all__ = ["constant_", "normal_", "ones_", "uniform_", "zeros_"]
 

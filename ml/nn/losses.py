@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from pumice.ml import arguments
+from pumice.ml.arguments import real
 from pumice.ml.matrix import Matrix
 from pumice.ml.nn.module import Layer
 from pumice.ml.ops.losses import REDUCTIONS, Reduction, cross_entropy, l1_loss, mse_loss
-from pumice.ml.ranges import real
 
 
 class Loss(Layer):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import sys
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from sys import _getframe
 from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike
@@ -69,15 +69,15 @@ class Module:
             return self.forward(*args, **kwargs)
         outer = place.scope
         try:
-            scope = outer.inner.get(self)
-        except TypeError:  # it has no hash
-            scope = None
-        while scope is not None and scope.code is not None:
-            if (caller := sys._getframe(1)).f_lasti == scope.instruction and caller.f_code is scope.code:
-                break
-            scope = scope.other
+            scope = outer.inner[self]
+            if scope.code is not None:
+                caller = _getframe(1)
+                while caller.f_lasti != scope.instruction or caller.f_code is not scope.code:
+                    scope = scope.other  # type: ignore[assignment]
+        except (KeyError, TypeError, AttributeError):  # it is new here, has no hash, or has not come from that line
+            scope = scope_of(self, outer)
         try:
-            place.scope = scope_of(self, outer) if scope is None else scope
+            place.scope = scope
             return self.forward(*args, **kwargs)
         finally:
             place.scope = outer
@@ -86,16 +86,24 @@ class Module:
 
     def __getattr__(self, name: str) -> Any:
         own = self.__dict__
-        for table in _TABLES:
-            if name in own.get(table, ()):
-                value = own[table][name]
-                if context.recording is not None:
-                    self._watch()
-                    if isinstance(value, Module):
-                        value._watch()
-                return value
+        if "_modules" in own and (
+            name in (table := own["_modules"])
+            or name in (table := own["_parameters"])
+            or name in (table := own["_buffers"])
+        ):
+            if context.recording is not None:
+                self._watch()
+                if isinstance(table[name], Module):
+                    table[name]._watch()
+            return table[name]
         hint = "" if "_modules" in own else ". Call super().__init__() first."
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}{hint}")
+
+    def _pair(self, table: dict[str, Any], first: str, second: str) -> tuple[Any, Any]:
+        """Two attributes that are usually in that table. Python reaches __getattr__ only after a slow search."""
+        if first in table and second in table and context.recording is None:
+            return table[first], table[second]
+        return getattr(self, first), getattr(self, second)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if hasattr(getattr(type(self), name, None), "__set__"):
@@ -251,7 +259,8 @@ class Module:
 
     @property
     def training(self) -> bool:
-        self._watch()
+        if context.recording is not None:
+            self._watch()
         return self._training
 
     @training.setter

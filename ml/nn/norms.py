@@ -10,12 +10,12 @@ from numpy.typing import DTypeLike
 from pumice.engine.engine import Engine
 from pumice.engine.spec import DType, Shape
 from pumice.ml import arguments
+from pumice.ml.arguments import real
 from pumice.ml.matrix import Matrix
 from pumice.ml.nn.module import Layer
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.ops.creation import ones, zeros
 from pumice.ml.ops.norms import batch_norm, group_norm, instance_norm, layer_norm
-from pumice.ml.ranges import real
 
 
 class Norm(Layer):
@@ -67,22 +67,25 @@ class Tracking(Norm):
                 buffer.copy_(value)
 
     def _check(self, x: Matrix) -> None:
-        arguments.matrices(type(self).__name__, x=x)
-        if x.ndim not in self.ranks:
+        if not isinstance(x, Matrix) or len(x._view.spec.shape) not in self.ranks:
+            arguments.matrices(type(self).__name__, x=x)
             raise ValueError(f"{type(self).__name__}: x must be {self.layouts}, not {x.shape}")
 
 
 class BatchNorm(Tracking):
     def forward(self, x: Matrix) -> Matrix:
         self._check(x)
-        training, count = self.training, self.num_batches_tracked
-        tracked = self.track_running_stats or not training
-        mean, variance = (self.running_mean, self.running_var) if tracked else (None, None)
-        count = count if training and tracked else None
+        weight, bias = self._pair(self._parameters, "weight", "bias")
+        mean, variance = self._pair(self._buffers, "running_mean", "running_var")
+        if not self.training:
+            return batch_norm(x, mean, variance, weight, bias, mean is None, 0.0, self.eps)
+        count = self.num_batches_tracked
+        if not self.track_running_stats:
+            mean = variance = count = None
         momentum: float | Matrix = self.momentum or 0.0
         if self.momentum is None and count is not None and mean is not None:
             momentum = 1 / (count + 1).astype(mean.dtype)
-        y = batch_norm(x, mean, variance, self.weight, self.bias, training or mean is None, momentum, self.eps)
+        y = batch_norm(x, mean, variance, weight, bias, True, momentum, self.eps)
         if count is not None:
             count += 1
         return y

@@ -58,7 +58,7 @@ class Linear(Weighted):
         self._make((self.out_features, self.in_features), self.out_features, bias, dtype, engine)
 
     def forward(self, x: Matrix) -> Matrix:
-        return linear(x, self.weight, self.bias)
+        return linear(x, *self._pair(self._parameters, "weight", "bias"))
 
 
 class Windowed(Weighted):
@@ -139,15 +139,9 @@ class Convolution(Windowed):
 
     def forward(self, x: Matrix) -> Matrix:
         x, padding = (x, self.padding) if self.padding_mode == "zeros" else (self._padded(x), 0)
+        weight, bias = self._pair(self._parameters, "weight", "bias")
         return (conv1d if self.axes == 1 else conv2d)(
-            x,
-            self.weight,
-            self.bias,
-            self.stride,
-            padding,
-            self.dilation,
-            self.groups,
-            channels_last=self.channels_last,
+            x, weight, bias, self.stride, padding, self.dilation, self.groups, channels_last=self.channels_last
         )
 
 

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -123,8 +122,7 @@ def _convolve(
     x = x.unsqueeze(0) if unbatched else x
     if last:
         x, w = (one.permute(0, axes + 1, *range(1, axes + 1)) for one in (x, w))
-    given = kind, w.shape[2:], stride, padding, dilation, groups
-    operator = (_known_operator if _are_plain(stride, padding, dilation, groups) else _operator)(*given)
+    operator = _operator(kind, w._view.spec.shape[2:], stride, padding, dilation, groups)
     try:
         y = apply(operator, x, w) if bias is None else apply(operator, x, w, bias)
     except ValueError as error:
@@ -135,6 +133,7 @@ def _convolve(
     return y.squeeze(0) if unbatched else y
 
 
+@arguments.remembered
 def _operator(
     kind: type[Conv], kernel: Shape, stride: Sizes, padding: Padding | str, dilation: Sizes, groups: int
 ) -> Conv:
@@ -151,18 +150,6 @@ def _operator(
     return kind(strides, _pads(name, padding, axes), dilations, arguments.whole(name, "groups", groups, 1))
 
 
-_known_operator: Callable[..., Conv] = functools.lru_cache(maxsize=1024)(_operator)
-
-
-def _are_plain(*values: object) -> bool:
-    """Whether they can key a cache: 1.0 equals 1 but is an error, and a list has no hash."""
-    for value in values:
-        for part in value if type(value) is tuple else (value,):
-            if type(part) is not int:
-                return False
-    return True
-
-
 def _transpose(
     kind: type[ConvTranspose],
     x: Matrix,
@@ -174,17 +161,24 @@ def _transpose(
     groups: int,
     dilation: Sizes,
 ) -> Matrix:
-    name, axes = kind.name, kind.axes
     unbatched = _require_ranks(kind, x, w, bias)
-    operator = kind(
+    operator = _transposed_operator(kind, stride, padding, output_padding, groups, dilation)
+    y = apply(operator, x.unsqueeze(0) if unbatched else x, w, *([] if bias is None else [bias]))
+    return y.squeeze(0) if unbatched else y
+
+
+@arguments.remembered
+def _transposed_operator(
+    kind: type[ConvTranspose], stride: Sizes, padding: Padding, output_padding: Sizes, groups: int, dilation: Sizes
+) -> ConvTranspose:
+    name, axes = kind.name, kind.axes
+    return kind(
         arguments.per_axis(name, "stride", stride, axes, 1),
         _pads(name, padding, axes),
         arguments.per_axis(name, "dilation", dilation, axes, 1),
         arguments.whole(name, "groups", groups, 1),
         arguments.per_axis(name, "output_padding", output_padding, axes, 0),
     )
-    y = apply(operator, x.unsqueeze(0) if unbatched else x, w, *([] if bias is None else [bias]))
-    return y.squeeze(0) if unbatched else y
 
 
 def _require_ranks(kind: type[Convolution], x: Matrix, w: Matrix, bias: Matrix | None) -> bool:
@@ -192,13 +186,15 @@ def _require_ranks(kind: type[Convolution], x: Matrix, w: Matrix, bias: Matrix |
     if not (isinstance(x, Matrix) and isinstance(w, Matrix) and (bias is None or isinstance(bias, Matrix))):
         arguments.matrices(kind.name, x=x, w=w, bias=bias)
     rank = kind.axes + 2
+    if len(x._view.spec.shape) == len(w._view.spec.shape) == rank:
+        return False
     if x.ndim not in (rank, rank - 1):
         raise ValueError(
             f"{kind.name}: x has shape {x.shape}, but must have {rank} axes, or {rank - 1} without a batch"
         )
     if w.ndim != rank:
         raise ValueError(f"{kind.name}: weight has shape {w.shape}, but must have {rank} axes")
-    return x.ndim < rank
+    return True
 
 
 def _pads(name: str, padding: Any, axes: int) -> Pads:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -36,11 +37,11 @@ def _converted_reference(x: Array, dtype: DType) -> Array:
 
 def astype(x: Matrix, dtype: DTypeLike) -> Matrix:
     wanted = arguments.as_dtype("astype", dtype)
-    return x if wanted == x.dtype else apply(Convert(wanted.name, x._spec.order()), x)
+    return x if wanted == x.dtype else apply(_conversion(x._view.spec, wanted, None), x)
 
 
 def clone(x: Matrix) -> Matrix:
-    return in_order(x, x._spec.order(), copy=True)
+    return apply(_conversion(x._view.spec, x.dtype, None), x)
 
 
 def contiguous(x: Matrix) -> Matrix:
@@ -49,7 +50,12 @@ def contiguous(x: Matrix) -> Matrix:
 
 def in_order(x: Matrix, order: Shape, copy: bool = False) -> Matrix:
     """Dense, with the axes in that order in memory."""
-    return apply(Convert(x.dtype.name, order), x) if copy or not x._spec.is_in_order(order) else x
+    return apply(_conversion(x._spec, x.dtype, order), x) if copy or not x._spec.is_in_order(order) else x
+
+
+@functools.lru_cache(maxsize=1024)
+def _conversion(x: Spec, dtype: DType, order: Shape | None) -> Convert:
+    return Convert(dtype.name, x.order() if order is None else order)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from pumice.engine.lowering import Lowering
 from pumice.engine.spec import INT64, Array, DType, Shape, Spec
 from pumice.engine.storage import View
 from pumice.ml import arguments
+from pumice.ml.arguments import real
 from pumice.ml.autograd import Node, mode
 from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.formula import Formula, Value
@@ -26,7 +27,6 @@ from pumice.ml.ops.reductions import Max
 from pumice.ml.ops.softmax import log_softmax, log_softmax_reference
 from pumice.ml.ops.standardize import narrowed, present, working
 from pumice.ml.pointwise import Pointwise, broadcast_spec, require_fits
-from pumice.ml.ranges import real
 from pumice.ml.samples import BadSample, Sample, draw, image
 
 Reduction = Literal["mean", "sum", "none"]

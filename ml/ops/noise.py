@@ -19,13 +19,13 @@ from pumice.engine.lowering import Lowering
 from pumice.engine.spec import BOOL, FLOAT16, FLOAT64, INT64, Array, Shape, Spec, ceil_divide
 from pumice.engine.storage import View
 from pumice.ml import arguments
+from pumice.ml.arguments import real
 from pumice.ml.autograd import Node
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.matrix import Matrix, recorder
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.creation import _chosen
 from pumice.ml.pointwise import Pointwise
-from pumice.ml.ranges import real
 from pumice.ml.samples import BadSample, Sample, draw, image
 
 Distribution = Literal["uniform", "normal", "mask"]  # a mask is bools that are false with probability p

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,17 +10,24 @@ from typing import Any
 
 import numpy as np
 
+from pumice.engine.context import context
+from pumice.engine.lowering import Lowering
 from pumice.engine.spec import Array, Shape, Spec
+from pumice.engine.storage import View
 from pumice.ml import arguments
+from pumice.ml.arguments import real
 from pumice.ml.autograd import Node, mode, no_grad
+from pumice.ml.kernels.codegen import Parameters
 from pumice.ml.kernels.formula import Formula, Value
+from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.matrix import Matrix
-from pumice.ml.operator import apply, apply_all
+from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.arithmetic import rsqrt
-from pumice.ml.ops.standardize import narrowed, present, standardize, working
+from pumice.ml.ops.standardize import StandardizeSums, narrowed, present, standardize, working
 from pumice.ml.pointwise import Pointwise
-from pumice.ml.ranges import real
 from pumice.ml.samples import BadSample, Draw, Sample, draw, image
+
+_FEW_ELEMENTS = 1 << 21  # for which a GPU folds batch norm at each element in less time than a dispatch takes
 
 
 def batch_norm(
@@ -39,7 +47,22 @@ def batch_norm(
     >>> pm.batch_norm(pm.matrix([[1.0], [3.0]]), None, None, training=True, eps=0).tolist()
     [[-1.0], [1.0]]
     """
+    # Eager inference takes one call. A capture wants two, so that it can move the first out of its graph.
+    if not training and type(eps) is float and context.recording is None:
+        inputs = []
+        for one in (x, running_mean, running_var, weight, bias):
+            if isinstance(one, Matrix):
+                inputs.append(one)
+        operator = _normalize(eps, weight is not None, bias is not None)
+        if len(inputs) == operator.inputs and (not mode.enabled or _suits_one_step(*inputs)):
+            return apply_all(operator, inputs)[0]
     return _channel_norm("batch_norm", x, running_mean, running_var, weight, bias, training, momentum, eps)
+
+
+def _suits_one_step(x: Matrix, mean: Matrix, variance: Matrix, *affine: Matrix) -> bool:
+    """Its gradient reads the statistics, which may have moved by then. In two steps, that of x alone does not."""
+    learns = [one._requires_grad for one in affine]
+    return not (mean._requires_grad or variance._requires_grad) and (any(learns) or not x._requires_grad)
 
 
 def instance_norm(
@@ -90,20 +113,33 @@ def layer_norm(
 
 def _channels(name: str, x: Matrix) -> int:
     arguments.matrices(name, x=x)
-    if x.ndim < 2:
+    return _channels_of(name, x._view.spec)
+
+
+def _channels_of(name: str, x: Spec) -> int:
+    if len(x.shape) < 2:
         raise ValueError(f"{name}: x must be [N, C, ...], not {x.shape}. Add a batch axis with x[None].")
     return x.shape[1]
 
 
 def _require_operands(name: str, x: Matrix, shape: Shape, **optional: Matrix | None) -> None:
-    given = {argument: one for argument, one in optional.items() if one is not None}
-    arguments.matrices(name, **given)
-    arguments.floats(name, x=x._spec, **{argument: one._spec for argument, one in given.items()})
-    for argument, one in given.items():
-        if one.shape != shape:
-            raise ValueError(f"{name}: {argument} has shape {one.shape}, but x {x.shape} needs {shape}")
-        if one.engine is not x.engine:
-            raise ValueError(f"{name}: x and {argument} belong to two engines, {x.engine} and {one.engine}")
+    specs = []
+    for argument, one in optional.items():
+        if one is not None:
+            if not isinstance(one, Matrix):
+                arguments.matrices(name, **{argument: one})
+            if one._view.storage.engine is not x._view.storage.engine:
+                raise ValueError(f"{name}: x and {argument} belong to two engines, {x.engine} and {one.engine}")
+            specs.append((argument, one._view.spec))
+    _require_specs(name, x._view.spec, shape, *specs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _require_specs(name: str, x: Spec, shape: Shape, *named: tuple[str, Spec]) -> None:
+    arguments.floats(name, x=x, **dict(named))
+    for argument, spec in named:
+        if spec.shape != shape:
+            raise ValueError(f"{name}: {argument} has shape {spec.shape}, but x {x.shape} needs {shape}")
 
 
 def _channel_norm(
@@ -122,7 +158,7 @@ def _channel_norm(
     running, per_channel = present(mean, variance), (channels, *[1] * (x.ndim - 2))
     if len(running) != 2 and (running or not measure):
         raise ValueError(f"{name}: give both running_mean and running_var, or neither and use x's own statistics")
-    if mode.enabled and any(one.requires_grad for one in running):
+    if mode.enabled and running and (running[0]._requires_grad or running[1]._requires_grad):
         raise ValueError(f"{name}: running_mean and running_var have no gradient. Pass them detach()ed.")
     if not measure:
         fold = FoldNorm(eps, weight is not None, bias is not None)
@@ -238,7 +274,9 @@ class FoldNorm(Pointwise, name="fold_batch_norm"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        yield Sample(batch_norm, image(2, 8, 3, 5), *_statistics(8, "float32"), *[draw(8, dtype="float32")] * 2)
+        yield Sample(
+            instance_norm, image(2, 8, 3, 5), *_statistics(8, "float32"), *[draw(8, dtype="float32")] * 2, False
+        )
         yield Sample(batch_norm, draw(2, 3, 5), *_statistics(3))
         yield BadSample(ValueError, "give both running_mean", batch_norm, draw(2, 3), None, None)
         yield BadSample(ValueError, r"running_mean has shape \(4,\)", batch_norm, draw(2, 3), *_statistics(4))
@@ -261,3 +299,86 @@ class ScaleShift(Pointwise, name="scale_shift"):
     def backward(self, node: Node) -> list[Matrix | None]:
         wide = node.grad.astype(arguments.promote([node.grad.dtype, node.specs[1].dtype]))
         return [*(wide * node.input(1 - i) if node.needs[i] else None for i in range(2)), wide]
+
+
+@dataclass(frozen=True)
+class Normalize(Operator, name="batch_norm"):
+    """fold_batch_norm and scale_shift in one call, of x [N, C, ...] and a mean, variance, weight and bias, each [C]."""
+
+    eps: float
+    weighted: bool
+    biased: bool
+    saves, tolerance = (0, 1, 2, 3), FoldNorm.tolerance
+
+    @functools.cached_property
+    def inputs(self) -> int:
+        return 3 + self.weighted + self.biased
+
+    @property
+    def _fold(self) -> FoldNorm:
+        return FoldNorm(self.eps, self.weighted, self.biased)
+
+    def infer(self, x: Spec, *others: Spec) -> Spec:
+        names = "running_mean", "running_var", *["weight"] * self.weighted, *["bias"] * self.biased
+        _require_specs(self.name, x, (_channels_of(self.name, x),), *zip(names, others, strict=True))
+        return x.like()
+
+    def reference(self, x: Array, *others: Array) -> Array:
+        return ScaleShift().reference(x, *self._fold.reference(*_along_channels(x, others)))
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        x, others = inputs[0], _along_channels(inputs[0], inputs[1:])
+        scale, shift = self._fold.magnitudes(others, self._fold.reference(*others))
+        return [np.abs(x) * scale + shift]
+
+    def backward(self, node: Node) -> list[Matrix | None]:
+        x, wide = node.input(0), arguments.sum_dtype(*(spec.dtype for spec in node.specs))
+        mean, variance, *weight = (
+            node.input(i).astype(wide).reshape(x.shape[1], *[1] * (x.ndim - 2)) for i in range(1, 3 + self.weighted)
+        )
+        rstd = rsqrt(variance + self.eps)
+        grads = [node.grad * (rstd * weight[0] if weight else rstd) if node.needs[0] else None, None, None]
+        if any(node.needs[3:]):
+            plain, moment = apply_all(StandardizeSums((0, *range(2, x.ndim))), [x, node.grad, mean, rstd])
+            grads += [total.reshape(x.shape[1]) for total in [moment] * self.weighted + [plain] * self.biased]
+        return grads
+
+    def lower(self, on: Lowering, x: View, *operands: View) -> None:
+        *others, y = operands
+        spatial = len(x.shape) - 2
+        others = [one.restride((*one.shape, *[1] * spatial), (*one.strides, *[0] * spatial)) for one in others]
+        folded = self._fold.infer(*(one.spec for one in others))[0]
+        wide = folded.like(dtype=arguments.sum_dtype(x.dtype, folded.dtype))
+        if wide.dtype == folded.dtype:  # otherwise the folded values would be too coarse for x
+            is_small = x.spec.size <= _FEW_ELEMENTS and on.device.kind != "cpu"
+            if on.choose(self.name, is_small, ("whole", "folded") if is_small else ("folded", "whole")) == "folded":
+                ScaleShift().lower(on, x, *on.run(self._fold, *others), y)
+                return
+        f, reads = Formula(Parameters()), {f"x{i}": view for i, view in enumerate((x, *others))}
+        value, *values = (Value(name, view.spec) for name, view in reads.items())
+        codes = self._fold.formula(f, *(Value(f.cast(one, wide.dtype), wide) for one in values))
+        scale, shift = (Value(f.let(code, wide.dtype), wide) for code in codes)
+        result = ScaleShift().formula(f, value, scale, shift)
+        map_elements(
+            on, " ".join([*f.statements, f"y = {result};"]), reads=reads, writes={"y": y}, parameters=f.parameters
+        )
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(normalize, image(2, 8, 3, 5), *_statistics(8, "float32"), *[draw(8, dtype="float32")] * 2)
+        yield Sample(normalize, draw(2, 3, 5), *_statistics(3), None, draw(3))
+        yield BadSample(ValueError, r"bias has shape \(4,\)", batch_norm, draw(2, 3), *_statistics(3), None, draw(4))
+
+
+@functools.lru_cache(maxsize=64)
+def _normalize(eps: float, weighted: bool, biased: bool) -> Normalize:
+    return Normalize(real("batch_norm", "eps", eps), weighted, biased)
+
+
+def normalize(x: Matrix, mean: Matrix, variance: Matrix, weight: Matrix | None, bias: Matrix | None) -> Matrix:
+    """For the samples, since batch_norm takes another way under a capture."""
+    return apply(_normalize(1e-5, weight is not None, bias is not None), x, mean, variance, *present(weight, bias))
+
+
+def _along_channels(x: Array, others: Sequence[Array]) -> list[Array]:
+    return [one.reshape(*one.shape, *[1] * (x.ndim - 2)) for one in others]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from pumice.ml.kernels.axes import Sampling, Window
 from pumice.ml.kernels.codegen import Parameters
 from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply, apply_all
+from pumice.ml.ops.reductions import Mean
 from pumice.ml.samples import BadSample, Sample, draw, image
 from pumice.ml.separable import Separable, Transposed, gradient_spec, lower_planes, spatial_sizes
 
@@ -83,6 +84,19 @@ def geometry(
     """Checked. An axis's padding is one number, at most half the window, or any (before, after) pair."""
     arguments.matrices(name, x=x)
     spatial_sizes(name, x.shape, spatial)
+    return _geometry(name, spatial, kernel_size, stride, padding, dilation, ceil_mode)
+
+
+@arguments.remembered
+def _geometry(
+    name: str,
+    spatial: int,
+    kernel_size: Sizes,
+    stride: Sizes | None,
+    padding: Padding,
+    dilation: Sizes,
+    ceil_mode: bool,
+) -> Geometry:
     kernel = arguments.per_axis(name, "kernel_size", kernel_size, spatial, 1)
     unset = stride is None or (isinstance(stride, list | tuple) and not stride)
     steps = kernel if unset else arguments.per_axis(name, "stride", stride, spatial, 1)
@@ -95,6 +109,11 @@ def geometry(
             if n > k // 2:
                 raise ValueError(f"{name}: padding {n} must be at most half of kernel_size: {k} // 2 = {k // 2}")
     return kernel, steps, pairs, gaps, bool(ceil_mode)
+
+
+@arguments.remembered
+def _pooling(kind: type[Pooling], *attributes: Any) -> Pooling:
+    return kind(*attributes)
 
 
 def avg_pool2d(
@@ -111,7 +130,7 @@ def avg_pool2d(
     [[[3.0]]]
     """
     shape = geometry("avg_pool2d", x, 2, kernel_size, stride, padding, 1, ceil_mode)
-    return apply(AvgPool(*shape, bool(count_include_pad)), x)
+    return apply(_pooling(AvgPool, *shape, bool(count_include_pad)), x)
 
 
 def avg_pool1d(
@@ -124,7 +143,7 @@ def avg_pool1d(
 ) -> Matrix:
     """The mean of each window of [N, C, L] or [C, L]."""
     shape = geometry("avg_pool1d", x, 1, kernel_size, stride, padding, 1, ceil_mode)
-    return apply(AvgPool(*shape, bool(count_include_pad)), x)
+    return apply(_pooling(AvgPool, *shape, bool(count_include_pad)), x)
 
 
 @dataclass(frozen=True)
@@ -207,7 +226,7 @@ def min_pool1d(
 
 def _extreme(x: Matrix, shape: Geometry, smallest: bool) -> Matrix:
     keeps_places = x.requires_grad and mode.enabled and math.prod(shape[0]) <= _BYTE_PLACES
-    return apply((MaxPoolPlaces if keeps_places else MaxPool)(*shape, smallest), x)
+    return apply(_pooling(MaxPoolPlaces if keeps_places else MaxPool, *shape, smallest), x)
 
 
 @dataclass(frozen=True)
@@ -415,14 +434,19 @@ def adaptive_avg_pool1d(x: Matrix, output_size: int | Sequence[int]) -> Matrix:
 
 def _adaptive(name: str, x: Matrix, output_size: int | Sequence[int | None], spatial: int) -> Matrix:
     arguments.matrices(name, x=x)
-    arguments.floats(name, x=x._spec)
+    return apply(_averaging(x._view.spec, name, output_size, spatial), x)
+
+
+@arguments.remembered
+def _averaging(x: Spec, name: str, output_size: int | Sequence[int | None], spatial: int) -> Operator:
+    arguments.floats(name, x=x)
     sizes = spatial_sizes(name, x.shape, spatial)
     if isinstance(output_size, Sequence) and len(output_size) == spatial:
         output_size = [n if wanted is None else wanted for wanted, n in zip(output_size, sizes, strict=True)]
     size = arguments.per_axis(name, "output_size", output_size, spatial, 0)
     if set(size) == {1} and all(sizes):
-        return x.mean(tuple(range(-spatial, 0)), keepdims=True)
-    return apply(AdaptiveAvgPool(size), x)
+        return Mean(tuple(range(x.rank - spatial, x.rank)), True)
+    return AdaptiveAvgPool(size)
 
 
 @dataclass(frozen=True)

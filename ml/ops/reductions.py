@@ -30,7 +30,12 @@ class Reduction(Operator):
     @classmethod
     def call(cls, x: Matrix, axis: Axes, keepdims: bool) -> Matrix:
         arguments.matrices(cls.name, x=x)
-        return apply(cls(arguments.axes_in(cls.name, axis, x.ndim), bool(keepdims)), x)
+        return apply(cls.over(x.ndim, axis, keepdims), x)
+
+    @classmethod
+    @arguments.remembered
+    def over(cls, rank: int, axis: Axes, keepdims: bool) -> Reduction:
+        return cls(arguments.axes_in(cls.name, axis, rank), bool(keepdims))
 
     def dtype(self, x: Spec) -> DType:
         return x.dtype

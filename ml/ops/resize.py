@@ -11,7 +11,7 @@ from typing import Any, cast, get_args
 
 import numpy as np
 
-from pumice.engine.spec import MAX_ELEMENTS, Shape
+from pumice.engine.spec import MAX_ELEMENTS, Shape, Spec
 from pumice.ml import arguments
 from pumice.ml.kernels.axes import Filter, Sampling
 from pumice.ml.matrix import Matrix
@@ -66,6 +66,22 @@ def interpolate(
     [[[0.0, 1.0, 2.0, 3.0, 4.0]]]
     """
     arguments.matrices("interpolate", x=x)
+    how = _resizing(x._view.spec, size, scale_factor, mode, align_corners, antialias)
+    if isinstance(how, Resize):
+        return apply(how, x)
+    return (pooling.adaptive_avg_pool1d if len(how) == 1 else pooling.adaptive_avg_pool2d)(x, how)
+
+
+@arguments.remembered
+def _resizing(
+    x: Spec,
+    size: int | Sequence[int] | None,
+    scale_factor: float | Sequence[float] | None,
+    mode: str,
+    align_corners: bool | None,
+    antialias: bool,
+) -> Resize | Shape:
+    """For "area", just the output's sizes."""
     arguments.one_of("interpolate", "mode", mode, tuple(_FILTERS))
     if (size is None) == (scale_factor is None):
         raise ValueError(f"interpolate: give one of size and scale_factor, not {size!r} and {scale_factor!r}")
@@ -79,7 +95,7 @@ def interpolate(
     if mode in ("linear", "bilinear", "bicubic"):
         spatial = 1 if mode == "linear" else 2
     else:
-        spatial = 2 if x.ndim > 3 or (x.ndim == 3 and isinstance(given, Sequence) and len(given) == 2) else 1
+        spatial = 2 if x.rank > 3 or (x.rank == 3 and isinstance(given, Sequence) and len(given) == 2) else 1
     inputs = spatial_sizes(f"interpolate with mode {mode!r}", x.shape, spatial)
     factors: Sequence[float | None] = [None] * spatial
     if size is None:
@@ -87,7 +103,7 @@ def interpolate(
         size = [_scaled(n, factor) for n, factor in zip(inputs, factors, strict=True)]
     outputs = arguments.per_axis("interpolate", "size", size, spatial, 0)
     if mode == "area":
-        return (pooling.adaptive_avg_pool1d if spatial == 1 else pooling.adaptive_avg_pool2d)(x, outputs)
+        return outputs
     antialias = bool(antialias) or mode == "lanczos"
     lines, stretch = zip(
         *(
@@ -97,7 +113,7 @@ def interpolate(
         strict=True,
     )
     clamps = not antialias and kind != "lanczos3"
-    return apply(Resize(outputs, kind, lines, stretch, -0.5 if antialias else -0.75, clamps), x)
+    return Resize(outputs, kind, lines, stretch, -0.5 if antialias else -0.75, clamps)
 
 
 def _factors(given: object, spatial: int) -> list[float]:

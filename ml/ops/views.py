@@ -5,27 +5,36 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from pumice.engine.context import context
 from pumice.engine.sizes import Size, are_known
-from pumice.engine.spec import Shape
+from pumice.engine.spec import Shape, Spec
 from pumice.engine.storage import View
 from pumice.ml import arguments
 from pumice.ml.autograd import Node, Rule, mode
-from pumice.ml.matrix import Axes, Matrix, recorder
+from pumice.ml.matrix import Axes, Matrix
+
+if TYPE_CHECKING:
+    from pumice.ml.recorder import Recorder
 
 _INDEX = slice, int, np.integer, Size
 
 
 def _shown(x: Matrix, view: View, rule: Rule) -> Matrix:
-    if (capture := recorder()) is not None:
-        capture.note_used([x])
+    if context.recording is not None:
+        cast("Recorder", context.recording).note_used([x])
     y = Matrix(view)
     if x._requires_grad and mode.enabled:
-        Node(rule, [x], [y])
+        Node(rule, (x,), (y,))
     return y
+
+
+def _rearranged(x: Matrix, spec: Spec, rule: Rule) -> Matrix:
+    """The same elements, which therefore start where they did."""
+    return _shown(x, View(x._view.storage, spec, x._view.base), rule)
 
 
 class _Reshape(Rule):
@@ -35,7 +44,17 @@ class _Reshape(Rule):
         return [reshape(node.grad, node.specs[0].shape)]
 
 
+_RESHAPE = _Reshape()
+
+
 def reshape(x: Matrix, shape: Sequence[int]) -> Matrix:
+    spec = _reshaped(x._view.spec, shape)
+    return reshape(x.contiguous(), shape) if spec is None else _rearranged(x, spec, _RESHAPE)
+
+
+@arguments.remembered
+def _reshaped(x: Spec, shape: Sequence[int]) -> Spec | None:
+    """None where only a copy would do."""
     sizes = [arguments.whole("reshape", "a size", n) for n in shape]
     known = math.prod(n for n in sizes if n != -1)
     if sizes.count(-1) == 1 and known:
@@ -45,15 +64,20 @@ def reshape(x: Matrix, shape: Sequence[int]) -> Matrix:
             f"reshape: shape {tuple(shape)} does not hold the {x.size} elements of {x.shape}. "
             "The sizes must multiply to that; one of them may be -1."
         )
-    view = x._view.reshape(sizes)
-    return reshape(x.contiguous(), sizes) if view is None else _shown(x, view, _Reshape())
+    strides = x.reshaped_strides(tuple(sizes))
+    return None if strides is None else Spec(tuple(sizes), strides, x.dtype, x.offset)
 
 
 def flatten(x: Matrix, start: int = 0, end: int = -1) -> Matrix:
-    first, last = (arguments.axis_in("flatten", axis, x.ndim) for axis in (start, end))
+    return reshape(x, _flattened(x._view.spec, start, end))
+
+
+@arguments.remembered
+def _flattened(x: Spec, start: int, end: int) -> Shape:
+    first, last = (arguments.axis_in("flatten", axis, x.rank) for axis in (start, end))
     if first > last:
         raise ValueError(f"flatten: start ({start}) must not come after end ({end})")
-    return reshape(x, (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :]))
+    return (*x.shape[:first], math.prod(x.shape[first : last + 1]), *x.shape[last + 1 :])
 
 
 def squeeze(x: Matrix, axis: Axes = None) -> Matrix:
@@ -76,10 +100,16 @@ class _Permute(Rule):
 
 
 def permute(x: Matrix, axes: Sequence[int]) -> Matrix:
-    order = tuple(arguments.axis_in("permute", axis, x.ndim) for axis in axes)
-    if sorted(order) != list(range(x.ndim)):
-        raise ValueError(f"permute: axes {tuple(axes)} must name each of the {x.ndim} axes of {x.shape} once")
-    return _shown(x, x._view.permute(order), _Permute(order))
+    return _rearranged(x, *_permuted(x._view.spec, tuple(axes)))
+
+
+@arguments.remembered
+def _permuted(x: Spec, axes: Shape) -> tuple[Spec, _Permute]:
+    order = tuple(arguments.axis_in("permute", axis, x.rank) for axis in axes)
+    if sorted(order) != list(range(x.rank)):
+        raise ValueError(f"permute: axes {axes} must name each of the {x.rank} axes of {x.shape} once")
+    shape, strides = (tuple(values[axis] for axis in order) for values in (x.shape, x.strides))
+    return Spec(shape, strides, x.dtype, x.offset), _Permute(order)
 
 
 def transpose(x: Matrix, first: int, second: int) -> Matrix:

@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from pumice.engine.spec import Array, DType
+from pumice.ml.arguments import real
 from pumice.ml.kernels.formula import Formula
 from pumice.ml.matrix import Matrix
 from pumice.ml.optim.optimizer import Optimizer, Parameters
 from pumice.ml.optim.update import Update
-from pumice.ml.ranges import real
 from pumice.ml.samples import Sample
 
 

@@ -9,9 +9,9 @@ import numpy as np
 
 from pumice.engine.errors import CaptureError
 from pumice.ml import arguments, guards
+from pumice.ml.arguments import real
 from pumice.ml.matrix import Matrix, recorder
 from pumice.ml.ops.creation import zeros
-from pumice.ml.ranges import real
 from pumice.ml.state import refuse_in_capture
 
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from pumice.engine.errors import CaptureError
 from pumice.ml import arguments
+from pumice.ml.arguments import real
 from pumice.ml.matrix import recorder
 from pumice.ml.optim.optimizer import Optimizer
-from pumice.ml.ranges import real
 
 __all__ = ["CosineAnnealingLR", "LambdaLR", "StepLR"]
 

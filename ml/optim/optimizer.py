@@ -10,6 +10,7 @@ import numpy as np
 
 from pumice.engine.spec import FLOAT16
 from pumice.ml import arguments, guards
+from pumice.ml.arguments import real
 from pumice.ml.autograd import no_grad
 from pumice.ml.matrix import Matrix, recorder
 from pumice.ml.nn.module import clear_grads
@@ -17,7 +18,6 @@ from pumice.ml.operator import apply_all
 from pumice.ml.ops.creation import filled
 from pumice.ml.optim.group import Group
 from pumice.ml.optim.update import Update
-from pumice.ml.ranges import real
 from pumice.ml.state import copy_all, refuse_in_capture
 
 Parameters = Iterable[Matrix] | Iterable[Mapping[str, Any]]

@@ -12,6 +12,7 @@ from pumice.engine.lowering import Lowering
 from pumice.engine.spec import BOOL, FLOAT32, INT32, Array, Spec
 from pumice.engine.storage import View
 from pumice.ml import arguments
+from pumice.ml.arguments import real
 from pumice.ml.kernels.reducing import Total, reduce_elements
 from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply
@@ -19,7 +20,6 @@ from pumice.ml.ops.arithmetic import clamp
 from pumice.ml.ops.creation import full
 from pumice.ml.ops.logic import where
 from pumice.ml.optim.optimizer import Optimizer
-from pumice.ml.ranges import real
 from pumice.ml.samples import Sample, draw
 from pumice.ml.state import copy_all, refuse_in_capture
 

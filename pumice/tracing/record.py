@@ -58,7 +58,7 @@ def _version() -> str:
 
 def _open_alone(path: Path) -> BinaryIO | None:
     """Emptied, unless another trace is being written to it."""
-    file = open(path, "ab")  # noqa: SIM115
+    file = open(path, "ab", buffering=0)  # noqa: SIM115
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         if sys.platform != "win32":
             import fcntl
@@ -91,7 +91,7 @@ def trace_from_environment() -> None:
     def opened() -> BinaryIO:
         """Worker processes inherit the variable, and each gets a file of its own."""
         try:
-            file = _open_alone(path) or path.with_name(f"{path.stem}.{os.getpid()}{path.suffix}").open("wb")
+            file = _open_alone(path) or path.with_name(f"{path.stem}.{os.getpid()}{path.suffix}").open("wb", 0)
         except OSError as error:
             raise OSError(error.errno, f"PUMICE_TRACE cannot be written: {error.strerror}", str(path)) from None
         return files.enter_context(file)

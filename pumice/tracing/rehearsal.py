@@ -43,9 +43,9 @@ class Understudy(Engine):
                         self._workers.submit(self._build, dispatch)
                 slots = len(plan.inputs) + len(plan.outputs) + len(plan.extras)
                 with self.queue.lock:
-                    plan.program = Program(
-                        self.queue, self.queue.make(bridge.library().pm_program, None, 0, slots), "", 0
-                    )
+                    handle = self.queue.make(bridge.library().pm_program, None, 0, slots)
+                plan.program = Program(self.queue, handle, "", 0, 0, slots)
+                plan.program.plan = plan
 
     def _build(self, dispatch: ComputeDispatch) -> None:
         with contextlib.suppress(RuntimeError, MemoryError):  # the test itself meets it again, and reports it

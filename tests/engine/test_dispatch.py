@@ -1,6 +1,7 @@
 """From a contract to the queue: plans, barriers, batches, the checker, and devices."""
 
 import dataclasses
+import gc
 import os
 import subprocess
 import sys
@@ -186,3 +187,13 @@ heavy = {"asyncio", "onnx", "PIL", "safetensors", "torch", "tqdm"}
 print(bridge.library.cache_info().currsize, *heavy & set(sys.modules))
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "0\n"
+
+
+def test_a_kept_batch_does_not_stand_for_a_new_program_at_the_same_place():
+    with pm.Engine() as engine:
+        x = pm.matrix([1.0, 2.0])
+        for n in range(12):
+            assert [(x + n).tolist() for _ in range(4)] == [[1 + n, 2 + n]] * 4
+            engine.forget_plans()
+            gc.collect(1)
+            engine.synchronize()

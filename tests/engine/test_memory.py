@@ -109,3 +109,18 @@ def test_packed_weights_and_garbage_are_freed_before_memory_runs_out():
 def test_a_bad_memory_limit_is_refused(limit):
     with pytest.raises(ValueError, match="memory_limit must be a positive whole number"):
         pm.Engine(memory_limit=limit)
+
+
+@pytest.mark.parametrize("is_tight", [False, True])
+def test_scratch_memory_disturbs_no_matrix_whether_or_not_a_gap_holds_it(is_tight):
+    values = np.random.default_rng(0).uniform(1, 2, (4, 1024)).astype("float32")
+    with pm.Engine() as engine:
+        x, results = pm.matrix(values), []
+        for _ in range(3):
+            memory = engine.memory()
+            ballast = pm.full((memory.reserved - memory.used - values.nbytes) // 4, 7.0) if is_tight else x
+            results.append((pm.softmax(x, 1), ballast))
+        assert any(plan.scratch[0] for plan in engine.plans.values())
+        for y, ballast in results:
+            np.testing.assert_allclose(y.numpy(), np.exp(values) / np.exp(values).sum(1, keepdims=True), 1e-5)
+            assert (ballast.numpy() == (7 if is_tight else values)).all()

@@ -177,3 +177,34 @@ def test_pytorchs_own_inputs(name):
             case.check(OPERATORS[name], widest, hardsigmoid if name.endswith("hardsigmoid") else None)
     for case in opinfo.errors(name):
         case.check_refused(OPERATORS[name])
+
+
+@pytest.mark.parametrize("variant", ["batch_norm/whole", "batch_norm/folded"])
+@pytest.mark.parametrize("x", [draw(3, 5), image(2, 8, 3, 5)], ids=["plain", "image"])
+def test_eager_batch_norm_in_eval_mode_is_one_launch(x, variant):
+    channels = x.shape[1]
+    operands = draw(channels, grad=False), draw(channels, low=0.5, grad=False), draw(channels), draw(channels)
+    with helpers.forced(variant):
+        plan = helpers.check(Sample(pm.batch_norm, x, *operands)).checker.launches[0].plan
+    assert (plan.label, len(helpers.kernels_of(plan))) == ("batch_norm", 1 if variant.endswith("whole") else 2)
+
+
+@pytest.mark.host
+def test_frozen_batch_norm_gives_the_gradient_of_the_statistics_that_it_used():
+    x, mean, variance = pm.matrix([[1.0], [3.0]], requires_grad=True), pm.zeros(1), pm.matrix([4.0])
+    y = pm.batch_norm(x, mean, variance, eps=0.0)
+    variance += 12
+    y.sum().backward()
+    helpers.assert_close(x.grad, [[0.5], [0.5]])
+    with pm.no_grad():
+        helpers.assert_close(pm.batch_norm(x, mean, variance, eps=0.0), [[0.25], [0.75]])
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("place", range(5))
+def test_batch_norm_names_the_operand_that_is_no_matrix(place):
+    operands = [pm.ones((2, 3)), *[pm.ones(3)] * 4]
+    operands[place] = np.ones(3)
+    name = ("x", "running_mean", "running_var", "weight", "bias")[place]
+    with pm.no_grad(), pytest.raises(TypeError, match=f"batch_norm: {name} must be a Matrix"):
+        pm.batch_norm(*operands)

@@ -243,3 +243,34 @@ def test_bad_input_is_refused(error, says, call):
     with pytest.raises(error, match=says):
         call(x)
     np.testing.assert_array_equal(x.numpy(), numbered(2, 3))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, n: x.reshape((n, -1)),
+        lambda x, n: x.permute(0, n, 2, 3),
+        lambda x, n: x.flatten(n),
+        lambda x, n: x.sum([n]),
+        lambda x, n: pm.conv2d(x, x, stride=(n, 1)),
+        lambda x, n: pm.conv_transpose2d(x, x, padding=((n, 0), (0, 0))),
+        lambda x, n: pm.max_pool2d(x, (2, n)),
+        lambda x, n: pm.adaptive_avg_pool2d(x, (n, n)),
+        lambda x, n: pm.interpolate(x, (n, 2)),
+    ],
+)
+def test_settings_that_only_equal_remembered_ones_are_still_checked(call):
+    x = pm.ones((2, 2, 2, 2))
+    assert len({call(x, n).shape for n in (1, 1, np.int64(1))}) == 1
+    for n in (1.0, np.int64(1).view(np.float64)):
+        with pytest.raises(TypeError, match="whole number"):
+            call(x, n)
+
+
+@pytest.mark.host
+def test_a_list_that_changes_between_calls_is_read_again():
+    x, shape = pm.ones(12), [3, 4]
+    assert x.reshape(shape).shape == (3, 4)
+    shape.reverse()
+    assert x.reshape(shape).shape == (4, 3)

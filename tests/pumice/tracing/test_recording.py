@@ -2,6 +2,7 @@
 
 import errno
 import gc
+import io
 import re
 import signal
 import sys
@@ -177,6 +178,59 @@ def test_a_loop_is_written_once_and_reads_as_if_it_had_been_written_out(tmp_path
             (kernel.barrier, True) for kernel in earlier.dispatches
         ]
     assert 3 < sum(one.group.measured for one in trace[::step]) < 40
+
+
+@pytest.mark.host
+def test_serials_rise_and_lines_stay_right_when_other_work_shares_the_batch(tmp_path):
+    def elsewhere():
+        thread = threading.Thread(target=lambda: x - 1)
+        thread.start()
+        thread.join()
+
+    x, fast = pm.matrix([1.0], requires_grad=True), pm.capture(lambda x: x.detach() / 2)
+    with pm.trace(tmp_path / "t", data=False):
+        for _ in range(6):
+            y = x * 2
+            elsewhere()
+            pm.matrix([3.0])
+            z = x + 1
+            elsewhere()
+            (y * z).item()
+        y = pm.exp(x)
+        fast(x)
+        y.backward(x)
+    *loop, exp, div, gradient = list(pm.Trace.load(tmp_path / "t"))[:21]
+    lines = [("mul", "y = x * 2"), ("add", "z = x + 1"), ("mul", "(y * z).item()")]
+    assert [(one.contract, one.source.text) for one in loop] == lines * 6
+    serials = [one.serial for one in (*loop, exp, div, gradient)]
+    assert serials == sorted(set(serials)) and gradient.forward is exp
+
+
+@pytest.mark.host
+def test_the_same_batch_from_another_line_is_no_repeat(tmp_path):
+    with pm.Engine(), pm.trace(tmp_path / "t", data=False):
+        x = pm.matrix([1.0])
+        for turn in range(8):
+            if turn % 4 < 3:
+                (x + 1).item()
+            else:
+                float(x + 1)
+    assert b'["again"' in (tmp_path / "t").read_bytes()
+    assert [one.source.text for one in pm.Trace.load(tmp_path / "t")] == [*["(x + 1).item()"] * 3, "float(x + 1)"] * 2
+
+
+@pytest.mark.host
+def test_a_file_that_takes_a_few_bytes_at_a_time_gets_them_all():
+    class Slow(io.BytesIO):
+        def write(self, content):
+            return super().write(content[:100])
+
+    files = io.BytesIO(), Slow()
+    for file in files:
+        archive = ArchiveWriter(file)
+        archive.add_tensor(np.arange(250, dtype=np.uint8))
+        archive.finish()
+    assert files[0].getvalue() == files[1].getvalue()
 
 
 @pytest.mark.host
