@@ -12,8 +12,10 @@ from pumice.engine.context import observe
 from pumice.engine.engine import Engine
 from pumice.engine.spec import Array, DType
 from pumice.ml.capture import capture
+from pumice.ml.kernels import pieces
 from pumice.ml.matrix import Matrix
 from pumice.ml.ops.activations import relu
+from pumice.ml.ops.copies import concat
 from pumice.ml.samples import Draw, Sample
 
 
@@ -54,7 +56,10 @@ def run_sample(sample: Sample, floats: DType, engine: Engine, checker: type[Chec
 
 
 def run_fused(sample: Sample, floats: DType, engine: Engine, checker: type[Checker] = Checker) -> Checker:
-    """The sample's forward, captured with pointwise operators after it, which an anchor applies as it stores."""
+    """The sample's forward, captured with pointwise operators after it, which an anchor applies as it stores.
+
+    If its input could have come from a concat, which a convolution reads in place, it runs once more in that way.
+    """
     random = np.random.default_rng(zlib.crc32(repr(sample).encode()))
     args, kwargs = sample.arguments(lambda one: Matrix(engine.upload(one.array(random, floats), one.order)))
     y = sample.function(*args, **kwargs)
@@ -62,4 +67,9 @@ def run_fused(sample: Sample, floats: DType, engine: Engine, checker: type[Check
         if isinstance(y, Matrix) and y.dtype.kind == "f":
             residual = Matrix(engine.upload(np.asarray(random.uniform(-1, 1, y.shape), y.dtype), y._spec.order()))
             capture(lambda: relu(sample.function(*args, **kwargs) * 0.5 + residual))()
+            x, *rest = args
+            if isinstance(x, Matrix) and x.ndim > 2 and x.shape[1] > 8:
+                parts = [x[:, :8].clone(), x[:, 8:].clone()]
+                if pieces.are_readable([part._spec for part in parts], x._spec):
+                    capture(lambda *parts: sample.function(concat(parts, 1), *rest, **kwargs))(*parts)
     return used

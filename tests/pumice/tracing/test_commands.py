@@ -15,7 +15,7 @@ import pumice as pm
 from pumice.engine.contract import CONTRACTS
 from pumice.engine.traces.contracts import rebuild
 from pumice.ml.kernels.mapping import map_elements
-from pumice.ml.samples import Sample, draw
+from pumice.ml.samples import Sample, draw, image
 
 
 def planted(trace):
@@ -194,6 +194,17 @@ def test_selftest_names_a_broken_variant_and_turning_it_off_mends_the_device(mon
         assert report["disable"] == ["conv/direct"]
         monkeypatch.setenv("PUMICE_DISABLE", ",".join(report["disable"]))
         assert cli("selftest", "--only", "conv2d")[0] == 0
+
+
+@pytest.mark.host
+def test_selftest_has_a_convolution_read_a_concat_in_place(monkeypatch):
+    x, w = image(2, 16, 16, 16, dtype="float32", grad=False), draw(16, 16, 3, 3, dtype="float32", grad=False)
+    monkeypatch.setattr(CONTRACTS["conv2d"], "samples", lambda: [Sample(pm.conv2d, x, w, padding=1)])
+    monkeypatch.setenv("PUMICE_DISABLE", "conv3x3/winograd/fused,conv/shared")  # they are slow to compile
+    with faults.in_shaders(lambda text: text.replace("if (c >= END_0)", "if (false)")):
+        report = pm.selftest(only="conv2d")
+    assert {failure.contract for failure in report.failures} == {"concat+conv2d"}
+    assert "conv3x3/winograd" in report.disable
 
 
 @pytest.mark.host
