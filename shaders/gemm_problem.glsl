@@ -199,12 +199,6 @@ void store(Target target, real4 sums) {
 #endif
 
 #ifdef BM
-#if ROLLED
-#define STEPS(i, count) [[dont_unroll]] for (uint i = 0; i < (count); i++)
-#else
-#define STEPS(i, count) UNROLLED(i, count)
-#endif
-
 // This workgroup's tile of C, and its part of the depth.
 struct Tile { uint product, split, row, column, start, end; };
 

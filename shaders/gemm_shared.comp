@@ -37,7 +37,7 @@ void main() {
         keep(first);
         barrier();
         if (k + BK < tile.end) fetch(tile, k + BK);
-        STEPS(step, BK) {
+        MAYBE_UNROLLED(step, BK) {
             real4 a[TM / 4], b[TN / 4];
             UNROLLED(i, TM / 4) a[i] = a_tile[(first + step) * A_PITCH + down + i * DOWN];
             UNROLLED(j, TN / 4) b[j] = b_tile[(first + step) * B_LINE + across + j * ACROSS];

@@ -23,6 +23,11 @@
 
 #define HEADER uint groups, shifts[3]
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)
+#if defined(ROLLED) && ROLLED  // for a driver that compiles a long unrolled loop too slowly
+#define MAYBE_UNROLLED(i, count) [[dont_unroll]] for (uint i = 0; i < (count); i++)
+#else
+#define MAYBE_UNROLLED(i, count) UNROLLED(i, count)
+#endif
 #define JOIN_NOW(a, b) a##b
 #define JOIN(a, b) JOIN_NOW(a, b)
 

@@ -1,46 +1,45 @@
 // Winograd's F(4×4, 3×3) turns a 3×3 convolution into 36 matrix products with a quarter of the multiplications.
 // The points are 0, ±5/8, ±3/2 and infinity, which round several times less than the usual 0, ±1, ±2.
-// One invocation transforms one channel of one tile. The transformed tensor is [36][tiles][channels].
-layout(push_constant) uniform Push {
-    HEADER;
-    Divisor channels, tiles_x, tiles_y;
-    uint first, tiles, parts, height, width, image, row, column, channel, origin, pad_y, pad_x;
-} p;
-
+// Each transform works in place on a line of six, of which weights take the first three and outputs the first four.
 const float P = 0.625, Q = 1.5, PP = P * P, QQ = Q * Q;
-#if SIDE == 6  // the input
-const float TRANSFORM[6][6] = {
-    {PP * QQ, 0, -PP - QQ, 0, 1, 0},
-    {0, -P * QQ, -QQ, P, 1, 0}, {0, P * QQ, -QQ, -P, 1, 0},
-    {0, -Q * PP, -PP, Q, 1, 0}, {0, Q * PP, -PP, -Q, 1, 0},
-    {0, PP * QQ, 0, -PP - QQ, 0, 1},
-};
-#elif SIDE == 4  // the output, or its gradient
-const float TRANSFORM[6][4] = {
-    {1, 0, 0, 0}, {1, P, PP, P * PP}, {1, -P, PP, -P * PP}, {1, Q, QQ, Q * QQ}, {1, -Q, QQ, -Q * QQ}, {0, 0, 0, 1},
-};
-#else  // the weights, or their gradient
-const float SP = 1 / (2 * PP * (PP - QQ)), SQ = 1 / (2 * QQ * (QQ - PP));
-const float TRANSFORM[6][3] = {
-    {1 / (PP * QQ), 0, 0},
-    {SP, SP * P, SP * PP}, {SP, -SP * P, SP * PP}, {SQ, SQ * Q, SQ * QQ}, {SQ, -SQ * Q, SQ * QQ},
-    {0, 0, 1},
-};
-#endif
+const float FOR_0 = 1 / (PP * QQ), FOR_P = 1 / (2 * PP * (PP - QQ)), FOR_Q = 1 / (2 * QQ * (QQ - PP));
 
-struct Corner { uint channel, y, x, at; };
+#define Line float[6]
 
-// False past the last tile.
-bool locate(out Corner corner) {
-    uint tile = thread_index();
-    corner.channel = peel(tile, p.channels);
-    bool exists = tile < p.tiles;
-    tile += p.first;
-    corner.x = peel(tile, p.tiles_x) * 4 - p.pad_x, corner.y = peel(tile, p.tiles_y) * 4 - p.pad_y;
-    corner.at = p.origin + tile * p.image + corner.y * p.row + corner.x * p.column + corner.channel * p.channel;
-    return exists;
+Line from_input(Line v) {
+    float even_p = v[4] - QQ * v[2], odd_p = v[3] - QQ * v[1], even_q = v[4] - PP * v[2], odd_q = v[3] - PP * v[1];
+    return Line(v[4] - (PP + QQ) * v[2] + PP * QQ * v[0], even_p + P * odd_p, even_p - P * odd_p,
+                even_q + Q * odd_q, even_q - Q * odd_q, v[5] - (PP + QQ) * v[3] + PP * QQ * v[1]);
 }
 
-bool inside(Corner corner, uint y, uint x) { return all(bvec2(corner.y + y < p.height, corner.x + x < p.width)); }
-uint element(Corner corner, uint y, uint x) { return corner.at + y * p.row + x * p.column; }
-uint transformed(uint plane) { return plane * p.tiles * p.channels.value + thread_index(); }
+Line from_output(Line v) {
+    float even_p = v[0] + PP * v[2], odd_p = v[1] + PP * v[3], even_q = v[0] + QQ * v[2], odd_q = v[1] + QQ * v[3];
+    return Line(v[0], even_p + P * odd_p, even_p - P * odd_p, even_q + Q * odd_q, even_q - Q * odd_q, v[3]);
+}
+
+Line from_weights(Line v) {
+    float even_p = v[0] + PP * v[2], even_q = v[0] + QQ * v[2];
+    return Line(FOR_0 * v[0], FOR_P * (even_p + P * v[1]), FOR_P * (even_p - P * v[1]),
+                FOR_Q * (even_q + Q * v[1]), FOR_Q * (even_q - Q * v[1]), v[2]);
+}
+
+Line to_output(Line v) {
+    float even_p = v[1] + v[2], odd_p = v[1] - v[2], even_q = v[3] + v[4], odd_q = v[3] - v[4];
+    return Line(v[0] + even_p + even_q, P * odd_p + Q * odd_q, PP * even_p + QQ * even_q,
+                v[5] + P * PP * odd_p + Q * QQ * odd_q, 0, 0);
+}
+
+Line to_weights(Line v) {
+    float even_p = FOR_P * (v[1] + v[2]), even_q = FOR_Q * (v[3] + v[4]);
+    return Line(FOR_0 * v[0] + even_p + even_q, FOR_P * P * (v[1] - v[2]) + FOR_Q * Q * (v[3] - v[4]),
+                v[5] + PP * even_p + QQ * even_q, 0, 0, 0);
+}
+
+// Of six Lines, along both axes.
+#define TRANSFORM(tile, function) { \
+    UNROLLED(j, 6) { \
+        Line column = function(Line(tile[0][j], tile[1][j], tile[2][j], tile[3][j], tile[4][j], tile[5][j])); \
+        UNROLLED(i, 6) tile[i][j] = column[i]; \
+    } \
+    UNROLLED(i, 6) tile[i] = function(tile[i]); \
+}

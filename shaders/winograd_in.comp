@@ -2,28 +2,32 @@
 // From SIDE×SIDE elements of x to a tile's 36.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
-#include "winograd.glsl"
+#include "winograd_planes.glsl"
 INPUT(x)
 #include "pieces.glsl"
 OUTPUT(y)
 
+#if SIDE == 6
+#define from_given from_input
+#elif SIDE == 4
+#define from_given from_output
+#else
+#define from_given from_weights
+#endif
+
 void main() {
     Corner corner;
     if (!locate(corner)) return;
-    float given[SIDE][SIDE];
+    Line tile[6];
+    UNROLLED(i, 6) UNROLLED(j, 6) tile[i][j] = 0;
 #define READ(t, unit, start) \
-    UNROLLED(i, SIDE) UNROLLED(j, SIDE) given[i][j] = inside(corner, i, j) ? t##_load(element(corner, i, j) * unit + (unit > 1 ? corner.channel - start : 0)) : 0.0;
+    UNROLLED(i, SIDE) UNROLLED(j, SIDE) tile[i][j] = inside(corner, i, j) ? t##_load(element(corner, i, j) * unit + (unit > 1 ? corner.channel - start : 0)) : 0.0;
     IN_PIECE(corner.channel, READ)
-    UNROLLED(i, 6) {
-        float line[SIDE];
-        UNROLLED(j, SIDE) {
-            line[j] = 0;
-            UNROLLED(k, SIDE) if (TRANSFORM[i][k] != 0) line[j] += TRANSFORM[i][k] * given[k][j];
-        }
-        UNROLLED(j, 6) {
-            float sum = 0;
-            UNROLLED(k, SIDE) if (TRANSFORM[j][k] != 0) sum += TRANSFORM[j][k] * line[k];
-            y_store(transformed(i * 6 + j), sum);
-        }
-    }
+    TRANSFORM(tile, from_given)
+#if IN_BLOCKS  // as winograd_fused.comp reads weights
+    uint at = (corner.channel / 32 * p.tiles + divide(thread_index(), p.channels)) * 36 * 32 + corner.channel % 32;
+    UNROLLED(i, 6) UNROLLED(j, 6) y_store(at + (i * 6 + j) * 32, tile[i][j]);
+#else
+    UNROLLED(i, 6) UNROLLED(j, 6) y_store(transformed(i * 6 + j), tile[i][j]);
+#endif
 }

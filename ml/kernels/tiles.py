@@ -24,7 +24,7 @@ SHORTLIST = 6  # of the rule's ranking, that `Engine.tune` times
 Core = Literal["shared", "cooperative", "patch", "direct"]
 
 
-def _compiles_slowly(device: Device) -> bool:
+def compiles_slowly(device: Device) -> bool:
     """Subgroups this narrow are a CPU driver's, which takes minutes over a large unrolled tile."""
     return device.subgroup < 16
 
@@ -84,7 +84,7 @@ class Tile:
             sizes |= dict(zip(("FM", "FN", "FK"), device.fragment, strict=True), SUBGROUP=device.subgroup)
         if self.core == "patch" and patches:
             sizes["LINE"] = patches.line(self)
-        return sizes | {"ROLLED": _compiles_slowly(device), "BUFFERS": self.buffers, "THREADS": self.threads(device)}
+        return sizes | {"ROLLED": compiles_slowly(device), "BUFFERS": self.buffers, "THREADS": self.threads(device)}
 
     def __str__(self) -> str:
         extras = "-double" * (self.buffers > 1)
@@ -223,7 +223,7 @@ def estimate(tiling: Tiling, product: Product, device: Device) -> float:
 
 def _fits(tile: Tile, product: Product, device: Device) -> bool:
     if tile.is_cooperative:
-        small = not _compiles_slowly(device) or tile.own_rows * tile.own_columns * tile.depth <= 1 << 12
+        small = not compiles_slowly(device) or tile.own_rows * tile.own_columns * tile.depth <= 1 << 12
         if not (product.halves and "cooperative_matrix" in device.features and small):
             return False
     elif product.itemsize == 8 and tile.own_rows * tile.own_columns > 32:

@@ -1,21 +1,26 @@
-"""Lowers float32 3×3 stride-1 convolutions to two transforms around 36 matrix products. See shaders/winograd.glsl."""
+"""Lowers float32 3×3 stride-1 convolutions to two transforms around 36 matrix products. See shaders/winograd.glsl.
+
+Staged, each of the three is a dispatch. With few channels the memory between them costs most, and one kernel does all.
+"""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from pumice.engine.devices import Device
 from pumice.engine.lowering import Lowering
 from pumice.engine.sizes import example
 from pumice.engine.spec import FLOAT32, Array, Spec, ceil_divide
 from pumice.engine.storage import View
 from pumice.engine.tuning import bucket
-from pumice.ml.kernels import gemm, pieces
+from pumice.ml.kernels import gemm, pieces, winograd_fused
 from pumice.ml.kernels.convolving import BATCH, CHANNEL, GROUP, HEIGHT, WIDTH, Geometry, Pair, readable
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.pieces import Source
 
 MAX_SCRATCH = 128 << 20  # bytes of transformed tiles; a larger image goes through in several rounds
 LEAST_CHANNELS, LEAST_TILES = 16, 16  # below these the transforms cost more than they save
+FUSED, STAGED = "winograd/fused", "winograd/staged"
 _PLANES = 36
 _LEAST_ROUND = 256  # tiles, however little room there is
 
@@ -33,38 +38,81 @@ def spread(magnitudes: Array) -> Array:
     return magnitudes
 
 
-def is_chosen(on: Lowering, family: str, x: View, y: View, w: View, geometry: Geometry) -> bool:
+def _tiles(y: View) -> int:
+    return example(y.shape[BATCH] * ceil_divide(y.shape[HEIGHT], 4) * ceil_divide(y.shape[WIDTH], 4))
+
+
+def _can_run(x: View, y: View, w: View, geometry: Geometry) -> bool:
     channels, columns = x.shape[CHANNEL], y.shape[CHANNEL]
-    tiles = example(y.shape[BATCH] * ceil_divide(y.shape[HEIGHT], 4) * ceil_divide(y.shape[WIDTH], 4))
     if not (x.dtype == y.dtype == w.dtype == FLOAT32 and may_run(geometry, x.shape[GROUP], channels, columns)):
         return False
-    if tiles < LEAST_TILES or 2 * example(y.spec.size) < 16 * tiles * example(columns):
+    if (tiles := _tiles(y)) < LEAST_TILES or 2 * example(y.spec.size) < 16 * tiles * example(columns):
         return False
     for axis, pad in zip((HEIGHT, WIDTH), geometry.before, strict=True):
         before = 2 - pad if geometry.transposed else pad
         if max(before, y.shape[axis] - x.shape[axis] + 2 - before) > 2:  # sums of padding alone must stay exactly zero
             return False
-    pays = (tiles >= 256 or on.device.kind == "cpu") and min(channels, columns) >= 32
-    if not pays and tiles < 32:  # timed alone, its larger weights would stay in the cache, which a network's do not
+    return True
+
+
+def _pays(device: Device, tiles: int, channels: int, columns: int) -> bool:
+    """Whether the staged way beats the GEMM."""
+    return (tiles >= 256 or device.kind == "cpu") and min(channels, columns) >= 32
+
+
+def _estimate(device: Device, tiles: int, channels: int, columns: int) -> float:
+    """The staged way's microseconds, on units like an H200's."""
+    return 13 + tiles * (0.29 * channels * columns + 12 * channels + 9 * columns) / 1000 / device.units
+
+
+def _choose(on: Lowering, family: str, x: View, y: View, variants: list[str]) -> str | None:
+    if variants[0] == "gemm" and _tiles(y) < 32:
+        return None  # timed alone, the larger weights would stay in the cache, which a network's do not
+    chosen = on.choose(family, (bucket(_tiles(y)), x.shape[CHANNEL], y.shape[CHANNEL]), variants)
+    return None if chosen == "gemm" else chosen
+
+
+def method(on: Lowering, x: View, y: View, w: View, geometry: Geometry) -> str | None:
+    """FUSED or STAGED, or None to leave the convolution to the GEMM."""
+    if not _can_run(x, y, w, geometry):
+        return None
+    device, tiles, (channels, columns) = on.device, _tiles(y), example((x.shape[CHANNEL], y.shape[CHANNEL]))
+    is_deep = tiles >= 32 and bucket(tiles) * min(channels, columns) ** 2 >= 1 << 22
+    pays = _pays(device, tiles, channels, columns) or is_deep
+    variants = [STAGED, "gemm"] if pays else ["gemm", STAGED]
+    is_offered = device.kind != "cpu" or on.engine.tuning.is_steered("conv3x3")
+    if is_offered and winograd_fused.can_run(device, x.shape[CHANNEL]):
+        is_best = (
+            winograd_fused.suits(device)
+            and (pays or example(winograd_fused.workgroups(y.shape)) >= device.units)
+            and winograd_fused.estimate(device, channels, y.shape) < _estimate(device, tiles, channels, columns)
+        )
+        variants.insert(0 if is_best else len(variants), FUSED)
+    return _choose(on, "conv3x3", x, y, variants)
+
+
+def suits_weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> bool:
+    if not _can_run(x, dy, dw, geometry):
         return False
-    variants = ["winograd", "gemm"] if pays else ["gemm", "winograd"]
-    return on.choose(family, (bucket(tiles), channels, columns), variants) == "winograd"
+    pays = _pays(on.device, _tiles(dy), x.shape[CHANNEL], dy.shape[CHANNEL])
+    return bool(_choose(on, "conv3x3_weights", x, dy, ["winograd", "gemm"] if pays else ["gemm", "winograd"]))
 
 
 def _transform(
     on: Lowering,
     kernel: str,
     side: int,
-    image: View | Source,
+    source: Source,
     planes: View,
     grid: Pair,
     first: int = 0,
     before: Pair = (0, 0),
     store: Store | None = None,
+    in_blocks: bool = False,
 ) -> None:
-    """Between the tiles of an image from `first` on, and planes of [..., tiles, channels]."""
-    tiles, channels = planes.shape[-2:]
-    image, reads, defines = image if isinstance(image, Source) else pieces.joined(on, image)
+    """Between the tiles of an image from `first` on, and planes of [..., tiles, channels] or blocks of them."""
+    image, reads, defines = source
+    tiles, channels = planes.shape[1 if in_blocks else -2], image.shape[CHANNEL]
     strides = zip(("image", "group", "channel", "row", "column"), image.strides, strict=True)
     push = {name: stride % 2**32 for name, stride in strides} | {
         "channels": channels,
@@ -87,7 +135,7 @@ def _transform(
         writes={"y": y},
         push=push,
         threads=tiles * channels,
-        defines={"SIDE": side, "THREADS": 128, **defines},
+        defines={"SIDE": side, "THREADS": 128, "IN_BLOCKS": in_blocks, **defines},
         generated=store.generated,
     )
 
@@ -120,34 +168,45 @@ def _as_weights(planes: View) -> View:
     return _as_image(planes).permute((1, 2, 4, 0, 3))
 
 
-def _taps_as_image(w: View) -> View:
+def _taps_as_image(on: Lowering, w: View) -> Source:
     """Each input channel is an image of one tile."""
-    return w.permute((2, 0, 1, 3, 4))
+    return pieces.joined(on, w.permute((2, 0, 1, 3, 4)))
 
 
-def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store) -> None:
+def _transformed(on: Lowering, w: View, in_blocks: bool) -> View:
+    _, columns, channels, *_ = w.shape
+    block = winograd_fused.COLUMNS
+    shape = (ceil_divide(columns, block), channels, _PLANES, block) if in_blocks else (_PLANES, channels, columns)
+
+    def pack(on: Lowering, w: View, packed: View) -> None:
+        _transform(on, "winograd_in", 3, _taps_as_image(on, w), packed, (1, 1), in_blocks=in_blocks)
+
+    return on.derived("winograd", w, Spec.dense(shape, FLOAT32), pack)
+
+
+def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store, way: str) -> None:
     x, before = readable(on, x, x.shape[CHANNEL]), geometry.before
     if geometry.transposed:
         w, before = w.narrow(HEIGHT, 2, 3, -1).narrow(WIDTH, 2, 3, -1), (2 - before[0], 2 - before[1])
-    spec = Spec.dense((_PLANES, x.shape[CHANNEL], y.shape[CHANNEL]), FLOAT32)
-    weights = on.derived(
-        "winograd", w, spec, lambda on, w, out: _transform(on, "winograd_in", 3, _taps_as_image(w), out, (1, 1))
-    )
+    weights = _transformed(on, w, way == FUSED)
+    if way == FUSED:
+        winograd_fused.convolve(on, x, weights, y, before, store)
+        return
     source = pieces.apart(on, x, 1)
     grid, rounds = _rounds(on, x, y)
     for first, inputs, products in rounds:
         _transform(on, "winograd_in", 6, source, inputs, grid, first, before)
         gemm.convolve(on, _as_image(inputs), _as_weights(weights), _as_image(products), Geometry(), Store())
-        _transform(on, "winograd_out", 4, y, products, grid, first, store=store)
+        _transform(on, "winograd_out", 4, pieces.joined(on, y), products, grid, first, store=store)
 
 
 def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> None:
-    x, dy = (readable(on, one, one.shape[CHANNEL]) for one in (x, dy))
+    images, outputs = (pieces.joined(on, readable(on, one, one.shape[CHANNEL])) for one in (x, dy))
     grid, rounds = _rounds(on, x, dy)
     products = on.scratch(Spec.dense((len(rounds), _PLANES, x.shape[CHANNEL], dy.shape[CHANNEL]), FLOAT32))
     for i, (first, inputs, grads) in enumerate(rounds):
-        _transform(on, "winograd_in", 6, x, inputs, grid, first, geometry.before)
-        _transform(on, "winograd_in", 4, dy, grads, grid, first)
+        _transform(on, "winograd_in", 6, images, inputs, grid, first, geometry.before)
+        _transform(on, "winograd_in", 4, outputs, grads, grid, first)
         part = products.restride(products.shape[1:], products.strides[1:], i * products.strides[0])
         gemm.weight_gradient(on, _as_image(inputs), _as_image(grads), _as_weights(part), Geometry())
-    _transform(on, "winograd_out", 3, _taps_as_image(dw), products, (1, 1))
+    _transform(on, "winograd_out", 3, _taps_as_image(on, dw), products, (1, 1))

@@ -16,7 +16,7 @@ from pumice.engine.spec import Array, DType, Shape, Spec, channels_last
 from pumice.engine.storage import View
 from pumice.ml import arguments
 from pumice.ml.autograd import Node
-from pumice.ml.kernels import depthwise, gemm, mapping, pieces, winograd
+from pumice.ml.kernels import depthwise, gemm, mapping, pieces, thin, winograd
 from pumice.ml.kernels.convolving import Geometry, grouped
 from pumice.ml.kernels.formula import Epilogue, can_absorb
 from pumice.ml.matrix import Matrix
@@ -294,8 +294,10 @@ class Convolution(Window):
         w = w.permute((0, 2, 1, 3, 4)) if self.transposed else w
         if depthwise.suits(w, geometry):
             depthwise.convolve(on, x, w, y, geometry, store)
-        elif winograd.is_chosen(on, "conv3x3", x, y, w, geometry):
-            winograd.convolve(on, x, w, y, geometry, store)
+        elif way := winograd.method(on, x, y, w, geometry):
+            winograd.convolve(on, x, w, y, geometry, store, way)
+        elif thin.is_chosen(on, x, y, w, geometry):
+            thin.convolve(on, x, w, y, geometry, store)
         else:
             gemm.convolve(on, x, w, y, geometry, store)
 
@@ -461,7 +463,7 @@ class WeightGradient(Window, name="conv_weight_gradient"):
         x, grad, dw = grouped(x, self.groups), grouped(grad, self.groups), grouped(dw, self.groups, 0)
         if depthwise.suits_weight_gradient(dw, geometry):
             depthwise.weight_gradient(on, x, grad, dw, geometry)
-        elif winograd.is_chosen(on, "conv3x3_weights", x, grad, dw, geometry):
+        elif winograd.suits_weight_gradient(on, x, grad, dw, geometry):
             winograd.weight_gradient(on, x, grad, dw, geometry)
         else:
             gemm.weight_gradient(on, x, grad, dw, geometry)
@@ -502,6 +504,7 @@ class Conv2d(Conv, name="conv2d"):
         yield Sample(conv2d, image(1, 16, 5, 7), draw(16, 8, 1, 1), groups=2)
         yield Sample(conv2d, image(2, 24, 9, 10), draw(24, 1, 3, 3), draw(24), stride=2, padding=1, groups=24)
         yield Sample(conv2d, image(2, 16, 18, 19), draw(20, 16, 3, 3), draw(20), padding=(1, 0))
+        yield Sample(conv2d, image(2, 16, 6, 7), draw(3, 16, 3, 2), draw(3), padding=1)
         yield Sample(conv2d, draw(0, 4, 5, 5), w, draw(6))
         yield BadSample(ValueError, "must have 4 axes, or 3", conv2d, draw(8, 8), w)
         yield BadSample(ValueError, "weight has shape", conv2d, x, draw(6, 4, 3))

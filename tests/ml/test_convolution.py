@@ -1,5 +1,6 @@
 """Convolutions and matrix products, on every kernel that can run them."""
 
+import dataclasses
 import random
 
 import numpy as np
@@ -9,7 +10,10 @@ import torch
 
 import helpers
 import pumice as pm
-from pumice.ml.kernels import tiles, winograd
+from pumice.engine.plan import make_plan
+from pumice.engine.spec import FLOAT32, Spec
+from pumice.ml.kernels import tiles, winograd, winograd_fused
+from pumice.ml.ops.convolution import Conv2d
 from pumice.ml.samples import Sample, draw, image
 
 GEMM_SAMPLES = [
@@ -63,17 +67,81 @@ def test_every_tile(tile, dtype, monkeypatch):
 def test_winograd(padding, scratch, monkeypatch):
     monkeypatch.setattr(winograd, "MAX_SCRATCH", scratch)
     sample = Sample(pm.conv2d, draw(3, 16, 17, 22), draw(20, 16, 3, 3), draw(20), padding=padding)
-    with helpers.forced("conv3x3/winograd", "conv3x3_weights/winograd"):
+    with helpers.forced("conv3x3/winograd/staged", "conv3x3_weights/winograd"):
         launches = helpers.check(sample).checker.launches
     by_winograd = {one.plan.label for one in launches for d in one.plan.dispatches if d.kernel.name == "winograd_out"}
     assert by_winograd == {"conv2d", "conv_transpose2d", "conv_weight_gradient"}
 
 
-def test_winograd_beside_zeros_is_within_its_bound():
+@pytest.mark.parametrize(
+    "sample",
+    [
+        Sample(pm.conv2d, image(2, 24, 17, 35), draw(40, 24, 3, 3), draw(40), padding=(1, 2)),
+        Sample(pm.conv2d, draw(3, 16, 18, 19), draw(20, 16, 3, 3, grad=False)),
+    ],
+    ids=repr,
+)
+def test_fused_winograd(sample, engine):
+    with helpers.forced("conv3x3/winograd/fused"):
+        launches = helpers.check(sample).checker.launches
+    fused = {one.plan.label for one in launches if "winograd_fused" in helpers.kernels_of(one.plan)}
+    widths = {"conv2d": sample.args[1].shape[1], "conv_transpose2d": sample.args[1].shape[0]}
+    assert fused == {label for label, channels in widths.items() if winograd_fused.can_run(engine.device, channels)}
+
+
+@pytest.mark.parametrize("start", [4, 5])
+def test_fused_winograd_reads_a_view(start):
+    values = np.random.default_rng(0).normal(size=(2, 19, 23, 24)).astype("float32")
+    x = pm.matrix(values).permute(0, 3, 1, 2)[:, start : start + 16, 1:, :-2]
+    w = pm.matrix(np.random.default_rng(1).normal(size=(16, 16, 3, 3)), "float32")
+    with helpers.forced("conv3x3/winograd/fused"), helpers.checked():
+        pm.conv2d(x, w, padding=1)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("vendor", "x", "columns", "variant"),
+    [
+        ("NVIDIA", (1, 128, 256, 256), 32, "winograd/fused"),
+        ("NVIDIA", (1, 24, 300, 300), 24, "winograd/fused"),
+        ("NVIDIA", (1, 36, 256, 256), 32, "winograd/staged"),
+        ("NVIDIA", (32, 512, 7, 7), 512, "winograd/staged"),
+        ("NVIDIA", (1, 64, 56, 56), 64, "gemm"),
+        ("Intel", (1, 128, 256, 256), 32, "winograd/staged"),
+    ],
+)
+def test_the_rule_for_3x3_convolutions(engine, vendor, x, columns, variant):
+    limits = dataclasses.replace(engine.device.limits, shared_memory=32768)
+    with pm.Engine(dataclasses.replace(engine.device, vendor=vendor, kind="discrete", units=132, limits=limits)) as gpu:
+        gpu.tuning.timed.clear()
+        specs = [Spec.dense(shape, FLOAT32, (0, 2, 3, 1)) for shape in (x, (columns, x[1], 3, 3))]
+        assert make_plan(gpu, Conv2d((1, 1), ((1, 1), (1, 1)), (1, 1), 1), specs).choices[0].chosen == variant
+
+
+@pytest.mark.parametrize(
+    ("sample", "dtype"),
+    [
+        (Sample(pm.conv2d, image(2, 24, 9, 11), draw(3, 24, 3, 2), draw(3), 1, ((2, 0), (1, 3)), (1, 2)), "float32"),
+        (Sample(pm.conv2d, draw(2, 3, 12, 13), draw(16, 3, 7, 7, grad=False), None, 2, 3), "float16"),
+        (
+            Sample(pm.conv_transpose2d, draw(1, 17, 4, 5), draw(17, 2, 3, 4), draw(2), (2, 3), 1, (1, 2), 1, (2, 2)),
+            "float32",
+        ),
+        (Sample(pm.conv1d, image(2, 16, 40), draw(1, 16, 7), draw(1), padding=3), "float64"),
+    ],
+    ids=repr,
+)
+def test_few_output_channels_by_shares(sample, dtype):
+    with helpers.forced("conv_thin/shares"):
+        assert "thin" in kernels_of(helpers.check(sample, dtype))
+
+
+@pytest.mark.parametrize("way", ["staged", "fused"])
+def test_winograd_beside_zeros_is_within_its_bound(way):
     x = np.zeros((1, 16, 32, 32), "float32")
     x[..., 9, 9] = 1000.1
     w = pm.matrix(np.random.default_rng(0).normal(size=(16, 16, 3, 3)), "float32", requires_grad=True)
-    with helpers.forced("conv3x3/winograd", "conv3x3_weights/winograd"), helpers.checked():
+    with helpers.forced(f"conv3x3/winograd/{way}", "conv3x3_weights/winograd"), helpers.checked():
         pm.conv2d(pm.matrix(x), w, padding=1).backward(pm.matrix(np.roll(x, 2, 3)))
 
 

@@ -7,6 +7,7 @@ import helpers
 import pumice as pm
 from pumice.engine.fusion import MAX_PARTS, Fused, Part
 from pumice.engine.spec import FLOAT32, Spec
+from pumice.ml.kernels import winograd_fused
 from pumice.ml.ops.arithmetic import Add
 
 
@@ -29,12 +30,14 @@ def launches(function, *inputs):
     return {plan.label: helpers.kernels_of(plan) for plan in plans}
 
 
+@pytest.mark.parametrize("way", ["staged", "fused"])
 @pytest.mark.parametrize("widths", [(8, 24), (16, 8, 8, 24, 8, 8)])
-def test_winograd_reads_the_pieces(widths):
-    w = weights(32, sum(widths), 3, 3)
-    with helpers.forced("conv3x3/winograd"):
+def test_winograd_reads_the_pieces(engine, widths, way):
+    w, fuses = weights(32, sum(widths), 3, 3), way == "fused" and winograd_fused.can_run(engine.device, sum(widths))
+    with helpers.forced("conv3x3/winograd/" + ("fused" if fuses else "staged")):
         found = launches(lambda *xs: pm.relu(pm.conv2d(pm.concat(xs, 1), w, padding=1)), *images(widths, size=(15, 18)))
-    assert list(found) == ["concat+conv2d+relu"] and found["concat+conv2d+relu"][0] == "winograd_in"
+    assert list(found) == ["concat+conv2d+relu"]
+    assert found["concat+conv2d+relu"][0] == ("winograd_fused" if fuses else "winograd_in")
 
 
 @pytest.mark.needs

@@ -14,7 +14,7 @@ import helpers
 import pumice as pm
 from benchmarks import networks
 from pumice.engine import planner, template
-from pumice.ml.kernels import tiles, winograd
+from pumice.ml.kernels import tiles, winograd, winograd_fused
 from pumice.ml.onnx import replays, steps, templates
 
 INTS = "<int64 zero = {0}, int64 one = {1}, int64[1] z = {0}, int64[1] o = {1}, int64[1] end = {9223372036854775807}>"
@@ -134,6 +134,19 @@ def test_a_u_net_takes_photos_of_any_size_from_one_template(kind, use, tmp_path,
     runs = Runs(zoo.export(zoo.seeded(Net), zoo.images(1, 3, 16, 16), tmp_path / "net.onnx", False), monkeypatch)
     runs.check((1, 3, 32, 47), (1, 3, 40, 44), tolerance=1e-4)
     assert runs.check(*((1, 3, h, w) for h, w in [(33, 40), (48, 48), (29, 57), (64, 31)]), tolerance=1e-4) == (0, 0)
+
+
+@pytest.mark.host
+def test_fused_winograd_and_shares_take_their_sizes_from_a_template(use, tmp_path, monkeypatch):
+    use(engine := helpers.engine_like())
+    widths = itertools.pairwise((16, 16, 3))
+    net = zoo.seeded(lambda: torch.nn.Sequential(*(torch.nn.Conv2d(a, b, 3, padding=1) for a, b in widths)))
+    with helpers.forced("conv3x3/winograd/fused", "conv_thin/shares"):
+        runs = Runs(zoo.export(net, zoo.images(1, 16, 8, 8), tmp_path / "net.onnx", False), monkeypatch)
+        runs.check((1, 16, 32, 47), (1, 16, 40, 44), tolerance=1e-4)
+        assert runs.check((1, 16, 33, 40), (1, 16, 64, 31), tolerance=1e-4) == (0, 0)
+    used = {kernel.name for kernel in engine.pipelines.built}
+    assert "thin" in used and ("winograd_fused" in used) == winograd_fused.can_run(engine.device, 16)
 
 
 @pytest.mark.download

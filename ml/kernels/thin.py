@@ -1,0 +1,76 @@
+"""Lowers a convolution with a few output channels, such as a picture's three, of which a GEMM's tile would be mostly
+padding. One 1×1 product gives every tap's share for each input pixel, and shaders/thin.comp adds the shares up.
+"""
+
+import math
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import example
+from pumice.engine.spec import FLOAT16, Spec, round_up
+from pumice.engine.storage import View
+from pumice.engine.tuning import bucket
+from pumice.ml.arguments import sum_dtype
+from pumice.ml.kernels import gemm
+from pumice.ml.kernels.codegen import Parameters, origin
+from pumice.ml.kernels.convolving import BATCH, CHANNEL, CHANNELS_LAST, GROUP, HEIGHT, WIDTH, Geometry, image_push
+from pumice.ml.kernels.formula import Store
+from pumice.ml.kernels.mapping import map_elements
+
+MOST_COLUMNS, MOST_TAPS, LEAST_CHANNELS = 4, 81, 16
+_SMALL_SCRATCH = 64 << 20  # bytes; beyond this the shares may be no larger than the input
+
+
+def _shares(x: View, y: View, w: View, geometry: Geometry) -> Spec:
+    shape = x.shape[BATCH], 1, round_up(geometry.taps * y.shape[CHANNEL], 4), *x.shape[HEIGHT:]
+    return Spec.dense(shape, sum_dtype(x.dtype, w.dtype, y.dtype), CHANNELS_LAST)
+
+
+def is_chosen(on: Lowering, x: View, y: View, w: View, geometry: Geometry) -> bool:
+    channels, columns = x.shape[CHANNEL], y.shape[CHANNEL]
+    every_tap_counts = geometry.transposed or geometry.stride == (1, 1)
+    if not (x.shape[GROUP] == 1 and 1 < geometry.taps <= MOST_TAPS and every_tap_counts):
+        return False
+    if columns > MOST_COLUMNS or channels < LEAST_CHANNELS:
+        return False
+    scratch, room = _shares(x, y, w, geometry).extent, min(max(example(x.spec.extent), _SMALL_SCRATCH), on.room)
+    if example(scratch) > room or scratch > on.device.limits.binding_range // 2:
+        return False
+    pixels = example(x.shape[BATCH] * math.prod(x.shape[HEIGHT:]))
+    cooperates = x.dtype == w.dtype == FLOAT16 and "cooperative_matrix" in on.device.features  # padding is then cheap
+    pays = on.device.kind != "cpu" and pixels >= 4096 and (geometry.taps >= 49 or not cooperates)
+    key = x.dtype.name, geometry.kernel, geometry.stride, bucket(pixels), channels, columns
+    return on.choose("conv_thin", key, ["shares", "gemm"] if pays else ["gemm", "shares"]) == "shares"
+
+
+def _by_taps(on: Lowering, w: View) -> View:
+    """As the weights of a 1×1 convolution, with an output channel for each tap and column, and zeros to fill."""
+    _, columns, channels, height, width = w.shape
+    live = height * width * columns
+
+    def pack(on: Lowering, w: View, packed: View) -> None:
+        parameters = Parameters()
+        column, row, tap = (
+            parameters.add(name, w.strides[axis] % 2**32) for name, axis in (("column", 1), ("row", 3), ("tap", 4))
+        )
+        within = f"n % {columns}u * {column} + n / {columns * width}u * {row} + n / {columns}u % {width}u * {tap}"
+        body = f"y = n < {live}u ? w_load(at + {within}{origin(w, 'w', parameters)}) : VALUE(y)(0);"
+        indices = {"at": (w.strides[2], 0), "n": (0, 1)}
+        map_elements(on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
+
+    packed = on.derived("taps", w, Spec.dense((channels, round_up(live, 8)), w.dtype), pack)
+    return packed.restride((1, round_up(live, 4), channels, 1, 1), (0, 1, packed.strides[0], 0, 0))
+
+
+def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store) -> None:
+    shares = on.scratch(_shares(x, y, w, geometry))
+    gemm.convolve(on, x, _by_taps(on, w), shares, Geometry(), Store())
+    sizes = {"columns": y.shape[CHANNEL], "height": y.shape[HEIGHT], "width": y.shape[WIDTH], "size": y.spec.size}
+    on.dispatch(
+        "thin",
+        reads={"x": shares, **store.reads},
+        writes={"y": y},
+        push=image_push(shares, geometry) | sizes,
+        threads=y.spec.size,
+        defines=geometry.defines(),
+        generated=store.generated,
+    )

@@ -1,0 +1,58 @@
+"""Lowers a Winograd convolution to the one kernel that does all of it. See shaders/winograd_fused.comp."""
+
+from pumice.engine.devices import Device
+from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import example
+from pumice.engine.spec import Shape, ceil_divide
+from pumice.engine.storage import View
+from pumice.ml.kernels import pieces, tiles
+from pumice.ml.kernels.convolving import CHANNEL, Geometry, Pair, channels_last_copy, image_push
+from pumice.ml.kernels.formula import Store
+
+SIDE, COLUMNS, STEP = 16, 32, 8  # a workgroup's square of pixels, its output channels, and the input's at each step
+_SHARED_BYTES = 31_232
+
+
+def can_run(device: Device, channels: int) -> bool:
+    return device.limits.shared_memory >= _SHARED_BYTES and channels % STEP == 0 and channels <= tiles.MAX_TERMS // 4
+
+
+def suits(device: Device) -> bool:
+    """An invocation needs some 250 registers. Where that has not been measured, only timing chooses this kernel."""
+    return device.vendor == "NVIDIA"
+
+
+def workgroups(y: Shape) -> int:
+    batch, _, columns, height, width = y
+    return batch * ceil_divide(height, SIDE) * ceil_divide(width, SIDE) * ceil_divide(columns, COLUMNS)
+
+
+def estimate(device: Device, channels: int, y: Shape) -> float:
+    """Microseconds on units like an H200's, each of which runs two workgroups at once."""
+    pairs, single = divmod(ceil_divide(example(workgroups(y)), device.units), 2)
+    return 9 + pairs * (0.38 * channels + 6) + single * (0.26 * channels + 1)
+
+
+def convolve(on: Lowering, x: View, w: View, y: View, before: Pair, store: Store) -> None:
+    """w is transformed already, as [column / 32, channel, plane, 32]."""
+    x = x if x.spec.is_aligned(4, CHANNEL) else channels_last_copy(on, x)
+    x, reads, defines = pieces.apart(on, x, 2 + len(store.reads))
+    *_, columns, height, width = y.shape
+    push = {
+        "blocks_y": ceil_divide(height, SIDE),
+        "blocks_x": ceil_divide(width, SIDE),
+        "across": ceil_divide(columns, COLUMNS),
+        "channels": x.shape[CHANNEL],
+        "columns": columns,
+        "y_height": height,
+        "y_width": width,
+    }
+    on.dispatch(
+        "winograd_fused",
+        reads={**reads, "w": w, **store.reads},
+        writes={"y": y},
+        push=push | image_push(x, Geometry(before=(before[0] % 2**32, before[1] % 2**32))),
+        groups=workgroups(y.shape),
+        defines={"THREADS": 128, "ROLLED": tiles.compiles_slowly(on.device), **defines},
+        generated=store.generated,
+    )
