@@ -93,7 +93,7 @@ class Dispatch:
     group: Group
     place: int  # among the group's members
     source: Source
-    serial: int  # rises in the order that the program made its calls; the same in each run of a graph
+    serial: int  # rises in the order of the program's calls on its engine; the same in each run of a graph
     is_backward: bool
     forward: Dispatch | None = None  # for a backward whose forward is in the trace
 

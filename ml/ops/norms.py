@@ -350,8 +350,9 @@ class Normalize(Operator, name="batch_norm"):
         folded = self._fold.infer(*(one.spec for one in others))[0]
         wide = folded.like(dtype=arguments.sum_dtype(x.dtype, folded.dtype))
         if wide.dtype == folded.dtype:  # otherwise the folded values would be too coarse for x
-            is_small = x.spec.size <= _FEW_ELEMENTS and on.device.kind != "cpu"
-            if on.choose(self.name, is_small, ("whole", "folded") if is_small else ("folded", "whole")) == "folded":
+            is_small = x.spec.size < _FEW_ELEMENTS and on.device.kind != "cpu"
+            variants = ("whole", "folded") if is_small else ("folded", "whole")
+            if on.choose(self.name, (x.dtype.name, x.spec.size.bit_length()), variants) == "folded":
                 ScaleShift().lower(on, x, *on.run(self._fold, *others), y)
                 return
         f, reads = Formula(Parameters()), {f"x{i}": view for i, view in enumerate((x, *others))}
