@@ -35,6 +35,8 @@ class _Context(threading.local):
 
 
 context = _Context()
+# The id of each Recording that has not ended, on any thread. Hot paths test this before the slower `context`.
+recordings: set[int] = set()
 
 
 def set_defaults(listeners: tuple[Listener, ...], observers: tuple[Observer, ...]) -> None:

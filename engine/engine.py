@@ -16,14 +16,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pumice.engine import timing
-from pumice.engine.context import context
+from pumice.engine.context import context, recordings
 from pumice.engine.contract import Contract
 from pumice.engine.devices import Device, choose_device
 from pumice.engine.dispatch import Launch, SemanticDispatch
 from pumice.engine.errors import CaptureError, OutOfMemoryError
 from pumice.engine.listener import Note
 from pumice.engine.lowering import Derivation
-from pumice.engine.origins import here, site_above
+from pumice.engine.origins import here, note_of
 from pumice.engine.pipelines import Pipelines, device_key, saved_pipelines
 from pumice.engine.plan import Helper, Plan, make_plan
 from pumice.engine.pool import Memory, Pool
@@ -234,7 +234,7 @@ class Engine:
                 require_values(storage)
             key.append(view.spec)
             addresses.append(storage.address + view.base)
-        if context.recording is not None:
+        if recordings and context.recording is not None:
             return context.recording.add(self, contract, tuple(inputs))
         plan = self.plans.get(tuple(key)) or self.plan(contract, key[1:])
         if plan.program is None:
@@ -242,8 +242,11 @@ class Engine:
         queue = self.queue
         with queue.lock:
             outputs = []
-            for spec in plan.outputs:
-                storage = self._storage(spec.extent)
+            for spec, size in plan.footprints:
+                try:  # `_storage`, without the call
+                    storage = Storage(self, spec.extent, self.pool.take(size), size)
+                except OutOfMemoryError:
+                    storage = self._storage(spec.extent)
                 outputs.append(View(storage, spec))
                 addresses.append(storage.address)
             if context.observers:
@@ -256,12 +259,9 @@ class Engine:
                 for i in contract.writes:
                     inputs[i].storage.touch()
             if (place := context.traced) is not None:
-                note: Note
-                note = site = place.scope.site or site_above(2, place.scope)
-                if has_backward:
-                    place.origin = site, queue.serial + len(queue.programs), place.forward
-                if place.forward >= 0:
-                    note = site, queue.serial + len(queue.programs) - place.forward
+                note: Note | None = place.scope.site
+                if note is None or has_backward:
+                    note = note_of(place, queue)
                 try:
                     place.notes[queue][len(queue.programs)] = note
                 except KeyError:

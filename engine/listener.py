@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeAlias
 
+from pumice.engine.queue import MAX_BATCH
+
 if TYPE_CHECKING:
     from pumice.engine.dispatch import Launch, Origin, Site
     from pumice.engine.plan import Plan
@@ -12,14 +14,15 @@ if TYPE_CHECKING:
 
 # What the batch does not tell of an eager launch: its site, and for a backward its serial less that of its forward.
 Note: TypeAlias = "Site | tuple[Site, int]"
+NO_NOTES: list[Note | None] = [None] * (MAX_BATCH + 1)  # a batch's, before its first
 
 
 class Listener:
     """Hears what its thread has just put in a queue, whose lock is held. It changes nothing about how that runs."""
 
-    # For the queues that it knows, where eager launches are put, each under the number of programs in the batch with
+    # For the queues that it knows, where eager launches are put, each at the number of programs in the batch with
     # it. A call for each would cost several times as much.
-    notes: dict[Queue, dict[int, Note]]
+    notes: dict[Queue, list[Note | None]]
 
     def noted(self, queue: Queue, note: Note) -> None:
         """The same, for any queue."""

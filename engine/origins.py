@@ -7,14 +7,16 @@ import sys
 from typing import TYPE_CHECKING
 
 from pumice.engine.context import context
-from pumice.engine.place import Scope
+from pumice.engine.place import Place, Scope
 
 if TYPE_CHECKING:
     from pumice.engine.dispatch import Origin, Site
+    from pumice.engine.listener import Note
     from pumice.engine.queue import Queue
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _INSIDE = tuple(os.path.join(_PACKAGE, part, "") for part in ("engine", "ml"))
+_METHODS = os.path.join(_PACKAGE, "ml", "matrix.py")
 
 
 class _Files(dict[str, bool]):
@@ -37,6 +39,23 @@ def site_above(depth: int, scope: Scope) -> Site:
     if known is None or known[0] is not code:
         known = scope.lines[instruction] = code, (code.co_filename, frame.f_lineno or 0, code.co_name, scope.path)
     return known[1]
+
+
+def note_of(place: Place, queue: Queue) -> Note:
+    """For Engine.run, of the eager launch that it has just made."""
+    if (site := place.scope.site) is None:
+        # Each frame is slow to look at. Most calls outside a layer are such as `x + y`, whose method is five frames up.
+        try:
+            method = sys._getframe(5)
+            if method.f_code.co_filename == _METHODS and (caller := method.f_back) is not None:
+                code, known = place.scope.lines[caller.f_lasti]
+                site = known if code is caller.f_code else None
+        except (ValueError, KeyError):  # there are fewer frames, or the line is new
+            pass
+        site = site or site_above(3, place.scope)
+    serial = queue.serial + len(queue.programs)
+    place.origin = site, serial, place.forward
+    return site if place.forward < 0 else (site, serial - place.forward)
 
 
 def here(queue: Queue) -> Origin:

@@ -37,6 +37,6 @@ class Place:
 
     def __init__(self) -> None:
         self.scope = Scope("", None, {})
-        self.notes: dict[Queue, dict[int, Note]] = {}  # those of the thread's listener, if it has just one
+        self.notes: dict[Queue, list[Note | None]] = {}  # those of the thread's listener, if it has just one
         self.origin: Origin | None = None  # of the last dispatch, if it may need a gradient
         self.forward = -1  # the serial of the operator whose backward is running

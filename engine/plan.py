@@ -44,13 +44,21 @@ class Plan:
         rate = device.units * _FLOPS_PER_UNIT.get(device.kind, 10e9)
         self.seconds = (self.flops + self.bytes * _FLOPS_PER_BYTE) / rate
 
+    def _footprint(self, spec: Spec) -> int:
+        return round_up(spec.extent + self._slack or 1, ALIGNMENT)
+
+    @functools.cached_property
+    def footprints(self) -> tuple[tuple[Spec, int], ...]:
+        """Each output, with the bytes that it takes from the pool."""
+        return tuple((spec, self._footprint(spec)) for spec in self.outputs)
+
     @functools.cached_property
     def scratch(self) -> tuple[int, tuple[int | None, ...]]:
         """With its scratch tensors end to end: their bytes, and where each extra starts, or None for a derived one."""
         size, starts = 0, []
         for extra in self.extras:
             starts.append(size if isinstance(extra, Spec) else None)
-            size += round_up(extra.extent + self._slack or 1, ALIGNMENT) if isinstance(extra, Spec) else 0
+            size += self._footprint(extra) if isinstance(extra, Spec) else 0
         return size, tuple(starts)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from pumice.engine.context import recordings
 from pumice.engine.contract import Contract
 from pumice.engine.dispatch import SemanticDispatch
 from pumice.engine.origins import here
@@ -22,6 +23,7 @@ class Recording:
         self.slots: list[View] = []  # where each call's inputs are copied to
         self.made: list[Storage] = []
         self.is_frugal = False  # give up a little speed to keep the memory near that of the live tensors
+        recordings.add(id(self))
 
     def _new(self, engine: Engine, spec: Spec) -> View:
         storage = Storage(engine, spec.extent)
@@ -49,5 +51,7 @@ class Recording:
         return outputs
 
     def end(self) -> None:
+        """Once it is no longer its thread's recording."""
+        recordings.discard(id(self))
         for storage in self.made:
             storage.recording = None

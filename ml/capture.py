@@ -14,7 +14,7 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from pumice.engine.context import context
+from pumice.engine.context import context, recordings
 from pumice.engine.engine import default_engine, require_values
 from pumice.engine.errors import CaptureError
 from pumice.engine.graph import Graph
@@ -173,7 +173,7 @@ class Captured(Generic[Arguments, Result]):
         return (variant.graph for variants in self._variants.values() for variant in variants)
 
     def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if context.recording is not None:
+        if recordings and context.recording is not None:
             return self._fn(*args, **kwargs)
         inputs: list[Matrix] = []
         shape: Any = _ONE_MATRIX

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, cast
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pumice.engine.context import context
+from pumice.engine.context import context, recordings
 from pumice.engine.engine import Engine
 from pumice.engine.spec import Array, DType, Shape, Spec
 from pumice.engine.storage import View
@@ -42,7 +42,7 @@ class Matrix:
         self._grad: Matrix | None = None
         self._node: Node | None = None  # what made it, and which of that node's outputs it is
         self._which = 0
-        if context.recording is not None:
+        if recordings and context.recording is not None:
             cast("Recorder", context.recording).note_made(self)
 
     @property

@@ -28,7 +28,11 @@ forget_models = _models.clear  # kept scopes hold their modules
 def scope_of(module: Any, outer: Scope) -> Scope:
     """For Module.__call__, while its thread is being traced or captured, when `outer` has kept none."""
     if (path := outer.paths.get(id(module))) is None:
-        return _outermost(module, outer)
+        scope = _outermost(module, outer)
+        # Engine.run looks for a backward's forward only where there is no site.
+        return scope if context.place.forward < 0 else Scope(scope.path, None, scope.paths)
+    if context.place.forward >= 0:
+        return Scope(path, None, outer.paths)
     scope, caller = Scope(path, _site(module, outer, path, 3), outer.paths), sys._getframe(2)
     if scope.site and not outer.site:
         if is_inside[caller.f_code.co_filename]:

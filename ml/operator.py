@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from pumice.engine.context import context
+from pumice.engine.context import context, recordings
 from pumice.engine.contract import Contract
 from pumice.engine.engine import Engine
 from pumice.ml.autograd import Node, Rule, mode
@@ -32,7 +32,7 @@ def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | Non
         views.append(x._view)
         if x._requires_grad:
             needs_grad = True
-    if context.recording is not None:
+    if recordings and context.recording is not None:
         cast("Recorder", context.recording).note_used(inputs)
     outputs, needs_grad = [], needs_grad and mode.enabled
     for view in (engine or views[0].storage.engine).run(operator, views, needs_grad):  # quicker than a comprehension

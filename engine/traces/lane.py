@@ -13,7 +13,7 @@ from pumice.engine.contract import Contract
 from pumice.engine.devices import Device
 from pumice.engine.dispatch import Launch, Origin, Site
 from pumice.engine.fusion import Fused, Part
-from pumice.engine.listener import Note
+from pumice.engine.listener import NO_NOTES, Note
 from pumice.engine.plan import Plan
 from pumice.engine.queue import Program, Queue
 from pumice.engine.spec import Spec
@@ -54,7 +54,8 @@ class _Batch:
     first: int  # the number of their first event
     serial: int  # the queue's
     programs: list[Program]  # kept alive, so that the same stream means the same plans
-    notes: dict[int, Note]
+    notes: list[Note | None]
+    places: list[int]  # that have one
     is_long: bool
     repeats: int = 0
 
@@ -78,7 +79,7 @@ class Lane:
     def __init__(self, writer: Writer, queue: Queue, number: int) -> None:
         self.writer = writer
         self.events = [encode(("device", plain(describe_device(queue.device))))]
-        self.notes: dict[int, Note] = {}  # by place; they come after the events
+        self.notes = list(NO_NOTES)  # by place; they come after the events
         self.wants_times = False
         self.inputs: list[tuple[str, int]] | None = None  # of the launch that is about to be made
         self._queue, self._number = queue, number
@@ -98,14 +99,15 @@ class Lane:
         self.note(encode((kind, value)))
 
     def note(self, event: str) -> None:
-        self.settle()
+        if self.notes != NO_NOTES:
+            self.settle()
         self.events.append(event)
         if len(self.events) > _MAX_WAITING:
             self.flush()
 
     def enter(self, event: str, timed: bool) -> None:
         """A launch or a run, which is the batch's last program."""
-        if self.notes:
+        if self.notes != NO_NOTES:
             self.settle()
         place = len(self._queue.programs)
         # With no call between them, where Ctrl-C could come and give every later time to the wrong launch.
@@ -132,9 +134,9 @@ class Lane:
         queue, notes = self._queue, self.notes
         known = self._batches.get(stream := queue.stream())
         if known is not None and notes == known.notes and known.first < self._count:
-            self.events += (f'["again",{known.first},{len(notes)},{queue.serial - known.serial}]',)
-            self._places += notes
-            notes.clear()
+            self.events += (f'["again",{known.first},{len(known.places)},{queue.serial - known.serial}]',)
+            self._places += known.places
+            notes[:] = NO_NOTES
             known.repeats += 1
             if known.is_long or known.repeats in _FIRST_REPEATS or not known.repeats % _EVERY_REPEAT:
                 self.wants_times = True
@@ -142,13 +144,15 @@ class Lane:
         if len(self._batches) >= _MAX_BATCHES:
             self._batches.clear()
         is_long = sum([one.seconds - one.commands * _SHORT_SECONDS for one in queue.programs]) > 0
-        batch = _Batch(self._count + len(self._places), queue.serial, list(queue.programs), dict(notes), is_long)
+        before, kept = len(self._places), list(notes)
         self.settle()
-        self._batches[stream] = batch
+        self._batches[stream] = _Batch(
+            self._count + before, queue.serial, list(queue.programs), kept, self._places[before:], is_long
+        )
 
     def settle(self) -> None:
         """Turn the notes into events, which needs the batch."""
-        if notes := self.notes:
+        if notes := {place: note for place, note in enumerate(self.notes) if note}:
             queue, heads, events = self._queue, self._heads, []
             addresses = queue.addresses()
             for place, note in notes.items():
@@ -159,7 +163,7 @@ class Lane:
             self._places += notes
             self.events += events
             self.wants_times = True
-            notes.clear()
+            self.notes[:] = NO_NOTES
 
     def _head(self, plan: Plan, site: Site) -> str:
         return f'["launch",{self.plan(plan)},[[{self._source(site)},'
@@ -171,7 +175,7 @@ class Lane:
         return first, places
 
     def flush(self) -> None:
-        if self.notes:
+        if self.notes != NO_NOTES:
             self.settle()
         if self.events:
             events, self.events = self.events, []

@@ -8,6 +8,7 @@ from collections import deque
 from typing import TYPE_CHECKING
 
 from pumice.engine.errors import DeviceLostError
+from pumice.engine.listener import NO_NOTES
 from pumice.engine.queue import Queue
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ class Stopwatch:
         for lane in self.lanes:
             if lane.writer.data:  # a driver that crashes on this batch must not take its inputs with it
                 lane.flush()
-            if lane.notes:
+            if lane.notes != NO_NOTES:
                 lane.recall()
             if lane.wants_times:
                 timed = self._can_time

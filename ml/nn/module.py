@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike
 
-from pumice.engine.context import context
+from pumice.engine.context import context, recordings
 from pumice.engine.errors import CaptureError
 from pumice.engine.place import Place
 from pumice.engine.spec import DType
@@ -62,7 +62,7 @@ class Module:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         place: Place | None
-        if context.recording is not None:
+        if recordings and context.recording is not None:
             self._watch()
             place = context.place
         elif (place := context.traced) is None:
@@ -91,7 +91,7 @@ class Module:
             or name in (table := own["_parameters"])
             or name in (table := own["_buffers"])
         ):
-            if context.recording is not None:
+            if recordings:
                 self._watch()
                 if isinstance(table[name], Module):
                     table[name]._watch()
@@ -101,7 +101,7 @@ class Module:
 
     def _pair(self, table: dict[str, Any], first: str, second: str) -> tuple[Any, Any]:
         """Two attributes that are usually in that table. Python reaches __getattr__ only after a slow search."""
-        if first in table and second in table and context.recording is None:
+        if first in table and second in table and not recordings:
             return table[first], table[second]
         return getattr(self, first), getattr(self, second)
 
@@ -259,7 +259,7 @@ class Module:
 
     @property
     def training(self) -> bool:
-        if context.recording is not None:
+        if recordings:
             self._watch()
         return self._training
 

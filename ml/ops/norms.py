@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.context import context
+from pumice.engine.context import context, recordings
 from pumice.engine.lowering import Lowering
 from pumice.engine.spec import Array, Shape, Spec
 from pumice.engine.storage import View
@@ -48,7 +48,7 @@ def batch_norm(
     [[-1.0], [1.0]]
     """
     # Eager inference takes one call. A capture wants two, so that it can move the first out of its graph.
-    if not training and type(eps) is float and context.recording is None:
+    if not training and type(eps) is float and (not recordings or context.recording is None):
         inputs = []
         for one in (x, running_mean, running_var, weight, bias):
             if isinstance(one, Matrix):

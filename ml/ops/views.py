@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pumice.engine.context import context
+from pumice.engine.context import context, recordings
 from pumice.engine.sizes import Size, are_known
 from pumice.engine.spec import Shape, Spec
 from pumice.engine.storage import View
@@ -24,7 +24,7 @@ _INDEX = slice, int, np.integer, Size
 
 
 def _shown(x: Matrix, view: View, rule: Rule) -> Matrix:
-    if context.recording is not None:
+    if recordings and context.recording is not None:
         cast("Recorder", context.recording).note_used([x])
     y = Matrix(view)
     if x._requires_grad and mode.enabled:

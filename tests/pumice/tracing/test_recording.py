@@ -138,6 +138,30 @@ def test_a_layer_has_the_line_and_path_of_each_call_as_the_model_changes_its_way
 
 
 @pytest.mark.host
+def test_the_line_is_the_nearest_however_deep_the_call_and_inside_a_backward(tmp_path):
+    def twice(x):
+        return x + x
+
+    def nested(call, depth):
+        return nested(call, depth - 1) if depth else call()
+
+    x, ones, layer = pm.ones((2, 1)), pm.ones(1), pm.nn.ReLU()
+    with pm.trace(tmp_path / "t", data=False):
+        for depth in range(4):
+            nested(lambda: twice(x), depth)
+            nested(lambda: pm.batch_norm(x, ones, ones), depth)
+            nested(lambda: x.sum(), depth)
+        y = pm.exp(pm.matrix(1.0, requires_grad=True))
+        y._node.rule = type("Rule", (), {"backward": lambda _, node: [layer(node.grad)]})()
+        y.backward()
+    trace = list(pm.Trace.load(tmp_path / "t"))
+    lines = ["return x + x", "nested(lambda: pm.batch_norm(x, ones, ones), depth)", "nested(lambda: x.sum(), depth)"]
+    assert [one.source.text for one in trace[:12]] == lines * 4
+    relu = next(one for one in trace if one.contract == "relu")
+    assert (relu.forward.contract, relu.module) == ("exp", "ReLU") and "layer(node.grad)" in relu.source.text
+
+
+@pytest.mark.host
 def test_a_trace_keeps_no_module_alive_and_needs_none_to_have_a_hash(tmp_path):
     class Equal(pm.nn.Sequential):
         def __eq__(self, other):
