@@ -1,6 +1,7 @@
 """What the host pays: for an eager operator and an eager network, to launch a captured graph, and to start."""
 
 import functools
+import math
 import statistics
 import subprocess
 import sys
@@ -37,17 +38,37 @@ def microseconds(call, count):
     return 1e6 * statistics.median(times)
 
 
+def launches(fast, given):
+    """Of four launches after a wait: their mean, the first, which finds the caches cold, and the others' mean."""
+    rounds, end = [], time.perf_counter() + 0.3
+    while len(rounds) < 5 or time.perf_counter() < end:
+        pm.default_engine().synchronize()
+        stamps = [time.perf_counter()]
+        for _ in range(4):
+            fast(given)
+            stamps.append(time.perf_counter())
+        rounds.append(((stamps[4] - stamps[0]) / 4, stamps[1] - stamps[0], (stamps[4] - stamps[1]) / 3))
+    return [1e6 * statistics.median(column) for column in zip(*rounds, strict=True)]
+
+
 def eager_network(name, dtype):
-    """From the call to its completion. PyTorch has the better of its layouts."""
-    ours, x = measure.our_network(name, dtype), measure.noise(measure.input_shape(name))
-    given, kind, theirs = pm.matrix(x, dtype), measure.use_precision(dtype), []
-    for layout in measure.LAYOUTS:
-        model, tensor = measure.their_network(name, kind, layout), torch.from_numpy(x).to(measure.DEVICE, kind)
-        call = functools.partial(model, tensor.contiguous(memory_format=layout))
-        theirs.append(measure.timed(call, measure.synchronize)[0])
-    measure.require_close(f"{name} {dtype}", measure.error(ours(given), call()), ALLOWED[dtype])
-    ms = measure.timed(lambda: ours(given), pm.default_engine().synchronize, 0.6)[0]
-    return {"eager network": name, "dtype": dtype, "ms": ms, "PyTorch ms": min(theirs), "×": min(theirs) / ms}
+    """From the call to its completion. A shared host's speed drifts, so each side has its best of several turns."""
+    ours, x, kind = (
+        measure.our_network(name, dtype),
+        measure.noise(measure.input_shape(name)),
+        measure.use_precision(dtype),
+    )
+    given, tensor = pm.matrix(x, dtype), torch.from_numpy(x).to(measure.DEVICE, kind)
+    peers = [
+        functools.partial(measure.their_network(name, kind, layout), tensor.contiguous(memory_format=layout))
+        for layout in measure.LAYOUTS
+    ]
+    measure.require_close(f"{name} {dtype}", measure.error(ours(given), peers[0]()), ALLOWED[dtype])
+    ms = theirs = math.inf
+    for peer in peers * 3:
+        theirs = min(theirs, measure.timed(peer, measure.synchronize, 0.1)[0])
+        ms = min(ms, measure.timed(lambda: ours(given), pm.default_engine().synchronize, 0.1)[0])
+    return {"eager network": name, "dtype": dtype, "ms": ms, "PyTorch ms": theirs, "×": theirs / ms}
 
 
 def run():
@@ -65,7 +86,8 @@ def run():
         rows = [{"work": f"eager {name}", "µs": microseconds(call, 192)} for name, call in calls.items()]
         for name in ("resnet18", "resnet50"):
             fast, given = pm.capture(measure.our_network(name, "float32")), pm.ones(measure.input_shape(name))
-            rows.append({"work": f"launch {name}", "µs": microseconds(lambda fast=fast, given=given: fast(given), 4)})
+            works = f"launch {name}", "the first after a wait", "each later one"
+            rows += [{"work": work, "µs": took} for work, took in zip(works, launches(fast, given), strict=True)]
         names = filter(choices.wanted, ("resnet18", "resnet50", "mobilenet_v2"))
         dtypes = ["float32"] if measure.is_small() else ALLOWED
         networks = [eager_network(name, dtype) for name in names for dtype in dtypes]

@@ -32,7 +32,7 @@ _MAX_BATCHES = 64
 _MAX_WAITING = 1024  # events
 # Timestamps between dispatches this short slow them down, so after its first runs a graph, or a batch that comes again,
 # is timed only now and then.
-_SHORT_SECONDS = 200e-6
+_SHORT_SECONDS = 2e-3  # by the cautious guess, which a fast GPU beats tenfold or more
 _FIRST_RUNS, _EVERY_RUN = 8, 16
 _FIRST_REPEATS, _EVERY_REPEAT = (1, 2, 32), 256
 _UNKNOWN: Origin = (("", 0, "", ""), -1, -1)

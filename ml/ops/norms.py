@@ -27,7 +27,7 @@ from pumice.ml.ops.standardize import StandardizeSums, narrowed, present, standa
 from pumice.ml.pointwise import Pointwise
 from pumice.ml.samples import BadSample, Draw, Sample, draw, image
 
-_FEW_ELEMENTS = 1 << 21  # for which a GPU folds batch norm at each element in less time than a dispatch takes
+_FEW_ELEMENTS = 1 << 23  # for which a GPU folds batch norm at each element in less time than a dispatch takes
 
 
 def batch_norm(
