@@ -1,5 +1,6 @@
 #version 460
-// Any elementwise expression over views of any strides. Each invocation computes LANES neighbouring elements.
+// Any elementwise expression over views of any strides. A run is LANES neighbouring elements. An invocation computes
+// one, or IN_TURNS its part of the p.share runs of its workgroup.
 // generated.glsl declares the operands and the push constants, and defines compute(first element).
 #include "prelude.glsl"
 #include "math.glsl"
@@ -8,6 +9,11 @@ layout(local_size_x = THREADS) in;
 #include "generated.glsl"
 
 void main() {
-    uint run = thread_index();
-    if (run < p.runs) compute(run);
+#ifdef IN_TURNS
+    if (group_index() >= p.groups) return;
+    uint first = group_index() * p.share, end = min(first + p.share, p.runs);
+    [[dont_unroll]] for (uint run = first + gl_LocalInvocationID.x; run < end; run += THREADS) compute(run);
+#else
+    if (thread_index() < p.runs) compute(thread_index());
+#endif
 }

@@ -1,10 +1,25 @@
 """Lowers elementwise GLSL to shaders/map.comp."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from pumice.engine.lowering import Lowering
+from pumice.engine.sizes import example
+from pumice.engine.spec import ceil_divide
 from pumice.engine.storage import View
 from pumice.ml.kernels.codegen import Parameters, Walk, access, origin
+
+_LEAST_BYTES = 32  # for an invocation to move; with fewer, starting the workgroups takes longer than their work
+_MAX_TURNS = 8
+
+
+def _turns(on: Lowering, walk: Walk, views: Iterable[View]) -> int:
+    """The runs for one invocation: more than one only where the device stays full."""
+    runs = example(walk.runs)
+    spare = runs // (on.device.units * 8192)
+    if spare < 2 or on.device.kind == "cpu":
+        return 1
+    moved: int = sum(min(example(view.spec.extent), example(view.spec.size) * view.dtype.itemsize) for view in views)
+    return min(max(round(_LEAST_BYTES * runs / moved), 1), spare, _MAX_TURNS)
 
 
 def map_elements(
@@ -31,7 +46,9 @@ def map_elements(
     strides = {name: view.spec.broadcast_strides(first.shape) for name, view in views.items()}
     walk = Walk.over("run", first.shape, first.spec.order(), {**strides, **indices})
     walk.use_lanes()
+    share = on.device.threads * _turns(on, walk, views.values())
     parameters.require("runs", walk.runs)
+    parameters.require("share", share)
     locate, offsets, steps = walk.code(parameters)
     moves = {
         name: f"({name}, {name}_run, {offsets[name]}{origin(view, name, parameters)}, {steps[name]})"
@@ -61,7 +78,8 @@ def map_elements(
         reads={**reads, **tables},
         writes=writes,
         push=parameters.values,
-        threads=walk.runs,
+        groups=ceil_divide(walk.runs, share),
+        defines={} if on.device.kind == "cpu" else {"IN_TURNS": 1},
         generated="\n".join(lines) + "\n",
     )
 
