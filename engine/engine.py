@@ -28,13 +28,14 @@ from pumice.engine.pipelines import Pipelines, device_key, saved_pipelines
 from pumice.engine.plan import Helper, Plan, make_plan
 from pumice.engine.pool import Memory, Pool
 from pumice.engine.queue import Queue
-from pumice.engine.spec import ALIGNMENT, FLOAT16, FLOAT64, Array, DType, Spec
+from pumice.engine.spec import ALIGNMENT, FLOAT16, FLOAT64, UINT8, Array, DType, Spec
 from pumice.engine.storage import NOWHERE, Derived, Storage, View
 from pumice.engine.transfers import Transfers
 from pumice.engine.tuning import Tuning
 
 MAX_PLANS = 16384
 MAX_DERIVED = 4  # kept with one storage
+MAX_CONSTANTS = 64
 _FEATURES = {FLOAT16: "storageBuffer16BitAccess", FLOAT64: "shaderFloat64"}
 
 log = logging.getLogger("pumice")
@@ -321,22 +322,29 @@ class Engine:
         for observer in reversed(context.observers):
             observer.after(launch)
 
+    @functools.cached_property
+    def nothing(self) -> View:
+        """What constants are derived from, and so kept with."""
+        return View(Storage(self, 0), Spec.dense((0,), UINT8))
+
     def derived(self, helper: Helper, source: View) -> Derived:
         """Where the helper's result for this source is kept. It may be stale."""
+        source, most = (self.nothing, MAX_CONSTANTS) if helper.is_constant else (source, MAX_DERIVED)
         storage = source.storage
         key: Hashable = helper.key, source.base
         if storage.derived is None or (derived := storage.derived.get(key)) is None:
             derived = Derived(self.allocate(helper.spec.extent))
-            storage.derived = dict(list((storage.derived or {}).items())[1 - MAX_DERIVED :]) | {key: derived}
+            storage.derived = dict(list((storage.derived or {}).items())[1 - most :]) | {key: derived}
             self._holders.add(storage)
         return derived
 
     def derive(self, helper: Helper, source: View, derived: Derived | None = None) -> Derived:
         """The helper's result, computed again if the source has been written since."""
         derived = derived or self.derived(helper, source)
-        if derived.version != source.storage.version:
-            self.launch(helper.plan, [source], [View(derived.storage, helper.spec)])
-            derived.version = source.storage.version
+        sources, version = ((), 0) if helper.is_constant else ((source,), source.storage.version)
+        if derived.version != version:
+            self.launch(helper.plan, sources, [View(derived.storage, helper.spec)])
+            derived.version = version
         return derived
 
 

@@ -34,7 +34,7 @@ class Derivation:
     key: Hashable
     source: int  # which input
     spec: Spec
-    lowering: Lowering  # its slots are that input and the result
+    lowering: Lowering  # its slots are that input, unless the result is a constant, and the result
 
 
 class Lowering:
@@ -79,11 +79,22 @@ class Lowering:
         if slot >= self._inputs:
             build(self, source, result := self.scratch(spec))
             return result
-        key, known = (how, source.spec, source.base, spec), self.engine.derivations
+
+        def from_source(inner: Lowering, whole: View, result: View) -> None:
+            build(inner, View(whole.storage, source.spec, source.base), result)
+
+        return self._derived((how, source.spec, source.base, spec), slot, (self.operands[slot].spec, spec), from_source)
+
+    def constant(self, how: Hashable, spec: Spec, build: Callable[[Lowering, View], None]) -> View:
+        """As `derived`, for a small tensor that depends on `how` alone. The engine keeps the latest few."""
+        return self._derived((how, spec), 0, (spec,), build)
+
+    def _derived(self, key: Hashable, slot: int, specs: tuple[Spec, ...], build: Callable[..., None]) -> View:
+        known, spec = self.engine.derivations, specs[-1]
         # A new input size needs a new plan, but packs its weights as the last one did.
-        if (derivation := known.get(place := (key, slot, self.operands[slot].spec))) is None:
-            inner = Lowering(self.engine, [self.operands[slot].spec, spec], 0, self._prefer)
-            build(inner, View(inner.operands[0].storage, source.spec, source.base), inner.operands[1])
+        if (derivation := known.get(place := (key, slot, specs[0]))) is None:
+            inner = Lowering(self.engine, specs, 0, self._prefer)
+            build(inner, *inner.operands)
             if len(known) >= MAX_DERIVATIONS:
                 known.clear()
             derivation = known[place] = Derivation(key, slot, spec, inner)

@@ -67,7 +67,8 @@ class Helper:
 
     def __init__(self, derivation: Derivation, label: str) -> None:
         self.key, self.source, self.spec = derivation.key, derivation.source, derivation.spec
-        self.plan = Plan(derivation.lowering, None, 1, label)
+        self.plan = Plan(derivation.lowering, None, len(derivation.lowering.operands) - 1, label)
+        self.is_constant = not self.plan.inputs  # and then `source` means nothing
 
 
 def check(engine: Engine, contract: Contract, inputs: Sequence[Spec]) -> tuple[Spec, ...]:

@@ -178,8 +178,10 @@ def _steps(
     fresh: dict[Storage, dict[Hashable, Storage]] = defaultdict(dict)
 
     def derived(helper: Helper, source: View) -> Storage:
+        source = engine.nothing if helper.is_constant else source
         key = source.storage, helper.key, source.base
-        if source.storage.address != NOWHERE and source.storage not in changed and _is_fixed(source):
+        is_kept = source.storage.address != NOWHERE and source.storage not in changed and _is_fixed(source)
+        if is_kept or helper.is_constant:
             if key not in packed:
                 packed[key] = Packed(helper, source, engine.derived(helper, source))
             return packed[key].derived.storage

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pumice.engine.plan import Plan, make_plan
+from pumice.engine.plan import Helper, Plan, make_plan
 from pumice.engine.queue import Program
 from pumice.engine.spec import Spec
 from pumice.engine.storage import Storage
@@ -82,7 +82,15 @@ def race(engine: Engine, plans: Sequence[Plan], seconds: float = 0.02) -> list[f
     extras = [  # the plans share them
         _noise(engine, max(filter(None, column), key=lambda spec: spec.extent)) for column in zip_longest(*specs)
     ]
-    launches = [(plan, [storage.address for storage in (*operands, *extras[: len(plan.extras)])]) for plan in plans]
+    with engine.queue.lock:  # a constant may hold addresses and counts, for which noise would not do
+        slots = [
+            [
+                engine.derive(extra, engine.nothing).storage if isinstance(extra, Helper) and extra.is_constant else one
+                for extra, one in zip(plan.extras, extras, strict=False)
+            ]
+            for plan in plans
+        ]
+    launches = [(plan, [one.address for one in (*operands, *own)]) for plan, own in zip(plans, slots, strict=True)]
 
     def turns(entrants: Sequence[int], count: int) -> dict[int, float]:
         runs = time_launches(engine, [launches[i] for i in entrants] * count)

@@ -17,19 +17,9 @@ const int SPAN = (ROW_REACH + ROW_STEP - 1) / ROW_STEP;  // periods that read on
 const int OWN = COLUMN_TILE / COLUMN_PHASES * COLUMN_STEP / X_ACROSS, WIDTH = TILES + (LOADS - 1) / OWN;
 const int PITCH = WIDTH * DEPTH, CELLS = BATCH * ROW_STEP * OWN * PITCH;
 const int ITEMS = (CELLS / JOINED + THREADS - 1) / THREADS;  // loads for an invocation, of JOINED planes each
-#if X_RUN_BYTES == 16
-shared uvec4 staged[CELLS];
-#define STAGED(i) staged[i]
-#define PART(words, i) words
-#elif X_RUN_BYTES == 8
-shared uvec2 staged[CELLS];
-#define STAGED(i) uvec4(staged[i], 0, 0)
-#define PART(words, i) uvec2(words[2 * i], words[2 * i + 1])
-#else
-shared uint staged[CELLS];
-#define STAGED(i) uvec4(staged[i], 0, 0, 0)
-#define PART(words, i) words[i]
-#endif
+#define CELL_BYTES X_RUN_BYTES
+#include "staging.glsl"
+shared Cell staged[CELLS];
 
 // Each step finds its weights in a table, so that the rows at an edge need no branch.
 #if ROW_PHASES > ROW_STEP  // y has more rows than x, so the filtered rows of x are kept
@@ -89,14 +79,14 @@ void load(int from_period) {
 void stage() {
     EACH(i, ITEMS) {
         uint cell = (gl_LocalInvocationID.x + i * THREADS) * JOINED;
-        if (i < ITEMS - 1 || cell < CELLS) EACH(part, JOINED) staged[cell + part] = PART(coming[i], part);
+        if (i < ITEMS - 1 || cell < CELLS) EACH(part, JOINED) staged[cell + part] = CELL_OF(coming[i], part);
     }
 }
 
 void filter_across(int row, out float line[LINE]) {
     float loaded[LOADS * X_RUN];
     EACH(run, LOADS) {
-        uvec4 words = STAGED(own_cell + (row * OWN + run % OWN) * PITCH + run / OWN * (LANES > 1 ? DEPTH : 1));
+        uvec4 words = WORDS_OF(staged[own_cell + (row * OWN + run % OWN) * PITCH + run / OWN * (LANES > 1 ? DEPTH : 1)]);
         EACH(i, X_RUN) loaded[run * X_RUN + i] = ELEMENT(x, words, i);
     }
     EACH(i, LINE) {
@@ -109,7 +99,7 @@ void filter_across(int row, out float line[LINE]) {
 void store(int phase, float line[LINE]) {
     int row = period * ROW_PHASES + phase;
     if (phase == 0 || row < end) EACH(i, LINE / Y_RUN) if (i == 0 || i * Y_ACROSS < columns_left)
-        PUT_RUN(y, (target + row * Y_ROW + i * Y_ACROSS * Y_COLUMN) / Y_RUN, line, i * Y_RUN, Y_RUN)
+        PUT_RUN(y, target + row * Y_ROW_RUNS + i * (Y_ACROSS * Y_COLUMN / Y_RUN), line, i * Y_RUN, Y_RUN)
 }
 
 #define WEIGHT(w) table[(period - first + SPAN - 1) * FOURS + (w) / 4][(w) % 4]
@@ -168,7 +158,7 @@ void main() {
     columns_left = Y_WIDTH - tile * COLUMN_TILE;
     end = all(bvec2(plane < p.planes, columns_left > 0)) ? last : 0;
     uint channel = peel(plane, p.channels) * LANES;
-    target = plane * Y_IMAGE + channel * Y_CHANNEL + tile * COLUMN_TILE * Y_COLUMN;
+    target = (plane * Y_IMAGE + channel * Y_CHANNEL + tile * COLUMN_TILE * Y_COLUMN) / Y_RUN;
     FIND_WEIGHTS(COLUMN, tile, Y_WIDTH)
     EACH(j, KEPT) EACH(i, LINE) kept[j][i] = 0;  // never stored, but NVIDIA's compiler is wrong about a shift of undefined values
 

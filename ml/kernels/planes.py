@@ -92,7 +92,8 @@ class Launcher:
                     own[word.upper()] = "1u"
                 else:
                     # With the factor in plain sight, the compiler cancels it against the division by the run.
-                    own[word.upper()] = f"({parameters.add(f'{name}_{word}', stride // run % 2**32)} * {run}u)"
+                    runs_apart = parameters.add(f"{name}_{word}", stride // run % 2**32)
+                    own |= {word.upper(): f"({runs_apart} * {run}u)", f"{word.upper()}_RUNS": runs_apart}
             own["HEIGHT"] = parameters.add(f"{name}_height", view.shape[2], "int")
             own["WIDTH"] = parameters.add(f"{name}_width", view.shape[3], "int")
             self.defines |= {f"{name.upper()}_{key}": value for key, value in own.items()}

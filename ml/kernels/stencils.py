@@ -246,6 +246,9 @@ def _cost(one: Stencil, work: Work) -> float:
     cost *= 1 + (one.totals + one.loaded / 2) / 96  # large tiles leave room for few invocations
     if one.across.reach > 4 and one.down.phases > 1:
         cost *= math.sqrt(one.down.patch(one.rows) / one.rows)  # each row is filtered across, so tall is cheaper
+    if work.places is not None and work.operation != "route" and one.down.reach > one.down.step:
+        # One row compares the shared inputs twice, and NVIDIA's compiler spills the comparisons of a line of eight.
+        cost *= 1.5 if one.rows == 1 or one.lanes * one.columns == 8 else 1
     longest = _LONG // 2 if work.operation != "sum" else _LONG if one.down.phases == 1 else 7 * _LONG // 4
     return cost * (3 if one.scatters(work) else 1) * (3 if one.length > longest else 1)
 
@@ -253,4 +256,5 @@ def _cost(one: Stencil, work: Work) -> float:
 def suits(one: Stencil, work: Work) -> bool:
     """Whether it is likely to beat the kernels that read their taps from tables."""
     wide = min(one.down.reach, one.across.reach) > 8
-    return isinstance(work.columns, Window) or not (wide or (one.scatters(work) and work.y.dtype.itemsize > 2))
+    singly = not work.channels_adjoin and one.lanes == 1 and one.across.phases > 2 * one.runs(work)[1]
+    return isinstance(work.columns, Window) or not (wide or singly or one.scatters(work))

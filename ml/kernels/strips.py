@@ -1,73 +1,242 @@
-"""Lowers a resize of any scale, of planes whose rows are contiguous, to shaders/strips.comp."""
+"""Lowers a resize of any scale to shaders/strips.comp."""
 
 from __future__ import annotations
 
-import bisect
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from pumice.engine.lowering import Lowering
-from pumice.engine.spec import FLOAT32, FLOAT64, ceil_divide, round_up
+from pumice.engine.sizes import example
+from pumice.engine.spec import FLOAT16, FLOAT32, FLOAT64, ceil_divide, round_up
+from pumice.engine.tuning import bucket
 from pumice.ml.kernels import taps
-from pumice.ml.kernels.axes import Sampling
-from pumice.ml.kernels.planes import COLUMN, Launcher, Work, longest_run
+from pumice.ml.kernels.axes import AxisMap, Sampling
+from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, Work, longest_run
 
-_ROWS = 4
-_MAX_STRIPS = 32
-_MAX_ROW_TAPS = 256
-_OWN_WORDS = 7  # of push constants
-_UNROLLED_TAPS = (1, 2, 4, 6, 8, 12, 16, 24)  # few, so that a new scale seldom compiles
+_OWN_WORDS = 8  # of push constants
+_UNROLLED = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48)  # few, so that a new scale seldom compiles
+_MAX_WEIGHTS = 48  # of a tile, in registers
+_MAX_KEPT = 8  # rows
+_MAX_OVERLAP = 48
+_MAX_LOADS = 48  # words in flight for an invocation
+_MAX_SHARED = 32 << 10  # bytes; with more, too few workgroups run at once
+_THREADS = 128
+
+
+def _unrolled(count: int) -> int:
+    return next((n for n in _UNROLLED if n >= count), count)
+
+
+@dataclass(frozen=True)
+class Walk:
+    """What the filter down the rows asks of a strip."""
+
+    grows: bool
+    kept: int  # rows in registers: the most that one row of the taller side meets
+    overlap: int  # steps that a strip takes before its own
+    longest: int  # steps
+
+    @staticmethod
+    def of(work: Work) -> Walk:
+        assert isinstance(work.rows, Sampling)
+        grows = work.rows.scale >= 1 if work.transposed else work.rows.scale <= 1
+        kept = _unrolled(work.rows.taps(work.transposed == grows))
+        if not grows:
+            return Walk(grows, kept, work.rows.taps(work.transposed) - 1, 128)
+        # Short strips are written in the order of memory, and long ones filter fewer rows twice.
+        return Walk(grows, kept, 0, min(bucket(kept * (8 if work.channels_adjoin else 16)), 64) if kept > 1 else 32)
 
 
 @dataclass(frozen=True)
 class Strips:
-    x_run: int
-    y_run: int
-    capacity: int  # columns of four rows that shared memory holds; the less, the more workgroups run at once
-    threads: int
+    walk: Walk
+    lanes: int
+    columns: int  # of y, in a tile
+    planes: int  # for an invocation
+    cell: int  # elements that one access to shared memory reads
+    batch: int  # rows of x that load together
+    waiting: int = 0  # rows of y in shared memory, if the rows are filtered down first
+    threads: int = _THREADS
+    tiles: int = 1  # across a workgroup
+    depth: int = 1  # invocations with the same tile
 
     def __str__(self) -> str:
-        return f"strips/{self.x_run}x{self.y_run}/{self.capacity}x{self.threads}"
+        return f"strips/{self.lanes}x{self.columns}x{self.planes}/{self.batch}x{self.threads}"
 
-    def _strip_runs(self, work: Work, span: int) -> int:
-        """The most runs of x in a row that `span` columns of y read."""
-        columns = work.columns.taps(work.transposed, span)
-        return min(ceil_divide(columns + self.x_run - 1, self.x_run), work.x.shape[COLUMN] // self.x_run)
+    def runs(self, work: Work) -> tuple[int, int]:
+        if self.lanes > 1:
+            return self.lanes, self.lanes
+        return longest_run(work.x.spec, COLUMN), longest_run(work.y.spec, COLUMN, self.columns)
 
-    def span(self, work: Work) -> int:
-        """The columns of y for one workgroup: equal shares of the width. Zero if not even one run fits."""
-        width, room = work.y.shape[COLUMN], self.capacity // self.x_run
-        spans = range(self.y_run, min(width, 4 * self.threads * self.y_run) + 1, self.y_run)
-        most = self.y_run * bisect.bisect(spans, room, key=lambda span: self._strip_runs(work, span))
-        return most and round_up(ceil_divide(width, ceil_divide(width, most)), self.y_run)
+    def window(self, work: Work) -> int:
+        """The columns of x, in whole cells, that a tile reads."""
+        across = self.cell // self.lanes
+        return round_up(_unrolled(work.columns.taps(work.transposed, self.columns) + across - 1), across)
+
+    def staged_runs(self, work: Work) -> int:
+        """Of one row of one plane."""
+        across = self.runs(work)[0] // self.lanes
+        columns = work.columns.taps(work.transposed, self.tiles * self.columns) + across - 1
+        return ceil_divide(max(min(columns, work.x.shape[COLUMN]), self.window(work)), across)
+
+    def items(self, work: Work) -> int:
+        """The runs of each row that an invocation loads."""
+        return _unrolled(ceil_divide(self.staged_runs(work) * self.depth * self.planes, self.threads))
+
+    def counts(self, work: Work) -> tuple[int, int]:
+        """The workgroups across the width, and through the planes."""
+        images, channels, _, width = work.y.shape
+        planes = images * (channels // self.lanes)
+        return ceil_divide(width, self.tiles * self.columns), ceil_divide(planes, self.depth * self.planes)
+
+    @property
+    def table_steps(self) -> int:
+        return self.walk.longest + (0 if self.walk.grows else _MAX_OVERLAP) + self.batch
+
+    def fits(self, on: Lowering, work: Work) -> bool:
+        """In registers and in shared memory."""
+        run, items = self.runs(work)[0], self.items(work)
+        words = ceil_divide(run * work.x.dtype.itemsize, 4)
+        staged = items * self.threads * (self.waiting * run if self.waiting else self.batch * words)
+        shared = 4 * (staged + self.table_steps * (round_up(self.walk.kept, 4) + 1)) + 32
+        return (
+            shared <= min(on.device.limits.shared_memory, _MAX_SHARED)
+            and self.batch * items * words <= _MAX_LOADS
+            and self.columns * self.window(work) <= _MAX_WEIGHTS
+        )
+
+    def steps(self, on: Lowering, work: Work) -> int:
+        """The most in a strip: fewer where the device would not be full."""
+        across, deep = example(self.counts(work))
+        height, groups = example((work.y if self.walk.grows else work.x).shape[2]), 6 if self.walk.grows else 3
+        filling = height * across * deep // (on.device.units * groups)
+        return min(max(bucket(filling + 1) // 2, 2 * example(self.walk.overlap), 4), self.walk.longest)
 
     def lower(self, on: Lowering, work: Work) -> None:
         assert isinstance(work.rows, Sampling) and isinstance(work.columns, Sampling)
-        width, span = work.y.shape[COLUMN], self.span(work)
-        launcher = Launcher(work, 1, (_ROWS, width), (self.x_run, self.y_run), COLUMN, _OWN_WORDS)
-        strip_runs, column_taps = self._strip_runs(work, span), work.columns.taps(work.transposed)
-        strips, spans = min(self.capacity // self.x_run // strip_runs, _MAX_STRIPS), ceil_divide(width, span)
-        for name, count in {"strip_runs": strip_runs, "slots": span // self.y_run, "columns": spans}.items():
+        walk, (across, deep) = self.walk, self.counts(work)
+        images, channels, height, _ = (work.y if walk.grows else work.x).shape
+        strips = ceil_divide(height, self.steps(on, work))
+        axis = CHANNEL if self.lanes > 1 else COLUMN
+        launcher = Launcher(work, self.lanes, (1, 1), self.runs(work), axis, _OWN_WORDS)
+        divisors = {"rows": strips, "columns": across, "tiles": self.tiles, "runs": self.staged_runs(work)}
+        for name, count in divisors.items():
             launcher.parameters.require(name, count, "Divisor")
-        for name, count in {"span": span, "strips": strips, "taps": column_taps}.items():
-            launcher.parameters.require(name, count)
+        launcher.parameters.require("planes", images * (channels // self.lanes))
+        launcher.parameters.require("depth", self.depth)
+        launcher.parameters.require("steps", ceil_divide(height, strips), "int")
+        launcher.parameters.require("overlap", walk.overlap, "int")
         launcher.defines |= {
             "THREADS": self.threads,
-            "CAPACITY": self.capacity,
-            "MAX_STRIPS": _MAX_STRIPS,
-            "TAPS": next(n for n in _UNROLLED_TAPS if n >= column_taps),
+            "GROWS": walk.grows,
+            "DOWN_FIRST": self.waiting > 0,
+            "TAPS": walk.kept,
+            "COLUMNS": self.columns,
+            "WINDOW": self.window(work),
+            "PLANES": self.planes,
+            "DEPTH": self.depth if self.lanes > 1 else "p.depth",
+            "CELL": self.cell,
+            "ITEMS": self.items(work),
+            "BATCH": self.batch,
+            "STAGED_ROWS": self.waiting or self.batch,
+            "MAX_STEPS": self.table_steps,
         }
         reads = {}
-        for name, axis, tile in (("row", work.rows, _ROWS), ("column", work.columns, 1)):
-            reads[f"{name}_spans"], reads[f"{name}_weights"] = taps.tables(on, axis, work.transposed, tile, FLOAT32)
-        launcher.dispatch(on, "strips", reads, groups=spans * ceil_divide(launcher.threads, strips))
+        for name, line, transposed, tile in (
+            ("row", work.rows, work.transposed == walk.grows, 1),
+            ("column", work.columns, work.transposed, self.columns),
+        ):
+            reads[f"{name}_spans"], reads[f"{name}_weights"] = taps.tables(on, line, transposed, tile, FLOAT32)
+        launcher.dispatch(on, "strips", reads, groups=across * strips * deep)
 
 
-def variants(on: Lowering, work: Work) -> list[Strips]:
-    """The rule's choice first."""
-    row_taps, column_taps = work.taps(_ROWS)
-    too_long = row_taps > _MAX_ROW_TAPS or column_taps > _UNROLLED_TAPS[-1]
-    if not isinstance(work.rows, Sampling) or work.x.dtype == FLOAT64 or work.channels_adjoin or too_long:
-        return []
-    runs = longest_run(work.x.spec, COLUMN, 4), longest_run(work.y.spec, COLUMN, 2)
-    found = [Strips(*runs, capacity, threads) for capacity, threads in ((512, 128), (256, 64), (512, 256), (256, 128))]
-    return [one for one in found if one.threads <= on.device.threads and one.span(work)]
+def _shared_out(one: Strips, work: Work, across: int) -> Strips:
+    """With the width in that many equal shares."""
+    return replace(one, tiles=ceil_divide(example(work.y.shape[COLUMN]), across * one.columns))
+
+
+def _fewest(shapes: list[Strips], work: Work) -> Strips:
+    """Wide strips load the fewest columns twice, but narrower ones may leave fewer invocations idle."""
+    groups = [across * deep for across, deep in (example(one.counts(work)) for one in shapes)]
+    return next(one for one, count in zip(shapes, groups, strict=True) if count <= 1.1 * min(groups))
+
+
+def _channels_last(one: Strips, work: Work, depth: int) -> Strips:
+    depth = min(depth, bucket(work.y.shape[CHANNEL] // one.lanes))
+    across = ceil_divide(example(work.y.shape[COLUMN]), one.threads // depth * one.columns)
+    return _shared_out(replace(one, depth=depth), work, across)
+
+
+def _across_first(one: Strips, work: Work) -> Strips:
+    least = ceil_divide(example(work.y.shape[COLUMN]), one.threads * one.columns)
+    shapes = [_shared_out(one, work, across) for across in range(least, least + 4)]
+    return _fewest([replace(shape, depth=one.threads // shape.tiles) for shape in shapes], work)
+
+
+def _down_first(one: Strips, work: Work, items: int) -> Strips | None:
+    """Here it is the runs of x that must fill the workgroup."""
+    slots, (x_width, y_width) = items * one.threads, example((work.x.shape[COLUMN], work.y.shape[COLUMN]))
+    least = max(ceil_divide(x_width, slots * one.runs(work)[0]), ceil_divide(y_width, one.threads * one.columns))
+    shapes = []
+    for across in range(least, 4 * least + 3, ceil_divide(least, 4)):
+        shape = _shared_out(one, work, across)
+        if lines := slots // example(shape.staged_runs(work)):
+            planes = min(bucket(ceil_divide(lines, one.threads // shape.tiles)), bucket(lines + 1) // 2, 4)
+            shapes.append(replace(shape, planes=planes, depth=min(lines // planes, one.threads // shape.tiles)))
+    return _fewest(shapes, work) if shapes else None
+
+
+def _scale(work: Work, axis: AxisMap) -> Fraction:
+    """The elements of x for each of y."""
+    assert isinstance(axis, Sampling)
+    return 1 / axis.scale if work.transposed and axis.scale else axis.scale
+
+
+def _shape(on: Lowering, work: Work, walk: Walk, most_columns: int) -> Strips | None:
+    half = work.x.dtype == FLOAT16
+    # After whole turns, the kept rows of x are back in the registers where they began.
+    batch = walk.kept if walk.kept > 2 else 4
+    if work.channels_adjoin:
+        if (lanes := min(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))) < 4:
+            return None
+        one = Strips(walk, lanes, 1, 1, lanes, batch)
+        if walk.grows:
+            threads = _THREADS if half else on.device.threads
+            return _channels_last(replace(one, threads=threads), work, threads // 16)
+        if walk.kept > 2 and lanes == 4 and most_columns > 1:
+            return _channels_last(replace(one, columns=2, batch=2, threads=64), work, 8)
+        return _channels_last(replace(one, batch=1 if walk.kept > 2 else 2), work, 8)
+    # A tile is one run of y: several side by side would leave gaps in each store.
+    run, columns = longest_run(work.x.spec, COLUMN), longest_run(work.y.spec, COLUMN, most_columns)
+    if walk.grows:
+        return _across_first(Strips(walk, 1, columns, min((8 if half else 4) // columns, 4), min(run, 2), batch), work)
+    # Down first, there are fewer rows to filter across, but they are staged in float32.
+    if half and run > 1 and walk.kept > 1 and _scale(work, work.columns) < 2.2:
+        return _across_first(Strips(walk, 1, min(columns, 2), 4, 2, 2), work)
+    return _down_first(Strips(walk, 1, min(columns, 2), 1, min(run, 4), 4, waiting=2), work, ceil_divide(4, run))
+
+
+def choose(on: Lowering, work: Work) -> Strips | None:
+    """By rules that were read off races on an H200."""
+    if not isinstance(work.rows, Sampling) or work.x.dtype == FLOAT64:
+        return None
+    if (walk := Walk.of(work)).kept > _MAX_KEPT or walk.overlap > _MAX_OVERLAP:
+        return None
+    for columns in (4, 2, 1):
+        if one := _shape(on, work, walk, columns):
+            for batch in range(one.batch, 0, -1):
+                if (smaller := replace(one, batch=batch)).fits(on, work):
+                    return smaller
+    return None
+
+
+def pays(work: Work) -> bool:
+    """Whether it is likely to beat gathering, which does well with short filters where there is little to share."""
+    taps_down, scale = example(work.taps()[0]), _scale(work, work.rows)
+    if work.channels_adjoin:
+        return taps_down > 8 or taps_down >= 1.4 * scale
+    if taps_down < 0.6 * scale:  # many rows of x are not needed
+        return False
+    if scale < 1:
+        return taps_down > 2 or longest_run(work.y.spec, COLUMN) > 1
+    return taps_down > 8 or work.x.dtype != FLOAT16 or longest_run(work.x.spec, COLUMN) > 1

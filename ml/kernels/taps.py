@@ -6,12 +6,14 @@ import math
 from fractions import Fraction
 
 from pumice.engine.lowering import Lowering
-from pumice.engine.spec import INT32, DType, Spec, ceil_divide
+from pumice.engine.sizes import are_known
+from pumice.engine.spec import ALIGNMENT, INT32, UINT8, DType, Spec, ceil_divide, round_up
 from pumice.engine.storage import View
 from pumice.ml.kernels.axes import Sampling
 from pumice.ml.kernels.reducing import Total, reduce_elements
 
 _SERIAL_TAPS = 128  # each tap of a narrower filter sums the filter for itself
+_MAX_KEPT_BYTES = 1 << 18
 
 
 def _fixed_point(value: Fraction) -> tuple[int, ...]:
@@ -20,7 +22,26 @@ def _fixed_point(value: Fraction) -> tuple[int, ...]:
 
 
 def tables(on: Lowering, axis: Sampling, transposed: bool, tile: int, dtype: DType) -> tuple[View, View]:
-    """The spans and the weights."""
+    """The spans and the weights. Small ones are kept, since making them can take as long as the resize."""
+    tiles = ceil_divide(axis.inputs if transposed else axis.outputs, tile)
+    spans, weights = Spec.dense((tiles, 2), INT32), Spec.dense((axis.taps(transposed, tile), tiles, tile), dtype)
+    base = round_up(spans.extent + on.engine.slack, ALIGNMENT)
+    both = Spec.dense((base + weights.extent,), UINT8)
+
+    def apart(whole: View) -> tuple[View, View]:
+        return View(whole.storage, spans), View(whole.storage, weights, base)
+
+    def build(on: Lowering, whole: View) -> None:
+        _compute(on, axis, transposed, *apart(whole))
+
+    if are_known((axis.inputs, axis.outputs)) and both.size <= _MAX_KEPT_BYTES and 2 * axis.radius <= _SERIAL_TAPS:
+        return apart(on.constant((axis, transposed, tile, dtype), both, build))
+    build(on, whole := on.scratch(both))
+    return apart(whole)
+
+
+def _compute(on: Lowering, axis: Sampling, transposed: bool, spans: View, weights: View) -> None:
+    (_, tiles, tile), dtype = weights.shape, weights.dtype
     scale32, offset32 = axis.float32_terms
     push = {
         "narrowing": 1 / axis.stretch,
@@ -51,9 +72,6 @@ def tables(on: Lowering, axis: Sampling, transposed: bool, tile: int, dtype: DTy
         reads["sums"] = on.scratch(Spec.dense((1, axis.outputs, 4), dtype))
         totals = {"total": Total("add", "x", dtype)}
         reduce_elements(on, partial.shape, [0], totals, "y = total;", reads={"x": partial}, writes={"y": reads["sums"]})
-    tiles = ceil_divide(axis.inputs if transposed else axis.outputs, tile)
-    spans = on.scratch(Spec.dense((tiles, 2), INT32))
-    weights = on.scratch(Spec.dense((axis.taps(transposed, tile), tiles, tile), dtype))
     on.dispatch(
         "taps",
         reads=reads,
@@ -62,4 +80,3 @@ def tables(on: Lowering, axis: Sampling, transposed: bool, tile: int, dtype: DTy
         threads=weights.spec.size,
         defines={"FILTER": axis.filter.upper(), "TRANSPOSED": transposed},
     )
-    return spans, weights

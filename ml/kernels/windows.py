@@ -22,7 +22,9 @@ Variant: TypeAlias = gathering.Gather | sliding.Sliding | stencils.Stencil | str
 def _variants(on: Lowering, work: Work) -> list[Variant]:
     general, unrolled = gathering.variants(on, work), stencils.variants(work)
     if on.device.kind != "cpu":
-        variants: list[Variant] = [*strips.variants(on, work), *general]
+        variants: list[Variant] = [*general]
+        if strip := strips.choose(on, work):
+            variants.insert(0 if strips.pays(work) else len(variants), strip)
         place = 0 if unrolled and stencils.suits(unrolled[0], work) else len(variants)
         variants[place:place] = unrolled[:_TIMED_STENCILS]
         if slide := sliding.choose(on, work):

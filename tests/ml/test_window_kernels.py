@@ -1,5 +1,7 @@
 """What pooling, resizing and padding share: kernel variants, layouts, views, large tensors and few compiles."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,8 @@ import torch.nn.functional as F
 
 import helpers
 import pumice as pm
+from pumice.engine import timing
+from pumice.engine.engine import MAX_CONSTANTS
 from pumice.engine.spec import FLOAT32, Spec, channels_last
 from pumice.ml.kernels import stencils
 from pumice.ml.ops import pooling, resize
@@ -73,20 +77,74 @@ def test_stencil_with_each_length_of_run(name, x, dtype):
     check_stencil(name, x, dtype)
 
 
-@pytest.mark.parametrize(
-    ("x", "size", "mode", "dtype"),
-    [
-        (draw(2, 3, 9, 16), (14, 22), "bicubic", "float32"),
-        (draw(1, 2, 7, 1500), (3, 701), "lanczos", "float32"),
+STRIPS = [
+    (draw(2, 3, 9, 16), (14, 22), "bilinear", "float32"),
+    (draw(1, 2, 150, 1500), (61, 701), "area", "float32"),
+    (draw(1, 70, 5, 8), (3, 6), "bilinear", "float16"),
+    (image(2, 12, 31, 40), (47, 19), "nearest", "float32"),
+]
+if helpers.FULL:  # the same code with other numbers, which takes seconds to compile
+    STRIPS += [
         (draw(2, 3, 30, 11), (7, 300), "nearest", "float32"),
-        (draw(1, 5, 6, 90), (9, 50), "area", "float32"),
-        (draw(1, 70, 5, 8), (3, 6), "bilinear", "float16"),
-    ],
-)
+        (draw(1, 2, 7, 1500), (3, 701), "lanczos", "float32"),
+        *[
+            (layout(2, 8, 140, 48), size, "bicubic", dtype)
+            for layout in (draw, image)
+            for size in ((233, 76), (51, 19))
+            for dtype in ("float32", "float16")
+        ],
+    ]
+
+
+@pytest.mark.parametrize(("x", "size", "mode", "dtype"), STRIPS)
 def test_strips(x, size, mode, dtype):
-    with helpers.forced("window/strips", engine=helpers.engine_like(kind="discrete")) as engine:
+    """With the least shared memory that a device may have, which the lowering must count as the shader does."""
+    with helpers.forced("window/strips", engine=helpers.engine_like("discrete", shared_memory=16384)) as engine:
         outcome = helpers.check(Sample(pm.interpolate, x, size, mode=mode), dtype, engine)
-    assert chosen(outcome)[0].chosen.startswith("strips")
+    assert [choice.chosen.partition("/")[0] for choice in chosen(outcome)] == ["strips"] * 2
+
+
+@pytest.mark.parametrize(("x", "size", "mode", "dtype"), [STRIPS[0], STRIPS[3]])
+def test_strips_spread_an_infinity_no_further_than_its_taps(x, size, mode, dtype):
+    def spoiled(shape):
+        values = np.ones(shape, dtype)
+        values[1, 2, 4, 7], values[0, 1, -1, 0] = np.inf, np.nan
+        return pm.Matrix(engine.upload(values, channels_last(4) if shape[1] > 3 else None))
+
+    engine = helpers.engine_like("discrete", shared_memory=16384)
+    with helpers.forced("window/strips", engine=engine), helpers.checked():
+        (x := spoiled(x.shape)).requires_grad = True
+        y = pm.interpolate(x, size, mode=mode)
+        y.backward(spoiled(y.shape))
+    assert all(0 < (~np.isfinite(one.numpy())).sum() < 40 for one in (y, x.grad))
+
+
+def test_tables_are_computed_once_and_only_the_latest_are_kept():
+    def computed(call, *arguments):
+        with helpers.checked() as checker:
+            call(*arguments)
+        return sum("taps" in helpers.kernels_of(launch.plan) for launch in checker.launches)
+
+    engine = helpers.engine_like()
+    x = pm.matrix(np.arange(35, dtype=np.float32).reshape(1, 1, 5, 7), engine=engine)
+    captured = pm.capture(lambda x: pm.interpolate(x, (11, 13)))
+    assert [computed(pm.interpolate, x.clone(), (11, 13)) for _ in range(2)] == [2, 0]
+    assert computed(captured, x) == 0
+    for width in range(100, 100 + 2 * MAX_CONSTANTS):
+        pm.interpolate(x, (11, width))
+    assert len(engine.nothing.storage.derived) == MAX_CONSTANTS
+    engine.trim()
+    assert [computed(call, x) for call in (captured, lambda x: pm.interpolate(x, (11, 13)))] == [0, 2]
+
+
+def test_a_race_gives_the_kernels_their_tables():
+    """With noise for its counts, a kernel would not end."""
+    engine = helpers.engine_like()
+    contract = resize.Resize((11,), "linear", ((5, 0, 11),), (1.0,), -0.75, True)
+    engine.link([plan := engine.plan(contract, [Spec.dense((1, 1, 5), FLOAT32)])])
+    with helpers.checked() as checker:
+        timing.race(engine, [plan], 0)
+    assert [helpers.kernels_of(launch.plan) for launch in checker.launches] == [["taps"]]
 
 
 @pytest.mark.parametrize(
@@ -160,7 +218,8 @@ def test_result_and_gradient_keep_the_inputs_layout(name):
         with helpers.checked() as checker:
             y = function(x, *args)
             y.backward(pm.matrix(np.ones(y.shape, np.float32)))
-        assert [launch.outputs[0].spec.is_in_order(order) for launch in checker.launches] == [True, True]
+        results = [launch.outputs[0].spec for launch in checker.launches if launch.plan.contract]
+        assert [spec.is_in_order(order) for spec in results] == [True, True]
 
 
 @pytest.mark.parametrize(
@@ -186,6 +245,13 @@ def test_views_as_input_and_as_gradient(name, kernel):
 def test_tensors_beyond_the_binding_range(name, kernel):
     with helpers.forced(f"window/{kernel}", engine=helpers.engine_like(binding_range=1 << 20)) as engine:
         helpers.check(sample_of(CALLS[name], image(2, 4, 200, 190)), engine=engine)
+
+
+def test_a_gpu_writes_a_large_gradient_of_global_pooling_in_turns():
+    engine = pm.Engine(dataclasses.replace(pm.default_engine().device, kind="discrete", units=1))
+    outcome = helpers.check(Sample(pm.adaptive_avg_pool2d, draw(3, 7, 60, 60), 1), engine=engine)
+    spread = outcome.checker.launches[-1].plan.dispatches[0]
+    assert spread.push_constants["share"] == 2 * engine.device.threads
 
 
 def test_a_tensor_above_128_mib():
