@@ -20,12 +20,14 @@ from typing import Any
 
 import choices
 import numpy as np
+import torch
+from measure import Launches
 
 import pumice as pm
 from pumice.engine import timing
 from pumice.engine.checking import find_error
 from pumice.engine.context import context, observe
-from pumice.engine.dispatch import Launch, Observer
+from pumice.engine.dispatch import Launch
 from pumice.engine.plan import Plan, make_plan
 from pumice.engine.spec import channels_last
 from pumice.ml.ops.copies import in_order
@@ -95,15 +97,6 @@ CASES = (
 )
 
 
-class Launches(Observer):
-    def __init__(self) -> None:
-        self.seen: list[Launch] = []
-
-    def after(self, launch: Launch) -> None:
-        if launch.plan.contract is not None:
-            self.seen.append(launch)
-
-
 def _seconds(launches: Sequence[Launch]) -> float:
     return sum(timing.race(pm.default_engine(), [launch.plan])[0] for launch in launches)
 
@@ -115,7 +108,7 @@ class Copy:
         x = pm.matrix(np.random.default_rng(0).random(1 << 18, np.float32)).expand(megabytes, -1).contiguous()
         with observe(Launches()) as launches:
             x.clone()
-        (self.launch,), self.best = launches.seen, 0.0
+        (self.launch,), self.best = launches, 0.0
         for _ in range(10):
             self.rate()
 
@@ -148,8 +141,6 @@ class Batch:
         return in_order(pm.matrix(self.image) * pm.matrix(self.factors), order)
 
     def tensor(self, layout: str, device: str) -> Any:
-        import torch
-
         whole = torch.tensor(self.image, device=device) * torch.tensor(self.factors, device=device)
         return whole if layout == "plain" else whole.movedim(1, -1).contiguous().movedim(-1, 1)
 
@@ -190,25 +181,23 @@ class Trial:
         operands = [self.x.matrix(layout), *map(pm.matrix, self.weights)]
         with observe(Launches()) as forward:
             results = [self.case.call(pm, *operands)]
-        passes = {"forward": forward.seen}
+        passes = {"forward": forward}
         for operand in operands:
             operand.requires_grad = True
         with observe(Launches()) as training:
             y = self.case.call(pm, *operands)
-        if training.seen[0].plan is not forward.seen[0].plan:
-            passes["forward, training"] = training.seen
+        if training[0].plan is not forward[0].plan:
+            passes["forward, training"] = training
         grad = self._grad(y, layout)
         with observe(Launches()) as backward:
             y.backward(grad)
-        passes["backward"] = backward.seen
+        passes["backward"] = backward
         x_bytes, y_bytes = (m.size * m.dtype.itemsize for m in (operands[0], y))
         moved = dict.fromkeys(passes, x_bytes + y_bytes)
         moved["backward"] += x_bytes * len(self.weights)  # a weight's gradient reads x too
         return passes, results + [operand.grad for operand in operands], moved
 
     def _theirs(self, layout: str, device: str, dtype: str) -> dict[str, Callable[[], Any]]:
-        import torch
-
         wanted = getattr(torch, dtype)
         plain = [self.x.tensor(layout, device).to(wanted), *(torch.tensor(w).to(device, wanted) for w in self.weights)]
         leaves = [tensor.detach().requires_grad_() for tensor in plain]
@@ -220,8 +209,6 @@ class Trial:
 
     def their_seconds(self) -> dict[str, dict[str, float]]:
         """By layout and pass. Empty without CUDA."""
-        import torch
-
         if not (self.case.in_pytorch and torch.cuda.is_available()):
             return {}
         return {
@@ -230,8 +217,6 @@ class Trial:
         }
 
     def expected(self) -> list[np.ndarray]:
-        import torch
-
         calls = self._theirs("plain", "cuda" if torch.cuda.is_available() else "cpu", "float32")
         return [_corner(tensor).cpu().numpy() for tensor in (calls["forward"](), *calls["backward"]())]
 
@@ -242,8 +227,6 @@ def _corner(x: Any) -> Any:
 
 
 def _cuda_seconds(call: Callable[[], Any]) -> float:
-    import torch
-
     events = [torch.cuda.Event(enable_timing=True) for _ in range(6)]
     call()
     for event in events:  # the first call fills the queue, so that the host's time does not count
@@ -274,8 +257,6 @@ def _trials(only: Sequence[str], megabytes: int) -> Iterator[Trial]:
 
 
 def rows(only: Sequence[str], megabytes: int) -> Iterator[dict[str, Any]]:
-    import torch
-
     torch.backends.cudnn.benchmark, torch.backends.cudnn.allow_tf32 = True, False
     trials = list(_trials(only, megabytes))
     pm.default_engine().link([plan for trial in trials for layout in LAYOUTS for plan in trial.plans(layout)])

@@ -12,7 +12,6 @@ import torch
 
 import pumice as pm
 from pumice.engine.context import observe
-from pumice.engine.dispatch import Observer
 
 # x, w, stride, padding, dilation, groups, transposed
 LARGE = (32, 256, 64, 64), (256, 256, 3, 3), 1, 1, 1, 1, False
@@ -46,12 +45,6 @@ def network_shapes():
     return list(found)
 
 
-class Launches(Observer, list):
-    def after(self, launch):
-        if launch.semantics and launch.plan.label.startswith("conv") and launch.plan.label != "convert":
-            self.append(launch)
-
-
 def convolve(library, shape, x, w):
     _, _, stride, padding, dilation, groups, transposed = shape
     function = getattr(library, f"conv{'_transpose' * transposed}{len(x.shape) - 2}d")
@@ -66,12 +59,14 @@ def uploaded(x, channels_last):
 def ours(shape, x, w, grad):
     """The launch of each pass."""
     x, w = uploaded(x, x.shape[1] > 3), uploaded(w, False)  # as inside a network, and at its edge
-    x.requires_grad = w.requires_grad = grad is not None
-    with observe(Launches()) as launches:
+    with observe(measure.Launches()) as launches:
+        convolve(pm, shape, x, w)
+    for wanted in () if grad is None else (x, w):  # one at a time, or a depthwise convolution would give both at once
+        x.requires_grad, w.requires_grad = wanted is x, wanted is w
         y = convolve(pm, shape, x, w)
-        if grad is not None:
+        with observe(launches):
             y.backward(uploaded(grad, True))
-    return launches
+    return [launch for launch in launches if launch.plan.label.startswith("conv") and launch.plan.label != "convert"]
 
 
 def our_ms(launch, repeats):
@@ -142,10 +137,10 @@ def compile_all(cases):
         for _, shape, dtype, gradients in cases:
             x, w = pm.zeros((shape[0][0], *shape[0][2:], shape[0][1]), dtype), pm.zeros(shape[1], dtype)
             x = x.permute(0, -1, *range(1, x.ndim - 1)) if shape[0][1] > 3 else pm.zeros(shape[0], dtype)
-            x.requires_grad = w.requires_grad = gradients
             y = convolve(pm, shape, x, w)
-            if gradients:
-                y.backward(pm.zeros_like(y))
+            for wanted in (x, w) if gradients else ():
+                x.requires_grad, w.requires_grad = wanted is x, wanted is w
+                convolve(pm, shape, x, w).backward(pm.zeros_like(y))
             results.extend(one.sum() for one in (y, x.grad, w.grad) if one is not None)
         return [results.pop() for _ in range(len(results))]
 

@@ -13,6 +13,7 @@ from clock import timed
 
 import pumice as pm
 from pumice.engine import timing
+from pumice.engine.dispatch import Observer
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAYOUTS = torch.contiguous_format, torch.channels_last
@@ -20,6 +21,14 @@ LAYOUTS = torch.contiguous_format, torch.channels_last
 PRECISIONS = {"float32": (torch.float32, False), "tf32": (torch.float32, True), "float16": (torch.float16, True)}
 SIDES = {"resnet18": 224, "resnet50": 224, "mobilenet_v2": 224, "unet": 512, "rrdb": 256}
 torch.backends.cudnn.benchmark = True
+
+
+class Launches(Observer, list):
+    """Those of contracts, without the packing of their weights and tables."""
+
+    def after(self, launch):
+        if launch.plan.contract is not None:
+            self.append(launch)
 
 
 def is_small():

@@ -1,14 +1,15 @@
 #version 460
-// The weight gradient of a depthwise convolution, in p.parts partial sums that a reduction adds in a fixed order.
-// An invocation keeps the sums of TAPS_Y rows of taps, and takes every p.parts-th tile.
+// The weight gradient of a depthwise convolution. An invocation keeps the sums of a band of TAPS_Y rows of taps. The
+// workgroups of a band and of ACROSS fours of channels take turns at the tiles, and each gives one of p.parts partial sums.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 #include "depthwise_window.glsl"
 INPUT(dy)
-OUTPUT(partial)
+#include "depthwise_sums.glsl"
 
 #define CELL(A, o, k) ((o * STRIDE_##A + k * DILATION_##A) / PITCH_##A)
 const uint BANDS = (KERNEL_Y + TAPS_Y - 1) / TAPS_Y;
+uint first_quad, band, part;
 
 real4 gradient(uint image, uint y, uint x, uint c) {
     bool exists = all(bvec2(y < p.y_height, x < p.y_width));
@@ -22,12 +23,21 @@ real4 gradient(uint image, uint y, uint x, uint c) {
     return mix(real4(0), four, bvec4(exists));
 }
 
+void put_sum(uint across, uint index, real total) {
+    uint channel = (first_quad + across) * 4 + index % 4, tap = band * KERNEL_X + index / 4;
+    if (channel < p.channels && tap < KERNEL_Y * KERNEL_X) put_tap(channel, tap, part, total);
+}
+
 void main() {
-    uint index = thread_index(), quad = peel(index, p.quads), band = index % BANDS * TAPS_Y, part = index / BANDS;
-    if (part >= p.parts) return;
+    uint group = group_index(), t = gl_LocalInvocationID.x;
+    if (group >= p.groups) return;
+    first_quad = peel(group, p.quads) * ACROSS;  // here p.quads counts the workgroups across the channels
+    band = group % BANDS * TAPS_Y;
+    part = group / BANDS;
+    uint quad = min(first_quad + t % ACROSS, (p.channels - 1) / 4);
     real4 sums[TAPS_Y][KERNEL_X];
     UNROLLED(y, TAPS_Y) UNROLLED(x, KERNEL_X) sums[y][x] = real4(0);
-    [[dont_unroll]] for (uint tile = part; tile < p.tiles; tile += p.parts) {
+    [[dont_unroll]] for (uint tile = part * ALONG + t / ACROSS; tile < p.tiles; tile += p.parts * ALONG) {
         uint image = tile, first_x = peel(image, p.tiles_x) * RUN_X, first_y = peel(image, p.tiles_y) * RUN_Y;
         uint top = first_y * STRIDE_Y + band * DILATION_Y - p.pad_y, left = first_x * STRIDE_X - p.pad_x;
         real4 grads[RUN_Y][RUN_X];
@@ -39,6 +49,7 @@ void main() {
                 UNROLLED(kx, KERNEL_X) sums[ky][kx] += cells[CELL(X, x, kx)] * grads[y][x];
         }
     }
-    UNROLLED(y, TAPS_Y) if (band + y < KERNEL_Y) UNROLLED(x, KERNEL_X)
-        partial_store4(((part * KERNEL_Y + band + y) * KERNEL_X + x) * p.quads.value + quad, sums[y][x]);
+    real own[SUMS];
+    UNROLLED(i, SUMS) own[i] = sums[i / 4 / KERNEL_X][i / 4 % KERNEL_X][i % 4];
+    add_up(own);
 }

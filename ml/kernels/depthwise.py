@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from pumice.engine.lowering import Lowering
 from pumice.engine.sizes import example
-from pumice.engine.spec import DType, Spec, ceil_divide, round_up
+from pumice.engine.spec import Spec, ceil_divide, round_up
 from pumice.engine.storage import View
 from pumice.engine.tuning import bucket
 from pumice.ml.arguments import sum_dtype
-from pumice.ml.kernels import depthwise_sliding, mapping
+from pumice.ml.kernels import depthwise_sliding, depthwise_sums, mapping
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (
     BATCH,
@@ -26,7 +26,6 @@ from pumice.ml.kernels.convolving import (
 )
 from pumice.ml.kernels.depthwise_sliding import Slide
 from pumice.ml.kernels.formula import Store
-from pumice.ml.kernels.reducing import Total, reduce_elements
 
 MAX_WINDOW = 128  # cells; the kernels unroll it
 MAX_FAN = 16
@@ -77,16 +76,23 @@ def _suits(groups: int, fan_in: int, fan_out: int, geometry: Geometry) -> bool:
     return narrow and bool(_runs(geometry, geometry.kernel, [(1, 1)]))
 
 
+def _is_large(on: Lowering, y: View) -> bool:
+    """Whether reading each element once matters more than keeping the device busy."""
+    return example(y.spec.size) >= on.device.units * 16384
+
+
 def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View, slide: Slide | None) -> Run | Slide:
     """Large runs load less, and small ones keep a device busy with a small image."""
-    quads = ceil_divide(example(y.spec.size), 4)
+    quads, weights = ceil_divide(example(y.spec.size), 4), family == "depthwise_weights"
     wanted = [(1, 8), (1, 4), (1, 2)] if y.shape[HEIGHT] == 1 else [(2, 4), (4, 2), (2, 2), (4, 4), (1, 4), (1, 2)]
     if on.device.kind == "cpu" or geometry.transposed:  # compilers give up on unrolling a large transposed run
         wanted = [(1, 2), (1, 4)]
-    elif family == "depthwise_weights" and y.shape[HEIGHT] > 1 and kernel == (3, 3) and geometry.stride == (1, 1):
+    elif weights and not _is_large(on, y):
+        wanted.insert(0, (1, 4))
+    elif weights and y.shape[HEIGHT] > 1 and kernel == (3, 3) and geometry.stride == (1, 1):
         wanted.insert(0, (4, 4))
     runs = _runs(geometry, kernel, [*wanted, (1, 1)])
-    enough = on.device.units * 256
+    enough = 0 if weights else on.device.units * 256
     runs.sort(key=lambda run: math.prod(run.size) if quads < enough * math.prod(run.size) else 0)
     key = (
         y.dtype.name,
@@ -101,7 +107,7 @@ def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View
     variants: list[Run | Slide] = [] if slide and slide.planar else [*runs]
     if slide:
         # Sliding repays the loading of its weights on large images. Along one axis, runs already share all they can.
-        pays = quads >= on.device.units * 4096 and (min(kernel) > 1 or family == "depthwise_weights")
+        pays = _is_large(on, y) and (min(kernel) > 1 or weights)
         variants.insert(0 if pays and on.device.kind != "cpu" else len(variants), slide)
     return on.choose(family, key, variants)
 
@@ -194,14 +200,19 @@ def _packed(on: Lowering, w: View) -> View:
     return on.derived("depthwise", w, Spec.dense((fan_in, height, width, round_up(groups * fan_out, 4)), w.dtype), pack)
 
 
-def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store) -> None:
-    """y is dense: plain where keeps_planes says so, and channels-last otherwise."""
+def _prepared(on: Lowering, x: View, w: View, y: View, geometry: Geometry) -> tuple[View, View, Geometry, bool]:
+    """x, the packed weights and the geometry as the kernels take them, and whether y is plain."""
     groups, _, fan_in, height, width = w.shape
     if (plain := _flipped(geometry)) is not geometry:
-        w, geometry = w.narrow(HEIGHT, height - 1, height, -1).narrow(WIDTH, width - 1, width, -1), plain
+        w = w.narrow(HEIGHT, height - 1, height, -1).narrow(WIDTH, width - 1, width, -1)
     planar = not y.spec.is_in_order(CHANNELS_LAST)
-    x, packed = _forwards(on, x) if planar else readable(on, x, groups * fan_in), _packed(on, w)
-    slide = depthwise_sliding.choose(on, x, y, geometry, planar, weights=False)
+    return _forwards(on, x) if planar else readable(on, x, groups * fan_in), _packed(on, w), plain, planar
+
+
+def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store) -> None:
+    """y is dense: plain where keeps_planes says so, and channels-last otherwise."""
+    x, packed, geometry, planar = _prepared(on, x, w, y, geometry)
+    slide = depthwise_sliding.choose(on, x, y, geometry, planar, "result")
     run = _choose(on, "depthwise", geometry, geometry.kernel, y, slide)
     if isinstance(run, Slide):
         run.convolve(on, x, packed, y, geometry, store)
@@ -229,34 +240,63 @@ def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometr
         x, dy = _forwards(on, x), _forwards(on, dy)
     else:
         x, dy = readable(on, x, groups), readable(on, dy, groups * fan_out)
-    taps_y = ceil_divide(height, ceil_divide(height, max(MAX_SUMS // width, 1)))
-    slide = depthwise_sliding.choose(on, x, dy, geometry, planar, weights=True)
+    slide = depthwise_sliding.choose(on, x, dy, geometry, planar, "gradient")
+    most = max(MAX_SUMS // width, 1) if on.device.kind == "cpu" or _is_large(on, dy) else 1
+    taps_y = ceil_divide(height, ceil_divide(height, most))
     run = _choose(on, "depthwise_weights", geometry, (taps_y, width), dy, slide)
-    dtype = sum_dtype(x.dtype, dy.dtype, dw.dtype)
     if isinstance(run, Slide):
-        partial = run.partial_sums(on, x, dy, geometry, dtype)
+        run.gradient(on, x, dy, dw, geometry)
     else:
-        partial = _partial_sums(on, x, dy, geometry, run, taps_y, dtype)
-    part, row, column, channel = partial.strides
-    terms = partial.restride((partial.shape[0], *dw.shape), (part, fan_out * channel, channel, 0, row, column))
-    totals, writes = {"total": Total("add", "x", dtype)}, {"y": dw.broadcast((1, *dw.shape))}
-    reduce_elements(on, terms.shape, [0], totals, "y = VALUE(y)(total);", reads={"x": terms}, writes=writes)
+        _sum_runs(on, x, dy, dw, geometry, run, taps_y)
 
 
-def _partial_sums(on: Lowering, x: View, dy: View, geometry: Geometry, run: Run, taps_y: int, dtype: DType) -> View:
-    """As [part, height, width, channel]."""
-    push, bands = _push(x, dy, geometry, run), ceil_divide(geometry.kernel[0], taps_y)
-    busy = ceil_divide(on.device.units * (64 if on.device.kind == "cpu" else 1536), push["quads"] * bands)
-    parts = max(
-        min(busy, ceil_divide(push["tiles"], 2 if push["tiles"] < 256 else 8)), ceil_divide(push["tiles"], MAX_TILES)
-    )
-    partial = on.scratch(Spec.dense((parts, *geometry.kernel, 4 * push["quads"]), dtype))
-    on.dispatch(
-        "depthwise_weights",
-        reads={"x": x, "dy": dy},
-        writes={"partial": partial},
-        push=push | {"parts": parts},
-        threads=parts * bands * push["quads"],
-        defines=_defines(x, dy, geometry, run) | {"TAPS_Y": taps_y, "DY_CHUNKED": _is_chunked(dy)},
-    )
-    return partial
+def _arrange(on: Lowering, tiles: int, quads: int, bands: int) -> tuple[int, int]:
+    """The fours of channels in a workgroup, and the parts of the sums. One part saves a dispatch, so it may be long."""
+    threads, units = on.device.threads, on.device.units
+    across = 8 if quads > 4 else 2
+    groups = ceil_divide(quads, across) * bands
+    if threads // 4 < tiles <= 2 * threads and 2 * groups < units:
+        across = 2
+    along = threads // across
+    if tiles <= (2 if across == 2 else 1) * threads:
+        return across, 1
+    return across, max(min(ceil_divide(tiles, along), 2 * units // groups), ceil_divide(tiles, MAX_TILES * along))
+
+
+def _sum_runs(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry, run: Run, taps_y: int) -> None:
+    push, dtype = _push(x, dy, geometry, run), sum_dtype(x.dtype, dy.dtype, dw.dtype)
+    bands = ceil_divide(geometry.kernel[0], taps_y)
+    across, parts = _arrange(on, push["tiles"], push["quads"], bands)
+    blocks, threads = ceil_divide(push["quads"], across), on.device.threads
+    defines = _defines(x, dy, geometry, run) | {"TAPS_Y": taps_y, "DY_CHUNKED": _is_chunked(dy), "ACROSS": across}
+    with depthwise_sums.partial(on, dw, parts, dtype) as partial:
+        on.dispatch(
+            "depthwise_weights",
+            reads={"x": x, "dy": dy},
+            writes={"partial": partial},
+            push=push | {"quads": blocks, "parts": parts},
+            groups=blocks * bands * parts,
+            defines=defines | depthwise_sums.defines(on, 4 * taps_y * geometry.kernel[1], threads, dtype),
+        )
+
+
+def both_gradients(on: Lowering, geometry: Geometry, dy: View, x: View, dx: View, w: View, dw: View) -> bool:
+    """In one kernel, which reads dy once. Returns False, having done nothing, if two kernels are the better way.
+
+    `geometry` is the transposed one that gives dx, and each group has one channel in and one out.
+    """
+    planar, plain = not dx.spec.is_in_order(CHANNELS_LAST), _flipped(geometry)
+    if x.spec != dx.spec or dy.dtype != dx.dtype or min(dy.strides) < 0 or not suits(w, geometry):
+        return False
+    if (slide := depthwise_sliding.choose(on, dy, dx, plain, planar, "both")) is None:
+        return False
+    # A large window has too few registers for both. Channels-last, a small image has faster kernels than these.
+    cells = geometry.taps * min(geometry.dilation[0], 2)
+    pays = cells <= 49 if planar else cells <= 25 and _is_large(on, dx) and on.device.kind != "cpu"
+    key = dx.dtype.name, geometry.kernel, geometry.stride, geometry.dilation, planar, bucket(dx.spec.size)
+    variants: list[Slide | str] = [slide, "apart"] if pays else ["apart", slide]
+    if on.choose("depthwise_gradients", key, variants) is not slide:
+        return False
+    dy, packed, _, _ = _prepared(on, dy, w, dx, geometry)
+    slide.gradient(on, dy, x, dw, plain, (packed, dx), flipped=plain is not geometry)
+    return True

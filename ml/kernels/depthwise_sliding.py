@@ -6,22 +6,29 @@ import functools
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Literal, TypeAlias
 
 from pumice.engine.lowering import Lowering
 from pumice.engine.sizes import example
-from pumice.engine.spec import FLOAT16, DType, Shape, Spec, ceil_divide, round_up
+from pumice.engine.spec import FLOAT16, Shape, Spec, ceil_divide, round_up
 from pumice.engine.storage import View
 from pumice.engine.tuning import bucket
+from pumice.ml.arguments import sum_dtype
+from pumice.ml.kernels import depthwise_sums
 from pumice.ml.kernels.convolving import CHANNEL, HEIGHT, Geometry, per_axis
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.planes import longest_run
 from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS
 
+Job: TypeAlias = Literal["result", "gradient", "both"]
+
+_THREADS = 128
+_ACROSS = 32, 24, 16, 8, 4, 2  # invocations side by side along the channels
+_BUSY = 1024  # invocations that sum a weight gradient, for each unit of the device
 _MAX_WEIGHTS = 128
 _MAX_KEPT = 16  # rows of y
 _MAX_PHASES = 8
 _FAR = 6  # steps ahead
-_SUMS = 2048 * 18  # partial sums of a weight gradient, for each unit of the device
 _MAX_CELLS = 256  # columns of a tile times taps across
 _MAX_SOURCES = 12  # rows that a step loads: what runs.glsl can write out
 
@@ -138,17 +145,17 @@ class Slide:
             return self.channels, self.channels
         return longest_run(x, 3, _advance(geometry, self.tile)), longest_run(y, 3, self.tile)
 
-    def _describe(
-        self, x: View, y: View, geometry: Geometry, steps: int, multiple: int = 1
-    ) -> tuple[dict[str, int], dict[str, int | str]]:
-        """The push constants and the defines, for that many steps from the top of a plane to its bottom."""
+    def _describe(self, x: View, y: View, geometry: Geometry, job: Job) -> tuple[dict[str, int], dict[str, int | str]]:
+        """The push constants and the defines."""
         specs = _operands(x, y, geometry)
         runs = self.runs(*specs, geometry)
         down, across = _down(geometry), _across(geometry, self.tile, runs[0] // self.channels)
-        strip = round_up(ceil_divide(steps, ceil_divide(steps, self.steps)), multiple)
-        images, channels, _, width = specs[1].shape
+        images, channels, height, width = specs[1].shape
+        steps = ceil_divide(height - down.y_top, down.phases)
+        strip = ceil_divide(steps, ceil_divide(steps, self.steps))
         push = {
             "channels": channels // self.channels,
+            "blocks": channels // self.channels,
             "tiles": ceil_divide(width, self.tile),
             "strips": ceil_divide(steps, strip),
             "steps": strip,
@@ -161,7 +168,10 @@ class Slide:
         push["items"] = images * push["strips"] * push["tiles"]
         defines: dict[str, int | str] = {
             **per_axis("KERNEL", geometry.kernel),
-            "THREADS": 128,
+            "THREADS": _THREADS,
+            "RESULT": job != "gradient",
+            "GRADIENT": job != "result",
+            "Y_LANES": 4 if self.channels % 4 == 0 else 1,
             "CHANNELS_FIRST": not self.planar,
             "CHANNELS": self.channels,
             "TILE": self.tile,
@@ -193,44 +203,50 @@ class Slide:
         return push, defines
 
     def convolve(self, on: Lowering, x: View, packed: View, y: View, geometry: Geometry, store: Store) -> None:
-        down = _down(geometry)
-        height = _operands(x, y, geometry)[1].shape[2]
-        push, defines = self._describe(x, y, geometry, ceil_divide(height - down.y_top, down.phases))
-        threads = push["items"] * push["channels"]
+        push, defines = self._describe(x, y, geometry, "result")
         on.dispatch(
             "depthwise_sliding",
             reads={"x": x, "w": packed, **store.reads},
             writes={"y": y},
-            push=push | {"threads": threads},
-            threads=threads,
-            defines=defines | {"Y_LANES": 4 if self.channels % 4 == 0 else 1},
+            push=push,
+            threads=push["items"] * push["channels"],
+            defines=defines,
             generated=store.generated,
         )
 
-    def partial_sums(self, on: Lowering, x: View, dy: View, geometry: Geometry, dtype: DType) -> View:
-        """Of the weight's gradient, as [part, height, width, channel]."""
-        down = _down(geometry)
-        height, early = _operands(x, dy, geometry)[1].shape[2], down.kept - 1
-        push, defines = self._describe(x, dy, geometry, height + early, self.ahead)
-        # With more sums each, fewer invocations fit on a unit, so a larger kernel needs no more scratch to fill it.
-        busy = on.device.units * min(64 if on.device.kind == "cpu" else 2048, _SUMS // (geometry.taps * self.channels))
-        most = max(MAX_SERIAL_TERMS // (self.steps * self.tile), 1)
-        parts = ceil_divide(push["items"], min(ceil_divide(example(push["items"] * push["channels"]), busy), most))
-        shape = parts, *geometry.kernel, push["channels"] * self.channels
-        partial = on.scratch(Spec.dense(shape, dtype, (1, 2, 3, 0) if self.planar else (1, 2, 0, 3)))
-        threads = parts * push["channels"]
-        on.dispatch(
-            "depthwise_sliding_weights",
-            reads={"x": x, "y": dy},
-            writes={"partial": partial},
-            push=push | {"threads": threads, "parts": parts, "x_top": down.top - early * down.advance},
-            threads=threads,
-            defines=defines,
-        )
-        return partial
+    def gradient(
+        self,
+        on: Lowering,
+        x: View,
+        z: View,
+        dw: View,
+        geometry: Geometry,
+        result: tuple[View, View] | None = None,
+        flipped: bool = False,
+    ) -> None:
+        """Each tap's products of x with z. `result` is packed weights and a y like z, to convolve x into meanwhile."""
+        push, defines = self._describe(x, z, geometry, "both" if result else "gradient")
+        widths = (n for n in _ACROSS if not self.planar and push["channels"] >= 0.85 * round_up(push["channels"], n))
+        across = next(widths, 1)  # wide, if that leaves few invocations idle
+        blocks, along = ceil_divide(push["channels"], across), _THREADS // across
+        busy = on.device.units * (_THREADS if on.device.kind == "cpu" else _BUSY * (2 if result else 1))
+        most = max(MAX_SERIAL_TERMS // (self.steps * self.tile * _down(geometry).phases), 1)
+        turns = min(ceil_divide(example(push["items"] * push["channels"]), busy), most)
+        parts, dtype = ceil_divide(push["items"], turns * along), sum_dtype(x.dtype, z.dtype, dw.dtype)
+        defines |= {"FLIPPED": flipped, "ACROSS": across}
+        defines |= depthwise_sums.defines(on, geometry.taps * self.channels, _THREADS, dtype)
+        with depthwise_sums.partial(on, dw, parts, dtype) as partial:
+            on.dispatch(
+                "depthwise_sliding",
+                reads={"x": x, "z": z} | ({"w": result[0]} if result else {}),
+                writes={"partial": partial} | ({"y": result[1]} if result else {}),
+                push=push | {"blocks": blocks, "parts": parts},
+                groups=blocks * parts,
+                defines=defines,
+            )
 
 
-def _planar_shape(on: Lowering, x: Spec, y: Spec, geometry: Geometry, weights: bool) -> Shape:
+def _planar_shape(on: Lowering, x: Spec, y: Spec, geometry: Geometry, job: Job) -> Shape:
     """A tile is one run of the wider tensor: several side by side would leave gaps in each access."""
     stride, width = geometry.stride[1], geometry.kernel[1]
     if geometry.transposed:
@@ -240,44 +256,52 @@ def _planar_shape(on: Lowering, x: Spec, y: Spec, geometry: Geometry, weights: b
     if geometry.dilation[1] <= 2 and not geometry.transposed:  # neighbouring outputs share inputs
         tile = max(tile, 2 if width < 7 else 4)
     tile = min(tile, bucket(_MAX_CELLS // width + 1) // 2)
-    many = geometry.kernel[0] == 1 if weights else geometry.taps > 25 or len(_down(geometry).offsets) > 2
-    return 1, tile, 1 if many or on.device.kind == "cpu" else 2
+    many = geometry.kernel[0] == 1 if job == "gradient" else geometry.taps > 25 or len(_down(geometry).offsets) > 2
+    if many or on.device.kind == "cpu":
+        return 1, tile, 1
+    return 1, tile, 3 if job == "both" and _down(geometry).kept == 3 and geometry.taps <= 9 else 2
 
 
-def _channels_last_shape(y: Spec, geometry: Geometry, weights: bool) -> Shape:
+def _channels_last_shape(y: Spec, geometry: Geometry, job: Job) -> Shape:
     if geometry.kernel[0] == 1:
         return 2, 8, 1
     if geometry.taps > 9:
         return 2, 4, 1
     strided, half = geometry.stride[1] > 1, y.dtype == FLOAT16
-    if weights or geometry.transposed:
-        return (4, 2, 2) if weights and strided and half else (2, 4, 2)
-    if half and geometry.kernel == (3, 3) and geometry.stride == geometry.dilation == (1, 1):
+    usual = geometry.kernel == (3, 3) and geometry.stride == geometry.dilation == (1, 1)
+    if job == "both" and not strided:
+        return (4, 4, 3) if half and usual and longest_run(y, 1) >= 4 else (2, 4, 1)
+    if job != "result" or geometry.transposed:
+        return (4, 2, 2) if job == "gradient" and strided and half else (2, 4, 2)
+    if half and usual:
         return 4, 2, _FAR  # its rows are short, so more of them must be in flight
     return (4, 1, 3) if strided else (4, 2, 2)
 
 
-def _strip(on: Lowering, down: Down, tiles: int, ahead: int, planar: bool, weights: bool) -> int:
+def _strip(on: Lowering, down: Down, tiles: int, height: int, ahead: int, planar: bool, job: Job) -> int:
     """A strip loads again the last rows of the one above it. Short ones find those in the cache, and fill a device."""
     repeated = down.kept // down.phases - 1
-    if weights:
-        shortest, longest = 8, 32 if planar and repeated <= 2 else 64
+    if job == "gradient" and not planar:  # so few invocations fit on a unit that one strip too many makes a second wave
+        return min(max(ceil_divide(height, max(on.device.units * 256 * height // tiles, 1)), 8), 64)
+    if job != "result":
+        few = planar and repeated <= 2 and job == "gradient"
+        shortest, longest = 8, 32 if few else 64 if planar or ahead < 3 else 128
     elif repeated > 2:
         shortest, longest = 4, 64
     elif ahead == _FAR:
-        shortest, longest = ahead - repeated, 4 * ahead - repeated  # whole turns of the loop
+        shortest, longest = ahead - repeated, 11 * ahead - repeated  # whole turns of the loop
     else:
         shortest, longest = 2, (4 if repeated == 1 else 8) * (1 if planar or down.phases > 1 else 2)
     return min(max(tiles // (down.phases * on.device.units * 256), shortest), longest)
 
 
-def choose(on: Lowering, x: View, y: View, geometry: Geometry, planar: bool, weights: bool) -> Slide | None:
+def choose(on: Lowering, x: View, y: View, geometry: Geometry, planar: bool, job: Job) -> Slide | None:
     """By rules that were read off races on an H200. There is always one for planar operands that can_run accepts."""
     x_spec, y_spec = _operands(x, y, geometry)
     if planar:
-        channels, tile, ahead = _planar_shape(on, x_spec, y_spec, geometry, weights)
+        channels, tile, ahead = _planar_shape(on, x_spec, y_spec, geometry, job)
     else:
-        channels, tile, ahead = _channels_last_shape(y_spec, geometry, weights)
+        channels, tile, ahead = _channels_last_shape(y_spec, geometry, job)
         packed = all(longest_run(spec, 1, channels) == channels for spec in (x_spec, y_spec))
         simple = x.shape[CHANNEL] == y.shape[CHANNEL] == 1 and max(geometry.dilation) <= 2
         fits = geometry.taps * channels <= _MAX_WEIGHTS and tile * geometry.kernel[1] <= _MAX_CELLS
@@ -285,5 +309,6 @@ def choose(on: Lowering, x: View, y: View, geometry: Geometry, planar: bool, wei
             return None
     if geometry.transposed:
         tile = round_up(tile, geometry.stride[1])
-    steps = _strip(on, _down(geometry), example(y_spec.size) // (channels * tile), ahead, planar, weights)
+    tiles, height = ceil_divide(example(y_spec.size), channels * tile), example(y_spec.shape[2])
+    steps = _strip(on, _down(geometry), tiles, height, ahead, planar, job)
     return Slide(planar, channels, tile, ahead, steps)

@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pumice.engine.lowering import Lowering
+from pumice.engine.context import context
+from pumice.engine.lowering import Lowering, infer
 from pumice.engine.sizes import largest
 from pumice.engine.spec import Array, DType, Shape, Spec, channels_last
 from pumice.engine.storage import View
@@ -20,7 +21,7 @@ from pumice.ml.kernels import depthwise, gemm, mapping, pieces, thin, winograd
 from pumice.ml.kernels.convolving import Geometry, grouped
 from pumice.ml.kernels.formula import Epilogue, can_absorb
 from pumice.ml.matrix import Matrix
-from pumice.ml.operator import Operator, apply
+from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.samples import BadSample, Sample, draw, image
 
 Sizes = int | Sequence[int]
@@ -317,7 +318,7 @@ class Convolution(Window):
         return [
             apply(for_x, grad, node.input(1)) if node.needs[0] else None,
             apply(for_w, image, outputs) if node.needs[1] else None,
-            grad.sum((0, *range(2, grad.ndim))) if any(node.needs[2:]) else None,
+            _bias_gradient(node),
         ]
 
     def weight_gradient(self, w: Spec, padding: Pads) -> WeightGradient:
@@ -361,16 +362,35 @@ class Conv(Convolution):
             y += w[tap].reshape(self.groups, -1, w.shape[1]) @ self.by_group(padded[under])
         return y.reshape(shape) + (0 if bias is None else bias.reshape(-1, *[1] * self.axes))
 
-    def backward(self, node: Node) -> list[Matrix | None]:
-        x, w = node.specs[:2]
-        axes = zip(x.shape[2:], w.shape[2:], self.stride, self.padding, self.dilation, strict=True)
+    def gradient_contracts(self, x: Shape, w: Spec) -> tuple[ConvTranspose, WeightGradient]:
+        axes = zip(x[2:], w.shape[2:], self.stride, self.padding, self.dilation, strict=True)
         unused = tuple((n + sum(pads) - d * (k - 1) - 1) % s for n, k, s, pads, d in axes)
         kind = ConvTranspose2d if self.axes == 2 else ConvTranspose1d
-        return self.gradients(
-            node,
-            kind(self.stride, self.padding, self.dilation, self.groups, unused),
-            self.weight_gradient(w, self.padding),
+        return kind(self.stride, self.padding, self.dilation, self.groups, unused), self.weight_gradient(
+            w, self.padding
         )
+
+    def backward(self, node: Node) -> list[Matrix | None]:
+        x, w = node.specs[:2]
+        if 1 < self.groups == x.shape[1] == w.shape[0] and all(node.needs[:2]) and not _would_absorb(node):
+            both = DepthwiseGradients(self.stride, self.padding, self.dilation, self.groups)
+            return [*apply_all(both, [node.grad, node.input(1), node.input(0)]), _bias_gradient(node)]
+        return self.gradients(node, *self.gradient_contracts(x.shape, w))
+
+
+def _would_absorb(node: Node) -> bool:
+    """Whether a capture would put the next step back into the store of x's gradient, which saves more than sharing."""
+    source = node.sources[0]
+    return (
+        context.recording is not None
+        and isinstance(source, tuple)
+        and isinstance(source[0].rule, Operator)
+        and source[0].rule.fusion == "pointwise"
+    )
+
+
+def _bias_gradient(node: Node) -> Matrix | None:
+    return node.grad.sum((0, *range(2, node.grad.ndim))) if any(node.needs[2:]) else None
 
 
 @dataclass(frozen=True)
@@ -473,6 +493,51 @@ class WeightGradient(Window, name="conv_weight_gradient"):
         if not winograd.may_run(self.geometry(self.kernel), self.groups, x.shape[1], grad.shape[1]):
             return super().magnitudes(inputs, expected)
         return [self.reference(winograd.spread(np.abs(x)), np.abs(grad)).max((2, 3), keepdims=True)]
+
+
+@dataclass(frozen=True)
+class DepthwiseGradients(Window, name="depthwise_gradients"):
+    """Those of the input and of the weight of a convolution with a group for each channel, from one reading of grad."""
+
+    def apart(self, x: Shape, w: Spec) -> tuple[ConvTranspose, WeightGradient]:
+        kind = Conv2d if len(self.stride) == 2 else Conv1d
+        return kind(**self.attributes).gradient_contracts(x, w)
+
+    def infer(self, grad: Spec, w: Spec, x: Spec) -> tuple[Spec, ...]:
+        y = infer((Conv2d if len(self.stride) == 2 else Conv1d)(**self.attributes), [x, w])[0]
+        if grad.shape != y.shape or not self.groups == x.shape[1] == w.shape[0]:
+            raise ValueError(
+                f"{self.name}: grad {grad.shape}, weight {w.shape} and x {x.shape} do not belong to one convolution "
+                f"with {self.groups} channels and as many groups"
+            )
+        for_x, for_w = self.apart(x.shape, w)
+        return for_x.infer(grad, w), for_w.infer(x, grad)
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return 4 * inputs[0].size * math.prod(inputs[1].shape[2:])
+
+    def reference(self, grad: Array, w: Array, x: Array) -> tuple[Array, Array]:
+        for_x, for_w = self.apart(x.shape, Spec.dense(w.shape, w.dtype))
+        return for_x.reference(grad, w), for_w.reference(x, grad)
+
+    def allowed_errors(
+        self, specs: Sequence[Spec], inputs: Sequence[Array], expected: Sequence[Array], dtypes: Sequence[DType]
+    ) -> list[Array]:
+        for_x, for_w = self.apart(specs[2].shape, specs[1])
+        return [
+            *for_x.allowed_errors(specs[:2], inputs[:2], expected[:1], dtypes[:1]),
+            *for_w.allowed_errors(specs[::-2], inputs[::-2], expected[1:], dtypes[1:]),
+        ]
+
+    def lower(self, on: Lowering, grad: View, w: View, x: View, dx: View, dw: View) -> None:
+        images = [grouped(view, self.groups) for view in (grad, x, dx)]
+        weights = [grouped(view, self.groups, 0) for view in (w, dw)]
+        if grad.spec.size and depthwise.both_gradients(on, self.geometry(w.shape[2:], True), *images, *weights):
+            return
+        for_x, for_w = self.apart(x.shape, w.spec)
+        if dx.spec.size:
+            for_x.lower(on, grad, w, dx)
+        for_w.lower(on, x, grad, dw)
 
 
 class Conv1d(Conv, name="conv1d"):

@@ -156,7 +156,7 @@ def test_every_depthwise_run(run):
         choice.chosen
         for launch in outcome.checker.launches
         for choice in launch.plan.choices
-        if "depthwise" in choice.family
+        if choice.family in ("depthwise", "depthwise_weights")
     }
     assert chosen == {run}
 

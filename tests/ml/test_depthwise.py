@@ -8,11 +8,11 @@ import pytest
 import helpers
 import pumice as pm
 from pumice.engine.spec import FLOAT16, FLOAT32, Spec, channels_last
-from pumice.ml.ops.convolution import Conv2d, WeightGradient
+from pumice.ml.ops.convolution import Conv2d, DepthwiseGradients, WeightGradient
 from pumice.ml.samples import Sample, draw, image
 from pumice.ml.selfcheck import run_fused
 
-SLIDING = "depthwise/sliding", "depthwise_weights/sliding"
+SLIDING = "depthwise/sliding", "depthwise_weights/sliding", "depthwise_gradients/sliding"
 
 
 def depthwise(x, kernel, stride=1, padding=0, dilation=1, multiplier=1):
@@ -22,15 +22,17 @@ def depthwise(x, kernel, stride=1, padding=0, dilation=1, multiplier=1):
 
 
 def kernels_of(checker):
-    """The main kernel of each convolution and gradient."""
+    """Those of the convolutions and their gradients, less the reductions."""
     plans = [launch.plan for launch in checker.launches if launch.plan.contract]
-    return [helpers.kernels_of(plan)[0] for plan in plans if plan.label.startswith("conv")]
+    return [name for plan in plans for name in helpers.kernels_of(plan) if name.startswith("depthwise")]
 
 
 def check_sliding(sample, dtype, engine):
+    """With one channel out for each in, one kernel gives both gradients."""
     with helpers.forced(*SLIDING, engine=engine):
         outcome = helpers.check(sample, dtype, engine)
-    assert kernels_of(outcome.checker) == ["depthwise_sliding"] * 2 + ["depthwise_sliding_weights"]
+    x, w = outcome.inputs[:2]
+    assert kernels_of(outcome.checker) == ["depthwise_sliding"] * (2 if x.shape[1] == w.shape[0] else 3)
 
 
 SAMPLES = {
@@ -84,9 +86,7 @@ def test_plain_operands_that_are_views():
 
     sample = Sample(through_views(pm.conv2d), draw(3, 4, 6, 9), draw(2, 1, 2, 2))
     outcome = helpers.check(sample, peer=through_views(helpers.peer_of(pm.conv2d)))
-    assert {"depthwise_sliding", "depthwise_sliding_weights"} <= {
-        dispatch.kernel.name for launch in outcome.checker.launches for dispatch in launch.plan.dispatches
-    }
+    assert kernels_of(outcome.checker) == ["depthwise_sliding"] * 3
 
 
 def test_plain_tensors_beyond_the_binding_range():
@@ -122,7 +122,54 @@ def test_large_images_slide_with_no_copy_and_few_kernels(order):
         weights = engine.plan(WeightGradient(*window, (3, 3), "float32", (0, 1, 2, 3)), [x, x])
         assert len(forward.dispatches) == 1
         kernels |= {forward.dispatches[0].kernel, weights.dispatches[0].kernel}
-    assert sorted(kernel.name for kernel in kernels) == ["depthwise_sliding", "depthwise_sliding_weights"]
+    assert sorted(kernel.name for kernel in kernels) == ["depthwise_sliding"] * 2
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("order", [None, channels_last(4)])
+def test_a_large_backward_pass_reads_the_gradient_once(order):
+    x, w = Spec.dense((8, 64, 200, 200), FLOAT32, order), Spec.dense((64, 1, 3, 3), FLOAT32)
+    plan = helpers.engine_like("discrete").plan(DepthwiseGradients((1, 1), ((1, 1), (1, 1)), (1, 1), 64), [x, w, x])
+    assert helpers.kernels_of(plan) == ["depthwise_sliding", "reduce"]
+
+
+@pytest.mark.host
+def test_gradients_of_another_convolution_are_refused():
+    x, w = Spec.dense((1, 4, 8), FLOAT32), Spec.dense((4, 1, 3), FLOAT32)
+    with pytest.raises(ValueError, match=r"grad \(1, 4, 8\).*do not belong to one convolution"):
+        DepthwiseGradients((1,), ((0, 0),), (1,), 4).infer(x, w, x)
+
+
+@pytest.mark.parametrize(
+    ("x", "kernels"),
+    [
+        (image(1, 40, 7, 7), ["depthwise_weights"]),
+        (image(1, 22, 20, 21), ["depthwise_weights"]),
+        (image(3, 22, 30, 29), ["depthwise_weights", "reduce"]),
+    ],
+)
+def test_a_small_weight_gradient_is_one_dispatch(x, kernels):
+    runs = "depthwise_gradients/apart", "depthwise/1x2", "depthwise_weights/1x4"
+    with helpers.forced(*runs, engine=helpers.engine_like("discrete")) as engine:
+        outcome = helpers.check(depthwise(x, (3, 2), padding=1), engine=engine)
+    (plan,) = (launch.plan for launch in outcome.checker.launches if launch.plan.label == "depthwise_gradients")
+    assert helpers.kernels_of(plan) == ["depthwise", *kernels]
+
+
+@pytest.mark.parametrize(("before", "label"), [(pm.relu, "conv_transpose2d+"), (lambda x: x, "depthwise_gradients")])
+def test_a_capture_keeps_the_gradients_apart_only_to_fuse_the_next_step(before, label):
+    x, w = (pm.matrix(np.ones(shape, np.float32), requires_grad=True) for shape in ((1, 2, 3, 4), (2, 1, 2, 2)))
+
+    @pm.capture
+    def step():
+        y = pm.conv2d(before(x), w, groups=2)
+        y.backward(y.detach())
+        return x.grad, w.grad
+
+    with helpers.checked() as checker:
+        dx, dw = step()
+    assert any(launch.plan.label.startswith(label) for launch in checker.launches)
+    assert dx.tolist()[0][1] == [[4, 8, 8, 4], [8, 16, 16, 8], [4, 8, 8, 4]] and (dw.numpy() == 24).all()
 
 
 @pytest.mark.needs

@@ -1,0 +1,30 @@
+"""The Python half of shaders/depthwise_sums.glsl: how the sums of a depthwise weight gradient come together."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+
+from pumice.engine.lowering import Lowering
+from pumice.engine.spec import DType, Spec, ceil_divide
+from pumice.engine.storage import View
+from pumice.ml.kernels.reducing import Total, reduce_elements
+
+_SHARED_BYTES = 100  # for each invocation; with more, fewer workgroups would run at once
+
+
+def defines(on: Lowering, sums: int, threads: int, dtype: DType) -> dict[str, int]:
+    """For invocations that each have that many sums of that dtype."""
+    most = min(_SHARED_BYTES, on.device.limits.shared_memory // (threads + 1)) // dtype.itemsize
+    return {"THREADS": threads, "SUMS": sums, "ROUND": ceil_divide(sums, ceil_divide(sums, most))}
+
+
+@contextlib.contextmanager
+def partial(on: Lowering, dw: View, parts: int, dtype: DType) -> Iterator[View]:
+    """What a kernel inside the block writes its parts to. One part needs no second dispatch."""
+    if parts == 1 and dw.spec.is_in_order(range(dw.spec.rank)):
+        yield dw
+        return
+    yield (terms := on.scratch(Spec.dense((*dw.shape, parts), dtype)))
+    totals, writes = {"total": Total("add", "x", dtype)}, {"y": dw.restride((*dw.shape, 1), (*dw.strides, 0))}
+    reduce_elements(on, terms.shape, [dw.spec.rank], totals, "y = VALUE(y)(total);", reads={"x": terms}, writes=writes)

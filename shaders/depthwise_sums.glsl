@@ -1,0 +1,36 @@
+// Ends a depthwise weight gradient. A workgroup is ACROSS invocations wide, each with channels of its own, and ALONG
+// deep. The SUMS sums of each column are added in a fixed order, ROUND of them at a time, for the kernel's put_sum.
+#define ALONG (THREADS / ACROSS)
+OUTPUT(partial)
+shared real pooled[ROUND][THREADS + 1];
+
+void put_sum(uint across, uint index, real total);
+
+// As [channel][tap][part], which with one part is the weight's own layout.
+void put_tap(uint channel, uint tap, uint part, real total) {
+    partial_store((channel * (KERNEL_Y * KERNEL_X) + tap) * p.parts + part, VALUE(partial)(total));
+}
+
+void add_up(real own[SUMS]) {
+    const uint DEEP = 16;  // terms that the first of two levels adds
+    uint t = gl_LocalInvocationID.x, width = ceil_divide(ALONG, DEEP) * ACROSS;
+    UNROLLED(turn, (SUMS + ROUND - 1) / ROUND) {
+        uint count = min(ROUND, SUMS - turn * ROUND);
+        if (turn > 0) barrier();
+        UNROLLED(i, ROUND) if (i < count) pooled[i][t] = own[(turn * ROUND + i) % SUMS];
+        barrier();
+        for (uint job = t; job < count * width; job += THREADS) {
+            uint i = job / width, first = job % width;
+            real total = 0;
+            UNROLLED(k, DEEP) if (first + k * width < ALONG * ACROSS) total += pooled[i][first + k * width];
+            pooled[i][first] = total;
+        }
+        barrier();
+        for (uint job = t; job < count * ACROSS; job += THREADS) {
+            uint i = job % count, across = job / count;
+            real total = 0;
+            UNROLLED(k, THREADS / DEEP) if (k * ACROSS < width) total += pooled[i][across + k * ACROSS];
+            put_sum(across, turn * ROUND + i, total);
+        }
+    }
+}
