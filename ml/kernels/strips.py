@@ -70,8 +70,8 @@ class Strips:
 
     def window(self, work: Work) -> int:
         """The columns of x, in whole cells, that a tile reads."""
-        across = self.cell // self.lanes
-        return round_up(_unrolled(work.columns.taps(work.transposed, self.columns) + across - 1), across)
+        columns = _unrolled(work.columns.taps(work.transposed, self.columns) + self.cell // self.lanes - 1)
+        return round_up(columns, 4 if self.waiting else 2 if self.lanes == 1 else 1)
 
     def staged_runs(self, work: Work) -> int:
         """Of one row of one plane."""
@@ -81,7 +81,10 @@ class Strips:
 
     def items(self, work: Work) -> int:
         """The runs of each row that an invocation loads."""
-        return _unrolled(ceil_divide(self.staged_runs(work) * self.depth * self.planes, self.threads))
+        if self.waiting:
+            return ceil_divide(4, self.runs(work)[0])
+        count = ceil_divide(self.staged_runs(work) * self.depth * self.planes, self.threads)
+        return _unrolled(count) if self.lanes > 1 else next((n for n in (1, 2, 4, 8, 16) if n >= count), count)
 
     def counts(self, work: Work) -> tuple[int, int]:
         """The workgroups across the width, and through the planes."""
@@ -101,6 +104,7 @@ class Strips:
         shared = 4 * (staged + self.table_steps * (round_up(self.walk.kept, 4) + 1)) + 32
         return (
             shared <= min(on.device.limits.shared_memory, _MAX_SHARED)
+            and self.staged_runs(work) * self.depth * self.planes <= items * self.threads
             and self.batch * items * words <= _MAX_LOADS
             and self.columns * self.window(work) <= _MAX_WEIGHTS
         )
@@ -173,9 +177,9 @@ def _across_first(one: Strips, work: Work) -> Strips:
     return _fewest([replace(shape, depth=one.threads // shape.tiles) for shape in shapes], work)
 
 
-def _down_first(one: Strips, work: Work, items: int) -> Strips | None:
+def _down_first(one: Strips, work: Work) -> Strips | None:
     """Here it is the runs of x that must fill the workgroup."""
-    slots, (x_width, y_width) = items * one.threads, example((work.x.shape[COLUMN], work.y.shape[COLUMN]))
+    slots, (x_width, y_width) = one.items(work) * one.threads, example((work.x.shape[COLUMN], work.y.shape[COLUMN]))
     least = max(ceil_divide(x_width, slots * one.runs(work)[0]), ceil_divide(y_width, one.threads * one.columns))
     shapes = []
     for across in range(least, 4 * least + 3, ceil_divide(least, 4)):
@@ -213,7 +217,7 @@ def _shape(on: Lowering, work: Work, walk: Walk, most_columns: int) -> Strips | 
     # Down first, there are fewer rows to filter across, but they are staged in float32.
     if half and run > 1 and walk.kept > 1 and _scale(work, work.columns) < 2.2:
         return _across_first(Strips(walk, 1, min(columns, 2), 4, 2, 2), work)
-    return _down_first(Strips(walk, 1, min(columns, 2), 1, min(run, 4), 4, waiting=2), work, ceil_divide(4, run))
+    return _down_first(Strips(walk, 1, min(columns, 2), 1, min(run, 4), 4, waiting=2), work)
 
 
 def choose(on: Lowering, work: Work) -> Strips | None:

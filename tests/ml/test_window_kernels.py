@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import zoo
+from onnx_graphs import proto
 
 import helpers
 import pumice as pm
@@ -306,3 +308,19 @@ def test_captured_step_matches_pytorch():
         network(F, theirs).backward()
         x.detach().copy_(theirs.detach().numpy())
         helpers.assert_close(step(), theirs.grad)
+
+
+@pytest.mark.parametrize(("factor", "channels_last"), [(9 / 8, True), (7 / 16, False)])
+def test_strips_run_from_templates(factor, channels_last):
+    turn = "Transpose <perm = [0, 3, 1, 2]>" if channels_last else "Identity"
+    source = proto(
+        f"""(float[1, ?, ?, ?] x) => (float[1, 4, ?, ?] y)
+        {{ t = {turn} (x) y = Resize <mode = "linear"> (t, , scales) }}""",
+        scales=np.float32([1, 1, factor, factor]),
+    ).SerializeToString()
+    with helpers.forced("window/strips", engine=helpers.engine_like("discrete")) as engine:
+        model, session = pm.load_onnx(source, engine=engine), zoo.session(source)
+        for height, width in ((48, 128), (64, 192), (80, 256), (112, 192), (96, 320), (144, 704)):
+            feed = {"x": zoo.images(*((1, height, width, 4) if channels_last else (1, 4, height, width)))}
+            assert zoo.error_of(model.run(None, feed), session.run(None, feed)) <= 1e-5
+    assert 0 < sum(len(stage.templates.kept) for stage in model._program.stages) < 4
