@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
@@ -10,6 +11,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from pumice.engine.sizes import apply
 from pumice.engine.spec import Array, ceil_divide
 
 Filter: TypeAlias = Literal["box", "nearest_float32", "linear", "cubic", "lanczos3"]
@@ -110,12 +112,10 @@ class Sampling:
         if not self.scale:
             return self.outputs
         most = math.ceil((tile - 1 + self.width) / self.scale) + (1 + (self.outputs >> 21) if strays else 0)
-        outputs = range(self.outputs)
-        first_tile = bisect.bisect_left(outputs, tile, key=lambda o: self._reach(o)[0])
-        last_tile = self.outputs - bisect.bisect_left(outputs, self.inputs - tile, key=lambda o: self._reach(o)[1])
-        return min(max(most, first_tile, last_tile), self.outputs)
+        at_edges: int = apply(_edge_readers, replace(self, inputs=0, outputs=0), self.inputs, self.outputs, tile)
+        return min(max(most, at_edges), self.outputs)
 
-    def _reach(self, o: int) -> tuple[int, int]:
+    def reach(self, o: int) -> tuple[int, int]:
         if self.filter == "nearest_float32":
             first = last = int(self._float32_sources(np.asarray(o)))
         else:
@@ -163,6 +163,14 @@ class Sampling:
             a = self.cubic
             return np.where(t < 1, ((a + 2) * t - (a + 3)) * t * t + 1, (t < 2) * a * (t - 1) * (t - 2) ** 2)
         return np.where((t < 3) & ((t == 0) | (t % 1 != 0)), np.sinc(t) * np.sinc(t / 3), 0)
+
+
+@functools.lru_cache(256)
+def _edge_readers(model: Sampling, inputs: int, outputs: int, tile: int) -> int:
+    """The outputs that read the first or the last tile of inputs, which may be many where taps are clamped."""
+    axis, every = replace(model, inputs=inputs, outputs=outputs), range(outputs)
+    first = bisect.bisect_left(every, tile, key=lambda o: axis.reach(o)[0])
+    return max(first, outputs - bisect.bisect_left(every, inputs - tile, key=lambda o: axis.reach(o)[1]))
 
 
 AxisMap: TypeAlias = Window | Sampling

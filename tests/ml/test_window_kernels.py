@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-import zoo
 from onnx_graphs import proto
 
 import helpers
@@ -319,8 +318,9 @@ def test_strips_run_from_templates(factor, channels_last):
         scales=np.float32([1, 1, factor, factor]),
     ).SerializeToString()
     with helpers.forced("window/strips", engine=helpers.engine_like("discrete")) as engine:
-        model, session = pm.load_onnx(source, engine=engine), zoo.session(source)
+        model = pm.load_onnx(source, engine=engine)
         for height, width in ((48, 128), (64, 192), (80, 256), (112, 192), (96, 320), (144, 704)):
-            feed = {"x": zoo.images(*((1, height, width, 4) if channels_last else (1, 4, height, width)))}
-            assert zoo.error_of(model.run(None, feed), session.run(None, feed)) <= 1e-5
+            x = np.random.default_rng(0).random((1, 4, height, width), np.float32)
+            (y,) = model.run(None, {"x": x.transpose(0, 2, 3, 1).copy() if channels_last else x})
+            helpers.assert_close(y, F.interpolate(torch.tensor(x).double(), None, factor, "bilinear"))
     assert 0 < sum(len(stage.templates.kept) for stage in model._program.stages) < 4
