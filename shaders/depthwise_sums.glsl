@@ -2,7 +2,6 @@
 // deep. The SUMS sums of each column are added in a fixed order, ROUND of them at a time, for the kernel's put_sum.
 #define ALONG (THREADS / ACROSS)
 OUTPUT(partial)
-shared real pooled[ROUND][THREADS + 1];
 
 void put_sum(uint across, uint index, real total);
 
@@ -10,6 +9,13 @@ void put_sum(uint across, uint index, real total);
 void put_tap(uint channel, uint tap, uint part, real total) {
     partial_store((channel * (KERNEL_Y * KERNEL_X) + tap) * p.parts + part, VALUE(partial)(total));
 }
+
+#if ALONG == 1
+void add_up(real own[SUMS]) {
+    UNROLLED(i, SUMS) put_sum(gl_LocalInvocationID.x, i, own[i]);
+}
+#else
+shared real pooled[ROUND][THREADS + 1];
 
 void add_up(real own[SUMS]) {
     const uint DEEP = 16;  // terms that the first of two levels adds
@@ -34,3 +40,4 @@ void add_up(real own[SUMS]) {
         }
     }
 }
+#endif

@@ -255,6 +255,8 @@ def _arrange(on: Lowering, tiles: int, quads: int, bands: int) -> tuple[int, int
     threads, units = on.device.threads, on.device.units
     across = 8 if quads > 4 else 2
     groups = ceil_divide(quads, across) * bands
+    if on.device.kind == "cpu":
+        return across, max(min(tiles, 8 * units // groups), ceil_divide(tiles, MAX_TILES))
     if threads // 4 < tiles <= 2 * threads and 2 * groups < units:
         across = 2
     along = threads // across
@@ -267,8 +269,8 @@ def _sum_runs(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry, run
     push, dtype = _push(x, dy, geometry, run), sum_dtype(x.dtype, dy.dtype, dw.dtype)
     bands = ceil_divide(geometry.kernel[0], taps_y)
     across, parts = _arrange(on, push["tiles"], push["quads"], bands)
-    blocks, threads = ceil_divide(push["quads"], across), on.device.threads
-    defines = _defines(x, dy, geometry, run) | {"TAPS_Y": taps_y, "DY_CHUNKED": _is_chunked(dy), "ACROSS": across}
+    blocks = ceil_divide(push["quads"], across)
+    defines = _defines(x, dy, geometry, run) | {"TAPS_Y": taps_y, "DY_CHUNKED": _is_chunked(dy)}
     with depthwise_sums.partial(on, dw, parts, dtype) as partial:
         on.dispatch(
             "depthwise_weights",
@@ -276,7 +278,8 @@ def _sum_runs(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry, run
             writes={"partial": partial},
             push=push | {"quads": blocks, "parts": parts},
             groups=blocks * bands * parts,
-            defines=defines | depthwise_sums.defines(on, 4 * taps_y * geometry.kernel[1], threads, dtype),
+            defines=defines
+            | depthwise_sums.defines(on, 4 * taps_y * geometry.kernel[1], across, on.device.threads, dtype),
         )
 
 

@@ -226,15 +226,15 @@ class Slide:
     ) -> None:
         """Each tap's products of x with z. `result` is packed weights and a y like z, to convolve x into meanwhile."""
         push, defines = self._describe(x, z, geometry, "both" if result else "gradient")
-        widths = (n for n in _ACROSS if not self.planar and push["channels"] >= 0.85 * round_up(push["channels"], n))
-        across = next(widths, 1)  # wide, if that leaves few invocations idle
-        blocks, along = ceil_divide(push["channels"], across), _THREADS // across
+        widths = (n for n in _ACROSS if push["channels"] >= 0.85 * round_up(push["channels"], n))  # few stay idle
+        across = 1 if self.planar and on.device.kind != "cpu" else next(widths, 1)
+        blocks, along = ceil_divide(push["channels"], across), depthwise_sums.depth(on, across, _THREADS)
         busy = on.device.units * (_THREADS if on.device.kind == "cpu" else _BUSY * (2 if result else 1))
         most = max(MAX_SERIAL_TERMS // (self.steps * self.tile * _down(geometry).phases), 1)
         turns = min(ceil_divide(example(push["items"] * push["channels"]), busy), most)
         parts, dtype = ceil_divide(push["items"], turns * along), sum_dtype(x.dtype, z.dtype, dw.dtype)
-        defines |= {"FLIPPED": flipped, "ACROSS": across}
-        defines |= depthwise_sums.defines(on, geometry.taps * self.channels, _THREADS, dtype)
+        defines |= {"FLIPPED": flipped}
+        defines |= depthwise_sums.defines(on, geometry.taps * self.channels, across, _THREADS, dtype)
         with depthwise_sums.partial(on, dw, parts, dtype) as partial:
             on.dispatch(
                 "depthwise_sliding",

@@ -13,10 +13,16 @@ from pumice.ml.kernels.reducing import Total, reduce_elements
 _SHARED_BYTES = 100  # for each invocation; with more, fewer workgroups would run at once
 
 
-def defines(on: Lowering, sums: int, threads: int, dtype: DType) -> dict[str, int]:
+def depth(on: Lowering, across: int, threads: int) -> int:
+    """The invocations of a workgroup that share channels. On a CPU driver, barriers would double the time."""
+    return 1 if on.device.kind == "cpu" else threads // across
+
+
+def defines(on: Lowering, sums: int, across: int, threads: int, dtype: DType) -> dict[str, int]:
     """For invocations that each have that many sums of that dtype."""
+    threads = across if depth(on, across, threads) == 1 else threads
     most = min(_SHARED_BYTES, on.device.limits.shared_memory // (threads + 1)) // dtype.itemsize
-    return {"THREADS": threads, "SUMS": sums, "ROUND": ceil_divide(sums, ceil_divide(sums, most))}
+    return {"THREADS": threads, "ACROSS": across, "SUMS": sums, "ROUND": ceil_divide(sums, ceil_divide(sums, most))}
 
 
 @contextlib.contextmanager
