@@ -8,17 +8,20 @@ import os
 import re
 import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from pumice.engine.spec import Array, round_up
+from pumice.engine.traces import log
 
-VERSION = 2
+VERSION = 3
 MEMORY_LIMIT = 4 << 30  # bytes that work on a trace may take, unless the caller says otherwise
 _BLOCK = 512
+_SMALL, _STREAK = len(log.BLANK) // 8, 8  # after so many small runs of events in a row, the next go into a log
 _HEADER = "pmtrace.json"
 _EVENTS = re.compile(r"events/(\d{10})-([0-9a-f]{8})\.json")
+_LOG = re.compile(r"events/(\d{10})\.log")
 _TENSOR = re.compile(r"tensors/([0-9a-f]{64})\.bin")
 # A ustar header for a plain file, after its name, around its size, and after its checksum.
 _OWNER, _TIME, _REST = b"0000644\0" + b"0000000\0" * 2, b"0" * 11 + b"\0", b"0".ljust(101, b"\0") + b"ustar\x0000"
@@ -43,11 +46,14 @@ class ArchiveWriter:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self._count = 0
+        self.log = log.Log()  # quicker than add_events, while it takes them
+        self._count = self._streak = 0
+        self._can_map = True
         self._stored: Any = None
         self._add(_HEADER, encode({"format": "pmtrace", "version": VERSION}).encode())
 
     def _add(self, name: str, content: bytes | memoryview) -> None:
+        self.log.close()
         head, padding = _member(name, len(content)), bytes(-len(content) % _BLOCK)
         if isinstance(content, bytes):
             self._write(head + content + padding)  # events, in one system call
@@ -59,11 +65,22 @@ class ArchiveWriter:
         while (written := self._file.write(content)) < len(content):
             content = memoryview(content)[written:]
 
-    def add_events(self, events: dict[str, Any] | str) -> None:
+    def add_events(self, events: dict[str, Any] | bytes) -> None:
         """The member's object, or its JSON."""
-        content = (events if isinstance(events, str) else encode(events)).encode()
+        content = events if isinstance(events, bytes) else encode(events).encode()
+        self._streak = self._streak + 1 if len(content) <= _SMALL else 0
+        if self.log.add(content) or (self._streak > _STREAK and self._start_log() and self.log.add(content)):
+            return
         self._add(f"events/{self._count:010}-{zlib.crc32(content):08x}.json", content)
         self._count += 1
+
+    def _start_log(self) -> bool:
+        self._can_map = self._can_map and log.suits(self._file)
+        if self._can_map:
+            self._add(f"events/{self._count:010}.log", log.BLANK)
+            self._count += 1
+            self._can_map = self.log.open(self._file)
+        return self._can_map
 
     def add_tensor(self, memory: Array) -> str:
         """Stores a flat array of bytes unless the file has it already. Returns its name."""
@@ -73,19 +90,21 @@ class ArchiveWriter:
             # A nameless database spills to a temporary file, where a set would grow with every tensor.
             self._stored = sqlite3.connect("", check_same_thread=False)
             self._stored.executescript("pragma cache_size = -512; create table stored (hash primary key) without rowid")
+        self._streak = 0
         digest = hashlib.sha256(memory.data).digest()
         if self._stored.execute("insert or ignore into stored values (?)", (digest,)).rowcount:
             self._add(f"tensors/{digest.hex()}.bin", memory.data)
         return digest.hex()
 
     def finish(self) -> None:
+        self.log.close()
         if self._stored is not None:
             self._stored.close()
         self._write(bytes(2 * _BLOCK))
 
 
 class ArchiveReader:
-    """Nothing is unpacked: a member's name is only ever matched against the three forms above."""
+    """Nothing is unpacked: a member's name is only ever matched against the four forms above."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -133,8 +152,11 @@ class ArchiveReader:
         self.version = int(header["version"])
         return self.version
 
-    def events(self) -> Iterator[tuple[BinaryIO, int, int]]:
-        """The file at each run of events, with its size and CRC. The tensors before it are in `tensors` by then."""
+    def events(self, reserve: Callable[[int], None]) -> Iterator[tuple[int, bytes]]:
+        """Where each run of events starts, and its JSON. The tensors before it are in `tensors` by then.
+
+        `reserve` is told each member's size before that is read.
+        """
         members, count = self.members(), 0
         next(members)
         for file, name, size in members:
@@ -145,9 +167,19 @@ class ArchiveReader:
                     digest.update(file.read(min(1 << 20, size - start)))
                 if digest.hexdigest() != tensor[1]:
                     raise TraceError(f"{name} does not match its hash")
-            elif (events := _EVENTS.fullmatch(name)) and int(events[1]) == count:
+            elif (events := _EVENTS.fullmatch(name) or _LOG.fullmatch(name)) and int(events[1]) == count:
                 count += 1
-                yield file, size, int(events[2], 16)
+                reserve(size)
+                start, member = file.tell(), file.read(size)
+                runs: Iterable[tuple[int, bytes | None]]
+                if events.re is _LOG:
+                    runs = log.lines(member, may_be_torn=not file.read(1))
+                else:
+                    runs = [(0, member if zlib.crc32(member) == int(events[2], 16) else None)]
+                for at, content in runs:
+                    if content is None:
+                        raise TraceError(f"the events at byte {start + at:,} do not match their checksum")
+                    yield start + at, content
             else:
                 raise TraceError(f"{name!a} stands where events/{count:010} or a tensor belongs")
 

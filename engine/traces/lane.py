@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import linecache
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from pumice.engine.bridge import COPY
@@ -34,7 +35,7 @@ _MAX_WAITING = 1024  # events
 # is timed only now and then.
 _SHORT_SECONDS = 2e-3  # by the cautious guess, which a fast GPU beats tenfold or more
 _FIRST_RUNS, _EVERY_RUN = 8, 16
-_FIRST_REPEATS, _EVERY_REPEAT = (1, 2, 32), 256
+_FIRST_GAPS, _LATER_GAP = (1, 29), 255  # repeats between those that are timed
 _UNKNOWN: Origin = (("", 0, "", ""), -1, -1)
 
 
@@ -56,8 +57,8 @@ class _Batch:
     programs: list[Program]  # kept alive, so that the same stream means the same plans
     notes: list[Note | None]
     places: list[int]  # that have one
-    is_long: bool
-    repeats: int = 0
+    gaps: Iterator[int]  # how many repeats go untimed after each one that is timed
+    untimed: int  # of the next repeats
 
 
 class _Heads(dict[tuple[Plan, Site], str]):
@@ -129,6 +130,25 @@ class Lane:
         self.enter(known.events, known.is_long or known.runs < _FIRST_RUNS or not known.runs % _EVERY_RUN)
         known.runs += 1
 
+    def send_repeat(self) -> bool:
+        """The short way for a loop: if the batch is just one that `recall` would refer to and not time, send it."""
+        queue, notes = self._queue, self.notes
+        if self._places or (known := self._batches.get(queue.stream())) is None:
+            return False
+        if not known.untimed or notes != known.notes or known.first >= self._count:
+            return False
+        count = len(known.places)
+        self.events += (f'["again",{known.first},{count},{queue.serial - known.serial}]',)
+        self._count += count
+        notes[:] = NO_NOTES
+        known.untimed -= 1
+        try:
+            queue.send()
+        finally:
+            events, self.events = self.events, []
+            self.writer.write(self._number, events)
+        return True
+
     def recall(self) -> None:
         """The batch is about to be sent. If its notes are those of an earlier one, refer to that."""
         queue, notes = self._queue, self.notes
@@ -137,17 +157,17 @@ class Lane:
             self.events += (f'["again",{known.first},{len(known.places)},{queue.serial - known.serial}]',)
             self._places += known.places
             notes[:] = NO_NOTES
-            known.repeats += 1
-            if known.is_long or known.repeats in _FIRST_REPEATS or not known.repeats % _EVERY_REPEAT:
-                self.wants_times = True
+            self.wants_times |= not known.untimed
+            known.untimed = known.untimed - 1 if known.untimed else next(known.gaps, _LATER_GAP)
             return
         if len(self._batches) >= _MAX_BATCHES:
             self._batches.clear()
         is_long = sum([one.seconds - one.commands * _SHORT_SECONDS for one in queue.programs]) > 0
+        gaps = itertools.repeat(0) if is_long else iter(_FIRST_GAPS)
         before, kept = len(self._places), list(notes)
         self.settle()
         self._batches[stream] = _Batch(
-            self._count + before, queue.serial, list(queue.programs), kept, self._places[before:], is_long
+            self._count + before, queue.serial, list(queue.programs), kept, self._places[before:], gaps, next(gaps)
         )
 
     def settle(self) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import zlib
 from collections.abc import Hashable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -70,13 +69,9 @@ class Contents:
         about: About | None = None
         lanes: list[_Lane] = []
         tensors = 0
-        for file, size, crc in self.archive.events():
+        for at, content in self.archive.events(lambda size: self.require(size * _PER_JSON_BYTE, "reading it")):
             self.keep(_PER_ITEM * (len(self.archive.tensors) - tensors))
             tensors = len(self.archive.tensors)
-            self.require(size * _PER_JSON_BYTE, "reading it")
-            at, content = file.tell(), file.read(size)
-            if zlib.crc32(content) != crc:
-                raise TraceError(f"the events at byte {at:,} do not match their checksum")
             member = json.loads(content)
             now = _seconds(typed(member["time"], float, "time"))
             for kind, *values in member["events"]:

@@ -37,7 +37,7 @@ class Writer(Listener, Observer):
         self._started = time.perf_counter_ns()
         self._failure: OSError | None = None
         self._closed = self._busy = False
-        self._waiting: list[str] = []
+        self._waiting: list[bytes] = []
 
     def open(self) -> None:
         """The first launch does this, if nobody has."""
@@ -52,13 +52,16 @@ class Writer(Listener, Observer):
     def write(self, device: int | None, events: Sequence[str]) -> None:
         """Events are JSON already: the frequent ones are much quicker to format than to encode."""
         micros, number = (time.perf_counter_ns() - self._started) // 1000, "null" if device is None else device
+        content = f'{{"device":{number},"time":{micros}e-6,"events":[{",".join(events)}]}}'.encode()
+        if not self._waiting and self._archive is not None and self._archive.log.add(content):
+            return
         with self._lock:
-            self._waiting.append(f'{{"device":{number},"time":{micros}e-6,"events":[{",".join(events)}]}}')
+            self._waiting.append(content)
             # The garbage collector may close an engine, which writes, in the middle of another write.
             while self._waiting and not self._busy:
                 self._guarded(ArchiveWriter.add_events, self._waiting.pop(0))
 
-    def _guarded(self, add: Callable[[Any, Any], Any], content: str | Array) -> Any:
+    def _guarded(self, add: Callable[[Any, Any], Any], content: bytes | Array) -> Any:
         """Nothing may follow a member that was written in part."""
         with self._lock:
             if self._closed:
@@ -141,6 +144,7 @@ class Writer(Listener, Observer):
                 self._archive.finish()
         finally:
             self._closed = True
+            self._archive.log.close()
 
 
 def _queue_of(launch: Launch) -> Queue:

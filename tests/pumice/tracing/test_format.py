@@ -1,4 +1,4 @@
-"""The file: standard parts, a kept version 1 trace, and what becomes of damaged or hostile ones."""
+"""The file: standard parts, a kept trace of each version, and what becomes of damaged or hostile ones."""
 
 import copy
 import json
@@ -82,6 +82,32 @@ def test_the_kept_version_2_trace_opens(tmp_path):
     assert trace.view(tmp_path / "page.html").ok
 
 
+def test_the_kept_version_3_trace_opens():
+    """Without data: a loop whose later turns are lines of a log."""
+    trace = pm.Trace.load(KEPT.with_name("version3.pmtrace"))
+    assert (trace.complete, trace.data) == (True, False)
+    assert [(one.contract, one.source.line) for one in trace] == [("mul", 6), ("relu", 6)] * 20
+    assert all(one.group.seconds > 0 for one in trace)
+
+
+def test_a_changed_byte_in_a_log_is_an_error_and_a_torn_last_line_is_left_out(tmp_path):
+    kept = KEPT.with_name("version3.pmtrace")
+    with tarfile.open(kept) as archive:
+        (log,) = [one for one in archive if one.name.endswith(".log")]
+    content, start, end = kept.read_bytes(), log.offset_data, log.offset_data + log.size
+    filled = len(content[:end].rstrip(b" "))
+    for at in *range(start, filled, 7), filled - 1, filled, end - 1:
+        (tmp_path / "bad").write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+        with pytest.raises(ValueError, match="checksum"):
+            pm.Trace.load(tmp_path / "bad")
+    last = content.rindex(b"\n", start, content.rindex(b'"again"')) + 1
+    line = content[last : content.index(b"\n", last) + 1]
+    for written, count in (line, 40), (line[:-1], 38), (line[:20], 38), (b" " * 20 + line[20:], 38), (b"", 38):
+        (tmp_path / "killed").write_bytes((content[:last] + written).ljust(end))
+        trace = pm.Trace.load(tmp_path / "killed")
+        assert (trace.complete, len(trace)) == (False, count)
+
+
 def test_a_file_cut_anywhere_opens_up_to_there_or_says_why_not(small, tmp_path):
     content, counts = small.read_bytes(), []
     for size in range(0, len(content) - 2048, 397):
@@ -110,8 +136,8 @@ def test_a_changed_byte_in_any_member_is_an_error(small, tmp_path):
 
 
 def test_a_newer_version_asks_for_an_upgrade(small):
-    small.write_bytes(small.read_bytes().replace(b'"pmtrace","version":2', b'"pmtrace","version":3'))
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+    small.write_bytes(small.read_bytes().replace(b'"pmtrace","version":3', b'"pmtrace","version":4'))
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
         pm.Trace.load(small)
 
 

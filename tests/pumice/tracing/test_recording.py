@@ -17,6 +17,7 @@ import pytest
 import pumice as pm
 from pumice.engine import bridge
 from pumice.engine.origins import named
+from pumice.engine.traces import log
 from pumice.engine.traces.archive import ArchiveWriter
 from pumice.engine.traces.lane import Lane
 
@@ -394,6 +395,36 @@ def test_a_killed_process_leaves_a_file_that_opens_up_to_the_last_submit(tmp_pat
         ["mul", "add"],
     )
     assert "cut short" in str(trace.show())
+
+
+@pytest.mark.host
+def test_a_killed_loop_keeps_every_turn(tmp_path, python):
+    loop = "import os, pumice as pm\nx = pm.ones(1)\nfor _ in range(700):\n    (x * 2).item()\nos.kill(os.getpid(), 9)"
+    assert python(loop, PUMICE_TRACE="t", PUMICE_TRACE_DATA="0").returncode == -signal.SIGKILL
+    assert [one.contract for one in pm.Trace.load(tmp_path / "t")] == ["fill", *["mul"] * 700]
+    assert (tmp_path / "t").stat().st_size < 700 * 256
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("hindrance", ["little room", "no maps", "renamed", "replaced"])
+def test_a_loop_is_whole_where_its_file_cannot_be_mapped(tmp_path, monkeypatch, hindrance):
+    def refuse(*_, **__):
+        raise OSError(errno.ENODEV, "No such device")
+
+    x, path = pm.matrix([1.0]), tmp_path / "t"
+    with pm.trace(path, data=False):
+        if hindrance == "little room":
+            monkeypatch.setattr(log, "_LEAST_FREE", 1 << 62)
+        elif hindrance == "no maps":
+            monkeypatch.setattr(log.mmap, "mmap", refuse)
+        else:
+            path = path.rename(tmp_path / "moved")
+            if hindrance == "replaced":
+                (tmp_path / "t").write_bytes(bytes(100_000))
+        for _ in range(30):
+            (x * 2).item()
+    assert len(pm.Trace.load(path)) == 30 and path.read_bytes().count(b".json\0") > 30
+    assert hindrance != "replaced" or not any((tmp_path / "t").read_bytes())
 
 
 @pytest.mark.host
