@@ -196,7 +196,8 @@ def _scale(work: Work, axis: AxisMap) -> Fraction:
     return 1 / axis.scale if work.transposed and axis.scale else axis.scale
 
 
-def _shape(on: Lowering, work: Work, walk: Walk, most_columns: int) -> Strips | None:
+def _shape(on: Lowering, work: Work, walk: Walk, most: int) -> Strips | None:
+    """`most` limits the size of an invocation's tile."""
     half = work.x.dtype == FLOAT16
     # After whole turns, the kept rows of x are back in the registers where they began.
     batch = walk.kept if walk.kept > 2 else 4
@@ -207,13 +208,14 @@ def _shape(on: Lowering, work: Work, walk: Walk, most_columns: int) -> Strips | 
         if walk.grows:
             threads = _THREADS if half else on.device.threads
             return _channels_last(replace(one, threads=threads), work, threads // 16)
-        if walk.kept > 2 and lanes == 4 and most_columns > 1:
+        if walk.kept > 2 and lanes == 4 and most > 1:
             return _channels_last(replace(one, columns=2, batch=2, threads=64), work, 8)
         return _channels_last(replace(one, batch=1 if walk.kept > 2 else 2), work, 8)
     # A tile is one run of y: several side by side would leave gaps in each store.
-    run, columns = longest_run(work.x.spec, COLUMN), longest_run(work.y.spec, COLUMN, most_columns)
+    run, columns = longest_run(work.x.spec, COLUMN), longest_run(work.y.spec, COLUMN, most)
     if walk.grows:
-        return _across_first(Strips(walk, 1, columns, min((8 if half else 4) // columns, 4), min(run, 2), batch), work)
+        planes = min((8 if half else 4) // columns, most)
+        return _across_first(Strips(walk, 1, columns, planes, min(run, 2), batch), work)
     # Down first, there are fewer rows to filter across, but they are staged in float32.
     if half and run > 1 and walk.kept > 1 and _scale(work, work.columns) < 2.2:
         return _across_first(Strips(walk, 1, min(columns, 2), 4, 2, 2), work)
@@ -226,8 +228,8 @@ def choose(on: Lowering, work: Work) -> Strips | None:
         return None
     if (walk := Walk.of(work)).kept > _MAX_KEPT or walk.overlap > _MAX_OVERLAP:
         return None
-    for columns in (4, 2, 1):
-        if one := _shape(on, work, walk, columns):
+    for most in (4, 2, 1):
+        if one := _shape(on, work, walk, most):
             for batch in range(one.batch, 0, -1):
                 if (smaller := replace(one, batch=batch)).fits(on, work):
                     return smaller

@@ -86,7 +86,7 @@ STRIPS = [
 ]
 if helpers.FULL:  # the same code with other numbers, which takes seconds to compile
     STRIPS += [
-        (draw(2, 3, 30, 11), (7, 300), "nearest", "float32"),
+        (draw(2, 3, 30, 11), (7, 100), "nearest", "float32"),
         (draw(1, 2, 7, 1500), (3, 701), "lanczos", "float32"),
         *[
             (layout(2, 8, 140, 48), size, "bicubic", dtype)
@@ -154,7 +154,7 @@ def test_a_race_gives_the_kernels_their_tables():
         (draw(1, 3, 13, 72), 2, "bicubic", "float32"),
         (image(2, 8, 13, 11), (2, 1), "bicubic", "float16"),
         *[
-            (layout(2, 8, 70, 38), factor, "lanczos", dtype)
+            (layout(2, 8, 70, 48), factor, "lanczos", dtype)
             for layout in (draw, image)
             for factor in (2, 0.5)
             for dtype in ("float32", "float16")
