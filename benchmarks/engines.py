@@ -29,7 +29,6 @@ from pumice.engine import drivers
 
 PACKAGES = {"ncnn": "ncnn", "webgpu": "onnxruntime_ep_webgpu"}
 LOAD_SECONDS = 120
-ALLOWED = {"float32": 1e-3, "float16": 0.2}  # of the output's scale
 
 
 def export(folder, name):
@@ -111,7 +110,7 @@ def our_call(name, dtype):
 
 def run():
     names, engines = list(filter(choices.wanted, measure.SIDES)), list(installed())
-    dtypes = ["float32"] if measure.is_small() else list(ALLOWED)
+    dtypes = ["float32"] if measure.is_small() else list(measure.ALLOWED)
     measure.forget_tuning()
     measure.use_precision("float32")
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack, ThreadPoolExecutor() as workers:
@@ -125,7 +124,7 @@ def run():
             for dtype in dtypes:
                 ms, spread = measure.our_time(calls[name, dtype])
                 error = measure.error(calls[name, dtype](), want)
-                measure.require_close(f"{name} {dtype}", error, ALLOWED[dtype])
+                measure.require_close(f"{name} {dtype}", error, measure.ALLOWED[dtype])
                 row = {"network": name, "dtype": dtype, "ms": ms, "spread": spread, "error": error}
                 for engine in engines:
                     row |= peer_columns(folder, name, engine, dtype, processes[engine, dtype], want)

@@ -13,7 +13,6 @@ import torch
 
 import pumice as pm
 
-ALLOWED = {"float32": 1e-3, "float16": 0.2}  # of the output's scale
 START = """
 import time
 started = time.perf_counter()
@@ -63,7 +62,7 @@ def eager_network(name, dtype):
         functools.partial(measure.their_network(name, kind, layout), tensor.contiguous(memory_format=layout))
         for layout in measure.LAYOUTS
     ]
-    measure.require_close(f"{name} {dtype}", measure.error(ours(given), peers[0]()), ALLOWED[dtype])
+    measure.require_close(f"{name} {dtype}", measure.error(ours(given), peers[0]()), measure.ALLOWED[dtype])
     ms = theirs = math.inf
     for peer in peers * 3:
         theirs = min(theirs, measure.timed(peer, measure.synchronize, 0.1)[0])
@@ -89,7 +88,7 @@ def run():
             works = f"launch {name}", "the first after a wait", "each later one"
             rows += [{"work": work, "µs": took} for work, took in zip(works, launches(fast, given), strict=True)]
         names = filter(choices.wanted, ("resnet18", "resnet50", "mobilenet_v2"))
-        dtypes = ["float32"] if measure.is_small() else ALLOWED
+        dtypes = ["float32"] if measure.is_small() else measure.ALLOWED
         networks = [eager_network(name, dtype) for name in names for dtype in dtypes]
     starts = [subprocess.check_output([sys.executable, "-c", START], text=True).split() for _ in range(3)]
     parts = "import, with NumPy", "open the device (the driver's start)", "first convolution, warm caches"

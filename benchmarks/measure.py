@@ -19,6 +19,7 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAYOUTS = torch.contiguous_format, torch.channels_last
 # PyTorch's dtype, and whether it may use TF32.
 PRECISIONS = {"float32": (torch.float32, False), "tf32": (torch.float32, True), "float16": (torch.float16, True)}
+ALLOWED = {"float32": 1e-3, "float16": 0.2}  # a network's error, as a share of its output's scale
 SIDES = {"resnet18": 224, "resnet50": 224, "mobilenet_v2": 224, "unet": 512, "rrdb": 256}
 torch.backends.cudnn.benchmark = True
 

@@ -26,9 +26,9 @@ from pumice.engine.lowering import Derivation
 from pumice.engine.origins import here, note_of
 from pumice.engine.pipelines import Pipelines, device_key, saved_pipelines
 from pumice.engine.plan import Helper, Plan, make_plan
-from pumice.engine.pool import Memory, Pool
+from pumice.engine.pool import Memory, Pool, footprint
 from pumice.engine.queue import Queue
-from pumice.engine.spec import ALIGNMENT, FLOAT16, FLOAT64, UINT8, Array, DType, Spec
+from pumice.engine.spec import FLOAT16, FLOAT64, UINT8, Array, DType, Spec
 from pumice.engine.storage import NOWHERE, Derived, Storage, View
 from pumice.engine.transfers import Transfers
 from pumice.engine.tuning import Tuning
@@ -144,11 +144,10 @@ class Engine:
         return View(self._storage(spec.extent), spec)
 
     def footprint(self, nbytes: int) -> int:
-        """Never zero, so that an empty tensor can still be bound."""
-        return (nbytes + self.slack + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT or ALIGNMENT
+        return footprint(nbytes, self.slack)
 
     def _storage(self, nbytes: int) -> Storage:
-        size = (nbytes + self.slack + ALIGNMENT - 1) & -ALIGNMENT or ALIGNMENT  # `footprint`, without the call
+        size = footprint(nbytes, self.slack)
         try:
             return Storage(self, nbytes, self.pool.take(size), size)
         except OutOfMemoryError:

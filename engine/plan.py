@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING
 
 from pumice.engine.contract import Contract
 from pumice.engine.lowering import Derivation, Lowering, infer
+from pumice.engine.pool import footprint
 from pumice.engine.queue import Program
 from pumice.engine.sizes import smallest
-from pumice.engine.spec import ALIGNMENT, Spec, round_up
+from pumice.engine.spec import Spec
 
 if TYPE_CHECKING:
     from pumice.engine.engine import Engine
@@ -44,13 +45,10 @@ class Plan:
         rate = device.units * _FLOPS_PER_UNIT.get(device.kind, 10e9)
         self.seconds = (self.flops + self.bytes * _FLOPS_PER_BYTE) / rate
 
-    def _footprint(self, spec: Spec) -> int:
-        return round_up(spec.extent + self._slack or 1, ALIGNMENT)
-
     @functools.cached_property
     def footprints(self) -> tuple[tuple[Spec, int], ...]:
         """Each output, with the bytes that it takes from the pool."""
-        return tuple((spec, self._footprint(spec)) for spec in self.outputs)
+        return tuple((spec, footprint(spec.extent, self._slack)) for spec in self.outputs)
 
     @functools.cached_property
     def scratch(self) -> tuple[int, tuple[int | None, ...]]:
@@ -58,7 +56,7 @@ class Plan:
         size, starts = 0, []
         for extra in self.extras:
             starts.append(size if isinstance(extra, Spec) else None)
-            size += self._footprint(extra) if isinstance(extra, Spec) else 0
+            size += footprint(extra.extent, self._slack) if isinstance(extra, Spec) else 0
         return size, tuple(starts)
 
 

@@ -11,6 +11,11 @@ from pumice.engine.spec import ALIGNMENT, round_up
 SMALLEST_BLOCK, LARGEST_SHARED_BLOCK = 4 << 20, 256 << 20
 
 
+def footprint(nbytes: int, slack: int) -> int:
+    """Never zero, so that an empty tensor can still be bound."""
+    return (nbytes + slack + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT or ALIGNMENT
+
+
 @dataclass(frozen=True)
 class Memory:
     """Bytes of device memory."""

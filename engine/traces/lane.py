@@ -60,6 +60,9 @@ class _Batch:
     gaps: Iterator[int]  # how many repeats go untimed after each one that is timed
     untimed: int  # of the next repeats
 
+    def again(self, serial: int) -> str:
+        return f'["again",{self.first},{len(self.places)},{serial - self.serial}]'
+
 
 class _Heads(dict[tuple[Plan, Site], str]):
     """How the event of an eager launch starts."""
@@ -130,17 +133,20 @@ class Lane:
         self.enter(known.events, known.is_long or known.runs < _FIRST_RUNS or not known.runs % _EVERY_RUN)
         known.runs += 1
 
+    def _earlier(self, stream: bytes) -> _Batch | None:
+        """A batch that has been sent, with this stream and the present notes."""
+        known = self._batches.get(stream)
+        return known if known is not None and self.notes == known.notes and known.first < self._count else None
+
     def send_repeat(self) -> bool:
         """The short way for a loop: if the batch is just one that `recall` would refer to and not time, send it."""
-        queue, notes = self._queue, self.notes
-        if self._places or (known := self._batches.get(queue.stream())) is None:
-            return False
-        if not known.untimed or notes != known.notes or known.first >= self._count:
+        queue = self._queue
+        if self._places or (known := self._earlier(queue.stream())) is None or not known.untimed:
             return False
         count = len(known.places)
-        self.events += (f'["again",{known.first},{count},{queue.serial - known.serial}]',)
+        self.events += (known.again(queue.serial),)
         self._count += count
-        notes[:] = NO_NOTES
+        self.notes[:] = NO_NOTES
         known.untimed -= 1
         try:
             queue.send()
@@ -152,9 +158,8 @@ class Lane:
     def recall(self) -> None:
         """The batch is about to be sent. If its notes are those of an earlier one, refer to that."""
         queue, notes = self._queue, self.notes
-        known = self._batches.get(stream := queue.stream())
-        if known is not None and notes == known.notes and known.first < self._count:
-            self.events += (f'["again",{known.first},{len(known.places)},{queue.serial - known.serial}]',)
+        if (known := self._earlier(stream := queue.stream())) is not None:
+            self.events += (known.again(queue.serial),)
             self._places += known.places
             notes[:] = NO_NOTES
             self.wants_times |= not known.untimed

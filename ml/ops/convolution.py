@@ -499,31 +499,31 @@ class WeightGradient(Window, name="conv_weight_gradient"):
 class DepthwiseGradients(Window, name="depthwise_gradients"):
     """Those of the input and of the weight of a convolution with a group for each channel, from one reading of grad."""
 
-    def apart(self, x: Shape, w: Spec) -> tuple[ConvTranspose, WeightGradient]:
-        kind = Conv2d if len(self.stride) == 2 else Conv1d
-        return kind(**self.attributes).gradient_contracts(x, w)
+    @property
+    def _forward(self) -> Conv:
+        return (Conv2d if len(self.stride) == 2 else Conv1d)(**self.attributes)
 
     def infer(self, grad: Spec, w: Spec, x: Spec) -> tuple[Spec, ...]:
-        y = infer((Conv2d if len(self.stride) == 2 else Conv1d)(**self.attributes), [x, w])[0]
+        y = infer(self._forward, [x, w])[0]
         if grad.shape != y.shape or not self.groups == x.shape[1] == w.shape[0]:
             raise ValueError(
                 f"{self.name}: grad {grad.shape}, weight {w.shape} and x {x.shape} do not belong to one convolution "
                 f"with {self.groups} channels and as many groups"
             )
-        for_x, for_w = self.apart(x.shape, w)
+        for_x, for_w = self._forward.gradient_contracts(x.shape, w)
         return for_x.infer(grad, w), for_w.infer(x, grad)
 
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
         return 4 * inputs[0].size * math.prod(inputs[1].shape[2:])
 
     def reference(self, grad: Array, w: Array, x: Array) -> tuple[Array, Array]:
-        for_x, for_w = self.apart(x.shape, Spec.dense(w.shape, w.dtype))
+        for_x, for_w = self._forward.gradient_contracts(x.shape, Spec.dense(w.shape, w.dtype))
         return for_x.reference(grad, w), for_w.reference(x, grad)
 
     def allowed_errors(
         self, specs: Sequence[Spec], inputs: Sequence[Array], expected: Sequence[Array], dtypes: Sequence[DType]
     ) -> list[Array]:
-        for_x, for_w = self.apart(specs[2].shape, specs[1])
+        for_x, for_w = self._forward.gradient_contracts(specs[2].shape, specs[1])
         return [
             *for_x.allowed_errors(specs[:2], inputs[:2], expected[:1], dtypes[:1]),
             *for_w.allowed_errors(specs[::-2], inputs[::-2], expected[1:], dtypes[1:]),
@@ -534,7 +534,7 @@ class DepthwiseGradients(Window, name="depthwise_gradients"):
         weights = [grouped(view, self.groups, 0) for view in (w, dw)]
         if grad.spec.size and depthwise.both_gradients(on, self.geometry(w.shape[2:], True), *images, *weights):
             return
-        for_x, for_w = self.apart(x.shape, w.spec)
+        for_x, for_w = self._forward.gradient_contracts(x.shape, w.spec)
         if dx.spec.size:
             for_x.lower(on, grad, w, dx)
         for_w.lower(on, x, grad, dw)
