@@ -1,11 +1,11 @@
-"""What recording without data costs on ResNet-18 at batch 1, captured and eager.
+"""What recording without data costs on ResNet-18: captured and eager at batch 1, and in an eager training step.
 
     python benchmarks/tracing.py [--side N] [--rounds N]
 
 Each call is timed on the host to completion. A round is one trace of 200 calls, in turns of four with as many calls for
 which it is switched off: a host's speed drifts by more than the cost, within a second. The first call of a trace, which
 describes each plan, is given apart. The traces go to the temporary folder, and the last is read back to see that it
-holds every call.
+holds every call. "Functions" is the eager network with pm.relu and pm.max_pool2d in place of their layers.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ import itertools
 import statistics
 import tempfile
 import time
+import types
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from typing import Any
 import numpy as np
 
 import pumice as pm
-from pumice.engine.context import attended
+from pumice.engine.context import attended, listening
 
 if __package__:
     from . import networks
@@ -32,6 +33,7 @@ else:
     import networks
 
 TURNS, CALLS, WARM_SECONDS = 50, 4, 0.6  # a GPU takes that long to raise its clocks
+TRAINING_BATCH = 32
 
 
 def _seconds(call: Callable[[], Any], count: int) -> list[float]:
@@ -47,10 +49,12 @@ def _seconds(call: Callable[[], Any], count: int) -> list[float]:
 @contextlib.contextmanager
 def _switched_off() -> Iterator[None]:
     queue = pm.default_engine().queue
-    tap, queue.tap = queue.tap, None
+    tap, queue.tap, blocks = queue.tap, None, set(listening)
+    listening.clear()  # as in a process with no trace
     with attended((), ()):
         yield
     queue.tap = tap
+    listening.update(blocks)
 
 
 def _measure(call: Callable[[], pm.Matrix], rounds: int, path: Path) -> dict[str, Any]:
@@ -83,15 +87,34 @@ def _measure(call: Callable[[], pm.Matrix], rounds: int, path: Path) -> dict[str
     }
 
 
+def _call(mode: str, dtype: str, side: int) -> Callable[[], pm.Matrix]:
+    nn = types.SimpleNamespace(**vars(pm.nn))
+    if mode == "functions":
+        nn.ReLU = lambda inplace: pm.relu
+        nn.MaxPool2d = lambda size, stride, padding: lambda x: pm.max_pool2d(x, size, stride, padding)
+    pm.manual_seed(0)
+    model, batch = networks.resnet18(nn).astype(dtype), TRAINING_BATCH if mode == "training" else 1
+    x = pm.matrix(np.random.default_rng(0).uniform(0, 1, (batch, 3, side, side)), dtype)
+    if mode != "training":
+        return functools.partial(pm.capture(model.eval()) if mode == "captured" else model.eval(), x)
+    labels = pm.matrix(np.arange(batch))
+    optimizer = pm.optim.SGD(model.parameters(), lr=0.0, momentum=0.9)  # so that every step has the same loss
+
+    def step() -> pm.Matrix:
+        optimizer.zero_grad()
+        loss = pm.cross_entropy(model(x), labels)
+        loss.backward()
+        optimizer.step()
+        return loss
+
+    return step
+
+
 def run(side: int = 224, rounds: int = 5) -> Iterator[dict[str, Any]]:
     dtypes = ("float32", "float16")[: 1 + ("float16" in pm.default_engine().device.features)]
-    for mode, dtype in itertools.product(("captured", "eager"), dtypes):
-        pm.manual_seed(0)
-        model = networks.resnet18(pm.nn).eval().astype(dtype)
-        x = pm.matrix(np.random.default_rng(0).uniform(0, 1, (1, 3, side, side)), dtype)
-        call = functools.partial(pm.capture(model) if mode == "captured" else model, x)
-        with pm.no_grad(), tempfile.TemporaryDirectory() as folder:
-            row = _measure(call, rounds, Path(folder, "run.pmtrace"))
+    for mode, dtype in (*itertools.product(("captured", "eager", "functions"), dtypes), ("training", "float32")):
+        with contextlib.nullcontext() if mode == "training" else pm.no_grad(), tempfile.TemporaryDirectory() as folder:
+            row = _measure(_call(mode, dtype, side), 1 if mode == "training" else rounds, Path(folder, "run.pmtrace"))
         yield {"network": "ResNet-18", "dtype": dtype, "mode": mode, **row}
 
 

@@ -8,6 +8,7 @@ from pumice.engine.errors import DeviceLostError, NoDriverError, OutOfMemoryErro
 from pumice.shaders.shaderc import LIBRARIES
 
 _NAME = {"win32": "pumice_bridge.dll", "darwin": "libpumice_bridge.dylib"}.get(sys.platform, "libpumice_bridge.so")
+PATH = LIBRARIES / _NAME
 _OUT_OF_MEMORY = {-1, -2, -5, -10}  # host memory, device memory, mapping, too many allocations
 _DEVICE_LOST = -4
 COPY = 0
@@ -18,7 +19,7 @@ UNTIMED, AFTER_COMMANDS, AFTER_BARRIERS = range(3)  # where timestamps are taken
 @functools.cache
 def library() -> ct.CDLL:
     try:
-        bridge = ct.CDLL(str(LIBRARIES / _NAME))
+        bridge = ct.CDLL(str(PATH))
     except OSError as error:
         raise NoDriverError(f"Pumice's Vulkan bridge does not load ({error}). Install Pumice again with pip.") from None
     pointer, word, half = ct.c_void_p, ct.c_uint64, ct.c_uint32

@@ -30,38 +30,45 @@ class _Context(threading.local):
         self.listen(self.listeners)
 
     def listen(self, listeners: tuple[Listener, ...]) -> None:
-        self.listeners, self.place.notes = listeners, listeners[0].notes if len(listeners) == 1 else {}
-        self.traced = self.place if listeners else None  # the test and the answer, in one lookup
+        self.listeners, self.place.is_traced, self.place.queue = listeners, bool(listeners), None
 
 
 context = _Context()
 # The id of each Recording that has not ended, on any thread. Hot paths test this before the slower `context`.
 recordings: set[int] = set()
+# Likewise, something for each block that has listeners, or observers.
+listening: set[object] = set()
+observing: set[object] = set()
 
 
 def set_defaults(listeners: tuple[Listener, ...], observers: tuple[Observer, ...]) -> None:
     """What every thread starts with."""
     _Context.listeners, _Context.observers = listeners, observers
     context.listen(listeners)
+    _announce(_Context, listeners, observers)
+
+
+def _announce(block: object, listeners: tuple[Listener, ...], observers: tuple[Observer, ...]) -> None:
+    (listening.add if listeners else listening.discard)(block)
+    (observing.add if observers else observing.discard)(block)
 
 
 @contextlib.contextmanager
 def attended(listeners: tuple[Listener, ...], observers: tuple[Observer, ...]) -> Iterator[None]:
     """Inside the block this thread has these, and no others."""
-    outer = context.listeners, context.observers
+    outer, block = (context.listeners, context.observers), object()
     try:
+        _announce(block, listeners, observers)
         context.listen(listeners)
         context.observers = observers
         yield
     finally:
         context.listen(outer[0])
         context.observers = outer[1]
+        _announce(block, (), ())
 
 
 @contextlib.contextmanager
 def observe(observer: AnyObserver) -> Iterator[AnyObserver]:
-    outer, context.observers = context.observers, (*context.observers, observer)
-    try:
+    with attended(context.listeners, (*context.observers, observer)):
         yield observer
-    finally:
-        context.observers = outer

@@ -16,14 +16,14 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pumice.engine import timing
-from pumice.engine.context import context, recordings
+from pumice.engine.context import context, listening, observing, recordings
 from pumice.engine.contract import Contract
 from pumice.engine.devices import Device, choose_device
 from pumice.engine.dispatch import Launch, SemanticDispatch
 from pumice.engine.errors import CaptureError, OutOfMemoryError
-from pumice.engine.listener import Note
+from pumice.engine.listener import HELPER
 from pumice.engine.lowering import Derivation
-from pumice.engine.origins import here, note_of
+from pumice.engine.origins import here, note_launch
 from pumice.engine.pipelines import Pipelines, device_key, saved_pipelines
 from pumice.engine.plan import Helper, Plan, make_plan
 from pumice.engine.pool import Memory, Pool, footprint
@@ -249,7 +249,7 @@ class Engine:
                     storage = self._storage(spec.extent)
                 outputs.append(View(storage, spec))
                 addresses.append(storage.address)
-            if context.observers:
+            if observing and context.observers:
                 self.launch(plan, inputs, outputs)
                 return outputs
             if plan.extras:
@@ -258,15 +258,8 @@ class Engine:
             if contract.writes:
                 for i in contract.writes:
                     inputs[i].storage.touch()
-            if (place := context.traced) is not None:
-                note: Note | None = place.scope.site
-                if note is None or has_backward:
-                    note = note_of(place, queue)
-                try:
-                    place.notes[queue][len(queue.programs)] = note
-                except KeyError:
-                    for listener in context.listeners:
-                        listener.noted(queue, note)
+            if listening:
+                note_launch(queue, has_backward)
         return outputs
 
     def _add_extras(self, plan: Plan, inputs: Sequence[View], addresses: list[int]) -> list[Storage]:
@@ -301,7 +294,7 @@ class Engine:
         extras = self._extras(plan, inputs)
         addresses = [view.address for view in (*inputs, *outputs)] + [storage.address for storage in extras]
         written = [inputs[i] for i in plan.contract.writes] if plan.contract else []
-        if context.observers or context.listeners:
+        if context.observers or (context.listeners and plan.contract):
             operands = tuple(inputs), (*outputs, *written)
             if semantics is None:
                 origin = here(self.queue) if plan.contract and context.listeners else None
@@ -309,6 +302,8 @@ class Engine:
             self.launch_observed(Launch(plan, semantics, *operands, tuple(addresses)))
         else:
             self.queue.launch(timing.program_of(plan), addresses)
+            for listener in context.listeners:
+                listener.noted(self.queue, HELPER)
         for view in written:
             view.storage.touch()
 

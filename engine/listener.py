@@ -13,19 +13,20 @@ if TYPE_CHECKING:
     from pumice.engine.queue import Program, Queue
 
 # What the batch does not tell of an eager launch: its site, and for a backward its serial less that of its forward.
-Note: TypeAlias = "Site | tuple[Site, int]"
+Note: TypeAlias = "Site | tuple[Site, int] | tuple[()]"
+HELPER: Note = ()  # a launch that has no SemanticDispatch, such as the packing of a weight
 NO_NOTES: list[Note | None] = [None] * (MAX_BATCH + 1)  # a batch's, before its first
 
 
 class Listener:
     """Hears what its thread has just put in a queue, whose lock is held. It changes nothing about how that runs."""
 
-    # For the queues that it knows, where eager launches are put, each at the number of programs in the batch with
-    # it. A call for each would cost several times as much.
-    notes: dict[Queue, list[Note | None]]
+    def noted(self, queue: Queue, note: Note) -> list[Note | None] | None:
+        """An eager launch.
 
-    def noted(self, queue: Queue, note: Note) -> None:
-        """The same, for any queue."""
+        In place of more calls for that queue, the caller may put notes into the list that this returns, each at the
+        number of programs in the batch with it.
+        """
 
     def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
         """A launch that is not eager, or is observed. There is an origin for each SemanticDispatch."""

@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import os
 import sys
+from types import FrameType
 from typing import TYPE_CHECKING
 
 from pumice.engine.context import context
-from pumice.engine.place import Place, Scope
+from pumice.engine.place import Scope, scope_named
+from pumice.engine.shortcuts import remember, shortcut
 
 if TYPE_CHECKING:
     from pumice.engine.dispatch import Origin, Site
-    from pumice.engine.listener import Note
     from pumice.engine.queue import Queue
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _INSIDE = tuple(os.path.join(_PACKAGE, part, "") for part in ("engine", "ml"))
-_METHODS = os.path.join(_PACKAGE, "ml", "matrix.py")
+_OWN_FRAMES = 2  # at least, between the user and a dispatch. Each frame is slow to look at.
 
 
 class _Files(dict[str, bool]):
@@ -30,38 +31,39 @@ class _Files(dict[str, bool]):
 is_inside = _Files()
 
 
-def site_above(depth: int, scope: Scope) -> Site:
-    """The user's nearest line, from that many frames above the caller."""
-    frame = sys._getframe(depth + 1)
+def site_from(frame: FrameType, scope: Scope, keep: bool = False) -> Site:
+    """The user's nearest line, from that frame outwards."""
     while is_inside[(code := frame.f_code).co_filename] and (outer := frame.f_back) is not None:
+        if keep:
+            remember(frame, None, None, None)
         frame = outer
-    known = scope.lines.get(instruction := frame.f_lasti)  # a frame finds its line by a search from the first
-    if known is None or known[0] is not code:
-        known = scope.lines[instruction] = code, (code.co_filename, frame.f_lineno or 0, code.co_name, scope.path)
-    return known[1]
+    site = code.co_filename, frame.f_lineno or 0, code.co_name, scope.path
+    if keep:
+        remember(frame, scope, None, site)
+    return site
 
 
-def note_of(place: Place, queue: Queue) -> Note:
-    """For Engine.run, of the eager launch that it has just made."""
-    if (site := place.scope.site) is None:
-        # Each frame is slow to look at. Most calls outside a layer are such as `x + y`, whose method is five frames up.
-        try:
-            method = sys._getframe(5)
-            if method.f_code.co_filename == _METHODS and (caller := method.f_back) is not None:
-                code, known = place.scope.lines[caller.f_lasti]
-                site = known if code is caller.f_code else None
-        except (ValueError, KeyError):  # there are fewer frames, or the line is new
-            pass
-        site = site or site_above(3, place.scope)
+@shortcut("note_launch", sys._getframe, (_OWN_FRAMES,))
+def note_launch(queue: Queue, has_backward: bool) -> None:
+    """For Engine.run: tell this thread's listeners of the eager launch that it has just made."""
+    place, listeners = context.place, context.listeners
+    if not listeners:
+        return
+    site = place.scope.site or site_from(sys._getframe(1 + _OWN_FRAMES), place.scope, keep=len(listeners) == 1)
     serial = queue.serial + len(queue.programs)
-    place.origin = site, serial, place.forward
-    return site if place.forward < 0 else (site, serial - place.forward)
+    if has_backward:
+        place.origin = site, serial, place.forward
+    for listener in listeners:
+        notes = listener.noted(queue, site if place.forward < 0 else (site, serial - place.forward))
+        if notes is not None and len(listeners) == 1:
+            place.notes, place.queue = notes, queue
 
 
 def here(queue: Queue) -> Origin:
     """For the dispatch that this thread is making, unless that is an eager launch."""
     place = context.place
-    origin = place.origin = place.scope.site or site_above(2, place.scope), queue.new_serial(), place.forward
+    site = place.scope.site or site_from(sys._getframe(1 + _OWN_FRAMES), place.scope)
+    origin = place.origin = site, queue.new_serial(), place.forward
     return origin
 
 
@@ -75,7 +77,7 @@ class named:
 
     def __enter__(self) -> None:
         outer = self._outer = context.place.scope
-        context.place.scope = Scope(f"{outer.path}.{self._name}" if outer.path else self._name, None, outer.paths)
+        context.place.scope = scope_named(outer, self._name)
 
     def __exit__(self, *exception: object) -> None:
         context.place.scope = self._outer

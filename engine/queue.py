@@ -62,6 +62,8 @@ class Tap(Protocol):
 class Queue:
     """Callers hold `lock` for everything but `wait`."""
 
+    __slots__ = ("__dict__", "__weakref__", "programs", "serial")  # native/shortcuts.cpp reads the last two
+
     def __init__(self, device: Device, pipeline_cache: bytes) -> None:
         self.device = device
         self.lock = threading.RLock()

@@ -12,7 +12,7 @@ from typing import ClassVar
 from pumice.engine.context import context
 from pumice.engine.dispatch import Origin
 from pumice.engine.errors import CaptureError
-from pumice.engine.place import Scope
+from pumice.engine.place import TOP, scope_named
 from pumice.engine.spec import Spec
 from pumice.engine.storage import Storage
 from pumice.ml.matrix import Matrix, recorder
@@ -182,7 +182,7 @@ def backward(result: Matrix, grad: Matrix | None, retain_graph: bool) -> None:
                 node.grads = arrived.pop(node)
                 if node.origin is not None:  # a backward has the module path of its forward
                     (_, _, _, path), place.forward, _ = node.origin
-                    place.scope = Scope(path, None, {})
+                    place.scope = scope_named(TOP, path)
                 for source, spec, one in zip(node.sources, node.specs, node.rule.backward(node), strict=False):
                     if source is not None and one is not None:
                         send(source, _fitted(one, spec))

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from pumice.engine.context import context, recordings
+from pumice.engine.context import context, listening, recordings
 from pumice.engine.contract import Contract
 from pumice.engine.engine import Engine
 from pumice.ml.autograd import Node, Rule, mode
@@ -39,7 +39,7 @@ def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | Non
         outputs.append(Matrix(view))
     if needs_grad and outputs:
         node = Node(operator, inputs, outputs)
-        if context.listeners or context.recording is not None:
+        if listening or recordings:
             node.origin = context.place.origin
     return outputs
 

@@ -13,13 +13,8 @@
 #include <thread>
 
 #include "crew.hpp"
+#include "export.hpp"
 #include "recorder.hpp"
-
-#ifdef _WIN32
-#define EXPORT extern "C" __declspec(dllexport)
-#else
-#define EXPORT extern "C" __attribute__((visibility("default")))
-#endif
 
 namespace {
 

@@ -69,7 +69,8 @@ class ArchiveWriter:
         """The member's object, or its JSON."""
         content = events if isinstance(events, bytes) else encode(events).encode()
         self._streak = self._streak + 1 if len(content) <= _SMALL else 0
-        if self.log.add(content) or (self._streak > _STREAK and self._start_log() and self.log.add(content)):
+        line = log.signed(content)
+        if self.log.add(line) or (self._streak > _STREAK and self._start_log() and self.log.add(line)):
             return
         self._add(f"events/{self._count:010}-{zlib.crc32(content):08x}.json", content)
         self._count += 1

@@ -59,9 +59,13 @@ class _Batch:
     places: list[int]  # that have one
     gaps: Iterator[int]  # how many repeats go untimed after each one that is timed
     untimed: int  # of the next repeats
+    head: str = ""
+
+    def __post_init__(self) -> None:
+        self.head = f'["again",{self.first},{len(self.places)},'
 
     def again(self, serial: int) -> str:
-        return f'["again",{self.first},{len(self.places)},{serial - self.serial}]'
+        return f"{self.head}{serial - self.serial}]"
 
 
 class _Heads(dict[tuple[Plan, Site], str]):
@@ -177,13 +181,16 @@ class Lane:
 
     def settle(self) -> None:
         """Turn the notes into events, which needs the batch."""
-        if notes := {place: note for place, note in enumerate(self.notes) if note}:
+        if notes := {place: note for place, note in enumerate(self.notes) if note is not None}:
             queue, heads, events = self._queue, self._heads, []
             addresses = queue.addresses()
             for place, note in notes.items():
                 serial, plan = queue.serial + place, queue.programs[place - 1].plan
-                site, forward = (note[0], serial - note[1]) if len(note) == 2 else (note, -1)
                 assert plan is not None
+                if len(note) == 0:
+                    events.append(f'["launch",{self.plan(plan)},[],{addresses[place - 1]}]')
+                    continue
+                site, forward = (note[0], serial - note[1]) if len(note) == 2 else (note, -1)
                 events.append(f"{heads[plan, site]}{serial},{forward}]],{addresses[place - 1]}]")
             self._places += notes
             self.events += events
@@ -209,7 +216,6 @@ class Lane:
     def close(self) -> None:
         with self._queue.lock:
             if self.writer.lanes.pop(self._queue, None):
-                self.writer.notes.pop(self._queue, None)
                 self._stopwatch.remove(self)
 
     def _define(self, kind: str, record: Any, known: dict[Any, int] | None = None, key: Any = None) -> int:

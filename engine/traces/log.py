@@ -12,9 +12,23 @@ from collections.abc import Iterator
 from typing import BinaryIO
 from zlib import crc32
 
+from pumice.engine.shortcuts import shortcut
+
+TAIL = 10  # bytes of a line after its content
 BLANK = b" " * (32 << 10)
 # A file system that copies on write needs room again for each page that changes, and ends the process if it has none.
 _LEAST_FREE = 256 << 20
+
+
+def signed(content: bytes) -> bytes:
+    return b"%b %08x\n" % (content, crc32(content))
+
+
+@shortcut("log_line")
+def line(device: int | None, nanoseconds: int, events: list[str]) -> bytes:
+    """Events are JSON already: the frequent ones are much quicker to format than to encode."""
+    number = "null" if device is None else device
+    return signed(f'{{"device":{number},"time":{nanoseconds // 1000}e-6,"events":[{",".join(events)}]}}'.encode())
 
 
 class Log:
@@ -37,12 +51,12 @@ class Log:
         self._memory = memory
         return True
 
-    def add(self, content: bytes) -> bool:
+    def add(self, line: bytes) -> bool:
         """False if there is no room. It needs no lock, and a line outlasts a kill as soon as this returns."""
         if (memory := self._memory) is None:
             return False
         try:
-            memory.write(b"%b %08x\n" % (content, crc32(content)))
+            memory.write(line)
         except ValueError:  # it is full, or another thread has just closed it
             return False
         return True
@@ -69,8 +83,8 @@ def lines(member: bytes, may_be_torn: bool) -> Iterator[tuple[int, bytes | None]
     at, filled = 0, member.rstrip(b" ")
     while at < len(filled):
         end = filled.find(b"\n", at) + 1 or len(filled)
-        content = filled[at:end][:-10]
-        if filled[at:end] == b"%b %08x\n" % (content, crc32(content)):
+        content = filled[at:end][:-TAIL]
+        if filled[at:end] == signed(content):
             yield at, content
         elif not (may_be_torn and end == len(filled)):
             yield at, None

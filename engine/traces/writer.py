@@ -16,6 +16,7 @@ from pumice.engine.plan import Plan
 from pumice.engine.queue import Program, Queue
 from pumice.engine.spec import Array
 from pumice.engine.storage import View
+from pumice.engine.traces import log
 from pumice.engine.traces.archive import ArchiveWriter, encode
 from pumice.engine.traces.lane import Lane
 from pumice.engine.traces.records import About
@@ -28,7 +29,6 @@ class Writer(Listener, Observer):
     def __init__(self, opener: Callable[[], BinaryIO], data: bool, version: Callable[[], str]) -> None:
         self.data = data
         self.lanes: dict[Queue, Lane] = {}
-        self.notes = {}
         self._opener, self._version = opener, version
         self._archive: ArchiveWriter | None = None
         self._lock = threading.RLock()
@@ -49,14 +49,12 @@ class Writer(Listener, Observer):
                 about = About(self.data, self._version(), platform.python_version(), system, created)
                 self.write(None, [encode(("about", plain(about)))])
 
-    def write(self, device: int | None, events: Sequence[str]) -> None:
-        """Events are JSON already: the frequent ones are much quicker to format than to encode."""
-        micros, number = (time.perf_counter_ns() - self._started) // 1000, "null" if device is None else device
-        content = f'{{"device":{number},"time":{micros}e-6,"events":[{",".join(events)}]}}'.encode()
-        if not self._waiting and self._archive is not None and self._archive.log.add(content):
+    def write(self, device: int | None, events: list[str]) -> None:
+        line = log.line(device, time.perf_counter_ns() - self._started, events)
+        if not self._waiting and self._archive is not None and self._archive.log.add(line):
             return
         with self._lock:
-            self._waiting.append(content)
+            self._waiting.append(line[: -log.TAIL])
             # The garbage collector may close an engine, which writes, in the middle of another write.
             while self._waiting and not self._busy:
                 self._guarded(ArchiveWriter.add_events, self._waiting.pop(0))
@@ -83,14 +81,15 @@ class Writer(Listener, Observer):
             with self._lock:
                 self.open()
                 lane = self.lanes[queue] = Lane(self, queue, self._devices)
-                self.notes[queue] = lane.notes
                 self._devices += 1
                 lane.flush()
         return lane
 
-    def noted(self, queue: Queue, note: Note) -> None:
-        if lane := self._lane(queue):
-            lane.notes[len(queue.programs)] = note
+    def noted(self, queue: Queue, note: Note) -> list[Note | None] | None:
+        if (lane := self._lane(queue)) is None:
+            return None
+        lane.notes[len(queue.programs)] = note
+        return lane.notes
 
     def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
         if lane := self._lane(queue):

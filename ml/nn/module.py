@@ -9,9 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike
 
-from pumice.engine.context import context, recordings
+from pumice.engine.context import context, listening, recordings
 from pumice.engine.errors import CaptureError
-from pumice.engine.place import Place
+from pumice.engine.shortcuts import shortcut
 from pumice.engine.spec import DType
 from pumice.ml import arguments, guards
 from pumice.ml.matrix import Matrix, recorder
@@ -61,23 +61,15 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method, so it cannot be called")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        place: Place | None
+        # Its shortcut, below the class, leaves it only captures and the calls that a trace has not seen before.
         if recordings and context.recording is not None:
             self._watch()
-            place = context.place
-        elif (place := context.traced) is None:
+        elif not (listening and context.listeners):
             return self.forward(*args, **kwargs)
+        place = context.place
         outer = place.scope
         try:
-            scope = outer.inner[self]
-            if scope.code is not None:
-                caller = _getframe(1)
-                while caller.f_lasti != scope.instruction or caller.f_code is not scope.code:
-                    scope = scope.other  # type: ignore[assignment]
-        except (KeyError, TypeError, AttributeError):  # it is new here, has no hash, or has not come from that line
-            scope = scope_of(self, outer)
-        try:
-            place.scope = scope
+            place.scope = scope_of(self, outer, _getframe().f_back or _getframe())
             return self.forward(*args, **kwargs)
         finally:
             place.scope = outer
@@ -118,8 +110,7 @@ class Module:
         if name not in home:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         self._refuse_rebinding(name, home[name], None)
-        del home[name]
-        self._changed()
+        self._changed(moves=_is_structure(name, home.pop(name)))
 
     def _home(self, name: str) -> dict[str, Any]:
         own = vars(self)
@@ -144,7 +135,7 @@ class Module:
         if home is not target:
             home.pop(name, None)
         target[name] = value
-        self._changed()
+        self._changed(moves=_is_structure(name, old, value))
 
     def _refuse_rebinding(self, name: str, old: object, new: object) -> None:
         if context.recording is not None and (isinstance(old, Matrix) or isinstance(new, Matrix)):
@@ -153,10 +144,12 @@ class Module:
                 f"would not do it again. Make it outside and write it in place, self.{name}.copy_(new), or return it."
             )
 
-    def _changed(self) -> None:
+    def _changed(self, moves: bool = True) -> None:
+        """It `moves` if the path or the line that a trace gives to some call may have changed too."""
         vars(self)["_revision"] = vars(self).get("_revision", 0) + 1
         guards.changed()
-        forget_models()
+        if moves:
+            forget_models()
 
     def _register(self, table: str, name: str, value: Any) -> None:
         if not isinstance(name, str) or not name or "." in name:
@@ -336,6 +329,9 @@ class Module:
         return sorted({*super().__dir__(), *names})
 
 
+Module.__call__ = shortcut("call_module", Module)(Module.__call__)  # type: ignore[method-assign]
+
+
 class Layer(Module):
     """One of the library's modules, whose public plain attributes are its settings."""
 
@@ -352,6 +348,10 @@ def clear_grads(parameters: Iterator[Matrix], set_to_none: bool) -> None:
             parameter.grad = None
         elif parameter.grad is not None:
             parameter.grad.copy_(0)
+
+
+def _is_structure(name: str, *values: object) -> bool:
+    return name == "forward" or any(isinstance(value, Module) for value in values)
 
 
 def _is_plain(value: object) -> bool:
