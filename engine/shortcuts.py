@@ -1,8 +1,9 @@
-"""Native stand-ins for the Python that a trace runs at each layer and each operator. See native/shortcuts.cpp."""
+"""Native stand-ins for the Python that a trace runs at each layer, operator and submit. See native/shortcuts.cpp."""
 
 import ctypes as ct
 import functools
 import sys
+from _thread import _local
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
@@ -18,25 +19,25 @@ General = TypeVar("General")
 
 @functools.cache
 def _library() -> ct.PyDLL | None:
-    if sys.implementation.name != "cpython" or "free-threading" in sys.version:
+    # They count on the GIL, and on one context for each thread, where gevent would make one for each greenlet.
+    if sys.implementation.name != "cpython" or "free-threading" in sys.version or not isinstance(context, _local):
         return None
     try:
         library = ct.PyDLL(str(bridge.PATH))
-    except OSError:  # opening an Engine says why
+        library.pm_python_functions.restype, library.pm_link_python.restype = ct.c_char_p, ct.c_bool
+        names = library.pm_python_functions().decode().split()
+        found: list[Any] = [
+            None if name == "PyFrame_GetLasti" and sys.version_info < (3, 11) else ct.pythonapi[name] for name in names
+        ]
+    except (OSError, AttributeError):  # a function is missing, or the library is, and opening an Engine says so
         return None
-    library.pm_python_functions.restype, library.pm_link_python.restype = ct.c_char_p, ct.c_bool
-    found: dict[str, Any] = {
-        name: getattr(ct.pythonapi, name, None) for name in library.pm_python_functions().decode().split()
-    }
-    if any(function is None and name != "PyFrame_GetLasti" for name, function in found.items()):
-        return None
-    addresses = (ct.c_void_p * len(found))(*(ct.cast(function, ct.c_void_p) for function in found.values()))
+    addresses = (ct.c_void_p * len(found))(*(ct.cast(function, ct.c_void_p) for function in found))
     known = None, True, context, listening, recordings, Place, Scope, Queue
     return library if library.pm_link_python(addresses, *map(ct.py_object, known)) else None
 
 
 def shortcut(name: str, *needs: object) -> Callable[[General], General]:
-    """Replaces a function by its stand-in. Outside CPython, or without its GIL, the function stays."""
+    """Replaces a function by its stand-in. Where there are none, the function stays, and traces cost more."""
 
     def replaced(general: General) -> General:
         if (library := _library()) is None:

@@ -39,7 +39,7 @@ def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | Non
         outputs.append(Matrix(view))
     if needs_grad and outputs:
         node = Node(operator, inputs, outputs)
-        if listening or recordings:
+        if (listening and context.listeners) or (recordings and context.recording is not None):
             node.origin = context.place.origin
     return outputs
 

@@ -1,5 +1,5 @@
 // A hash table from a call, at one instruction of Python code, to what was found for it. It is read a hundred times in
-// a network's run, mostly from cold caches, and std::unordered_map misses three of their lines where this misses one.
+// a network's run, mostly from cold caches, so it is flat where std::unordered_map follows pointers.
 #pragma once
 #include <cstdint>
 #include <vector>

@@ -96,7 +96,7 @@ inline void replace(Object& variable, Object value) {
     Py_DecRef(old);
 }
 
-// An attribute in a class's __slots__, reached as the interpreter does. PyObject_GetAttr takes ten times as long.
+// An attribute in a class's __slots__, reached as the interpreter does. PyObject_GetAttr is far slower.
 class Slot {
     ptrdiff_t offset = 0;
 
@@ -108,7 +108,9 @@ public:
         return offset;
     }
 
-    Object& operator()(Object owner) const { return *reinterpret_cast<Object*>(reinterpret_cast<char*>(owner) + offset); }
+    Object& operator()(Object owner) const {
+        return *reinterpret_cast<Object*>(reinterpret_cast<char*>(owner) + offset);
+    }
 };
 
 }  // namespace pumice::python

@@ -18,7 +18,8 @@ using namespace pumice::python;
 constexpr size_t MAX_REMEMBERED = 1 << 14;
 
 Object context, listening, recordings, getFrame, ownFrames, generalCall, generalNote, forwardName, getName;
-Slot placeForward, placeIsTraced, placeNotes, placeOrigin, placeQueue, placeScope, scopeSite, queuePrograms, queueSerial;
+Slot placeForward, placeIsTraced, placeNotes, placeOrigin, placeQueue, placeScope;
+Slot scopeSite, queuePrograms, queueSerial;
 
 // An entry owns its scope and its code, so that nothing else can come to have their addresses.
 Calls& remembered = *new Calls;  // outlives the threads
@@ -63,7 +64,7 @@ Object placeOfThread() {
         Object place = PyObject_GetAttrString(context, "place");
         if (!place) return nullptr;
         lastThread = thread;
-        replace(lastPlace, place);
+        replace(lastPlace, place);  // which may let another thread in
     }
     return lastPlace;
 }
@@ -83,7 +84,7 @@ Object callModule(Object module, Object arguments, Object keywords) {
         if (placeIsTraced(place) != yes) return callOnce(PyObject_GetAttr(module, forwardName), arguments, keywords);
         Object outer = placeScope(place);
         if (Object scope = caller ? remembered.find(callAt(caller, outer, module)) : nullptr) {
-            placeScope(held(place)) = held(scope);
+            placeScope(held(place)) = held(scope);  // its reference to the outer one is ours until we put that back
             Object result = callOnce(PyObject_GetAttr(module, forwardName), arguments, keywords);
             replace(placeScope(place), outer);
             Py_DecRef(place);
@@ -123,8 +124,10 @@ Object noteLaunch(Object, const Object* arguments, ptrdiff_t) {
     if (placeIsTraced(place) != yes) return held(none);
     Object site = scopeSite(placeScope(place));
     if (site == none) site = siteIn(placeScope(place));
-    if (site && placeQueue(place) == queue) return note(place, queue, held(site), hasBackward == yes) ? held(none) : nullptr;
-    return PyErr_Occurred() ? nullptr : PyObject_CallFunctionObjArgs(generalNote, queue, hasBackward, nullptr);
+    if (!site || placeQueue(place) != queue) {
+        return PyErr_Occurred() ? nullptr : PyObject_CallFunctionObjArgs(generalNote, queue, hasBackward, nullptr);
+    }
+    return note(place, queue, held(site), hasBackward == yes) ? held(none) : nullptr;
 }
 
 }  // namespace
