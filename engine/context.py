@@ -45,6 +45,7 @@ def set_defaults(listeners: tuple[Listener, ...], observers: tuple[Observer, ...
     """What every thread starts with."""
     _Context.listeners, _Context.observers = listeners, observers
     context.listen(listeners)
+    context.observers = observers
     _announce(_Context, listeners, observers)
 
 

@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from pumice.engine import bridge
-from pumice.engine.context import context, listening, recordings
+from pumice.engine.context import context, recordings
 from pumice.engine.dispatch import Site
 from pumice.engine.place import Place, Scope
 from pumice.engine.queue import Queue
@@ -32,7 +32,7 @@ def _library() -> ct.PyDLL | None:
     except (OSError, AttributeError):  # a function is missing, or the library is, and opening an Engine says so
         return None
     addresses = (ct.c_void_p * len(found))(*(ct.cast(function, ct.c_void_p) for function in found))
-    known = None, True, context, listening, recordings, Place, Scope, Queue
+    known = None, True, context, recordings, Place, Scope, Queue
     return library if library.pm_link_python(addresses, *map(ct.py_object, known)) else None
 
 

@@ -1,5 +1,6 @@
 """Gives the dispatches of a module's call that module's path, such as ResNet.layer1.0.conv1, for traces."""
 
+import sys
 import weakref
 from types import FrameType
 from typing import Any, NamedTuple
@@ -7,26 +8,45 @@ from typing import Any, NamedTuple
 from pumice.engine.context import context
 from pumice.engine.origins import is_inside, site_from
 from pumice.engine.place import Scope
-from pumice.engine.shortcuts import forget, remember
+from pumice.engine.shortcuts import forget, remember, shortcut
 
 
 class _Model(NamedTuple):
-    """What is known of an outermost module, until it dies or any module gains or loses a child."""
+    """What is known of an outermost module, until one of its modules dies or any module gains or loses a child."""
 
-    root: weakref.ref[Any]
+    modules: list[weakref.ref[Any]]
     scope: Scope  # whose inner ones are those of its calls
 
 
-_models: dict[int, _Model] = {}  # by id, since a module need not have a hash
+_models: dict[tuple[int, str], _Model] = {}  # by id, since a module need not have a hash, and by path
+_generation = object()
 
 
-def forget_models() -> None:
-    _models.clear()
+def forget_models(only: tuple[int, str] | None = None) -> None:
+    global _generation
+    _generation = object()
+    if only is None:
+        _models.clear()
+    else:
+        _models.pop(only, None)
     forget()
 
 
-def scope_of(module: Any, outer: Scope, caller: FrameType) -> Scope:
-    """For Module.__call__, while its thread is being traced or captured."""
+@shortcut("call_in_scope")
+def call_in_scope(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For Module.__call__, while this thread is capturing or any is traced."""
+    place = context.place
+    outer = place.scope
+    try:
+        if place.is_traced or context.recording is not None:
+            place.scope = _scope_of(module, outer, sys._getframe(1).f_back or sys._getframe(1))
+        return module.forward(*args, **kwargs)
+    finally:
+        place.scope = outer
+
+
+def _scope_of(module: Any, outer: Scope, caller: FrameType) -> Scope:
+    generation = _generation
     home = outer if id(module) in outer.paths else _outermost(module, outer.below(type(module).__name__))
     path, site = home.paths[id(module)], None
     # Walking the frames from each dispatch is slow, and inside one of our own layers it always ends at the caller.
@@ -36,17 +56,15 @@ def scope_of(module: Any, outer: Scope, caller: FrameType) -> Scope:
     # The line that called one of our own functions may be another one next time.
     if context.recording is None and (site is None or outer.site or not is_inside[caller.f_code.co_filename]):
         remember(caller, outer, module, scope)
+    if generation is not _generation:  # the model may have been forgotten meanwhile, and then nothing sees it die
+        forget_models()
     return scope
 
 
 def _outermost(module: Any, path: str) -> Scope:
-    model = _models.get(key := id(module))
-    if model is None or model.scope.path != path:
-
-        def drop(_: object) -> None:
-            _models.pop(key, None)
-            forget()
-
-        paths = {id(inner): f"{path}.{name}" if name else path for name, inner in module.named_modules()}
-        model = _models[key] = _Model(weakref.ref(module, drop), Scope(path, None, paths))
+    if (model := _models.get(key := (id(module), path))) is None:
+        named = list(module.named_modules())
+        paths = {id(inner): f"{path}.{name}" if name else path for name, inner in named}
+        modules = [weakref.ref(inner, lambda _: forget_models(key)) for _, inner in named]
+        model = _models[key] = _Model(modules, Scope(path, None, paths))
     return model.scope

@@ -25,7 +25,7 @@ struct Member {  // PyMemberDef
     const char* doc;
 };
 
-constexpr int VARARGS = 1, KEYWORDS = 2, NOARGS = 4, FASTCALL = 0x80, TP_MEMBERS = 72;
+constexpr int NOARGS = 4, FASTCALL = 0x80, TP_MEMBERS = 72;
 
 #define PYTHON_FUNCTIONS(X)                                      \
     X(Object, Py_BuildValue, const char*, ...)                   \
@@ -33,7 +33,6 @@ constexpr int VARARGS = 1, KEYWORDS = 2, NOARGS = 4, FASTCALL = 0x80, TP_MEMBERS
     X(void, Py_IncRef, Object)                                   \
     X(Object, PyBytes_FromStringAndSize, const char*, ptrdiff_t) \
     X(Object, PyCFunction_NewEx, Method*, Object, Object)        \
-    X(Object, PyDescr_NewMethod, Object, Method*)                \
     X(Object, PyErr_NoMemory, void)                              \
     X(Object, PyErr_Occurred, void)                              \
     X(Object, PyEval_GetFrame, void)                             \
@@ -46,7 +45,6 @@ constexpr int VARARGS = 1, KEYWORDS = 2, NOARGS = 4, FASTCALL = 0x80, TP_MEMBERS
     X(long long, PyLong_AsLongLong, Object)                      \
     X(Object, PyObject_Call, Object, Object, Object)             \
     X(Object, PyObject_CallFunctionObjArgs, Object, ...)         \
-    X(Object, PyObject_CallMethodObjArgs, Object, Object, ...)   \
     X(Object, PyObject_GetAttr, Object, Object)                  \
     X(Object, PyObject_GetAttrString, Object, const char*)       \
     X(ptrdiff_t, PySet_Size, Object)                             \
@@ -74,8 +72,8 @@ inline void link(void* const* addresses) {
 inline Object none, yes;  // None and True
 
 template <typename Function>
-Method method(const char* name, Function* function, int flags, const char* signature = nullptr) {
-    return {name, reinterpret_cast<void (*)()>(function), flags, signature};
+Method method(const char* name, Function* function, int flags) {
+    return {name, reinterpret_cast<void (*)()>(function), flags, nullptr};
 }
 
 inline Object held(Object object) {

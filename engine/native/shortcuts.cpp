@@ -1,5 +1,5 @@
-// Stand-ins for the two Python functions that a trace runs at every layer and every operator: Module.__call__ and
-// origins.note_launch. Each repeats what its Python function has asked to have remembered, and leaves all else to it.
+// Stand-ins for the two Python functions that a trace runs at every layer and every operator: call_in_scope and
+// note_launch. Each repeats what its Python function has asked to have remembered, and leaves all else to it.
 //
 // Everything here runs under the GIL. No destructor may call Python, which ends a daemon thread at exit by unwinding
 // its stack without the GIL.
@@ -17,7 +17,7 @@ using namespace pumice::python;
 
 constexpr size_t MAX_REMEMBERED = 1 << 14;
 
-Object context, listening, recordings, getFrame, ownFrames, generalCall, generalNote, forwardName, getName;
+Object context, recordings, getFrame, ownFrames, generalCall, generalNote, forwardName;
 Slot placeForward, placeIsTraced, placeNotes, placeOrigin, placeQueue, placeScope;
 Slot scopeSite, queuePrograms, queueSerial;
 
@@ -69,29 +69,26 @@ Object placeOfThread() {
     return lastPlace;
 }
 
-// Gives up the function.
-Object callOnce(Object function, Object arguments, Object keywords) {
-    Object result = function ? PyObject_Call(function, arguments, keywords) : nullptr;
-    Py_DecRef(function);
-    return result;
-}
-
-Object callModule(Object module, Object arguments, Object keywords) {
-    if (!PySet_Size(recordings)) {
-        if (!PySet_Size(listening)) return callOnce(PyObject_GetAttr(module, forwardName), arguments, keywords);
-        Object caller = PyEval_GetFrame(), place = placeOfThread();
-        if (!place) return nullptr;
-        if (placeIsTraced(place) != yes) return callOnce(PyObject_GetAttr(module, forwardName), arguments, keywords);
-        Object outer = placeScope(place);
-        if (Object scope = caller ? remembered.find(callAt(caller, outer, module)) : nullptr) {
-            placeScope(held(place)) = held(scope);  // its reference to the outer one is ours until we put that back
-            Object result = callOnce(PyObject_GetAttr(module, forwardName), arguments, keywords);
-            replace(placeScope(place), outer);
-            Py_DecRef(place);
-            return result;
-        }
+Object callInScope(Object, const Object* arguments, ptrdiff_t) {
+    Object module = arguments[0], positional = arguments[1], keywords = arguments[2];
+    Object caller = PyEval_GetFrame();  // of Module.__call__
+    caller = caller ? borrowed(PyFrame_GetBack(caller)) : nullptr;
+    Object place = caller || !PyErr_Occurred() ? placeOfThread() : nullptr;
+    if (!place) return nullptr;
+    Object outer = placeScope(place), scope = nullptr;
+    if (placeIsTraced(place) == yes) {
+        if (caller) scope = remembered.find(callAt(caller, outer, module));
+    } else if (!PySet_Size(recordings)) {  // it is another thread that is traced
+        scope = outer;
     }
-    return callOnce(PyObject_CallMethodObjArgs(generalCall, getName, module, nullptr), arguments, keywords);
+    if (!scope) return PyObject_CallFunctionObjArgs(generalCall, module, positional, keywords, nullptr);
+    placeScope(held(place)) = held(scope);  // its reference to the outer one is ours until we put that back
+    Object forward = PyObject_GetAttr(module, forwardName);
+    Object result = forward ? PyObject_Call(forward, positional, keywords) : nullptr;
+    Py_DecRef(forward);
+    replace(placeScope(place), outer);
+    Py_DecRef(place);
+    return result;
 }
 
 // The site of the user's nearest frame, if that and each frame on the way have been remembered.
@@ -137,11 +134,12 @@ Object noteLaunch(Object, const Object* arguments, ptrdiff_t) {
 EXPORT const char* pm_python_functions() { return FUNCTION_NAMES; }
 
 EXPORT bool pm_link_python(void* const* addresses, Object theNone, Object theTrue, Object theContext,
-                           Object listeningSet, Object recordingSet, Object Place, Object Scope, Object Queue) {
+                           Object recordingSet, Object Place, Object Scope, Object Queue) {
+    if (context) return false;  // Pumice has been imported twice, and the first copy may still run
     python::link(addresses);
     none = theNone, yes = theTrue;
-    context = held(theContext), listening = held(listeningSet), recordings = held(recordingSet);
-    forwardName = PyUnicode_InternFromString("forward"), getName = PyUnicode_InternFromString("__get__");
+    context = held(theContext), recordings = held(recordingSet);
+    forwardName = PyUnicode_InternFromString("forward");
     return placeForward.find(Place, "forward") && placeIsTraced.find(Place, "is_traced") &&
            placeNotes.find(Place, "notes") && placeOrigin.find(Place, "origin") && placeQueue.find(Place, "queue") &&
            placeScope.find(Place, "scope") && scopeSite.find(Scope, "site") && queuePrograms.find(Queue, "programs") &&
@@ -166,9 +164,8 @@ EXPORT Object pm_shortcut_note_launch(Object general, Object frameGetter, Object
     return PyCFunction_NewEx(&definition, nullptr, nullptr);
 }
 
-EXPORT Object pm_shortcut_call_module(Object general, Object Module) {
-    static Method definition =
-        method("__call__", callModule, VARARGS | KEYWORDS, "__call__($self, /, *args, **kwargs)\n--\n\n");
+EXPORT Object pm_shortcut_call_in_scope(Object general) {
+    static Method definition = method("call_in_scope", callInScope, FASTCALL);
     generalCall = held(general);
-    return PyDescr_NewMethod(Module, &definition);
+    return PyCFunction_NewEx(&definition, nullptr, nullptr);
 }

@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from sys import _getframe
 from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike
 
 from pumice.engine.context import context, listening, recordings
 from pumice.engine.errors import CaptureError
-from pumice.engine.shortcuts import shortcut
 from pumice.engine.spec import DType
 from pumice.ml import arguments, guards
 from pumice.ml.matrix import Matrix, recorder
-from pumice.ml.module_paths import forget_models, scope_of
+from pumice.ml.module_paths import call_in_scope, forget_models
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.state import copy_all, listed, refuse_in_capture
 
@@ -61,18 +59,11 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method, so it cannot be called")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        # Its shortcut, below the class, leaves it only captures and the calls that a trace has not seen before.
         if recordings and context.recording is not None:
             self._watch()
-        elif not (listening and context.listeners):
+        elif not listening:
             return self.forward(*args, **kwargs)
-        place = context.place
-        outer = place.scope
-        try:
-            place.scope = scope_of(self, outer, _getframe().f_back or _getframe())
-            return self.forward(*args, **kwargs)
-        finally:
-            place.scope = outer
+        return call_in_scope(self, args, kwargs)
 
     # Attributes
 
@@ -327,9 +318,6 @@ class Module:
     def __dir__(self) -> list[str]:
         names = (name for table in _TABLES for name in vars(self).get(table, ()) if name.isidentifier())
         return sorted({*super().__dir__(), *names})
-
-
-Module.__call__ = shortcut("call_module", Module)(Module.__call__)  # type: ignore[method-assign]
 
 
 class Layer(Module):

@@ -15,7 +15,8 @@ from pumice.tracing.reports import Place, Written, target
 _SCRIPT = '''\
 """Runs one recorded dispatch, and compares it with its float64 reference.
 
-Usage: python THIS_FILE [DEVICE]. It needs Pumice and the trace beside it, and exits 1 if the device gets it wrong.
+Usage: python THIS_FILE [DEVICE]. It needs Pumice and the trace beside it. It exits 1 if the device gets it wrong,
+and 2 if the dispatch cannot be run.
 """
 
 {description}
@@ -25,12 +26,16 @@ from pathlib import Path
 
 import pumice as pm
 
-trace = pm.Trace.load(Path(__file__).with_name({name}))
-inputs, recorded = trace.values(0)  # NumPy arrays, to look into
+try:
+    trace = pm.Trace.load(Path(__file__).with_name({name}))
+    inputs, recorded = trace.values(0)  # NumPy arrays, to look into
 
-print("As recorded", trace.check(), "", sep="\\n")
-device = sys.argv[1] if len(sys.argv) > 1 else None
-report = trace.replay(device, reference=True, same_variants=True, allow_kernels={allow_kernels})
+    print("As recorded", trace.check(), "", sep="\\n")
+    device = sys.argv[1] if len(sys.argv) > 1 else None
+    report = trace.replay(device, reference=True, same_variants=True, allow_kernels={allow_kernels})
+except (ValueError, TypeError, OSError, RuntimeError, MemoryError) as error:
+    print(error, file=sys.stderr)
+    sys.exit(2)
 print("On this device", report, sep="\\n")
 sys.exit(0 if report.ok else 1)
 '''

@@ -1,22 +1,19 @@
-"""Starts and ends recordings: `pm.trace`, and PUMICE_TRACE."""
+"""`pm.trace`: starts and ends the recording of a block."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import logging
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
 import pumice
-from pumice.engine.context import attended, context, set_defaults
+from pumice.engine.context import attended, context
 from pumice.engine.errors import CaptureError
-
-log = logging.getLogger("pumice")
+from pumice.engine.shortcuts import forget
 
 
 @contextlib.contextmanager
@@ -34,10 +31,11 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
         raise TypeError(f"trace: data must be True or False, not {data!r}")
     if context.recording is not None:
         raise CaptureError("trace: nothing runs while pm.capture records. Put pm.trace around the captured call.")
-    file = _open_alone(Path(path))
+    file = open_alone(Path(path))
     if file is None:
         raise ValueError(f"trace: another trace is being written to {path}. Give each its own file.")
-    writer, error = Writer(lambda: file, data, _version), None
+    writer, error = Writer(lambda: file, data, version), None
+    forget()  # a layer's class may have been given another forward since the last trace
     with file:
         writer.open()
         try:
@@ -51,13 +49,13 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
             writer.close(error)
 
 
-def _version() -> str:
+def version() -> str:
     """Asked for late, since PUMICE_TRACE is read while the package is still being imported."""
     return pumice.__version__
 
 
-def _open_alone(path: Path) -> BinaryIO | None:
-    """Emptied, unless another trace is being written to it."""
+def open_alone(path: Path, may_empty: Callable[[], bool] = lambda: True) -> BinaryIO | None:
+    """Emptied, unless another trace is being written to it, or it is to be kept."""
     file = open(path, "ab", buffering=0)  # noqa: SIM115
     if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         if sys.platform != "win32":
@@ -70,39 +68,8 @@ def _open_alone(path: Path) -> BinaryIO | None:
                 return None
             except OSError:
                 pass  # a file system without locks
+        if not may_empty():
+            file.close()
+            return None
         file.truncate(0)
     return file
-
-
-def trace_from_environment() -> None:
-    """With PUMICE_TRACE, record every thread until the process ends.
-
-    The file is made at the first dispatch, so that `pumice show` leaves it alone while the variable is still set.
-    """
-    if not (name := os.environ.get("PUMICE_TRACE")):
-        return
-    from pumice.engine.traces.writer import Writer
-
-    path, wanted = Path(name).absolute(), os.environ.get("PUMICE_TRACE_DATA") or "1"
-    if wanted not in ("0", "1"):
-        raise ValueError(f"PUMICE_TRACE_DATA must be 0 or 1, not {wanted!r}")
-    files = contextlib.ExitStack()
-
-    def opened() -> BinaryIO:
-        """Worker processes inherit the variable, and each gets a file of its own."""
-        try:
-            file = _open_alone(path) or path.with_name(f"{path.stem}.{os.getpid()}{path.suffix}").open("wb", 0)
-        except OSError as error:
-            raise OSError(error.errno, f"PUMICE_TRACE cannot be written: {error.strerror}", str(path)) from None
-        return files.enter_context(file)
-
-    def end() -> None:
-        try:
-            with files:
-                writer.close()
-        except OSError as error:
-            log.warning("The trace in %s is not complete: %s", path, error)
-
-    writer = Writer(opened, wanted == "1", _version)
-    set_defaults((writer,), (writer,) * writer.data)
-    atexit.register(end)

@@ -115,6 +115,8 @@ def test_extract_writes_a_small_trace_and_a_script_that_reproduce_the_dispatch(f
     on_faulty = f"import runpy, sys\nsys.path.append({tests!r})\nimport faults\n"
     done = python(on_faulty + "with faults.edge():\n    runpy.run_path('bug.py')")
     assert done.returncode == 1 and "First difference: #0 conv2d" in done.stdout, done.stderr
+    done = python(tmp_path / "bug.py", PUMICE_DEVICE="no such device")
+    assert done.returncode == 2 and "no such device" in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.host

@@ -385,6 +385,31 @@ def test_environment_spares_a_trace_that_is_being_read_and_gives_a_child_its_own
 
 
 @pytest.mark.host
+@pytest.mark.parametrize("method", ["spawn", "fork"])
+def test_environment_keeps_workers_that_run_in_turn_and_overwrites_the_last_run(tmp_path, python, method):
+    program = f"""\
+import multiprocessing
+import pumice as pm
+
+def work(name):
+    getattr(pm, name)(pm.matrix([1.0])).item()
+
+if __name__ == "__main__":
+    for name in ("sin", "cos"):
+        worker = multiprocessing.get_context({method!r}).Process(target=work, args=[name])
+        worker.start()
+        worker.join()
+    work("exp")
+"""
+    (tmp_path / "run.pmtrace").write_text("an earlier run")
+    done = python(program, PUMICE_TRACE="run.pmtrace")
+    traces = {path.name: pm.Trace.load(path) for path in tmp_path.glob("run*.pmtrace")}
+    assert [one.contract for one in traces["run.pmtrace"]] == ["sin"], done.stderr
+    assert sorted(one.contract for trace in traces.values() for one in trace) == ["cos", "exp", "sin"]
+    assert all(trace.complete for trace in traces.values())
+
+
+@pytest.mark.host
 @pytest.mark.parametrize("data", ["0", "1"])
 def test_a_killed_process_leaves_a_file_that_opens_up_to_the_last_submit(tmp_path, python, data):
     done = python(PROGRAM + "import os\nos.kill(os.getpid(), 9)", PUMICE_TRACE="t", PUMICE_TRACE_DATA=data)

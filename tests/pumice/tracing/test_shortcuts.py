@@ -1,11 +1,12 @@
 """The native stand-ins give what their Python gives, take a loop's work off it, and cannot be told from it."""
 
+import copy
 import gc
-import inspect
 import json
 import sys
 import threading
 import zlib
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ import pytest
 import pumice as pm
 from pumice.engine.context import context, listening, observing
 from pumice.engine.traces import log
+from pumice.ml import module_paths
 
 pytestmark = pytest.mark.host
 
@@ -105,7 +107,7 @@ def test_a_training_loop_soon_looks_for_no_line_and_spells_out_no_launch(tmp_pat
         finally:
             sys.setprofile(None)
     assert "noted" in called  # of a weight that is packed again
-    assert not called & {"scope_of", "site_from", "note_launch", "settle", "launched"}
+    assert not called & {"_scope_of", "site_from", "note_launch", "settle", "launched"}
     convolutions = [one for one in pm.Trace.load(tmp_path / "t") if one.contract == "conv2d"]
     assert [(one.module, one.source.function) for one in convolutions] == [("Block.body.0", "forward")] * 7
     assert [len(one.group.helpers) for one in convolutions] == [1] * 7
@@ -138,16 +140,29 @@ def test_no_reference_is_gained_or_lost(tmp_path):
     assert before == after and more_blocks - blocks < 300
 
 
-def test_a_module_that_takes_a_dead_ones_address_has_its_own_path(tmp_path):
-    kinds, x, addresses = (pm.nn.ReLU, pm.nn.Tanh) * 10, pm.matrix([1.0]), set()
+@pytest.mark.parametrize("way", ["alone", "as a child", "while another thread builds a model"])
+def test_a_module_that_takes_a_dead_ones_address_has_its_own_path(tmp_path, monkeypatch, way):
+    class Holder(pm.nn.Module):
+        def forward(self, x):
+            return next(self.children())(x)
+
+    def interrupted(*arguments):
+        module_paths.forget_models()
+        remember(*arguments)
+
+    if way.startswith("while"):
+        remember = module_paths.remember
+        monkeypatch.setattr(module_paths, "remember", interrupted)
+    kinds, x, holder, addresses = (pm.nn.ReLU, pm.nn.Tanh) * 10, pm.matrix([1.0]), Holder(), set()
     with pm.trace(tmp_path / "t", data=False):
         for kind in kinds:
-            layer = kind()
+            layer = holder._modules[kind.__name__] = kind()  # as code from PyTorch may, unseen by the holder
             addresses.add(id(layer))
-            layer(x)
-            del layer
+            (holder if way == "as a child" else layer)(x)
+            del layer, holder._modules[kind.__name__]
     assert len(addresses) < len(kinds)
-    assert [one.module for one in pm.Trace.load(tmp_path / "t")] == [kind.__name__ for kind in kinds]
+    paths = [one.module.removeprefix("Holder.") for one in pm.Trace.load(tmp_path / "t")]
+    assert paths == [kind.__name__ for kind in kinds]
 
 
 def test_more_lines_than_are_remembered(tmp_path):
@@ -215,18 +230,45 @@ for _ in range(3):
     assert (result.returncode, result.stderr) == (0, "")
 
 
-def test_call_is_still_a_method_that_can_be_read_overridden_and_wrapped(tmp_path, monkeypatch):
+def test_call_is_a_plain_method_that_can_be_overridden_mocked_and_copied(tmp_path):
     class Twice(pm.nn.ReLU):
         def __call__(self, x):
             return super().__call__(x=x) * 2
 
-    assert list(inspect.signature(pm.nn.ReLU()).parameters) == ["args", "kwargs"]
-    layer, x, seen, call = Twice(), pm.matrix([1.0]), [], pm.nn.Module.__call__
-    monkeypatch.setattr(pm.nn.Module, "__call__", lambda self, **given: seen.append(self) or call(self, **given))
-    with pm.trace(tmp_path / "t", data=False):
+    layer, x, call = Twice(), pm.matrix([1.0]), pm.nn.Module.__call__
+    spy = mock.patch.object(pm.nn.Module, "__call__", autospec=True, side_effect=call)
+    with pm.trace(tmp_path / "t", data=False), spy as seen:
         assert [layer(x).item() for _ in range(3)] == [2.0] * 3
-    assert seen == [layer] * 3
+    assert [one.args for one in seen.call_args_list] == [(layer,)] * 3
     assert [one.module for one in pm.Trace.load(tmp_path / "t")] == ["Twice", ""] * 3
+    model = pm.nn.Tanh()
+    model.predict = model.__call__
+    assert (other := copy.deepcopy(model)).predict.__self__ is other
+
+
+def test_a_second_import_traces_without_them(python):
+    program = """\
+import os, sys
+for turn in range(2):
+    import pumice as pm
+    with pm.trace("t", data=False):
+        pm.nn.Sequential(pm.nn.ReLU())(pm.matrix([1.0])) + 1
+    print([one.module for one in pm.Trace.load("t")], flush=True)
+    pm.default_engine().close()
+    for name in [name for name in sys.modules if name.split(".")[0] == "pumice"]:
+        del sys.modules[name]
+"""
+    assert python(program).stdout == "['Sequential.0', '']\n" * 2
+
+
+def test_a_trace_sees_a_forward_that_was_patched_since_the_last(tmp_path, monkeypatch):
+    layer, x, lines = pm.nn.ReLU(), pm.matrix([1.0]), []
+    for _ in range(2):
+        with pm.trace(tmp_path / "t", data=False):
+            layer(x)
+        lines += [one.source.function for one in pm.Trace.load(tmp_path / "t")]
+        monkeypatch.setattr(pm.nn.ReLU, "forward", lambda self, x: x + 1)
+    assert lines == ["test_a_trace_sees_a_forward_that_was_patched_since_the_last", "<lambda>"]
 
 
 def test_a_line_of_the_log_has_its_events_and_their_checksum():
