@@ -1,6 +1,5 @@
 """Gives the dispatches of a module's call that module's path, such as ResNet.layer1.0.conv1, for traces."""
 
-import sys
 import weakref
 from types import FrameType
 from typing import Any, NamedTuple
@@ -33,13 +32,13 @@ def forget_models(only: tuple[int, str] | None = None) -> None:
 
 
 @shortcut("call_in_scope")
-def call_in_scope(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call_in_scope(module: Any, caller: FrameType, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """For Module.__call__, while this thread is capturing or any is traced."""
     place = context.place
     outer = place.scope
     try:
         if place.is_traced or context.recording is not None:
-            place.scope = _scope_of(module, outer, sys._getframe(1).f_back or sys._getframe(1))
+            place.scope = _scope_of(module, outer, caller)
         return module.forward(*args, **kwargs)
     finally:
         place.scope = outer

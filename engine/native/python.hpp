@@ -35,7 +35,6 @@ constexpr int NOARGS = 4, FASTCALL = 0x80, TP_MEMBERS = 72;
     X(Object, PyCFunction_NewEx, Method*, Object, Object)        \
     X(Object, PyErr_NoMemory, void)                              \
     X(Object, PyErr_Occurred, void)                              \
-    X(Object, PyEval_GetFrame, void)                             \
     X(Object, PyFrame_GetBack, Object)                           \
     X(Object, PyFrame_GetCode, Object)                           \
     X(int, PyFrame_GetLasti, Object)                             \

@@ -70,18 +70,16 @@ Object placeOfThread() {
 }
 
 Object callInScope(Object, const Object* arguments, ptrdiff_t) {
-    Object module = arguments[0], positional = arguments[1], keywords = arguments[2];
-    Object caller = PyEval_GetFrame();  // of Module.__call__
-    caller = caller ? borrowed(PyFrame_GetBack(caller)) : nullptr;
-    Object place = caller || !PyErr_Occurred() ? placeOfThread() : nullptr;
+    Object module = arguments[0], caller = arguments[1], positional = arguments[2], keywords = arguments[3];
+    Object place = placeOfThread();
     if (!place) return nullptr;
     Object outer = placeScope(place), scope = nullptr;
     if (placeIsTraced(place) == yes) {
-        if (caller) scope = remembered.find(callAt(caller, outer, module));
+        scope = remembered.find(callAt(caller, outer, module));
     } else if (!PySet_Size(recordings)) {  // it is another thread that is traced
         scope = outer;
     }
-    if (!scope) return PyObject_CallFunctionObjArgs(generalCall, module, positional, keywords, nullptr);
+    if (!scope) return PyObject_CallFunctionObjArgs(generalCall, module, caller, positional, keywords, nullptr);
     placeScope(held(place)) = held(scope);  // its reference to the outer one is ours until we put that back
     Object forward = PyObject_GetAttr(module, forwardName);
     Object result = forward ? PyObject_Call(forward, positional, keywords) : nullptr;

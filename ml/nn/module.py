@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from sys import _getframe
 from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike
@@ -63,7 +64,11 @@ class Module:
             self._watch()
         elif not listening:
             return self.forward(*args, **kwargs)
-        return call_in_scope(self, args, kwargs)
+        try:
+            caller = _getframe(1)
+        except ValueError:  # no Python called it
+            caller = _getframe()
+        return call_in_scope(self, caller, args, kwargs)
 
     # Attributes
 

@@ -230,6 +230,12 @@ for _ in range(3):
     assert (result.returncode, result.stderr) == (0, "")
 
 
+def test_a_layer_that_no_python_calls_is_traced(tmp_path, python):
+    program = "import atexit, pumice as pm\natexit.register(pm.nn.ReLU(), pm.matrix([1.0]))"
+    done = python(program, PUMICE_TRACE="t", PUMICE_TRACE_DATA="0")
+    assert [one.module for one in pm.Trace.load(tmp_path / "t")] == ["ReLU"], done.stderr
+
+
 def test_call_is_a_plain_method_that_can_be_overridden_mocked_and_copied(tmp_path):
     class Twice(pm.nn.ReLU):
         def __call__(self, x):
