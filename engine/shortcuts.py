@@ -3,7 +3,6 @@
 import ctypes as ct
 import functools
 import sys
-from _thread import _local
 from collections.abc import Callable
 from types import FrameType
 from typing import Any, TypeVar
@@ -20,7 +19,8 @@ General = TypeVar("General")
 @functools.cache
 def _library() -> ct.PyDLL | None:
     # They count on the GIL, and on one context for each thread, where gevent would make one for each greenlet.
-    if sys.implementation.name != "cpython" or "free-threading" in sys.version or not isinstance(context, _local):
+    is_by_thread = type(context).__mro__[1].__module__ == "_thread"
+    if sys.implementation.name != "cpython" or "free-threading" in sys.version or not is_by_thread:
         return None
     try:
         library = ct.PyDLL(str(bridge.PATH))

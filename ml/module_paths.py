@@ -22,12 +22,13 @@ _generation = object()
 
 
 def forget_models(only: tuple[int, str] | None = None) -> None:
-    global _generation
-    _generation = object()
+    global _generation, _models
+    # Another thread may run between these lines, so what is dropped watches its modules until `forget` has run.
     if only is None:
-        _models.clear()
+        _dropped, _models = _models, {}
     else:
-        _models.pop(only, None)
+        _one = _models.pop(only, None)
+    _generation = object()
     forget()
 
 

@@ -64,7 +64,8 @@ for one in pm.Trace.load("t"):
 
 def test_a_wandering_program_has_the_same_trace_without_them(python):
     native = python(WANDERING.format(prelude=""))
-    general = python(WANDERING.format(prelude="threading.local = __import__('_threading_local').local"))
+    as_gevent = "import _thread, _threading_local; threading.local = _thread._local = _threading_local.local"
+    general = python(WANDERING.format(prelude=as_gevent))
     (kind, *found), (other, *wanted) = native.stdout.splitlines(), general.stdout.splitlines()
     assert (kind, other) == ("builtin_function_or_method", "function"), native.stderr + general.stderr
     assert len(wanted) > 1500 and found == wanted
@@ -163,6 +164,28 @@ def test_a_module_that_takes_a_dead_ones_address_has_its_own_path(tmp_path, monk
     assert len(addresses) < len(kinds)
     paths = [one.module.removeprefix("Holder.") for one in pm.Trace.load(tmp_path / "t")]
     assert paths == [kind.__name__ for kind in kinds]
+
+
+def test_a_module_may_die_while_another_thread_is_half_way_through_forgetting(tmp_path, monkeypatch):
+    def call(kind):
+        layers[:] = [None]
+        layers[0] = kind()
+        layers[0](x)
+        return id(layers[0])
+
+    def interrupted():
+        monkeypatch.undo()
+        addresses.append(call(pm.nn.Tanh))
+        module_paths.forget()
+
+    x, layers, addresses = pm.matrix([1.0]), [], []
+    with pm.trace(tmp_path / "t", data=False):
+        for _ in range(10):
+            addresses.append(call(pm.nn.Sigmoid))
+            monkeypatch.setattr(module_paths, "forget", interrupted)
+            module_paths.forget_models()
+    assert any(map(int.__eq__, addresses[::2], addresses[1::2]))
+    assert [one.module for one in pm.Trace.load(tmp_path / "t")] == ["Sigmoid", "Tanh"] * 10
 
 
 def test_more_lines_than_are_remembered(tmp_path):
