@@ -2,10 +2,11 @@
 
     python benchmarks/tracing.py [--side N] [--rounds N]
 
-Each call is timed on the host to completion. A round is one trace of 200 calls, in turns of four with as many calls for
-which it is switched off: a host's speed drifts by more than the cost, within a second. The first call of a trace, which
-describes each plan, is given apart. The traces go to the temporary folder, and the last is read back to see that it
-holds every call. "Functions" is the eager network with pm.relu and pm.max_pool2d in place of their layers.
+Calls are timed on the host to completion: each alone, or in a row with no wait between them. A round is one trace, in
+which turns of a few calls alternate with turns for which it is switched off. A host's speed drifts by more than the
+cost, within a second, so the median is that of each turn's ratio to the next. The mean is of all calls. The first call
+of a trace, which describes each plan, is given apart. The traces go to the temporary folder, and the last is read back
+to see that it holds every call. "Functions" is the eager network with pm.relu and pm.max_pool2d in place of layers.
 """
 
 from __future__ import annotations
@@ -13,7 +14,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import itertools
 import statistics
 import tempfile
 import time
@@ -34,15 +34,22 @@ else:
 
 TURNS, CALLS, WARM_SECONDS = 50, 4, 0.6  # a GPU takes that long to raise its clocks
 TRAINING_BATCH = 32
+CASES = (  # each with its calls in a row
+    *((mode, dtype, 1) for mode in ("captured", "eager", "functions") for dtype in ("float32", "float16")),
+    ("eager", "float16", 50),
+    ("training", "float32", 1),
+    ("training", "float32", 10),
+)
 
 
-def _seconds(call: Callable[[], Any], count: int) -> list[float]:
+def _seconds(call: Callable[[], Any], count: int, row: int = 1) -> list[float]:
     engine, times = pm.default_engine(), []
     for _ in range(count):
         started = time.perf_counter()
-        call()
+        for _ in range(row):
+            call()
         engine.synchronize()
-        times.append(time.perf_counter() - started)
+        times.append((time.perf_counter() - started) / row)
     return times
 
 
@@ -57,33 +64,33 @@ def _switched_off() -> Iterator[None]:
     listening.update(blocks)
 
 
-def _measure(call: Callable[[], pm.Matrix], rounds: int, path: Path) -> dict[str, Any]:
-    turns, calls = (1, 2) if pm.default_engine().device.kind == "cpu" else (TURNS, CALLS)
+def _measure(call: Callable[[], pm.Matrix], row: int, rounds: int, path: Path) -> dict[str, Any]:
+    turns, count = (TURNS, CALLS) if row == 1 else (TURNS // 2, 1)
+    if pm.default_engine().device.kind == "cpu":
+        turns, count, row = 1, 1, min(row, 2)
     want, warm = call().numpy(), time.perf_counter() + WARM_SECONDS
     while time.perf_counter() < warm:
-        _seconds(call, 1)
-    times: dict[bool, list[float]] = {False: [], True: []}
-    first = []
+        _seconds(call, 1, row)
+    first, on, off = [], [], []
     for _ in range(rounds):
         with pm.trace(path, data=False):
             first += _seconds(call, 1)
             for _ in range(turns):
-                times[True] += _seconds(call, calls)
+                on.append(_seconds(call, count, row))
                 with _switched_off():
-                    times[False] += _seconds(call, calls)
+                    off.append(_seconds(call, count, row))
             np.testing.assert_array_equal(call().numpy(), want)
-    trace = pm.Trace.load(path)
-    if sum(one.contract == "conv2d" and one.group.seconds is not None for one in trace) != 20 * (turns * calls + 2):
+    trace, calls = pm.Trace.load(path), turns * count * row
+    if sum(one.contract == "conv2d" and one.group.seconds is not None for one in trace) != 20 * (calls + 2):
         raise RuntimeError("the trace does not hold every convolution with its time")
-    off, on = (statistics.median(times[traced]) for traced in (False, True))
-    mean_off, mean_on = (statistics.mean(times[traced]) for traced in (False, True))
     return {
-        "off_ms": round(off * 1e3, 4),
-        "traced_ms": round(on * 1e3, 4),
-        "cost_percent": round((on / off - 1) * 100, 1),
-        "mean_cost_percent": round((mean_on / mean_off - 1) * 100, 1),  # only some repeats are timed
+        "in_a_row": row,
+        "off_ms": round(float(np.median(off)) * 1e3, 4),
+        "traced_ms": round(float(np.median(on)) * 1e3, 4),
+        "cost_percent": round(float(np.median(np.median(on, axis=1) / np.median(off, axis=1)) - 1) * 100, 1),
+        "mean_cost_percent": round(float(np.mean(on) / np.mean(off) - 1) * 100, 1),  # only some repeats are timed
         "first_call_ms": round(statistics.median(first) * 1e3, 1),
-        "calls": len(times[True]),
+        "calls": rounds * calls,
     }
 
 
@@ -111,11 +118,12 @@ def _call(mode: str, dtype: str, side: int) -> Callable[[], pm.Matrix]:
 
 
 def run(side: int = 224, rounds: int = 5) -> Iterator[dict[str, Any]]:
-    dtypes = ("float32", "float16")[: 1 + ("float16" in pm.default_engine().device.features)]
-    for mode, dtype in (*itertools.product(("captured", "eager", "functions"), dtypes), ("training", "float32")):
-        with contextlib.nullcontext() if mode == "training" else pm.no_grad(), tempfile.TemporaryDirectory() as folder:
-            row = _measure(_call(mode, dtype, side), 1 if mode == "training" else rounds, Path(folder, "run.pmtrace"))
-        yield {"network": "ResNet-18", "dtype": dtype, "mode": mode, **row}
+    for mode, dtype, row in CASES:
+        if dtype == "float32" or dtype in pm.default_engine().device.features:
+            trains = mode == "training"
+            with contextlib.nullcontext() if trains else pm.no_grad(), tempfile.TemporaryDirectory() as folder:
+                found = _measure(_call(mode, dtype, side), row, 1 if trains else rounds, Path(folder, "run.pmtrace"))
+            yield {"network": "ResNet-18", "dtype": dtype, "mode": mode, **found}
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 MAX_BATCH = 48  # entries: enough to hide the cost of a submit, and few enough to keep the GPU fed
 MAX_RUNNING = 16
+KEPT_BATCHES = 64  # by a trace, and by the bridge as KEPT_RECORDINGS
 SUBMIT_SECONDS = 0.25  # of estimated work; desktop drivers reset a GPU that is busy for two
 _WAIT_NANOSECONDS = 100_000_000  # between chances for Python to see Ctrl-C
 _SPIN_NANOSECONDS = 10_000_000  # before that: a thread that has slept wakes 0.2 ms late, and with cold caches
@@ -44,6 +45,13 @@ class Program:
 
     def __del__(self) -> None:
         self._queue.forgotten.append(self.handle)
+
+
+class _Mark:
+    """The addresses of a launch that has started a batch, and the serials at which it last came, and started one."""
+
+    addresses: tuple[int, ...] = ()
+    seen = used = 0
 
 
 class Tap(Protocol):
@@ -80,6 +88,8 @@ class Queue:
         self._timing = bridge.AFTER_BARRIERS if device.vendor == "NVIDIA" else bridge.AFTER_COMMANDS
         self._words = array(_WORD)
         self._seconds = 0.0
+        self._marked: Program | None = None  # the program of `_mark`, unless a submit has been asked for since
+        self._mark = _Mark()
         self._latest: deque[list[Program]] = deque(maxlen=2)
         self._context = ct.c_void_p()
         self._ticket = ct.c_uint64()
@@ -142,11 +152,29 @@ class Queue:
     def launch(self, program: Program, addresses: Sequence[int] = ()) -> None:
         if self.failure is not None:
             self.require_open()
-        if len(self.programs) >= MAX_BATCH or self._seconds + program.seconds > SUBMIT_SECONDS:
-            self.submit()
+        is_full = len(self.programs) >= MAX_BATCH or self._seconds + program.seconds > SUBMIT_SECONDS
+        if is_full or program is self._marked:
+            self._cut(program, tuple(addresses), is_full)
         self._seconds += program.seconds
         self.programs += (program,)  # with no call between, where Ctrl-C could part a program from its words
         self._words.fromlist([program.handle, *addresses])
+
+    def _cut(self, program: Program, addresses: tuple[int, ...], is_full: bool) -> None:
+        """Start a new batch if this one is full, or if a loop has come round to a launch that started an earlier one.
+
+        Else the batches of a loop that never waits would drift against its turns, and hardly ever come again. One that
+        comes again costs the bridge and a trace much less.
+        """
+        marked, mark, now = self._marked, self._mark, self.serial + len(self.programs)
+        if program is marked and addresses == mark.addresses:
+            if now - mark.seen >= KEPT_BATCHES:  # a shorter loop has no more batches than are kept
+                is_full, mark.used = True, now
+            mark.seen = now
+        if is_full:
+            self.submit()
+            if marked is None or now - mark.used > KEPT_BATCHES * MAX_BATCH:
+                marked, mark.addresses, mark.seen, mark.used = program, addresses, now, now
+            self._marked = marked
 
     def replay(self, program: Program, words: list[int]) -> None:
         """Add a baked program with the copies around it, as the bridge's stream has them."""
@@ -189,6 +217,7 @@ class Queue:
         """Send the batch. Returns the ticket that covers everything so far."""
         if self.failure is not None:
             self.require_open()
+        self._marked = None
         if self._words:
             if self.tap is None:
                 self.send()

@@ -16,7 +16,7 @@ from pumice.engine.dispatch import Launch, Origin, Site
 from pumice.engine.fusion import Fused, Part
 from pumice.engine.listener import NO_NOTES, Note
 from pumice.engine.plan import Plan
-from pumice.engine.queue import Program, Queue
+from pumice.engine.queue import KEPT_BATCHES, Program, Queue
 from pumice.engine.spec import Spec
 from pumice.engine.traces import records
 from pumice.engine.traces.archive import encode
@@ -29,7 +29,6 @@ if TYPE_CHECKING:
     from pumice.engine.traces.writer import Writer
 
 _MAX_KNOWN = 2048  # plans, kernels or sites; past that they are forgotten, and described again when they come back
-_MAX_BATCHES = 64
 _MAX_WAITING = 1024  # events
 # Timestamps between dispatches this short slow them down, so after its first runs a graph, or a batch that comes again,
 # is timed only now and then.
@@ -169,7 +168,7 @@ class Lane:
             self.wants_times |= not known.untimed
             known.untimed = known.untimed - 1 if known.untimed else next(known.gaps, _LATER_GAP)
             return
-        if len(self._batches) >= _MAX_BATCHES:
+        if len(self._batches) >= KEPT_BATCHES:
             self._batches.clear()
         is_long = sum([one.seconds - one.commands * _SHORT_SECONDS for one in queue.programs]) > 0
         gaps = itertools.repeat(0) if is_long else iter(_FIRST_GAPS)

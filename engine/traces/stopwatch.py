@@ -27,9 +27,10 @@ class Stopwatch:
         self._running: deque[tuple[int, int, Lane, int, list[int]]] = deque()
 
     def submit(self) -> None:
-        if len(self.lanes) == 1 and not self._running and not self._is_sending and self.lanes[0].send_repeat():
-            return
         queue, timed = self._queue, False
+        has_times = self._running and self._running[0][0] <= queue.finished
+        if len(self.lanes) == 1 and not has_times and not self._is_sending and self.lanes[0].send_repeat():
+            return
         for lane in self.lanes:
             if lane.writer.data:  # a driver that crashes on this batch must not take its inputs with it
                 lane.flush()

@@ -15,7 +15,7 @@ from pumice.engine import bridge, timing
 from pumice.engine import engine as engine_module
 from pumice.engine.checking import Checker
 from pumice.engine.context import observe
-from pumice.engine.queue import MAX_BATCH
+from pumice.engine.queue import MAX_BATCH, Queue
 from pumice.engine.spec import FLOAT32, Spec
 from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.operator import Operator, apply
@@ -76,6 +76,22 @@ def test_eager_calls_wait_in_a_batch_until_a_read_or_until_it_is_long(engine):
     for _ in range(MAX_BATCH + 1):
         x = x + 1
     assert engine.queue.submitted == before + 2
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("before", "length", "most"), [(0, 1, 1), (0, 5, 5), (0, 101, 5), (60, 101, 5), (0, 307, 13)])
+def test_a_loop_that_never_waits_comes_to_repeat_a_few_long_batches(monkeypatch, before, length, most):
+    streams, send = [], Queue.send
+    monkeypatch.setattr(Queue, "send", lambda queue: streams.append(queue.stream()) or send(queue))
+    with pm.Engine():
+        xs, turns = [pm.matrix([float(i)]) for i in range(length)], 4000 // length
+        for _ in range(before):  # which is where the first batch ends, and never comes again
+            xs[0] * 2
+        for _ in range(turns):
+            for x in xs:
+                x.copy_(x + 1)
+        assert len(set(streams[-40:])) <= most and len(streams) < 2 * 4000 / MAX_BATCH * 1.25
+        assert xs[-1].item() == length - 1 + turns
 
 
 def test_a_signature_is_planned_once_and_plans_are_bounded(monkeypatch):
