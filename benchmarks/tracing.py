@@ -14,6 +14,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
+import gc
 import statistics
 import tempfile
 import time
@@ -68,6 +69,7 @@ def _measure(call: Callable[[], pm.Matrix], row: int, rounds: int, path: Path) -
     turns, count = (TURNS, CALLS) if row == 1 else (TURNS // 2, 1)
     if pm.default_engine().device.kind == "cpu":
         turns, count, row = 1, 1, min(row, 2)
+    gc.collect()  # the last trace that was read back, which would else stop one turn for a long time
     want, warm = call().numpy(), time.perf_counter() + WARM_SECONDS
     while time.perf_counter() < warm:
         _seconds(call, 1, row)
