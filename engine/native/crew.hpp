@@ -44,7 +44,8 @@ class Crew {
             auto until = std::chrono::steady_clock::now() + LINGER;
             while (!wanted && std::chrono::steady_clock::now() < until) continue;
             std::unique_lock guard(lock);
-            called.wait(guard, [&] { return wanted > 0; });
+            // A plain wait needs GCC 12's libstdc++, which would shut the wheel out of manylinux_2_34.
+            while (!wanted) called.wait_for(guard, std::chrono::hours(1));
             auto copy = latest;
             wanted--;
             guard.unlock();
