@@ -94,7 +94,10 @@ class Module:
         return getattr(self, first), getattr(self, second)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if hasattr(getattr(type(self), name, None), "__set__"):
+        if name == "__class__":
+            object.__setattr__(self, name, value)
+            self._changed()
+        elif hasattr(getattr(type(self), name, None), "__set__"):
             object.__setattr__(self, name, value)
         elif isinstance(value, Parameter | Module):
             self._put("_parameters" if isinstance(value, Parameter) else "_modules", name, value)

@@ -255,6 +255,7 @@ class Counting(nn.Module):
         lambda model: model.layers.append(nn.Tanh()),
         lambda model: model.layers.__setitem__(0, nn.ELU()),
         lambda model: model.layers.__delitem__(0),
+        lambda model: setattr(model.layers[0], "__class__", nn.Tanh),
         lambda model: setattr(model.layers[0], "weight", nn.Parameter(pm.ones(1))),
         lambda model: model.load_state_dict({"layers.0.weight": [0.5]}),
     ],

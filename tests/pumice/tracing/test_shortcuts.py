@@ -141,6 +141,13 @@ def test_no_reference_is_gained_or_lost(tmp_path):
     assert before == after and more_blocks - blocks < 300
 
 
+def layer_of(kind):
+    """Only an object of the same size takes over an address, and from Python 3.13 on each class has its own."""
+    layer = pm.nn.ReLU()
+    object.__setattr__(layer, "__class__", kind)  # unseen, or the trace would forget every model
+    return layer
+
+
 @pytest.mark.parametrize("way", ["alone", "as a child", "while another thread builds a model"])
 def test_a_module_that_takes_a_dead_ones_address_has_its_own_path(tmp_path, monkeypatch, way):
     class Holder(pm.nn.Module):
@@ -157,7 +164,7 @@ def test_a_module_that_takes_a_dead_ones_address_has_its_own_path(tmp_path, monk
     kinds, x, holder, addresses = (pm.nn.ReLU, pm.nn.Tanh) * 10, pm.matrix([1.0]), Holder(), set()
     with pm.trace(tmp_path / "t", data=False):
         for kind in kinds:
-            layer = holder._modules[kind.__name__] = kind()  # as code from PyTorch may, unseen by the holder
+            layer = holder._modules[kind.__name__] = layer_of(kind)  # as code from PyTorch may, unseen by the holder
             addresses.add(id(layer))
             (holder if way == "as a child" else layer)(x)
             del layer, holder._modules[kind.__name__]
@@ -169,7 +176,7 @@ def test_a_module_that_takes_a_dead_ones_address_has_its_own_path(tmp_path, monk
 def test_a_module_may_die_while_another_thread_is_half_way_through_forgetting(tmp_path, monkeypatch):
     def call(kind):
         layers[:] = [None]
-        layers[0] = kind()
+        layers[0] = layer_of(kind)
         layers[0](x)
         return id(layers[0])
 
