@@ -24,14 +24,13 @@ import torch
 from measure import Launches
 
 import pumice as pm
-from pumice.engine import timing
-from pumice.engine.checking import find_error
-from pumice.engine.context import context, observe
-from pumice.engine.dispatch import Launch
-from pumice.engine.plan import Plan, make_plan
-from pumice.engine.spec import channels_last
+from pumice.engine.hooks.context import context, observe
+from pumice.engine.ir.spec import channels_last
+from pumice.engine.lowering.plan import Launch, Plan, make_plan
+from pumice.engine.runtime import timing
+from pumice.engine.traces.checking import find_error
+from pumice.ml.core.recorder import Recorder
 from pumice.ml.ops.copies import in_order
-from pumice.ml.recorder import Recorder
 
 DTYPES = ("float32", "float16")
 LAYOUTS = ("channels-last", "plain")
@@ -300,7 +299,7 @@ def variant_rows(only: Sequence[str], megabytes: int, count: int) -> Iterator[di
             for plan in (launch.plan for launch in launches if launch.plan.choices):
                 key, names = plan.choices[0].key, plan.choices[0].variants[:count]
                 entries.append((name, {v: make_plan(engine, plan.contract, plan.inputs, {key: v}) for v in names}))
-        engine.pipelines.link(plan for _, plans in entries for plan in plans.values())
+        engine.link([plan for _, plans in entries for plan in plans.values()])
         for name, plans in entries:
             copy, seconds = yardstick.rate(), timing.race(engine, list(plans.values()))
             shares = (f"{v}={100 * moved[name] / s / copy:.0f}" for v, s in zip(plans, seconds, strict=True))

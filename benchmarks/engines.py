@@ -25,7 +25,7 @@ import peer
 import torch
 
 import pumice as pm
-from pumice.engine import drivers
+from pumice.engine.vulkan import drivers
 
 PACKAGES = {"ncnn": "ncnn", "webgpu": "onnxruntime_ep_webgpu"}
 LOAD_SECONDS = 120

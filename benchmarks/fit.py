@@ -24,11 +24,11 @@ def main(path: str, shared: str = "") -> None:
     cases = []
     for row in sweep["rows"]:
         patches = row["product"]["patches"]
-        product = tiles.Product(**row["product"] | {"patches": patches and tiles.Patches(**patches)})
+        product = tiles.Problem(**row["product"] | {"patches": patches and tiles.Patches(**patches)})
         timed = {named[name]: 1e6 * seconds for name, seconds in row["seconds"].items() if name in named}
         cases.append((row["name"], product, timed))
 
-    def guesses(product: tiles.Product, timed: dict) -> np.ndarray:
+    def guesses(product: tiles.Problem, timed: dict) -> np.ndarray:
         return np.array([LAUNCH + tiles.estimate(tiling, product, device) for tiling in timed])
 
     tiles.SHARED_PER_UNIT = int(shared) if shared else tiles.SHARED_PER_UNIT

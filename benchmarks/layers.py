@@ -11,7 +11,7 @@ import measure
 import torch
 
 import pumice as pm
-from pumice.engine.context import observe
+from pumice.engine.hooks.context import observe
 
 # x, w, stride, padding, dilation, groups, transposed
 LARGE = (32, 256, 64, 64), (256, 256, 3, 3), 1, 1, 1, 1, False
@@ -73,7 +73,7 @@ def our_ms(launch, repeats):
     engine = pm.default_engine()
     with engine.queue.lock:
         extras = [
-            engine.allocate(e.extent) if hasattr(e, "extent") else engine.derive(e, launch.inputs[e.source]).storage
+            engine.allocate(e.extent) if hasattr(e, "extent") else engine.prepack(e, launch.inputs[e.source]).storage
             for e in launch.plan.extras
         ]
         addresses = [one.address for one in (*launch.inputs, *launch.outputs, *extras)]

@@ -12,8 +12,8 @@ import torch
 from clock import timed
 
 import pumice as pm
-from pumice.engine import timing
-from pumice.engine.dispatch import Observer
+from pumice.engine.hooks.listener import Observer
+from pumice.engine.runtime import timing
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 LAYOUTS = torch.contiguous_format, torch.channels_last

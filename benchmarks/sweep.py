@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 import pumice as pm
-from pumice.engine import timing
-from pumice.engine.fusion import Fused, Part
-from pumice.engine.plan import make_plan
-from pumice.engine.storage import View
+from pumice.engine.ir.fused import Fused, Part
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.plan import make_plan
+from pumice.engine.runtime import timing
 from pumice.ml.kernels import tiles
 from pumice.ml.ops.arithmetic import Add
 from pumice.ml.ops.convolution import Conv2d, WeightGradient
@@ -55,7 +55,7 @@ def main(path: str, *wanted: str) -> None:
     engine, started = pm.default_engine(), time.perf_counter()
     products = []
 
-    def every_tiling(product: tiles.Product, device: object) -> list[tiles.Tiling]:
+    def every_tiling(product: tiles.Problem, device: object) -> list[tiles.Tiling]:
         products.append(product)
         return tiles.candidates(
             product, engine.device, [*tiles.PATCH, *tiles.COOPERATIVE] if product.halves else tiles.SHARED
@@ -88,7 +88,7 @@ def main(path: str, *wanted: str) -> None:
                     variant: make_plan(engine, contract, specs, {choice.key: variant}) for variant in choice.variants
                 }
                 cases.append((name, products[-1], inputs, plans))
-    engine.pipelines.link(plan for *_, plans in cases for plan in plans.values())
+    engine.link([plan for *_, plans in cases for plan in plans.values()])
     print(f"{len(engine.pipelines.built)} kernels after {time.perf_counter() - started:.0f} s", flush=True)
 
     rows = []

@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 
 import pumice as pm
-from pumice.engine.context import attended, listening
+from pumice.engine.hooks.context import attended, listening
 
 if __package__:
     from . import networks

@@ -1,10 +1,13 @@
 """Matrix, operators, autograd, capture, nn and optim."""
 
 import importlib
+import sys
 
 # Matrix and the operators import each other, which works when Matrix comes first.
-from pumice.ml import matrix as matrix
 from pumice.ml import ops
+from pumice.ml.core import matrix
+
+sys.modules[f"{__name__}.matrix"] = matrix  # the module that the pickles of release 0.1 name
 
 
 def load_contracts() -> None:

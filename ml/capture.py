@@ -14,17 +14,17 @@ from typing import Any, Generic, ParamSpec, TypeVar, cast
 
 import numpy as np
 
-from pumice.engine.context import context, recordings
-from pumice.engine.engine import default_engine, require_values
-from pumice.engine.errors import CaptureError
-from pumice.engine.graph import Graph
-from pumice.engine.planner import plan_graph
-from pumice.engine.spec import Spec
-from pumice.engine.storage import NOWHERE, Storage, View
-from pumice.ml import autograd
-from pumice.ml.guards import Guards, Variable, rebound, variables
-from pumice.ml.matrix import Matrix
-from pumice.ml.recorder import Recorder, slot_spec
+from pumice.engine.hooks.context import context, recordings
+from pumice.engine.ir.errors import CaptureError
+from pumice.engine.ir.spec import Spec
+from pumice.engine.ir.storage import NOWHERE, Storage, View
+from pumice.engine.passes.planner import plan_graph
+from pumice.engine.runtime.engine import default_engine, require_values
+from pumice.engine.runtime.graph import Graph
+from pumice.ml.core import autograd
+from pumice.ml.core.guards import Guards, Variable, rebound, variables
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.core.recorder import Recorder, slot_spec
 
 MAX_SIGNATURES = 16  # each keeps a graph's memory
 MAX_VARIANTS = 4  # of one signature: train or eval, with or without grads to add to

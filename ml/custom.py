@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine import splitter
-from pumice.engine.dispatch import ComputeDispatch
-from pumice.engine.engine import default_engine
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import Shape, Spec, ceil_divide
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.autograd import Gradients, Node, Rule
+from pumice.engine.ir.spec import Shape, Spec, ceil_divide
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.runtime.engine import default_engine
+from pumice.engine.vulkan import splitter
+from pumice.engine.vulkan.dispatch import ComputeDispatch
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Gradients, Node, Rule
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import mapping
-from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply_all
 from pumice.ml.ops.creation import Fill, zeros_like
 from pumice.shaders.reflection import PushField

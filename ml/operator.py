@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, cast
 
-from pumice.engine.context import context, listening, recordings
-from pumice.engine.contract import Contract
-from pumice.engine.engine import Engine
-from pumice.ml.autograd import Node, Rule, mode
-from pumice.ml.matrix import Matrix
+from pumice.engine.hooks.context import context, listening, recordings
+from pumice.engine.ir.contract import Contract
+from pumice.engine.runtime.engine import Engine
+from pumice.ml.core.autograd import Node, Rule, mode
+from pumice.ml.core.matrix import Matrix
 
 if TYPE_CHECKING:
-    from pumice.ml.recorder import Recorder
+    from pumice.ml.core.recorder import Recorder
 
 
 @dataclass(frozen=True)

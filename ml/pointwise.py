@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
-from pumice.engine.contract import finite
-from pumice.engine.fusion import Fused, Part
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import Symbolic
-from pumice.engine.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, Array, DType, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
+from pumice.engine.ir.contract import finite
+from pumice.engine.ir.fused import Fused, Part
+from pumice.engine.ir.sizes import Symbolic
+from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, Array, DType, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix, Operand
 from pumice.ml.kernels.codegen import Number, Parameters
 from pumice.ml.kernels.formula import Epilogue, Formula, Value
 from pumice.ml.kernels.mapping import map_elements
-from pumice.ml.matrix import Matrix, Operand
 from pumice.ml.operator import Operator, apply_all
 
 if TYPE_CHECKING:
-    from pumice.ml.autograd import Node
+    from pumice.ml.core.autograd import Node
 
 _NUDGE = 1e-7
 
@@ -57,8 +57,8 @@ class Pointwise(Operator):
         inputs, outputs = operands[:count], [*operands[count:], *(operands[i] for i in fused.writes)]
         specs = fused.specs([view.spec for view in inputs])
         values = [Value(f"x{i}", spec) for i, spec in enumerate(specs[:count])]
-        anchor = fused.parts[0] if fused.parts[0].contract.fusion == "anchor" else None
-        f = Formula(Parameters() if anchor is None else Parameters(room=0))
+        root = fused.parts[0] if fused.parts[0].contract.fusion == "root" else None
+        f = Formula(Parameters() if root is None else Parameters(room=0))
         for part in fused.parts:
             if isinstance(part.contract, Pointwise):
                 made = part.contract.formula(f, *(values[i] for i in part.operands))
@@ -68,17 +68,15 @@ class Pointwise(Operator):
             if part is not fused.parts[-1]:
                 values.append(Value(f.let(results[0], specs[len(values)].dtype), specs[len(values)]))
         targets = (
-            [f"y{i} = {code};" for i, code in enumerate(results)]
-            if anchor is None
-            else [f"value = real({results[0]});"]
+            [f"y{i} = {code};" for i, code in enumerate(results)] if root is None else [f"value = real({results[0]});"]
         )
         body = " ".join([*f.statements, *targets])
         reads = {f"x{i}": inputs[i] for i in sorted({int(number) for number in re.findall(r"\bx(\d+)\b", body)})}
-        if anchor is None:
+        if root is None:
             writes = {f"y{i}": view for i, view in enumerate(outputs)}
             map_elements(on, body, reads=reads, writes=writes, parameters=f.parameters)
         else:
-            anchor.contract.lower(on, *(inputs[i] for i in anchor.operands), *outputs, epilogue=Epilogue(body, reads))
+            root.contract.lower(on, *(inputs[i] for i in root.operands), *outputs, epilogue=Epilogue(body, reads))
 
 
 @dataclass(frozen=True)
@@ -213,7 +211,7 @@ def scalar_text(name: str, value: object) -> str:
     if isinstance(value, np.generic):
         value = value.item()
     elif isinstance(value, Symbolic):
-        value = value.pin()
+        value = value.specialize()
     if not isinstance(value, bool | int | float):
         raise TypeError(
             f"{name}: expected a Matrix or a number, not {type(value).__name__}. Make a Matrix with pm.matrix(...)."

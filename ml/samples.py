@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.spec import Array, DType
+from pumice.engine.ir.spec import Array, DType
 
 SPECIAL = (0.0, 1.0, -1.0, 0.5, 2.5, -3.5, 1e-3, 100.0, -100.0, np.inf, -np.inf, np.nan)
 

@@ -4,11 +4,11 @@ import importlib as _importlib
 import os as _os
 import typing as _typing
 
-from pumice.engine.devices import devices
-from pumice.engine.engine import Engine, default_engine
-from pumice.engine.errors import CaptureError, DeviceLostError, NoDriverError, OutOfMemoryError
-from pumice.ml.autograd import no_grad
-from pumice.ml.matrix import Matrix
+from pumice.engine.ir.errors import CaptureError, DeviceLostError, NoDriverError, OutOfMemoryError
+from pumice.engine.runtime.engine import Engine, default_engine
+from pumice.engine.vulkan.devices import devices
+from pumice.ml.core.autograd import no_grad
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops.arithmetic import (
     abs,
     add,
@@ -42,7 +42,8 @@ if _typing.TYPE_CHECKING:
     from pumice.ml import nn, optim
     from pumice.ml.capture import capture
     from pumice.ml.custom import Kernel
-    from pumice.ml.from_torch import from_torch
+    from pumice.ml.io.from_torch import from_torch
+    from pumice.ml.io.weights import load_weights, save_weights
     from pumice.ml.onnx import load_onnx
     from pumice.ml.ops.activations import (
         elu,
@@ -77,8 +78,7 @@ if _typing.TYPE_CHECKING:
     )
     from pumice.ml.ops.resize import interpolate, upsample2d
     from pumice.ml.ops.softmax import log_softmax, softmax
-    from pumice.ml.tiled import tiled
-    from pumice.ml.weights import load_weights, save_weights
+    from pumice.tiling.tiled import tiled
     from pumice.tracing import Trace, selftest, trace
 
 __version__ = "0.1.0"
@@ -100,7 +100,7 @@ __all__ = [
 _LATER = {
     "ml.capture": "capture",
     "ml.custom": "Kernel",
-    "ml.from_torch": "from_torch",
+    "ml.io.from_torch": "from_torch",
     "ml.onnx": "load_onnx",
     "ml.ops.activations": "elu gelu hardsigmoid hardswish leaky_relu prelu relu relu6 sigmoid silu softplus tanh",
     "ml.ops.convolution": "conv1d conv2d conv_transpose1d conv_transpose2d",
@@ -114,8 +114,8 @@ _LATER = {
     "max_pool1d max_pool2d min_pool1d min_pool2d",
     "ml.ops.resize": "interpolate upsample2d",
     "ml.ops.softmax": "log_softmax softmax",
-    "ml.tiled": "tiled",
-    "ml.weights": "load_weights save_weights",
+    "tiling.tiled": "tiled",
+    "ml.io.weights": "load_weights save_weights",
     "tracing": "Trace selftest trace",
 }
 

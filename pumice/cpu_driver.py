@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from pumice.engine import drivers
+from pumice.engine.vulkan import drivers
 
 logger = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from pumice.engine.spec import Array
+from pumice.engine.ir.spec import Array
 from pumice.photos import Photo
 from pumice.upscale import Upscaled
 

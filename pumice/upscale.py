@@ -14,12 +14,12 @@ from typing import Any, cast
 
 import numpy as np
 
-from pumice.engine.graph import Graph
-from pumice.engine.spec import Array
+from pumice.engine.ir.spec import Array
+from pumice.engine.runtime.graph import Graph
 from pumice.ml import nn, optim
-from pumice.ml.autograd import no_grad
 from pumice.ml.capture import capture
-from pumice.ml.matrix import Matrix
+from pumice.ml.core.autograd import no_grad
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops.arithmetic import clamp, maximum
 from pumice.ml.ops.copies import concat
 from pumice.ml.ops.creation import matrix
@@ -29,8 +29,8 @@ from pumice.ml.ops.noise import manual_seed
 from pumice.ml.ops.padding import pad
 from pumice.ml.ops.pooling import avg_pool2d, min_pool2d
 from pumice.ml.ops.resize import interpolate, upsample2d
-from pumice.ml.tiled import tiled
 from pumice.photos import Photo
+from pumice.tiling.tiled import tiled
 
 LEAST_SCALE, MOST_SCALE = 1.5, 4.0
 WIDTH, BATCH, CROP, RATE, WARM_UP = 16, 4, 24, 1e-2, 0.05

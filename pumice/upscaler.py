@@ -8,16 +8,16 @@ import os
 
 import numpy as np
 
-from pumice.engine.spec import Array, round_up
-from pumice.ml.autograd import no_grad
-from pumice.ml.matrix import Matrix
+from pumice.engine.ir.spec import Array, round_up
+from pumice.ml.core.autograd import no_grad
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx import load_onnx
 from pumice.ml.ops.arithmetic import clamp
 from pumice.ml.ops.copies import concat
 from pumice.ml.ops.creation import zeros
 from pumice.ml.ops.padding import pad
-from pumice.ml.tiled import tiled
 from pumice.photos import Photo
+from pumice.tiling.tiled import tiled
 from pumice.upscale import enlarge
 
 SIDES = 8  # many upscalers first shrink the image, and need sides that they can divide

@@ -24,7 +24,7 @@ from typing import NamedTuple
 from platformdirs import user_cache_path
 
 ROOT = Path(__file__).resolve().parent.parent
-NATIVE = ROOT / "engine" / "native"
+NATIVE = ROOT / "engine" / "vulkan" / "native"
 OUTPUT = ROOT / "pumice" / "_lib"
 CACHE = Path(os.environ.get("PUMICE_CACHE") or user_cache_path("pumice", appauthor=False)).resolve() / "build"
 SYSTEM = platform.system()

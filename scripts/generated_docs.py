@@ -11,9 +11,9 @@ from types import ModuleType
 from typing import Any
 
 import pumice as pm
-from pumice.engine.contract import CONTRACTS, Contract
+from pumice.engine.ir.contract import CONTRACTS, Contract
 from pumice.ml import load_contracts
-from pumice.ml.autograd import Rule
+from pumice.ml.core.autograd import Rule
 from pumice.ml.pointwise import Elementwise
 
 DOCS = Path(__file__).parent.parent / "docs"
@@ -189,7 +189,7 @@ def operators_page() -> Iterator[str]:
             ["Reached by", "Public calls that run it. Others serve gradients, operators, optimizers and ONNX."],
             [
                 "Fusion",
-                "In a capture, pointwise contracts fuse with each other and into the store of an anchor. "
+                "In a capture, pointwise contracts fuse with each other and into the store of a fusion root. "
                 "A convolution reads a join's inputs where they are.",
             ],
             [

@@ -14,7 +14,7 @@ GENERATED = "generated.glsl"
 
 @dataclass(frozen=True)
 class Kernel:
-    name: str  # of a .comp file beside this module
+    name: str  # of a .comp file in a folder beside this module
     defines: tuple[tuple[str, str], ...] = ()
     generated: str = ""  # fused elementwise code, which the shader includes as generated.glsl
     subgroup: int = 0  # the subgroup size that a cooperative-matrix kernel requires
@@ -61,4 +61,10 @@ def _shared(value: object) -> object:
 
 @functools.cache
 def read_source(name: str) -> str:
-    return (Path(__file__).parent / name).read_text(encoding="utf-8")
+    return _paths()[name].read_text(encoding="utf-8")
+
+
+@functools.cache
+def _paths() -> dict[str, Path]:
+    """GLSL files lie in a folder for each family, and are named and included without it."""
+    return {path.name: path for path in Path(__file__).parent.glob("*/*") if path.suffix in (".comp", ".glsl")}

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import pumice as pm
-from pumice.engine import bridge, devices
-from pumice.engine.context import context
+from pumice.engine.hooks.context import context
+from pumice.engine.vulkan import bridge, devices
 from pumice.ml import load_contracts
 
 pytest.register_assert_rewrite("helpers")
@@ -82,6 +82,6 @@ def use():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def slack():
+def red_zone():
     """Lets every check see writes past the end of an output."""
-    pm.default_engine().slack = helpers.SLACK
+    pm.default_engine().red_zone = helpers.RED_ZONE

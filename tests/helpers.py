@@ -13,14 +13,14 @@ import pytest
 import torch
 
 import pumice as pm
-from pumice.engine.checking import Checker
-from pumice.engine.context import observe
-from pumice.engine.contract import CONTRACTS
+from pumice.engine.hooks.context import observe
+from pumice.engine.ir.contract import CONTRACTS
+from pumice.engine.traces.checking import Checker
 from pumice.ml.samples import BadSample
-from pumice.ml.selfcheck import dtypes_of, run_sample
+from pumice.tracing.selfcheck import dtypes_of, run_sample
 
 FLOATS = ("float32", "float16", "float64")
-SLACK = 256
+RED_ZONE = 256
 FULL = bool(os.environ.get("PUMICE_TEST_FULL"))
 # Against PyTorch in float64, as a share of the largest magnitude in the result. A backward is several dispatches,
 # each rounded on store. The contracts' own, tighter, bounds are checked on every launch as well.
@@ -52,7 +52,7 @@ def engine_like(kind=None, without=(), **limits):
             limits=dataclasses.replace(device.limits, **limits),
         )
     )
-    engine.slack = SLACK
+    engine.red_zone = RED_ZONE
     return engine
 
 

@@ -61,7 +61,9 @@ def test_samples_run_in_order(page, tmp_path):
     for words, extra in (("import onnx", "onnx"), ("pm.from_torch(", "onnxscript")):
         if words in program_of(page) and not importlib.util.find_spec(extra):
             pytest.skip(f"{extra} is not installed")
-    checked = "from pumice.engine.bridge import validation_messages as _said\nassert not (_found := _said()), _found\n"
+    checked = (
+        "from pumice.engine.vulkan.bridge import validation_messages as _said\nassert not (_found := _said()), _found\n"
+    )
     (script := tmp_path / f"{page.stem}_page.py").write_text(program_of(page) + checked, encoding="utf-8")
     python(script, folder=tmp_path)
 

@@ -11,9 +11,9 @@ import pytest
 
 import helpers
 import pumice as pm
-from pumice.engine.context import context
-from pumice.engine.contract import CONTRACTS
-from pumice.ml.recorder import Recorder
+from pumice.engine.hooks.context import context
+from pumice.engine.ir.contract import CONTRACTS
+from pumice.ml.core.recorder import Recorder
 from pumice.ml.samples import BadSample
 
 pytestmark = pytest.mark.host

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pumice.engine.spec import Array, round_up
+from pumice.engine.ir.spec import Array, round_up
 from pumice.engine.traces import log
 
 VERSION = 3

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pumice.engine.contract import CONTRACTS, Contract
-from pumice.engine.fusion import Fused, Part
-from pumice.engine.lowering import infer
-from pumice.engine.spec import DTYPES
+from pumice.engine.ir.contract import CONTRACTS, Contract, infer
+from pumice.engine.ir.fused import Fused, Part
+from pumice.engine.ir.spec import DTYPES
 from pumice.engine.traces.archive import TraceError
 from pumice.engine.traces.records import Layout, PartRecord, PlanRecord
 from pumice.engine.traces.schema import build

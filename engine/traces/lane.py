@@ -9,20 +9,20 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from pumice.engine.bridge import COPY
-from pumice.engine.contract import Contract
-from pumice.engine.devices import Device
-from pumice.engine.dispatch import Launch, Origin, Site
-from pumice.engine.fusion import Fused, Part
-from pumice.engine.listener import NO_NOTES, Note
-from pumice.engine.plan import Plan
-from pumice.engine.queue import KEPT_BATCHES, Program, Queue
-from pumice.engine.spec import Spec
+from pumice.engine.hooks.listener import NO_NOTES, Note
+from pumice.engine.ir.contract import Contract
+from pumice.engine.ir.dispatch import Origin, Site
+from pumice.engine.ir.fused import Fused, Part
+from pumice.engine.ir.spec import Spec
+from pumice.engine.lowering.plan import Launch, Plan
 from pumice.engine.traces import records
 from pumice.engine.traces.archive import encode
 from pumice.engine.traces.records import Layout
 from pumice.engine.traces.schema import plain
 from pumice.engine.traces.stopwatch import Stopwatch
+from pumice.engine.vulkan.bridge import COPY
+from pumice.engine.vulkan.devices import Device
+from pumice.engine.vulkan.queue import KEPT_BATCHES, Program, Queue
 from pumice.shaders.kernel import Kernel
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import BinaryIO
 from zlib import crc32
 
-from pumice.engine.shortcuts import shortcut
+from pumice.engine.hooks.shortcuts import shortcut
 
 TAIL = 10  # bytes of a line after its content
 BLANK = b" " * (32 << 10)

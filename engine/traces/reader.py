@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from pumice.engine.spec import BOOL, Array, Spec
+from pumice.engine.ir.spec import BOOL, Array, Spec
 from pumice.engine.traces.archive import MEMORY_LIMIT, ArchiveReader, TraceError
 from pumice.engine.traces.owners import Owners
 from pumice.engine.traces.records import About, DeviceRecord, KernelRecord, Layout, PlanRecord, Source

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pumice.engine.spec import ALIGNMENT, Spec
+from pumice.engine.ir.spec import ALIGNMENT, Spec
 from pumice.engine.traces.archive import TraceError
 
 _MAX_RANK = 32

@@ -7,9 +7,9 @@ import json
 from collections import deque
 from typing import TYPE_CHECKING
 
-from pumice.engine.errors import DeviceLostError
-from pumice.engine.listener import NO_NOTES
-from pumice.engine.queue import Queue
+from pumice.engine.hooks.listener import NO_NOTES
+from pumice.engine.ir.errors import DeviceLostError
+from pumice.engine.vulkan.queue import Queue
 
 if TYPE_CHECKING:
     from pumice.engine.traces.lane import Lane

@@ -10,17 +10,17 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
-from pumice.engine.dispatch import Launch, Observer, Origin
-from pumice.engine.listener import Listener, Note
-from pumice.engine.plan import Plan
-from pumice.engine.queue import Program, Queue
-from pumice.engine.spec import Array
-from pumice.engine.storage import View
+from pumice.engine.hooks.listener import Listener, Note, Observer
+from pumice.engine.ir.dispatch import Origin
+from pumice.engine.ir.spec import Array
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.plan import Launch, Plan
 from pumice.engine.traces import log
 from pumice.engine.traces.archive import ArchiveWriter, encode
 from pumice.engine.traces.lane import Lane
 from pumice.engine.traces.records import About
 from pumice.engine.traces.schema import plain
+from pumice.engine.vulkan.queue import Program, Queue
 
 
 class Writer(Listener, Observer):
@@ -147,4 +147,5 @@ class Writer(Listener, Observer):
 
 
 def _queue_of(launch: Launch) -> Queue:
-    return launch.outputs[0].storage.engine.queue
+    queue: Queue = launch.outputs[0].storage.engine.queue
+    return queue

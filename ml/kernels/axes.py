@@ -11,8 +11,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from pumice.engine.sizes import apply
-from pumice.engine.spec import Array, ceil_divide
+from pumice.engine.ir.sizes import apply
+from pumice.engine.ir.spec import Array, ceil_divide
 
 Filter: TypeAlias = Literal["box", "nearest_float32", "linear", "cubic", "lanczos3"]
 Entries: TypeAlias = tuple[Array, Array, Array]  # the output, the input and the weight of each entry

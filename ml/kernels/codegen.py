@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.lowering import PUSH_WORDS
-from pumice.engine.sizes import Symbolic, divides, same
-from pumice.engine.spec import FLOAT64, INT64, DType, Shape
-from pumice.engine.storage import View
+from pumice.engine.ir.sizes import Symbolic, divides, same
+from pumice.engine.ir.spec import FLOAT64, INT64, DType, Shape
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import PUSH_WORDS
 
 Number = bool | int | float
 _WORDS = {"double": 2, "uvec2": 2, "Divisor": 2}
@@ -36,7 +36,7 @@ def _raw(value: Any, kind: str) -> Any:
 
 def literal(value: Number, kind: str) -> str:
     """Floats are written as their bits, which keeps NaN, the infinities and negative zero."""
-    raw = _raw(value.pin() if isinstance(value, Symbolic) else value, kind)
+    raw = _raw(value.specialize() if isinstance(value, Symbolic) else value, kind)
     if kind == "float":
         return f"uintBitsToFloat({struct.unpack('I', struct.pack('f', raw))[0]:#x}u)"
     if kind == "double":

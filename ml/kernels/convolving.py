@@ -5,9 +5,9 @@ Images are [batch, group, channel, height, width], and weights are [group, outpu
 
 from dataclasses import dataclass
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import Spec
-from pumice.engine.storage import View
+from pumice.engine.ir.spec import Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import mapping
 
 Pair = tuple[int, int]

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass, replace
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import example
-from pumice.engine.spec import Spec, ceil_divide, round_up
-from pumice.engine.storage import View
-from pumice.engine.tuning import bucket
-from pumice.ml.arguments import sum_dtype
+from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.spec import Spec, ceil_divide, round_up
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.lowering.tuning import bucket
+from pumice.ml.core.arguments import sum_dtype
 from pumice.ml.kernels import depthwise_sliding, depthwise_sums, mapping
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (
@@ -78,12 +78,12 @@ def _suits(groups: int, fan_in: int, fan_out: int, geometry: Geometry) -> bool:
 
 def _is_large(on: Lowering, y: View) -> bool:
     """Whether reading each element once matters more than keeping the device busy."""
-    return example(y.spec.size) >= on.device.units * 16384
+    return hint(y.spec.size) >= on.device.units * 16384
 
 
 def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View, slide: Slide | None) -> Run | Slide:
     """Large runs load less, and small ones keep a device busy with a small image."""
-    quads, weights = ceil_divide(example(y.spec.size), 4), family == "depthwise_weights"
+    quads, weights = ceil_divide(hint(y.spec.size), 4), family == "depthwise_weights"
     wanted = [(1, 8), (1, 4), (1, 2)] if y.shape[HEIGHT] == 1 else [(2, 4), (4, 2), (2, 2), (4, 4), (1, 4), (1, 2)]
     if on.device.kind == "cpu" or geometry.transposed:  # compilers give up on unrolling a large transposed run
         wanted = [(1, 2), (1, 4)]
@@ -197,7 +197,9 @@ def _packed(on: Lowering, w: View) -> View:
             on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w}
         )
 
-    return on.derived("depthwise", w, Spec.dense((fan_in, height, width, round_up(groups * fan_out, 4)), w.dtype), pack)
+    return on.prepacked(
+        "depthwise", w, Spec.dense((fan_in, height, width, round_up(groups * fan_out, 4)), w.dtype), pack
+    )
 
 
 def _prepared(on: Lowering, x: View, w: View, y: View, geometry: Geometry) -> tuple[View, View, Geometry, bool]:

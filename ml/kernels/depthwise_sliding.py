@@ -8,12 +8,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import example
-from pumice.engine.spec import FLOAT16, Shape, Spec, ceil_divide, round_up
-from pumice.engine.storage import View
-from pumice.engine.tuning import bucket
-from pumice.ml.arguments import sum_dtype
+from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.spec import FLOAT16, Shape, Spec, ceil_divide, round_up
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.lowering.tuning import bucket
+from pumice.ml.core.arguments import sum_dtype
 from pumice.ml.kernels import depthwise_sums
 from pumice.ml.kernels.convolving import CHANNEL, HEIGHT, Geometry, per_axis
 from pumice.ml.kernels.formula import Store
@@ -231,7 +231,7 @@ class Slide:
         blocks, along = ceil_divide(push["channels"], across), depthwise_sums.depth(on, across, _THREADS)
         busy = on.device.units * (_THREADS if on.device.kind == "cpu" else _BUSY * (2 if result else 1))
         most = max(MAX_SERIAL_TERMS // (self.steps * self.tile * _down(geometry).phases), 1)
-        turns = min(ceil_divide(example(push["items"] * push["channels"]), busy), most)
+        turns = min(ceil_divide(hint(push["items"] * push["channels"]), busy), most)
         parts, dtype = ceil_divide(push["items"], turns * along), sum_dtype(x.dtype, z.dtype, dw.dtype)
         defines |= {"FLIPPED": flipped}
         defines |= depthwise_sums.defines(on, geometry.taps * self.channels, across, _THREADS, dtype)
@@ -309,6 +309,6 @@ def choose(on: Lowering, x: View, y: View, geometry: Geometry, planar: bool, job
             return None
     if geometry.transposed:
         tile = round_up(tile, geometry.stride[1])
-    tiles, height = ceil_divide(example(y_spec.size), channels * tile), example(y_spec.shape[2])
+    tiles, height = ceil_divide(hint(y_spec.size), channels * tile), hint(y_spec.shape[2])
     steps = _strip(on, _down(geometry), tiles, height, ahead, planar, job)
     return Slide(planar, channels, tile, ahead, steps)

@@ -1,13 +1,13 @@
-"""The Python half of shaders/depthwise_sums.glsl: how the sums of a depthwise weight gradient come together."""
+"""The Python half of depthwise_sums.glsl: how the sums of a depthwise weight gradient come together."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import DType, Spec, ceil_divide
-from pumice.engine.storage import View
+from pumice.engine.ir.spec import DType, Spec, ceil_divide
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.reducing import Total, reduce_elements
 
 _SHARED_BYTES = 100  # for each invocation; with more, fewer workgroups would run at once

@@ -1,14 +1,14 @@
-"""Builds the GLSL of pointwise contracts, one or many, and the epilogue that an anchor applies as it stores."""
+"""Builds the GLSL of pointwise contracts, one or many, and the epilogue that a fusion root applies as it stores."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import all_same, divides
-from pumice.engine.spec import FLOAT64, DType, Spec
-from pumice.engine.storage import View
+from pumice.engine.ir.sizes import all_same, divides
+from pumice.engine.ir.spec import FLOAT64, DType, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import mapping
 from pumice.ml.kernels.codegen import Number, Parameters, glsl_type
 
@@ -48,7 +48,7 @@ class Formula:
 
 @dataclass(frozen=True)
 class Store:
-    """An Epilogue, ready for a dispatch that includes shaders/epilogue.glsl."""
+    """An Epilogue, ready for a dispatch that includes shaders/gemm/epilogue.glsl."""
 
     generated: str = ""
     reads: dict[str, View] = field(default_factory=dict)
@@ -56,7 +56,7 @@ class Store:
 
 @dataclass(frozen=True)
 class Epilogue:
-    """Pointwise code for shaders/epilogue.glsl, which turns `value` into the result."""
+    """Pointwise code for shaders/gemm/epilogue.glsl, which turns `value` into the result."""
 
     body: str = ""
     reads: dict[str, View] = field(default_factory=dict)
@@ -100,8 +100,8 @@ def operand_index(operand: Spec, output: Spec, axis: int) -> str | None:
     return "channel" if strides == tuple(int(i == axis % output.rank) for i in range(output.rank)) else None
 
 
-def can_absorb(output: Spec, operands: Sequence[Spec], axis: int) -> bool:
-    """For Contract.absorbs."""
+def can_be_epilogue(output: Spec, operands: Sequence[Spec], axis: int) -> bool:
+    """For Contract.takes_epilogue."""
     # A kernel has one type for its sums, which float64 anywhere in it would change.
     return all(
         operand_index(operand, output, axis) is not None and (operand.dtype != FLOAT64 or output.dtype == FLOAT64)

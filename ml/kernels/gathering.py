@@ -1,14 +1,14 @@
-"""Lowers pooling and resizing of any geometry to shaders/window.comp."""
+"""Lowers pooling and resizing of any geometry to shaders/windows/window.comp."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import example
-from pumice.engine.spec import INT32, MAX_ELEMENTS, Spec, ceil_divide
-from pumice.engine.storage import View
-from pumice.ml.arguments import sum_dtype
+from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.spec import INT32, MAX_ELEMENTS, Spec, ceil_divide
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core.arguments import sum_dtype
 from pumice.ml.kernels import taps
 from pumice.ml.kernels.axes import AxisMap, Sampling, Window
 from pumice.ml.kernels.planes import CHANNEL, Launcher, Work, longest_run
@@ -79,7 +79,7 @@ def _chunk(on: Lowering, work: Work) -> int:
     row_taps, column_taps = work.taps()
     if on.device.kind == "cpu":
         return MAX_SERIAL_TERMS
-    return min(max(example(row_taps * column_taps * work.y.spec.size) // _busy(on), _LEAST_CHUNK), MAX_SERIAL_TERMS)
+    return min(max(hint(row_taps * column_taps * work.y.spec.size) // _busy(on), _LEAST_CHUNK), MAX_SERIAL_TERMS)
 
 
 def _describe(on: Lowering, launcher: Launcher, name: str, axis: AxisMap, tile: int) -> dict[str, View]:

@@ -1,16 +1,16 @@
-"""Lowers convolutions and matrix products to the implicit GEMM kernels. See shaders/gemm_problem.glsl."""
+"""Lowers convolutions and matrix products to the implicit GEMM kernels. See shaders/gemm/gemm_problem.glsl."""
 
 import functools
 import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import example
-from pumice.engine.spec import FLOAT16, FLOAT32, FLOAT64, Spec, ceil_divide, round_up
-from pumice.engine.storage import View
-from pumice.engine.tuning import bucket
-from pumice.ml.arguments import sum_dtype
+from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, Spec, ceil_divide, round_up
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.lowering.tuning import bucket
+from pumice.ml.core.arguments import sum_dtype
 from pumice.ml.kernels import pieces, tiles
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (
@@ -28,7 +28,7 @@ from pumice.ml.kernels.convolving import (
 )  # fmt: skip
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.mapping import map_elements
-from pumice.ml.kernels.tiles import Patches, Product, Tiling
+from pumice.ml.kernels.tiles import Patches, Problem, Tiling
 
 
 def convolve(
@@ -59,7 +59,7 @@ def convolve(
         and not ready
     ):
         reach = (geometry.kernel[0] - 1) * geometry.dilation[0], (geometry.kernel[1] - 1) * geometry.dilation[1]
-        if 2 * math.prod(_fragments_shape(w, (8, 8, 8))) + on.engine.slack <= on.device.limits.binding_range:
+        if 2 * math.prod(_fragments_shape(w, (8, 8, 8))) + on.red_zone <= on.device.limits.binding_range:
             product = replace(product, patches=Patches(batch, height, width, geometry.taps, reach))
     tiling = _choose(on, "conv", product, geometry, x, (bucket(pixels), columns, channels, min(bucket(width), 32)))
     if tiling.tile.core == "patch":
@@ -107,8 +107,8 @@ def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometr
     _multiply(on, x, dy, dw, geometry, (height, width), product, tiling, defines, push, Store())
 
 
-def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, c: View) -> Product:
-    return Product(
+def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, c: View) -> Problem:
+    return Problem(
         rows,
         columns,
         depth,
@@ -118,11 +118,15 @@ def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, 
     )
 
 
-def _choose(on: Lowering, family: str, product: Product, geometry: Geometry, x: View, sizes: tuple[int, ...]) -> Tiling:
+def _choose(on: Lowering, family: str, product: Problem, geometry: Geometry, x: View, sizes: tuple[int, ...]) -> Tiling:
     key = x.dtype.name, geometry.kernel, geometry.stride, geometry.transposed, product.count, product.residual, *sizes
-    product = example(product)
-    ranked = (tiles.every if on.engine.tuning.is_steered(family) else tiles.rank)(product, on.device)
-    return on.choose(family, key, ranked if on.room == math.inf else tiles.within(on.room, ranked, product, on.device))
+    product = hint(product)
+    ranked = (tiles.every if on.tuning.is_steered(family) else tiles.rank)(product, on.device)
+    return on.choose(
+        family,
+        key,
+        ranked if on.workspace_limit == math.inf else tiles.within(on.workspace_limit, ranked, product, on.device),
+    )
 
 
 def _chunk(tiling: Tiling) -> int:
@@ -153,7 +157,7 @@ def _multiply(
     y: View,
     geometry: Geometry,
     grid: Pair,
-    product: Product,
+    product: Problem,
     tiling: Tiling,
     defines: Mapping[str, int],
     push: Mapping[str, int],
@@ -252,7 +256,7 @@ def _packed(on: Lowering, w: View, periods: Pair) -> View:
         indices = {"at": (w.strides[0], 0, 0, 0, w.strides[2], w.strides[1]), **units}
         map_elements(on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
 
-    return on.derived(("gemm", periods), w, Spec.dense(shape, w.dtype), pack)
+    return on.prepacked(("gemm", periods), w, Spec.dense(shape, w.dtype), pack)
 
 
 def _fragments_shape(w: View, fragment: tuple[int, ...]) -> tuple[int, ...]:
@@ -277,4 +281,4 @@ def _fragments(on: Lowering, w: View) -> View:
         body = f"y = n < {columns} && c < {channels} ? w_load(at{origin(w, 'w', parameters)}) : 0.0;"
         map_elements(on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
 
-    return on.derived("fragments", w, Spec.dense(_fragments_shape(w, on.device.fragment), w.dtype), pack)
+    return on.prepacked("fragments", w, Spec.dense(_fragments_shape(w, on.device.fragment), w.dtype), pack)

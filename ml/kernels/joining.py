@@ -4,12 +4,12 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import divides
-from pumice.engine.storage import View
+from pumice.engine.ir.sizes import divides
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import mapping
 
-MAX_INPUTS = 6  # of shaders/concat.comp
+MAX_INPUTS = 6  # of shaders/pointwise/concat.comp
 _CHUNK = 16
 
 

@@ -1,11 +1,11 @@
-"""Lowers elementwise GLSL to shaders/map.comp."""
+"""Lowers elementwise GLSL to shaders/pointwise/map.comp."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import example
-from pumice.engine.spec import ceil_divide
-from pumice.engine.storage import View
+from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.spec import ceil_divide
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.codegen import Parameters, Walk, access, origin
 
 _LEAST_BYTES = 32  # for an invocation to move; with fewer, starting the workgroups takes longer than their work
@@ -14,11 +14,11 @@ _MAX_TURNS = 8
 
 def _turns(on: Lowering, walk: Walk, views: Iterable[View]) -> int:
     """The runs for one invocation: more than one only where the device stays full."""
-    runs = example(walk.runs)
+    runs = hint(walk.runs)
     spare = runs // (on.device.units * 8192)
     if spare < 2 or on.device.kind == "cpu":
         return 1
-    moved: int = sum(min(example(view.spec.extent), example(view.spec.size) * view.dtype.itemsize) for view in views)
+    moved: int = sum(min(hint(view.spec.extent), hint(view.spec.size) * view.dtype.itemsize) for view in views)
     return min(max(round(_LEAST_BYTES * runs / moved), 1), spare, _MAX_TURNS)
 
 

@@ -1,6 +1,6 @@
 """The input of a convolution that a concat was fused into: several images, side by side along the channels.
 
-A kernel that includes shaders/pieces.glsl reads them where they are. For any other they are joined first.
+A kernel that includes shaders/gemm/pieces.glsl reads them where they are. For any other they are joined first.
 """
 
 import itertools
@@ -8,13 +8,13 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pumice.engine.bundles import MAX_TENSORS
-from pumice.engine.fusion import Unjoined
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import Spec, channels_last
-from pumice.engine.storage import View
+from pumice.engine.ir.fused import Unjoined
+from pumice.engine.ir.spec import Spec, channels_last
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.binding_packing import MAX_TENSORS
+from pumice.engine.lowering.lowering import Lowering
 
-MAX_PIECES = 6  # of shaders/pieces.glsl
+MAX_PIECES = 6  # of shaders/gemm/pieces.glsl
 
 
 def are_readable(pieces: Sequence[Spec], whole: Spec) -> bool:

@@ -1,4 +1,4 @@
-"""The Python half of shaders/planes.glsl: what the pooling and resize kernels share."""
+"""The Python half of shaders/windows/planes.glsl: what the pooling and resize kernels share."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from pumice.engine.lowering import PUSH_WORDS, Lowering
-from pumice.engine.spec import FLOAT64, Spec, ceil_divide
-from pumice.engine.storage import View
+from pumice.engine.ir.spec import FLOAT64, Spec, ceil_divide
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import PUSH_WORDS, Lowering
 from pumice.ml.kernels.axes import AxisMap
 from pumice.ml.kernels.codegen import Parameters
 

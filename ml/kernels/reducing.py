@@ -1,4 +1,4 @@
-"""Lowers reductions of elementwise GLSL to shaders/reduce.comp."""
+"""Lowers reductions of elementwise GLSL to shaders/reduction/reduce.comp."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,11 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import example
-from pumice.engine.spec import DType, Shape, Spec, ceil_divide
-from pumice.engine.storage import View
-from pumice.engine.tuning import bucket
+from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.spec import DType, Shape, Spec, ceil_divide
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels.codegen import Number, Parameters, Walk, access, glsl_type, literal, origin
 
 MAX_SERIAL_TERMS = 2048  # for accuracy, and since lavapipe silently ends an invocation's loops after 65,535 iterations
@@ -66,7 +66,7 @@ def reduce_elements(
     results, terms = walks(writes)
     if not results.runs:
         return
-    along, parts = _arrange(on, example(results.runs), example(terms.runs), terms_adjoin)
+    along, parts = _arrange(on, hint(results.runs), hint(terms.runs), terms_adjoin)
     parts = max(parts, ceil_divide(terms.runs, along * MAX_SERIAL_TERMS))
     if parts == 1:
         _dispatch(on, results, terms, totals, finish, reads, writes, indices, constants, along, 1)

@@ -1,13 +1,13 @@
-"""Lowers a resize or an average whose weights repeat and whose filter is wide to shaders/sliding.comp."""
+"""Lowers a resize or an average whose weights repeat and whose filter is wide to shaders/windows/sliding.comp."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import example
-from pumice.engine.spec import FLOAT16, FLOAT64, ceil_divide, round_up
-from pumice.engine.tuning import bucket
+from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.spec import FLOAT16, FLOAT64, ceil_divide, round_up
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import stencils
 from pumice.ml.kernels.planes import CHANNEL, Work, longest_run
 from pumice.ml.kernels.stencils import Band, Stencil
@@ -118,14 +118,14 @@ def choose(on: Lowering, work: Work) -> Sliding | None:
     if _grows(down) and tile.scatters(work):
         return None
     # Each strip filters again the last rows of the one above it, but short ones fill the device.
-    filling = example(work.y.spec.size) // (tile.totals * on.device.units * 256)
+    filling = hint(work.y.spec.size) // (tile.totals * on.device.units * 256)
     periods = min(max(bucket(filling), 4), 16 if _grows(down) and _taps(down) <= 4 else _MAX_PERIODS)
     # After a whole span, the kept rows of x are back in the registers where they began.
     batch = min(_span(down), _MAX_BATCH) if _grows(down) else 1 if tile.lanes > 1 else 2
     threads = 64 if tile.lanes > 1 and not _grows(down) else 128
     widths = (8, 32, threads) if tile.lanes > 1 else (32, 8, threads)
     shapes = [Sliding(tile, batch, tiles, threads // tiles, periods) for tiles in widths]
-    groups = [across * deep for across, deep in (example(one.counts(work)) for one in shapes)]
+    groups = [across * deep for across, deep in (hint(one.counts(work)) for one in shapes)]
     best = next(one for one, count in zip(shapes, groups, strict=True) if count <= 1.15 * min(groups))
     fewer = (replace(best, batch=n) for n in range(batch, 0, -1))
     return next(

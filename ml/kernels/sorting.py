@@ -1,7 +1,7 @@
 """A merge sort in which each invocation finds the one element that belongs in its place."""
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.storage import View
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.codegen import Parameters
 from pumice.ml.kernels.mapping import map_elements
 

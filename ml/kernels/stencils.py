@@ -1,4 +1,4 @@
-"""Lowers pooling and resizing whose weights repeat to shaders/stencil.comp."""
+"""Lowers pooling and resizing whose weights repeat to shaders/windows/stencil.comp."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import apply
-from pumice.engine.spec import FLOAT64, Array, ceil_divide
+from pumice.engine.ir.sizes import apply
+from pumice.engine.ir.spec import FLOAT64, Array, ceil_divide
+from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import axes
 from pumice.ml.kernels.axes import AxisMap, Window
 from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, Work, longest_run

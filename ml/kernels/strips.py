@@ -1,14 +1,14 @@
-"""Lowers a resize of any scale to shaders/strips.comp."""
+"""Lowers a resize of any scale to shaders/windows/strips.comp."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import example
-from pumice.engine.spec import FLOAT16, FLOAT32, FLOAT64, ceil_divide, round_up
-from pumice.engine.tuning import bucket
+from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, ceil_divide, round_up
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import taps
 from pumice.ml.kernels.axes import AxisMap, Sampling
 from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, Work, longest_run
@@ -111,10 +111,10 @@ class Strips:
 
     def steps(self, on: Lowering, work: Work) -> int:
         """The most in a strip: fewer where the device would not be full."""
-        across, deep = example(self.counts(work))
-        height, groups = example((work.y if self.walk.grows else work.x).shape[2]), 6 if self.walk.grows else 3
+        across, deep = hint(self.counts(work))
+        height, groups = hint((work.y if self.walk.grows else work.x).shape[2]), 6 if self.walk.grows else 3
         filling = height * across * deep // (on.device.units * groups)
-        return min(max(bucket(filling + 1) // 2, 2 * example(self.walk.overlap), 4), self.walk.longest)
+        return min(max(bucket(filling + 1) // 2, 2 * hint(self.walk.overlap), 4), self.walk.longest)
 
     def lower(self, on: Lowering, work: Work) -> None:
         assert isinstance(work.rows, Sampling) and isinstance(work.columns, Sampling)
@@ -156,35 +156,35 @@ class Strips:
 
 def _shared_out(one: Strips, work: Work, across: int) -> Strips:
     """With the width in that many equal shares."""
-    return replace(one, tiles=ceil_divide(example(work.y.shape[COLUMN]), across * one.columns))
+    return replace(one, tiles=ceil_divide(hint(work.y.shape[COLUMN]), across * one.columns))
 
 
 def _fewest(shapes: list[Strips], work: Work) -> Strips:
     """Wide strips load the fewest columns twice, but narrower ones may leave fewer invocations idle."""
-    groups = [across * deep for across, deep in (example(one.counts(work)) for one in shapes)]
+    groups = [across * deep for across, deep in (hint(one.counts(work)) for one in shapes)]
     return next(one for one, count in zip(shapes, groups, strict=True) if count <= 1.1 * min(groups))
 
 
 def _channels_last(one: Strips, work: Work, depth: int) -> Strips:
     depth = min(depth, bucket(work.y.shape[CHANNEL] // one.lanes))
-    across = ceil_divide(example(work.y.shape[COLUMN]), one.threads // depth * one.columns)
+    across = ceil_divide(hint(work.y.shape[COLUMN]), one.threads // depth * one.columns)
     return _shared_out(replace(one, depth=depth), work, across)
 
 
 def _across_first(one: Strips, work: Work) -> Strips:
-    least = ceil_divide(example(work.y.shape[COLUMN]), one.threads * one.columns)
+    least = ceil_divide(hint(work.y.shape[COLUMN]), one.threads * one.columns)
     shapes = [_shared_out(one, work, across) for across in range(least, least + 4)]
     return _fewest([replace(shape, depth=one.threads // shape.tiles) for shape in shapes], work)
 
 
 def _down_first(one: Strips, work: Work) -> Strips | None:
     """Here it is the runs of x that must fill the workgroup."""
-    slots, (x_width, y_width) = one.items(work) * one.threads, example((work.x.shape[COLUMN], work.y.shape[COLUMN]))
+    slots, (x_width, y_width) = one.items(work) * one.threads, hint((work.x.shape[COLUMN], work.y.shape[COLUMN]))
     least = max(ceil_divide(x_width, slots * one.runs(work)[0]), ceil_divide(y_width, one.threads * one.columns))
     shapes = []
     for across in range(least, 4 * least + 3, ceil_divide(least, 4)):
         shape = _shared_out(one, work, across)
-        if lines := slots // example(shape.staged_runs(work)):
+        if lines := slots // hint(shape.staged_runs(work)):
             planes = min(bucket(ceil_divide(lines, one.threads // shape.tiles)), bucket(lines + 1) // 2, 4)
             shapes.append(replace(shape, planes=planes, depth=min(lines // planes, one.threads // shape.tiles)))
     return _fewest(shapes, work) if shapes else None
@@ -238,7 +238,7 @@ def choose(on: Lowering, work: Work) -> Strips | None:
 
 def pays(work: Work) -> bool:
     """Whether it is likely to beat gathering, which does well with short filters where there is little to share."""
-    taps_down, scale = example(work.taps()[0]), _scale(work, work.rows)
+    taps_down, scale = hint(work.taps()[0]), _scale(work, work.rows)
     if work.channels_adjoin:
         return taps_down > 8 or taps_down >= 1.4 * scale
     if taps_down < 0.6 * scale:  # many rows of x are not needed

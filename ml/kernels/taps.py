@@ -1,14 +1,14 @@
-"""Lowers a Sampling to tables of taps, which shaders/taps.comp computes."""
+"""Lowers a Sampling to tables of taps, which shaders/windows/taps.comp computes."""
 
 from __future__ import annotations
 
 import math
 from fractions import Fraction
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import are_known
-from pumice.engine.spec import ALIGNMENT, INT32, UINT8, DType, Spec, ceil_divide, round_up
-from pumice.engine.storage import View
+from pumice.engine.ir.sizes import are_known
+from pumice.engine.ir.spec import ALIGNMENT, INT32, UINT8, DType, Spec, ceil_divide, round_up
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.axes import Sampling
 from pumice.ml.kernels.reducing import Total, reduce_elements
 
@@ -25,7 +25,7 @@ def tables(on: Lowering, axis: Sampling, transposed: bool, tile: int, dtype: DTy
     """The spans and the weights. Small ones are kept, since making them can take as long as the resize."""
     tiles = ceil_divide(axis.inputs if transposed else axis.outputs, tile)
     spans, weights = Spec.dense((tiles, 2), INT32), Spec.dense((axis.taps(transposed, tile), tiles, tile), dtype)
-    base = round_up(spans.extent + on.engine.slack, ALIGNMENT)
+    base = round_up(spans.extent + on.red_zone, ALIGNMENT)
     both = Spec.dense((base + weights.extent,), UINT8)
 
     def apart(whole: View) -> tuple[View, View]:

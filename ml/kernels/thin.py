@@ -1,15 +1,15 @@
 """Lowers a convolution with a few output channels, such as a picture's three, of which a GEMM's tile would be mostly
-padding. One 1×1 product gives every tap's share for each input pixel, and shaders/thin.comp adds the shares up.
+padding. One 1×1 product gives every tap's share for each input pixel, and shaders/gemm/thin.comp adds the shares up.
 """
 
 import math
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import example
-from pumice.engine.spec import FLOAT16, Spec, round_up
-from pumice.engine.storage import View
-from pumice.engine.tuning import bucket
-from pumice.ml.arguments import sum_dtype
+from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.spec import FLOAT16, Spec, round_up
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.lowering.tuning import bucket
+from pumice.ml.core.arguments import sum_dtype
 from pumice.ml.kernels import gemm
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import BATCH, CHANNEL, CHANNELS_LAST, GROUP, HEIGHT, WIDTH, Geometry, image_push
@@ -32,10 +32,10 @@ def is_chosen(on: Lowering, x: View, y: View, w: View, geometry: Geometry) -> bo
         return False
     if columns > MOST_COLUMNS or channels < LEAST_CHANNELS:
         return False
-    scratch, room = _shares(x, y, w, geometry).extent, min(max(example(x.spec.extent), _SMALL_SCRATCH), on.room)
-    if example(scratch) > room or scratch > on.device.limits.binding_range // 2:
+    scratch, room = _shares(x, y, w, geometry).extent, min(max(hint(x.spec.extent), _SMALL_SCRATCH), on.workspace_limit)
+    if hint(scratch) > room or scratch > on.device.limits.binding_range // 2:
         return False
-    pixels = example(x.shape[BATCH] * math.prod(x.shape[HEIGHT:]))
+    pixels = hint(x.shape[BATCH] * math.prod(x.shape[HEIGHT:]))
     cooperates = x.dtype == w.dtype == FLOAT16 and "cooperative_matrix" in on.device.features  # padding is then cheap
     pays = on.device.kind != "cpu" and pixels >= 4096 and (geometry.taps >= 49 or not cooperates)
     key = x.dtype.name, geometry.kernel, geometry.stride, bucket(pixels), channels, columns
@@ -57,7 +57,7 @@ def _by_taps(on: Lowering, w: View) -> View:
         indices = {"at": (w.strides[2], 0), "n": (0, 1)}
         map_elements(on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
 
-    packed = on.derived("taps", w, Spec.dense((channels, round_up(live, 8)), w.dtype), pack)
+    packed = on.prepacked("taps", w, Spec.dense((channels, round_up(live, 8)), w.dtype), pack)
     return packed.restride((1, round_up(live, 4), channels, 1, 1), (0, 1, packed.strides[0], 0, 0))
 
 

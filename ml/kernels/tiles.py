@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from pumice.engine.devices import Device
-from pumice.engine.sizes import are_known, example
-from pumice.engine.spec import ceil_divide, round_up
-from pumice.engine.tuning import bucket
+from pumice.engine.ir.sizes import are_known, hint
+from pumice.engine.ir.spec import ceil_divide, round_up
+from pumice.engine.lowering.tuning import bucket
+from pumice.engine.vulkan.devices import Device
 
 # Of one running sum. Tensor cores truncate as they add, so a longer one drifts; and lavapipe silently ends an
 # invocation's loops after 65,535 iterations in all.
@@ -125,7 +125,7 @@ PATCH_PADDING = 128, 64  # packed weights serve every tile, so their columns and
 
 
 @dataclass(frozen=True)
-class Product:
+class Problem:
     """`count` matrix products of one size."""
 
     rows: int
@@ -144,28 +144,28 @@ class Tiling:
     tile: Tile
     fill: int  # the depth is split until each unit of the device has this many workgroups
 
-    def tiles(self, product: Product) -> int:
+    def tiles(self, product: Problem) -> int:
         tile, down = self.tile, ceil_divide(product.rows, self.tile.rows)
         if tile.core == "patch" and (patches := product.patches):
             line = patches.line(tile)
             down = patches.images * ceil_divide(patches.height, tile.rows // line) * ceil_divide(patches.width, line)
         return down * ceil_divide(product.columns, tile.columns) * product.count
 
-    def taps(self, product: Product) -> int:
+    def taps(self, product: Problem) -> int:
         """That one step covers."""
         return product.patches.taps if self.tile.core == "patch" and product.patches else 1
 
-    def depth(self, product: Product) -> int:
+    def depth(self, product: Problem) -> int:
         return product.depth // self.taps(product)
 
-    def split_depth(self, product: Product, device: Device) -> int:
+    def split_depth(self, product: Problem, device: Device) -> int:
         steps = max(ceil_divide(self.depth(product), self.tile.depth), 1)
         # A depth that comes at launch may turn out too short to split.
-        splits = max(device.units * self.fill // example(self.tiles(product)), 1) if are_known([product.depth]) else 1
+        splits = max(device.units * self.fill // hint(self.tiles(product)), 1) if are_known([product.depth]) else 1
         most = max(MAX_TERMS // (self.tile.depth * self.taps(product)), 1)
         return min(ceil_divide(steps, splits), most) * self.tile.depth
 
-    def splits(self, product: Product, device: Device) -> int:
+    def splits(self, product: Problem, device: Device) -> int:
         return max(ceil_divide(self.depth(product), self.split_depth(product, device)), 1)
 
     def __str__(self) -> str:
@@ -197,7 +197,7 @@ COSTS = {
 }
 
 
-def estimate(tiling: Tiling, product: Product, device: Device) -> float:
+def estimate(tiling: Tiling, product: Problem, device: Device) -> float:
     tile, splits, taps = tiling.tile, tiling.splits(product, device), tiling.taps(product)
     costs, area, threads = COSTS[tile.core], tile.rows * tile.columns, tile.threads(device)
     reads = 1 / tile.own_columns + (1 / tile.own_rows if tile.core != "patch" else 0)
@@ -221,7 +221,7 @@ def estimate(tiling: Tiling, product: Product, device: Device) -> float:
     return math.hypot(busy, stalled) + finish * (splits > 1)
 
 
-def _fits(tile: Tile, product: Product, device: Device) -> bool:
+def _fits(tile: Tile, product: Problem, device: Device) -> bool:
     if tile.is_cooperative:
         small = not compiles_slowly(device) or tile.own_rows * tile.own_columns * tile.depth <= 1 << 12
         if not (product.halves and "cooperative_matrix" in device.features and small):
@@ -234,7 +234,7 @@ def _fits(tile: Tile, product: Product, device: Device) -> bool:
     return tile.threads(device) <= device.limits.invocations and needed <= device.limits.shared_memory
 
 
-def candidates(product: Product, device: Device, tiles: Sequence[Tile]) -> list[Tiling]:
+def candidates(product: Problem, device: Device, tiles: Sequence[Tile]) -> list[Tiling]:
     """Best first."""
     distinct = {
         (tile, tiling.splits(product, device)): tiling
@@ -249,7 +249,7 @@ def _typical(size: int) -> int:
     return size if size <= 32 else bucket(size) * 7 // 8
 
 
-def rank(product: Product, device: Device) -> list[Tiling]:
+def rank(product: Problem, device: Device) -> list[Tiling]:
     """The rule's choice and its near rivals.
 
     All numbers of pixels in a bucket get one answer, so that a new image size seldom needs a new kernel.
@@ -265,7 +265,7 @@ def rank(product: Product, device: Device) -> list[Tiling]:
     return _rank(replace(product, rows=_typical(product.rows), columns=columns, depth=depth), device)
 
 
-def _direct(product: Product, device: Device) -> list[Tiling]:
+def _direct(product: Problem, device: Device) -> list[Tiling]:
     columns = 8 if product.columns > 4 else 4
     narrow, wide = ((4, columns), (4, 16)) if product.by_pixels else ((2, columns), (2, 16))
     sizes = [narrow] if product.columns < 32 else [narrow, wide] if product.by_pixels else [wide, narrow]
@@ -275,14 +275,14 @@ def _direct(product: Product, device: Device) -> list[Tiling]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _rank(product: Product, device: Device) -> list[Tiling]:
+def _rank(product: Problem, device: Device) -> list[Tiling]:
     if device.kind == "cpu":
         return _direct(product, device)
     ranked = candidates(product, device, [*PATCH, *COOPERATIVE]) or candidates(product, device, SHARED)
     return ranked[:SHORTLIST] or _direct(product, device)
 
 
-def every(product: Product, device: Device) -> list[Tiling]:
+def every(product: Problem, device: Device) -> list[Tiling]:
     """The ranking, then the other kernels: for when variants are forced or turned off by name.
 
     A GPU is offered every tile that it might take at other sizes. A CPU driver never takes those.
@@ -294,7 +294,7 @@ def every(product: Product, device: Device) -> list[Tiling]:
     )
 
 
-def within(room: float, ranked: Sequence[Tiling], product: Product, device: Device) -> list[Tiling]:
+def within(room: float, ranked: Sequence[Tiling], product: Problem, device: Device) -> list[Tiling]:
     """Those whose partial sums take at most `room` bytes, and after them the same tiles with fewer splits."""
     part = product.rows * product.columns * product.count * product.itemsize
     fewer = [Tiling(one.tile, fill) for fill in FILLS[::-1] for one in ranked if fill < one.fill]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import example
-from pumice.engine.tuning import bucket
+from pumice.engine.ir.sizes import hint
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import gathering, mapping, sliding, stencils, strips
 from pumice.ml.kernels.planes import Work
 
@@ -31,7 +31,7 @@ def _variants(on: Lowering, work: Work) -> list[Variant]:
             variants.insert(0 if slide.pays(work) else len(variants), slide)
         return variants
     short = [one for one in unrolled if one.length <= _CPU_STENCIL_LENGTH]
-    if short and max(example((work.x.spec.size, work.y.spec.size))) >= _CPU_STENCIL_ELEMENTS:
+    if short and max(hint((work.x.spec.size, work.y.spec.size))) >= _CPU_STENCIL_ELEMENTS:
         return [short[0], *general]
     return [*general, *(short or unrolled)[:1]]
 

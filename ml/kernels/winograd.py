@@ -1,4 +1,4 @@
-"""Lowers float32 3×3 stride-1 convolutions to two transforms around 36 matrix products. See shaders/winograd.glsl.
+"""Lowers float32 3×3 stride-1 convolutions to two transforms around 36 matrix products. See winograd.glsl.
 
 Staged, each of the three is a dispatch. With few channels the memory between them costs most, and one kernel does all.
 """
@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pumice.engine.devices import Device
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import example
-from pumice.engine.spec import FLOAT32, Array, Spec, ceil_divide
-from pumice.engine.storage import View
-from pumice.engine.tuning import bucket
+from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.spec import FLOAT32, Array, Spec, ceil_divide
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.lowering.tuning import bucket
+from pumice.engine.vulkan.devices import Device
 from pumice.ml.kernels import gemm, pieces, winograd_fused
 from pumice.ml.kernels.convolving import BATCH, CHANNEL, GROUP, HEIGHT, WIDTH, Geometry, Pair, readable
 from pumice.ml.kernels.formula import Store
@@ -39,14 +39,14 @@ def spread(magnitudes: Array) -> Array:
 
 
 def _tiles(y: View) -> int:
-    return example(y.shape[BATCH] * ceil_divide(y.shape[HEIGHT], 4) * ceil_divide(y.shape[WIDTH], 4))
+    return hint(y.shape[BATCH] * ceil_divide(y.shape[HEIGHT], 4) * ceil_divide(y.shape[WIDTH], 4))
 
 
 def _can_run(x: View, y: View, w: View, geometry: Geometry) -> bool:
     channels, columns = x.shape[CHANNEL], y.shape[CHANNEL]
     if not (x.dtype == y.dtype == w.dtype == FLOAT32 and may_run(geometry, x.shape[GROUP], channels, columns)):
         return False
-    if (tiles := _tiles(y)) < LEAST_TILES or 2 * example(y.spec.size) < 16 * tiles * example(columns):
+    if (tiles := _tiles(y)) < LEAST_TILES or 2 * hint(y.spec.size) < 16 * tiles * hint(columns):
         return False
     for axis, pad in zip((HEIGHT, WIDTH), geometry.before, strict=True):
         before = 2 - pad if geometry.transposed else pad
@@ -76,15 +76,15 @@ def method(on: Lowering, x: View, y: View, w: View, geometry: Geometry) -> str |
     """FUSED or STAGED, or None to leave the convolution to the GEMM."""
     if not _can_run(x, y, w, geometry):
         return None
-    device, tiles, (channels, columns) = on.device, _tiles(y), example((x.shape[CHANNEL], y.shape[CHANNEL]))
+    device, tiles, (channels, columns) = on.device, _tiles(y), hint((x.shape[CHANNEL], y.shape[CHANNEL]))
     is_deep = tiles >= 32 and bucket(tiles) * min(channels, columns) ** 2 >= 1 << 22
     pays = _pays(device, tiles, channels, columns) or is_deep
     variants = [STAGED, "gemm"] if pays else ["gemm", STAGED]
-    is_offered = device.kind != "cpu" or on.engine.tuning.is_steered("conv3x3")
+    is_offered = device.kind != "cpu" or on.tuning.is_steered("conv3x3")
     if is_offered and winograd_fused.can_run(device, x.shape[CHANNEL]):
         is_best = (
             winograd_fused.suits(device)
-            and (pays or example(winograd_fused.workgroups(y.shape)) >= device.units)
+            and (pays or hint(winograd_fused.workgroups(y.shape)) >= device.units)
             and winograd_fused.estimate(device, channels, y.shape) < _estimate(device, tiles, channels, columns)
         )
         variants.insert(0 if is_best else len(variants), FUSED)
@@ -144,8 +144,8 @@ def _rounds(on: Lowering, x: View, y: View) -> tuple[Pair, list[tuple[int, View,
     """The grid of tiles, and for each round its first tile and room for the planes of x and of y."""
     grid = ceil_divide(y.shape[HEIGHT], 4), ceil_divide(y.shape[WIDTH], 4)
     total, widths = y.shape[BATCH] * grid[0] * grid[1], (x.shape[CHANNEL], y.shape[CHANNEL])
-    tiles, tile_bytes = example((total, sum(widths) * _PLANES * 4))
-    room = int(min(max(on.room, _LEAST_ROUND * tile_bytes), MAX_SCRATCH))
+    tiles, tile_bytes = hint((total, sum(widths) * _PLANES * 4))
+    room = int(min(max(on.workspace_limit, _LEAST_ROUND * tile_bytes), MAX_SCRATCH))
     count = ceil_divide(tiles, ceil_divide(tiles, ceil_divide(tiles * tile_bytes, room)))
     each = ceil_divide(total, count)
     if (last := total - (count - 1) * each) < 1:  # only a symbolic size can be, and this guards against that
@@ -181,7 +181,7 @@ def _transformed(on: Lowering, w: View, in_blocks: bool) -> View:
     def pack(on: Lowering, w: View, packed: View) -> None:
         _transform(on, "winograd_in", 3, _taps_as_image(on, w), packed, (1, 1), in_blocks=in_blocks)
 
-    return on.derived("winograd", w, Spec.dense(shape, FLOAT32), pack)
+    return on.prepacked("winograd", w, Spec.dense(shape, FLOAT32), pack)
 
 
 def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store, way: str) -> None:

@@ -1,10 +1,10 @@
-"""Lowers a Winograd convolution to the one kernel that does all of it. See shaders/winograd_fused.comp."""
+"""Lowers a Winograd convolution to the one kernel that does all of it. See shaders/winograd/winograd_fused.comp."""
 
-from pumice.engine.devices import Device
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import example
-from pumice.engine.spec import Shape, ceil_divide
-from pumice.engine.storage import View
+from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.spec import Shape, ceil_divide
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.vulkan.devices import Device
 from pumice.ml.kernels import pieces, tiles
 from pumice.ml.kernels.convolving import CHANNEL, Geometry, Pair, channels_last_copy, image_push
 from pumice.ml.kernels.formula import Store
@@ -29,7 +29,7 @@ def workgroups(y: Shape) -> int:
 
 def estimate(device: Device, channels: int, y: Shape) -> float:
     """Microseconds on units like an H200's, each of which runs two workgroups at once."""
-    pairs, single = divmod(ceil_divide(example(workgroups(y)), device.units), 2)
+    pairs, single = divmod(ceil_divide(hint(workgroups(y)), device.units), 2)
     return 9 + pairs * (0.38 * channels + 6) + single * (0.26 * channels + 1)
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from numpy.typing import DTypeLike
 
-from pumice.engine.engine import Engine
-from pumice.ml import arguments
-from pumice.ml.arguments import real
-from pumice.ml.matrix import Matrix
+from pumice.engine.runtime.engine import Engine
+from pumice.ml.core import arguments
+from pumice.ml.core.arguments import real
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn.module import Layer
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.ops import activations

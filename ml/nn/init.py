@@ -2,9 +2,9 @@
 
 import math
 
-from pumice.ml import arguments
-from pumice.ml.arguments import real
-from pumice.ml.matrix import Matrix
+from pumice.ml.core import arguments
+from pumice.ml.core.arguments import real
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops.arithmetic import multiply_add
 from pumice.ml.ops.noise import rand, randn
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from pumice.ml import arguments
-from pumice.ml.arguments import real
-from pumice.ml.matrix import Matrix
+from pumice.ml.core import arguments
+from pumice.ml.core.arguments import real
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn.module import Layer
 from pumice.ml.ops.losses import REDUCTIONS, Reduction, cross_entropy, l1_loss, mse_loss
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike
 
-from pumice.engine.context import context, listening, recordings
-from pumice.engine.errors import CaptureError
-from pumice.engine.spec import DType
-from pumice.ml import arguments, guards
-from pumice.ml.matrix import Matrix, recorder
-from pumice.ml.module_paths import call_in_scope, forget_models
+from pumice.engine.hooks.context import context, listening, recordings
+from pumice.engine.ir.errors import CaptureError
+from pumice.engine.ir.spec import DType
+from pumice.ml.core import arguments, guards
+from pumice.ml.core.matrix import Matrix, recorder
+from pumice.ml.core.module_paths import call_in_scope, forget_models
+from pumice.ml.core.state import copy_all, listed, refuse_in_capture
 from pumice.ml.nn.parameter import Parameter
-from pumice.ml.state import copy_all, listed, refuse_in_capture
 
 Self = TypeVar("Self", bound="Module")
 _TABLES = ("_parameters", "_buffers", "_modules")

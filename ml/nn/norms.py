@@ -7,11 +7,11 @@ from typing import ClassVar
 
 from numpy.typing import DTypeLike
 
-from pumice.engine.engine import Engine
-from pumice.engine.spec import DType, Shape
-from pumice.ml import arguments
-from pumice.ml.arguments import real
-from pumice.ml.matrix import Matrix
+from pumice.engine.ir.spec import DType, Shape
+from pumice.engine.runtime.engine import Engine
+from pumice.ml.core import arguments
+from pumice.ml.core.arguments import real
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn.module import Layer
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.ops.creation import ones, zeros

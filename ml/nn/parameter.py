@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from pumice.ml import arguments
-from pumice.ml.matrix import Matrix
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
 
 
 class Parameter(Matrix):

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
-from pumice.ml import arguments
-from pumice.ml.matrix import Matrix
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn.module import Layer
 from pumice.ml.ops import padding as pads
 from pumice.ml.ops import pooling, resize

@@ -8,10 +8,10 @@ from typing import Any, ClassVar
 
 from numpy.typing import DTypeLike
 
-from pumice.engine.engine import Engine
-from pumice.engine.spec import Shape
-from pumice.ml import arguments
-from pumice.ml.matrix import Matrix
+from pumice.engine.ir.spec import Shape
+from pumice.engine.runtime.engine import Engine
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn import init
 from pumice.ml.nn.module import Layer
 from pumice.ml.nn.parameter import Parameter

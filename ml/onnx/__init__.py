@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from numpy.typing import DTypeLike
 
-from pumice.engine.engine import Engine
+from pumice.engine.runtime.engine import Engine
 
 if TYPE_CHECKING:
     from pumice.ml.onnx.model import OnnxModel

@@ -13,9 +13,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from pumice.engine.engine import Engine
-from pumice.engine.spec import Array, DType
-from pumice.ml.matrix import Matrix
+from pumice.engine.ir.spec import Array, DType
+from pumice.engine.runtime.engine import Engine
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.files import ELEMENT_TYPES
 from pumice.ml.onnx.graph import Graph, Node
 
@@ -25,7 +25,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Place:
+class Context:
     """What a converter may need to know besides its inputs and attributes."""
 
     engine: Engine
@@ -57,9 +57,9 @@ class Converter:
     random: bool = False
     refuses: Callable[[Node, Graph], str | None] | None = None  # says what is not supported about a node
 
-    def bound(self, function: Callable[..., Any], node: Node, place: Place) -> Callable[..., Any]:
+    def bound(self, function: Callable[..., Any], node: Node, place: Context) -> Callable[..., Any]:
         wanted = parameters(function)
-        keywords = {name: value for name, value in (*node.attributes.items(), ("place", place)) if name in wanted}
+        keywords = {name: value for name, value in (*node.attributes.items(), ("context", place)) if name in wanted}
         return functools.partial(function, **keywords) if keywords else function
 
 

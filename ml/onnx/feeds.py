@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.spec import Array, DType, Shape
+from pumice.engine.ir.spec import Array, DType, Shape
 from pumice.ml.onnx.graph import Graph, NodeArg
 
 _KEEP_VALUES = ("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Transpose", "Cast")

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from pumice.engine.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType
+from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType
 from pumice.ml.onnx.messages import ModelProto, TensorProto
 
 ELEMENT_TYPES: dict[int, DType] = {

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.spec import Array, DType
+from pumice.engine.ir.spec import Array, DType
 from pumice.ml.onnx.files import ELEMENT_TYPES, ModelFile
 from pumice.ml.onnx.messages import AttributeProto, TensorProto, ValueInfoProto
 

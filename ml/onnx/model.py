@@ -9,27 +9,27 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pumice.engine.context import context
-from pumice.engine.engine import Engine, default_engine
-from pumice.engine.graph import Graph as CapturedGraph
-from pumice.engine.spec import FLOAT16, FLOAT32, Array, DType
-from pumice.ml import arguments, autograd
-from pumice.ml.matrix import Matrix
+from pumice.engine.hooks.context import context
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType
+from pumice.engine.runtime.engine import Engine, default_engine
+from pumice.engine.runtime.graph import Graph as CapturedGraph
+from pumice.ml.core import arguments, autograd
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn.module import Module
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.onnx import feeds, patterns, precision, schedule, support
-from pumice.ml.onnx.converters import Place
+from pumice.ml.onnx.converters import Context
 from pumice.ml.onnx.files import ModelFile
 from pumice.ml.onnx.graph import Graph, NodeArg, read_graph
 from pumice.ml.onnx.program import Program
 from pumice.ml.onnx.simplify import simplify, size_values, static_values
 
 
-def _load(file: ModelFile, engine: Engine, floats: DType | None) -> tuple[Graph, Place]:
+def _load(file: ModelFile, engine: Engine, floats: DType | None) -> tuple[Graph, Context]:
     graph = read_graph(file)
     if problems := support.unsupported(graph):
         raise file.error("it uses what Pumice does not support:\n  " + "\n  ".join(problems))
-    place = Place(engine, graph.opset, 1, floats)
+    place = Context(engine, graph.opset, 1, floats)
     graph.weights -= size_values(graph, static_values(graph, graph.constants.keys()))
     for name, array in graph.constants.items():
         graph.constants[name] = array.astype(place.stored(array.dtype), copy=False)
@@ -92,7 +92,7 @@ class OnnxModel(Module):
         graph, wide, floats = self._recipe
         weights = dict((*self.named_parameters(), *self.named_buffers()))
         engine = next((weight.engine for weight in weights.values()), None) or default_engine()
-        place = Place(engine, graph.opset, 1, floats)
+        place = Context(engine, graph.opset, 1, floats)
         vars(self).update(engine=engine, _place=place, _program=Program(graph, place, weights, wide))
 
     def get_inputs(self) -> list[NodeArg]:

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.spec import FLOAT16, FLOAT32, Array, DType
-from pumice.ml.matrix import Matrix
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import CONVERTERS, converts
 from pumice.ml.onnx.graph import Graph, Node
 

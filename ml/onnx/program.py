@@ -7,14 +7,14 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pumice.engine.context import context
-from pumice.engine.errors import OutOfMemoryError
-from pumice.engine.graph import Graph as CapturedGraph
-from pumice.engine.spec import Array
+from pumice.engine.hooks.context import context
+from pumice.engine.ir.errors import OutOfMemoryError
+from pumice.engine.ir.spec import Array
+from pumice.engine.runtime.graph import Graph as CapturedGraph
 from pumice.ml.capture import capture
-from pumice.ml.matrix import Matrix
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx import precision, schedule
-from pumice.ml.onnx.converters import CONVERTERS, Place
+from pumice.ml.onnx.converters import CONVERTERS, Context
 from pumice.ml.onnx.graph import Graph, Node
 from pumice.ml.onnx.replays import Replay, Replays
 from pumice.ml.onnx.simplify import SHAPE_READERS, size_values, static_values
@@ -36,7 +36,7 @@ class Stage:
 
 
 class Program:
-    def __init__(self, graph: Graph, place: Place, weights: Mapping[str, Matrix], wide: Set[Node] | None) -> None:
+    def __init__(self, graph: Graph, place: Context, weights: Mapping[str, Matrix], wide: Set[Node] | None) -> None:
         """`wide` is None unless the graph is being narrowed to float16."""
         self._values: list[Any] = [None, *(weights.get(name, array) for name, array in graph.constants.items())]
         numbers = {name: i for i, name in enumerate(["", *graph.constants])}

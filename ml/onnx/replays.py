@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pumice.ml.capture import Captured
-from pumice.ml.matrix import Matrix
+from pumice.ml.core.matrix import Matrix
 
 MAX_GRAPHS = 8  # for each stage
 MAX_SIGHTINGS = 1024

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.ml.onnx.converters import CONVERTERS, Place
+from pumice.ml.onnx.converters import CONVERTERS, Context
 from pumice.ml.onnx.graph import Graph, Node
 
 SHAPE_READERS = ("Shape", "Size")
@@ -50,7 +50,7 @@ def blame(node: Node, error: Exception) -> Exception:
     return kind(f"node {node.name!r} ({node.op.removeprefix('pumice.')}): {error}")
 
 
-def _folded(node: Node, graph: Graph, place: Place) -> tuple[Any, ...] | None:
+def _folded(node: Node, graph: Graph, place: Context) -> tuple[Any, ...] | None:
     converter, constants = CONVERTERS[node.op], graph.constants
     hidden = () if node.op in SHAPE_READERS else graph.weights
     if converter.fold is None or any(name and (name not in constants or name in hidden) for name in node.inputs):
@@ -71,7 +71,7 @@ def _frozen(value: Any) -> Hashable:
     return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else repr(value)
 
 
-def simplify(graph: Graph, place: Place) -> None:
+def simplify(graph: Graph, place: Context) -> None:
     same: dict[str, str] = {}  # for a value's name, the earlier value that it equals
     first_constants: dict[Hashable, str] = {}
     first_nodes: dict[Hashable, Node] = {}

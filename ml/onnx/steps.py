@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.engine import Engine
-from pumice.engine.origins import named
-from pumice.engine.spec import Array
-from pumice.ml.matrix import Matrix
+from pumice.engine.hooks.origins import named
+from pumice.engine.ir.spec import Array
+from pumice.engine.runtime.engine import Engine
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.graph import Node
 from pumice.ml.onnx.simplify import blame
 

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import Literal, get_args, get_origin
 
-from pumice.engine.spec import DTYPES
+from pumice.engine.ir.spec import DTYPES
 from pumice.ml.onnx import nodes as nodes
 from pumice.ml.onnx.converters import CONVERTERS, parameters
 from pumice.ml.onnx.files import ELEMENT_TYPES
@@ -47,7 +47,7 @@ def _problems(node: Node, graph: Graph) -> Iterator[str]:
         return
     accepted = parameters(converter.run)
     for name, value in node.attributes.items():
-        if name not in accepted or name == "place" or value is None:
+        if name not in accepted or name == "context" or value is None:
             yield f"with the attribute {name}"
         elif get_origin(choices := accepted[name].annotation) is Literal and value not in get_args(choices):
             yield f"with {name}={value!r}"
@@ -60,7 +60,11 @@ def _problems(node: Node, graph: Graph) -> Iterator[str]:
             yield f"on {graph.constants[name].dtype}"
     positional = [one for one in accepted.values() if one.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD]
     variadic = any(one.kind is inspect.Parameter.VAR_POSITIONAL for one in accepted.values())
-    given = {"place", *node.attributes, *(one.name for one, name in zip(positional, node.inputs, strict=False) if name)}
+    given = {
+        "context",
+        *node.attributes,
+        *(one.name for one, name in zip(positional, node.inputs, strict=False) if name),
+    }
     for one in accepted.values():
         if one.default is one.empty and one.kind is not one.VAR_POSITIONAL and one.name not in given:
             yield f"without its {one.name}"

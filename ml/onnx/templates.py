@@ -10,17 +10,17 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from pumice.engine import sizes
-from pumice.engine.context import context
-from pumice.engine.planner import plan_template
-from pumice.engine.queue import SUBMIT_SECONDS
-from pumice.engine.spec import Spec
-from pumice.engine.template import Sized, Template
-from pumice.ml.guards import Guards
-from pumice.ml.matrix import Matrix
+from pumice.engine.hooks.context import context
+from pumice.engine.ir import sizes
+from pumice.engine.ir.spec import Spec
+from pumice.engine.passes.planner import plan_template
+from pumice.engine.runtime.template import Sized, Template
+from pumice.engine.vulkan.queue import SUBMIT_SECONDS
+from pumice.ml.core.guards import Guards
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.core.recorder import Recorder
 from pumice.ml.onnx.steps import Interpreter, Step
 from pumice.ml.onnx.varying import Varying, VaryingInterpreter, array_of, elements_of
-from pumice.ml.recorder import Recorder
 
 MAX_TEMPLATES = 8  # for each stage
 # After so many, each recording waits for twice as many misses as the last, so that a stage which no template suits
@@ -146,11 +146,11 @@ class Templates:
         self.kept = (recorded, *(other for other in self.kept if other is not recorded))[:MAX_TEMPLATES]
 
     def _record(self, call: Call, history: Sequence[Sequence[int]]) -> Recorded:
-        engine, scope, recorder = self._interpreter.engine, sizes.Scope(), Recorder()
+        engine, symbols, recorder = self._interpreter.engine, sizes.Symbols(), Recorder()
         generation, context.recording, recorder.is_frugal = engine.generation, recorder, True
         try:
             values = list(self._constants)
-            for i, stand_in in _stand_ins(call, history, scope, recorder).items():
+            for i, stand_in in _stand_ins(call, history, symbols, recorder).items():
                 values[i] = stand_in
             interpreter = VaryingInterpreter(self._interpreter, recorder)
             interpreter.run(self._steps, values)
@@ -159,12 +159,12 @@ class Templates:
             context.recording = None
             arrays = [x for x in (*interpreter.feeds, *host.values()) if isinstance(x, Varying)]
             wanted = [element for x in arrays for element in x.elements]
-            template = plan_template(engine, scope, recorder, [y._view for y in made.values()], wanted)
+            template = plan_template(engine, symbols, recorder, [y._view for y in made.values()], wanted)
             return Recorded(call.key, template, recorder.guards, generation, list(made), host, interpreter.feeds)
         finally:
             context.recording = None
             recorder.end()
-            scope.close()
+            symbols.close()
 
 
 def _fit(recorded: Recorded, call: Call) -> Fit | None:
@@ -175,13 +175,13 @@ def _fit(recorded: Recorded, call: Call) -> Fit | None:
 
 
 def _stand_ins(
-    call: Call, history: Sequence[Sequence[int]], scope: sizes.Scope, recorder: Recorder
+    call: Call, history: Sequence[Sequence[int]], symbols: sizes.Symbols, recorder: Recorder
 ) -> Mapping[int, Any]:
     """Sizes that have never changed are constants, and those that have always been equal are one unknown.
 
     So are 0 and 1, which change what broadcasts and which axes have strides.
     """
-    unknowns = [scope.unknown(n) for n in call.numbers]
+    unknowns = [symbols.unknown(n) for n in call.numbers]
     firsts: dict[tuple[int, ...], int] = {}
     at = 0
 

@@ -15,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine import sizes
-from pumice.engine.spec import INT64, Array, DType, Shape, Spec
-from pumice.ml.matrix import Matrix
+from pumice.engine.ir import sizes
+from pumice.engine.ir.spec import INT64, Array, DType, Shape, Spec
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.core.recorder import Recorder
 from pumice.ml.onnx.converters import CONVERTERS
 from pumice.ml.onnx.nodes.elementwise import broadcast_size
 from pumice.ml.onnx.steps import Interpreter, Step, upload
-from pumice.ml.recorder import Recorder
 
 MAX_FORMULAS = 64  # in one array
 
@@ -71,7 +71,7 @@ class Varying:
 
     def tolist(self) -> Any:
         if self.dtype.kind == "f" or self.ndim > 1:
-            return _pinned(self).tolist()
+            return _specialized(self).tolist()
         return list(self.elements) if self.ndim else self.item()
 
 
@@ -85,14 +85,14 @@ def elements_of(x: Array | Varying) -> Sequence[Any]:
     return x.elements if isinstance(x, Varying) else np.ravel(x).tolist()
 
 
-def _pinned(x: Any) -> Any:
+def _specialized(x: Any) -> Any:
     if not isinstance(x, Varying):
         return x
-    return array_of(x.shape, x.dtype, *(e.pin() if isinstance(e, sizes.Symbolic) else e for e in x.elements))
+    return array_of(x.shape, x.dtype, *(e.specialize() if isinstance(e, sizes.Symbolic) else e for e in x.elements))
 
 
-def _example(x: Any) -> Any:
-    return array_of(x.shape, x.dtype, *map(sizes.example, x.elements)) if isinstance(x, Varying) else x
+def _hint(x: Any) -> Any:
+    return array_of(x.shape, x.dtype, *map(sizes.hint, x.elements)) if isinstance(x, Varying) else x
 
 
 def _fold(step: Step, *given: Any) -> Any:
@@ -103,7 +103,7 @@ def _fold(step: Step, *given: Any) -> Any:
 
 def _work(step: Step, given: Sequence[Any]) -> int:
     assert step.work is not None
-    return step.work(*(_example(x).tolist() if place in step.sizes else _example(x) for place, x in enumerate(given)))
+    return step.work(*(_hint(x).tolist() if place in step.sizes else _hint(x) for place, x in enumerate(given)))
 
 
 def _fold_one(step: Step, dtypes: Sequence[DType | None], *numbers: Any) -> Any:
@@ -116,7 +116,9 @@ def _moved(step: Step, given: Sequence[Any]) -> Any:
     given, sources = list(given), range(len(given))[_MOVES[step.node.op]]
     dtype, pool = given[sources[0]].dtype, list[Any]()
     for place, x in enumerate(given):
-        given[place] = np.arange(len(pool), len(pool) + x.size).reshape(x.shape) if place in sources else _pinned(x)
+        given[place] = (
+            np.arange(len(pool), len(pool) + x.size).reshape(x.shape) if place in sources else _specialized(x)
+        )
         pool += elements_of(x) if place in sources else ()
     results = _fold(step, *given)
     picks = results if type(results) is tuple else (results,)
@@ -124,7 +126,7 @@ def _moved(step: Step, given: Sequence[Any]) -> Any:
 
 
 def _elementwise(step: Step, given: Sequence[Any]) -> Any:
-    result = np.asarray(_fold(step, *map(_example, given)))
+    result = np.asarray(_fold(step, *map(_hint, given)))
     dtypes = [None if x is None else x.dtype for x in given]
     whole = all(dtype is not None and dtype.kind == "i" for dtype in dtypes) and result.dtype.kind in "ib"
     exact, opaque = _EXACT.get(step.node.op) if whole else None, functools.partial(_fold_one, step, dtypes)
@@ -155,7 +157,7 @@ def _on_host(step: Step, given: Sequence[Any]) -> Any:
     if CONVERTERS[op].work is broadcast_size:
         return _elementwise(step, given)
     if op in _TOTALS and first.dtype.kind == "i":
-        result, total = _fold(step, _example(first), *map(_pinned, given[1:])), _TOTALS[op](elements_of(first))
+        result, total = _fold(step, _hint(first), *map(_specialized, given[1:])), _TOTALS[op](elements_of(first))
         if result.size == 1 and _holds(first.dtype, total):
             return array_of(result.shape, first.dtype, total)
     return None
@@ -198,7 +200,7 @@ class VaryingInterpreter(Interpreter):
             if small and (results := _on_host(step, given)) is not None:
                 return results
         if step.decides_sizes:
-            return super().evaluate(step, [_pinned(x) for x in given], uploaded)
+            return super().evaluate(step, [_specialized(x) for x in given], uploaded)
         if op == "Gather" and (varying or isinstance(given[1], Matrix)):
             given[1] = self._checked_index(step, *given)
         if not varying:
@@ -223,7 +225,7 @@ class VaryingInterpreter(Interpreter):
     def _checked_index(self, step: Step, x: Any, index: Any) -> Any:
         """Indices that follow from sizes are an error when out of range, even though the device has them now."""
         if isinstance(index, Varying) and index.ndim:
-            return _pinned(index)
+            return _specialized(index)
         if id(index) in self._recipes:
             length = x.shape[step.node.attributes.get("axis", 0)]
             if not sizes.apply(_are_inside, self._formula(index), length):

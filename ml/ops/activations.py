@@ -7,9 +7,9 @@ from typing import ClassVar
 
 import numpy as np
 
-from pumice.engine.spec import Array
-from pumice.ml import arguments
-from pumice.ml.matrix import Matrix
+from pumice.engine.ir.spec import Array
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops.arithmetic import erf_reference, unary_samples
 from pumice.ml.ops.logic import where
 from pumice.ml.pointwise import Elementwise, Saved

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.spec import Array
-from pumice.ml.matrix import Matrix, Operand
+from pumice.engine.ir.spec import Array
+from pumice.ml.core.matrix import Matrix, Operand
 from pumice.ml.ops.logic import where
 from pumice.ml.pointwise import Elementwise, Saved
 from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image

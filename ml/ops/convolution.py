@@ -10,17 +10,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pumice.engine.context import context
-from pumice.engine.lowering import Lowering, infer
-from pumice.engine.sizes import largest
-from pumice.engine.spec import Array, DType, Shape, Spec, channels_last
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.autograd import Node
+from pumice.engine.hooks.context import context
+from pumice.engine.ir.contract import infer
+from pumice.engine.ir.sizes import largest
+from pumice.engine.ir.spec import Array, DType, Shape, Spec, channels_last
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import depthwise, gemm, mapping, pieces, thin, winograd
 from pumice.ml.kernels.convolving import Geometry, grouped
-from pumice.ml.kernels.formula import Epilogue, can_absorb
-from pumice.ml.matrix import Matrix
+from pumice.ml.kernels.formula import Epilogue, can_be_epilogue
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.samples import BadSample, Sample, draw, image
 
@@ -247,7 +248,7 @@ class Window(Operator):
 class Convolution(Window):
     axes: ClassVar[int]
     transposed: ClassVar[bool]
-    fusion, saves = "anchor", (0, 1)
+    fusion, saves = "root", (0, 1)
 
     def output(self, x: Spec, w: Spec, bias: Spec | None, channels: int, lengths: Sequence[int]) -> Spec:
         if bias is not None and bias.shape != (channels,):
@@ -278,10 +279,10 @@ class Convolution(Window):
         if w.shape[0] % self.groups:
             raise ValueError(f"{self.name}: groups={self.groups} must divide the first axis of weight {w.shape}")
 
-    def absorbs(self, output: Spec, operands: Sequence[Spec]) -> bool:
-        return can_absorb(output, operands, 1)
+    def takes_epilogue(self, output: Spec, operands: Sequence[Spec]) -> bool:
+        return can_be_epilogue(output, operands, 1)
 
-    def gathers(self, parts: Sequence[Spec], *inputs: Spec) -> bool:
+    def takes_prologue(self, parts: Sequence[Spec], *inputs: Spec) -> bool:
         return self.groups == 1 and pieces.are_readable(parts, inputs[0])
 
     def lower(self, on: Lowering, x: View, w: View, *rest: View, epilogue: Epilogue | None = None) -> None:
@@ -372,13 +373,13 @@ class Conv(Convolution):
 
     def backward(self, node: Node) -> list[Matrix | None]:
         x, w = node.specs[:2]
-        if 1 < self.groups == x.shape[1] == w.shape[0] and all(node.needs[:2]) and not _would_absorb(node):
+        if 1 < self.groups == x.shape[1] == w.shape[0] and all(node.needs[:2]) and not _would_take_epilogue(node):
             both = DepthwiseGradients(self.stride, self.padding, self.dilation, self.groups)
             return [*apply_all(both, [node.grad, node.input(1), node.input(0)]), _bias_gradient(node)]
         return self.gradients(node, *self.gradient_contracts(x.shape, w))
 
 
-def _would_absorb(node: Node) -> bool:
+def _would_take_epilogue(node: Node) -> bool:
     """Whether a capture would put the next step back into the store of x's gradient, which saves more than sharing."""
     source = node.sources[0]
     return (

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import DTYPES, FLOAT16, Array, DType, Shape, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.autograd import Node, mode
+from pumice.engine.ir.spec import DTYPES, FLOAT16, Array, DType, Shape, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node, mode
+from pumice.ml.core.matrix import Matrix, Operand
 from pumice.ml.kernels import joining
 from pumice.ml.kernels.formula import Formula, Value
-from pumice.ml.matrix import Matrix, Operand
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops import creation, views
 from pumice.ml.pointwise import Pointwise

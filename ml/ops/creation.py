@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pumice.engine.engine import Engine, default_engine
-from pumice.engine.spec import DTYPES, FLOAT32, Array, Shape, Spec
-from pumice.ml import arguments
+from pumice.engine.ir.spec import DTYPES, FLOAT32, Array, Shape, Spec
+from pumice.engine.runtime.engine import Engine, default_engine
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix, Scalar, recorder
 from pumice.ml.kernels.formula import Formula
-from pumice.ml.matrix import Matrix, Scalar, recorder
 from pumice.ml.operator import apply_all
 from pumice.ml.pointwise import Pointwise, default_dtype, require_fits, scalar_text, scalar_value
 from pumice.ml.samples import BadSample, Sample, image

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pumice.engine.engine import Engine
-from pumice.engine.spec import FLOAT32, UINT8, Array, DType
-from pumice.ml import arguments
-from pumice.ml.matrix import Matrix
+from pumice.engine.ir.spec import FLOAT32, UINT8, Array, DType
+from pumice.engine.runtime.engine import Engine
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import arithmetic, creation, logic
 
 if TYPE_CHECKING:

@@ -13,15 +13,15 @@ from typing import Literal
 
 import numpy as np
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import INT32, INT64, Array, Shape, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.autograd import Node
+from pumice.engine.ir.spec import INT32, INT64, Array, Shape, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import mapping
 from pumice.ml.kernels.codegen import Parameters, Walk, origin
 from pumice.ml.kernels.sorting import sort
-from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.copies import stack
 from pumice.ml.ops.creation import zeros

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from pumice.engine.spec import BOOL, DType, Spec
-from pumice.ml import arguments
-from pumice.ml.matrix import Matrix, Operand
+from pumice.engine.ir.spec import BOOL, DType, Spec
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix, Operand
 from pumice.ml.pointwise import Elementwise, Saved
 from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image
 

@@ -10,18 +10,18 @@ from typing import Any, ClassVar, Literal, get_args
 
 import numpy as np
 
-from pumice.engine.contract import finite
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import INT64, Array, DType, Shape, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.arguments import real
-from pumice.ml.autograd import Node, mode
+from pumice.engine.ir.contract import finite
+from pumice.engine.ir.spec import INT64, Array, DType, Shape, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.arguments import real
+from pumice.ml.core.autograd import Node, mode
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.kernels.reducing import Total, reduce_elements
-from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.reductions import Max
 from pumice.ml.ops.softmax import log_softmax, log_softmax_reference

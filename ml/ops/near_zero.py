@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from pumice.ml.matrix import Matrix
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops.arithmetic import exp, unary_samples
 from pumice.ml.pointwise import Elementwise, Saved
 from pumice.ml.samples import Sample

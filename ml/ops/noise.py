@@ -13,16 +13,16 @@ from typing import ClassVar, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pumice.engine.engine import Engine
-from pumice.engine.errors import CaptureError
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import BOOL, FLOAT16, FLOAT64, INT64, Array, Shape, Spec, ceil_divide
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.arguments import real
-from pumice.ml.autograd import Node
+from pumice.engine.ir.errors import CaptureError
+from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT64, INT64, Array, Shape, Spec, ceil_divide
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.runtime.engine import Engine
+from pumice.ml.core import arguments
+from pumice.ml.core.arguments import real
+from pumice.ml.core.autograd import Node
+from pumice.ml.core.matrix import Matrix, recorder
 from pumice.ml.kernels.formula import Formula, Value
-from pumice.ml.matrix import Matrix, recorder
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.creation import _chosen
 from pumice.ml.pointwise import Pointwise

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.context import context, recordings
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import Array, Shape, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.arguments import real
-from pumice.ml.autograd import Node, mode, no_grad
+from pumice.engine.hooks.context import context, recordings
+from pumice.engine.ir.spec import Array, Shape, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.arguments import real
+from pumice.ml.core.autograd import Node, mode, no_grad
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.codegen import Parameters
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.kernels.mapping import map_elements
-from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.arithmetic import rsqrt
 from pumice.ml.ops.standardize import StandardizeSums, narrowed, present, standardize, working

@@ -9,16 +9,16 @@ from typing import Literal, TypeAlias, cast, get_args
 
 import numpy as np
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import are_zero, smallest
-from pumice.engine.spec import Array, Shape, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.autograd import Node
+from pumice.engine.ir.sizes import are_zero, smallest
+from pumice.engine.ir.spec import Array, Shape, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import mapping
 from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS, Total, reduce_elements
-from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply
 from pumice.ml.samples import BadSample, Sample, draw, image
 

@@ -10,19 +10,19 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import INT32, INT64, MAX_ELEMENTS, UINT8, Array, Shape, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.autograd import Node, mode
+from pumice.engine.ir.spec import INT32, INT64, MAX_ELEMENTS, UINT8, Array, Shape, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node, mode
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import axes, mapping
 from pumice.ml.kernels.axes import Sampling, Window
 from pumice.ml.kernels.codegen import Parameters
-from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.reductions import Mean
+from pumice.ml.ops.separable import Separable, Transposed, gradient_spec, lower_planes, spatial_sizes
 from pumice.ml.samples import BadSample, Sample, draw, image
-from pumice.ml.separable import Separable, Transposed, gradient_spec, lower_planes, spatial_sizes
 
 Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int | Sequence[int]]

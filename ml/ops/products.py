@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import Array, Shape, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.autograd import Node
+from pumice.engine.ir.spec import Array, Shape, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import gemm, mapping
 from pumice.ml.kernels.convolving import Geometry
-from pumice.ml.kernels.formula import Epilogue, can_absorb
-from pumice.ml.matrix import Matrix
+from pumice.ml.kernels.formula import Epilogue, can_be_epilogue
 from pumice.ml.operator import Operator, apply
 from pumice.ml.samples import BadSample, Sample, draw
 
@@ -51,13 +51,13 @@ def _as_shape(on: Lowering, x: View, full: Shape, shape: Shape) -> View:
 
 @dataclass(frozen=True)
 class Product(Operator):
-    fusion, saves, multilinear = "anchor", (0, 1), True
+    fusion, saves, multilinear = "root", (0, 1), True
 
     def terms(self, *inputs: Spec) -> int:
         return inputs[0].shape[-1]
 
-    def absorbs(self, output: Spec, operands: Sequence[Spec]) -> bool:
-        return can_absorb(output, operands, -1)
+    def takes_epilogue(self, output: Spec, operands: Sequence[Spec]) -> bool:
+        return can_be_epilogue(output, operands, -1)
 
     def multiply(self, on: Lowering, a: View, b: View, y: View, epilogue: Epilogue) -> None:
         depth, columns = b.shape[-2:]

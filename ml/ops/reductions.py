@@ -9,14 +9,14 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import INT32, INT64, Array, DType, Shape, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.autograd import Node
+from pumice.engine.ir.spec import INT32, INT64, Array, DType, Shape, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node
+from pumice.ml.core.matrix import Axes, Matrix
 from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.reducing import Total, reduce_elements
-from pumice.ml.matrix import Axes, Matrix
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.logic import where
 from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image

@@ -11,14 +11,14 @@ from typing import Any, cast, get_args
 
 import numpy as np
 
-from pumice.engine.spec import MAX_ELEMENTS, Shape, Spec
-from pumice.ml import arguments
+from pumice.engine.ir.spec import MAX_ELEMENTS, Shape, Spec
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.axes import Filter, Sampling
-from pumice.ml.matrix import Matrix
 from pumice.ml.operator import apply
 from pumice.ml.ops import padding, pooling
+from pumice.ml.ops.separable import Separable, Transposed, spatial_sizes
 from pumice.ml.samples import BadSample, Sample, draw, image
-from pumice.ml.separable import Separable, Transposed, spatial_sizes
 
 _FILTERS: dict[str, Filter] = {
     "nearest": "nearest_float32",

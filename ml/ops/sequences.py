@@ -9,17 +9,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pumice.engine.engine import Engine, default_engine
-from pumice.engine.lowering import Lowering
-from pumice.engine.sizes import are_known, example
-from pumice.engine.spec import BOOL, INT64, Array, DType, Shape, Spec, ceil_divide
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.autograd import Node
+from pumice.engine.ir.sizes import are_known, hint
+from pumice.engine.ir.spec import BOOL, INT64, Array, DType, Shape, Spec, ceil_divide
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.runtime.engine import Engine, default_engine
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node
+from pumice.ml.core.matrix import Axes, Matrix
 from pumice.ml.kernels.codegen import Parameters, glsl_type, origin
 from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.kernels.reducing import Total, reduce_elements
-from pumice.ml.matrix import Axes, Matrix
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.reductions import Reduction
 from pumice.ml.samples import BadSample, Sample, draw, image
@@ -100,7 +100,7 @@ class CumulativeSum(Operator, name="cumsum"):
         dtype, gap, skipped = _working(x.dtype), 1, int(self.exclusive)
         along = [int(axis == self.axis) for axis in range(y.spec.rank)]
         length = y.shape[self.axis]
-        covered = length if are_known([length]) else 4 * example(length)  # a pass too many only copies
+        covered = length if are_known([length]) else 4 * hint(length)  # a pass too many only copies
         while x is not y:
             result = y if gap * _RADIX >= covered and gap * _RADIX >= length else on.scratch(y.spec.like(dtype=dtype))
             parameters = Parameters()
@@ -127,11 +127,11 @@ class CumulativeSum(Operator, name="cumsum"):
 
 def prod(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
     """Integers and bools give int64."""
-    return Product.call(x, axis, keepdims)
+    return Prod.call(x, axis, keepdims)
 
 
 @dataclass(frozen=True)
-class Product(Reduction, name="prod"):
+class Prod(Reduction, name="prod"):
     def dtype(self, x: Spec) -> DType:
         return x.dtype if x.dtype.kind == "f" else INT64
 

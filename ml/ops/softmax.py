@@ -8,15 +8,15 @@ from typing import ClassVar
 
 import numpy as np
 
-from pumice.engine.contract import finite
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import Array, Shape, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.autograd import Node
+from pumice.engine.ir.contract import finite
+from pumice.engine.ir.spec import Array, Shape, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.kernels.reducing import Total, reduce_elements
-from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.reductions import Max
 from pumice.ml.samples import BadSample, Sample, draw, image

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import Array, DType, Shape, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.autograd import Node
+from pumice.engine.ir.spec import Array, DType, Shape, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.kernels.reducing import Total, reduce_elements
-from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.pointwise import Pointwise
 

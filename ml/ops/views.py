@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from pumice.engine.context import context, recordings
-from pumice.engine.sizes import Size, are_known
-from pumice.engine.spec import Shape, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.autograd import Node, Rule, mode
-from pumice.ml.matrix import Axes, Matrix
+from pumice.engine.hooks.context import context, recordings
+from pumice.engine.ir.sizes import Size, are_known
+from pumice.engine.ir.spec import Shape, Spec
+from pumice.engine.ir.storage import View
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node, Rule, mode
+from pumice.ml.core.matrix import Axes, Matrix
 
 if TYPE_CHECKING:
-    from pumice.ml.recorder import Recorder
+    from pumice.ml.core.recorder import Recorder
 
 _INDEX = slice, int, np.integer, Size
 

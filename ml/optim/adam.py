@@ -9,10 +9,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from pumice.engine.spec import Array, DType
-from pumice.ml.arguments import real
+from pumice.engine.ir.spec import Array, DType
+from pumice.ml.core.arguments import real
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.formula import Formula
-from pumice.ml.matrix import Matrix
 from pumice.ml.optim.optimizer import Optimizer, Parameters
 from pumice.ml.optim.update import Update
 from pumice.ml.samples import Sample

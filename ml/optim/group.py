@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.errors import CaptureError
-from pumice.ml import arguments, guards
-from pumice.ml.arguments import real
-from pumice.ml.matrix import Matrix, recorder
+from pumice.engine.ir.errors import CaptureError
+from pumice.ml.core import arguments, guards
+from pumice.ml.core.arguments import real
+from pumice.ml.core.matrix import Matrix, recorder
+from pumice.ml.core.state import refuse_in_capture
 from pumice.ml.ops.creation import zeros
-from pumice.ml.state import refuse_in_capture
 
 
 class Group(MutableMapping[str, Any]):

@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pumice.engine.errors import CaptureError
-from pumice.ml import arguments
-from pumice.ml.arguments import real
-from pumice.ml.matrix import recorder
+from pumice.engine.ir.errors import CaptureError
+from pumice.ml.core import arguments
+from pumice.ml.core.arguments import real
+from pumice.ml.core.matrix import recorder
 from pumice.ml.optim.optimizer import Optimizer
 
 __all__ = ["CosineAnnealingLR", "LambdaLR", "StepLR"]

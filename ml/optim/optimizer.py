@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.spec import FLOAT16
-from pumice.ml import arguments, guards
-from pumice.ml.arguments import real
-from pumice.ml.autograd import no_grad
-from pumice.ml.matrix import Matrix, recorder
+from pumice.engine.ir.spec import FLOAT16
+from pumice.ml.core import arguments, guards
+from pumice.ml.core.arguments import real
+from pumice.ml.core.autograd import no_grad
+from pumice.ml.core.matrix import Matrix, recorder
+from pumice.ml.core.state import copy_all, refuse_in_capture
 from pumice.ml.nn.module import clear_grads
 from pumice.ml.operator import apply_all
 from pumice.ml.ops.creation import filled
 from pumice.ml.optim.group import Group
 from pumice.ml.optim.update import Update
-from pumice.ml.state import copy_all, refuse_in_capture
 
 Parameters = Iterable[Matrix] | Iterable[Mapping[str, Any]]
 # PyTorch's settings that change the result, and that these optimizers lack. Off, they are harmless.

@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.engine import Engine
-from pumice.engine.lowering import Lowering
-from pumice.engine.spec import BOOL, FLOAT32, INT32, Array, Spec
-from pumice.engine.storage import View
-from pumice.ml import arguments
-from pumice.ml.arguments import real
+from pumice.engine.ir.spec import BOOL, FLOAT32, INT32, Array, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.runtime.engine import Engine
+from pumice.ml.core import arguments
+from pumice.ml.core.arguments import real
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.core.state import copy_all, refuse_in_capture
 from pumice.ml.kernels.reducing import Total, reduce_elements
-from pumice.ml.matrix import Matrix
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.arithmetic import clamp
 from pumice.ml.ops.creation import full
 from pumice.ml.ops.logic import where
 from pumice.ml.optim.optimizer import Optimizer
 from pumice.ml.samples import Sample, draw
-from pumice.ml.state import copy_all, refuse_in_capture
 
 # The scale and its reciprocal must both stay normal float32 numbers, or it could never come back.
 LEAST_SCALE, MOST_SCALE = 2.0**-64, 2.0**64

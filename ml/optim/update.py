@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from pumice.engine.spec import FLOAT16, FLOAT32, Array, DType, Spec
-from pumice.ml import arguments
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType, Spec
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.formula import Formula, Value
-from pumice.ml.matrix import Matrix
 from pumice.ml.operator import apply_all
 from pumice.ml.pointwise import Pointwise
 from pumice.ml.samples import Draw, draw

@@ -3,7 +3,7 @@
 import argparse
 
 from pumice.cli import Commands
-from pumice.engine.devices import devices
+from pumice.engine.vulkan.devices import devices
 
 
 def register(commands: Commands) -> None:

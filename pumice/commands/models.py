@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pumice.cli import Commands
-from pumice.engine.engine import Engine, default_engine
-from pumice.engine.spec import Array
+from pumice.engine.ir.spec import Array
+from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.files import atomic_write
 from pumice.ml.onnx import load_onnx
 from pumice.tracing import trace

@@ -12,8 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pumice.cli import Commands
-from pumice.engine.engine import Engine, default_engine
-from pumice.engine.graph import Graph
+from pumice.engine.runtime.engine import Engine, default_engine
+from pumice.engine.runtime.graph import Graph
 from pumice.tracing import trace
 
 if TYPE_CHECKING:

@@ -11,11 +11,11 @@ from pumice.engine.traces.archive import MEMORY_LIMIT
 from pumice.ml import load_contracts
 
 if TYPE_CHECKING:
-    from pumice.engine.devices import Device
-    from pumice.engine.spec import Array
+    from pumice.engine.ir.spec import Array
     from pumice.engine.traces.reader import Contents
     from pumice.engine.traces.records import DeviceRecord
     from pumice.engine.traces.work import Dispatch
+    from pumice.engine.vulkan.devices import Device
     from pumice.tracing.check import CheckReport
     from pumice.tracing.diff import DiffReport
     from pumice.tracing.replay import ReplayReport

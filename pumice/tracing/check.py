@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.checking import describe_error, first_wrong
-from pumice.engine.spec import Array
+from pumice.engine.ir.spec import Array
+from pumice.engine.traces.checking import describe_error, first_wrong
 from pumice.engine.traces.contracts import has_user_code, rebuild
 from pumice.engine.traces.reader import Contents
 from pumice.engine.traces.schema import plain

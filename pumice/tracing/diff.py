@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.checking import first_wrong, within
-from pumice.engine.contract import finite
-from pumice.engine.spec import Array
+from pumice.engine.ir.contract import finite
+from pumice.engine.ir.spec import Array
+from pumice.engine.traces.checking import first_wrong, within
 from pumice.engine.traces.reader import Contents
 from pumice.engine.traces.schema import plain
 from pumice.engine.traces.work import Group

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import BinaryIO
 
-from pumice.engine.context import set_defaults
+from pumice.engine.hooks.context import set_defaults
 from pumice.engine.traces.writer import Writer
 from pumice.tracing.record import open_alone, version
 

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from pumice.engine.checking import bounds, has_reference, within
-from pumice.engine.contract import Contract, finite
-from pumice.engine.spec import Array
+from pumice.engine.ir.contract import Contract, finite
+from pumice.engine.ir.spec import Array
 from pumice.engine.traces.archive import TraceError
+from pumice.engine.traces.checking import bounds, has_reference, within
 from pumice.engine.traces.reader import Contents
 from pumice.engine.traces.work import Group
 from pumice.tracing.reports import printable

@@ -12,8 +12,8 @@ from collections.abc import Callable, Hashable, Sequence
 from pathlib import Path
 from typing import Any
 
-from pumice.engine.checking import within
 from pumice.engine.traces.archive import TraceError
+from pumice.engine.traces.checking import within
 from pumice.engine.traces.reader import Contents
 from pumice.engine.traces.records import Layout
 from pumice.engine.traces.schema import plain

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from pumice.engine.spec import Array, ceil_divide
+from pumice.engine.ir.spec import Array, ceil_divide
 
 _BINS, _PLANES = 40, 12
 _SHADES, _GAP, _INFINITE, _NAN = 253, 253, 254, 255

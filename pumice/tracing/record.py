@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 import pumice
-from pumice.engine.context import attended, context
-from pumice.engine.errors import CaptureError
-from pumice.engine.shortcuts import forget
+from pumice.engine.hooks.context import attended, context
+from pumice.engine.hooks.shortcuts import forget
+from pumice.engine.ir.errors import CaptureError
 
 
 @contextlib.contextmanager

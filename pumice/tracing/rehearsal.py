@@ -7,12 +7,12 @@ import os
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
-from pumice.engine import bridge
-from pumice.engine.checking import Checker
-from pumice.engine.dispatch import ComputeDispatch, Launch
-from pumice.engine.engine import Engine
-from pumice.engine.plan import Helper, Plan
-from pumice.engine.queue import Program
+from pumice.engine.lowering.plan import Launch, Plan, Prepack
+from pumice.engine.runtime.engine import Engine
+from pumice.engine.traces.checking import Checker
+from pumice.engine.vulkan import bridge
+from pumice.engine.vulkan.dispatch import ComputeDispatch
+from pumice.engine.vulkan.queue import Program
 from pumice.shaders.kernel import Kernel
 
 
@@ -36,7 +36,7 @@ class Understudy(Engine):
     def link(self, plans: Collection[Plan]) -> None:
         for plan in plans:
             if plan.program is None:
-                self.link([extra.plan for extra in plan.extras if isinstance(extra, Helper)])
+                self.link([extra.plan for extra in plan.extras if isinstance(extra, Prepack)])
                 for dispatch in plan.dispatches:
                     if dispatch.kernel not in self._seen:
                         self._seen.add(dispatch.kernel)

@@ -8,16 +8,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pumice.engine.checking import POISON, describe_error, first_wrong, within
-from pumice.engine.context import attended
-from pumice.engine.contract import Contract
-from pumice.engine.devices import Device
-from pumice.engine.engine import Engine
-from pumice.engine.spec import Array, Spec
-from pumice.engine.storage import View
+from pumice.engine.hooks.context import attended
+from pumice.engine.ir.contract import Contract
+from pumice.engine.ir.spec import Array, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.runtime.engine import Engine
+from pumice.engine.traces.checking import POISON, describe_error, first_wrong, within
 from pumice.engine.traces.contracts import rebuild
 from pumice.engine.traces.reader import Contents
 from pumice.engine.traces.work import Group
+from pumice.engine.vulkan.devices import Device
 from pumice.tracing import judging
 from pumice.tracing.reports import Finding, Report, counted, listed, notes
 
@@ -93,7 +93,7 @@ def _run(engine: Engine, contents: Contents, group: Group, contract: Contract) -
     inputs = list(map(placed, specs, contents.memories(specs, group.inputs or ())))
     with judging.ceiling(contents):
         plan = engine.plan(contract, specs)
-    engine.pipelines.link([plan])
+    engine.link([plan])
     # Otherwise an element that a kernel leaves out might be right by luck.
     outputs = [placed(spec, np.full(spec.extent, POISON, np.uint8)) for spec in plan.outputs]
     with engine.queue.lock:

@@ -7,21 +7,21 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pumice.engine.checking import Checker
-from pumice.engine.context import attended, context
-from pumice.engine.contract import CONTRACTS
-from pumice.engine.devices import Device, choose_device
-from pumice.engine.engine import Engine
-from pumice.engine.plan import Plan, make_plan
-from pumice.engine.spec import FLOAT16, FLOAT32, FLOAT64, DType
-from pumice.engine.tuning import Choice
+from pumice.engine.hooks.context import attended, context
+from pumice.engine.ir.contract import CONTRACTS
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, DType
+from pumice.engine.lowering.plan import Plan, make_plan
+from pumice.engine.lowering.tuning import Choice
+from pumice.engine.runtime.engine import Engine
+from pumice.engine.traces.checking import Checker
+from pumice.engine.vulkan.devices import Device, choose_device
 from pumice.ml import load_contracts
 from pumice.ml.samples import BadSample, Sample
-from pumice.ml.selfcheck import dtypes_of, run_fused, run_sample
 from pumice.tracing.rehearsal import Lenient, Understudy
 from pumice.tracing.reports import Report, counted
+from pumice.tracing.selfcheck import dtypes_of, run_fused, run_sample
 
-_SLACK = 256
+_RED_ZONE = 256
 _LISTED = 20
 _RARE_SAMPLES = 2  # for each dtype, on a variant that no size like the sample's would take
 
@@ -147,7 +147,7 @@ class _Tester:
         """A new one after a variant has lost the device."""
         if self._engine is None or self._engine.queue.failure is not None:
             self._engine = self.engines.enter_context(Engine(self.device))
-            self._engine.slack = _SLACK
+            self._engine.red_zone = _RED_ZONE
         return self._engine
 
     def try_variants(self, sample: Sample, floats: DType) -> None:
@@ -197,7 +197,7 @@ class _Tester:
         self.runs += 1
         try:
             checkers = [run_sample(sample, floats, engine, self.checker).checker]
-            if any(launch.plan.contract and launch.plan.contract.fusion == "anchor" for launch in checkers[0].launches):
+            if any(launch.plan.contract and launch.plan.contract.fusion == "root" for launch in checkers[0].launches):
                 checkers.append(run_fused(sample, floats, engine, self.checker))
         except (RuntimeError, MemoryError) as error:
             run.plans = list(engine.plans.values())
@@ -223,7 +223,7 @@ class _Rehearsal(_Tester):
     def __init__(self, tester: _Tester) -> None:
         super().__init__(tester.device)
         self._understudy = tester.engines.enter_context(Understudy(tester.engine))
-        self._understudy.slack = _SLACK
+        self._understudy.red_zone = _RED_ZONE
 
     @property
     def engine(self) -> Engine:

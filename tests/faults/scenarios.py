@@ -19,7 +19,8 @@ import numpy as np
 import pytest
 
 import pumice as pm
-from pumice.engine import bridge, drivers, graph, pipelines, queue, timing
+from pumice.engine.runtime import graph, timing
+from pumice.engine.vulkan import bridge, drivers, pipelines, queue
 from pumice.shaders import shaderc
 
 OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, DEVICE_LOST, UNKNOWN, NOT_READY, TIMEOUT = -1, -2, -4, -13, 1, 2

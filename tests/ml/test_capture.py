@@ -295,7 +295,7 @@ def test_packed_weights_follow_every_kind_of_write(use):
         written = write()
         assert (pm.conv2d(x, w).numpy() == 72 * value).all() and (fast().numpy() == 72 * value).all()
     assert [y.numpy().max() for y in written] == [72 * (value - 1), 72 * value]
-    assert w._view.storage.derived
+    assert w._view.storage.prepacked
 
 
 @pytest.mark.host

@@ -10,7 +10,7 @@ import pytest
 import rattler
 
 from pumice import cpu_driver
-from pumice.engine import drivers
+from pumice.engine.vulkan import drivers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in packages hold Linux libraries")
 

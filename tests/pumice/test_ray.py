@@ -14,7 +14,7 @@ import pytest
 import workers
 from PIL import Image
 
-from pumice.engine.drivers import driver_folder
+from pumice.engine.vulkan.drivers import driver_folder
 from pumice.shaders.cache import cache_folder
 
 pytestmark = pytest.mark.host

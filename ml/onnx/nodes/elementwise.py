@@ -7,9 +7,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pumice.engine.spec import FLOAT64, Array
-from pumice.ml.matrix import Matrix
-from pumice.ml.onnx.converters import Function, Operand, Place, Value, converts
+from pumice.engine.ir.spec import FLOAT64, Array
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.onnx.converters import Context, Function, Operand, Value, converts
 from pumice.ml.ops import activations, arithmetic, creation, logic, near_zero, noise
 
 
@@ -147,9 +147,9 @@ def where(condition: Matrix, a: Operand, b: Operand) -> Matrix:
     return logic.where(condition, a, b)
 
 
-def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up", place: Place) -> Value:
+def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up", context: Context) -> Value:
     """The attributes that are not used concern 8-bit floats."""
-    dtype = place.dtype(to)
+    dtype = context.dtype(to)
     return x if dtype == x.dtype else x.astype(dtype)
 
 
@@ -208,40 +208,40 @@ def gelu(x: Matrix, *, approximate: Literal["none", "tanh"] = "none") -> Matrix:
 
 
 @converts("Dropout", sizes=(1, 2))
-def dropout(x: Matrix, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0, place: Place) -> Any:
+def dropout(x: Matrix, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0, context: Context) -> Any:
     if training_mode and ratio:
         raise ValueError("training_mode is not supported. Export the model in eval mode.")
-    return x if place.outputs == 1 else (x, creation.full(x.shape, True, engine=x.engine))
+    return x if context.outputs == 1 else (x, creation.full(x.shape, True, engine=x.engine))
 
 
 # `seed` is not used: draws come from the engine's generator, which pm.manual_seed sets.
 @converts("RandomNormal", random=True)
 def normal(
-    *, shape: list[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float = 0, place: Place
+    *, shape: list[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float = 0, context: Context
 ) -> Matrix:
-    return _stretched(noise.randn(shape, dtype=place.dtype(dtype), engine=place.engine), scale, mean)
+    return _stretched(noise.randn(shape, dtype=context.dtype(dtype), engine=context.engine), scale, mean)
 
 
 @converts("RandomUniform", random=True)
 def uniform(
-    *, shape: list[int], dtype: int = 1, low: float = 0.0, high: float = 1.0, seed: float = 0, place: Place
+    *, shape: list[int], dtype: int = 1, low: float = 0.0, high: float = 1.0, seed: float = 0, context: Context
 ) -> Matrix:
-    return _stretched(noise.rand(shape, dtype=place.dtype(dtype), engine=place.engine), high - low, low)
+    return _stretched(noise.rand(shape, dtype=context.dtype(dtype), engine=context.engine), high - low, low)
 
 
 @converts("RandomNormalLike", either=(0,), random=True, precision="own")
 def normal_like(
-    x: Value, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float = 0, place: Place
+    x: Value, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float = 0, context: Context
 ) -> Matrix:
-    draws = noise.randn(x.shape, dtype=place.dtype(dtype) if dtype else x.dtype, engine=place.engine)
+    draws = noise.randn(x.shape, dtype=context.dtype(dtype) if dtype else x.dtype, engine=context.engine)
     return _stretched(draws, scale, mean)
 
 
 @converts("RandomUniformLike", either=(0,), random=True, precision="own")
 def uniform_like(
-    x: Value, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float = 0, place: Place
+    x: Value, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float = 0, context: Context
 ) -> Matrix:
-    draws = noise.rand(x.shape, dtype=place.dtype(dtype) if dtype else x.dtype, engine=place.engine)
+    draws = noise.rand(x.shape, dtype=context.dtype(dtype) if dtype else x.dtype, engine=context.engine)
     return _stretched(draws, high - low, low)
 
 

@@ -5,9 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pumice.engine.spec import Array
-from pumice.ml import arguments
-from pumice.ml.matrix import Matrix
+from pumice.engine.ir.spec import Array
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Value, converts
 from pumice.ml.onnx.steps import upload
 from pumice.ml.ops import creation, indexing, sequences

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pumice.ml import arguments
-from pumice.ml.matrix import Matrix
-from pumice.ml.onnx.converters import Place, converts
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.onnx.converters import Context, converts
 from pumice.ml.onnx.graph import Graph, Node
 from pumice.ml.onnx.nodes.reductions import widened
 from pumice.ml.ops import arithmetic, logic, near_zero, norms, products, softmax
@@ -37,8 +37,8 @@ def gemm(
 
 def _softmax(op: str, function: Callable[[Matrix, int], Matrix]) -> None:
     @converts(op)
-    def run(x: Matrix, *, axis: int | None = None, place: Place) -> Matrix:
-        if place.opset >= 13:
+    def run(x: Matrix, *, axis: int | None = None, context: Context) -> Matrix:
+        if context.opset >= 13:
             return function(x, -1 if axis is None else axis)
         # It used to act on all the axes from this one on.
         first = arguments.axis_in(op, 1 if axis is None else axis, x.ndim)
@@ -96,9 +96,16 @@ def instance_normalization(x: Matrix, scale: Matrix, bias: Matrix, *, epsilon: f
 
 @converts("GroupNormalization", precision="own")
 def group_normalization(
-    x: Matrix, scale: Matrix, bias: Matrix, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, place: Place
+    x: Matrix,
+    scale: Matrix,
+    bias: Matrix,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    context: Context,
 ) -> Matrix:
-    if place.opset < 21 and scale.size == num_groups:  # then one for each group
+    if context.opset < 21 and scale.size == num_groups:  # then one for each group
         scale, bias = (one.unsqueeze(1).expand(-1, x.shape[1] // num_groups).reshape(-1) for one in (scale, bias))
     return norms.group_norm(x, num_groups, scale, bias, epsilon).astype(x.dtype)
 
@@ -138,11 +145,11 @@ def layer_normalization(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-    place: Place,
+    context: Context,
 ) -> Any:
     axes = range(arguments.axis_in("LayerNormalization", axis, x.ndim), x.ndim)
     y = normalize(x, scale, shift, axes=axes, epsilon=epsilon)
-    if place.outputs == 1:
+    if context.outputs == 1:
         return y
     mean, variance = _moments(x, axes)
     return y, mean, arithmetic.rsqrt(variance + epsilon)

@@ -6,9 +6,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pumice.engine.spec import FLOAT16, FLOAT32, Array, DType, Shape
-from pumice.ml import arguments
-from pumice.ml.matrix import Matrix
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType, Shape
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import converts
 from pumice.ml.ops import arithmetic, creation, logic, sequences
 

@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pumice.engine.sizes import all_same
-from pumice.engine.spec import FLOAT32, Array, DType
-from pumice.ml import arguments
-from pumice.ml.matrix import Matrix
-from pumice.ml.onnx.converters import Place, Value, converts, shows
+from pumice.engine.ir.sizes import all_same
+from pumice.engine.ir.spec import FLOAT32, Array, DType
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.onnx.converters import Context, Value, converts, shows
 from pumice.ml.ops import copies, logic, sequences
 
 Ints = Sequence[int]
@@ -38,10 +38,10 @@ def identity(x: Value) -> Value:
 
 
 @converts("pumice.Output", precision="own")
-def output(x: Matrix, *, declared: DType | None, place: Place) -> Matrix:
+def output(x: Matrix, *, declared: DType | None, context: Context) -> Matrix:
     """Converted and laid out here, so that a captured graph does it too."""
     if declared is not None and declared.kind == x.dtype.kind == "f":
-        x = x.astype(place.stored(declared))
+        x = x.astype(context.stored(declared))
     return x.contiguous()
 
 
@@ -108,20 +108,20 @@ def slice_of(x: Value, starts: Ints, ends: Ints, axes: Ints | None = None, steps
 
 @shows("Split", sizes=(1,))
 def split_up(
-    x: Value, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0, place: Place
+    x: Value, split: Ints | None = None, *, axis: int = 0, num_outputs: int = 0, context: Context
 ) -> tuple[Value, ...]:
     axis = arguments.axis_in("Split", axis, x.ndim)
-    length, count = x.shape[axis], place.outputs if split else num_outputs or place.outputs
+    length, count = x.shape[axis], context.outputs if split else num_outputs or context.outputs
     each = -(-length // count)
     sizes = split or [min(each, max(length - i * each, 0)) for i in range(count)]
-    if sum(sizes) != length or min(sizes) < 0 or len(sizes) < place.outputs:
-        raise ValueError(f"axis {axis} of {x.shape} cannot be split into {place.outputs} parts of sizes {sizes}")
+    if sum(sizes) != length or min(sizes) < 0 or len(sizes) < context.outputs:
+        raise ValueError(f"axis {axis} of {x.shape} cannot be split into {context.outputs} parts of sizes {sizes}")
     ends = itertools.accumulate(sizes)
     return tuple(x[(*[slice(None)] * axis, slice(end - n, end))] for n, end in zip(sizes, ends, strict=True))
 
 
-def _filled(shape: Ints, *, value: Array = _ZERO, place: Place) -> Array:
-    one: Array = value.reshape(()).astype(place.stored(value.dtype))
+def _filled(shape: Ints, *, value: Array = _ZERO, context: Context) -> Array:
+    one: Array = value.reshape(()).astype(context.stored(value.dtype))
     return one.repeat(shape[0]) if len(shape) == 1 and shape[0] <= 16 else np.broadcast_to(one, shape)
 
 
@@ -158,8 +158,8 @@ def _range(start: Array, limit: Array, delta: Array) -> Any:
 
 
 @converts("Range", sizes=(0, 1, 2), either=(0, 1, 2), fold=_range, work=_count)
-def range_of(start: Array, limit: Array, delta: Array, *, stash_type: int = 1, place: Place) -> Matrix:
-    return sequences.arange(start.item(), delta.item(), _count(start, limit, delta), start.dtype, place.engine)
+def range_of(start: Array, limit: Array, delta: Array, *, stash_type: int = 1, context: Context) -> Matrix:
+    return sequences.arange(start.item(), delta.item(), _count(start, limit, delta), start.dtype, context.engine)
 
 
 @converts("Trilu", sizes=(1,))

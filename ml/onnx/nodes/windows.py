@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pumice.engine.sizes import are_zero, example
-from pumice.engine.spec import FLOAT32, FLOAT64, INT64
-from pumice.ml import arguments
-from pumice.ml.matrix import Matrix
-from pumice.ml.onnx.converters import Place, converts
+from pumice.engine.ir.sizes import are_zero, hint
+from pumice.engine.ir.spec import FLOAT32, FLOAT64, INT64
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.onnx.converters import Context, converts
 from pumice.ml.onnx.graph import Graph, Node
 from pumice.ml.onnx.steps import upload
 from pumice.ml.operator import apply
@@ -131,12 +131,12 @@ def max_pool(
     pads: Ints | None = None,
     storage_order: int = 0,
     strides: Ints | None = None,
-    place: Place,
+    context: Context,
 ) -> Matrix | tuple[Matrix, Matrix]:
     window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
     real, ceil = x if x.dtype.kind == "f" else x.astype(FLOAT32), bool(ceil_mode) and auto_pad == "NOTSET"
     y = (pooling.max_pool1d if x.ndim == 3 else pooling.max_pool2d)(real, kernel_shape, *window, ceil).astype(x.dtype)
-    if place.outputs == 1:
+    if context.outputs == 1:
         return y
     within = pooling.max_pool_indices(real, kernel_shape, *window, ceil)
     if storage_order and x.ndim == 4:
@@ -192,7 +192,7 @@ def _scaled(n: int, scale: float) -> int:
 
 def _ratio(m: int, n: int) -> Fraction:
     """Of sizes that may be symbolic, which it ties to each other and not to their values."""
-    ratio = Fraction(example(m), example(n))
+    ratio = Fraction(hint(m), hint(n))
     return ratio if m * ratio.denominator == n * ratio.numerator else Fraction(int(m), int(n))
 
 

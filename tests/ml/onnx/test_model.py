@@ -11,8 +11,8 @@ from onnx_graphs import compare, labels, load, proto
 
 import helpers
 import pumice as pm
-from pumice.engine.context import observe
-from pumice.engine.dispatch import Observer
+from pumice.engine.hooks.context import observe
+from pumice.engine.hooks.listener import Observer
 from pumice.ml.onnx import replays, steps
 
 SCALED = "(float[N, 4] x) => (float[N, 4] y, float[N, ?] z) { p = Mul (x, w) y = Relu (p) z = Neg (x) }"

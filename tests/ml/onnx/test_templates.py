@@ -13,7 +13,8 @@ from onnx_graphs import labels, load, proto
 import helpers
 import pumice as pm
 from benchmarks import networks
-from pumice.engine import planner, template
+from pumice.engine.passes import planner
+from pumice.engine.runtime import template
 from pumice.ml.kernels import tiles, winograd, winograd_fused
 from pumice.ml.onnx import replays, steps, templates
 
@@ -298,7 +299,7 @@ def test_kernels_scratch_does_not_take_a_models_memory_far_above_its_live_tensor
 @pytest.mark.host
 def test_a_product_splits_its_depth_less_where_there_is_little_room(engine):
     device = dataclasses.replace(engine.device, kind="discrete", units=132)
-    product = tiles.Product(3136, 64, 576, 1, 4, False)
+    product = tiles.Problem(3136, 64, 576, 1, 4, False)
     ranked, part = tiles.rank(product, device), 3136 * 64 * 4
     assert ranked[0].splits(product, device) > 3
     for most in (1, 3):

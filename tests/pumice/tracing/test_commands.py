@@ -12,7 +12,7 @@ import pytest
 
 import helpers
 import pumice as pm
-from pumice.engine.contract import CONTRACTS
+from pumice.engine.ir.contract import CONTRACTS
 from pumice.engine.traces.contracts import rebuild
 from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.samples import Sample, draw, image
@@ -212,7 +212,7 @@ def test_selftest_has_a_convolution_read_a_concat_in_place(monkeypatch):
 @pytest.mark.host
 def test_selftest_reaches_a_variant_that_no_sample_is_large_enough_to_be_offered(monkeypatch):
     def lower(self, on, x, y):
-        rare = ["large/64/fill0", "large/64/fill2"] if on.engine.tuning.is_steered("negate") else []
+        rare = ["large/64/fill0", "large/64/fill2"] if on.tuning.is_steered("negate") else []
         chosen = on.choose("negate", (), ["small/8", *rare])
         map_elements(on, "y = -x;" if chosen == "small/8" else "y = x;", reads={"x": x}, writes={"y": y})
 

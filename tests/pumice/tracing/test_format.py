@@ -12,14 +12,13 @@ import pytest
 
 import helpers
 import pumice as pm
-from pumice.engine.context import context
-from pumice.engine.contract import CONTRACTS
-from pumice.engine.lowering import infer
-from pumice.engine.spec import Spec
+from pumice.engine.hooks.context import context
+from pumice.engine.ir.contract import CONTRACTS, infer
+from pumice.engine.ir.spec import Spec
 from pumice.engine.traces import contracts, schema
 from pumice.engine.traces.archive import ArchiveWriter
 from pumice.engine.traces.owners import Owners
-from pumice.ml.recorder import Recorder
+from pumice.ml.core.recorder import Recorder
 
 pytestmark = pytest.mark.host
 KEPT = Path(__file__).with_name("version1.pmtrace")

@@ -8,7 +8,7 @@ import pytest
 
 import pumice as pm
 from benchmarks import networks
-from pumice.engine.contract import CONTRACTS
+from pumice.engine.ir.contract import CONTRACTS
 
 
 def test_off_by_one_edge_is_named_with_its_kernel_module_and_line(faulty, cli):

@@ -15,11 +15,11 @@ import numpy as np
 import pytest
 
 import pumice as pm
-from pumice.engine import bridge
-from pumice.engine.origins import named
+from pumice.engine.hooks.origins import named
 from pumice.engine.traces import log
 from pumice.engine.traces.archive import ArchiveWriter
 from pumice.engine.traces.lane import Lane
+from pumice.engine.vulkan import bridge
 
 PROGRAM = """\
 import threading

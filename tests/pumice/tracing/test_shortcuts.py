@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import pumice as pm
-from pumice.engine.context import context, listening, observing
+from pumice.engine.hooks.context import context, listening, observing
 from pumice.engine.traces import log
-from pumice.ml import module_paths
+from pumice.ml.core import module_paths
 
 pytestmark = pytest.mark.host
 
@@ -22,7 +22,7 @@ WANDERING = """\
 import random, sys, threading
 {prelude}
 import pumice as pm
-from pumice.engine import origins
+from pumice.engine.hooks import origins
 
 class Net(pm.nn.Module):
     def __init__(self):

@@ -1,0 +1,120 @@
+"""A contract is all there is to know about an operator. The engine defines the form; `ml` supplies the operators."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+import numpy as np
+
+from pumice.engine.ir.spec import FLOAT32, FLOAT64, Array, DType, Spec
+
+CONTRACTS: dict[str, type[Contract]] = {}
+
+
+@dataclasses.dataclass(frozen=True)
+class Contract:
+    """Subclass it as a frozen dataclass, whose fields are the attributes: None, bool, int, float, str, or tuples.
+
+    `infer`, `reference` and `lower` take one parameter for each input, and `lower` one more for each new output.
+    A contract either returns new outputs or, if it declares `writes`, changes those inputs and returns nothing new.
+    """
+
+    name: ClassVar[str]
+    version: ClassVar[int]
+    writes: ClassVar[tuple[int, ...]] = ()
+    # "pointwise" contracts fuse with each other; an "root" takes those that follow it into its store, and
+    # may read the inputs of a "join" in place of its result.
+    fusion: ClassVar[Literal["pointwise", "root", "join"] | None] = None
+    # The result is a sum of products of the inputs, so the reference on magnitudes bounds what may cancel.
+    multilinear: ClassVar[bool] = False
+    # The error allowed in each output, in units of the working precision's epsilon times the output's magnitude.
+    tolerance: ClassVar[float] = 8
+
+    if TYPE_CHECKING:
+        # Checks the inputs, and returns the Spec of each new output (dense, with no offset).
+        infer: ClassVar[Callable[..., Spec | tuple[Spec, ...]]]
+        # Slow and obvious, in NumPy. Floats arrive as float64. Returns the outputs, or the written inputs' new values.
+        reference: ClassVar[Callable[..., Array | tuple[Array, ...]]]
+        # lower(on: Lowering, *inputs, *outputs) adds the ComputeDispatches. Not called when the outputs are empty.
+        lower: ClassVar[Callable[..., None]]
+        # Of a pointwise contract: lower_fused(on, fused, *operands) lowers the Fused contract that it ends.
+        lower_fused: ClassVar[Callable[..., None]]
+
+    def __init_subclass__(cls, name: str | None = None, version: int = 1) -> None:
+        if name is not None:
+            if name in CONTRACTS:
+                raise ValueError(f"there is already a contract named {name!r}")
+            cls.name, cls.version, CONTRACTS[name] = name, version, cls
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    @classmethod
+    def samples(cls) -> Iterable[Any]:
+        """Calls, good and bad, that reach this contract. A gradient's contract is reached by its forward's."""
+        return ()
+
+    def terms(self, *inputs: Spec) -> int:
+        """How many terms are summed into one output element."""
+        return 1
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return self.terms(*inputs) * sum(output.size for output in outputs) * (2 if self.multilinear else 1)
+
+    def takes_epilogue(self, output: Spec, operands: Sequence[Spec]) -> bool:
+        """For a fusion root: whether its store can apply pointwise code that also reads these operands."""
+        return False
+
+    def takes_prologue(self, parts: Sequence[Spec], *inputs: Spec) -> bool:
+        """For a fusion root: whether its first input may be left in these parts, whose storage is then `Unjoined`."""
+        return False
+
+    def expected(self, specs: Sequence[Spec], inputs: Sequence[Array]) -> tuple[Array, ...]:
+        """The reference's results, for inputs of any dtype."""
+        with np.errstate(all="ignore"):
+            results = self.reference(*map(widen, inputs))
+        return tuple(map(np.asarray, results if isinstance(results, tuple) else (results,)))
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        """For each output, the size of the numbers that it was computed from; rounding errors scale with it."""
+        if self.multilinear:
+            sizes = self.reference(*(np.abs(x) if x.dtype.kind == "f" else x for x in inputs))
+            return [np.abs(size) for size in (sizes if isinstance(sizes, tuple) else (sizes,))]
+        return [np.asarray(np.abs(finite(result)).max(initial=0)) for result in expected]
+
+    def allowed_errors(
+        self, specs: Sequence[Spec], inputs: Sequence[Array], expected: Sequence[Array], dtypes: Sequence[DType]
+    ) -> list[Array]:
+        """How far each output element may lie from the reference: the working errors, and one rounding on store."""
+        # Rounding errors in a sum of n terms grow as the root of n, against a magnitude that may grow as n does.
+        steps = self.tolerance + math.sqrt(self.terms(*specs))
+        with np.errstate(all="ignore"):
+            sizes = self.magnitudes([widen(x) for x in inputs], expected)
+        allowed = []
+        for size, result, dtype in zip(sizes, expected, dtypes, strict=True):
+            if dtype.kind != "f":
+                allowed.append(np.zeros(()))
+                continue
+            stored, working = np.finfo(dtype), np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32)
+            # Devices may flush subnormal results to zero.
+            rounding = float(stored.eps) * np.abs(finite(result)) + float(stored.tiny)
+            allowed.append(steps * float(working.eps) * finite(size) + rounding)
+        return allowed
+
+
+def infer(contract: Contract, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
+    outputs = contract.infer(*inputs)
+    return outputs if isinstance(outputs, tuple) else (outputs,)
+
+
+def widen(array: Array) -> Array:
+    return array.astype(np.float64) if array.dtype.kind == "f" else array
+
+
+def finite(array: Array) -> Array:
+    """As float64, with zero for NaN and the infinities."""
+    return np.nan_to_num(np.asarray(array, np.float64), nan=0.0, posinf=0.0, neginf=0.0)

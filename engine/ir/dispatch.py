@@ -1,0 +1,27 @@
+"""SemanticDispatch: one use of an operator, the same on every device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from pumice.engine.ir.contract import Contract
+from pumice.engine.ir.storage import View
+
+# Plain tuples, since a traced eager call makes one.
+Site: TypeAlias = tuple[str, int, str, str]  # the user's file, line and function, and the module path
+Origin: TypeAlias = tuple[Site, int, int]  # with a serial number, and that of the forward or -1
+
+
+@dataclass(frozen=True, eq=False)
+class SemanticDispatch:
+    """One use of a contract. It is the same on every device. An in-place contract's outputs are among its inputs."""
+
+    contract: Contract
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    origin: Origin | None = None  # noted under a capture or a trace
+
+    @property
+    def attributes(self) -> dict[str, Any]:
+        return self.contract.attributes

@@ -1,0 +1,95 @@
+"""Turns a Scope's guards, and the formulas that a launch needs, into one Python function."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+from pumice.engine.ir.sizes import Bounds, Size, Symbolic, Symbols, Term
+
+Formulas: TypeAlias = Callable[[Sequence[int]], tuple[Any, ...] | None]
+_INFIX: dict[object, str] = {operator.floordiv: "//", operator.truediv: "/", operator.mul: "*", operator.or_: "|"}
+
+
+def compile_formulas(symbols: Symbols, wanted: Sequence[Any]) -> Formulas:
+    """The function takes the unknowns' values. It gives those of `wanted`, or None if a guard fails."""
+    writer = _Writer(symbols)
+    # Guards on the unknowns themselves come first, since they are the likeliest to fail.
+    for formula in sorted(symbols.bounds, key=lambda formula: max(max(m, default=0) for m, _ in formula.parts)):
+        if failures := " or ".join(_failures(writer.name(formula), symbols.bounds[formula])):
+            writer.lines.append(f"if {failures}: return None")
+    for term in symbols.specialized:
+        writer.lines.append(f"if {writer.name(term)} != {writer.name(term.hint)}: return None")
+    results = "".join(f"{writer.name(value)}, " for value in wanted)
+    unknowns = ", ".join(f"t{term.number}" for term in symbols.unknowns)
+    source = [
+        "def formulas(unknowns):",
+        f" [{unknowns}] = unknowns",
+        " try:",
+        *(f"  {line}" for line in writer.lines),
+        f"  return ({results})",
+        " except (ArithmeticError, ValueError):",  # of a formula whose guard comes later
+        "  return None",
+    ]
+    exec(compile("\n".join(source), "<the formulas of a template>", "exec"), writer.objects)
+    formulas: Formulas = writer.objects.pop("formulas")
+    return formulas
+
+
+def _failures(name: str, bounds: Bounds) -> Iterator[str]:
+    least, most = bounds.least, bounds.most
+    if least is not None:
+        yield f"{name} < {least}"
+    if most is not None:
+        yield f"{name} > {most}"
+    for value in sorted(bounds.excluded):
+        if (least is None or value >= least) and (most is None or value <= most):
+            yield f"{name} == {value}"
+
+
+class _Writer:
+    """The source holds only whole numbers and names of its own. Any other object is passed in as a global."""
+
+    def __init__(self, symbols: Symbols) -> None:
+        self.lines: list[str] = []
+        self.objects: dict[str, Any] = {}
+        self._terms = symbols.terms
+        self._names: dict[Symbolic, str] = {term: f"t{term.number}" for term in symbols.unknowns}
+
+    def name(self, value: Any) -> str:
+        if type(value) is int:
+            return f"({value})"
+        if not isinstance(value, Symbolic):
+            self.objects[name := f"o{id(value)}"] = value
+            return name
+        waiting = [value]  # not recursion: an arena's offsets form chains as long as the graph
+        while waiting:
+            if missing := [one for one in self._needs(waiting[-1]) if one not in self._names]:
+                waiting += missing
+            elif (ready := waiting.pop()) not in self._names:
+                self._names[ready] = self._define(ready)
+        return self._names[value]
+
+    def _needs(self, value: Symbolic) -> list[Symbolic]:
+        if isinstance(value, Size):
+            return [self._terms[i] for monomial, _ in value.parts for i in monomial]
+        assert isinstance(value, Term)
+        return [argument for argument in value.arguments if isinstance(argument, Symbolic)]
+
+    def _define(self, value: Symbolic) -> str:
+        if isinstance(value, Size):
+            name = f"s{len(self._names)}"
+            code = " + ".join(
+                " * ".join([*([] if factor == 1 and monomial else [str(factor)]), *(f"t{i}" for i in monomial)])
+                for monomial, factor in value.parts
+            )
+            if code.isidentifier():
+                return code
+        else:
+            assert isinstance(value, Term)
+            name, arguments = f"t{value.number}", [self.name(argument) for argument in value.arguments]
+            sign = _INFIX.get(value.function)
+            code = f" {sign} ".join(arguments) if sign else f"{self.name(value.function)}({', '.join(arguments)})"
+        self.lines.append(f"{name} = {code}")
+        return name

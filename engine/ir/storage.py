@@ -1,0 +1,111 @@
+"""Storage is a run of device memory; a View is a tensor in it."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+from pumice.engine.ir.spec import ALIGNMENT, DType, Shape, Spec
+
+NOWHERE = -1  # the address of storage that has no memory: it is being planned, or was fused away
+
+
+class Storage:
+    __slots__ = ("__weakref__", "address", "engine", "nbytes", "pooled", "prepacked", "recording", "version", "watched")
+
+    def __init__(self, engine: Any, nbytes: int, address: int = NOWHERE, pooled: int = 0) -> None:
+        self.engine = engine  # the Engine whose memory it is; None for a slot of a lowering
+        self.nbytes = nbytes
+        self.address = address
+        self.pooled = pooled  # bytes to give back to the pool
+        self.version = 0
+        self.watched = False  # a captured graph keeps something that it computed from these values
+        self.recording: object = None  # the unfinished capture that will produce the values
+        self.prepacked: dict[Hashable, Prepacked] | None = None
+
+    def touch(self) -> None:
+        """Count a write."""
+        self.version += 1
+        if self.watched:
+            self.engine.epoch += 1
+
+    def __del__(self) -> None:
+        # The one queue runs in order and barriers follow byte ranges, so the next owner cannot write too early.
+        if self.pooled:
+            self.engine.pool.returned.append((self.address, self.pooled))
+
+
+class Prepacked:
+    """Something computed from a storage and kept with it, such as packed weights."""
+
+    __slots__ = ("storage", "version")
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage = storage
+        self.version = -1  # of the source, when it was computed
+
+
+class View:
+    """A tensor: a Spec that starts `base` bytes, a multiple of the alignment, into a storage."""
+
+    __slots__ = ("base", "spec", "storage")
+
+    def __init__(self, storage: Storage, spec: Spec, base: int = 0) -> None:
+        self.storage = storage
+        self.spec = spec
+        self.base = base
+
+    @property
+    def shape(self) -> Shape:
+        return self.spec.shape
+
+    @property
+    def strides(self) -> Shape:
+        return self.spec.strides
+
+    @property
+    def dtype(self) -> DType:
+        return self.spec.dtype
+
+    @property
+    def address(self) -> int:
+        return self.storage.address + self.base
+
+    def same(self, other: View) -> bool:
+        return self.storage is other.storage and self.spec is other.spec and self.base == other.base
+
+    def overlaps(self, other: View) -> bool:
+        """Whether the two may share an element."""
+        return self.storage is other.storage and (
+            self.base + self.spec.low * self.dtype.itemsize < other.base + other.spec.extent
+            and other.base + other.spec.low * other.dtype.itemsize < self.base + self.spec.extent
+        )
+
+    def restride(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> View:
+        """Another view, whose first element is `offset` elements past this one's."""
+        itemsize = self.dtype.itemsize
+        if 0 in shape:
+            return View(self.storage, Spec(tuple(shape), tuple(strides), self.dtype))
+        first = self.base // itemsize + self.spec.offset + offset
+        low = first + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True) if stride < 0)
+        base = low * itemsize // ALIGNMENT * ALIGNMENT
+        return View(self.storage, Spec(tuple(shape), tuple(strides), self.dtype, first - base // itemsize), base)
+
+    def permute(self, axes: Sequence[int]) -> View:
+        return self.restride([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
+
+    def narrow(self, axis: int, start: int, length: int, step: int = 1) -> View:
+        shape, strides = list(self.shape), list(self.strides)
+        shape[axis], strides[axis] = length, strides[axis] * step
+        return self.restride(shape, strides, start * self.strides[axis])
+
+    def broadcast(self, shape: Shape) -> View:
+        return self.restride(shape, self.spec.broadcast_strides(shape))
+
+    def reshape(self, shape: Sequence[int]) -> View | None:
+        """None where only a copy would do."""
+        strides = self.spec.reshaped_strides(tuple(shape))
+        return None if strides is None else self.restride(shape, strides)
+
+    def __repr__(self) -> str:
+        return f"View({self.spec})"

@@ -1,0 +1,1 @@
+"""Turns one operator into ComputeDispatches for one device."""

@@ -1,0 +1,210 @@
+"""What a contract's `lower` is given to turn a SemanticDispatch into ComputeDispatches."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol, TypeVar
+
+from pumice.engine.ir.contract import Contract, infer
+from pumice.engine.ir.sizes import are_zero, hint
+from pumice.engine.ir.spec import DTYPES, FLOAT16, FLOAT64, DType, Spec, ceil_divide, round_up
+from pumice.engine.ir.storage import Storage, View
+from pumice.engine.lowering import binding_packing
+from pumice.engine.lowering.binding_packing import MAX_TENSORS, Tensor
+from pumice.engine.lowering.tuning import Choice, Tuning
+from pumice.engine.vulkan import splitter
+from pumice.engine.vulkan.devices import Device
+from pumice.engine.vulkan.dispatch import BufferBinding, ComputeDispatch
+from pumice.shaders.kernel import Kernel
+
+MAX_RECIPES = 1024
+_NAMES = {dtype: dtype.name for dtype in DTYPES}  # NumPy works a name out each time
+PUSH_WORDS = 28  # left for a kernel after the HEADER
+
+Variant = TypeVar("Variant")
+
+
+@dataclass(frozen=True, eq=False)
+class PackingRecipe:
+    """How to compute a slot that is kept with one of the inputs, such as packed weights."""
+
+    key: Hashable
+    source: int  # which input
+    spec: Spec
+    lowering: Lowering  # its slots are that input, unless the result is a constant, and the result
+
+
+class Target(Protocol):
+    """What lowering needs of an Engine."""
+
+    device: Device
+    tuning: Tuning
+    packing_recipes: dict[Hashable, PackingRecipe]
+    red_zone: int
+
+    def require_dtype(self, dtype: DType) -> None: ...
+
+
+class Lowering:
+    """Collects dispatches. Their bindings name slots: the operands, then scratch and prepacked tensors as they come."""
+
+    def __init__(
+        self,
+        target: Target,
+        specs: Sequence[Spec],
+        inputs: int,
+        prefer: Mapping[str, str],
+        workspace_limit: float = math.inf,
+    ) -> None:
+        self.target = target
+        self.device, self.tuning, self.red_zone = target.device, target.tuning, target.red_zone
+        self.workspace_limit = workspace_limit  # bytes of scratch memory that it should try to stay within
+        self.dispatches: list[ComputeDispatch] = []
+        self.choices: list[Choice] = []
+        self.extras: list[Spec | PackingRecipe] = []  # the slots after the operands
+        self._slots: dict[Storage, int] = {}
+        self._inputs = inputs
+        self._prefer = prefer
+        self.operands = [self._new_slot(spec) for spec in specs]
+
+    def _new_slot(self, spec: Spec) -> View:
+        storage = Storage(None, spec.extent)
+        self._slots[storage] = len(self._slots)
+        return View(storage, spec)
+
+    def scratch(self, spec: Spec) -> View:
+        """Memory for the length of this launch."""
+        self.extras.append(spec)
+        return self._new_slot(spec)
+
+    def run(self, contract: Contract, *inputs: View) -> tuple[View, ...]:
+        """Lower another contract as a part of this one, into scratch memory."""
+        outputs = tuple(self.scratch(spec) for spec in infer(contract, [view.spec for view in inputs]))
+        contract.lower(self, *inputs, *outputs)
+        return outputs
+
+    def prepacked(self, how: Hashable, source: View, spec: Spec, build: Callable[[Lowering, View, View], None]) -> View:
+        """A tensor that `build` computes from `source` alone, and that is computed again only after a write to it.
+
+        `how` names the computation. `build` may use no scratch memory.
+        """
+        slot = self._slots[source.storage]
+        if slot >= self._inputs:
+            build(self, source, result := self.scratch(spec))
+            return result
+
+        def from_source(inner: Lowering, whole: View, result: View) -> None:
+            build(inner, View(whole.storage, source.spec, source.base), result)
+
+        return self._prepacked(
+            (how, source.spec, source.base, spec), slot, (self.operands[slot].spec, spec), from_source
+        )
+
+    def constant(self, how: Hashable, spec: Spec, build: Callable[[Lowering, View], None]) -> View:
+        """As `prepacked`, for a small tensor that depends on `how` alone. The engine keeps the latest few."""
+        return self._prepacked((how, spec), 0, (spec,), build)
+
+    def _prepacked(self, key: Hashable, slot: int, specs: tuple[Spec, ...], build: Callable[..., None]) -> View:
+        known, spec = self.target.packing_recipes, specs[-1]
+        # A new input size needs a new plan, but packs its weights as the last one did.
+        if (recipe := known.get(place := (key, slot, specs[0]))) is None:
+            inner = Lowering(self.target, specs, 0, self._prefer)
+            build(inner, *inner.operands)
+            if len(known) >= MAX_RECIPES:
+                known.clear()
+            recipe = known[place] = PackingRecipe(key, slot, spec, inner)
+        self.extras.append(recipe)
+        return self._new_slot(spec)
+
+    def choose(self, family: str, bucket: Hashable, variants: Sequence[Variant]) -> Variant:
+        """One of several ways to the same result, each named by its str(). The first is the rule's choice."""
+        names = tuple(map(str, variants))
+        key = f"{family} {hint(bucket)}"
+        chosen = self._prefer.get(key) or self.tuning.pick(family, key, names)
+        self.choices.append(Choice(family, key, names, chosen))
+        return variants[names.index(chosen)]
+
+    def _size(self, view: View) -> int:
+        return round_up(max(view.spec.extent, 1), 4) + self.red_zone
+
+    def dispatch(
+        self,
+        kernel: str,
+        *,
+        reads: Mapping[str, View],
+        writes: Mapping[str, View],
+        push: Mapping[str, Any],
+        groups: int | None = None,
+        threads: int = 0,
+        defines: Mapping[str, int | str] | None = None,
+        generated: str = "",
+        subgroup: int = 0,
+        unmoved: Collection[str] = (),
+    ) -> None:
+        """Run shaders/<kernel>.comp in a line of `groups` workgroups, or in enough for `threads` invocations.
+
+        `unmoved` names the tensors that the kernel reaches without prelude.glsl's accessors.
+        """
+        device, limits = self.device, self.device.limits
+        macros: dict[str, int | str] = {"THREADS": device.threads, **(defines or {})}
+        if groups is None:
+            groups = ceil_divide(threads, int(macros["THREADS"]))
+        if not groups:
+            return
+        tensors = [Tensor(name, view, "read", self._size(view)) for name, view in reads.items()]
+        tensors += [Tensor(name, view, "write", self._size(view)) for name, view in writes.items()]
+        crowd = binding_packing.crowd(self, tensors, unmoved)
+        if crowd is None or len(tensors) > MAX_TENSORS:
+            sizes = ", ".join(f"{one.size:,}" for one in tensors)
+            raise ValueError(
+                f"{kernel}: operands of {sizes} bytes do not fit the {limits.bindings} bindings of "
+                f"{limits.binding_range:,} bytes that {device.name} has. Use smaller batches or tiles."
+            )
+        for name, view, access, _ in tensors:
+            macros[f"{name}_DTYPE"] = _NAMES[view.dtype]
+            if view.dtype in (FLOAT16, FLOAT64):
+                macros[view.dtype.name.upper()] = 1
+            if view.dtype.itemsize == 1 and access == "write" and "storage8" in device.features:
+                macros["STORAGE8"] = 1
+        if bundle := binding_packing.Bundle(self, crowd) if crowd else None:
+            places = {one.name: place for place, one in enumerate(crowd)}
+            macros |= {f"{one.name}_PLACE": places.get(one.name, 0) for one in tensors}
+            macros[f"{binding_packing.NAME}_DTYPE"] = "int32"
+            tensors = [*(one for one in tensors if one.name not in places), bundle.tensor]
+        bindings: list[BufferBinding] = []
+        shifts = 0
+        for number, one in enumerate(tensors):
+            view, pages = one.view, splitter.page_count(one.size, limits)
+            for name, *_ in (one, *crowd) if bundle and one is bundle.tensor else (one,):
+                macros |= {f"{name}_BINDING": number, f"{name}_REACH": "DIRECT"}
+                if pages > 1:
+                    macros |= {f"{name}_REACH": "PAGED", f"{name}_PAGES": pages}
+                    macros["PAGE_BYTES"] = f"{splitter.page_bytes(limits)}u"
+            shifts |= view.spec.low * view.dtype.itemsize << 8 * number
+            bindings.append(BufferBinding(one.name, self._slots[view.storage], view.base, one.size, one.access))
+        if not are_zero(shifts):
+            macros["SHIFTED"] = 1
+        header = {"groups": groups, "shifts": tuple(shifts >> 32 * word & 0xFFFFFFFF for word in range(3))}
+        variant = Kernel(
+            kernel,
+            tuple((key, str(int(v) if isinstance(v, bool) else v)) for key, v in macros.items()),
+            generated,
+            subgroup,
+        )
+        self.dispatches.append(
+            ComputeDispatch(variant, tuple(bindings), {**header, **push}, splitter.fold(groups, limits))
+        )
+        if bundle:
+            bundle.give_back()
+
+    def plain_binding(self, name: str, view: View, access: Literal["read", "write"]) -> BufferBinding:
+        """For a shader that has no prelude.glsl: just the bytes of a dense view that starts on an aligned address."""
+        size, reach = round_up(view.spec.extent, 4), self.device.limits.binding_range
+        if size > reach:
+            raise ValueError(
+                f"buffer {name!r}, {view.spec}, has {size:,} bytes, but one binding reaches {reach:,} on "
+                f"{self.device.name}. Call the kernel on slices, and join the results with pm.concat."
+            )
+        return BufferBinding(name, self._slots[view.storage], view.base, size, access)

@@ -1,0 +1,101 @@
+"""A Plan is a contract lowered for one signature on one device. Making it is slow, and using it again is fast."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from pumice.engine.ir.contract import Contract, infer
+from pumice.engine.ir.dispatch import SemanticDispatch
+from pumice.engine.ir.sizes import smallest
+from pumice.engine.ir.spec import Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering, PackingRecipe, Target
+from pumice.engine.vulkan.pool import footprint
+from pumice.engine.vulkan.queue import Program
+
+# What one unit of a slow device of each kind manages, to keep a submit far below the watchdog's two seconds.
+_FLOPS_PER_UNIT = {"discrete": 40e9, "cpu": 2e9}
+_FLOPS_PER_BYTE = 16
+
+
+class Plan:
+    """Its slots are the inputs, the new outputs, then `extras`: scratch memory, and prepacked weights."""
+
+    def __init__(self, lowering: Lowering, contract: Contract | None, inputs: int, label: str) -> None:
+        specs = tuple(view.spec for view in lowering.operands)
+        self.contract = contract  # none for the packing of a weight
+        self.label = label
+        self.inputs, self.outputs = specs[:inputs], specs[inputs:]
+        self.dispatches = tuple(lowering.dispatches)
+        self.choices = tuple(lowering.choices)
+        self.extras = tuple(
+            extra if isinstance(extra, Spec) else Prepack(extra, f"{label} (packing)") for extra in lowering.extras
+        )
+        self.prepacks = tuple(extra for extra in self.extras if isinstance(extra, Prepack))
+        self._red_zone = lowering.red_zone
+        self.program: Program | None = None  # made by encoding.link
+        results = self.outputs or tuple(self.inputs[i] for i in (contract.writes if contract else ()))
+        self.flops = contract.flops(self.inputs, results) if contract and self.dispatches else 0
+        self.bytes = sum(smallest(spec.extent, spec.size * spec.dtype.itemsize) for spec in specs)
+        device = lowering.device
+        rate = device.units * _FLOPS_PER_UNIT.get(device.kind, 10e9)
+        self.seconds = (self.flops + self.bytes * _FLOPS_PER_BYTE) / rate
+
+    @functools.cached_property
+    def footprints(self) -> tuple[tuple[Spec, int], ...]:
+        """Each output, with the bytes that it takes from the pool."""
+        return tuple((spec, footprint(spec.extent, self._red_zone)) for spec in self.outputs)
+
+    @functools.cached_property
+    def scratch(self) -> tuple[int, tuple[int | None, ...]]:
+        """The bytes of its scratch tensors end to end, and where each extra starts: None for a prepacked one."""
+        size, starts = 0, []
+        for extra in self.extras:
+            starts.append(size if isinstance(extra, Spec) else None)
+            size += footprint(extra.extent, self._red_zone) if isinstance(extra, Spec) else 0
+        return size, tuple(starts)
+
+
+class Prepack:
+    """The plan that packs a weight, or fills a table of constants."""
+
+    def __init__(self, recipe: PackingRecipe, label: str) -> None:
+        self.key, self.source, self.spec = recipe.key, recipe.source, recipe.spec
+        self.plan = Plan(recipe.lowering, None, len(recipe.lowering.operands) - 1, label)
+        self.is_constant = not self.plan.inputs  # and then `source` means nothing
+
+
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """A plan with its operands: what the queue runs, and what an Observer sees."""
+
+    plan: Plan
+    semantics: tuple[SemanticDispatch, ...]  # several when fused; none for the packing of a weight
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+    addresses: tuple[int, ...]  # one for each slot
+
+
+def check(target: Target, contract: Contract, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
+    """The new outputs' Specs, or the error that the inputs deserve."""
+    outputs = infer(contract, inputs)
+    for spec in outputs:
+        target.require_dtype(spec.dtype)
+    return outputs
+
+
+def make_plan(
+    target: Target,
+    contract: Contract,
+    inputs: Sequence[Spec],
+    prefer: Mapping[str, str] | None = None,
+    workspace_limit: float = math.inf,
+) -> Plan:
+    outputs = check(target, contract, inputs)
+    lowering = Lowering(target, (*inputs, *outputs), len(inputs), prefer or {}, workspace_limit)
+    if any(spec.size for spec in outputs or [inputs[i] for i in contract.writes]):
+        contract.lower(lowering, *lowering.operands)
+    return Plan(lowering, contract, len(inputs), contract.name)

@@ -1,0 +1,1 @@
+"""Runs things: the Engine's eager launches, and compiled graphs."""

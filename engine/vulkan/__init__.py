@@ -1,0 +1,1 @@
+"""The device: finding it, its queue, its memory and its pipelines."""

@@ -1,0 +1,178 @@
+"""Finding devices, and choosing one."""
+
+import contextlib
+import ctypes as ct
+import functools
+import json
+import logging
+import os
+import threading
+from dataclasses import dataclass, field
+from typing import Any
+
+from pumice.engine.ir.errors import NoDriverError
+from pumice.engine.vulkan import bridge, drivers
+
+log = logging.getLogger("pumice")
+
+_KINDS = ("other", "integrated", "discrete", "virtual", "cpu")
+_BEST_FIRST = ("discrete", "integrated", "virtual", "other", "cpu")
+_VENDORS = {
+    0x1002: "AMD",
+    0x1010: "Imagination",
+    0x106B: "Apple",
+    0x10DE: "NVIDIA",
+    0x13B5: "Arm",
+    0x14E4: "Broadcom",
+    0x1AE0: "Google",
+    0x5143: "Qualcomm",
+    0x8086: "Intel",
+    0x10005: "Mesa",
+}
+_USUAL_UNITS = {"discrete": 32, "cpu": os.cpu_count() or 1}
+_LAYER_NOT_PRESENT = -6
+_starting = threading.Lock()
+_forked = False  # from a process that had started the driver
+
+FORKED = (
+    "Pumice was in use before this process forked, and Vulkan does not survive a fork. Start workers with "
+    "multiprocessing's 'spawn' or 'forkserver' method, or fork before the first Matrix or Engine is made."
+)
+
+
+@dataclass(frozen=True)
+class Limits:
+    binding_range: int  # bytes that one descriptor reaches
+    bindings: int  # descriptors in one dispatch
+    allocation: int  # bytes in one block of memory
+    shared_memory: int
+    invocations: int  # in one workgroup
+    grid: int  # workgroups along one axis
+
+
+@dataclass(frozen=True)
+class Device:
+    """One Vulkan device. `features` holds those of float16, float64, storage8 and cooperative_matrix that it has."""
+
+    index: int
+    name: str
+    vendor: str
+    kind: str
+    driver: str
+    memory: int
+    features: frozenset[str]
+    limits: Limits = field(repr=False)
+    units: int = field(repr=False)  # multiprocessors or cores; a guess where the driver does not say
+    subgroup: int = field(repr=False)  # the size that cooperative-matrix kernels require
+    fragment: tuple[int, ...] = field(repr=False)  # M, N, K of a float16 cooperative matrix with float32 sums
+    tick: float = field(repr=False)  # seconds in one timestamp unit; 0 without timestamps
+
+    @property
+    def threads(self) -> int:
+        """The workgroup size of kernels that have no tiling of their own."""
+        return 256 if self.limits.invocations >= 256 else 128
+
+
+def _device(index: int, raw: dict[str, Any]) -> Device:
+    kind = _KINDS[raw["type"]] if raw["type"] < len(_KINDS) else "other"
+    usable = [shape for shape in raw["fragments"] if all(side in (8, 16) for side in shape)]
+    fragment = tuple(max(usable, default=()))
+    has = {
+        "float16": raw["storage16"],
+        "float64": raw["float64"],
+        "storage8": raw["storage8"],
+        "cooperative_matrix": fragment and raw["storage16"],
+    }
+    return Device(
+        index=index,
+        name=raw["name"],
+        vendor=_VENDORS.get(raw["vendor_id"], f"0x{raw['vendor_id']:04x}"),
+        kind=kind,
+        driver=f"{raw['driver_name']} {raw['driver_info']}".strip() or f"version {raw['driver_version']}",
+        memory=raw["memory"],
+        features=frozenset(name for name, present in has.items() if present),
+        limits=Limits(**{name: raw[name] for name in Limits.__dataclass_fields__}),
+        units=raw["units"] or _USUAL_UNITS.get(kind, 8),
+        subgroup=min(max(32, raw["subgroup_min"]), raw["subgroup_max"]) or raw["subgroup"],
+        fragment=fragment,
+        tick=raw["tick_ns"] * 1e-9 if raw["tick_bits"] else 0.0,
+    )
+
+
+@functools.cache
+def _found() -> tuple[Device, ...]:
+    validate = os.environ.get("PUMICE_VALIDATE", "0") not in ("", "0")
+    with contextlib.closing(drivers.loaders()) as loaders:
+        results = []
+        for loader in loaders:
+            results.append(bridge.library().pm_start(os.fsencode(loader), validate))
+            if results[-1] == 0 and (described := json.loads(bridge.text())):
+                return tuple(_device(index, raw) for index, raw in enumerate(described))
+            log.debug("no device through %s: %s", loader, bridge.text())
+    if _LAYER_NOT_PRESENT in results:
+        raise NoDriverError(
+            "PUMICE_VALIDATE is set, but Vulkan's validation layers were not found. "
+            "Unset it, or run `pumice install-cpu-driver --validation`."
+        )
+    raise NoDriverError(drivers.NO_DRIVER)
+
+
+def devices() -> list[Device]:
+    """Every device with Vulkan 1.1 or later. Raises NoDriverError, which says how to get a driver, if none."""
+    if _forked:
+        raise RuntimeError(FORKED)
+    with _starting:
+        return list(_found())
+
+
+def _note_fork() -> None:
+    global _forked
+    if not _forked and (_starting.locked() or _found.cache_info().currsize):
+        _forked = True
+        _skip_exit_handlers()
+
+
+def _skip_exit_handlers() -> None:
+    """Those of drivers and layers wait for threads that a forked child does not have.
+
+    C runs the newest handler first, after Python has ended: here, one that flushes, and then _exit with the status.
+    """
+    libc = ct.CDLL(None)
+    if hasattr(libc, "on_exit"):
+        libc.on_exit(libc._exit, None)
+        getattr(libc, "__cxa_atexit")(libc.fflush, None, None)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+@functools.cache
+def _say_cpu_fallback(name: str) -> None:
+    log.warning("Pumice found no GPU and runs on the CPU driver, %s. That is correct, but slow.", name)
+
+
+def choose_device(wanted: int | str | Device | None) -> Device:
+    """By index or part of a name; else by PUMICE_DEVICE; else the best."""
+    found = devices()
+    return wanted if isinstance(wanted, Device) else _match(wanted, found)
+
+
+def _match(wanted: int | str | None, found: list[Device]) -> Device:
+    source = "device"
+    if wanted is None:
+        source, wanted = "PUMICE_DEVICE", os.environ.get("PUMICE_DEVICE") or None
+    if wanted is None:
+        best = min(found, key=lambda d: (_BEST_FIRST.index(d.kind), -d.memory))
+        if best.kind == "cpu":
+            _say_cpu_fallback(best.name)
+        return best
+    if isinstance(wanted, bool) or not isinstance(wanted, int | str):
+        raise TypeError(f"device must be an index or part of a name, not {wanted!r}")
+    matches = [device for device in found if str(device.index) == str(wanted)]
+    if isinstance(wanted, str) and (len(wanted) > 1 or not wanted.isdigit()):  # "4090" is a name
+        matches += [device for device in found if wanted.lower() in f"{device.name}|{device.kind}".lower()]
+    if not matches:
+        listed = "; ".join(f"{device.index}: {device.name}" for device in found)
+        raise ValueError(f"{source}={wanted!r} matches no device. Give an index or part of a name: {listed}")
+    return matches[0]

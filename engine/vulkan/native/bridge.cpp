@@ -1,0 +1,345 @@
+// The C interface that engine/vulkan/bridge.py calls: blocks of memory, pipelines, and streams of commands.
+//
+// An address is (block << 32 | byte offset). A stream is 64-bit words, a run of entries:
+//   COPY, source address, target address, bytes
+//   a program, then one address for each of its slots
+//   a baked stream, alone
+// Functions return 0 or a negative VkResult, and pm_text() then says what failed. The caller serialises calls on
+// one context, except for pm_pipeline, pm_move and pm_wait, which any thread may make at any time.
+#include <charconv>
+#include <chrono>
+#include <cstring>
+#include <string_view>
+#include <thread>
+
+#include "crew.hpp"
+#include "export.hpp"
+#include "recorder.hpp"
+
+namespace {
+
+using namespace pumice;
+
+constexpr size_t KEPT_RECORDINGS = 64, KEPT_TIMES = 64;
+thread_local std::string text;
+
+template <typename T>
+T takeLast(vector<T>& spare) {
+    T last = std::move(spare.back());
+    spare.pop_back();
+    return last;
+}
+
+shared_ptr<Recording> record(Context& c, Words first, Words last, Timing timing) {
+    auto recording = c.spareRecordings.empty() ? make_shared<Recording>() : takeLast(c.spareRecordings);
+    Recorder{c, *recording, first, last, timing}.record();
+    return recording;
+}
+
+void release(Context& c, shared_ptr<Recording> recording) {
+    if (recording.use_count() == 1) c.spareRecordings.push_back(std::move(recording));
+}
+
+// A loop makes the same entries at the same addresses, so those that come a second time keep their recording.
+shared_ptr<Recording> recordUntimed(Context& c, Words first, Words last) {
+    auto& key = c.key;
+    key.assign(first, last);
+    for (auto entry = first; entry != last; entry = nextEntry(entry))
+        if (*entry != COPY) key[entry - first] = programAt(entry)->number;
+    auto& kept = c.keptRecordings;
+    for (auto one = kept.begin(); one != kept.end(); one++)
+        if ((*one)->key == key) return std::rotate(kept.begin(), one, one + 1), kept.front();
+    auto recording = record(c, first, last, UNTIMED);
+    size_t hash = std::hash<std::string_view>()({reinterpret_cast<const char*>(key.data()), 8 * key.size()});
+    // Looking back no further than it can keep, so that a longer loop does not push out each one before its next use.
+    if (std::find(c.sightings.begin(), c.sightings.end(), hash) == c.sightings.end()) {
+        if (c.sightings.size() == KEPT_RECORDINGS) c.sightings.pop_front();
+        c.sightings.push_back(hash);
+        return recording;
+    }
+    if (kept.size() == KEPT_RECORDINGS) release(c, takeLast(kept));
+    recording->key = key;
+    return *kept.insert(kept.begin(), recording);
+}
+
+shared_ptr<Recording> recordTimed(Context& c, Program& baked, Timing timing) {
+    for (auto& recording : baked.timed)
+        if (recording.use_count() == 1) return recording;
+    return baked.timed.emplace_back(record(c, baked.stream.data(), baked.stream.data() + baked.stream.size(), timing));
+}
+
+// Notes which of a recording's timestamps belong to which of its entries.
+void expect(Times& times, const Recording& recording, Words first, Words last, bool baked) {
+    uint32_t stamp = uint32_t(times.stamps.size()), command = uint32_t(times.barriers.size());
+    for (auto entry = first; entry != last; entry = nextEntry(entry)) {
+        uint32_t count = commandsIn(entry);
+        if (baked ? entry == first : *entry != COPY) times.starts.emplace_back(uint32_t(times.entries.size()), command);
+        times.entries.push_back({stamp, count});
+        stamp += count, command += count;
+    }
+    times.recordings.push_back(&recording);
+    times.stamps.resize(stamp + 1);
+    times.barriers += recording.barriers;
+}
+
+// On the host: a copy of the timestamps in the command buffer cost an H200 43 us.
+void readStamps(Context& c, Times& times) {
+    auto next = times.stamps.data();
+    for (auto recording : times.recordings) {
+        auto flags = vk::QueryResultFlagBits::e64 | vk::QueryResultFlagBits::eWait;
+        auto count = recording->stamps;
+        check(VkResult(c.device->getQueryPoolResults(*recording->queries, 0, count, 8 * count, next, 8, flags)),
+              "vkGetQueryPoolResults");
+        next += count;
+    }
+}
+
+// Takes back the command buffers, fences and timestamps of submissions that have ended.
+void reap(Context& c) {
+    std::lock_guard guard(c.lock);
+    while (!c.running.empty() && c.device->getFenceStatus(**c.running.front().fence) == vk::Result::eSuccess) {
+        if (auto& times = c.running.front().times) {
+            readStamps(c, *times);
+            if (c.times.size() == KEPT_TIMES) c.times.erase(c.times.begin());
+            c.times[c.running.front().ticket] = std::move(times);
+        }
+        auto done = std::move(c.running.front());
+        c.running.pop_front();
+        for (auto& recording : done.transient) release(c, std::move(recording));
+        // A fence that another thread still waits on must not be reset.
+        if (done.fence.use_count() == 1) c.device->resetFences(**done.fence), c.spareFences.push_back(done.fence);
+    }
+}
+
+template <typename Work>
+int guarded(Work work) {
+    try {
+        deferred.reset();
+        work();
+        return 0;
+    } catch (const Failure& failure) {
+        return text = failure.what(), failure.result;
+    } catch (const vk::SystemError& failure) {
+        return text = deferred ? deferred->what() : failure.what(), failure.code().value();
+    } catch (const std::bad_alloc&) {
+        return text = "the host is out of memory", VK_ERROR_OUT_OF_HOST_MEMORY;
+    } catch (const std::exception& failure) {
+        return text = failure.what(), VK_ERROR_UNKNOWN;
+    }
+}
+
+void put(const char* before, int64_t number) {
+    char digits[24];
+    text.append(before).append(digits, std::to_chars(digits, std::end(digits), number).ptr);
+}
+
+void describe(const Times& times) {
+    text = "[";
+    for (auto [entries, commands] : times.starts)
+        put(text.size() > 1 ? ",[" : "[", entries + commands), put(",", commands), text += ']';
+    put("]\n", times.stamps[0]), text += ",[";
+    for (auto [first, commands] : times.entries)
+        for (auto stamp = first; stamp <= first + commands; stamp++)
+            put(text.back() == '[' ? "" : ",", times.stamps[stamp] - times.stamps[0]);
+    text += "],\"" + times.barriers + '"';
+}
+
+uint64_t keep(Context* c, std::unique_ptr<Program> program) {
+    auto handle = program.get();
+    program->number = ++c->programsMade;
+    c->programs[handle] = std::move(program);
+    return reinterpret_cast<uint64_t>(handle);
+}
+
+}  // namespace
+
+EXPORT const char* pm_text() { return text.c_str(); }
+
+EXPORT const char* pm_messages() { return (text = takeMessages()).c_str(); }
+
+// Leaves the devices, as JSON, in pm_text().
+EXPORT int pm_start(const char* loader, int validate) {
+    return guarded([&] { text = start(loader, validate); });
+}
+
+EXPORT int pm_open(uint32_t index, const char* cache, uint64_t cacheBytes, Context** opened) {
+    return guarded([&] {
+        auto c = std::make_unique<Context>();
+        auto open = openDevice(index);
+        c->owner = vk::UniqueDevice(open.device, {nullptr, VULKAN_HPP_DEFAULT_DISPATCHER});
+        c->physical = make_shared<vk::PhysicalDevice>(open.physical);
+        c->device = make_shared<vk::Device>(open.device);
+        c->queue = make_shared<vk::Queue>(open.device.getQueue(open.family, 0));
+        c->family = open.family;
+        c->cache = open.device.createPipelineCacheUnique({{}, size_t(cacheBytes), cache});
+        c->placeholder = c->tensor(256, false);
+        *opened = c.release();
+    });
+}
+
+EXPORT int pm_close(Context* c) {
+    int result = guarded([&] { c->device->waitIdle(); });
+    if (!result || result == VK_ERROR_DEVICE_LOST) delete c;  // otherwise work may still be running in its memory
+    return result;
+}
+
+// With no room given, only measures.
+EXPORT int pm_pipeline_cache(Context* c, char* room, size_t* bytes) {
+    return guarded([&] { check(VkResult(c->device->getPipelineCacheData(*c->cache, bytes, room)), "vkGetPipelineCacheData"); });
+}
+
+// A host block is asked for by passing somewhere to put its mapping.
+EXPORT int pm_allocate(Context* c, uint32_t bytes, void** mapped, uint64_t* address) {
+    return guarded([&] {
+        auto block = c->tensor(bytes, mapped);
+        size_t index = std::find(c->blocks.begin(), c->blocks.end(), nullptr) - c->blocks.begin();
+        c->blocks.resize(std::max(c->blocks.size(), index + 1));
+        c->blocks[index] = block;
+        if (mapped) *mapped = block->rawData();
+        *address = uint64_t(index) << 32;
+    });
+}
+
+EXPORT int pm_free(Context* c, uint64_t address) {
+    return guarded([&] { reap(*c), c->keptRecordings.clear(), c->blocks.at(address >> 32).reset(); });
+}
+
+EXPORT int pm_pipeline(Context* c, const uint32_t* spirv, uint64_t words, const uint32_t* counts, uint32_t bindings,
+                       uint32_t subgroupSize, uint64_t* made) {
+    return guarded([&] {
+        Pipeline pipeline;
+        pipeline.counts.assign(counts, counts + bindings);
+        vector<vk::DescriptorSetLayoutBinding> layout;
+        for (uint32_t i = 0; i < bindings; i++) layout.emplace_back(i, STORAGE, counts[i], vk::ShaderStageFlagBits::eCompute);
+        pipeline.setLayout = c->device->createDescriptorSetLayoutUnique({{}, layout});
+        vk::PushConstantRange push(vk::ShaderStageFlagBits::eCompute, 0, PUSH_BYTES);
+        pipeline.layout = c->device->createPipelineLayoutUnique({{}, *pipeline.setLayout, push});
+        PipelineRequest request{*pipeline.layout, *c->cache, subgroupSize, {}};
+        pipelineRequest = &request;
+        // Built in two steps, so that the destructor frees what a failed build leaves behind.
+        pipeline.algorithm = make_shared<kp::Algorithm>(c->device);
+        pipeline.algorithm->rebuild({c->placeholder}, vector(spirv, spirv + words));
+        pipeline.handle = request.made;
+        std::lock_guard guard(c->lock);
+        *made = reinterpret_cast<uint64_t>(&c->pipelines.emplace_back(std::move(pipeline)));
+    });
+}
+
+// Each dispatch is: pipeline, three workgroup counts, 16 words of push constants, the number of ranges, the Ranges.
+// The high half of the third count is its rowsAtOnce.
+EXPORT int pm_program(Context* c, const uint64_t* words, uint64_t count, uint64_t slots, uint64_t* made) {
+    return guarded([&] {
+        auto program = std::make_unique<Program>();
+        program->slots = slots;
+        for (auto at = words; at != words + count; at += 21 + 4 * at[20]) {
+            Command command{reinterpret_cast<Pipeline*>(at[0]), {uint32_t(at[1]), uint32_t(at[2]), uint32_t(at[3])},
+                            uint32_t(at[3] >> 32), {}, {}};
+            std::memcpy(command.push, at + 4, PUSH_BYTES);
+            for (auto r = at + 21; r != at + 21 + 4 * at[20]; r += 4) command.ranges.push_back({r[0], r[1], r[2], r[3]});
+            program->commands.push_back(std::move(command));
+        }
+        *made = keep(c, std::move(program));
+    });
+}
+
+// Keeps a stream as a command buffer. Its programs must outlive it.
+EXPORT int pm_bake(Context* c, const uint64_t* words, uint64_t count, uint64_t* made) {
+    return guarded([&] {
+        auto program = std::make_unique<Program>();
+        program->stream.assign(words, words + count);
+        program->baked = record(*c, words, words + count, UNTIMED);
+        *made = keep(c, std::move(program));
+    });
+}
+
+EXPORT int pm_forget(Context* c, uint64_t program) {
+    return guarded([&] { c->programs.erase(reinterpret_cast<Program*>(program)); });
+}
+
+// Submits a stream at once.
+EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, Timing timing, uint64_t* ticket) {
+    return guarded([&] {
+        reap(*c);
+        Submission submission;
+        if (timing) submission.times = std::make_unique<Times>();
+        vector<vector<vk::CommandBuffer>> submits(1);
+        auto add = [&](shared_ptr<Recording> recording, Words first, Words last, bool baked) {
+            submits.back().push_back(recording->buffers[0]);
+            for (size_t i = 1; i < recording->buffers.size(); i++) submits.push_back({recording->buffers[i]});
+            if (recording->stamps) expect(*submission.times, *recording, first, last, baked);
+            (baked ? submission.baked : submission.transient).push_back(std::move(recording));
+        };
+        for (auto at = words, end = words + count; at != end;) {
+            if (isBaked(at)) {
+                auto& program = *programAt(at++);
+                auto first = program.stream.data(), last = first + program.stream.size();
+                add(timing ? recordTimed(*c, program, timing) : program.baked, first, last, true);
+                continue;
+            }
+            auto first = at;
+            bool copies = true;
+            for (; at != end && !isBaked(at); at = nextEntry(at)) copies &= *at == COPY;
+            add(timing && !copies ? record(*c, first, at, timing) : recordUntimed(*c, first, at), first, at, false);
+        }
+        submission.fence = c->spareFences.empty() ? make_shared<vk::UniqueFence>(c->device->createFenceUnique({}))
+                                                  : takeLast(c->spareFences);
+        // kp::Sequence::evalAsync takes one command buffer, never twice at once, and makes a fence each time.
+        for (auto& buffers : submits) {
+            try {
+                auto fence = &buffers == &submits.back() ? **submission.fence : vk::Fence();
+                c->queue->submit(vk::SubmitInfo({}, {}, buffers), fence);
+            } catch (const vk::SystemError& failure) {
+                if (&buffers == &submits.front()) throw;
+                guarded([&] { c->device->waitIdle(); });  // half a stream can be neither undone nor sent again
+                throw Failure(VK_ERROR_DEVICE_LOST, std::string("after ") + failure.what() + ", a cut dispatch");
+            }
+        }
+        *ticket = submission.ticket = ++c->tickets;
+        std::lock_guard guard(c->lock);
+        c->running.push_back(std::move(submission));
+    });
+}
+
+// Leaves the times of a timed submission that has ended in pm_text(), once, or else nothing. They are two lines:
+//   [[tick, command], ...]       where each program of the stream starts in the lists below
+//   base, [ticks], "barriers"    a tick before each entry and after each of its commands; a digit for each command
+// Ticks count from the base. A baked stream counts as the entries in it, and copies only count among programs.
+EXPORT int pm_times(Context* c, uint64_t ticket) {
+    return guarded([&] {
+        text.clear();
+        if (!c->times.count(ticket)) reap(*c);
+        auto found = c->times.extract(ticket);
+        if (found && !found.mapped()->stamps.empty()) describe(*found.mapped());
+    });
+}
+
+EXPORT void pm_move(char* target, const char* source, uint64_t bytes, uint32_t threads) {
+    static auto crew = new Crew;  // never destroyed, since its threads outlast the process's destructors
+    if (guarded([&] { crew->move(target, source, bytes, threads); })) std::memcpy(target, source, bytes);
+}
+
+// Polls for the high half of `nanoseconds`, then sleeps for the low half. Returns VK_TIMEOUT if the work still runs.
+EXPORT int pm_wait(Context* c, uint64_t ticket, uint64_t nanoseconds) {
+    shared_ptr<vk::UniqueFence> fence;
+    {
+        std::lock_guard guard(c->lock);
+        for (auto& submission : c->running)
+            if (submission.ticket == ticket) fence = submission.fence;
+    }
+    auto waited = vk::Result::eSuccess;
+    static std::atomic<uint32_t> waiters{0};
+    waiters++;
+    int result = !fence ? 0 : guarded([&] {
+        using Clock = std::chrono::steady_clock;
+        // A yield leaves this thread's caches cold, so it is only for when another may need the core.
+        static const uint32_t cores = std::thread::hardware_concurrency();
+        auto began = Clock::now();
+        for (Clock::duration spent{}; spent < std::chrono::nanoseconds(nanoseconds >> 32); spent = Clock::now() - began) {
+            if (c->device->getFenceStatus(**fence) == vk::Result::eSuccess) return;
+            if (spent > std::chrono::milliseconds(1) && 4 * waiters > cores) std::this_thread::yield();
+        }
+        waited = c->device->waitForFences(**fence, true, uint32_t(nanoseconds));
+    });
+    waiters--;
+    return result ? result : int(waited);
+}

@@ -1,0 +1,276 @@
+"""One device's queue: the batch of commands not yet submitted, and the submissions that are running."""
+
+from __future__ import annotations
+
+import ctypes as ct
+import threading
+import time
+from array import array
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from pumice.engine.ir.errors import DeviceLostError, OutOfMemoryError
+from pumice.engine.vulkan import bridge
+from pumice.engine.vulkan.devices import FORKED, Device
+
+MAX_BATCH = 48  # entries: enough to hide the cost of a submit, and few enough to keep the GPU fed
+MAX_RUNNING = 16
+KEPT_BATCHES = 64  # by a trace, and by the bridge as KEPT_RECORDINGS
+SUBMIT_SECONDS = 0.25  # of estimated work; desktop drivers reset a GPU that is busy for two
+_WAIT_NANOSECONDS = 100_000_000  # between chances for Python to see Ctrl-C
+_SPIN_NANOSECONDS = 10_000_000  # before that: a thread that has slept wakes 0.2 ms late, and with cold caches
+_WORD = "L" if array("L").itemsize == 8 else "Q"  # Python fills the first much faster
+
+
+class Program:
+    """Commands held by the bridge: a plan's dispatches, or a baked run of launches."""
+
+    __slots__ = ("__weakref__", "_parts", "_queue", "commands", "handle", "label", "plan", "seconds", "slots")
+
+    def __init__(
+        self, queue: Queue, handle: int, label: str, seconds: float, commands: int = 0, slots: int = 0
+    ) -> None:
+        self._queue = queue
+        self._parts: Sequence[Program] = ()  # a baked stream points into them
+        self.handle = handle
+        self.label = label
+        self.seconds = seconds  # a cautious guess
+        self.commands = commands  # dispatches
+        self.slots = slots  # the addresses that follow it in a stream
+        self.plan: Any = None  # the Plan that it was linked from, for traces
+
+    def __del__(self) -> None:
+        self._queue.forgotten.append(self.handle)
+
+
+class _Mark:
+    """The addresses of a launch that has started a batch, and the serials at which it last came, and started one."""
+
+    addresses: tuple[int, ...] = ()
+    seen = used = 0
+
+
+class Tap(Protocol):
+    """What a trace puts on a queue, to time its batches and to write them down."""
+
+    def submit(self) -> None:
+        """Must call Queue.send for the batch."""
+
+    def settle(self) -> None:
+        """The queue's `serial` is about to rise in the middle of a batch."""
+
+    def close(self) -> None:
+        """The queue is about to close, and may have failed."""
+
+
+class Queue:
+    """Callers hold `lock` for everything but `wait`."""
+
+    __slots__ = ("__dict__", "__weakref__", "programs", "serial")  # native/shortcuts.cpp reads the last two
+
+    def __init__(self, device: Device, pipeline_cache: bytes) -> None:
+        self.device = device
+        self.lock = threading.RLock()
+        self.forgotten: deque[int] = deque()  # any thread appends, without the lock
+        self.submitted = 0  # the newest ticket
+        self.finished = 0  # a ticket that is known to have ended
+        self.failure: RuntimeError | None = None  # why nothing can run any more
+        self.tap: Tap | None = None
+        self.programs: list[Program] = []  # in the batch
+        self.serial = 0  # of an eager launch, less its place in the batch, so that a trace need not count them
+        self._bridge = bridge.library()
+        self._spin = 0 if device.kind == "cpu" else _SPIN_NANOSECONDS  # a CPU driver needs the core
+        # There a barrier drains the whole pipeline, and a timestamp that does so itself costs 2 µs more.
+        self._timing = bridge.AFTER_BARRIERS if device.vendor == "NVIDIA" else bridge.AFTER_COMMANDS
+        self._words = array(_WORD)
+        self._seconds = 0.0
+        self._marked: Program | None = None  # the program of `_mark`, unless a submit has been asked for since
+        self._mark = _Mark()
+        self._latest: deque[list[Program]] = deque(maxlen=2)
+        self._context = ct.c_void_p()
+        self._ticket = ct.c_uint64()
+        self._ticket_address = ct.addressof(self._ticket)
+        self._outside: set[int] = set()  # threads that are in the bridge without the lock
+        bridge.check(self._bridge.pm_open(device.index, pipeline_cache, len(pipeline_cache), ct.byref(self._context)))
+
+    def require_open(self) -> None:
+        if self.failure is not None:
+            raise type(self.failure)(*self.failure.args)
+
+    def call(self, function: Any, *arguments: object) -> int:
+        if self.failure is not None:
+            self.require_open()
+        result: int = function(self._context, *arguments)
+        if result >= 0:
+            return result
+        try:
+            return bridge.check(result)
+        except DeviceLostError as error:
+            labels = [program.label for batch in (*self._latest, self.programs) for program in batch]
+            self.failure = DeviceLostError(
+                f"{self.device.name} was lost ({error}). The last dispatches were: {', '.join(labels[-8:]) or 'none'}. "
+                "This engine's Matrices are gone; make a new Engine and load them again."
+            )
+            raise DeviceLostError(*self.failure.args) from None
+
+    def call_unlocked(self, function: Any, *arguments: object) -> int:
+        """For the slow calls that need no lock. `close` waits for them."""
+        thread = threading.get_ident()
+        try:
+            self._outside.add(thread)
+            return self.call(function, *arguments)
+        finally:
+            self._outside.discard(thread)
+
+    def make(self, function: Any, *arguments: object) -> int:
+        made = ct.c_uint64()
+        self.call(function, *arguments, ct.byref(made))
+        return made.value
+
+    def allocate_block(self, size: int, mapping: ct.c_void_p | None = None) -> int:
+        """A block of device memory, or of host memory if there is somewhere to put its mapping."""
+        return self.make(self._bridge.pm_allocate, size, None if mapping is None else ct.byref(mapping))
+
+    def free_block(self, address: int) -> None:
+        self.wait(self.submit())
+        self.call(self._bridge.pm_free, address)
+
+    def bake(self, entries: Sequence[tuple[Program, Sequence[int]]]) -> Program:
+        """Record entries into a command buffer that is kept."""
+        words = array("Q", [word for program, addresses in entries for word in (program.handle, *addresses)])
+        parts = [program for program, _ in entries]
+        handle = self.make(self._bridge.pm_bake, *words.buffer_info())
+        label = f"a captured graph from {parts[0].label} to {parts[-1].label}"
+        baked = Program(self, handle, label, sum(one.seconds for one in parts), sum(one.commands for one in parts))
+        baked._parts = parts
+        return baked
+
+    def launch(self, program: Program, addresses: Sequence[int] = ()) -> None:
+        if self.failure is not None:
+            self.require_open()
+        is_full = len(self.programs) >= MAX_BATCH or self._seconds + program.seconds > SUBMIT_SECONDS
+        if is_full or program is self._marked:
+            self._cut(program, tuple(addresses), is_full)
+        self._seconds += program.seconds
+        self.programs += (program,)  # with no call between, where Ctrl-C could part a program from its words
+        self._words.fromlist([program.handle, *addresses])
+
+    def _cut(self, program: Program, addresses: tuple[int, ...], is_full: bool) -> None:
+        """Start a new batch if this one is full, or if a loop has come round to a launch that started an earlier one.
+
+        Else the batches of a loop that never waits would drift against its turns, and hardly ever come again. One that
+        comes again costs the bridge and a trace much less.
+        """
+        marked, mark, now = self._marked, self._mark, self.serial + len(self.programs)
+        if program is marked and addresses == mark.addresses:
+            if now - mark.seen >= KEPT_BATCHES:  # a shorter loop has no more batches than are kept
+                is_full, mark.used = True, now
+            mark.seen = now
+        if is_full:
+            self.submit()
+            if marked is None or now - mark.used > KEPT_BATCHES * MAX_BATCH:
+                marked, mark.addresses, mark.seen, mark.used = program, addresses, now, now
+            self._marked = marked
+
+    def replay(self, program: Program, words: list[int]) -> None:
+        """Add a baked program with the copies around it, as the bridge's stream has them."""
+        if self._seconds + program.seconds > SUBMIT_SECONDS or self.failure is not None:
+            self.submit()
+        self._seconds += program.seconds
+        self.programs += (program,)
+        self._words.fromlist(words)
+
+    def copy(self, source: int, target: int, size: int) -> None:
+        if self.failure is not None:
+            self.require_open()
+        if len(self._words) > MAX_BATCH * 64:
+            self.submit()
+        if size:
+            self._words.fromlist([bridge.COPY, source, target, size])
+
+    def stream(self) -> bytes:
+        """The batch, as the bridge will get it."""
+        return self._words.tobytes()
+
+    def addresses(self) -> list[list[int]]:
+        """Of each program in the batch."""
+        words, at, found = self._words.tolist(), 0, []
+        for program in self.programs:
+            while words[at] == bridge.COPY:
+                at += 4
+            found.append(words[at + 1 : (at := at + 1 + program.slots)])
+        return found
+
+    def new_serial(self) -> int:
+        """For a dispatch that has no place in the batch, or none yet."""
+        with self.lock:
+            if self.tap is not None:
+                self.tap.settle()
+            self.serial += 1
+            return self.serial + len(self.programs)
+
+    def submit(self) -> int:
+        """Send the batch. Returns the ticket that covers everything so far."""
+        if self.failure is not None:
+            self.require_open()
+        self._marked = None
+        if self._words:
+            if self.tap is None:
+                self.send()
+            else:
+                self.tap.submit()
+        while self.forgotten:
+            self.call(self._bridge.pm_forget, self.forgotten.popleft())
+        return self.submitted
+
+    def send(self, timed: bool = False) -> None:
+        """Send a batch that is not empty, past the tap. If it is timed, `times` has the result."""
+        if self.submitted - self.finished >= MAX_RUNNING:
+            self.wait(self.submitted - MAX_RUNNING // 2)
+        submit, (words, count) = self._bridge.pm_submit, self._words.buffer_info()
+        timing = self._timing if timed else bridge.UNTIMED
+        try:
+            self.call(submit, words, count, timing, self._ticket_address)
+        except OutOfMemoryError:
+            self.wait(self.submitted)  # whose command buffers can then be used again
+            self.call(submit, words, count, timing, self._ticket_address)
+        finally:
+            # A refused batch stays for the next try, and one that was taken never does, even after Ctrl-C.
+            if (ticket := self._ticket.value) != self.submitted:
+                sent, self.submitted = self.programs, ticket
+                del self._words[:]
+                self.programs, self._seconds = [], 0.0
+                self.serial += len(sent)
+                self._latest.append(sent)
+
+    def times(self, ticket: int) -> str:
+        """Of a timed batch that has ended, and only once. See pm_times for the text."""
+        self.call(self._bridge.pm_times, ticket)
+        return bridge.text()
+
+    def wait(self, ticket: int) -> None:
+        if ticket > self.finished:
+            spin = self._spin
+            while self.call_unlocked(self._bridge.pm_wait, ticket, spin << 32 | _WAIT_NANOSECONDS) == bridge.TIMEOUT:
+                spin = 0
+            self.finished = max(self.finished, ticket)
+
+    def has_ended(self, ticket: int) -> bool:
+        return ticket <= self.finished or self.call_unlocked(self._bridge.pm_wait, ticket, 0) != bridge.TIMEOUT
+
+    def close(self) -> None:
+        """Drop the batch, let what runs end, and destroy the device."""
+        if self.tap is not None:
+            self.tap.close()
+        self.failure = RuntimeError("this Engine is closed, and its Matrices with it. Make a new Engine.")
+        while self._outside - {threading.get_ident()}:  # a signal handler may close what its own thread waits on
+            time.sleep(0.001)
+        if self._context:
+            context, self._context = self._context, ct.c_void_p()
+            self._bridge.pm_close(context)
+
+    def abandon(self) -> None:
+        """In a forked child, which has the handles but none of the driver's threads."""
+        self.failure = RuntimeError(FORKED)
+        self.lock, self._context, self._outside, self.tap = threading.RLock(), ct.c_void_p(), set(), None

@@ -1,0 +1,1 @@
+"""Matrix and its autograd tape."""

@@ -1,0 +1,159 @@
+"""Checks of the arguments that many operators share. Each error names the operator, the argument and its value."""
+
+import functools
+import marshal
+import math
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from pumice.engine.ir.sizes import Size
+from pumice.engine.ir.spec import DTYPES, FLOAT32, FLOAT64, MAX_ELEMENTS, DType, Shape, Spec
+from pumice.ml.core.matrix import Matrix
+
+_KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
+_USUAL_DTYPES = {key: dtype for dtype in DTYPES for key in (dtype, dtype.name)}
+_MAX_REMEMBERED = 1024  # calls of one function
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def remembered(function: Function) -> Function:
+    """For checks that take longer than a launch: keeps the results of a pure function of a hashable and of settings.
+
+    Unlike lru_cache it takes lists, and tells (1, 1) from (1.0, 1), which may be an error.
+    """
+    known: dict[tuple[Any, bytes], Any] = {}
+
+    @functools.wraps(function)
+    def recall(subject: Any, *settings: Any) -> Any:
+        try:
+            return known[subject, marshal.dumps(settings, 2)]  # later versions also depend on reference counts
+        except (KeyError, ValueError):
+            pass
+        result = function(subject, *settings)
+        if _is_plain(settings):
+            if len(known) >= _MAX_REMEMBERED:
+                known.clear()
+            known[subject, marshal.dumps(settings, 2)] = result
+        return result
+
+    return cast(Function, recall)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) in (tuple, list):
+        return all(map(_is_plain, value))
+    return value is None or type(value) in (int, bool, float, str)
+
+
+def matrices(name: str, **given: object) -> None:
+    for argument, value in given.items():
+        if not isinstance(value, Matrix):
+            raise TypeError(
+                f"{name}: {argument} must be a Matrix, not {type(value).__name__}. Make one with pm.matrix(...)."
+            )
+
+
+def whole(name: str, argument: str, value: Any, least: int | None = None) -> int:
+    try:
+        number = cast(int, value) if isinstance(value, Size) else operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}: {argument} must be a whole number, not {value!r}") from None
+    if least is not None and not least <= number <= MAX_ELEMENTS:
+        raise ValueError(f"{name}: {argument} must be from {least} to {MAX_ELEMENTS:,}, not {value!r}")
+    return number
+
+
+def real(name: str, argument: str, value: Any, least: float = 0, most: float = math.inf) -> float:
+    if not isinstance(value, (float, numbers.Real)):  # the first is far quicker to test
+        raise TypeError(f"{name}: {argument} must be a number, not {value!r}")
+    if not (least <= float(value) <= most and math.isfinite(value)):
+        floor = f" and at least {least:g}" if math.isfinite(least) else ""
+        room = f"from {least:g} to {most:g}" if math.isfinite(most) else f"finite{floor}"
+        raise ValueError(f"{name}: {argument} must be {room}, not {value!r}")
+    return float(value)
+
+
+def per_axis(name: str, argument: str, value: Any, count: int, least: int) -> Shape:
+    """One whole number for all spatial axes, or one for each."""
+    values = tuple(value) if isinstance(value, Sequence) and not isinstance(value, str) else (value,)
+    if len(values) not in (1, count):
+        raise ValueError(f"{name}: {argument} must be a whole number or {count} of them, not {value!r}")
+    return tuple(whole(name, argument, one, least) for one in values) * (count // len(values))
+
+
+def axis_in(name: str, axis: Any, rank: int) -> int:
+    number, room = whole(name, "axis", axis), max(rank, 1)
+    if not -room <= number < room:
+        raise ValueError(f"{name}: axis {number} is out of range for {rank} axes; use {-room} to {room - 1}")
+    return number % room
+
+
+def axes_in(name: str, axes: Any, rank: int) -> Shape:
+    """Sorted. None means all of them."""
+    if axes is None:
+        return tuple(range(rank))
+    found = sorted(axis_in(name, axis, rank) for axis in (axes if isinstance(axes, Sequence) else [axes]))
+    if len(set(found)) < len(found):
+        raise ValueError(f"{name}: axis {axes!r} names an axis twice")
+    return tuple(found) if rank else ()
+
+
+def one_of(name: str, argument: str, value: object, choices: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise ValueError(f"{name}: {argument} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def as_dtype(name: str, given: Any) -> DType:
+    if isinstance(given, (str, np.dtype)) and given in _USUAL_DTYPES:
+        return _USUAL_DTYPES[given]
+    try:
+        dtype: DType | None = np.dtype(given).newbyteorder("=")
+    except TypeError:
+        dtype = None
+    if given is None or dtype is None or dtype not in DTYPES:
+        shown = given if dtype is None or given is None else str(dtype)
+        raise TypeError(f"{name}: dtype must be one of {', '.join(map(str, DTYPES))}, not {shown!r}")
+    return DTYPES[DTYPES.index(dtype)]
+
+
+def floats(name: str, **given: Spec | None) -> DType:
+    """The widest of the dtypes, which must all be floats."""
+    for argument, spec in given.items():
+        if spec is not None and spec.dtype.kind != "f":
+            raise TypeError(
+                f"{name}: {argument} must have a float dtype, not {spec.dtype}. Convert with astype('float32')."
+            )
+    return promote([spec.dtype for spec in given.values() if spec is not None])
+
+
+def promote(dtypes: Sequence[DType]) -> DType:
+    """As PyTorch: the highest kind (bool, integer, float) wins, and within it the widest."""
+    return max(dtypes, key=lambda dtype: (_KINDS[dtype.kind], dtype.itemsize))
+
+
+def outranks(dtype: DType, other: DType) -> bool:
+    return _KINDS[dtype.kind] > _KINDS[other.kind]
+
+
+def sum_dtype(*dtypes: DType) -> DType:
+    """What sums of floats accumulate in."""
+    return FLOAT64 if FLOAT64 in dtypes else FLOAT32
+
+
+def broadcast_shape(name: str, *shapes: Shape) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    result = []
+    for sizes in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        others = [n for n in sizes if n != 1]
+        if others[1:] != others[:-1]:
+            raise ValueError(
+                f"{name}: shapes {' and '.join(map(str, shapes))} do not broadcast. "
+                "Counted from the last axis, sizes must be equal or 1."
+            )
+        result.append(others[0] if others else 1)
+    return tuple(result)

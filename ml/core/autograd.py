@@ -1,0 +1,210 @@
+"""The autograd recorder: operators leave Nodes, and `backward` walks them from the newest to the oldest."""
+
+from __future__ import annotations
+
+import contextlib
+import heapq
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from typing import ClassVar
+
+from pumice.engine.hooks.context import context
+from pumice.engine.hooks.place import TOP, scope_named
+from pumice.engine.ir.dispatch import Origin
+from pumice.engine.ir.errors import CaptureError
+from pumice.engine.ir.spec import Spec
+from pumice.engine.ir.storage import Storage
+from pumice.ml.core.matrix import Matrix, recorder
+
+Gradients = Sequence[Matrix | None]
+
+
+class _Mode(threading.local):
+    enabled = True
+
+
+mode = _Mode()
+_numbers = itertools.count()
+
+
+@contextlib.contextmanager
+def no_grad() -> Iterator[None]:
+    """Record no gradients on this thread inside the block. Also a decorator."""
+    outer, mode.enabled = mode.enabled, False
+    try:
+        yield
+    finally:
+        mode.enabled = outer
+
+
+class Rule:
+    """The gradient of an operator or a view."""
+
+    name: ClassVar[str]
+    saves: ClassVar[tuple[int, ...]] = ()  # the inputs that `backward` may read
+    saves_outputs: ClassVar[bool] = False
+
+    def backward(self, node: Node) -> Gradients:
+        """A gradient for each input that `node.needs`, computed with other operators.
+
+        Each may be broadcast to a larger shape, or have another float dtype; the recorder sums and converts it.
+        """
+        raise NotImplementedError(f"{self.name} has no gradient. Call it under no_grad(), or on detach()ed inputs.")
+
+
+class Node:
+    __slots__ = ("_saved", "grads", "needs", "number", "origin", "rule", "sources", "specs")
+
+    def __init__(self, rule: Rule, inputs: Sequence[Matrix], outputs: Sequence[Matrix]) -> None:
+        self.rule = rule
+        self.number = next(_numbers)
+        self.origin: Origin | None = None  # of the forward's dispatch, under a capture or a trace
+        self.specs: list[Spec] = []
+        self.needs: list[bool] = []
+        # For each input, a leaf, or the node that made it: never the input itself, whose memory may be freed.
+        self.sources: list[Matrix | tuple[Node, int] | None] = []
+        self.grads: list[Matrix | None] = [None] * len(outputs)  # of the outputs, during `backward`
+        saved: dict[int, tuple[Matrix, int]] = {}
+        for i, x in enumerate(inputs):
+            self.specs.append(x._view.spec)
+            self.needs.append(x._requires_grad)
+            self.sources.append(None if not x._requires_grad else x if x._node is None else (x._node, x._which))
+            if i in rule.saves:
+                saved[i] = Matrix(x._view), x._view.storage.version
+        for which, y in enumerate(outputs):
+            if rule.saves_outputs:
+                saved[~which] = Matrix(y._view), y._view.storage.version
+            if y._view.spec.dtype.kind == "f":
+                y._requires_grad, y._node, y._which = True, self, which
+        self._saved: dict[int, tuple[Matrix, int]] | None = saved
+
+    @property
+    def grad(self) -> Matrix:
+        """Of the first output."""
+        assert self.grads[0] is not None
+        return self.grads[0]
+
+    def input(self, i: int) -> Matrix:
+        assert self._saved is not None
+        value, version = self._saved[i]
+        if value._view.storage.version != version:
+            which = f"input {i}" if i >= 0 else "result"
+            raise RuntimeError(
+                f"backward: {self.rule.name} needs its {which}, {value._spec}, as it was, but that has been written "
+                "in place since. Write to a clone(), or call backward before the write."
+            )
+        return value
+
+    def output(self, i: int = 0) -> Matrix:
+        return self.input(~i)
+
+    def free(self) -> None:
+        self._saved, self.sources = None, []
+
+
+class Captured(Rule):
+    """Marks a captured function's results, whose history stayed inside it."""
+
+    name = "capture"
+
+    def backward(self, node: Node) -> Gradients:
+        raise CaptureError(
+            "backward cannot pass through a captured function from outside. "
+            "Call backward inside the captured function, or call the function without pm.capture."
+        )
+
+
+def _seed(result: Matrix, grad: Matrix | None) -> Matrix:
+    if not result.requires_grad:
+        raise RuntimeError(
+            "backward: this Matrix does not require a gradient. Make an input with requires_grad=True, "
+            "and compute outside no_grad()."
+        )
+    if grad is None:
+        if result.size != 1:
+            raise ValueError(
+                f"backward: a result of shape {result.shape} needs a grad of that shape, or sum() it first"
+            )
+        from pumice.ml.ops.creation import full
+
+        return full(result.shape, 1, result.dtype, engine=result.engine)
+    if not isinstance(grad, Matrix) or grad.dtype.kind != "f":
+        raise TypeError(
+            f"backward: grad must be a float Matrix, not {getattr(grad, 'dtype', '')} {type(grad).__name__}"
+        )
+    if grad.shape != result.shape or grad.engine is not result.engine:
+        raise ValueError(
+            f"backward: grad has shape {grad.shape} on {grad.engine}, "
+            f"but the result has {result.shape} on {result.engine}"
+        )
+    return grad.detach().astype(result.dtype)
+
+
+def _fitted(grad: Matrix, spec: Spec) -> Matrix:
+    """Summed over the axes that were broadcast, and in the input's dtype."""
+    if grad.shape != spec.shape:
+        padded = (1,) * (grad.ndim - spec.rank) + spec.shape
+        if axes := [axis for axis, n in enumerate(padded) if n != grad.shape[axis]]:
+            grad = grad.sum(axes, keepdims=True)
+        grad = grad.reshape(spec.shape)
+    return grad if grad.dtype == spec.dtype else grad.astype(spec.dtype)
+
+
+def backward(result: Matrix, grad: Matrix | None, retain_graph: bool) -> None:
+    waiting: list[tuple[int, Node]] = []
+    arrived: dict[Node, list[Matrix | None]] = {}
+    leaves: dict[int, tuple[Matrix, Matrix]] = {}
+
+    def send(source: Matrix | tuple[Node, int], grad: Matrix) -> None:
+        if isinstance(source, Matrix):
+            leaves[id(source)] = source, leaves[id(source)][1] + grad if id(source) in leaves else grad
+            return
+        node, which = source
+        if node not in arrived:
+            arrived[node] = [None] * len(node.grads)
+            heapq.heappush(waiting, (-node.number, node))
+        earlier = arrived[node][which]
+        arrived[node][which] = grad if earlier is None else earlier + grad
+
+    place = context.place
+    scope, forward = place.scope, place.forward
+    with no_grad():
+        send(result if result._node is None else (result._node, result._which), _seed(result, grad))
+        while waiting:
+            _, node = heapq.heappop(waiting)
+            if node._saved is None:
+                raise RuntimeError(
+                    f"backward: the tape was freed at {node.rule.name} by an earlier backward. "
+                    "Compute the result again, or pass retain_graph=True to the first call."
+                )
+            try:
+                node.grads = arrived.pop(node)
+                if node.origin is not None:  # a backward has the module path of its forward
+                    (_, _, _, path), place.forward, _ = node.origin
+                    place.scope = scope_named(TOP, path)
+                for source, spec, one in zip(node.sources, node.specs, node.rule.backward(node), strict=False):
+                    if source is not None and one is not None:
+                        send(source, _fitted(one, spec))
+            finally:
+                node.grads, place.scope, place.forward = [None] * len(node.grads), scope, forward
+            if not retain_graph:
+                node.free()
+        # Only now, so that an error on the way leaves every grad as it was.
+        _accumulate(list(leaves.values()), {grad._view.storage} if grad is not None else set())
+
+
+def _accumulate(leaves: Sequence[tuple[Matrix, Matrix]], taken: set[Storage]) -> None:
+    from pumice.ml.ops.copies import in_order
+
+    for leaf, grad in leaves:
+        if (capture := recorder()) is not None:
+            capture.note_used([leaf])
+        if (total := leaf.grad) is not None:
+            total.copy_(total + grad)
+            continue
+        # A grad has its Matrix's layout, and memory of its own, since it will be written in place.
+        storage, order = grad._view.storage, leaf._spec.order()
+        shared = storage in taken or storage.nbytes != grad.size * grad.dtype.itemsize
+        leaf.grad = in_order(grad, order, copy=shared)
+        taken.add(storage)

@@ -1,0 +1,1 @@
+"""Weights files, and models from PyTorch."""

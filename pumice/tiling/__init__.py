@@ -1,0 +1,1 @@
+"""Runs an image network on a large image, a tile at a time."""

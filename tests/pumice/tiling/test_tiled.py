@@ -1,0 +1,149 @@
+import logging
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import pumice as pm
+from helpers import assert_close
+from pumice import nn
+from pumice.engine.hooks.context import observe
+from pumice.tiling import probing
+
+
+def noise(*shape):
+    return np.random.default_rng(0).random(shape, np.float32)
+
+
+def enlarger():
+    pm.manual_seed(0)
+    return nn.Sequential(nn.Conv2d(3, 4, 3, padding=1), nn.ReLU(), nn.Conv2d(4, 12, 3, padding=1), nn.PixelShuffle(2))
+
+
+def blur(x, side=3):
+    return pm.avg_pool2d(x, side, 1, side // 2)
+
+
+def two_levels(x):
+    return x + pm.upsample2d(blur(pm.max_pool2d(blur(x), 4)), 4, "bilinear")
+
+
+def whole(model, image):
+    with pm.no_grad():
+        return model(pm.matrix(image[None])).numpy()[0]
+
+
+@pytest.fixture
+def warnings(caplog):
+    caplog.set_level(logging.WARNING, "pumice")
+    return lambda: [message for message in caplog.messages if message.startswith("tiled")]
+
+
+@pytest.mark.parametrize(
+    ("make", "size", "options"),
+    [
+        (enlarger, (101, 150), {"tile": 64}),
+        (enlarger, (20, 97), {"tile": (32, 24), "multiple": 1}),
+        (lambda: two_levels, (132, 100), {"tile": 64, "multiple": 4}),
+        (lambda: lambda x: pm.avg_pool2d(x, 3, 2, 1), (67, 131), {"tile": 32, "multiple": 2}),
+        (lambda: lambda x: pm.avg_pool2d(x, 3, 3), (67, 131), {"tile": 30, "multiple": 3}),
+        (lambda: lambda x: pm.interpolate(x, None, 1.5, "bicubic"), (67, 70), {"tile": 32, "multiple": 2}),
+        (lambda: lambda x: blur(x).argmax(1, True), (67, 70), {"tile": 32, "multiple": 1}),
+        (lambda: two_levels, (260, 300), {"memory": 2 << 20}),
+        (lambda: lambda x: blur(blur(x, 13), 13), (70, 100), {"tile": 64}),
+        (lambda: lambda x: pm.pad(x, (7, -7, -3, 3)), (70, 100), {"tile": 32, "multiple": 1}),
+        (lambda: lambda x: blur(blur(x, 13), 13), (8, 100), {"tile": (32, 64)}),
+        (lambda: blur, (1, 1), {}),
+    ],
+)
+def test_equals_the_untiled_result(make, size, options, warnings):
+    model, image = make(), noise(3, *size)
+    assert_close(pm.tiled(model, image, **options), whole(model, image))
+    assert not warnings()
+
+
+@pytest.mark.parametrize(("model", "reach"), [(lambda x: x, 0), (lambda x: blur(blur(x, 5)), 3), (pm.softmax, None)])
+def test_reach_is_measured(model, reach):
+    assert probing.measure_reach(lambda piece: model(pm.matrix(piece)).numpy(), noise(1, 2, 8, 48), 3, 4) == reach
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, pm.capture])
+def test_stays_within_the_budget(wrap, engine):
+    model, image, budget = enlarger(), noise(3, 330, 410), 12 << 20
+    with observe(probing.Gauge(engine)) as untiled:
+        expected = whole(model, image)
+    with observe(probing.Gauge(engine)) as gauge:
+        assert_close(pm.tiled(wrap(model), image, memory=budget), expected)
+    assert gauge.peak - gauge.start <= budget < untiled.peak - untiled.start
+
+
+@pytest.mark.host
+def test_takes_smaller_tiles_when_the_engine_is_full():
+    image = noise(3, 600, 600)
+    with pm.Engine(memory_limit=4 << 20):
+        got = pm.tiled(blur, image)
+    assert_close(got, whole(blur, image))
+
+
+def test_a_model_that_sees_everything_is_faded_and_reported(warnings):
+    ramp = np.broadcast_to(np.linspace(0, 1, 400, dtype=np.float32), (1, 8, 400))
+    got = pm.tiled(lambda x: x * 0 + x.mean(), ramp, tile=128)
+    (message,) = warnings()
+    assert "overlap=21" in message
+    assert np.abs(np.diff(got)).max() < (64 / 400) / 8  # neighbours' means are 64 / 400 apart
+
+
+def test_gives_the_kind_that_it_got(tmp_path):
+    image = noise(2, 3, 40, 70)
+    expected = blur(pm.matrix(image))
+    got = pm.tiled(blur, pm.matrix(image), tile=32, multiple=1)
+    assert isinstance(got, pm.Matrix)
+    assert_close(got, expected)
+    out = np.lib.format.open_memmap(tmp_path / "out.npy", "w+", np.float32, image.shape[1:])
+    assert pm.tiled(blur, image[0], tile=32, multiple=1, out=out) is out
+    assert_close(out, expected[0])
+    picture = pm.to_image(pm.matrix(image[0]))
+    got = pm.tiled(blur, picture, tile=32, multiple=1)
+    assert isinstance(got, Image.Image)
+    assert np.abs(np.asarray(got, int) - pm.to_image(blur(pm.from_image(picture)))).max() <= 1
+
+
+@pytest.mark.host
+def test_the_bar_shows_only_when_asked_for(capfd):
+    pm.tiled(blur, noise(1, 40, 40), tile=32, multiple=1)
+    assert capfd.readouterr() == ("", "")
+    pm.tiled(blur, noise(1, 40, 40), tile=32, multiple=1, progress="Blurring")
+    assert "Blurring: 100%" in capfd.readouterr().err
+
+
+@pytest.mark.host
+def test_a_model_in_training_is_refused_and_not_poisoned():
+    model = nn.BatchNorm2d(3)
+    with pytest.raises(ValueError, match=r"model\.eval\(\)"):
+        pm.tiled(model, noise(3, 100, 100), tile=64)
+    assert np.isfinite(model.running_mean.numpy()).all()
+    assert_close(pm.tiled(model.eval(), noise(3, 100, 100), tile=64), whole(model, noise(3, 100, 100)))
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("error", "says", "changes"),
+    [
+        (TypeError, "model must be", {"model": 3}),
+        (ValueError, r"\[C, H, W\]", {"image": noise(5, 5)}),
+        (ValueError, r"\[C, H, W\]", {"image": "photo.png"}),
+        (ValueError, "multiple of multiple=32", {"tile": 50}),
+        (ValueError, "not both", {"memory": 1 << 20}),
+        (ValueError, "must be at least 128", {"overlap": 30}),
+        (MemoryError, "too little", {"tile": None, "memory": 1000}),
+        (ValueError, r"out must be float32\[3, 100, 100\]", {"out": noise(3, 5, 5)}),
+        (TypeError, "one Matrix", {"model": lambda x: (x, x)}),
+        (ValueError, r"it gave \(1, 3\)", {"model": lambda x: x.mean((2, 3))}),
+        (ValueError, "turns 64 pixels into 61", {"model": lambda x: x[:, :, 3:, 3:]}),
+        (ValueError, "turns 64 pixels into 62", {"model": lambda x: pm.avg_pool2d(x, 3, 1)}),
+        (ValueError, "turns 64 pixels into 62", {"model": lambda x: pm.avg_pool2d(x, 3, 1), "image": noise(1, 96, 96)}),
+    ],
+)
+def test_bad_calls_are_refused(error, says, changes):
+    with pytest.raises(error, match=says):
+        pm.tiled(**{"model": blur, "image": noise(3, 100, 100), "tile": 64, **changes})
