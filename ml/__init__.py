@@ -3,10 +3,11 @@
 import importlib
 import sys
 
-# Matrix and the operators import each other, which works when Matrix comes first.
 from pumice.ml import ops
 from pumice.ml.core import matrix
+from pumice.ml.ops import methods
 
+methods.bind()
 sys.modules[f"{__name__}.matrix"] = matrix  # the module that the pickles of release 0.1 name
 
 

@@ -4,16 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 from pumice.engine.hooks.context import context, listening, recordings
 from pumice.engine.ir.contract import Contract
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core.autograd import Node, Rule, mode
-from pumice.ml.core.matrix import Matrix
-
-if TYPE_CHECKING:
-    from pumice.ml.core.recorder import Recorder
+from pumice.ml.core.matrix import Matrix, Recorder
 
 
 @dataclass(frozen=True)

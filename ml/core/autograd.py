@@ -1,4 +1,4 @@
-"""The autograd recorder: operators leave Nodes, and `backward` walks them from the newest to the oldest."""
+"""The autograd recorder: operators leave Nodes, and `propagate` walks them from the newest to the oldest."""
 
 from __future__ import annotations
 
@@ -14,8 +14,7 @@ from pumice.engine.hooks.place import TOP, scope_named
 from pumice.engine.ir.dispatch import Origin
 from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import Spec
-from pumice.engine.ir.storage import Storage
-from pumice.ml.core.matrix import Matrix, recorder
+from pumice.ml.core.matrix import Matrix
 
 Gradients = Sequence[Matrix | None]
 
@@ -115,32 +114,6 @@ class Captured(Rule):
         )
 
 
-def _seed(result: Matrix, grad: Matrix | None) -> Matrix:
-    if not result.requires_grad:
-        raise RuntimeError(
-            "backward: this Matrix does not require a gradient. Make an input with requires_grad=True, "
-            "and compute outside no_grad()."
-        )
-    if grad is None:
-        if result.size != 1:
-            raise ValueError(
-                f"backward: a result of shape {result.shape} needs a grad of that shape, or sum() it first"
-            )
-        from pumice.ml.ops.creation import full
-
-        return full(result.shape, 1, result.dtype, engine=result.engine)
-    if not isinstance(grad, Matrix) or grad.dtype.kind != "f":
-        raise TypeError(
-            f"backward: grad must be a float Matrix, not {getattr(grad, 'dtype', '')} {type(grad).__name__}"
-        )
-    if grad.shape != result.shape or grad.engine is not result.engine:
-        raise ValueError(
-            f"backward: grad has shape {grad.shape} on {grad.engine}, "
-            f"but the result has {result.shape} on {result.engine}"
-        )
-    return grad.detach().astype(result.dtype)
-
-
 def _fitted(grad: Matrix, spec: Spec) -> Matrix:
     """Summed over the axes that were broadcast, and in the input's dtype."""
     if grad.shape != spec.shape:
@@ -151,7 +124,8 @@ def _fitted(grad: Matrix, spec: Spec) -> Matrix:
     return grad if grad.dtype == spec.dtype else grad.astype(spec.dtype)
 
 
-def backward(result: Matrix, grad: Matrix | None, retain_graph: bool) -> None:
+def propagate(result: Matrix, grad: Matrix, retain_graph: bool) -> list[tuple[Matrix, Matrix]]:
+    """Each leaf that the result came from, with its gradient."""
     waiting: list[tuple[int, Node]] = []
     arrived: dict[Node, list[Matrix | None]] = {}
     leaves: dict[int, tuple[Matrix, Matrix]] = {}
@@ -170,7 +144,7 @@ def backward(result: Matrix, grad: Matrix | None, retain_graph: bool) -> None:
     place = context.place
     scope, forward = place.scope, place.forward
     with no_grad():
-        send(result if result._node is None else (result._node, result._which), _seed(result, grad))
+        send(result if result._node is None else (result._node, result._which), grad)
         while waiting:
             _, node = heapq.heappop(waiting)
             if node._saved is None:
@@ -190,21 +164,4 @@ def backward(result: Matrix, grad: Matrix | None, retain_graph: bool) -> None:
                 node.grads, place.scope, place.forward = [None] * len(node.grads), scope, forward
             if not retain_graph:
                 node.free()
-        # Only now, so that an error on the way leaves every grad as it was.
-        _accumulate(list(leaves.values()), {grad._view.storage} if grad is not None else set())
-
-
-def _accumulate(leaves: Sequence[tuple[Matrix, Matrix]], taken: set[Storage]) -> None:
-    from pumice.ml.ops.copies import in_order
-
-    for leaf, grad in leaves:
-        if (capture := recorder()) is not None:
-            capture.note_used([leaf])
-        if (total := leaf.grad) is not None:
-            total.copy_(total + grad)
-            continue
-        # A grad has its Matrix's layout, and memory of its own, since it will be written in place.
-        storage, order = grad._view.storage, leaf._spec.order()
-        shared = storage in taken or storage.nbytes != grad.size * grad.dtype.itemsize
-        leaf.grad = in_order(grad, order, copy=shared)
-        taken.add(storage)
+    return list(leaves.values())

@@ -1,9 +1,11 @@
 """Matrix: a tensor on a device. Its methods are operators, and are written in ml/ops."""
 
+# mypy: disable-error-code="empty-body"
+
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias, cast
+from typing import Any, Protocol, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,16 +13,25 @@ from numpy.typing import DTypeLike
 from pumice.engine.hooks.context import context, recordings
 from pumice.engine.ir.spec import Array, DType, Shape, Spec
 from pumice.engine.ir.storage import View
-from pumice.engine.runtime.engine import Engine
+from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.ml.core import guards
-
-if TYPE_CHECKING:
-    from pumice.ml.core.autograd import Node
-    from pumice.ml.core.recorder import Recorder
 
 Scalar: TypeAlias = bool | int | float | np.generic
 Operand: TypeAlias = "Matrix | Scalar"
 Axes: TypeAlias = int | Sequence[int] | None
+
+
+class Recorder(Protocol):
+    """What a capture is told about Matrices while it records."""
+
+    @property
+    def guards(self) -> guards.Guards: ...
+
+    def note_made(self, x: Matrix) -> None: ...
+
+    def note_used(self, inputs: Sequence[Matrix]) -> None: ...
+
+    def note_grad(self, x: Matrix, read: bool) -> None: ...
 
 
 def recorder() -> Recorder | None:
@@ -40,7 +51,7 @@ class Matrix:
         self._view = view
         self._requires_grad = False
         self._grad: Matrix | None = None
-        self._node: Node | None = None  # what made it, and which of that node's outputs it is
+        self._node: Any = None  # the autograd Node that made it, and which of that node's outputs it is
         self._which = 0
         if recordings and context.recording is not None:
             cast("Recorder", context.recording).note_made(self)
@@ -102,10 +113,6 @@ class Matrix:
         if (capture := recorder()) is not None:
             capture.note_grad(self, read=False)
         self._grad = grad
-
-    def backward(self, grad: Matrix | None = None, *, retain_graph: bool = False) -> None:
-        """Add this result's gradient to the `grad` of each Matrix that it came from and that requires one."""
-        autograd.backward(self, grad, retain_graph)
 
     def detach(self) -> Matrix:
         """The same memory, with no gradient history."""
@@ -188,179 +195,129 @@ class Matrix:
     def __hash__(self) -> int:
         return id(self) >> 4
 
+    @property
+    def T(self) -> Matrix:
+        return self.permute(range(self.ndim)[::-1])
+
+    # The methods from here on run operators, so they are only declared. ml/ops/methods.py gives them their bodies.
+
+    def backward(self, grad: Matrix | None = None, *, retain_graph: bool = False) -> None:
+        """Add this result's gradient to the `grad` of each Matrix that it came from and that requires one."""
+
     # Views and copies
 
-    def __getitem__(self, key: Any) -> Matrix:
-        return views.index(self, key)
+    def __getitem__(self, key: Any) -> Matrix: ...
 
     def reshape(self, *shape: int | Sequence[int]) -> Matrix:
         """A view where the strides allow it, and otherwise a copy. One size may be -1."""
-        return views.reshape(self, _unpacked(shape))
 
-    def permute(self, *axes: int | Sequence[int]) -> Matrix:
-        return views.permute(self, _unpacked(axes))
+    def permute(self, *axes: int | Sequence[int]) -> Matrix: ...
 
-    def expand(self, *shape: int | Sequence[int]) -> Matrix:
-        return views.expand(self, _unpacked(shape))
+    def expand(self, *shape: int | Sequence[int]) -> Matrix: ...
 
-    def transpose(self, first: int, second: int) -> Matrix:
-        return views.transpose(self, first, second)
+    def transpose(self, first: int, second: int) -> Matrix: ...
 
-    @property
-    def T(self) -> Matrix:
-        return views.permute(self, range(self.ndim)[::-1])
+    def flatten(self, start: int = 0, end: int = -1) -> Matrix: ...
 
-    def flatten(self, start: int = 0, end: int = -1) -> Matrix:
-        return views.flatten(self, start, end)
+    def squeeze(self, axis: Axes = None) -> Matrix: ...
 
-    def squeeze(self, axis: Axes = None) -> Matrix:
-        return views.squeeze(self, axis)
-
-    def unsqueeze(self, axis: int) -> Matrix:
-        return views.unsqueeze(self, axis)
+    def unsqueeze(self, axis: int) -> Matrix: ...
 
     def flip(self, axis: int | Sequence[int]) -> Matrix:
         """A view."""
-        return views.flip(self, axis)
 
     def astype(self, dtype: DTypeLike) -> Matrix:
         """Itself, if it has that dtype."""
-        return copies.astype(self, dtype)
 
-    def clone(self) -> Matrix:
-        return copies.clone(self)
+    def clone(self) -> Matrix: ...
 
-    def contiguous(self) -> Matrix:
-        return copies.contiguous(self)
+    def contiguous(self) -> Matrix: ...
 
     # Writes
 
     def copy_(self, source: Operand | Array) -> Matrix:
         """Write `source`, broadcast and converted, into this Matrix's memory."""
-        return copies.copy_into(self, source)
 
-    def __setitem__(self, key: Any, source: Operand | Array) -> None:
-        copies.copy_into(views.index(self, key), source)
+    def __setitem__(self, key: Any, source: Operand | Array) -> None: ...
 
-    def __iadd__(self, other: Operand) -> Matrix:
-        return copies.update(self, arithmetic.add, other)
+    def __iadd__(self, other: Operand) -> Matrix: ...
 
-    def __isub__(self, other: Operand) -> Matrix:
-        return copies.update(self, arithmetic.sub, other)
+    def __isub__(self, other: Operand) -> Matrix: ...
 
-    def __imul__(self, other: Operand) -> Matrix:
-        return copies.update(self, arithmetic.mul, other)
+    def __imul__(self, other: Operand) -> Matrix: ...
 
-    def __itruediv__(self, other: Operand) -> Matrix:
-        return copies.update(self, arithmetic.div, other)
+    def __itruediv__(self, other: Operand) -> Matrix: ...
 
     # Reductions
 
-    def sum(self, axis: Axes = None, keepdims: bool = False) -> Matrix:
-        return reductions.sum(self, axis, keepdims)
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Matrix: ...
 
-    def mean(self, axis: Axes = None, keepdims: bool = False) -> Matrix:
-        return reductions.mean(self, axis, keepdims)
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Matrix: ...
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Matrix:
         """The values alone, as in NumPy."""
-        return reductions.amax(self, axis, keepdims)
 
-    def min(self, axis: Axes = None, keepdims: bool = False) -> Matrix:
-        return reductions.amin(self, axis, keepdims)
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Matrix: ...
 
-    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Matrix:
-        return reductions.argmax(self, axis, keepdims)
+    def argmax(self, axis: int | None = None, keepdims: bool = False) -> Matrix: ...
 
-    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Matrix:
-        return reductions.argmin(self, axis, keepdims)
+    def argmin(self, axis: int | None = None, keepdims: bool = False) -> Matrix: ...
 
     # Arithmetic
 
-    def __add__(self, other: Operand) -> Matrix:
-        return arithmetic.add(self, other)
+    def __add__(self, other: Operand) -> Matrix: ...
 
-    def __radd__(self, other: Scalar) -> Matrix:
-        return arithmetic.add(other, self)
+    def __radd__(self, other: Scalar) -> Matrix: ...
 
-    def __sub__(self, other: Operand) -> Matrix:
-        return arithmetic.sub(self, other)
+    def __sub__(self, other: Operand) -> Matrix: ...
 
-    def __rsub__(self, other: Scalar) -> Matrix:
-        return arithmetic.sub(other, self)
+    def __rsub__(self, other: Scalar) -> Matrix: ...
 
-    def __mul__(self, other: Operand) -> Matrix:
-        return arithmetic.mul(self, other)
+    def __mul__(self, other: Operand) -> Matrix: ...
 
-    def __rmul__(self, other: Scalar) -> Matrix:
-        return arithmetic.mul(other, self)
+    def __rmul__(self, other: Scalar) -> Matrix: ...
 
-    def __truediv__(self, other: Operand) -> Matrix:
-        return arithmetic.div(self, other)
+    def __truediv__(self, other: Operand) -> Matrix: ...
 
-    def __rtruediv__(self, other: Scalar) -> Matrix:
-        return arithmetic.div(other, self)
+    def __rtruediv__(self, other: Scalar) -> Matrix: ...
 
-    def __floordiv__(self, other: Operand) -> Matrix:
-        return arithmetic.floor_divide(self, other)
+    def __floordiv__(self, other: Operand) -> Matrix: ...
 
-    def __rfloordiv__(self, other: Scalar) -> Matrix:
-        return arithmetic.floor_divide(other, self)
+    def __rfloordiv__(self, other: Scalar) -> Matrix: ...
 
-    def __mod__(self, other: Operand) -> Matrix:
-        return arithmetic.remainder(self, other)
+    def __mod__(self, other: Operand) -> Matrix: ...
 
-    def __rmod__(self, other: Scalar) -> Matrix:
-        return arithmetic.remainder(other, self)
+    def __rmod__(self, other: Scalar) -> Matrix: ...
 
-    def __pow__(self, other: Operand) -> Matrix:
-        return arithmetic.pow(self, other)
+    def __pow__(self, other: Operand) -> Matrix: ...
 
-    def __rpow__(self, other: Scalar) -> Matrix:
-        return arithmetic.pow(other, self)
+    def __rpow__(self, other: Scalar) -> Matrix: ...
 
-    def __eq__(self, other: Operand) -> Matrix:  # type: ignore[override]
-        return logic.eq(self, other) if isinstance(other, Matrix | Scalar | np.ndarray) else NotImplemented
+    def __eq__(self, other: Operand) -> Matrix: ...  # type: ignore[override]
 
-    def __ne__(self, other: Operand) -> Matrix:  # type: ignore[override]
-        return logic.ne(self, other) if isinstance(other, Matrix | Scalar | np.ndarray) else NotImplemented
+    def __ne__(self, other: Operand) -> Matrix: ...  # type: ignore[override]
 
-    def __lt__(self, other: Operand) -> Matrix:
-        return logic.lt(self, other)
+    def __lt__(self, other: Operand) -> Matrix: ...
 
-    def __le__(self, other: Operand) -> Matrix:
-        return logic.le(self, other)
+    def __le__(self, other: Operand) -> Matrix: ...
 
-    def __gt__(self, other: Operand) -> Matrix:
-        return logic.gt(self, other)
+    def __gt__(self, other: Operand) -> Matrix: ...
 
-    def __ge__(self, other: Operand) -> Matrix:
-        return logic.ge(self, other)
+    def __ge__(self, other: Operand) -> Matrix: ...
 
-    def __and__(self, other: Operand) -> Matrix:
-        return logic.bitwise_and(self, other)
+    def __and__(self, other: Operand) -> Matrix: ...
 
-    def __or__(self, other: Operand) -> Matrix:
-        return logic.bitwise_or(self, other)
+    def __or__(self, other: Operand) -> Matrix: ...
 
-    def __xor__(self, other: Operand) -> Matrix:
-        return logic.bitwise_xor(self, other)
+    def __xor__(self, other: Operand) -> Matrix: ...
 
-    def __invert__(self) -> Matrix:
-        return logic.bitwise_not(self)
+    def __invert__(self) -> Matrix: ...
 
-    def __neg__(self) -> Matrix:
-        return arithmetic.neg(self)
+    def __neg__(self) -> Matrix: ...
 
-    def __abs__(self) -> Matrix:
-        return arithmetic.abs(self)
+    def __abs__(self) -> Matrix: ...
 
-    def __matmul__(self, other: Matrix) -> Matrix:
-        return products.matmul(self, other)
-
-
-def _unpacked(given: tuple[Any, ...]) -> Sequence[int]:
-    return given[0] if len(given) == 1 and isinstance(given[0], (tuple, list, Sequence)) else given
+    def __matmul__(self, other: Matrix) -> Matrix: ...
 
 
 def _on_host(value: Any) -> Any:
@@ -372,9 +329,8 @@ def _on_host(value: Any) -> Any:
 
 
 def _unpickle(values: Array, requires_grad: bool) -> Matrix:
-    return creation.matrix(values, requires_grad=requires_grad)
-
-
-# These need the class above, and its methods need them.
-from pumice.ml.core import autograd  # noqa: E402
-from pumice.ml.ops import arithmetic, copies, creation, logic, products, reductions, views  # noqa: E402
+    made = Matrix(default_engine().upload(values))
+    if context.recording is not None:
+        made = made.clone()  # so that each call starts from these values, even if the function writes them
+    made._requires_grad = requires_grad
+    return made

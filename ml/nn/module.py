@@ -15,7 +15,8 @@ from pumice.engine.ir.spec import DType
 from pumice.ml.core import arguments, guards
 from pumice.ml.core.matrix import Matrix, recorder
 from pumice.ml.core.module_paths import call_in_scope, forget_models
-from pumice.ml.core.state import copy_all, listed, refuse_in_capture
+from pumice.ml.core.state import refuse_in_capture
+from pumice.ml.nn.loading import copy_all, listed
 from pumice.ml.nn.parameter import Parameter
 
 Self = TypeVar("Self", bound="Module")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -15,10 +15,8 @@ from pumice.engine.ir.spec import Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node, Rule, mode
-from pumice.ml.core.matrix import Axes, Matrix
-
-if TYPE_CHECKING:
-    from pumice.ml.core.recorder import Recorder
+from pumice.ml.core.matrix import Axes, Matrix, Recorder
+from pumice.ml.ops.creation import filled
 
 _INDEX = slice, int, np.integer, Size
 
@@ -146,8 +144,6 @@ class _Select(Rule):
     pick: Callable[[View], View]
 
     def backward(self, node: Node) -> list[Matrix]:
-        from pumice.ml.ops.creation import filled
-
         grad = filled(node.specs[0].like(dtype=node.grad.dtype), 0, node.grad.engine)
         Matrix(self.pick(grad._view)).copy_(node.grad)
         return [grad]

@@ -13,7 +13,8 @@ from pumice.ml.core import arguments, guards
 from pumice.ml.core.arguments import real
 from pumice.ml.core.autograd import no_grad
 from pumice.ml.core.matrix import Matrix, recorder
-from pumice.ml.core.state import copy_all, refuse_in_capture
+from pumice.ml.core.state import refuse_in_capture
+from pumice.ml.nn.loading import copy_all
 from pumice.ml.nn.module import clear_grads
 from pumice.ml.operator import apply_all
 from pumice.ml.ops.creation import filled

@@ -14,8 +14,9 @@ from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import arguments
 from pumice.ml.core.arguments import real
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.core.state import copy_all, refuse_in_capture
+from pumice.ml.core.state import refuse_in_capture
 from pumice.ml.kernels.reducing import Total, reduce_elements
+from pumice.ml.nn.loading import copy_all
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.arithmetic import clamp
 from pumice.ml.ops.creation import full

@@ -4,6 +4,7 @@ import copy
 import multiprocessing
 import pickle
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,3 +62,18 @@ def test_an_onnx_model_takes_its_trained_weights_and_needs_no_file(duplicate, tm
     pm.optim.SGD(twin.parameters(), 1).step()
     assert_close(workers.predict(twin, IMAGES), 2 * means - (means @ means.sum(0))[:, None])
     assert_close(workers.predict(model, IMAGES), 2 * means)
+
+
+def test_a_pickle_of_release_0_1_loads():
+    """It was made after one step of SGD, with lr and momentum 0.5, from weights [1, 2] and a bias of 30."""
+    saved = pickle.loads((Path(__file__).parent / "release_0_1.pickle").read_bytes())
+    x, parameter, module, optimizer = (saved[name] for name in ("matrix", "parameter", "module", "optimizer"))
+    assert x.tolist() == [1, 2] and x.requires_grad
+    assert isinstance(parameter, nn.Parameter) and parameter.tolist() == [3]
+    assert saved["kernel"](x.detach()).tolist() == [2, 4]
+    assert module(x.detach()).tolist() == [32]
+
+    optimizer.load_state_dict(saved["optimizer state"])
+    module(x.detach()).sum().backward()
+    optimizer.step()
+    assert module[0].weight.tolist() == [[-0.25, -0.5]]
