@@ -64,7 +64,7 @@ if _typing.TYPE_CHECKING:
     from pumice.ml.ops.indexing import index_select
     from pumice.ml.ops.losses import cross_entropy, l1_loss, mse_loss
     from pumice.ml.ops.noise import dropout, manual_seed, rand, randn
-    from pumice.ml.ops.norms import batch_norm, group_norm, instance_norm, layer_norm
+    from pumice.ml.ops.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
     from pumice.ml.ops.padding import pad, pixel_shuffle, pixel_unshuffle
     from pumice.ml.ops.pooling import (
         adaptive_avg_pool1d,
@@ -91,9 +91,9 @@ __all__ = [
     "instance_norm", "interpolate", "isinf", "isnan", "l1_loss", "layer_norm", "leaky_relu", "linear", "load_onnx",
     "load_weights", "log", "log_softmax", "manual_seed", "matmul", "matrix", "max_pool1d", "max_pool2d", "maximum",
     "min_pool1d", "min_pool2d", "minimum", "mse_loss", "mul", "neg", "nn", "no_grad", "ones", "ones_like", "optim",
-    "pad", "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "rand", "randn", "relu", "relu6", "round", "rsqrt",
-    "save_weights", "selftest", "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sqrt", "stack", "sub",
-    "tanh", "tiled", "to_image", "trace", "upsample2d", "where", "zeros", "zeros_like",
+    "pad", "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "rand", "randn", "relu", "relu6", "rms_norm", "round",
+    "rsqrt", "save_weights", "selftest", "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sqrt", "stack",
+    "sub", "tanh", "tiled", "to_image", "trace", "upsample2d", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 # Importing all of these takes longer than opening a GPU does, so each is imported when it is first asked for.
@@ -108,7 +108,7 @@ _LATER = {
     "ml.ops.indexing": "index_select",
     "ml.ops.losses": "cross_entropy l1_loss mse_loss",
     "ml.ops.noise": "dropout manual_seed rand randn",
-    "ml.ops.norms": "batch_norm group_norm instance_norm layer_norm",
+    "ml.ops.norms": "batch_norm group_norm instance_norm layer_norm rms_norm",
     "ml.ops.padding": "pad pixel_shuffle pixel_unshuffle",
     "ml.ops.pooling": "adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d "
     "max_pool1d max_pool2d min_pool1d min_pool2d",

@@ -21,7 +21,7 @@ from pumice.ml.nn.activations import (
 from pumice.ml.nn.containers import ModuleList, Sequential
 from pumice.ml.nn.losses import CrossEntropyLoss, L1Loss, MSELoss
 from pumice.ml.nn.module import Module
-from pumice.ml.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm
+from pumice.ml.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm, RMSNorm
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.nn.shapes import (
     AdaptiveAvgPool1d,
@@ -86,6 +86,7 @@ __all__ = [
     "PReLU",
     "Parameter",
     "PixelShuffle",
+    "RMSNorm",
     "ReLU",
     "ReLU6",
     "ReflectionPad1d",

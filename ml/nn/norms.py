@@ -15,7 +15,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn.module import Layer
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.ops.creation import ones, zeros
-from pumice.ml.ops.norms import batch_norm, group_norm, instance_norm, layer_norm
+from pumice.ml.ops.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 
 
 class Norm(Layer):
@@ -183,3 +183,26 @@ class LayerNorm(Norm):
 
     def forward(self, x: Matrix) -> Matrix:
         return layer_norm(x, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(Norm):
+    """See `pm.rms_norm`."""
+
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        *,
+        dtype: DTypeLike = "float32",
+        engine: Engine | None = None,
+    ) -> None:
+        super().__init__()
+        sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
+        self.normalized_shape = tuple(arguments.whole("RMSNorm", "normalized_shape", n, 0) for n in sizes)
+        self.eps, self.elementwise_affine = None if eps is None else real("RMSNorm", "eps", eps), elementwise_affine
+        weight = Parameter(ones(self.normalized_shape, dtype, engine=engine)) if elementwise_affine else None
+        self.register_parameter("weight", weight)
+
+    def forward(self, x: Matrix) -> Matrix:
+        return rms_norm(x, self.normalized_shape, self.weight, self.eps)

@@ -1,4 +1,4 @@
-"""Batch, instance, group and layer norm. The result has x's dtype; statistics are float32, or float64 for float64."""
+"""Batch, instance, group, layer and RMS norm. Results have x's dtype; statistics are float32 or float64."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from pumice.engine.hooks.context import context, recordings
-from pumice.engine.ir.spec import Array, Shape, Spec
+from pumice.engine.ir.spec import FLOAT64, Array, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -23,6 +23,7 @@ from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.arithmetic import rsqrt
+from pumice.ml.ops.row_norms import LayerNormBackward, RMSNormBackward, RowNorm
 from pumice.ml.ops.standardize import StandardizeSums, narrowed, present, standardize, working
 from pumice.ml.pointwise import Pointwise
 from pumice.ml.samples import BadSample, Draw, Sample, draw, image
@@ -101,14 +102,65 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Matrix:
     """Standardize x over its last axes, whose sizes are `normalized_shape`. Weight and bias have that shape."""
-    arguments.matrices("layer_norm", x=x)
-    sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
-    shape = tuple(arguments.whole("layer_norm", "normalized_shape", n, 0) for n in sizes)
+    return _row_norm(LayerNorm, x, normalized_shape, weight, bias, eps)
+
+
+def rms_norm(
+    x: Matrix, normalized_shape: int | Sequence[int], weight: Matrix | None = None, eps: float | None = None
+) -> Matrix:
+    """x / sqrt(mean(x²) + eps) * weight, over the last axes, whose sizes are `normalized_shape`.
+
+    `eps` is by default the machine epsilon of float32, or of float64 for float64.
+
+    >>> pm.rms_norm(pm.matrix([2.0, -2.0]), 2, eps=0).tolist()
+    [1.0, -1.0]
+    """
+    if eps is None:
+        arguments.matrices("rms_norm", x=x)
+        eps = 2.0**-52 if x.dtype == FLOAT64 else 2.0**-23
+    return _row_norm(RMSNorm, x, normalized_shape, weight, None, eps)
+
+
+def _row_norm(
+    kind: type[RowNorm], x: Matrix, sizes: int | Sequence[int], weight: Matrix | None, bias: Matrix | None, eps: float
+) -> Matrix:
+    arguments.matrices(kind.name, x=x, weight=x if weight is None else weight, bias=x if bias is None else bias)
+    operator = _over_last_axes((kind, x._view.spec), sizes, eps, weight is not None, bias is not None)
+    return apply_all(operator, present(x, weight, bias))[0]
+
+
+@arguments.remembered
+def _over_last_axes(
+    subject: tuple[type[RowNorm], Spec], sizes: int | Sequence[int], eps: float, weighted: bool, biased: bool
+) -> RowNorm:
+    kind, x = subject
+    sizes = sizes if isinstance(sizes, Sequence) else [sizes]
+    shape = tuple(arguments.whole(kind.name, "normalized_shape", n, 0) for n in sizes)
     if not shape or x.shape[-len(shape) :] != shape:
-        raise ValueError(f"layer_norm: normalized_shape {shape} must be the last one or more sizes of x {x.shape}")
-    _require_operands("layer_norm", x, shape, weight=weight, bias=bias)
-    axes = tuple(range(x.ndim - len(shape), x.ndim))
-    return standardize(x, axes, weight, bias, real("layer_norm", "eps", eps, -math.inf))[0]
+        raise ValueError(f"{kind.name}: normalized_shape {shape} must be the last one or more sizes of x {x.shape}")
+    return kind(tuple(range(x.rank - len(shape), x.rank)), real(kind.name, "eps", eps, -math.inf), weighted, biased)
+
+
+class LayerNorm(RowNorm, name="layer_norm"):
+    centred, gradient = True, LayerNormBackward
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(layer_norm, draw(3, 2, 12), (2, 12), draw(2, 12), draw(2, 12))
+        yield Sample(layer_norm, image(2, 5, 3, 7), (7,), None, draw(7, dtype="float32"))
+        yield BadSample(ValueError, "last one or more sizes", layer_norm, draw(2, 6), (2,))
+        yield BadSample(ValueError, r"bias has shape \(2,\)", layer_norm, draw(2, 6), 6, None, draw(2))
+        yield BadSample(TypeError, "float dtype", layer_norm, draw(2, 6, dtype="int32"), 6)
+
+
+class RMSNorm(RowNorm, name="rms_norm"):
+    centred, gradient = False, RMSNormBackward
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(rms_norm, draw(5, 200), (200,), draw(200), 1e-6)
+        yield Sample(rms_norm, draw(2, 3, 5), (3, 5))
+        yield BadSample(ValueError, r"weight has shape \(2,\)", rms_norm, draw(2, 6), 6, draw(2))
 
 
 def _channels(name: str, x: Matrix) -> int:
@@ -225,14 +277,11 @@ class TrackMoments(Pointwise, name="track_moments"):
         yield Sample(batch_norm, draw(5, 3), None, None, training=True)
         yield Sample(instance_norm, draw(2, 3, 12), *_statistics(3), draw(3))
         yield Sample(group_norm, image(2, 8, 3, 5), 2, draw(8), draw(8))
-        yield Sample(layer_norm, draw(3, 2, 12), (2, 12), draw(2, 12), draw(2, 12))
         yield BadSample(ValueError, "a variance needs more", batch_norm, draw(1, 3), None, None, training=True)
         yield BadSample(ValueError, "a variance needs more", instance_norm, draw(2, 3, 1))
         yield BadSample(ValueError, "must divide the 6 channels", group_norm, draw(2, 6, 3), 4)
         yield BadSample(ValueError, r"must be \[N, C", group_norm, draw(6), 2)
-        yield BadSample(ValueError, "last one or more sizes", layer_norm, draw(2, 6), (2,))
         yield BadSample(ValueError, "eps must be finite and at least 0", instance_norm, draw(2, 3, 6), eps=-1)
-        yield BadSample(TypeError, "float dtype", layer_norm, draw(2, 6, dtype="int32"), 6)
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,9 @@ from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.kernels.mapping import map_elements
-from pumice.ml.kernels.reducing import Total, reduce_elements
+from pumice.ml.kernels.formula import Epilogue
+from pumice.ml.kernels.rows import RowProgram, Stage, can_follow_rows, map_rows
 from pumice.ml.operator import Operator, apply
-from pumice.ml.ops.reductions import Max
 from pumice.ml.samples import BadSample, Sample, draw, image
 
 
@@ -52,19 +51,20 @@ class AlongAxis(Operator):
     def terms(self, *inputs: Spec) -> int:
         return inputs[0].shape[self.axis] if inputs[0].rank else 1
 
-    def summed(self, on: Lowering, term: str, **reads: View) -> View:
-        first = next(iter(reads.values())).spec
-        axes, dtype = self.axes(first.rank), arguments.sum_dtype(first.dtype)
-        whole = on.scratch(first.like([1 if axis in axes else n for axis, n in enumerate(first.shape)], dtype))
-        totals = {"total": Total("add", term, dtype)}
-        reduce_elements(on, first.shape, axes, totals, "whole = total;", reads=reads, writes={"whole": whole})
-        return whole
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return 8 * inputs[0].size
+
+    def lower_gradient(self, on: Lowering, term: str, result: str, y: View, grad: View, dx: View) -> None:
+        """`result` may name `whole`, the sum of `term`."""
+        stages = [Stage("add", {"total": term}, {"whole": "total"})]
+        map_rows(on, RowProgram(self.axes(y.spec.rank), stages, f"value = {result};", {"y": y, "grad": grad}), dx)
 
 
 @dataclass(frozen=True)
 class Exponential(AlongAxis):
-    glsl: ClassVar[str]  # y from x, its greatest value `top`, and `whole`, the sum of exp(x - top)
-    saves_outputs = True
+    row_glsl: ClassVar[str]  # `factor`, from `whole`, the sum of exp(x - top), where `top` is the greatest x
+    glsl: ClassVar[str]  # assigns `value`, from x, `top` and `factor`
+    fusion, saves_outputs = "root", True
 
     @classmethod
     def call(cls, x: Matrix, axis: int) -> Matrix:
@@ -75,14 +75,19 @@ class Exponential(AlongAxis):
         self.axes(x.rank)
         return x.like(dtype=arguments.floats(self.name, x=x))
 
-    def lower(self, on: Lowering, x: View, y: View) -> None:
-        (top,) = on.run(Max(self.axes(x.spec.rank), True), x)
-        whole = self.summed(on, "op_exp(x - top)", x=x, top=top)
-        map_elements(on, self.glsl, reads={"x": x, "top": top, "whole": whole}, writes={"y": y})
+    def takes_epilogue(self, output: Spec, operands: Sequence[Spec]) -> bool:
+        return can_follow_rows(output, operands)
+
+    def lower(self, on: Lowering, x: View, y: View, epilogue: Epilogue | None = None) -> None:
+        stages = [
+            Stage("max", {"greatest": "x"}, {"top": "greatest"}),
+            Stage("add", {"whole": "op_exp(x - top)"}, {"factor": self.row_glsl}),
+        ]
+        map_rows(on, RowProgram(self.axes(x.spec.rank), stages, self.glsl, {"x": x}), y, epilogue)
 
 
 class Softmax(Exponential, name="softmax"):
-    glsl = "y = op_div(op_exp(x - top), whole);"
+    row_glsl, glsl = "op_div(real(1), whole)", "value = op_mul(op_exp(x - top), factor);"
 
     def reference(self, x: Array) -> Array:
         return np.asarray(np.exp(log_softmax_reference(x, self.axes(x.ndim))))
@@ -112,13 +117,13 @@ class SoftmaxBackward(AlongAxis, name="softmax_backward"):
         return [y * 2 * np.abs(grad).max(initial=0)]
 
     def lower(self, on: Lowering, y: View, grad: View, dx: View) -> None:
-        reads = {"y": y, "grad": grad, "whole": self.summed(on, "grad * y", y=y, grad=grad)}
-        map_elements(on, "dx = y * (grad - whole);", reads=reads, writes={"dx": dx})
+        self.lower_gradient(on, "grad * y", "y * (grad - whole)", y, grad, dx)
 
 
 class LogSoftmax(Exponential, name="log_softmax"):
+    row_glsl = "op_log(whole)"
     # Unless both steps are precise, a driver adds the logarithm to top, which swallows it.
-    glsl = "VALUE(y) spread = op_log(whole); precise VALUE(y) lowered = (x - top) - spread; y = lowered;"
+    glsl = "precise real lowered = (x - top) - factor; value = lowered;"
 
     def reference(self, x: Array) -> Array:
         return log_softmax_reference(x, self.axes(x.ndim))
@@ -147,5 +152,4 @@ class LogSoftmaxBackward(AlongAxis, name="log_softmax_backward"):
         return [np.abs(grad) + np.exp(y) * np.abs(grad).sum(self.axes(y.ndim), keepdims=True)]
 
     def lower(self, on: Lowering, y: View, grad: View, dx: View) -> None:
-        reads = {"y": y, "grad": grad, "whole": self.summed(on, "grad", grad=grad)}
-        map_elements(on, "dx = grad - op_exp(y) * whole;", reads=reads, writes={"dx": dx})
+        self.lower_gradient(on, "grad", "grad - op_exp(y) * whole", y, grad, dx)

@@ -1,4 +1,4 @@
-"""The contracts that every norm is made of: statistics along axes, their use, and the gradient of the two together.
+"""The contracts of batch, instance and group norm: statistics along axes, their use, and the gradient of both.
 
 A forward reads x twice, and so does the backward of a norm whose weight is the same along the axes.
 """

@@ -154,7 +154,7 @@ def softplus(x, beta=1, threshold=20):
 
 
 ACTIVATIONS = "elu gelu hardsigmoid hardswish leaky_relu prelu relu relu6 silu".split()  # noqa: SIM905
-OTHERS = "batch_norm group_norm instance_norm layer_norm mse_loss l1_loss cross_entropy".split()  # noqa: SIM905
+OTHERS = "batch_norm group_norm instance_norm layer_norm rms_norm mse_loss l1_loss cross_entropy".split()  # noqa: SIM905
 OPERATORS = {
     **{f"nn.functional.{name}": getattr(pm, name) for name in ACTIVATIONS + OTHERS},
     "nn.functional.softplus": softplus,
@@ -171,7 +171,7 @@ def test_pytorchs_own_inputs(name):
     for case in helpers.some(opinfo.samples(name), 3):
         if name.endswith("batch_norm") and case.input.ndim == 1:  # PyTorch lets this through if it is empty
             case.check_refused(pm.batch_norm)
-        elif name.endswith(("group_norm", "layer_norm")):
+        elif name.endswith(("group_norm", "layer_norm", "rms_norm")):
             case.check(plus_operands(OPERATORS[name]), widest, plus_operands(case.op.op))
         else:
             case.check(OPERATORS[name], widest, hardsigmoid if name.endswith("hardsigmoid") else None)
