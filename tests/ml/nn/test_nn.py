@@ -38,6 +38,7 @@ LAYERS = [
     ("InstanceNorm2d", (4,), {"affine": True, "track_running_stats": True}, IMAGE),
     ("GroupNorm", (2, 4), {}, IMAGE),
     ("LayerNorm", ((6, 7),), {"bias": False}, IMAGE),
+    ("RMSNorm", (7,), {}, IMAGE),
     ("MaxPool1d", (2,), {"ceil_mode": True}, SIGNAL),
     ("MaxPool2d", (3, 2, 1), {}, IMAGE),
     ("AvgPool1d", (3, 2, 1, True, False), {}, SIGNAL),
