@@ -15,7 +15,7 @@ import png
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from pumice.files import atomic_write
+from pumice.ml.io.files import atomic_write
 
 MAX_PIXELS = 150_000_000  # 1.8 GB of float32 colour before any enlarging
 JPEG_QUALITY = 95

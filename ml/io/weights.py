@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import json
 import os
-import stat
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -19,6 +15,7 @@ from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.core.state import refuse_in_capture
+from pumice.ml.io.files import atomic_write
 from pumice.ml.ops.creation import matrix
 
 __all__ = ["load_weights", "save_weights"]
@@ -42,31 +39,32 @@ def load_weights(
     floats = None if dtype is None else arguments.as_dtype("load_weights", dtype)
     if floats is not None and floats.kind != "f":
         raise TypeError(f"load_weights: dtype must be a float dtype or None, not {floats}")
-    shown, data = repr(os.fspath(path)), Path(path).read_bytes()
-    try:
-        tensors = dict(safetensors.deserialize(data))  # type: ignore[no-untyped-call, unused-ignore]
-    except safetensors.SafetensorError as error:
-        raise ValueError(f"load_weights: {shown} {_diagnosis(data)} ({error})") from None
-    if (version := _metadata(data).get(VERSION_KEY, str(VERSION))) != str(VERSION):
-        raise ValueError(
-            f"load_weights: {shown} has format version {version}, and this Pumice reads {VERSION}. Upgrade Pumice."
-        )
-    for name, tensor in tensors.items():
-        if tensor["dtype"] not in _READABLE:
+    shown = repr(os.fspath(path))
+    with open(path, "rb") as file:
+        # The library checks the file. It cannot give bfloat16 to NumPy, so the tensors are read here, one at a time.
+        try:
+            with safetensors.safe_open(path, "numpy") as checked:  # type: ignore[no-untyped-call, unused-ignore]
+                version = (checked.metadata() or {}).get(VERSION_KEY, str(VERSION))
+        except safetensors.SafetensorError as error:
+            raise ValueError(f"load_weights: {shown} {_diagnosis(file.read(16))} ({error})") from None
+        if version != str(VERSION):
             raise ValueError(
-                f"load_weights: {name} in {shown} is {tensor['dtype']}; it must be one of {', '.join(_READABLE)}"
+                f"load_weights: {shown} has format version {version}, and this Pumice reads {VERSION}. Upgrade Pumice."
             )
-    arrays = ((name, _decoded(tensors.pop(name))) for name in sorted(tensors))
-    return {name: matrix(one, floats if one.dtype.kind == "f" else None, engine=engine) for name, one in arrays}
-
-
-def _metadata(data: bytes) -> dict[str, str]:
-    """The library gives it only for a file that it opens itself, which by then might be another one."""
-    header = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])
-    return dict(header.get("__metadata__") or {})
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        header.pop("__metadata__", None)
+        for name, entry in header.items():
+            if entry["dtype"] not in _READABLE:
+                raise ValueError(
+                    f"load_weights: {name} in {shown} is {entry['dtype']}; it must be one of {', '.join(_READABLE)}"
+                )
+        data_start = file.tell()
+        arrays = ((name, _read_tensor(file, data_start, header[name])) for name in sorted(header))
+        return {name: matrix(one, floats if one.dtype.kind == "f" else None, engine=engine) for name, one in arrays}
 
 
 def _diagnosis(data: bytes) -> str:
+    """Say what is wrong with a file that begins with these bytes."""
     if data[8:9] == b"{":
         return "is damaged or cut short. Fetch or save it again."
     if data.startswith((b"PK", b"\x80")):
@@ -76,10 +74,11 @@ def _diagnosis(data: bytes) -> str:
     return "is not a safetensors file." if data else "is empty."
 
 
-def _decoded(tensor: Mapping[str, Any]) -> Array:
-    stored, dtype = _READABLE[tensor["dtype"]]
-    array = np.frombuffer(tensor["data"], stored).reshape(tensor["shape"])
-    if tensor["dtype"] == "BF16":  # the upper half of a float32
+def _read_tensor(file: BinaryIO, data_start: int, entry: Mapping[str, Any]) -> Array:
+    (stored, dtype), (begin, end) = _READABLE[entry["dtype"]], entry["data_offsets"]
+    file.seek(data_start + begin)
+    array = np.frombuffer(file.read(end - begin), stored).reshape(entry["shape"])
+    if entry["dtype"] == "BF16":  # A bfloat16 is the upper half of a float32.
         return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
     return array.astype(dtype, copy=False)
 
@@ -100,28 +99,6 @@ def save_weights(state: Mapping[str, Matrix | Array], path: str | os.PathLike[st
             )
     arrays = {name: np.asarray(value, order="C") for name, value in state.items()}
     # Hugging Face's loaders refuse a file that has metadata but no "format"; the names and layouts are PyTorch's.
-    _replace(path, safetensors.numpy.save(arrays, {"format": "pt", VERSION_KEY: str(VERSION)}))
-
-
-def _replace(path: str | os.PathLike[str], data: bytes) -> None:
-    target = Path(os.path.realpath(path))
-    temporary = target.with_name(f".pumice-{os.urandom(8).hex()}.tmp")
-    try:
-        mode = target.stat().st_mode if target.exists() else None
-        if mode is not None and not stat.S_ISREG(mode):  # a rename would replace the pipe or device
-            target.write_bytes(data)
-            return
-        if mode is not None and not os.access(target, os.W_OK):
-            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        with temporary.open("xb") as file:
-            if mode is not None:
-                temporary.chmod(stat.S_IMODE(mode))
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(target)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-    finally:
-        with contextlib.suppress(OSError):
-            temporary.unlink()
+    data = safetensors.numpy.save(arrays, {"format": "pt", VERSION_KEY: str(VERSION)})
+    with atomic_write(path) as file:
+        file.write(data)

@@ -16,7 +16,7 @@ import numpy as np
 from pumice.cli import Commands
 from pumice.engine.ir.spec import Array
 from pumice.engine.runtime.engine import Engine, default_engine
-from pumice.files import atomic_write
+from pumice.ml.io.files import atomic_write
 from pumice.ml.onnx import load_onnx
 from pumice.tracing import trace
 

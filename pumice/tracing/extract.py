@@ -8,7 +8,7 @@ from pumice.engine.traces.archive import TraceError
 from pumice.engine.traces.contracts import rebuild
 from pumice.engine.traces.excerpt import write_excerpt
 from pumice.engine.traces.reader import Contents
-from pumice.files import atomic_write
+from pumice.ml.io.files import atomic_write
 from pumice.tracing import judging
 from pumice.tracing.reports import Place, Written, target
 

@@ -18,7 +18,7 @@ from pumice.engine.traces.reader import Contents
 from pumice.engine.traces.records import Layout
 from pumice.engine.traces.schema import plain
 from pumice.engine.traces.work import Group, Stored
-from pumice.files import atomic_write
+from pumice.ml.io.files import atomic_write
 from pumice.tracing import judging, pictures
 from pumice.tracing.check import check, limits_for
 from pumice.tracing.reports import Written, notes, signature, target

@@ -10,7 +10,7 @@ from typing import Any
 from pumice.engine.traces.reader import Contents
 from pumice.engine.traces.schema import plain
 from pumice.engine.traces.work import Group
-from pumice.files import atomic_write
+from pumice.ml.io.files import atomic_write
 from pumice.tracing.reports import Written, signature, target
 
 _OPERATORS, _KERNELS = 1, 2

@@ -1,5 +1,6 @@
 import os
 import struct
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -101,3 +102,15 @@ def test_saving_follows_a_link_and_keeps_permissions(path):
     (link := path.with_name("link")).symlink_to(path)
     pm.save_weights({"w": pm.ones(1)}, link)
     assert (link.is_symlink(), path.stat().st_mode & 0o777, pm.load_weights(path)["w"].item()) == (True, 0o600, 1)
+
+
+def test_loading_holds_one_tensor_at_a_time_on_the_host(path):
+    pm.save_weights({str(i): np.full(1 << 16, i, np.float32) for i in range(16)}, path)
+    pm.load_weights(path)
+    tracemalloc.start()
+    try:
+        loaded, peak = pm.load_weights(path), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < path.stat().st_size / 3
+    assert [loaded[str(i)][-1].item() for i in range(16)] == list(range(16))

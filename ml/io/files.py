@@ -4,7 +4,7 @@ import errno
 import os
 import stat
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -30,21 +30,22 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), os.fspath(path))
 
     target = Path(os.path.realpath(path))
-    # Not built on the target's name, which may already be as long as the file system allows.
+    # The temporary name leaves out the target's, which may already be as long as the file system allows.
     temporary = target.with_name(f".pumice-{os.urandom(8).hex()}.tmp")
     try:
         # The kernel applies the umask here; Python could only read it by changing it for every thread.
         descriptor = os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666 if mode is None else 0o600)
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
-
-    try:
         with open(descriptor, "wb") as file:
             yield file
             file.flush()
-            os.fsync(descriptor)  # or a power cut could leave the new name on data that never reached the disk
+            os.fsync(descriptor)  # Otherwise a power cut could leave the name on data that never reached the disk.
         if mode is not None:
             temporary.chmod(stat.S_IMODE(mode))
         os.replace(temporary, target)
+    except OSError as error:
+        if error.errno and error.filename in (None, temporary, str(temporary)):  # Name the file that the caller knows.
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        raise
     finally:
-        temporary.unlink(missing_ok=True)
+        with suppress(OSError):
+            temporary.unlink()

@@ -3,7 +3,7 @@ import stat
 
 import pytest
 
-from pumice.files import atomic_write
+from pumice.ml.io.files import atomic_write
 
 
 def write(path, content=b"new"):
