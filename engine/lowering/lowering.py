@@ -168,6 +168,8 @@ class Lowering:
                 macros[view.dtype.name.upper()] = 1
             if view.dtype.itemsize == 1 and access == "write" and "storage8" in device.features:
                 macros["STORAGE8"] = 1
+        if "double" in generated or "float64" in generated:  # fused code may compute in a dtype that no tensor has
+            macros["DOUBLES"] = 1
         if bundle := binding_packing.Bundle(self, crowd) if crowd else None:
             places = {one.name: place for place, one in enumerate(crowd)}
             macros |= {f"{one.name}_PLACE": places.get(one.name, 0) for one in tensors}

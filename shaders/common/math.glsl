@@ -52,7 +52,7 @@ float round_to_half(float a) {
 }
 #define to_float16(a) round_to_half(to_float32(a))
 
-#ifdef FLOAT64
+#if defined(FLOAT64) || defined(DOUBLES)  // a tensor is float64, or a value inside the generated code is
 // GLSL has no transcendental functions of doubles.
 ATANH_SERIES(double, 11)
 const double LN2_HIGH = 0.693147180369123816490lf, LN2_LOW = 1.90821492927058770002e-10lf;
