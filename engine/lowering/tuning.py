@@ -30,9 +30,10 @@ def _is_named(name: str, family: str, variant: str) -> bool:
 class Tuning:
     def __init__(self, device_key: str) -> None:
         self.disabled = {name.strip() for name in os.environ.get("PUMICE_DISABLE", "").split(",") if name.strip()}
-        self.forced: set[str] = set()  # taken wherever they can run
+        self.forced: set[str] = set()  # names of variants that are taken wherever they can run
+        self.taken: set[str] = set()  # the forced names that have matched a variant that was picked
         self._key = f"1 {device_key}"
-        self.timed = self._load()  # a variant's name by Choice.key
+        self.timed = self._load()  # the fastest variant's name, for each Choice.key that has been timed
 
     def _load(self) -> dict[str, str]:
         return dict(json.loads(cache.load("tuning", self._key) or b"{}"))
@@ -41,7 +42,7 @@ class Tuning:
         cache.store("tuning", self._key, json.dumps(self._load() | self.timed).encode())
 
     def is_steered(self, family: str) -> bool:
-        """Whether a lowering should offer more than its shortlist."""
+        """Whether a variant is forced or disabled, so that a lowering should offer more than its best few."""
         return bool(self.forced) or any(name.partition("/")[0] == family for name in self.disabled)
 
     def allowed(self, family: str, variants: Sequence[str]) -> list[str]:
@@ -55,7 +56,8 @@ class Tuning:
     def pick(self, family: str, key: str, variants: Sequence[str]) -> str:
         allowed = self.allowed(family, variants) if self.disabled else variants
         for variant in allowed if self.forced else ():
-            if any(_is_named(name, family, variant) for name in self.forced):
+            if names := {name for name in self.forced if _is_named(name, family, variant)}:
+                self.taken |= names
                 return variant
         timed = self.timed.get(key, "")
         return timed if timed in allowed else allowed[0]
