@@ -2,7 +2,8 @@
 
 Both contracts see x as [*before, *indexed, *after]. The last axis of `index` holds a coordinate for each indexed axis,
 and its others are [*before, *picks, *after], where `before` and `after` may be broadcast. What is read or written has
-those axes. A negative coordinate counts from the end. One out of range reads zero and writes nothing.
+those axes. A negative coordinate counts from the end. One out of range reads zero and writes nothing, and is noted in
+the error record that is the last input, so that the next read raises an error.
 """
 
 from __future__ import annotations
@@ -13,14 +14,17 @@ from typing import Literal
 
 import numpy as np
 
+from pumice.engine.ir.dispatch import Site
 from pumice.engine.ir.spec import INT32, INT64, Array, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.runtime import device_errors
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import mapping
 from pumice.ml.kernels.codegen import Parameters, Walk, origin
+from pumice.ml.kernels.index_check import check_indices
 from pumice.ml.kernels.sorting import sort
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.copies import stack
@@ -36,7 +40,7 @@ _MAX_CPU_TERMS = 8192  # for each of four lanes: lavapipe silently ends an invoc
 def index_select(x: Matrix, axis: int, index: Matrix) -> Matrix:
     """The slices of x that `index` names along an axis, which is replaced by the axes of `index`.
 
-    A negative index counts from the end. One out of range gives zeros, since the host never sees it.
+    A negative index counts from the end. One out of range raises an IndexError at the next read or synchronize.
 
     >>> pm.index_select(pm.matrix([10, 20, 30]), 0, pm.matrix([2, 0, -1])).tolist()
     [30, 10, 30]
@@ -44,37 +48,63 @@ def index_select(x: Matrix, axis: int, index: Matrix) -> Matrix:
     arguments.matrices("index_select", x=x, index=index)
     axis = arguments.axis_in("index_select", axis, x.ndim)
     _require_integers("index_select", index._spec)
-    return apply(Gather(axis), x, index.reshape(*[1] * axis, *index.shape, *[1] * max(x.ndim - axis, 1)))
+    index = index.reshape(*[1] * axis, *index.shape, *[1] * max(x.ndim - axis, 1))
+    return apply(Gather(axis), x, index, index_record("index_select", x))
 
 
 def gather(x: Matrix, axis: int, index: Matrix) -> Matrix:
     """For each element of `index`, the element of x with that coordinate along the axis and its own on the others."""
     axis = _elementwise_axis("gather", x, axis, index)
     covered = tuple(slice(None if i == axis else n) for i, n in enumerate(index.shape))
-    return apply(Gather(axis), x[covered], index.unsqueeze(-1))
+    return apply(Gather(axis), x[covered], index.unsqueeze(-1), index_record("gather", x))
 
 
 def gather_nd(x: Matrix, index: Matrix, batch_axes: int = 0) -> Matrix:
     """The slices of x whose leading coordinates, after the shared batch axes, lie along the last axis of `index`."""
-    return apply(Gather(batch_axes), x, _over_slices("gather_nd", x, index, batch_axes))
+    return apply(Gather(batch_axes), x, _over_slices("gather_nd", x, index, batch_axes), index_record("gather_nd", x))
 
 
 def scatter(x: Matrix, axis: int, index: Matrix, updates: Matrix, reduction: Reduction = "none") -> Matrix:
     """A copy of x, with `updates` where `gather` would read."""
     axis = _elementwise_axis("scatter", x, axis, index)
+    record = index_record("scatter", x)
     if all(i == axis or n == x.shape[i] for i, n in enumerate(index.shape)):
-        return apply(Scatter(axis, reduction), x, index.unsqueeze(-1), updates)
+        return apply(Scatter(axis, reduction), x, index.unsqueeze(-1), updates, record)
     # The index covers only a corner of x, so every coordinate is spelled out.
     lines = [
         arange(0, 1, n, index.dtype, x.engine).reshape(n, *[1] * (x.ndim - i - 1)) for i, n in enumerate(index.shape)
     ]
     coordinates = [index if i == axis else line.expand(index.shape) for i, line in enumerate(lines)]
-    return scatter_nd(x, stack(coordinates, -1), updates, reduction)
+    return apply(Scatter(0, reduction), x, stack(coordinates, -1), updates, record)
 
 
 def scatter_nd(x: Matrix, index: Matrix, updates: Matrix, reduction: Reduction = "none") -> Matrix:
     """A copy of x, with `updates` where `gather_nd` would read."""
-    return apply(Scatter(0, reduction), x, _over_slices("scatter_nd", x, index, 0), updates)
+    index = _over_slices("scatter_nd", x, index, 0)
+    return apply(Scatter(0, reduction), x, index, updates, index_record("scatter_nd", x))
+
+
+def index_record(name: str, x: Matrix) -> Matrix:
+    """The error record in which the operator `name`, called from the user's current line, notes a bad index."""
+    return Matrix(device_errors.record_here(x.engine, _index_error, name))
+
+
+def _index_error(identity: tuple[str, Site], details: device_errors.Details) -> Exception:
+    (name, site), (low, high, size) = identity, details
+    index = (high << 32 | low) - (high >> 31 << 64)
+    if name == "cross_entropy":
+        problem = f"for {size} classes. A target must be from 0 to {size - 1}, or ignore_index"
+    else:
+        problem = f"for an axis of size {size}. " + (f"It must be from {-size} to {size - 1}" if size else "None fits")
+    return device_errors.IndexOutOfRangeError(
+        f"{name}: index {index} is out of range {problem}. The call was at {device_errors.describe_site(site)}. "
+        "The device found this later, and what was computed from that call is wrong."
+    )
+
+
+def require_record(name: str, record: Spec | None) -> None:
+    if record is not None and not device_errors.is_record(record):
+        raise ValueError(f"{name}: the last input, {record}, is not an error record")
 
 
 def _require_integers(name: str, index: Spec) -> None:
@@ -126,6 +156,10 @@ class Indexed(Operator):
         own = [grid[inside] for grid in np.indices(shape)]
         return inside, (*own[: self.axis], *index[inside].T, *own[len(own) - (x.ndim - self.axis - count) :])
 
+    def check(self, on: Lowering, x: View, index: View, records: Sequence[View]) -> None:
+        for record in records:
+            check_indices(on, index, x.shape[self.axis :][: index.shape[-1]], record, wraps=True)
+
     def follow(self, x: Spec, index: View, parameters: Parameters) -> str:
         """GLSL that reads the coordinates at `entry`, and gives `inside` and the element's `place` in x from `base`."""
         lines = ["bool inside = true; uint place = base; uvec2 wide; int i;"]
@@ -143,13 +177,14 @@ class Indexed(Operator):
 
 
 class Gather(Indexed, name="gather"):
-    saves, tolerance = (1,), 0
+    saves, tolerance = (1, 2), 0
 
-    def infer(self, x: Spec, index: Spec) -> Spec:
+    def infer(self, x: Spec, index: Spec, record: Spec | None = None) -> Spec:
+        require_record(self.name, record)
         shape = self.picked_shape(x, index)
         return x.like(shape) if len(shape) == x.rank else Spec.dense(shape, x.dtype)
 
-    def reference(self, x: Array, index: Array) -> Array:
+    def reference(self, x: Array, index: Array, record: Array | None = None) -> Array:
         inside, places = self.places(x, index)
         y = np.zeros(inside.shape, x.dtype)
         y[inside] = x[places]
@@ -157,9 +192,11 @@ class Gather(Indexed, name="gather"):
 
     def backward(self, node: Node) -> list[Matrix]:
         nothing = zeros((), node.grad.dtype, engine=node.grad.engine).expand(node.specs[0].shape)
-        return [apply(Scatter(self.axis, "add"), nothing, node.input(1), node.grad)]
+        return [apply(Scatter(self.axis, "add"), nothing, node.input(1), node.grad, node.input(2))]
 
-    def lower(self, on: Lowering, x: View, index: View, y: View) -> None:
+    def lower(self, on: Lowering, x: View, index: View, *rest: View) -> None:
+        *records, y = rest
+        self.check(on, x, index, records)
         parameters = Parameters()
         body = self.follow(x.spec, index, parameters)
         body += f"y = VALUE(y)(0); if (inside) y = x_load(place{origin(x, 'x', parameters)});"
@@ -172,7 +209,7 @@ class Gather(Indexed, name="gather"):
         yield Sample(index_select, draw(7, 8), 0, draw(3, 11, dtype="int64", low=-7, high=6))
         yield Sample(index_select, image(2, 4, 3, 5), 2, draw(4, dtype="int32", low=0, high=2))
         yield Sample(index_select, draw(3, 5, dtype="bool"), -1, draw(dtype="int64", values=(4,)))
-        yield Sample(index_select, draw(3, 2, dtype="float32"), 0, draw(5, dtype="int64", values=(3, -4, 2**32, 1)))
+        yield Sample(index_select, draw(3, 2, dtype="float32"), 0, draw(5, dtype="int64", values=(2, -3, -1, 1)))
         yield Sample(index_select, draw(3, 2, dtype="float32"), 0, draw(0, dtype="int64"))
         yield Sample(gather, draw(4, 5, 3, dtype="float32"), 1, draw(3, 7, 3, dtype="int64", low=0, high=4))
         yield Sample(gather_nd, draw(2, 3, 4, 2, dtype="float32"), draw(2, 5, 2, dtype="int64", low=-3, high=2), 1)
@@ -204,9 +241,10 @@ class Scatter(Indexed, name="scatter"):
     """With the reduction "none", an element that is named twice gets either update."""
 
     reduction: Reduction
-    saves = (1,)
+    saves = (1, 3)
 
-    def infer(self, x: Spec, index: Spec, updates: Spec) -> Spec:
+    def infer(self, x: Spec, index: Spec, updates: Spec, record: Spec | None = None) -> Spec:
+        require_record(self.name, record)
         arguments.one_of("scatter", "reduction", self.reduction, ("none", *REDUCTIONS))
         if updates.shape != (shape := self.picked_shape(x, index)):
             raise ValueError(f"scatter: updates has shape {updates.shape}, but the index picks {shape} of x {x.shape}")
@@ -220,7 +258,7 @@ class Scatter(Indexed, name="scatter"):
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
         return inputs[2].size
 
-    def reference(self, x: Array, index: Array, updates: Array) -> Array:
+    def reference(self, x: Array, index: Array, updates: Array, record: Array | None = None) -> Array:
         inside, places = self.places(x, index)
         y = x.copy()
         if self.reduction == "none":
@@ -230,19 +268,22 @@ class Scatter(Indexed, name="scatter"):
         return y
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        x, index, updates = inputs
+        x, index, updates = inputs[:3]
         return [self.reference(np.abs(x), index, np.abs(updates)) if self.reduction == "add" else np.abs(expected[0])]
 
     def backward(self, node: Node) -> list[Matrix | None]:
         if self.reduction not in ("none", "add"):
             raise NotImplementedError(f"scatter has a gradient for 'none' and 'add', but not for {self.reduction!r}")
-        grad, index = node.grad, node.input(1)
+        grad, index, record = node.grad, node.input(1), node.input(3)
         kept = grad
         if self.reduction == "none" and node.needs[0]:
-            kept = apply(self, grad, index, zeros((), grad.dtype, engine=grad.engine).expand(node.specs[2].shape))
-        return [kept, None, apply(Gather(self.axis), grad, index) if node.needs[2] else None]
+            nothing = zeros((), grad.dtype, engine=grad.engine).expand(node.specs[2].shape)
+            kept = apply(self, grad, index, nothing, record)
+        return [kept, None, apply(Gather(self.axis), grad, index, record) if node.needs[2] else None]
 
-    def lower(self, on: Lowering, x: View, index: View, updates: View, y: View) -> None:
+    def lower(self, on: Lowering, x: View, index: View, updates: View, *rest: View) -> None:
+        *records, y = rest
+        self.check(on, x, index, records)
         if self.reduction != "none" and updates.spec.size:
             self._combine(on, x, index, updates, y)
             return
@@ -325,7 +366,7 @@ class Scatter(Indexed, name="scatter"):
         rows = draw(3, 2, dtype="int64", values=(0, 1, -1, 2, 1, 0))
         yield Sample(scatter_nd, draw(3, 4, 5), rows, draw(3, 5))
         yield Sample(
-            scatter_nd, draw(4, dtype="uint8"), draw(2, 1, dtype="int32", values=(9, 1)), draw(2, dtype="uint8")
+            scatter_nd, draw(4, dtype="uint8"), draw(2, 1, dtype="int32", values=(-1, 1)), draw(2, dtype="uint8")
         )
         index, full = draw(2, 9, dtype="int64", low=0, high=3), {"dtype": "float32"}
         yield Sample(scatter, draw(3, 4, **full), 1, index, draw(2, 9, **full), "add")

@@ -14,15 +14,18 @@ from pumice.engine.ir.contract import finite
 from pumice.engine.ir.spec import INT64, Array, DType, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.runtime.device_errors import is_record
 from pumice.ml.core import arguments
 from pumice.ml.core.arguments import real
 from pumice.ml.core.autograd import Node, mode
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.formula import Formula, Value
+from pumice.ml.kernels.index_check import check_indices
 from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.kernels.reducing import Total, reduce_elements
 from pumice.ml.operator import Operator, apply
+from pumice.ml.ops.indexing import index_record, require_record
 from pumice.ml.ops.reductions import Max
 from pumice.ml.ops.softmax import log_softmax, log_softmax_reference
 from pumice.ml.ops.standardize import narrowed, present, working
@@ -155,8 +158,8 @@ def cross_entropy(
 ) -> Matrix:
     """The cross-entropy of logits x, [C] or [N, C, ...], with class indices, [] or [N, ...], or with probabilities.
 
-    `weight`, [C], weighs the classes. An index that is neither a class nor `ignore_index` makes its loss and its
-    gradient NaN: an error would have to wait for the device.
+    `weight`, [C], weighs the classes. An index that is neither a class nor `ignore_index` raises an IndexError
+    at the next read or synchronize.
 
     >>> round(pm.cross_entropy(pm.matrix([[0.0, 0.0]]), pm.matrix([1])).item(), 4)
     0.6931
@@ -167,14 +170,18 @@ def cross_entropy(
         raise ValueError("cross_entropy: weight has no gradient. Pass it detach()ed.")
     ignored = arguments.whole("cross_entropy", "ignore_index", ignore_index)
     smoothing = real("cross_entropy", "label_smoothing", label_smoothing, 0, 1)
-    return apply(CrossEntropy(ignored, reduction, smoothing), x, target, *present(weight))
+    if weight is not None:
+        arguments.floats("cross_entropy", weight=weight._spec)
+    record = None if target.dtype.kind == "f" else index_record("cross_entropy", x)
+    return apply(CrossEntropy(ignored, reduction, smoothing), x, target, *present(weight, record))
 
 
 @dataclass(frozen=True)
 class Classes(Operator):
     """An item's loss is the sum over classes of -share * log_softmax(x).
 
-    Kernels compare an index with each class in turn, and never use it as an address.
+    Kernels compare an index with each class in turn, and never use it as an address. An index that is no class makes
+    its item NaN, and is noted in the error record. The optional inputs are the class weights, then that record.
     """
 
     ignore_index: int
@@ -197,9 +204,9 @@ class Classes(Operator):
     def terms(self, *inputs: Spec) -> int:
         return inputs[0].size
 
-    def shares(self, x: Array, target: Array, weight: Array | None = None) -> tuple[Array, Any]:
+    def shares(self, x: Array, target: Array, *optional: Array) -> tuple[Array, Any]:
         """Each class's share of each item's loss, and what the sum of the losses is divided by."""
-        axis = self.axis(x.ndim)
+        axis, weight = self.axis(x.ndim), next((one for one in optional if one.dtype.kind == "f"), None)
         classes = np.arange(x.shape[axis]).reshape(-1, *[1] * (x.ndim - axis - 1))
         weights = 1.0 if weight is None else weight.reshape(classes.shape)
         if target.dtype.kind == "f":
@@ -216,7 +223,8 @@ class Classes(Operator):
 class _Code:
     """The GLSL and the per-item sums that the forward and the backward share."""
 
-    def __init__(self, on: Lowering, contract: Classes, x: View, target: View, weight: Sequence[View]) -> None:
+    def __init__(self, on: Lowering, contract: Classes, x: View, target: View, optional: Sequence[View]) -> None:
+        weight = [view for view in optional if not is_record(view.spec)]
         self.on, self.contract, self.x = on, contract, x
         self.axis, rank = contract.axis(x.spec.rank), x.spec.rank
         self.item_shape = tuple(1 if axis == self.axis else n for axis, n in enumerate(x.shape))
@@ -224,6 +232,9 @@ class _Code:
         self.parameters, self.kind = Parameters(), glsl_type(self.dtype)
         self.indices = {"category": [int(axis == self.axis) for axis in range(rank)]}
         classes, indexed = x.shape[self.axis], target.dtype.kind != "f"
+        for record in optional[len(weight) :] if indexed else ():
+            coordinates = target.restride((*target.shape, 1), (*target.strides, 0))
+            check_indices(on, coordinates, [classes], record, wraps=False, ignored=contract.ignore_index)
         (top,) = on.run(Max((self.axis,), True), x)
         self.reads = {"x": x, "top": top, "target": self.per_item(target) if indexed else target}
         for view in weight:
@@ -276,9 +287,11 @@ class _Code:
 
 
 class CrossEntropy(Classes, name="cross_entropy"):
-    saves = (0, 1, 2)
+    saves = (0, 1, 2, 3)
 
-    def infer(self, x: Spec, target: Spec, weight: Spec | None = None) -> Spec:
+    def infer(self, x: Spec, target: Spec, weight: Spec | None = None, record: Spec | None = None) -> Spec:
+        require_record(self.name, record)
+        weight = None if weight is not None and record is None and is_record(weight) else weight
         dtype = self.dtype(x, target, weight)
         if not x.rank or not x.shape[self.axis(x.rank)]:
             raise ValueError(f"cross_entropy: x must be [C] or [N, C, ...] with at least one class, not {x.shape}")
@@ -295,8 +308,8 @@ class CrossEntropy(Classes, name="cross_entropy"):
         require_fits("cross_entropy: ignore_index", self.ignore_index, INT64)
         return Spec.dense(items if self.reduction == "none" else (), dtype)
 
-    def reference(self, x: Array, target: Array, weight: Array | None = None) -> Array:
-        (shares, divisor), axis = self.shares(x, target, weight), self.axis(x.ndim)
+    def reference(self, x: Array, target: Array, *optional: Array) -> Array:
+        (shares, divisor), axis = self.shares(x, target, *optional), self.axis(x.ndim)
         terms = -shares * log_softmax_reference(x, (axis,))
         if target.dtype.kind != "f":
             spoilt = np.isnan(log_softmax_reference(x, (axis,))) & np.expand_dims(target != self.ignore_index, axis)
@@ -309,8 +322,8 @@ class CrossEntropy(Classes, name="cross_entropy"):
         return [sizes.sum(axis) if self.reduction == "none" else np.asarray(sizes.sum() / abs(divisor))]
 
     def lower(self, on: Lowering, x: View, target: View, *rest: View) -> None:
-        *weight, y = rest
-        code = _Code(on, self, x, target, weight)
+        *optional, y = rest
+        code = _Code(on, self, x, target, optional)
         loss, count = code.per_item(y) if self.reduction == "none" else code.scratch(), code.scratch()
         finish = "loss = VALUE(loss)(skipped > 0 ? 0 : gap + mass * op_log(whole)); count = tally;"
         code.sum_classes(finish, {"loss": loss, "count": count}, gap=code.term, skipped=f"{code.kind}({code.ignored})")
@@ -319,16 +332,16 @@ class CrossEntropy(Classes, name="cross_entropy"):
             code.sum_items(f"y = VALUE(y)({total});", y, loss=loss, count=count)
 
     def backward(self, node: Node) -> list[Matrix | None]:
-        x, target, *weight = (node.input(i) for i in range(len(node.specs)))
+        x, target, *optional = (node.input(i) for i in range(len(node.specs)))
         dx = dtarget = None
         if node.needs[0]:
-            dx = apply(CrossEntropyBackward(**self.attributes), x, target, node.grad, *weight)
+            dx = apply(CrossEntropyBackward(**self.attributes), x, target, node.grad, *optional)
         if node.needs[1]:
             axis, items = self.axis(x.ndim), math.prod(self.items(x.shape))
             grad = node.grad.unsqueeze(axis) if self.reduction == "none" else node.grad
             dtarget = log_softmax(x.astype(arguments.sum_dtype(grad.dtype)), axis) * grad
             dtarget = dtarget * ((self.label_smoothing - 1) / (max(items, 1) if self.reduction == "mean" else 1))
-            for factor in weight:
+            for factor in optional:  # probabilities have no error record
                 dtarget = dtarget * factor.reshape(-1, *[1] * (x.ndim - axis - 1))
         return [dx, dtarget]
 
@@ -349,8 +362,8 @@ class CrossEntropyBackward(Classes, name="cross_entropy_backward"):
     def infer(self, x: Spec, *others: Spec) -> Spec:
         return x.like()
 
-    def _terms(self, x: Array, target: Array, grad: Array, weight: Array | None = None) -> tuple[Array, Array]:
-        (shares, divisor), axis = self.shares(x, target, weight), self.axis(x.ndim)
+    def _terms(self, x: Array, target: Array, grad: Array, *optional: Array) -> tuple[Array, Array]:
+        (shares, divisor), axis = self.shares(x, target, *optional), self.axis(x.ndim)
         factor = (np.expand_dims(grad, axis) if self.reduction == "none" else grad) / divisor
         pushed = np.exp(log_softmax_reference(x, (axis,))) * shares.sum(axis, keepdims=True)
         kept = target.dtype.kind == "f" or np.expand_dims(target != self.ignore_index, axis)
@@ -363,8 +376,8 @@ class CrossEntropyBackward(Classes, name="cross_entropy_backward"):
         return [np.asarray(max(np.abs(finite(term)).max(initial=0) for term in self._terms(*inputs)))]
 
     def lower(self, on: Lowering, x: View, target: View, grad: View, *rest: View) -> None:
-        *weight, dx = rest
-        code = _Code(on, self, x, target, weight)
+        *optional, dx = rest
+        code = _Code(on, self, x, target, optional)
         ratio, count = code.scratch(), code.scratch()
         code.sum_classes("ratio = op_div(mass, whole); count = tally;", {"ratio": ratio, "count": count})
         reads = code.reads | {"ratio": ratio, "grad": code.per_item(grad) if self.reduction == "none" else grad}

@@ -137,6 +137,16 @@ uint ceil_divide(uint n, uint d) { return (n + d - 1) / d; }
 #define INPUT_bool(t) INPUT_uint8(t)
 #define OUTPUT_bool(t) OUTPUT_uint8(t)
 
+// A record of engine/runtime/device_errors.py. The first invocation to call t_note sets the flag and keeps its details.
+// The others only read the flag, since an atomic operation on host memory is slow.
+#define ERROR_RECORD(t) \
+    MEMORY(t, t##_note, coherent, uint) \
+    void t##_note(uvec3 details) { \
+        uint flag = SHIFT(t) / 4; \
+        FIND(t, flag, 4) if (AT(t, t##_note, flag, 4) == 0 && atomicExchange(AT(t, t##_note, flag, 4), 1u) == 0) \
+            UNROLLED(word, 3) AT(t, t##_note, (flag + 1 + word), 4) = details[word]; \
+    }
+
 #define VALUE_float16 float
 #define VALUE_float32 float
 #define VALUE_float64 double

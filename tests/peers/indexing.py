@@ -2,10 +2,7 @@ import torch
 
 
 def index_select(x, axis, index):
-    """An index out of range picks an added slice of zeros."""
-    axis, n = axis % x.ndim, x.shape[axis]
-    padded = torch.cat([x, torch.zeros_like(x.narrow(axis, 0, 1))], axis)
-    return padded[(slice(None),) * axis + (torch.where((index >= -n) & (index < n), index % n, n).long(),)]
+    return x[(slice(None),) * (axis % x.ndim) + (index.long(),)]
 
 
 def gather_nd(x, index, batch_axes=0):
@@ -20,5 +17,4 @@ def scatter(x, axis, index, updates, reduction):
 
 
 def scatter_nd(x, index, updates, reduction="none"):
-    inside = (index < torch.tensor(x.shape[: index.shape[-1]])).all(-1)
-    return x.index_put(index[inside].long().unbind(-1), updates[inside], accumulate=reduction == "add")
+    return x.index_put(index.long().unbind(-1), updates, accumulate=reduction == "add")

@@ -1,6 +1,5 @@
 """Norms, softmax and losses on drawn shapes, on hard values, and on PyTorch's own inputs."""
 
-import math
 import random
 
 import numpy as np
@@ -106,17 +105,6 @@ def test_training_batch_norm_reads_all_of_x_twice_each_way():
         norm(x).backward(seed)
     readers = [one.plan.label for one in checker.launches if any(view.same(x._view) for view in one.inputs)]
     assert readers == ["moments", "standardize", "standardize_backward_sums", "standardize_backward"]
-
-
-@pytest.mark.parametrize("stray", [3, -1, 2**32 + 1, -(2**62)])
-def test_a_class_out_of_range_gives_nan_for_its_item_alone(stray):
-    x, classes = pm.matrix(np.zeros((3, 3), np.float32), requires_grad=True), pm.matrix([1, stray, -100])
-    with helpers.checked():
-        losses = pm.cross_entropy(x, classes, reduction="none")
-        (mean := pm.cross_entropy(x, classes)).backward()
-    helpers.assert_close(losses, [math.log(3), np.nan, 0])
-    assert math.isnan(mean.item())
-    helpers.assert_close(x.grad, [[1 / 3, -2 / 3, 1 / 3], [np.nan] * 3, [0] * 3])
 
 
 @pytest.mark.host
