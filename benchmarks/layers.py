@@ -77,8 +77,8 @@ def our_ms(launch, repeats):
             for e in launch.plan.extras
         ]
         addresses = [one.address for one in (*launch.inputs, *launch.outputs, *extras)]
-        baked = engine.queue.bake([(launch.plan.program, addresses)] * repeats)
-    return measure.timed(lambda: engine.queue.launch(baked), engine.synchronize, 0.01)[0] / repeats
+        recorded = engine.queue.record([(launch.plan.program, addresses)] * repeats)
+    return measure.timed(lambda: engine.queue.launch(recorded), engine.synchronize, 0.01)[0] / repeats
 
 
 def their_passes(shape, x, w, grad):

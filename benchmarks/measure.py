@@ -12,7 +12,7 @@ import torch
 from clock import timed
 
 import pumice as pm
-from pumice.engine.hooks.listener import Observer
+from pumice.engine.hooks.hook import Hook
 from pumice.engine.runtime import timing
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -24,7 +24,7 @@ SIDES = {"resnet18": 224, "resnet50": 224, "mobilenet_v2": 224, "unet": 512, "rr
 torch.backends.cudnn.benchmark = True
 
 
-class Launches(Observer, list):
+class Launches(Hook, list):
     """Those of contracts, without the packing of their weights and tables."""
 
     def after(self, launch):

@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 
 import pumice as pm
-from pumice.engine.hooks.context import attended, listening
+from pumice.engine.hooks.context import hooked, only_hooks
 
 if __package__:
     from . import networks
@@ -57,12 +57,12 @@ def _seconds(call: Callable[[], Any], count: int, row: int = 1) -> list[float]:
 @contextlib.contextmanager
 def _switched_off() -> Iterator[None]:
     queue = pm.default_engine().queue
-    tap, queue.tap, blocks = queue.tap, None, set(listening)
-    listening.clear()  # as in a process with no trace
-    with attended((), ()):
+    tap, queue.tap, blocks = queue.tap, None, set(hooked)
+    hooked.clear()  # as in a process with no trace
+    with only_hooks():
         yield
     queue.tap = tap
-    listening.update(blocks)
+    hooked.update(blocks)
 
 
 def _measure(call: Callable[[], pm.Matrix], row: int, rounds: int, path: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from pumice.engine.hooks.context import context, listening, recordings
+from pumice.engine.hooks.context import context, hooked, recordings
 from pumice.engine.ir.contract import Contract
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core.autograd import Node, Rule, mode
@@ -32,12 +32,12 @@ def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | Non
     if recordings and context.recording is not None:
         cast("Recorder", context.recording).note_used(inputs)
     outputs, needs_grad = [], needs_grad and mode.enabled
-    for view in (engine or views[0].storage.engine).run(operator, views, needs_grad):  # quicker than a comprehension
+    for view in (engine or views[0].storage.engine).run(operator, views):  # quicker than a comprehension
         outputs.append(Matrix(view))
     if needs_grad and outputs:
         node = Node(operator, inputs, outputs)
-        if (listening and context.listeners) or (recordings and context.recording is not None):
-            node.origin = context.place.origin
+        if (hooked and context.hooks) or (recordings and context.recording is not None):
+            node.origin = context.position.origin
     return outputs
 
 

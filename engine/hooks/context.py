@@ -1,74 +1,71 @@
-"""What each thread is in the middle of."""
-
-from __future__ import annotations
+"""The state of each thread: its engine, its capture, its hooks, and its position in the user's model."""
 
 import contextlib
 import threading
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Iterator, Mapping
+from types import FrameType
+from typing import Any, TypeVar
 
-from pumice.engine.hooks.listener import Listener, Observer
-from pumice.engine.hooks.place import Place
+from pumice.engine.hooks.hook import Hook
+from pumice.engine.ir.dispatch import Origin
 
-if TYPE_CHECKING:
-    from pumice.engine.passes.recording import Recording
-    from pumice.engine.runtime.engine import Engine
+AnyHook = TypeVar("AnyHook", bound=Hook)
 
-AnyObserver = TypeVar("AnyObserver", bound=Observer)
+
+class Position:
+    """Where a thread is in the user's model. It is a separate object because thread-local attributes are slow."""
+
+    __slots__ = ("caller", "forward", "modules", "origin", "path")
+
+    def __init__(self) -> None:
+        self.path = ""  # of the module or node that is running
+        self.modules: Mapping[int, tuple[str, object]] = {}  # the running model's paths; see ml/core/module_paths.py
+        self.caller: FrameType | None = None  # inside one of Pumice's own layers, the frame that called it
+        self.forward = -1  # the serial of the dispatch whose backward is running
+        self.origin: Origin | None = None  # of the latest dispatch that was made under a hook or a capture
 
 
 class _Context(threading.local):
-    recording: Recording | None = None
-    observers: tuple[Observer, ...] = ()
-    listeners: tuple[Listener, ...] = ()
-    engine: Engine | None = None  # of the innermost `with Engine()`
-    outer_engines: tuple[Engine | None, ...] = ()
+    # Captures and engines belong to higher layers, so their types cannot be named here.
+    recording: Any = None
+    engine: Any = None  # of the innermost `with Engine()`
+    outer_engines: tuple[Any, ...] = ()
+    hooks: tuple[Hook, ...] = ()
+    stepwise: tuple[Hook, ...] = ()  # those of the hooks that must see values
 
     def __init__(self) -> None:
-        self.place = Place()
-        self.listen(self.listeners)
-
-    def listen(self, listeners: tuple[Listener, ...]) -> None:
-        self.listeners, self.place.is_traced, self.place.queue = listeners, bool(listeners), None
+        self.position = Position()
 
 
 context = _Context()
-# The id of each Recording that has not ended, on any thread. Hot paths test this before the slower `context`.
+# These sets are empty unless some thread is recording, or has hooks. Hot paths test them before the slower `context`.
 recordings: set[int] = set()
-# Likewise, something for each block that has listeners, or observers.
-listening: set[object] = set()
-observing: set[object] = set()
+hooked: set[object] = set()
 
 
-def set_defaults(listeners: tuple[Listener, ...], observers: tuple[Observer, ...]) -> None:
-    """What every thread starts with."""
-    _Context.listeners, _Context.observers = listeners, observers
-    context.listen(listeners)
-    context.observers = observers
-    _announce(_Context, listeners, observers)
-
-
-def _announce(block: object, listeners: tuple[Listener, ...], observers: tuple[Observer, ...]) -> None:
-    (listening.add if listeners else listening.discard)(block)
-    (observing.add if observers else observing.discard)(block)
+def set_default_hook(hook: Hook) -> None:
+    """Every thread starts with this hook from now on, and so does the calling thread."""
+    _Context.hooks = context.hooks = (hook,)
+    _Context.stepwise = context.stepwise = (hook,) if hook.stepwise else ()
+    hooked.add(_Context)
 
 
 @contextlib.contextmanager
-def attended(listeners: tuple[Listener, ...], observers: tuple[Observer, ...]) -> Iterator[None]:
-    """Inside the block this thread has these, and no others."""
-    outer, block = (context.listeners, context.observers), object()
+def only_hooks(*hooks: Hook) -> Iterator[None]:
+    """Inside the block this thread has these hooks and no others."""
+    outer, token = (context.hooks, context.stepwise), object()
     try:
-        _announce(block, listeners, observers)
-        context.listen(listeners)
-        context.observers = observers
+        if hooks:
+            hooked.add(token)
+        context.hooks, context.stepwise = hooks, tuple(hook for hook in hooks if hook.stepwise)
         yield
     finally:
-        context.listen(outer[0])
-        context.observers = outer[1]
-        _announce(block, (), ())
+        context.hooks, context.stepwise = outer
+        hooked.discard(token)
 
 
 @contextlib.contextmanager
-def observe(observer: AnyObserver) -> Iterator[AnyObserver]:
-    with attended(context.listeners, (*context.observers, observer)):
-        yield observer
+def observe(hook: AnyHook) -> Iterator[AnyHook]:
+    """Add a hook to this thread inside the block."""
+    with only_hooks(*context.hooks, hook):
+        yield hook

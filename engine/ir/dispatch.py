@@ -9,8 +9,8 @@ from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.storage import View
 
 # Plain tuples, since a traced eager call makes one.
-Site: TypeAlias = tuple[str, int, str, str]  # the user's file, line and function, and the module path
-Origin: TypeAlias = tuple[Site, int, int]  # with a serial number, and that of the forward or -1
+SourceLocation: TypeAlias = tuple[str, int, str, str]  # the user's file, line and function, and the module path
+Origin: TypeAlias = tuple[SourceLocation, int, int]  # with a serial number, and that of the forward or -1
 
 
 @dataclass(frozen=True, eq=False)

@@ -3,21 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
+from types import MethodType
 from typing import Any
 
 from pumice.engine.ir.spec import ALIGNMENT, DType, Shape, Spec
 
 NOWHERE = -1  # the address of storage that has no memory: it is being planned, or was fused away
+_do_nothing = object  # any cheap built-in that takes no arguments
 
 
 class Storage:
-    __slots__ = ("__weakref__", "address", "engine", "nbytes", "pooled", "prepacked", "recording", "version", "watched")
+    __slots__ = (
+        "__del__",
+        "__weakref__",
+        "_pooled",
+        "address",
+        "engine",
+        "nbytes",
+        "prepacked",
+        "recording",
+        "version",
+        "watched",
+    )
 
     def __init__(self, engine: Any, nbytes: int, address: int = NOWHERE, pooled: int = 0) -> None:
+        # A `__del__` written in Python would swallow a Ctrl-C that came just then, so each storage holds one that runs
+        # no bytecode. The one queue runs in order, so the memory's next owner cannot write too early.
+        self.__del__: Any = MethodType(engine.pool.returned.append, (address, pooled)) if pooled else _do_nothing
         self.engine = engine  # the Engine whose memory it is; None for a slot of a lowering
         self.nbytes = nbytes
         self.address = address
-        self.pooled = pooled  # bytes to give back to the pool
+        self._pooled = pooled
         self.version = 0
         self.watched = False  # a captured graph keeps something that it computed from these values
         self.recording: object = None  # the unfinished capture that will produce the values
@@ -29,10 +45,15 @@ class Storage:
         if self.watched:
             self.engine.epoch += 1
 
-    def __del__(self) -> None:
-        # The one queue runs in order and barriers follow byte ranges, so the next owner cannot write too early.
-        if self.pooled:
-            self.engine.pool.returned.append((self.address, self.pooled))
+    @property
+    def pooled(self) -> int:
+        """The bytes that go back to the pool when this dies. To hand memory to a storage, set `address` first."""
+        return self._pooled
+
+    @pooled.setter
+    def pooled(self, size: int) -> None:
+        self.__del__ = MethodType(self.engine.pool.returned.append, (self.address, size)) if size else _do_nothing
+        self._pooled = size
 
 
 class Prepacked:

@@ -44,8 +44,7 @@ def link(pipelines: Pipelines, plans: Iterable[Plan]) -> None:
         slots = len(plan.inputs) + len(plan.outputs) + len(plan.extras)
         with queue.lock:
             handle = queue.make(bridge.library().pm_program, halves.buffer_info()[0], len(halves) // 2, slots)
-        program = Program(queue, handle, plan.label, plan.seconds, len(plan.dispatches), slots)
-        program.plan, plan.program = plan, program
+        plan.program = Program(queue, handle, plan.label, plan.seconds, len(plan.dispatches))
 
 
 def command(pipelines: Pipelines, dispatch: ComputeDispatch, locate: Locate, rows_at_once: int = 0) -> list[Any]:

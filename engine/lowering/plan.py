@@ -70,7 +70,7 @@ class Prepack:
 
 @dataclass(frozen=True, eq=False)
 class Launch:
-    """A plan with its operands: what the queue runs, and what an Observer sees."""
+    """A plan with its operands: what the queue runs, and what a Hook sees."""
 
     plan: Plan
     semantics: tuple[SemanticDispatch, ...]  # several when fused; none for the packing of a weight

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from pumice.engine.hooks.context import recordings
-from pumice.engine.hooks.origins import here
+from pumice.engine.hooks.locations import new_origin
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.spec import Spec
@@ -45,7 +45,7 @@ class Recording:
         self._use(engine)
         outputs = tuple(self._new(engine, spec) for spec in check(engine, contract, [view.spec for view in inputs]))
         written = tuple(inputs[i] for i in contract.writes)
-        self.dispatches.append(SemanticDispatch(contract, inputs, outputs + written, here(engine.queue)))
+        self.dispatches.append(SemanticDispatch(contract, inputs, outputs + written, new_origin()))
         for view in written:
             view.storage.touch()
         return outputs

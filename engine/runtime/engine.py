@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from pumice.engine.hooks.context import context, listening, observing, recordings
-from pumice.engine.hooks.listener import HELPER
-from pumice.engine.hooks.origins import here, note_launch
+from pumice.engine.hooks.context import context, hooked, recordings
+from pumice.engine.hooks.hook import GraphPart
+from pumice.engine.hooks.locations import new_origin
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.errors import CaptureError, OutOfMemoryError
@@ -41,6 +41,7 @@ _FEATURES = {FLOAT16: "storageBuffer16BitAccess", FLOAT64: "shaderFloat64"}
 
 log = logging.getLogger("pumice")
 Made = TypeVar("Made")
+Copy = tuple[int, int, int]  # the source address, the target address, and the bytes
 _plain = functools.lru_cache(maxsize=256)(Spec.dense)
 
 
@@ -73,7 +74,7 @@ class Engine:
         self.generation = 0  # rises when plans must be made again
         self.red_zone = 0  # bytes bound and allocated past each tensor, where a checker can see stray writes
         self._memory_limit = memory_limit
-        self._holders: weakref.WeakSet[Storage] = weakref.WeakSet()  # storages that keep derived tensors
+        self._holders: set[weakref.ref[Storage]] = set()  # the storages that keep prepacked weights
         self._closer = weakref.finalize(self, _close, self.queue, self.pipelines)
         _engines.add(self)
         log.debug("opened %s (%s)", self.device.name, self.device.driver)
@@ -96,8 +97,8 @@ class Engine:
     def synchronize(self) -> None:
         """Wait until everything asked for so far is done."""
         with self.queue.lock:
-            ticket = self.queue.submit()
-        self.queue.wait(ticket)
+            submission = self.queue.submit()
+        self.queue.wait(submission)
         for check in self.after_wait:
             check()
 
@@ -111,8 +112,9 @@ class Engine:
         """Give the driver back what is not needed: packed weights, and blocks that hold nothing. This may wait."""
         with self.queue.lock:
             self.queue.require_open()
-            for storage in list(self._holders):
-                storage.prepacked = None
+            for holder in list(self._holders):
+                if (storage := holder()) is not None:
+                    storage.prepacked = None
             gc.collect()
             self.transfers.trim()
             self.pool.trim()
@@ -129,7 +131,7 @@ class Engine:
         return results
 
     def forget_plans(self) -> None:
-        """After a change to `tuning`. Captured functions plan their graphs again too."""
+        """Call this after changing `tuning`. Captured functions then plan their graphs again too."""
         self.plans.clear()
         self.packing_recipes.clear()
         self.generation += 1
@@ -159,7 +161,7 @@ class Engine:
             return Storage(self, nbytes, self._retry(f"{size:,} bytes", self.pool.take, size), size)
 
     def _retry(self, what: str, attempt: Callable[..., Made], *arguments: object) -> Made:
-        """The second and last try at something that found no memory."""
+        """Free the caches, and try once more something that ran out of memory."""
         log.info("no room for %s on %s; freeing the caches", what, self.device.name)
         try:
             self.trim()
@@ -182,9 +184,9 @@ class Engine:
             self.transfers.upload(storage.address, data)
         except OutOfMemoryError:
             self._retry(f"an upload of {spec.extent:,} bytes", self.transfers.upload, storage.address, data)
-        for listener in context.listeners:
+        for hook in context.hooks:
             with self.queue.lock:
-                listener.copied(self.queue, None, storage.address, spec.extent)
+                hook.copied(self.queue, None, storage.address, spec.extent)
         return View(storage, spec)
 
     def download(self, view: View) -> Array:
@@ -205,7 +207,7 @@ class Engine:
         return view.spec.show(data)
 
     def plan(self, contract: Contract, inputs: Sequence[Spec]) -> Plan:
-        """Memoised. The plan may not be linked yet."""
+        """The cached plan for a signature. It may not be linked yet."""
         key = (contract, *inputs)
         if (plan := self.plans.get(key)) is None:
             plan = make_plan(self, contract, inputs)
@@ -223,11 +225,8 @@ class Engine:
         except OutOfMemoryError:
             self._retry("new kernels", encoding.link, self.pipelines, plans)
 
-    def run(self, contract: Contract, inputs: Sequence[View], has_backward: bool = False) -> Sequence[View]:
-        """Put a contract in the batch, or in the capture that is being recorded. Returns its new outputs.
-
-        If it `has_backward`, a trace or a capture leaves its origin in the thread's place.
-        """
+    def run(self, contract: Contract, inputs: Sequence[View]) -> Sequence[View]:
+        """Put a contract in the batch, or in the capture that is being recorded. Returns its new outputs."""
         key: list[Any] = [contract]
         addresses = []
         for view in inputs:
@@ -242,55 +241,22 @@ class Engine:
             key.append(view.spec)
             addresses.append(storage.address + view.base)
         if recordings and context.recording is not None:
-            return context.recording.add(self, contract, tuple(inputs))
+            recorded: Sequence[View] = context.recording.add(self, contract, tuple(inputs))
+            return recorded
         plan = self.plans.get(tuple(key)) or self.plan(contract, key[1:])
         if plan.program is None:
             self.link([plan])
-        queue = self.queue
-        with queue.lock:
+        with self.queue.lock:
             outputs = []
             for spec, size in plan.footprints:
-                try:  # `_storage`, without the call
+                try:  # This is `_storage`, inlined for speed.
                     storage = Storage(self, spec.extent, self.pool.take(size), size)
                 except OutOfMemoryError:
                     storage = self._storage(spec.extent)
                 outputs.append(View(storage, spec))
                 addresses.append(storage.address)
-            if observing and context.observers:
-                self.launch(plan, inputs, outputs)
-                return outputs
-            if plan.extras:
-                _extras = self._add_extras(plan, inputs, addresses)  # held until the launch is in the batch
-            queue.launch(plan.program, addresses)  # type: ignore[arg-type]
-            if contract.writes:
-                for i in contract.writes:
-                    inputs[i].storage.touch()
-            if listening:
-                note_launch(queue, has_backward)
+            self.launch(plan, inputs, outputs, None, addresses)
         return outputs
-
-    def _add_extras(self, plan: Plan, inputs: Sequence[View], addresses: list[int]) -> list[Storage]:
-        """The addresses are good while the result is held, and only until something else is allocated."""
-        held = []
-        for prepack in plan.prepacks:
-            held.append(self.prepack(prepack, inputs[prepack.source]).storage)
-        size, starts = plan.scratch
-        if (gap := self.pool.lend(size) if size else 0) is None:
-            held = self._extras(plan, inputs)
-            addresses += [storage.address for storage in held]
-            return held
-        prepacked = iter(held)
-        for start in starts:
-            addresses.append(next(prepacked).address if start is None else gap + start)
-        return held
-
-    def _extras(self, plan: Plan, inputs: Sequence[View]) -> list[Storage]:
-        return [
-            self._storage(extra.extent)
-            if isinstance(extra, Spec)
-            else self.prepack(extra, inputs[extra.source]).storage
-            for extra in plan.extras
-        ]
 
     def launch(
         self,
@@ -298,57 +264,132 @@ class Engine:
         inputs: Sequence[View],
         outputs: Sequence[View],
         semantics: tuple[SemanticDispatch, ...] | None = None,
+        addresses: list[int] | None = None,
     ) -> None:
-        """Put a linked plan in the batch, with the outputs given. The caller holds the lock."""
-        extras = self._extras(plan, inputs)
-        addresses = [view.address for view in (*inputs, *outputs)] + [storage.address for storage in extras]
-        written = [inputs[i] for i in plan.contract.writes] if plan.contract else []
-        if context.observers or (context.listeners and plan.contract):
-            operands = tuple(inputs), (*outputs, *written)
-            if semantics is None:
-                origin = here(self.queue) if plan.contract and context.listeners else None
-                semantics = (SemanticDispatch(plan.contract, *operands, origin),) if plan.contract else ()
-            self.launch_observed(Launch(plan, semantics, *operands, tuple(addresses)))
-        else:
-            self.queue.launch(timing.program_of(plan), addresses)
-            for listener in context.listeners:
-                listener.noted(self.queue, HELPER)
-        for view in written:
-            view.storage.touch()
+        """Put a linked plan in the batch, with the given new outputs. The caller holds the lock.
 
-    def launch_observed(self, launch: Launch) -> None:
-        for observer in context.observers:
-            observer.before(launch)
+        Without `semantics`, hooks see a new dispatch of the plan's contract. `addresses` are those of the inputs and
+        outputs, for a caller that has them already.
+        """
+        if addresses is None:
+            addresses = [view.address for view in (*inputs, *outputs)]
+        if plan.extras:
+            _held = self._add_extras(plan, inputs, addresses)  # until the launch is in the batch
+        contract = plan.contract
+        try:
+            if not (hooked and (hooks := context.hooks)):
+                self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
+            elif semantics is None and not context.stepwise:  # A Launch is slow to make, and no hook needs one.
+                self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
+                origins = (new_origin(),) if contract else ()
+                for hook in hooks:
+                    hook.launched(self.queue, plan, addresses, origins)
+            else:
+                self._step(_describe(plan, inputs, outputs, semantics, addresses))
+        finally:  # After Ctrl-C too, since the write may be in the batch.
+            if contract is not None and contract.writes:
+                for i in contract.writes:
+                    inputs[i].storage.touch()
+
+    def _add_extras(self, plan: Plan, inputs: Sequence[View], addresses: list[int]) -> list[Storage]:
+        """Append the addresses of the plan's scratch memory and prepacked weights.
+
+        They stay valid while the result is held, and only until something else is allocated.
+        """
+        held = []
+        for prepack in plan.prepacks:
+            held.append(self.prepack(prepack, inputs[prepack.source]).storage)
+        size, starts = plan.scratch
+        # Scratch memory is only borrowed from the pool, unless a hook may allocate or measure memory meanwhile.
+        scratch = 0 if not size else None if hooked and context.stepwise else self.pool.lend(size)
+        if scratch is None:
+            prepacked, held = iter(held), []
+            for extra in plan.extras:  # one by one, since each may be as large as the device's largest allocation
+                held.append(self._storage(extra.extent) if isinstance(extra, Spec) else next(prepacked))
+                addresses.append(held[-1].address)
+            return held
+        prepacked = iter(held)
+        for start in starts:
+            addresses.append(next(prepacked).address if start is None else scratch + start)
+        return held
+
+    def _step(self, launch: Launch) -> None:
+        """Put one launch in the batch, between the calls of the hooks."""
+        stepwise = context.stepwise
+        for hook in stepwise:
+            hook.before(launch)
         self.queue.launch(timing.program_of(launch.plan), launch.addresses)
-        for listener in context.listeners:
-            listener.launched(self.queue, launch.plan, launch.addresses, [one.origin for one in launch.semantics])
-        for observer in reversed(context.observers):
-            observer.after(launch)
+        for hook in context.hooks:
+            hook.launched(self.queue, launch.plan, launch.addresses, [one.origin for one in launch.semantics])
+        for hook in reversed(stepwise):
+            hook.after(launch)
+
+    def launch_graph(self, parts: Sequence[GraphPart], before: Sequence[Copy] = (), after: Sequence[Copy] = ()) -> None:
+        """Put one run of a graph in the batch, with copies before and after it. The caller holds the lock.
+
+        If a hook must see values, the launches run one at a time and the parts' programs are not used.
+        """
+        queue, hooks = self.queue, context.hooks if hooked else ()
+        for source, target, size in before:
+            queue.copy(source, target, size)
+            for hook in hooks:
+                hook.copied(queue, source, target, size)
+        for hook in hooks:
+            hook.graph_begins(queue, sum([len(part.launches) for part in parts]))
+        for part in parts:
+            if hooks and context.stepwise:
+                self.link([launch.plan for launch in part.launches])
+                for launch in part.launches:
+                    self._step(launch)
+            else:
+                queue.launch(part.program, part.addresses)
+                for hook in hooks:
+                    hook.ran(queue, part)
+        for source, target, size in after:
+            queue.copy(source, target, size)
+            for hook in hooks:
+                hook.copied(queue, source, target, size)
 
     @functools.cached_property
     def nothing(self) -> View:
-        """What constants are derived from, and so kept with."""
+        """An empty tensor. Tables of constants have no weight to be kept with, so they are kept with this."""
         return View(Storage(self, 0), Spec.dense((0,), UINT8))
 
     def prepacked(self, prepack: Prepack, source: View) -> Prepacked:
-        """Where the helper's result for this source is kept. It may be stale."""
+        """The memory that holds the packed form of this source. Its values may be stale."""
         source, most = (self.nothing, MAX_CONSTANTS) if prepack.is_constant else (source, MAX_PREPACKED)
         storage = source.storage
         key: Hashable = prepack.key, source.base
         if storage.prepacked is None or (prepacked := storage.prepacked.get(key)) is None:
             prepacked = Prepacked(self.allocate(prepack.spec.extent))
             storage.prepacked = dict(list((storage.prepacked or {}).items())[1 - most :]) | {key: prepacked}
-            self._holders.add(storage)
+            # A WeakSet would run Python code when the storage dies, and Ctrl-C there would be lost.
+            self._holders.add(weakref.ref(storage, self._holders.discard))
         return prepacked
 
     def prepack(self, prepack: Prepack, source: View, prepacked: Prepacked | None = None) -> Prepacked:
-        """The helper's result, computed again if the source has been written since."""
+        """The packed form of the source, which is packed again if the source has been written since."""
         prepacked = prepacked or self.prepacked(prepack, source)
         sources, version = ((), 0) if prepack.is_constant else ((source,), source.storage.version)
         if prepacked.version != version:
             self.launch(prepack.plan, sources, [View(prepacked.storage, prepack.spec)])
             prepacked.version = version
         return prepacked
+
+
+def _describe(
+    plan: Plan,
+    inputs: Sequence[View],
+    outputs: Sequence[View],
+    semantics: tuple[SemanticDispatch, ...] | None,
+    addresses: Sequence[int],
+) -> Launch:
+    """A launch as hooks see it, where the inputs that are written in place count as outputs too."""
+    contract = plan.contract
+    operands = tuple(inputs), (*outputs, *(inputs[i] for i in (contract.writes if contract else ())))
+    if semantics is None:
+        semantics = (SemanticDispatch(contract, *operands, new_origin()),) if contract else ()
+    return Launch(plan, semantics, *operands, tuple(addresses))
 
 
 def require_values(storage: Storage) -> None:
@@ -374,8 +415,9 @@ _choosing = threading.Lock()
 def default_engine() -> Engine:
     """The engine of the innermost `with Engine()` on this thread; else one for the process, opened on first use."""
     global _default
-    if context.engine is not None:
-        return context.engine
+    engine: Engine | None = context.engine
+    if engine is not None:
+        return engine
     if _default is not None and _default.queue.failure is None:
         return _default
     with _choosing:

@@ -6,12 +6,11 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-from pumice.engine.hooks.context import context
+from pumice.engine.hooks.hook import GraphPart
 from pumice.engine.ir.storage import Prepacked, Storage, View
 from pumice.engine.lowering.plan import Launch, Plan, Prepack
 from pumice.engine.passes.fusion import Group
 from pumice.engine.runtime.timing import program_of
-from pumice.engine.vulkan.bridge import COPY
 from pumice.engine.vulkan.queue import SUBMIT_SECONDS
 
 if TYPE_CHECKING:
@@ -78,8 +77,8 @@ class Graph:
             for views in (slots, results)
         )
         self._copies_back = [copy for copy in self._copies_in if copy[0] in self.changed_slots]
-        self._programs = [
-            (engine.queue.bake([(program_of(launch.plan), launch.addresses) for launch in run]), run)
+        self._parts = [
+            GraphPart(engine.queue.record([(program_of(launch.plan), launch.addresses) for launch in run]), (), run)
             for run in _runs(launches)
         ]
 
@@ -98,25 +97,15 @@ class Graph:
             outputs = []
             for spec in self._specs:
                 outputs.append(engine.output(spec))
-            before: list[int] = []
-            after: list[int] = []
+            before, after = [], []
             for i, address, size in self._copies_in:
-                before += COPY, inputs[i].storage.address + inputs[i].base, address, size
+                before.append((inputs[i].storage.address + inputs[i].base, address, size))
             for i, address, size in self._copies_out:
-                after += COPY, address, outputs[i].storage.address, size
+                after.append((address, outputs[i].storage.address, size))
             for i, address, size in self._copies_back:
-                after += COPY, address, inputs[i].address, size
+                after.append((address, inputs[i].address, size))
             try:
-                if context.observers or not self._programs:
-                    self._run_in_steps(before, after)
-                else:
-                    begins, last = len(self.launches), self._programs[-1][0]
-                    for program, launches in self._programs:
-                        before.append(program.handle)
-                        queue.replay(program, words := before + after if program is last else before)
-                        for listener in context.listeners:
-                            listener.ran(queue, program, launches, words, begins)
-                        before, begins = [], 0
+                engine.launch_graph(self._parts, before, after)
                 queue.submit()
                 return outputs
             finally:  # after Ctrl-C or an error too, since the writes may be in the batch
@@ -124,21 +113,6 @@ class Graph:
                     inputs[i].storage.touch()
                 for storage in self.written:
                     storage.touch()
-
-    def _run_in_steps(self, before: Sequence[int], after: Sequence[int]) -> None:
-        self._copy(before)
-        for listener in context.listeners:
-            listener.graph_begins(self.engine.queue, len(self.launches))
-        for launch in self.launches:
-            self.engine.launch_observed(launch)
-        self._copy(after)
-
-    def _copy(self, words: Sequence[int]) -> None:
-        for at in range(0, len(words), 4):
-            _, source, target, size = words[at : at + 4]
-            self.engine.queue.copy(source, target, size)
-            for listener in context.listeners:
-                listener.copied(self.engine.queue, source, target, size)
 
 
 def _runs(launches: Sequence[Launch]) -> list[list[Launch]]:

@@ -129,7 +129,7 @@ class Template:
                     handle = queue.make(bridge.library().pm_program, words + start, (stop - start) // 8, len(addresses))
                     label = f"a template from {self._labels[first]} to {self._labels[end - 1]}"
                     seconds, commands = sum(sized.seconds[first:end]), self._commands[end] - self._commands[first]
-                    queue.launch(Program(queue, handle, label, seconds, commands, len(addresses)), addresses)
+                    queue.launch(Program(queue, handle, label, seconds, commands), addresses)
                     queue.submit()
             finally:
                 for storage in self._written:

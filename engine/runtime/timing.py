@@ -4,23 +4,37 @@ from __future__ import annotations
 
 import json
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, TypeAlias
+from typing import Protocol
 
 import numpy as np
 
 from pumice.engine.ir.spec import Spec
-from pumice.engine.ir.storage import Storage
+from pumice.engine.ir.storage import Prepacked, Storage, View
+from pumice.engine.lowering.lowering import Target
 from pumice.engine.lowering.plan import Plan, Prepack, make_plan
 from pumice.engine.lowering.tuning import Choice
-from pumice.engine.vulkan.queue import Program
+from pumice.engine.vulkan.queue import Program, Queue
+from pumice.engine.vulkan.transfers import Transfers
 
-Engine: TypeAlias = Any  # which calls this module, and so cannot be imported by it
 _PATTERN_BYTES = 1 << 16
-_HOPELESS = 2  # times the best
+_HOPELESS = 2  # a variant that takes this many times as long as the best is not timed again
 _MAX_LAUNCHES = 1500
+
+
+class Runner(Target, Protocol):
+    """What timing needs of an Engine."""
+
+    queue: Queue
+    transfers: Transfers
+
+    @property
+    def nothing(self) -> View: ...
+    def allocate(self, nbytes: int) -> Storage: ...
+    def link(self, plans: Collection[Plan]) -> None: ...
+    def prepack(self, prepack: Prepack, source: View) -> Prepacked: ...
 
 
 @dataclass(frozen=True)
@@ -29,21 +43,21 @@ class Timing:
     barrier: bool  # whether one came before the dispatch
 
 
-def time_launches(engine: Engine, launches: Sequence[tuple[Plan, Sequence[int]]]) -> list[list[Timing]]:
+def time_launches(engine: Runner, launches: Sequence[tuple[Plan, Sequence[int]]]) -> list[list[Timing]]:
     """Run plans at their addresses as one command buffer, and time each dispatch from the end of the one before."""
     queue, tick = engine.queue, engine.device.tick
     counts = [len(plan.dispatches) for plan, _ in launches]
     with queue.lock:
-        baked = queue.bake([(program_of(plan), addresses) for plan, addresses in launches])
+        recorded = queue.record([(program_of(plan), addresses) for plan, addresses in launches])
         queue.wait(queue.submit())
-        queue.launch(baked)
+        queue.launch(recorded)
         started = time.perf_counter()
         queue.send(timed=bool(tick))
         queue.wait(queue.submitted)
         if tick:
             _, ticks, barriers = json.loads(f"[{queue.times(queue.submitted).splitlines()[1]}]")
             stamps = np.array(ticks) * tick
-        else:  # the host's clock is shared out evenly
+        else:  # Without timestamps, every dispatch gets an equal share of the time on the host.
             stamps, barriers = np.linspace(started, time.perf_counter(), sum(counts) + len(counts)), "0" * sum(counts)
     timings, flags, at = [], iter(barriers), 0
     for count in counts:
@@ -57,9 +71,9 @@ def program_of(plan: Plan) -> Program:
     return plan.program
 
 
-def _noise(engine: Engine, spec: Spec) -> Storage:
-    """Zeros run faster than real data, and stale memory may hold subnormals, which run slower."""
-    storage: Storage = engine.allocate(spec.extent)
+def _noise(engine: Runner, spec: Spec) -> Storage:
+    """Random operands, because zeros run faster than real data, and subnormals in stale memory run slower."""
+    storage = engine.allocate(spec.extent)
     values = np.random.default_rng(0).uniform(-0.5, 0.5, _PATTERN_BYTES // spec.dtype.itemsize).astype(spec.dtype)
     engine.transfers.upload(storage.address, values.view(np.uint8)[: spec.extent])
     filled = _PATTERN_BYTES
@@ -70,7 +84,7 @@ def _noise(engine: Engine, spec: Spec) -> Storage:
     return storage
 
 
-def race(engine: Engine, plans: Sequence[Plan], seconds: float = 0.02) -> list[float]:
+def race(engine: Runner, plans: Sequence[Plan], seconds: float = 0.02) -> list[float]:
     """The seconds that each of several plans for one signature takes, measured for about that long.
 
     The plans take turns within one command buffer, since a GPU that waits for the host lowers its clocks.
@@ -80,7 +94,7 @@ def race(engine: Engine, plans: Sequence[Plan], seconds: float = 0.02) -> list[f
     extras = [  # the plans share them
         _noise(engine, max(filter(None, column), key=lambda spec: spec.extent)) for column in zip_longest(*specs)
     ]
-    with engine.queue.lock:  # a constant may hold addresses and counts, for which noise would not do
+    with engine.queue.lock:  # Tables of constants hold addresses and counts, so they get their real values.
         slots = [
             [
                 engine.prepack(extra, engine.nothing).storage
@@ -107,7 +121,7 @@ def race(engine: Engine, plans: Sequence[Plan], seconds: float = 0.02) -> list[f
     return list(times.values())
 
 
-def tune(engine: Engine, plans: Sequence[Plan]) -> dict[str, dict[str, float]]:
+def tune(engine: Runner, plans: Sequence[Plan]) -> dict[str, dict[str, float]]:
     """Time every variant of each choice that these plans made by rule. Returns the seconds by bucket and variant."""
     open_choices: dict[str, tuple[Plan, Choice]] = {
         choice.key: (plan, choice)

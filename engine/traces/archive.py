@@ -13,12 +13,10 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from pumice.engine.ir.spec import Array, round_up
-from pumice.engine.traces import log
 
 VERSION = 3
 MEMORY_LIMIT = 4 << 30  # bytes that work on a trace may take, unless the caller says otherwise
 _BLOCK = 512
-_SMALL, _STREAK = len(log.BLANK) // 8, 8  # after so many small runs of events in a row, the next go into a log
 _HEADER = "pmtrace.json"
 _EVENTS = re.compile(r"events/(\d{10})-([0-9a-f]{8})\.json")
 _LOG = re.compile(r"events/(\d{10})\.log")
@@ -46,14 +44,11 @@ class ArchiveWriter:
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
-        self.log = log.Log()  # quicker than add_events, while it takes them
-        self._count = self._streak = 0
-        self._can_map = True
+        self._count = 0
         self._stored: Any = None
         self._add(_HEADER, encode({"format": "pmtrace", "version": VERSION}).encode())
 
     def _add(self, name: str, content: bytes | memoryview) -> None:
-        self.log.close()
         head, padding = _member(name, len(content)), bytes(-len(content) % _BLOCK)
         if isinstance(content, bytes):
             self._write(head + content + padding)  # events, in one system call
@@ -68,20 +63,8 @@ class ArchiveWriter:
     def add_events(self, events: dict[str, Any] | bytes) -> None:
         """The member's object, or its JSON."""
         content = events if isinstance(events, bytes) else encode(events).encode()
-        self._streak = self._streak + 1 if len(content) <= _SMALL else 0
-        line = log.signed(content)
-        if self.log.add(line) or (self._streak > _STREAK and self._start_log() and self.log.add(line)):
-            return
         self._add(f"events/{self._count:010}-{zlib.crc32(content):08x}.json", content)
         self._count += 1
-
-    def _start_log(self) -> bool:
-        self._can_map = self._can_map and log.suits(self._file)
-        if self._can_map:
-            self._add(f"events/{self._count:010}.log", log.BLANK)
-            self._count += 1
-            self._can_map = self.log.open(self._file)
-        return self._can_map
 
     def add_tensor(self, memory: Array) -> str:
         """Stores a flat array of bytes unless the file has it already. Returns its name."""
@@ -91,14 +74,12 @@ class ArchiveWriter:
             # A nameless database spills to a temporary file, where a set would grow with every tensor.
             self._stored = sqlite3.connect("", check_same_thread=False)
             self._stored.executescript("pragma cache_size = -512; create table stored (hash primary key) without rowid")
-        self._streak = 0
         digest = hashlib.sha256(memory.data).digest()
         if self._stored.execute("insert or ignore into stored values (?)", (digest,)).rowcount:
             self._add(f"tensors/{digest.hex()}.bin", memory.data)
         return digest.hex()
 
     def finish(self) -> None:
-        self.log.close()
         if self._stored is not None:
             self._stored.close()
         self._write(bytes(2 * _BLOCK))
@@ -174,7 +155,7 @@ class ArchiveReader:
                 start, member = file.tell(), file.read(size)
                 runs: Iterable[tuple[int, bytes | None]]
                 if events.re is _LOG:
-                    runs = log.lines(member, may_be_torn=not file.read(1))
+                    runs = _log_lines(member, may_be_torn=not file.read(1))
                 else:
                     runs = [(0, member if zlib.crc32(member) == int(events[2], 16) else None)]
                 for at, content in runs:
@@ -192,3 +173,19 @@ class ArchiveReader:
         if hashlib.sha256(content).hexdigest() != name:
             raise TraceError(f"{self.path} has changed since it was opened. Load it again.")
         return content
+
+
+def _log_lines(member: bytes, may_be_torn: bool) -> Iterator[tuple[int, bytes | None]]:
+    """Where each line of a log member starts, and its JSON, or None if that does not match its checksum.
+
+    A writer that was killed in the middle of the last line left it torn, and that line is skipped.
+    """
+    at, filled = 0, member.rstrip(b" ")
+    while at < len(filled):
+        end = filled.find(b"\n", at) + 1 or len(filled)
+        content = filled[at:end][: -len(" 00000000\n")]
+        if filled[at:end] == b"%b %08x\n" % (content, zlib.crc32(content)):
+            yield at, content
+        elif not (may_be_torn and end == len(filled)):
+            yield at, None
+        at = end

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pumice.engine.hooks.listener import Observer
+from pumice.engine.hooks.hook import Hook
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.fused import Fused
 from pumice.engine.ir.spec import Array, DType, Spec
@@ -64,7 +64,7 @@ def has_reference(contract: Contract) -> bool:
     return isinstance(contract, Fused) or hasattr(contract, "reference")
 
 
-class Checker(Observer):
+class Checker(Hook):
     """Checks each launch: its values, that it wrote all of its output, and that it wrote nothing else.
 
     With the engine's `red_zone` set, writes just past the end of an output's storage are seen too.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import platform
 import threading
@@ -10,25 +11,26 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
-from pumice.engine.hooks.listener import Listener, Note, Observer
+from pumice.engine.hooks.hook import GraphPart, Hook
 from pumice.engine.ir.dispatch import Origin
 from pumice.engine.ir.spec import Array
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.plan import Launch, Plan
-from pumice.engine.traces import log
 from pumice.engine.traces.archive import ArchiveWriter, encode
-from pumice.engine.traces.lane import Lane
 from pumice.engine.traces.records import About
 from pumice.engine.traces.schema import plain
-from pumice.engine.vulkan.queue import Program, Queue
+from pumice.engine.traces.stopwatch import Stopwatch
+from pumice.engine.traces.track import DeviceTrack
+from pumice.engine.vulkan.queue import Queue
 
 
-class Writer(Listener, Observer):
-    """Listens always. With data it must observe too, which runs each launch alone."""
+class Writer(Hook):
+    """The hook of a trace. With data it is stepwise, and stores each launch's inputs and results."""
 
     def __init__(self, opener: Callable[[], BinaryIO], data: bool, version: Callable[[], str]) -> None:
-        self.data = data
-        self.lanes: dict[Queue, Lane] = {}
+        self.stepwise = data
+        self._tracks: dict[Queue, DeviceTrack] = {}
+        self._inputs: dict[Queue, list[tuple[str, int]]] = {}  # of the launch that is about to be made
         self._opener, self._version = opener, version
         self._archive: ArchiveWriter | None = None
         self._lock = threading.RLock()
@@ -40,34 +42,34 @@ class Writer(Listener, Observer):
         self._waiting: list[bytes] = []
 
     def open(self) -> None:
-        """The first launch does this, if nobody has."""
+        """Start the file. Otherwise the first launch starts it."""
         with self._lock:
             if self._archive is None:
                 self._archive = ArchiveWriter(self._opener())
                 created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
                 system = f"{platform.system()} {platform.machine()}"
-                about = About(self.data, self._version(), platform.python_version(), system, created)
-                self.write(None, [encode(("about", plain(about)))])
+                about = About(self.stepwise, self._version(), platform.python_version(), system, created)
+                self._write(None, [encode(("about", plain(about)))])
 
-    def write(self, device: int | None, events: list[str]) -> None:
-        line = log.line(device, time.perf_counter_ns() - self._started, events)
-        if not self._waiting and self._archive is not None and self._archive.log.add(line):
-            return
+    def _write(self, device: int | None, events: list[str]) -> None:
+        """Each event is JSON already."""
+        number, micros = "null" if device is None else device, (time.perf_counter_ns() - self._started) // 1000
+        content = f'{{"device":{number},"time":{micros}e-6,"events":[{",".join(events)}]}}'.encode()
         with self._lock:
-            self._waiting.append(line[: -log.TAIL])
+            self._waiting.append(content)
             # The garbage collector may close an engine, which writes, in the middle of another write.
             while self._waiting and not self._busy:
                 self._guarded(ArchiveWriter.add_events, self._waiting.pop(0))
 
     def _guarded(self, add: Callable[[Any, Any], Any], content: bytes | Array) -> Any:
-        """Nothing may follow a member that was written in part."""
+        """After a failed write the trace stops, since nothing may follow a member that was written in part."""
         with self._lock:
             if self._closed:
                 return ""
             try:
                 self._busy = True
                 return add(self._archive, content)
-            except OSError as error:  # raised when the trace ends, so as not to stop the program inside a step
+            except OSError as error:  # It is raised when the trace ends, so that the program can finish its step.
                 self._closed, self._failure = True, error
                 return ""
             except BaseException:
@@ -76,52 +78,49 @@ class Writer(Listener, Observer):
             finally:
                 self._busy = False
 
-    def _lane(self, queue: Queue) -> Lane | None:
-        if (lane := self.lanes.get(queue)) is None and not self._closed and os.getpid() == self._process:
+    def _track(self, queue: Queue) -> DeviceTrack | None:
+        """The queue's track, which starts at its first launch. None if the trace has stopped before that."""
+        if (track := self._tracks.get(queue)) is None and not self._closed and os.getpid() == self._process:
             with self._lock:
                 self.open()
-                lane = self.lanes[queue] = Lane(self, queue, self._devices)
+                track = DeviceTrack(queue, self.stepwise, functools.partial(self._write, self._devices))
                 self._devices += 1
-                lane.flush()
-        return lane
-
-    def noted(self, queue: Queue, note: Note) -> list[Note | None] | None:
-        if (lane := self._lane(queue)) is None:
-            return None
-        lane.notes[len(queue.programs)] = note
-        return lane.notes
+                track.flush()
+                stopwatch = queue.tap = queue.tap if isinstance(queue.tap, Stopwatch) else Stopwatch(queue)
+                stopwatch.tracks.append(track)
+                # Closed engines have no tap any more. Dropping them keeps a long trace from holding every one.
+                self._tracks = {one: kept for one, kept in self._tracks.items() if one.tap} | {queue: track}
+        return track
 
     def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
-        if lane := self._lane(queue):
-            lane.enter(encode(("launch", lane.plan(plan), lane.origins(origins), addresses)), True)
-            if lane.inputs is not None:
-                lane.add("inputs", lane.inputs)
-                lane.inputs = None
+        if track := self._tracks.get(queue) or self._track(queue):
+            track.launched(plan, addresses, origins)
+            if self.stepwise and (inputs := self._inputs.pop(queue, None)) is not None and origins:
+                track.add(encode(("inputs", inputs)))
 
     def graph_begins(self, queue: Queue, launches: int) -> None:
-        if lane := self._lane(queue):
-            lane.note(f'["graph",{launches}]')
+        if track := self._track(queue):
+            track.add(f'["graph",{launches}]')
 
-    def ran(self, queue: Queue, baked: Program, launches: Sequence[Launch], words: list[int], begins: int) -> None:
-        if lane := self.lanes.get(queue) or self._lane(queue):
-            lane.ran(baked, launches, words, begins)
+    def ran(self, queue: Queue, part: GraphPart) -> None:
+        if track := self._tracks.get(queue):
+            track.ran(part)
 
     def copied(self, queue: Queue, source: int | None, target: int, size: int) -> None:
-        if lane := self.lanes.get(queue):
-            lane.note(f'["copy",{"null" if source is None else source},{target},{size}]')
+        if track := self._tracks.get(queue):
+            track.add(f'["copy",{"null" if source is None else source},{target},{size}]')
 
     def before(self, launch: Launch) -> None:
-        if launch.semantics and not self._closed and (lane := self._lane(_queue_of(launch))):
-            lane.inputs = [self._store(view) for view in launch.inputs]
+        if launch.semantics and not self._closed and self._track(queue := _queue_of(launch)):
+            self._inputs[queue] = [self._store(view) for view in launch.inputs]
 
     def after(self, launch: Launch) -> None:
-        if launch.semantics and not self._closed and (lane := self._lane(_queue_of(launch))):
-            outputs = [self._store(view) for view in launch.outputs]
-            lane.add("outputs", outputs)
-            lane.flush()
+        if launch.semantics and not self._closed and (track := self._track(_queue_of(launch))):
+            track.add(encode(("outputs", [self._store(view) for view in launch.outputs])))
+            track.flush()
 
     def _store(self, view: View) -> tuple[str, int]:
-        """A view of most of its storage refers to all of it, so that the two are stored once."""
+        """A large view is stored as its whole storage, so that other views of the same bytes share one copy."""
         storage = view.storage
         start, size = (0, storage.nbytes) if 4 * view.spec.extent >= storage.nbytes else (view.base, view.spec.extent)
         memory = storage.engine.transfers.download(storage.address + start, size)
@@ -133,17 +132,23 @@ class Writer(Listener, Observer):
             self._closed = True
             return
         try:
-            with contextlib.ExitStack() as lanes:
-                for lane in list(self.lanes.values())[::-1]:
-                    lanes.callback(lane.close)
-            self.write(None, [encode(("end", error))])
+            with contextlib.ExitStack() as endings:
+                for queue, track in list(self._tracks.items())[::-1]:
+                    endings.callback(_end_track, queue, track)
+            self._write(None, [encode(("end", error))])
             if self._failure is not None:
                 raise self._failure
             if not self._closed:
                 self._archive.finish()
         finally:
             self._closed = True
-            self._archive.log.close()
+            self._tracks.clear()
+
+
+def _end_track(queue: Queue, track: DeviceTrack) -> None:
+    with queue.lock:
+        if isinstance(queue.tap, Stopwatch):
+            queue.tap.remove(track)
 
 
 def _queue_of(launch: Launch) -> Queue:

@@ -8,6 +8,7 @@ import time
 from array import array
 from collections import deque
 from collections.abc import Sequence
+from types import MethodType
 from typing import Any, Protocol
 
 from pumice.engine.ir.errors import DeviceLostError, OutOfMemoryError
@@ -24,24 +25,22 @@ _WORD = "L" if array("L").itemsize == 8 else "Q"  # Python fills the first much 
 
 
 class Program:
-    """Commands held by the bridge: a plan's dispatches, or a baked run of launches."""
+    """Commands that the bridge holds: a run of dispatches, or a recorded command buffer."""
 
-    __slots__ = ("__weakref__", "_parts", "_queue", "commands", "handle", "label", "plan", "seconds", "slots")
+    __slots__ = ("__del__", "__weakref__", "commands", "handle", "label", "parts", "seconds")
 
-    def __init__(
-        self, queue: Queue, handle: int, label: str, seconds: float, commands: int = 0, slots: int = 0
-    ) -> None:
-        self._queue = queue
-        self._parts: Sequence[Program] = ()  # a baked stream points into them
+    def __init__(self, queue: Queue, handle: int, label: str, seconds: float, commands: int = 0) -> None:
+        # A `__del__` written in Python would swallow a Ctrl-C that came just then. This one runs no bytecode.
+        self.__del__ = MethodType(queue.forgotten.append, handle)
         self.handle = handle
         self.label = label
-        self.seconds = seconds  # a cautious guess
-        self.commands = commands  # dispatches
-        self.slots = slots  # the addresses that follow it in a stream
-        self.plan: Any = None  # the Plan that it was linked from, for traces
+        self.seconds = seconds  # a cautious estimate
+        self.commands = commands  # the number of dispatches
+        self.parts: Sequence[Program] = ()  # the programs that a recorded command buffer points into
 
-    def __del__(self) -> None:
-        self._queue.forgotten.append(self.handle)
+    @property
+    def is_recorded(self) -> bool:
+        return bool(self.parts)
 
 
 class _Mark:
@@ -57,17 +56,12 @@ class Tap(Protocol):
     def submit(self) -> None:
         """Must call Queue.send for the batch."""
 
-    def settle(self) -> None:
-        """The queue's `serial` is about to rise in the middle of a batch."""
-
     def close(self) -> None:
         """The queue is about to close, and may have failed."""
 
 
 class Queue:
     """Callers hold `lock` for everything but `wait`."""
-
-    __slots__ = ("__dict__", "__weakref__", "programs", "serial")  # native/shortcuts.cpp reads the last two
 
     def __init__(self, device: Device, pipeline_cache: bytes) -> None:
         self.device = device
@@ -78,7 +72,7 @@ class Queue:
         self.failure: RuntimeError | None = None  # why nothing can run any more
         self.tap: Tap | None = None
         self.programs: list[Program] = []  # in the batch
-        self.serial = 0  # of an eager launch, less its place in the batch, so that a trace need not count them
+        self._launched = 0  # the number of programs in all earlier batches
         self._bridge = bridge.library()
         self._spin = 0 if device.kind == "cpu" else _SPIN_NANOSECONDS  # a CPU driver needs the core
         # There a barrier drains the whole pipeline, and a timestamp that does so itself costs 2 µs more.
@@ -136,15 +130,15 @@ class Queue:
         self.wait(self.submit())
         self.call(self._bridge.pm_free, address)
 
-    def bake(self, entries: Sequence[tuple[Program, Sequence[int]]]) -> Program:
+    def record(self, entries: Sequence[tuple[Program, Sequence[int]]]) -> Program:
         """Record entries into a command buffer that is kept."""
         words = array("Q", [word for program, addresses in entries for word in (program.handle, *addresses)])
         parts = [program for program, _ in entries]
         handle = self.make(self._bridge.pm_bake, *words.buffer_info())
         label = f"a captured graph from {parts[0].label} to {parts[-1].label}"
-        baked = Program(self, handle, label, sum(one.seconds for one in parts), sum(one.commands for one in parts))
-        baked._parts = parts
-        return baked
+        recorded = Program(self, handle, label, sum(one.seconds for one in parts), sum(one.commands for one in parts))
+        recorded.parts = parts
+        return recorded
 
     def launch(self, program: Program, addresses: Sequence[int] = ()) -> None:
         if self.failure is not None:
@@ -162,7 +156,7 @@ class Queue:
         Else the batches of a loop that never waits would drift against its turns, and hardly ever come again. One that
         comes again costs the bridge and a trace much less.
         """
-        marked, mark, now = self._marked, self._mark, self.serial + len(self.programs)
+        marked, mark, now = self._marked, self._mark, self._launched + len(self.programs)
         if program is marked and addresses == mark.addresses:
             if now - mark.seen >= KEPT_BATCHES:  # a shorter loop has no more batches than are kept
                 is_full, mark.used = True, now
@@ -172,14 +166,6 @@ class Queue:
             if marked is None or now - mark.used > KEPT_BATCHES * MAX_BATCH:
                 marked, mark.addresses, mark.seen, mark.used = program, addresses, now, now
             self._marked = marked
-
-    def replay(self, program: Program, words: list[int]) -> None:
-        """Add a baked program with the copies around it, as the bridge's stream has them."""
-        if self._seconds + program.seconds > SUBMIT_SECONDS or self.failure is not None:
-            self.submit()
-        self._seconds += program.seconds
-        self.programs += (program,)
-        self._words.fromlist(words)
 
     def copy(self, source: int, target: int, size: int) -> None:
         if self.failure is not None:
@@ -192,23 +178,6 @@ class Queue:
     def stream(self) -> bytes:
         """The batch, as the bridge will get it."""
         return self._words.tobytes()
-
-    def addresses(self) -> list[list[int]]:
-        """Of each program in the batch."""
-        words, at, found = self._words.tolist(), 0, []
-        for program in self.programs:
-            while words[at] == bridge.COPY:
-                at += 4
-            found.append(words[at + 1 : (at := at + 1 + program.slots)])
-        return found
-
-    def new_serial(self) -> int:
-        """For a dispatch that has no place in the batch, or none yet."""
-        with self.lock:
-            if self.tap is not None:
-                self.tap.settle()
-            self.serial += 1
-            return self.serial + len(self.programs)
 
     def submit(self) -> int:
         """Send the batch. Returns the ticket that covers everything so far."""
@@ -241,7 +210,7 @@ class Queue:
                 sent, self.submitted = self.programs, ticket
                 del self._words[:]
                 self.programs, self._seconds = [], 0.0
-                self.serial += len(sent)
+                self._launched += len(sent)
                 self._latest.append(sent)
 
     def times(self, ticket: int) -> str:

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from pumice.engine.hooks.context import context
-from pumice.engine.hooks.place import TOP, scope_named
 from pumice.engine.ir.dispatch import Origin
 from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import Spec
@@ -141,8 +140,8 @@ def propagate(result: Matrix, grad: Matrix, retain_graph: bool) -> list[tuple[Ma
         earlier = arrived[node][which]
         arrived[node][which] = grad if earlier is None else earlier + grad
 
-    place = context.place
-    scope, forward = place.scope, place.forward
+    position = context.position
+    path, forward = position.path, position.forward
     with no_grad():
         send(result if result._node is None else (result._node, result._which), grad)
         while waiting:
@@ -155,13 +154,12 @@ def propagate(result: Matrix, grad: Matrix, retain_graph: bool) -> list[tuple[Ma
             try:
                 node.grads = arrived.pop(node)
                 if node.origin is not None:  # a backward has the module path of its forward
-                    (_, _, _, path), place.forward, _ = node.origin
-                    place.scope = scope_named(TOP, path)
+                    (_, _, _, position.path), position.forward, _ = node.origin
                 for source, spec, one in zip(node.sources, node.specs, node.rule.backward(node), strict=False):
                     if source is not None and one is not None:
                         send(source, _fitted(one, spec))
             finally:
-                node.grads, place.scope, place.forward = [None] * len(node.grads), scope, forward
+                node.grads, position.path, position.forward = [None] * len(node.grads), path, forward
             if not retain_graph:
                 node.free()
     return list(leaves.values())

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike
 
-from pumice.engine.hooks.context import context, listening, recordings
+from pumice.engine.hooks.context import context, hooked, recordings
 from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import DType
 from pumice.ml.core import arguments, guards
@@ -63,7 +63,7 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if recordings and context.recording is not None:
             self._watch()
-        elif not listening:
+        elif not (hooked and context.hooks):
             return self.forward(*args, **kwargs)
         try:
             caller = _getframe(1)

@@ -124,7 +124,7 @@ class Program:
 
     def _run_uncaptured(self, stage: Stage, signature: Hashable, values: list[Any]) -> None:
         # A template has no records of its dispatches to show to a trace.
-        call = None if context.listeners or context.observers else Call(stage.inputs, values)
+        call = None if context.hooks else Call(stage.inputs, values)
         fit = None if call is None else stage.templates.find(call)
         replay = stage.replays.earn(signature, fit is not None, functools.partial(self._replay, stage))
         if replay is not None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.hooks.origins import named
+from pumice.engine.hooks.locations import named
 from pumice.engine.ir.spec import Array
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core.matrix import Matrix

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pumice.engine.hooks.context import observe
-from pumice.engine.hooks.listener import Observer
+from pumice.engine.hooks.hook import Hook
 from pumice.engine.ir.spec import Array, ceil_divide
 from pumice.engine.ir.storage import Storage
 from pumice.engine.lowering.plan import Launch
@@ -18,7 +18,7 @@ from pumice.engine.runtime.engine import Engine
 Run = Callable[[Array], Array]  # the network, from [N, C, H, W] on the host to the same
 
 
-class Gauge(Observer):
+class Gauge(Hook):
     """Notes the most device memory in use, and what is written in place."""
 
     def __init__(self, engine: Engine) -> None:

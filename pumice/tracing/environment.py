@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 from typing import BinaryIO
 
-from pumice.engine.hooks.context import set_defaults
+from pumice.engine.hooks.context import set_default_hook
 from pumice.engine.traces.writer import Writer
 from pumice.tracing.record import open_alone, version
 
@@ -60,5 +60,5 @@ def _start(path: Path, data: bool, found: str, is_forked: bool) -> None:
             log.warning("The trace in %s is not complete: %s", path, error)
 
     writer = Writer(opened, data, version)
-    set_defaults((writer,), (writer,) * data)
+    set_default_hook(writer)
     atexit.register(end)

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import pumice
-from pumice.engine.hooks.context import attended, context
-from pumice.engine.hooks.shortcuts import forget
+from pumice.engine.hooks.context import context, observe
 from pumice.engine.ir.errors import CaptureError
 
 
@@ -35,11 +34,10 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
     if file is None:
         raise ValueError(f"trace: another trace is being written to {path}. Give each its own file.")
     writer, error = Writer(lambda: file, data, version), None
-    forget()  # a layer's class may have been given another forward since the last trace
     with file:
         writer.open()
         try:
-            with attended((*context.listeners, writer), (*context.observers, *[writer] * data)):
+            with observe(writer):
                 yield
         except BaseException as raised:
             # A message may quote values, which a trace without data promises not to hold.

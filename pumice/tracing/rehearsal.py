@@ -44,8 +44,7 @@ class Understudy(Engine):
                 slots = len(plan.inputs) + len(plan.outputs) + len(plan.extras)
                 with self.queue.lock:
                     handle = self.queue.make(bridge.library().pm_program, None, 0, slots)
-                plan.program = Program(self.queue, handle, "", 0, 0, slots)
-                plan.program.plan = plan
+                plan.program = Program(self.queue, handle, "", 0)
 
     def _build(self, dispatch: ComputeDispatch) -> None:
         with contextlib.suppress(RuntimeError, MemoryError):  # the test itself meets it again, and reports it

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pumice.engine.hooks.context import attended
+from pumice.engine.hooks.context import only_hooks
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.spec import Array, Spec
 from pumice.engine.ir.storage import View
@@ -55,7 +55,7 @@ def replay(
         with judging.blamed(contents, group), judging.ceiling(contents):
             contracts[plan] = rebuild(plan, allow_kernels)
     findings = []
-    with attended((), ()), contextlib.closing(Engine(device, memory_limit=contents.memory_limit)) as engine:
+    with only_hooks(), contextlib.closing(Engine(device, memory_limit=contents.memory_limit)) as engine:
         for group in groups:
             forced = {tuned.name for tuned in group.plan.tuning} if same_variants else set()
             if forced != engine.tuning.forced:

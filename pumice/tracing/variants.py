@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from pumice.engine.hooks.context import attended, context
+from pumice.engine.hooks.context import context, only_hooks
 from pumice.engine.ir.contract import CONTRACTS
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, DType
 from pumice.engine.lowering.plan import Plan, make_plan
@@ -85,7 +85,7 @@ def run_all(device: int | str | Device | None, only: Sequence[str], progress: bo
         if dtypes_of(sample, floats) & {"float16", "float64"} <= chosen.features
     ]
     tester = _Tester(chosen)
-    with attended((), ()), tester.engines:
+    with only_hooks(), tester.engines:
         passes = {"selftest": tester}
         if chosen.kind != "cpu":  # whose driver compiles a kernel only when it runs
             passes = {"listing kernels": _Rehearsal(tester), **passes}

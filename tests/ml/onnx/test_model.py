@@ -12,7 +12,7 @@ from onnx_graphs import compare, labels, load, proto
 import helpers
 import pumice as pm
 from pumice.engine.hooks.context import observe
-from pumice.engine.hooks.listener import Observer
+from pumice.engine.hooks.hook import Hook
 from pumice.ml.onnx import replays, steps
 
 SCALED = "(float[N, 4] x) => (float[N, 4] y, float[N, ?] z) { p = Mul (x, w) y = Relu (p) z = Neg (x) }"
@@ -123,7 +123,7 @@ def test_threads_share_a_model():
 
 @pytest.mark.host
 def test_dispatches_are_named_after_their_nodes():
-    class Paths(Observer):
+    class Paths(Hook):
         def after(self, launch):
             seen.extend(one.origin[0][3] for one in launch.semantics)
 

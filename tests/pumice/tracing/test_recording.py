@@ -15,11 +15,10 @@ import numpy as np
 import pytest
 
 import pumice as pm
-from pumice.engine.hooks.origins import named
-from pumice.engine.traces import log
+from pumice.engine.hooks.locations import named
 from pumice.engine.traces.archive import ArchiveWriter
-from pumice.engine.traces.lane import Lane
 from pumice.engine.vulkan import bridge
+from pumice.engine.vulkan.queue import Queue
 
 PROGRAM = """\
 import threading
@@ -74,11 +73,11 @@ def test_graph_captured_earlier_is_traced_fused_with_its_origins(tmp_path, data)
     assert all(one.group.measured for one in trace)
 
 
-def test_without_data_a_graph_runs_baked_and_no_value_is_stored(tmp_path, engine, monkeypatch):
+def test_without_data_a_graph_runs_recorded_and_no_value_is_stored(tmp_path, engine, monkeypatch):
     secret = np.float32(0.1234567)
     fast, x = pm.capture(lambda x: (x * 2 + x).sum()), pm.matrix(np.full(64, secret))
     want = fast(x).item()
-    monkeypatch.setattr(engine, "launch_observed", None)
+    monkeypatch.setattr(engine, "_step", None)
     with pm.trace(tmp_path / "t", data=False):
         assert [fast(x).item() for _ in range(40)] == [want] * 40
     content = (tmp_path / "t").read_bytes()
@@ -260,18 +259,19 @@ def test_a_file_that_takes_a_few_bytes_at_a_time_gets_them_all():
 
 @pytest.mark.host
 def test_ctrl_c_just_after_a_submit_loses_times_and_no_dispatch(tmp_path, monkeypatch):
-    def interrupt(_):
+    def interrupt(queue, timed):
         monkeypatch.undo()
+        queue.send(timed)
         raise KeyboardInterrupt
 
     x = pm.matrix([1.0])
     with pm.trace(tmp_path / "t", data=False):
-        monkeypatch.setattr(Lane, "end_batch", interrupt)
+        monkeypatch.setattr(Queue, "send", interrupt)
         with pytest.raises(KeyboardInterrupt):
             (x + 1 + 2).item()
         assert [(x * 2).item(), (x - 1).item()] == [2, 0]
     found = [(one.contract, one.group.measured) for one in pm.Trace.load(tmp_path / "t")]
-    assert found == [("add", False), ("add", False), ("mul", False), ("sub", True)]
+    assert found == [("add", False), ("add", False), ("mul", True), ("sub", True)]
 
 
 def test_runs_of_a_graph_that_are_in_flight_together_each_have_their_own_times(tmp_path):
@@ -427,29 +427,7 @@ def test_a_killed_loop_keeps_every_turn(tmp_path, python):
     loop = "import os, pumice as pm\nx = pm.ones(1)\nfor _ in range(700):\n    (x * 2).item()\nos.kill(os.getpid(), 9)"
     assert python(loop, PUMICE_TRACE="t", PUMICE_TRACE_DATA="0").returncode == -signal.SIGKILL
     assert [one.contract for one in pm.Trace.load(tmp_path / "t")] == ["fill", *["mul"] * 700]
-    assert (tmp_path / "t").stat().st_size < 700 * 256
-
-
-@pytest.mark.host
-@pytest.mark.parametrize("hindrance", ["little room", "no maps", "renamed", "replaced"])
-def test_a_loop_is_whole_where_its_file_cannot_be_mapped(tmp_path, monkeypatch, hindrance):
-    def refuse(*_, **__):
-        raise OSError(errno.ENODEV, "No such device")
-
-    x, path = pm.matrix([1.0]), tmp_path / "t"
-    with pm.trace(path, data=False):
-        if hindrance == "little room":
-            monkeypatch.setattr(log, "_LEAST_FREE", 1 << 62)
-        elif hindrance == "no maps":
-            monkeypatch.setattr(log.mmap, "mmap", refuse)
-        else:
-            path = path.rename(tmp_path / "moved")
-            if hindrance == "replaced":
-                (tmp_path / "t").write_bytes(bytes(100_000))
-        for _ in range(30):
-            (x * 2).item()
-    assert len(pm.Trace.load(path)) == 30 and path.read_bytes().count(b".json\0") > 30
-    assert hindrance != "replaced" or not any((tmp_path / "t").read_bytes())
+    assert (tmp_path / "t").stat().st_size < 700 * 1100
 
 
 @pytest.mark.host

@@ -9,7 +9,7 @@ import faults
 import pytest
 
 import pumice as pm
-from pumice.engine.hooks.origins import named
+from pumice.engine.hooks.locations import named
 
 pytestmark = [pytest.mark.browser, pytest.mark.host]
 FLAGS = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
