@@ -5,7 +5,7 @@ import os
 import sys
 
 from pumice.engine.hooks.context import context
-from pumice.engine.ir.dispatch import Origin
+from pumice.engine.ir.dispatch import Origin, SourceLocation
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _INTERNAL = tuple(os.path.join(_PACKAGE, part, "") for part in ("engine", "ml"))
@@ -23,17 +23,22 @@ class _InternalFiles(dict[str, bool]):
 _is_internal = _InternalFiles()
 
 
-def new_origin() -> Origin:
-    """The origin of the dispatch that this thread is making, with a new serial. Autograd finds it in the Position.
+def current_location(skip: int = 0) -> SourceLocation:
+    """The user's line that this thread is running.
 
-    Looking at a frame is slow, so the search skips the caller and its caller, which must be Pumice's own.
+    Looking at a frame is slow, so the search skips the caller and `skip` more frames, which must be Pumice's own.
     """
     position = context.position
-    frame = position.caller or sys._getframe(3)
+    frame = position.caller or sys._getframe(2 + skip)
     while _is_internal[(code := frame.f_code).co_filename] and (outer := frame.f_back) is not None:
         frame = outer
-    location = code.co_filename, frame.f_lineno or 0, code.co_name, position.path
-    origin = position.origin = location, next(_serials), position.forward
+    return code.co_filename, frame.f_lineno or 0, code.co_name, position.path
+
+
+def new_origin() -> Origin:
+    """The origin of the dispatch that this thread is making, with a new serial. Autograd finds it in the Position."""
+    position = context.position
+    origin = position.origin = current_location(2), next(_serials), position.forward
     return origin
 
 

@@ -24,7 +24,6 @@ the next thread that reads.
 
 from __future__ import annotations
 
-import sys
 import threading
 import weakref
 from collections import deque
@@ -35,8 +34,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from pumice.engine.hooks.context import context
-from pumice.engine.hooks.origins import site_from
-from pumice.engine.ir.dispatch import Site
+from pumice.engine.hooks.locations import current_location
+from pumice.engine.ir.dispatch import SourceLocation
 from pumice.engine.ir.spec import ALIGNMENT, INT32, Array, Spec
 from pumice.engine.ir.storage import Storage, View
 from pumice.engine.vulkan.transfers import HostBlock
@@ -69,8 +68,7 @@ def new_record(engine: Engine, handler: Handler, identity: object) -> View:
 
 def record_here(engine: Engine, handler: Handler, name: str) -> View:
     """The record of the operator `name` at the user's source line that is running."""
-    scope = context.place.scope
-    site = scope.site or site_from(sys._getframe(1), scope)
+    site = current_location()
     thread = threading.current_thread() if context.recording is None else None
     table: _Table = engine.state.get(_STATE_KEY) or _table(engine)
     if (record := table.by_site.get(key := (handler, (name, site), thread))) is None:
@@ -81,7 +79,7 @@ def record_here(engine: Engine, handler: Handler, name: str) -> View:
     return record
 
 
-def describe_site(site: Site) -> str:
+def describe_site(site: SourceLocation) -> str:
     """Such as "model.py, line 12, in Net.embedding"."""
     file, line, function, path = site
     return f"{file}, line {line}, in {path or function}"
@@ -160,7 +158,7 @@ class _Table:
     def raise_errors(self) -> None:
         """Runs after each wait."""
         queue, reader = self._queue, threading.current_thread()
-        if context.observers and queue.lock._is_owned():  # type: ignore[attr-defined]
+        if context.stepwise and queue.lock._is_owned():  # type: ignore[attr-defined]
             return  # A hook is reading the operands of a launch. The error belongs to the program's own next read.
         with queue.lock:
             if queue.failure is not None:  # the blocks may be unmapped

@@ -11,7 +11,7 @@ from onnx import TensorProto, helper
 
 import helpers
 import pumice as pm
-from pumice.engine.hooks.origins import named
+from pumice.engine.hooks.locations import named
 from pumice.engine.runtime import device_errors
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.operator import apply
