@@ -14,7 +14,7 @@ from typing import Literal
 
 import numpy as np
 
-from pumice.engine.ir.dispatch import Site
+from pumice.engine.ir.dispatch import SourceLocation
 from pumice.engine.ir.spec import INT32, INT64, Array, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
@@ -89,7 +89,7 @@ def index_record(name: str, x: Matrix) -> Matrix:
     return Matrix(device_errors.record_here(x.engine, _index_error, name))
 
 
-def _index_error(identity: tuple[str, Site], details: device_errors.Details) -> Exception:
+def _index_error(identity: tuple[str, SourceLocation], details: device_errors.Details) -> Exception:
     (name, site), (low, high, size) = identity, details
     index = (high << 32 | low) - (high >> 31 << 64)
     if name == "cross_entropy":
