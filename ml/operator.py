@@ -9,6 +9,7 @@ from typing import cast
 from pumice.engine.hooks.context import context, hooked, recordings
 from pumice.engine.ir.contract import Contract
 from pumice.engine.runtime.engine import Engine
+from pumice.ml.core import holders
 from pumice.ml.core.autograd import Node, Rule, mode
 from pumice.ml.core.matrix import Matrix, Recorder
 
@@ -27,6 +28,8 @@ def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | Non
                 f"{operator.name}: expected a Matrix, not {type(x).__name__}. Make one with pm.matrix(...)."
             )
         views.append(x._view)
+        if x._base is not None and x._base._node is not x._base_node:
+            x._follow_base()
         if x._requires_grad:
             needs_grad = True
     if recordings and context.recording is not None:
@@ -34,6 +37,8 @@ def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | Non
     outputs, needs_grad = [], needs_grad and mode.enabled
     for view in (engine or views[0].storage.engine).run(operator, views):  # quicker than a comprehension
         outputs.append(Matrix(view))
+    if recordings and context.recording is not None:
+        holders.follow(outputs)
     if needs_grad and outputs:
         node = Node(operator, inputs, outputs)
         if (hooked and context.hooks) or (recordings and context.recording is not None):

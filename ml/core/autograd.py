@@ -6,6 +6,7 @@ import contextlib
 import heapq
 import itertools
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
@@ -13,6 +14,7 @@ from pumice.engine.hooks.context import context
 from pumice.engine.ir.dispatch import Origin
 from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import Spec
+from pumice.engine.ir.storage import Storage
 from pumice.ml.core.matrix import Matrix
 
 Gradients = Sequence[Matrix | None]
@@ -24,6 +26,7 @@ class _Mode(threading.local):
 
 mode = _Mode()
 _numbers = itertools.count()
+_spared: weakref.WeakKeyDictionary[Storage, list[weakref.ref[Matrix]]] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -42,6 +45,9 @@ class Rule:
     name: ClassVar[str]
     saves: ClassVar[tuple[int, ...]] = ()  # the inputs that `backward` may read
     saves_outputs: ClassVar[bool] = False
+    # A write in place to a saved value makes `backward` fail. A rule that saves a value which PyTorch's does not must
+    # allow the write, and sets this: its saved values are then copied before one.
+    survives_writes: ClassVar[bool] = False
 
     def backward(self, node: Node) -> Gradients:
         """A gradient for each input that `node.needs`, computed with other operators.
@@ -76,6 +82,12 @@ class Node:
             if y._view.spec.dtype.kind == "f":
                 y._requires_grad, y._node, y._which = True, self, which
         self._saved: dict[int, tuple[Matrix, int]] | None = saved
+        if rule.survives_writes:
+            for value, _ in saved.values():
+                known = _spared.setdefault(value._view.storage, [])
+                while known and known[-1]() is None:
+                    known.pop()
+                known.append(weakref.ref(value))
 
     @property
     def grad(self) -> Matrix:
@@ -97,8 +109,22 @@ class Node:
     def output(self, i: int = 0) -> Matrix:
         return self.input(~i)
 
+    def saved_values(self) -> list[Matrix]:
+        return [value for value, _ in (self._saved or {}).values()]
+
+    def move_output(self, target: Matrix) -> None:
+        """The only output has been copied into `target`, so its own memory can go."""
+        if self._saved and self.rule.saves_outputs and not self.rule.survives_writes:
+            self._saved[~0] = Matrix(target._view), target._view.storage.version
+
     def free(self) -> None:
         self._saved, self.sources = None, []
+
+
+def spared(storage: Storage) -> list[Matrix]:
+    """The saved values that must be copied now that this storage is about to be written."""
+    values = (one() for one in _spared.pop(storage, ()))
+    return [value for value in values if value is not None and value._view.storage is storage]
 
 
 class Captured(Rule):

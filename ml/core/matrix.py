@@ -14,7 +14,7 @@ from pumice.engine.hooks.context import context, recordings
 from pumice.engine.ir.spec import Array, DType, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.runtime.engine import Engine, default_engine
-from pumice.ml.core import guards
+from pumice.ml.core import guards, holders
 
 Scalar: TypeAlias = bool | int | float | np.generic
 Operand: TypeAlias = "Matrix | Scalar"
@@ -42,8 +42,10 @@ def recorder() -> Recorder | None:
 class Matrix:
     """An array in an Engine's memory, with any number of axes. Make one with `pm.matrix`."""
 
-    __slots__ = ("__weakref__", "_grad", "_node", "_requires_grad", "_view", "_which")
+    __slots__ = ("__weakref__", "_base", "_base_node", "_grad", "_node", "_requires_grad", "_view", "_which")
     __array_ufunc__ = None  # so that NumPy leaves `array + matrix` to us
+    # Of a view: its base's `_node` when the view's own history was made. A write to the base gives it another.
+    _base_node: Any
 
     def __init__(self, view: View) -> None:
         if view.__class__ is not View:
@@ -53,8 +55,10 @@ class Matrix:
         self._grad: Matrix | None = None
         self._node: Any = None  # the autograd Node that made it, and which of that node's outputs it is
         self._which = 0
+        self._base: Matrix | None = None  # of a view: the Matrix, itself no view, whose memory it shows
         if recordings and context.recording is not None:
             cast("Recorder", context.recording).note_made(self)
+            holders.add(self)
 
     @property
     def shape(self) -> Shape:
@@ -84,14 +88,18 @@ class Matrix:
 
     @property
     def requires_grad(self) -> bool:
+        if self._base is not None and self._base._node is not self._base_node:
+            self._follow_base()
         return self._requires_grad
 
     @requires_grad.setter
     def requires_grad(self, wanted: bool) -> None:
         if wanted and self.dtype.kind != "f":
             raise TypeError(f"requires_grad needs a float dtype, not {self.dtype}. Convert with astype('float32').")
-        if self._node is not None and not wanted:
+        if self.requires_grad and self._node is not None and not wanted:
             raise ValueError("requires_grad cannot be turned off on the result of an operator. Use detach().")
+        if wanted and self._node is None:
+            self._base = None  # a leaf has no history to share
         self._requires_grad = bool(wanted)
         guards.changed()
 
@@ -157,15 +165,15 @@ class Matrix:
         return function.__wrapped__(*_on_host(args), **{name: _on_host(value) for name, value in kwargs.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.numpy(), self._requires_grad)
+        return _unpickle, (self.numpy(), self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Matrix:
         copy = self.detach().clone()
-        copy._requires_grad = self._requires_grad
+        copy._requires_grad = self.requires_grad
         return copy
 
     def __repr__(self) -> str:
-        details = f"dtype={self.dtype}" + (", requires_grad=True" if self._requires_grad else "")
+        details = f"dtype={self.dtype}" + (", requires_grad=True" if self.requires_grad else "")
         try:
             values = np.array2string(self.numpy(), separator=", ", prefix="Matrix(")
         except RuntimeError:  # inside a capture, or after the engine has closed
@@ -204,6 +212,9 @@ class Matrix:
     def backward(self, grad: Matrix | None = None, *, retain_graph: bool = False) -> None:
         """Add this result's gradient to the `grad` of each Matrix that it came from and that requires one."""
 
+    def _follow_base(self) -> None:
+        """Bring a view's history up to date with the writes to its base."""
+
     # Views and copies
 
     def __getitem__(self, key: Any) -> Matrix: ...
@@ -236,7 +247,7 @@ class Matrix:
     # Writes
 
     def copy_(self, source: Operand | Array) -> Matrix:
-        """Write `source`, broadcast and converted, into this Matrix's memory."""
+        """Write `source`, broadcast and converted, into this Matrix's memory. Its views see the write."""
 
     def __setitem__(self, key: Any, source: Operand | Array) -> None: ...
 
@@ -247,6 +258,18 @@ class Matrix:
     def __imul__(self, other: Operand) -> Matrix: ...
 
     def __itruediv__(self, other: Operand) -> Matrix: ...
+
+    def __ifloordiv__(self, other: Operand) -> Matrix: ...
+
+    def __imod__(self, other: Operand) -> Matrix: ...
+
+    def __ipow__(self, other: Operand) -> Matrix: ...
+
+    def __iand__(self, other: Operand) -> Matrix: ...
+
+    def __ior__(self, other: Operand) -> Matrix: ...
+
+    def __ixor__(self, other: Operand) -> Matrix: ...
 
     # Reductions
 

@@ -1,4 +1,4 @@
-"""Modules for the activations and dropout. `inplace` is accepted and has no effect: capture fuses them anyway."""
+"""Modules for the activations and dropout."""
 
 from __future__ import annotations
 
@@ -17,22 +17,28 @@ from pumice.ml.ops.softmax import log_softmax, softmax
 
 
 class Plain(Layer):
+    """A layer that can write its result into its input."""
+
+    inplace = False
+
     def __init__(self, inplace: bool = False) -> None:
         super().__init__()
+        if inplace:
+            self.inplace = True
 
 
 class ReLU(Plain):
     """See `pm.relu`."""
 
     def forward(self, x: Matrix) -> Matrix:
-        return activations.relu(x)
+        return activations.relu(x, self.inplace)
 
 
 class ReLU6(Plain):
     """See `pm.relu6`."""
 
     def forward(self, x: Matrix) -> Matrix:
-        return activations.relu6(x)
+        return activations.relu6(x, self.inplace)
 
 
 class Sigmoid(Layer):
@@ -53,21 +59,21 @@ class SiLU(Plain):
     """See `pm.silu`."""
 
     def forward(self, x: Matrix) -> Matrix:
-        return activations.silu(x)
+        return activations.silu(x, self.inplace)
 
 
 class Hardsigmoid(Plain):
     """See `pm.hardsigmoid`."""
 
     def forward(self, x: Matrix) -> Matrix:
-        return activations.hardsigmoid(x)
+        return activations.hardsigmoid(x, self.inplace)
 
 
 class Hardswish(Plain):
     """See `pm.hardswish`."""
 
     def forward(self, x: Matrix) -> Matrix:
-        return activations.hardswish(x)
+        return activations.hardswish(x, self.inplace)
 
 
 class Softplus(Layer):
@@ -77,26 +83,26 @@ class Softplus(Layer):
         return activations.softplus(x)
 
 
-class LeakyReLU(Layer):
+class LeakyReLU(Plain):
     """See `pm.leaky_relu`."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
-        super().__init__()
+        super().__init__(inplace)
         self.negative_slope = negative_slope
 
     def forward(self, x: Matrix) -> Matrix:
-        return activations.leaky_relu(x, self.negative_slope)
+        return activations.leaky_relu(x, self.negative_slope, self.inplace)
 
 
-class ELU(Layer):
+class ELU(Plain):
     """See `pm.elu`."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        super().__init__()
+        super().__init__(inplace)
         self.alpha = alpha
 
     def forward(self, x: Matrix) -> Matrix:
-        return activations.elu(x, self.alpha)
+        return activations.elu(x, self.alpha, self.inplace)
 
 
 class GELU(Layer):
@@ -145,12 +151,12 @@ class LogSoftmax(AlongAxis):
         return log_softmax(x, self.axis)
 
 
-class Dropout(Layer):
+class Dropout(Plain):
     """See `pm.dropout`. It does nothing in eval mode."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        super().__init__()
+        super().__init__(inplace)
         self.p = real("Dropout", "p", p, 0, 1)
 
     def forward(self, x: Matrix) -> Matrix:
-        return dropout(x, self.p, self.training)
+        return dropout(x, self.p, self.training, self.inplace)

@@ -301,7 +301,7 @@ class Module:
             if x is not None
         ]
         for x, new in converted:
-            x._view = new._view
+            x._view, x._base = new._view, None
         guards.changed()
         return self
 

@@ -12,6 +12,7 @@ from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops.arithmetic import erf_reference, unary_samples
 from pumice.ml.ops.logic import where
+from pumice.ml.ops.writes import update
 from pumice.ml.pointwise import Elementwise, Saved
 from pumice.ml.samples import BadSample, Sample, draw, image
 
@@ -30,13 +31,13 @@ def _sigmoid(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
-def relu(x: Matrix) -> Matrix:
+def relu(x: Matrix, inplace: bool = False) -> Matrix:
     """max(x, 0).
 
     >>> pm.relu(pm.matrix([-1.0, 2.0])).tolist()
     [0.0, 2.0]
     """
-    return Relu.call(x)
+    return update("relu", Relu.call, x) if inplace else Relu.call(x)
 
 
 class Relu(Elementwise, name="relu"):
@@ -58,13 +59,14 @@ class ReluSlope(Slope, name="relu_backward"):
     glsl, numpy, cancels = "({1} <= 0 ? {T}(0) : {0})", staticmethod(lambda g, y: np.where(y <= 0, 0, g)), False
 
 
-def relu6(x: Matrix) -> Matrix:
+def relu6(x: Matrix, inplace: bool = False) -> Matrix:
     """x limited to the range from 0 to 6."""
-    return Relu6.call(x)
+    return update("relu6", Relu6.call, x) if inplace else Relu6.call(x)
 
 
 class Relu6(Activation, name="relu6"):
     glsl, numpy, saves_outputs = "op_min(op_max({0}, {T}(0)), {T}(6))", staticmethod(lambda x: np.clip(x, 0, 6)), True
+    survives_writes = True
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return where((saved.result > 0) & (saved.result < 6), saved.grad, 0)
@@ -74,11 +76,12 @@ class Relu6(Activation, name="relu6"):
         return unary_samples(relu6, high=9)
 
 
-def leaky_relu(x: Matrix, negative_slope: float = 0.01) -> Matrix:
+def leaky_relu(x: Matrix, negative_slope: float = 0.01, inplace: bool = False) -> Matrix:
     """x where it is positive, and negative_slope * x elsewhere."""
     arguments.matrices("leaky_relu", x=x)
     rising = isinstance(negative_slope, int | float) and negative_slope >= 0
-    return (RisingRelu if rising else LeakyRelu).call(x, negative_slope)
+    call = RisingRelu.call if rising else LeakyRelu.call
+    return update("leaky_relu", call, x, negative_slope) if inplace else call(x, negative_slope)
 
 
 def prelu(x: Matrix, weight: Matrix) -> Matrix:
@@ -112,7 +115,7 @@ class RisingRelu(LeakyRelu, name="leaky_relu"):
     """With a slope that is not negative the result has its input's sign, so fusion need not keep the input."""
 
     saves: ClassVar[tuple[int, ...]] = ()
-    saves_outputs = True
+    saves_outputs = survives_writes = True
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return LeakyReluSlope.call(saved.grad, saved.result, saved[1])
@@ -123,10 +126,10 @@ class LeakyReluSlope(Slope, name="leaky_relu_backward"):
     numpy = staticmethod(lambda g, x, s: np.where(x > 0, g, g * s))
 
 
-def elu(x: Matrix, alpha: float = 1.0) -> Matrix:
+def elu(x: Matrix, alpha: float = 1.0, inplace: bool = False) -> Matrix:
     """x where it is positive, and alpha * (exp(x) - 1) elsewhere."""
     arguments.matrices("elu", x=x)
-    return Elu.call(x, alpha)
+    return update("elu", Elu.call, x, alpha) if inplace else Elu.call(x, alpha)
 
 
 class Elu(Activation, name="elu"):
@@ -206,9 +209,9 @@ class Softplus(Activation, name="softplus"):
         return unary_samples(softplus)
 
 
-def silu(x: Matrix) -> Matrix:
+def silu(x: Matrix, inplace: bool = False) -> Matrix:
     """x * sigmoid(x)."""
-    return Silu.call(x)
+    return update("silu", Silu.call, x) if inplace else Silu.call(x)
 
 
 class Silu(Activation, name="silu"):
@@ -287,9 +290,9 @@ class GeluTanhSlope(Slope, name="gelu_tanh_backward"):
     tolerance = 64  # 1 - gate is multiplied by a cube
 
 
-def hardsigmoid(x: Matrix) -> Matrix:
+def hardsigmoid(x: Matrix, inplace: bool = False) -> Matrix:
     """x / 6 + 1/2, limited to the range from 0 to 1."""
-    return Hardsigmoid.call(x)
+    return update("hardsigmoid", Hardsigmoid.call, x) if inplace else Hardsigmoid.call(x)
 
 
 class Hardsigmoid(Activation, name="hardsigmoid"):
@@ -304,9 +307,9 @@ class Hardsigmoid(Activation, name="hardsigmoid"):
         return unary_samples(hardsigmoid)
 
 
-def hardswish(x: Matrix) -> Matrix:
+def hardswish(x: Matrix, inplace: bool = False) -> Matrix:
     """x * hardsigmoid(x)."""
-    return Hardswish.call(x)
+    return update("hardswish", Hardswish.call, x) if inplace else Hardswish.call(x)
 
 
 class Hardswish(Activation, name="hardswish"):

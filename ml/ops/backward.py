@@ -47,7 +47,7 @@ def _accumulate(leaves: Sequence[tuple[Matrix, Matrix]], taken: set[Storage]) ->
         if (capture := recorder()) is not None:
             capture.note_used([leaf])
         if (total := leaf.grad) is not None:
-            total.copy_(total + grad)
+            total += grad
             continue
         # A grad has its Matrix's layout, and memory of its own, since it will be written in place.
         storage, order = grad._view.storage, leaf._spec.order()

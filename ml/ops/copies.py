@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,12 +14,11 @@ from pumice.engine.ir.spec import DTYPES, FLOAT16, Array, DType, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
-from pumice.ml.core.autograd import Node, mode
-from pumice.ml.core.matrix import Matrix, Operand
+from pumice.ml.core.autograd import Node
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import joining
 from pumice.ml.kernels.formula import Formula, Value
-from pumice.ml.operator import Operator, apply, apply_all
-from pumice.ml.ops import creation, views
+from pumice.ml.operator import Operator, apply
 from pumice.ml.pointwise import Pointwise
 from pumice.ml.samples import BadSample, Sample, draw, image
 
@@ -102,38 +101,6 @@ class Convert(Pointwise, name="convert"):
         yield BadSample(TypeError, "dtype must be one of", astype, draw(2), "complex64")
 
 
-def copy_into(target: Matrix, source: Operand | Array) -> Matrix:
-    if not isinstance(source, Matrix):
-        source = (
-            creation.full((), source, target.dtype, engine=target.engine)
-            if isinstance(source, bool | int | float | np.generic)
-            else creation.matrix(source, target.dtype, engine=target.engine)
-        )
-    if source._view.same(target._view):  # as after x[i] += y
-        return target
-    if mode.enabled and (target.requires_grad or source.requires_grad):
-        raise RuntimeError(
-            "a write in place has no gradient, but its target or source requires one. Write under no_grad() or "
-            "through detach(), or build a new Matrix with pm.concat or pm.where."
-        )
-    Assign().infer(target._spec, source._spec)
-    apply_all(Assign(), [target, source.clone() if source._view.overlaps(target._view) else source])
-    return target
-
-
-def update(target: Matrix, function: Callable[[Matrix, Operand], Matrix], other: Operand) -> Matrix:
-    """`target += other` and the like. Where a gradient is being recorded, the name gets a new Matrix instead."""
-    if mode.enabled and target.requires_grad and target._node is None:
-        raise RuntimeError("a Matrix made with requires_grad=True can be changed in place only under no_grad()")
-    result = function(target, other)
-    if result.shape != target.shape or arguments.outranks(result.dtype, target.dtype):
-        raise ValueError(
-            f"{function.__name__} in place gives {result.dtype}{list(result.shape)}, which does not fit in "
-            f"{target.dtype}{list(target.shape)}. Assign the result to a new name."
-        )
-    return result.astype(target.dtype) if result.requires_grad else copy_into(target, result)
-
-
 @dataclass(frozen=True)
 class Assign(Pointwise, name="assign"):
     """Writes the second input, broadcast and converted, into the first."""
@@ -163,9 +130,9 @@ class Assign(Pointwise, name="assign"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        yield Sample(copy_into, image(2, 3, 4, 5, grad=False), draw(4, 1, dtype="int32"))
-        yield Sample(copy_into, draw(3, 5, dtype="uint8"), draw(3, 5, dtype="bool"))
-        yield BadSample(ValueError, "does not broadcast", copy_into, draw(3, grad=False), draw(2, 3, grad=False))
+        yield Sample(Matrix.copy_, image(2, 3, 4, 5, grad=False), draw(4, 1, dtype="int32"))
+        yield Sample(Matrix.copy_, draw(3, 5, dtype="uint8"), draw(3, 5, dtype="bool"))
+        yield BadSample(ValueError, "does not broadcast", Matrix.copy_, draw(3, grad=False), draw(2, 3, grad=False))
 
 
 def concat(matrices: Sequence[Matrix], axis: int = 0) -> Matrix:
@@ -220,7 +187,8 @@ class Concat(Operator, name="concat"):
         return list(zip(itertools.accumulate(lengths, initial=0), lengths, strict=False))
 
     def backward(self, node: Node) -> list[Matrix]:
-        return [views.narrow(node.grad, self.axis, *place) for place in self.places(node.specs)]
+        before = [slice(None)] * self.axis
+        return [node.grad[(*before, slice(start, start + length))] for start, length in self.places(node.specs)]
 
     def lower(self, on: Lowering, *operands: View) -> None:
         *inputs, y = operands

@@ -9,18 +9,25 @@ from typing import Any
 
 import numpy as np
 
-from pumice.ml.core.matrix import Matrix, Scalar
-from pumice.ml.ops import arithmetic, backward, copies, logic, products, reductions, views
+from pumice.ml.core.matrix import Matrix, Operand, Scalar
+from pumice.ml.ops import arithmetic, backward, copies, logic, products, reductions, views, writes
+from pumice.ml.pointwise import Elementwise
 
-_COMPARABLE = Matrix | Scalar | np.ndarray
+_COMPARABLE: Any = Matrix | Scalar | np.ndarray  # an array too, so that it gets the operator's error
 
 
 def _unpacked(given: tuple[Any, ...]) -> Sequence[int]:
     return given[0] if len(given) == 1 and isinstance(given[0], (tuple, list, Sequence)) else given
 
 
+def _in_place(operator: type[Elementwise]) -> Callable[[Matrix, Operand], Matrix]:
+    name, call = operator.name, operator.call
+    return lambda x, other: writes.update(name, call, x, other)
+
+
 METHODS: dict[str, Callable[..., Any]] = {
     "backward": backward.backward,
+    "_follow_base": views.follow_base,
     "__getitem__": views.index,
     "reshape": lambda x, *shape: views.reshape(x, _unpacked(shape)),
     "permute": lambda x, *axes: views.permute(x, _unpacked(axes)),
@@ -33,12 +40,18 @@ METHODS: dict[str, Callable[..., Any]] = {
     "astype": copies.astype,
     "clone": copies.clone,
     "contiguous": copies.contiguous,
-    "copy_": copies.copy_into,
-    "__setitem__": lambda x, key, source: copies.copy_into(views.index(x, key), source),
-    "__iadd__": lambda x, other: copies.update(x, arithmetic.add, other),
-    "__isub__": lambda x, other: copies.update(x, arithmetic.sub, other),
-    "__imul__": lambda x, other: copies.update(x, arithmetic.mul, other),
-    "__itruediv__": lambda x, other: copies.update(x, arithmetic.div, other),
+    "copy_": writes.copy_into,
+    "__setitem__": writes.set_item,
+    "__iadd__": _in_place(arithmetic.Add),
+    "__isub__": _in_place(arithmetic.Sub),
+    "__imul__": _in_place(arithmetic.Mul),
+    "__itruediv__": _in_place(arithmetic.Div),
+    "__ifloordiv__": _in_place(arithmetic.FloorDivide),
+    "__imod__": _in_place(arithmetic.Remainder),
+    "__ipow__": _in_place(arithmetic.Pow),
+    "__iand__": _in_place(logic.BitwiseAnd),
+    "__ior__": _in_place(logic.BitwiseOr),
+    "__ixor__": _in_place(logic.BitwiseXor),
     "sum": reductions.sum,
     "mean": reductions.mean,
     "max": reductions.amax,

@@ -25,6 +25,7 @@ from pumice.ml.core.matrix import Matrix, recorder
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.creation import _chosen
+from pumice.ml.ops.writes import update
 from pumice.ml.pointwise import Pointwise
 from pumice.ml.samples import BadSample, Sample, draw, image
 
@@ -160,14 +161,15 @@ class Noise(Operator, name="noise"):
         yield BadSample(ValueError, "must be from 0", randn, (-1,))
 
 
-def dropout(x: Matrix, p: float = 0.5, training: bool = True) -> Matrix:
+def dropout(x: Matrix, p: float = 0.5, training: bool = True, inplace: bool = False) -> Matrix:
     """In training, zero each element with probability p, and divide the others by 1 - p."""
     arguments.matrices("dropout", x=x)
     arguments.floats("dropout", x=x._spec)
     p = real("dropout", "p", p, 0, 1)
     if not training or not p:
         return x
-    return masked(x, _Generators.draw(x.engine, Noise("mask", x.shape, BOOL.name, x._spec.order(), p)), p)
+    mask = _Generators.draw(x.engine, Noise("mask", x.shape, BOOL.name, x._spec.order(), p))
+    return update("dropout", masked, x, mask, p) if inplace else masked(x, mask, p)
 
 
 def masked(x: Matrix, mask: Matrix, p: float) -> Matrix:

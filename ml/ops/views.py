@@ -13,21 +13,94 @@ from pumice.engine.hooks.context import context, recordings
 from pumice.engine.ir.sizes import Size, are_known
 from pumice.engine.ir.spec import Shape, Spec
 from pumice.engine.ir.storage import View
+from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node, Rule, mode
 from pumice.ml.core.matrix import Axes, Matrix, Recorder
+from pumice.ml.ops.copies import in_order
 from pumice.ml.ops.creation import filled
 
 _INDEX = slice, int, np.integer, Size
+UNTRACKED = object()  # the `_base_node` of a view that no_grad() cut off from its base's history
 
 
 def _shown(x: Matrix, view: View, rule: Rule) -> Matrix:
     if recordings and context.recording is not None:
         cast("Recorder", context.recording).note_used([x])
     y = Matrix(view)
-    if x._requires_grad and mode.enabled:
-        Node(rule, (x,), (y,))
+    if (base := x._base) is None:
+        y._base, y._base_node = x, x._node
+    else:
+        if base._node is not x._base_node:
+            follow_base(x)
+        y._base, y._base_node = base, x._base_node
+    if x._requires_grad:
+        if mode.enabled:
+            Node(rule, (x,), (y,))
+        elif x._node is not None:
+            y._base_node = UNTRACKED
     return y
+
+
+def base_of(x: Matrix) -> Matrix:
+    """The Matrix that x is a view of, or x. `Module.astype` moves a base to other memory, and so ends its views."""
+    base = x._base
+    return x if base is None or base._view.storage is not x._view.storage else base
+
+
+def follow_base(x: Matrix) -> None:
+    base = base_of(x)
+    if base is not x and x._base_node is not UNTRACKED:
+        x._base_node = base._node
+        if base._node is not None:
+            Node(Region.of(x._view, base._view), (base,), (x,))
+
+
+def expanded_axes(x: Spec) -> list[int]:
+    return [axis for axis, n in enumerate(x.shape) if not x.strides[axis] and n > 1 and x.size]
+
+
+@dataclass(frozen=True)
+class Region(Rule):
+    """Where a view lies in its base, whichever steps led to it."""
+
+    name = "view"
+    whole: Spec
+    spec: Spec
+    start: int  # bytes from the base's aligned address to the view's
+
+    @classmethod
+    def of(cls, view: View, base: View) -> Region:
+        return cls(base.spec, view.spec, view.base - base.base if view.spec.size else 0)
+
+    def pick(self, x: Matrix) -> Matrix:
+        """The same region of another Matrix with the base's Spec."""
+        return Matrix(View(x._view.storage, self.spec, x._view.base + self.start))
+
+    def zeros(self, engine: Engine) -> Matrix:
+        """With the base's Spec, gaps included."""
+        whole = self.whole
+        if whole.is_dense and not whole.offset:
+            return filled(whole, 0, engine)
+        memory = filled(Spec.dense((whole.extent // whole.dtype.itemsize,), whole.dtype), 0, engine)
+        return Matrix(View(memory._view.storage, whole))
+
+    def laid_out(self, x: Matrix) -> Matrix:
+        """A copy of x with the base's Spec."""
+        if self.whole.is_dense and not self.whole.offset:
+            return in_order(x, self.whole.order(), copy=True)
+        return self.zeros(x.engine).copy_(x)
+
+    def backward(self, node: Node) -> list[Matrix]:
+        if self.spec is self.whole:
+            return [node.grad]
+        grad, whole = node.grad, self.zeros(node.grad.engine)
+        region = self.pick(whole)
+        if axes := expanded_axes(self.spec):
+            grad = grad.sum(axes, keepdims=True)
+            region = region[tuple(slice(1 if axis in axes else None) for axis in range(region.ndim))]
+        region.copy_(grad)
+        return [whole]
 
 
 def _rearranged(x: Matrix, spec: Spec, rule: Rule) -> Matrix:

@@ -122,7 +122,6 @@ def test_augmented_assignment_keeps_the_gradient():
         (RuntimeError, "no_grad", lambda x: x.copy_(0)),
         (RuntimeError, "no_grad", lambda x: x.__isub__(1)),
         (RuntimeError, "no_grad", lambda x: x.__setitem__(0, 1)),
-        (RuntimeError, "no gradient", lambda x: pm.zeros(2).copy_(x)),
         (ValueError, "must match", lambda x: setattr(x, "grad", pm.ones(3))),
     ],
 )
