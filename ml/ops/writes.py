@@ -88,9 +88,9 @@ def _store(name: str, target: Matrix, result: Matrix) -> Matrix:
             f"{name} in place gives {result.dtype}{list(result.shape)}, which does not fit in "
             f"{target.dtype}{list(target.shape)}. Assign the result to a new name."
         )
-    node, storage = result._node, target._view.storage
+    node = result._node
     # The operator's gradient needs its operands as they were before the write.
-    operands = [] if node is None else [x for x in node.saved_values() if x._view.storage is storage]
+    operands = [] if node is None else [x for x in node.saved_values() if x._view.storage is target._view.storage]
     if node is not None:
         result = result.astype(target.dtype)
     old, new = target._spec, result._spec
