@@ -5,6 +5,7 @@ import marshal
 import math
 import numbers
 import operator
+import reprlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -17,8 +18,17 @@ from pumice.ml.core.matrix import Matrix
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
 _USUAL_DTYPES = {key: dtype for dtype in DTYPES for key in (dtype, dtype.name)}
 _MAX_REMEMBERED = 1024  # calls of one function
+_MAX_DEPTH = 8  # of the nested settings that are remembered
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_brief = reprlib.Repr()
+_brief.maxlevel, _brief.maxtuple, _brief.maxlist, _brief.maxstring, _brief.maxother = 4, 16, 16, 200, 200
+
+
+def shown(value: object) -> str:
+    """For an error's message: the repr, cut short where it is long or deeply nested."""
+    return _brief.repr(value)
 
 
 def remembered(function: Function) -> Function:
@@ -44,9 +54,9 @@ def remembered(function: Function) -> Function:
     return cast(Function, recall)
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: Any, depth: int = 0) -> bool:
     if type(value) in (tuple, list):
-        return all(map(_is_plain, value))
+        return depth < _MAX_DEPTH and all(_is_plain(item, depth + 1) for item in value)
     return value is None or type(value) in (int, bool, float, str)
 
 
@@ -62,19 +72,19 @@ def whole(name: str, argument: str, value: Any, least: int | None = None) -> int
     try:
         number = cast(int, value) if isinstance(value, Size) else operator.index(value)
     except TypeError:
-        raise TypeError(f"{name}: {argument} must be a whole number, not {value!r}") from None
+        raise TypeError(f"{name}: {argument} must be a whole number, not {shown(value)}") from None
     if least is not None and not least <= number <= MAX_ELEMENTS:
-        raise ValueError(f"{name}: {argument} must be from {least} to {MAX_ELEMENTS:,}, not {value!r}")
+        raise ValueError(f"{name}: {argument} must be from {least} to {MAX_ELEMENTS:,}, not {shown(value)}")
     return number
 
 
 def real(name: str, argument: str, value: Any, least: float = 0, most: float = math.inf) -> float:
     if not isinstance(value, (float, numbers.Real)):  # the first is far quicker to test
-        raise TypeError(f"{name}: {argument} must be a number, not {value!r}")
+        raise TypeError(f"{name}: {argument} must be a number, not {shown(value)}")
     if not (least <= float(value) <= most and math.isfinite(value)):
         floor = f" and at least {least:g}" if math.isfinite(least) else ""
         room = f"from {least:g} to {most:g}" if math.isfinite(most) else f"finite{floor}"
-        raise ValueError(f"{name}: {argument} must be {room}, not {value!r}")
+        raise ValueError(f"{name}: {argument} must be {room}, not {shown(value)}")
     return float(value)
 
 
@@ -82,7 +92,7 @@ def per_axis(name: str, argument: str, value: Any, count: int, least: int) -> Sh
     """One whole number for all spatial axes, or one for each."""
     values = tuple(value) if isinstance(value, Sequence) and not isinstance(value, str) else (value,)
     if len(values) not in (1, count):
-        raise ValueError(f"{name}: {argument} must be a whole number or {count} of them, not {value!r}")
+        raise ValueError(f"{name}: {argument} must be a whole number or {count} of them, not {shown(value)}")
     return tuple(whole(name, argument, one, least) for one in values) * (count // len(values))
 
 
@@ -99,13 +109,13 @@ def axes_in(name: str, axes: Any, rank: int) -> Shape:
         return tuple(range(rank))
     found = sorted(axis_in(name, axis, rank) for axis in (axes if isinstance(axes, Sequence) else [axes]))
     if len(set(found)) < len(found):
-        raise ValueError(f"{name}: axis {axes!r} names an axis twice")
+        raise ValueError(f"{name}: axis {shown(axes)} names an axis twice")
     return tuple(found) if rank else ()
 
 
 def one_of(name: str, argument: str, value: object, choices: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in choices:
-        raise ValueError(f"{name}: {argument} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+        raise ValueError(f"{name}: {argument} must be one of {', '.join(map(repr, choices))}, not {shown(value)}")
 
 
 def as_dtype(name: str, given: Any) -> DType:
@@ -113,11 +123,11 @@ def as_dtype(name: str, given: Any) -> DType:
         return _USUAL_DTYPES[given]
     try:
         dtype: DType | None = np.dtype(given).newbyteorder("=")
-    except TypeError:
+    except (TypeError, ValueError, RecursionError):
         dtype = None
     if given is None or dtype is None or dtype not in DTYPES:
-        shown = given if dtype is None or given is None else str(dtype)
-        raise TypeError(f"{name}: dtype must be one of {', '.join(map(str, DTYPES))}, not {shown!r}")
+        named = given if dtype is None or given is None else str(dtype)
+        raise TypeError(f"{name}: dtype must be one of {', '.join(map(str, DTYPES))}, not {shown(named)}")
     return DTYPES[DTYPES.index(dtype)]
 
 

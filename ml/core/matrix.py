@@ -20,6 +20,8 @@ Scalar: TypeAlias = bool | int | float | np.generic
 Operand: TypeAlias = "Matrix | Scalar"
 Axes: TypeAlias = int | Sequence[int] | None
 
+_MAX_AXES = 64  # of a NumPy array
+
 
 class Recorder(Protocol):
     """What a capture is told about Matrices while it records."""
@@ -343,9 +345,11 @@ class Matrix:
     def __matmul__(self, other: Matrix) -> Matrix: ...
 
 
-def _on_host(value: Any) -> Any:
+def _on_host(value: Any, depth: int = 0) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(map(_on_host, value))
+        if depth > _MAX_AXES:
+            raise ValueError(f"an argument is nested more than {_MAX_AXES} deep, and an array has no more axes")
+        return type(value)(_on_host(item, depth + 1) for item in value)
     if isinstance(value, Matrix):
         (value := value.numpy()).flags.writeable = False  # a write to the copy would be lost unseen
     return value

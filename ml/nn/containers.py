@@ -6,6 +6,7 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, TypeVar
 
+from pumice.ml.core.arguments import shown
 from pumice.ml.nn.module import Module
 
 Self = TypeVar("Self", bound="Ordered")
@@ -31,7 +32,7 @@ class Ordered(Module):
         modules = list(modules)
         for module in modules:
             if not isinstance(module, Module):
-                raise TypeError(f"{type(self).__name__} holds Modules, not {module!r}")
+                raise TypeError(f"{type(self).__name__} holds Modules, not {shown(module)}")
         return modules
 
     def _renumber(self, modules: Iterable[Module]) -> None:

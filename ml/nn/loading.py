@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.ops.creation import matrix
+from pumice.ml.ops.creation import matrix, widened
 
 _SHOWN = 8
 
@@ -22,7 +22,7 @@ def copy_all(targets: Mapping[str, Matrix], values: Mapping[str, Any]) -> None:
     for name, target in targets.items():
         value = values[name]
         try:
-            sources[name] = source = value if isinstance(value, Matrix) else np.asarray(value)
+            sources[name] = source = value if isinstance(value, Matrix) else np.asarray(widened(value, target.dtype))
         except (ValueError, TypeError, RuntimeError) as error:
             raise TypeError(f"load_state_dict: {name} cannot be read as an array: {error}") from None
         if source.dtype.kind not in "buif":

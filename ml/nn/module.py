@@ -22,6 +22,7 @@ from pumice.ml.nn.parameter import Parameter
 Self = TypeVar("Self", bound="Module")
 _TABLES = ("_parameters", "_buffers", "_modules")
 _ABSENT = object()
+_MAX_DEPTH = 8  # of the tuples that are compared, to see whether setting an attribute changes it
 
 
 class IncompatibleKeys(NamedTuple):
@@ -153,7 +154,9 @@ class Module:
 
     def _register(self, table: str, name: str, value: Any) -> None:
         if not isinstance(name, str) or not name or "." in name:
-            raise ValueError(f"{type(self).__name__}: a name must be a string with no dot in it, not {name!r}")
+            raise ValueError(
+                f"{type(self).__name__}: a name must be a string with no dot in it, not {arguments.shown(name)}"
+            )
         if name not in vars(self).get(table, ()) and hasattr(self, name):
             raise ValueError(f"{type(self).__name__} already has an attribute {name!r}. Choose another name.")
         self._put(table, name, value)
@@ -265,7 +268,7 @@ class Module:
 
     def train(self: Self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):
-            raise TypeError(f"train: mode must be True or False, not {mode!r}")
+            raise TypeError(f"train: mode must be True or False, not {arguments.shown(mode)}")
         self.training = mode
         for child in self.children():
             child.train(mode)
@@ -351,9 +354,9 @@ def _is_structure(name: str, *values: object) -> bool:
     return name == "forward" or any(isinstance(value, Module) for value in values)
 
 
-def _is_plain(value: object) -> bool:
+def _is_plain(value: object, depth: int = 0) -> bool:
     if isinstance(value, tuple):
-        return all(map(_is_plain, value))
+        return depth < _MAX_DEPTH and all(_is_plain(item, depth + 1) for item in value)
     return isinstance(value, int | float | str)
 
 

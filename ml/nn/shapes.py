@@ -172,7 +172,9 @@ class Pad(Layer):
         super().__init__()
         name, sizes = type(self).__name__, padding if isinstance(padding, Sequence) else [padding] * self.sides
         if len(sizes) != self.sides:
-            raise ValueError(f"{name}: padding must be a whole number or {self.sides} of them, not {padding!r}")
+            raise ValueError(
+                f"{name}: padding must be a whole number or {self.sides} of them, not {arguments.shown(padding)}"
+            )
         self.padding = tuple(arguments.whole(name, "padding", n) for n in sizes)
 
     def forward(self, x: Matrix) -> Matrix:

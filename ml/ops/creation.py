@@ -24,7 +24,8 @@ def matrix(
 ) -> Matrix:
     """Copy values to the device: an array, a nested list, a number, a Pillow image or a host tensor with DLPack.
 
-    An array keeps its dtype. Python floats become float32, and Python integers int64.
+    An array keeps its dtype. Python floats become float32, and Python integers int64. Values in bfloat16 or
+    float8 need a `dtype` to be converted to.
 
     >>> pm.matrix([[1.0, 2.0]])
     Matrix([[1., 2.]], dtype=float32)
@@ -42,18 +43,19 @@ def matrix(
 
 def _chosen(engine: Engine | None) -> Engine:
     if engine is not None and not isinstance(engine, Engine):
-        raise TypeError(f"engine must be a pm.Engine or None, not {engine!r}")
+        raise TypeError(f"engine must be a pm.Engine or None, not {arguments.shown(engine)}")
     return engine or default_engine()
 
 
 def _host_values(given: Any, dtype: DTypeLike | None) -> Array:
+    if not isinstance(given, np.ndarray) or given.dtype.isbuiltin != 1:
+        given = widened(given, dtype)
+    foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
     try:
-        foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
         values = np.from_dlpack(given) if foreign else np.asarray(given)
     except (ValueError, BufferError, RuntimeError) as error:
-        raise ValueError(
-            f"matrix: this {type(given).__name__} is not a rectangular array in host memory: {error}"
-        ) from None
+        fault = "cannot be read as an array in host memory" if foreign else "is not a rectangular array"
+        raise ValueError(f"matrix: this {type(given).__name__} {fault}: {error}") from None
     if values.dtype.kind not in "buif":
         raise TypeError(f"matrix: array must hold numbers, not {values.dtype} ({type(given).__name__})")
     if dtype is None:
@@ -67,6 +69,22 @@ def _host_values(given: Any, dtype: DTypeLike | None) -> Array:
             require_fits("matrix", extreme.item(), wanted)
     with np.errstate(over="ignore"):
         return values.astype(wanted, copy=False)
+
+
+def widened(given: Any, dtype: DTypeLike | None) -> Any:
+    """NumPy lacks the narrow floats of other libraries, so those convert them to float32, which holds them exactly."""
+    name = str(getattr(given, "dtype", "")).rpartition(".")[2]
+    if not name.startswith(("bfloat16", "float8")):
+        return given
+    fault = f"matrix: this {type(given).__name__} holds {name}, which a Matrix cannot hold."
+    if dtype is None:
+        raise ValueError(f"{fault} Pass dtype='float32' to convert the values exactly.")
+    if hasattr(given, "float"):
+        return given.float()
+    try:
+        return given.astype("float32")
+    except (AttributeError, TypeError):
+        raise ValueError(f"{fault} Convert it to float32 first.") from None
 
 
 def full(

@@ -197,6 +197,7 @@ class _Expand(Rule):
 
 def expand(x: Matrix, shape: Sequence[int]) -> Matrix:
     """A size of -1 keeps the axis as it is."""
+    shape = [arguments.whole("expand", "a size", n) for n in shape]
     old = (1,) * (len(shape) - x.ndim) + x.shape
     if -1 in shape[: max(len(shape) - x.ndim, 0)]:
         raise ValueError(f"expand: the new leading axes of {tuple(shape)} need sizes; -1 keeps an axis of {x.shape}")
@@ -228,7 +229,8 @@ def _sliced(n: int, item: slice) -> tuple[int, int, int]:
         try:
             picked = range(n)[item]
         except TypeError:
-            raise TypeError(f"the ends and step of {item} must be whole numbers or None") from None
+            ends = arguments.shown((item.start, item.stop, item.step))
+            raise TypeError(f"a slice's ends and step must be whole numbers or None, not {ends}") from None
         return picked.start, len(picked), picked.step
     step = range(0)[:: item.step].step
     low, high = (0, n) if step > 0 else (-1, n - 1)
@@ -250,7 +252,9 @@ def index(x: Matrix, key: Any) -> Matrix:
             )
     named, ellipses = sum(item is not None and item is not ... for item in items), items.count(...)
     if named > x.ndim or ellipses > 1:
-        raise IndexError(f"index {key!r} does not fit shape {x.shape}: give at most {x.ndim} indices and one ...")
+        raise IndexError(
+            f"index {arguments.shown(key)} does not fit shape {x.shape}: give at most {x.ndim} indices and one ..."
+        )
     at = items.index(...) if ellipses else len(items)
     items = (*items[:at], *[slice(None)] * (x.ndim - named), *items[at + 1 :])
 
