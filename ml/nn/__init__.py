@@ -1,6 +1,6 @@
 """Modules, under PyTorch's names. docs/training.md shows their use."""
 
-from pumice.ml.nn import init
+from pumice.ml.nn import init, utils
 from pumice.ml.nn.activations import (
     ELU,
     GELU,
@@ -103,4 +103,5 @@ __all__ = [
     "ZeroPad1d",
     "ZeroPad2d",
     "init",
+    "utils",
 ]

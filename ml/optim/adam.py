@@ -44,7 +44,8 @@ class Adam(Optimizer):
         return "exp_avg", "exp_avg_sq"
 
     def _update(self, settings: dict[str, Any], mastered: bool, scaled: bool) -> Update:
-        return AdamStep(mastered, scaled, settings["weight_decay"], settings["betas"], settings["eps"], self._decoupled)
+        decoupled = self._decoupled or bool(settings.get("decoupled_weight_decay"))  # PyTorch's Adam has this setting.
+        return AdamStep(mastered, scaled, settings["weight_decay"], settings["betas"], settings["eps"], decoupled)
 
 
 class AdamW(Adam):

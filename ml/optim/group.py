@@ -1,4 +1,4 @@
-"""A group of parameters with its settings. The learning rate is on the device, and capture guards the rest."""
+"""A group of parameters with its settings. The learning rate is on the device; the others are in Python."""
 
 from __future__ import annotations
 
@@ -23,15 +23,16 @@ class Group(MutableMapping[str, Any]):
         self.params = tuple(params)
         self.dtypes = [x.dtype for x in params]
         self.rate = zeros((), arguments.sum_dtype(*self.dtypes), engine=engine)
-        self.steps = zeros(len(params), "int32", engine=engine)  # for each parameter, since one with no grad waits
-        self.settings: dict[str, Any] = {}  # all but "params" and "lr"
+        self.steps = zeros(len(params), "int32", engine=engine)  # A parameter with no grad skips a step.
+        self.settings: dict[str, Any] = {}  # Everything but "params" and "lr".
         self.revision = 0
         self._accept = accept
         self._counts: list[Matrix] = []
-        self._given: tuple[float, int] | None = None  # the number last written to `rate`, and the version that made
+        # The number last written to `rate`, and its storage's version then. With it, reading the rate need not wait.
+        self._given: tuple[float, int] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy of `rate` counts its versions anew, and a copy of a view is no view."""
+        """Leave out the caches: a copied `rate` has other versions, and copied `_counts` would not view `steps`."""
         return {**vars(self), "_given": None, "_counts": []}
 
     def counts(self) -> list[Matrix]:
@@ -41,6 +42,7 @@ class Group(MutableMapping[str, Any]):
         return self._counts
 
     def watch(self) -> None:
+        """Have the function that is being captured recorded again when a setting changes."""
         if (capture := recorder()) is not None:
             capture.guards.add(self, "revision")
 
@@ -87,7 +89,7 @@ class Group(MutableMapping[str, Any]):
                 "same one. Set it outside the captured function, or to a Matrix that the function computes."
             )
         number = real("optimizer", "lr", value)
-        self.rate.copy_(np.asarray(number))  # an array, since each new Python number would need a plan of its own
+        self.rate.copy_(np.asarray(number))  # Each new Python number would be planned anew; an array is not.
         self._given = number, self.rate._view.storage.version
 
     def __iter__(self) -> Iterator[str]:

@@ -16,17 +16,18 @@ __all__ = ["CosineAnnealingLR", "LambdaLR", "StepLR"]
 
 
 class Schedule:
-    """Sets each group's rate from the rate that it started with and the number of steps so far."""
+    """Computes each group's next learning rate from its present one, so that schedules on one optimizer multiply."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{type(self).__name__}: optimizer must be one of pm.optim, not {type(optimizer).__name__}")
         self._refuse_capture()
         self.optimizer = optimizer
-        self.base_lrs = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
+        self.base_lrs: list[float] = []
         self._go_to(0)
 
-    def _rate(self, group: int, epoch: int) -> float:
+    def _next_rate(self, group: int, epoch: int, rate: float) -> float:
+        """The rate for this epoch, given the rate before it."""
         raise NotImplementedError
 
     def _refuse_capture(self) -> None:
@@ -38,8 +39,16 @@ class Schedule:
 
     def _go_to(self, epoch: int) -> None:
         self._refuse_capture()
-        rates = [real(type(self).__name__, "lr", self._rate(i, epoch)) for i in range(len(self.base_lrs))]
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=False):
+        self._adopt_new_groups()
+        self._set(epoch, [self._next_rate(i, epoch, rate) for i, rate in enumerate(self.get_last_lr())])
+
+    def _adopt_new_groups(self) -> None:
+        for group in self.optimizer.param_groups[len(self.base_lrs) :]:
+            self.base_lrs.append(group.setdefault("initial_lr", group["lr"]))
+
+    def _set(self, epoch: int, rates: Sequence[float]) -> None:
+        checked = [real(type(self).__name__, "lr", float(rate)) for rate in rates]
+        for group, rate in zip(self.optimizer.param_groups, checked, strict=True):
             group["lr"] = rate
         self.last_epoch = epoch
 
@@ -50,19 +59,31 @@ class Schedule:
         return [group["lr"] for group in self.optimizer.param_groups]
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_epoch": self.last_epoch, "base_lrs": list(self.base_lrs)}
+        self._adopt_new_groups()
+        return {"last_epoch": self.last_epoch, "base_lrs": list(self.base_lrs), "lrs": self.get_last_lr()}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        name = type(self).__name__
-        if "last_epoch" not in state_dict or len(state_dict.get("base_lrs", ())) != len(self.base_lrs):
-            raise ValueError(f"{name}: the state must hold last_epoch and {len(self.base_lrs)} base_lrs")
+        """Continue from a saved state. This also sets the optimizer's rates to those that it had then."""
+        self._refuse_capture()
+        name, groups = type(self).__name__, len(self.optimizer.param_groups)
+        if "last_epoch" not in state_dict or len(state_dict.get("base_lrs", ())) != groups:
+            raise ValueError(f"{name}: the state must hold last_epoch and {groups} base_lrs")
         epoch = arguments.whole(name, "last_epoch", state_dict["last_epoch"], 0)
         self.base_lrs = [real(name, "base_lrs", rate) for rate in state_dict["base_lrs"]]
-        self._go_to(epoch)
+        # PyTorch calls the rates "_last_lr". Release 0.1 did not save them, and they follow from the epoch.
+        rates = state_dict.get("lrs", state_dict.get("_last_lr"))
+        if rates is None:
+            rates = self.base_lrs
+            for earlier in range(epoch + 1):
+                rates = [self._next_rate(i, earlier, rate) for i, rate in enumerate(rates)]
+        self._set(epoch, rates)
 
 
 class LambdaLR(Schedule):
-    """The starting rate times `lr_lambda(step)`: one function, or one for each group."""
+    """The starting rate times `lr_lambda(step)`: one function, or one for each group.
+
+    As in PyTorch, this sets the rate afresh at each step, so step it before another schedule on the same optimizer.
+    """
 
     def __init__(
         self, optimizer: Optimizer, lr_lambda: Callable[[int], float] | Sequence[Callable[[int], float]]
@@ -73,8 +94,10 @@ class LambdaLR(Schedule):
             raise ValueError(f"LambdaLR: lr_lambda must be a function or {groups} of them, not {lr_lambda!r}")
         super().__init__(optimizer)
 
-    def _rate(self, group: int, epoch: int) -> float:
-        return float(self.base_lrs[group] * self.lr_lambdas[group](epoch))
+    def _next_rate(self, group: int, epoch: int, rate: float) -> float:
+        if group >= len(self.lr_lambdas):
+            raise ValueError(f"LambdaLR: group {group} was added later, and has no function. Append one to lr_lambdas.")
+        return self.base_lrs[group] * self.lr_lambdas[group](epoch)
 
 
 class StepLR(Schedule):
@@ -87,8 +110,8 @@ class StepLR(Schedule):
         )
         super().__init__(optimizer)
 
-    def _rate(self, group: int, epoch: int) -> float:
-        return float(self.base_lrs[group] * self.gamma ** (epoch // self.step_size))
+    def _next_rate(self, group: int, epoch: int, rate: float) -> float:
+        return rate * self.gamma if epoch and epoch % self.step_size == 0 else rate
 
 
 class CosineAnnealingLR(Schedule):
@@ -99,6 +122,10 @@ class CosineAnnealingLR(Schedule):
         self.eta_min = real("CosineAnnealingLR", "eta_min", eta_min)
         super().__init__(optimizer)
 
-    def _rate(self, group: int, epoch: int) -> float:
-        share = (1 + math.cos(math.pi * epoch / self.T_max)) / 2
-        return float(self.eta_min + (self.base_lrs[group] - self.eta_min) * share)
+    def _next_rate(self, group: int, epoch: int, rate: float) -> float:
+        if not epoch:
+            return rate
+        before, now = ((1 + math.cos(math.pi * n / self.T_max)) / 2 for n in (epoch - 1, epoch))
+        if (epoch - 1) % (2 * self.T_max) == self.T_max:  # The cosine was at its lowest, where no factor can lift it.
+            return rate + (self.base_lrs[group] - self.eta_min) * now
+        return self.eta_min + (rate - self.eta_min) * now / before

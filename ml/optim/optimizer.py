@@ -1,4 +1,4 @@
-"""What the optimizers share: groups, state on the device, master weights, and saving."""
+"""The base class of the optimizers: groups, state on the device, master weights, and saving."""
 
 from __future__ import annotations
 
@@ -16,13 +16,14 @@ from pumice.ml.core.matrix import Matrix, recorder
 from pumice.ml.core.state import refuse_in_capture
 from pumice.ml.nn.loading import copy_all
 from pumice.ml.nn.module import clear_grads
+from pumice.ml.nn.unscaled import unrounded
 from pumice.ml.operator import apply_all
 from pumice.ml.ops.creation import filled
 from pumice.ml.optim.group import Group
 from pumice.ml.optim.update import Update
 
 Parameters = Iterable[Matrix] | Iterable[Mapping[str, Any]]
-# PyTorch's settings that change the result, and that these optimizers lack. Off, they are harmless.
+# These settings of PyTorch's change the result and are not implemented, so they are refused unless they are off.
 _UNSUPPORTED = ("amsgrad", "maximize")
 
 
@@ -51,7 +52,7 @@ class Optimizer:
         return type(self).__name__
 
     def _checked(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """The settings, or the error that they deserve."""
+        """Check the settings, and return them as plain Python values."""
         raise NotImplementedError
 
     def _buffers(self, settings: dict[str, Any]) -> tuple[str, ...]:
@@ -137,6 +138,7 @@ class Optimizer:
         self._step(None)
 
     def _step(self, unscale: Matrix | None) -> None:
+        """Step on the grads times `unscale`, or skip the step if that is zero."""
         for group in self.param_groups:
             for x, dtype in zip(group.params, group.dtypes, strict=True):
                 if x.dtype != dtype:
@@ -152,7 +154,7 @@ class Optimizer:
         group.watch()
         grads, names = [x.grad for x in group.params], self._buffers(group.settings)
         if names:
-            # One dispatch counts for each run of parameters that have grads, which is nearly always all of them.
+            # One dispatch counts the step for consecutive parameters with grads. Usually that is the whole group.
             for has_grad, run in itertools.groupby(range(len(grads)), lambda i: grads[i] is not None):
                 if has_grad:
                     places = list(run)
@@ -163,7 +165,7 @@ class Optimizer:
             if grad is not None:
                 state = self.state[x]
                 kept = [state[name] for name in ("master", *names) if name in state]
-                apply_all(updates["master" in state], [x, *kept, grad, group.rate, step, *scaling])
+                apply_all(updates["master" in state], [x, *kept, unrounded(grad), group.rate, step, *scaling])
 
     def _saved_state(self) -> dict[int, dict[str, Matrix]]:
         pairs = (pair for group in self.param_groups for pair in zip(group.params, group.counts(), strict=True))

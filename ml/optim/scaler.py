@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from types import MappingProxyType
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import BOOL, FLOAT32, INT32, Array, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.runtime.engine import Engine
-from pumice.ml.core import arguments
+from pumice.ml.core import arguments, guards
 from pumice.ml.core.arguments import real
-from pumice.ml.core.matrix import Matrix
+from pumice.ml.core.matrix import Matrix, recorder
 from pumice.ml.core.state import refuse_in_capture
 from pumice.ml.kernels.reducing import Total, reduce_elements
 from pumice.ml.nn.loading import copy_all
+from pumice.ml.nn.unscaled import drop_unrounded, widened, write_grad
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.arithmetic import clamp
 from pumice.ml.ops.creation import full
@@ -28,12 +31,22 @@ from pumice.ml.samples import Sample, draw
 LEAST_SCALE, MOST_SCALE = 2.0**-64, 2.0**64
 
 
+class _Unscaled(NamedTuple):
+    overflowed: Matrix | None  # None if no parameter had a grad.
+    capture: object  # The capture that was being recorded, or None.
+
+
 class GradScaler:
     """Keeps small float16 gradients from rounding to zero.
 
     Use `scaler.scale(loss).backward()`, `scaler.step(optimizer)`, then `scaler.update()`. A step whose gradients are
-    not finite is skipped, and the scale shrinks; after `growth_interval` good steps in a row, it grows.
+    not finite is skipped, and the scale shrinks; after `growth_interval` good steps in a row, it grows. To clip the
+    gradients, call `scaler.unscale_(optimizer)` and clip them before the step.
     """
+
+    # The optimizers between their `unscale_` and their `step`, by id.
+    _unscaled: Mapping[int, _Unscaled] = MappingProxyType({})
+    _unscaled_eagerly = False  # A captured step is guarded by this, since it would divide by the scale again.
 
     def __init__(
         self,
@@ -53,30 +66,74 @@ class GradScaler:
         scale = real("GradScaler", "init_scale", init_scale, LEAST_SCALE, MOST_SCALE)
         self._scale = full((), scale if enabled else 1.0, FLOAT32, engine=engine)
         self._good_steps = full((), 0, INT32, engine=engine)
-        self._overflowed = full((), False, BOOL, engine=engine)  # since the last update
+        self._overflowed = full((), False, BOOL, engine=engine)  # Whether any step overflowed since the last update.
 
     def scale(self, loss: Matrix) -> Matrix:
         """The loss times the scale, in float32 or wider."""
         arguments.matrices("GradScaler.scale", loss=loss)
         return loss.astype(arguments.sum_dtype(loss.dtype)) * self._scale if self._enabled else loss
 
+    def unscale_(self, optimizer: Optimizer) -> None:
+        """Divide the optimizer's gradients by the scale now, in place, so that they can be clipped before `step`."""
+        _require_optimizer("unscale_", optimizer)
+        if not self._enabled:
+            return
+        if (earlier := self._unscaled.get(id(optimizer))) is not None and earlier.capture is recorder():
+            raise RuntimeError("GradScaler.unscale_: it has already been called for this optimizer. Call step next.")
+        overflowed, factor = self._check_grads(optimizer), 1 / self._scale
+        for x in optimizer._parameters():
+            if x.grad is not None:
+                write_grad(x, widened(x.grad) * factor, keep_unrounded=True)
+        self._note_unscaled({**self._unscaled, id(optimizer): _Unscaled(overflowed, recorder())})
+
     def step(self, optimizer: Optimizer) -> None:
-        """The optimizer's step on the gradients divided by the scale, if they are finite. Each `grad` stays scaled."""
-        if not isinstance(optimizer, Optimizer):
-            raise TypeError(f"GradScaler.step: optimizer must be one of pm.optim, not {type(optimizer).__name__}")
+        """Unscale the gradients, unless `unscale_` has, and take the optimizer's step if they were finite."""
+        _require_optimizer("step", optimizer)
         if not self._enabled:
             optimizer.step()
             return
+        if (capture := recorder()) is not None:
+            capture.guards.add(self, "_unscaled_eagerly")
+        if (unscaled := self._unscaled.get(id(optimizer))) is None:
+            if (overflowed := self._check_grads(optimizer)) is not None:
+                factor = 1 / self._scale
+                optimizer._step(where(overflowed, 0, factor))
+                # These are new Matrices, so that a captured step which clears the grads next need not compute them.
+                for x in optimizer._parameters():
+                    if x.grad is not None:
+                        x.grad = (x.grad.detach() * factor).astype(x.dtype)
+            return
+        if unscaled.capture is not capture:
+            raise CaptureError(
+                "GradScaler: unscale_ and step must be called in the same captured function, or both outside one"
+            )
+        self._note_unscaled({key: one for key, one in self._unscaled.items() if one is not unscaled})
+        if unscaled.overflowed is not None:
+            optimizer._step((~unscaled.overflowed).astype(FLOAT32))
+        for x in optimizer._parameters():
+            drop_unrounded(x)
+
+    def _check_grads(self, optimizer: Optimizer) -> Matrix | None:
+        """Whether any gradient is not finite, which `update` is told too. None if there are no gradients."""
         flags = [any_not_finite(x.grad) for x in optimizer._parameters() if x.grad is not None]
-        while len(flags) > 1:  # a tree, so that a captured graph waits only a few times
+        if not flags:
+            return None
+        while len(flags) > 1:  # Combining them in pairs leaves a captured graph few barriers.
             flags = [*(a | b for a, b in zip(flags[::2], flags[1::2], strict=False)), *flags[len(flags) // 2 * 2 :]]
-        for overflowed in flags:
-            optimizer._step(where(overflowed, 0, 1 / self._scale))
-            self._overflowed.copy_(self._overflowed | overflowed)
+        self._overflowed.copy_(self._overflowed | flags[0])
+        return flags[0]
+
+    def _note_unscaled(self, unscaled: dict[int, _Unscaled]) -> None:
+        self._unscaled = unscaled
+        if (eagerly := any(one.capture is None for one in unscaled.values())) != self._unscaled_eagerly:
+            self._unscaled_eagerly = eagerly
+            guards.changed()
 
     def update(self) -> None:
         """Adjust the scale. Call it once after the steps of all optimizers."""
         if self._enabled:
+            if self._unscaled:  # The caller has chosen to skip a step.
+                self._note_unscaled({})
             good_steps = where(self._overflowed, 0, self._good_steps + 1)
             grows = good_steps >= self._interval
             grown = where(grows, self._scale * self._growth, self._scale)
@@ -87,7 +144,7 @@ class GradScaler:
             self._overflowed.copy_(False)
 
     def get_scale(self) -> float:
-        """This waits for the device."""
+        """Read the scale, which waits for the device."""
         return float(self._scale)
 
     def state_dict(self) -> dict[str, Matrix]:
@@ -98,6 +155,11 @@ class GradScaler:
         if missing := [key for key in self.state_dict() if key not in state_dict]:
             raise ValueError(f"GradScaler: the state lacks {', '.join(missing)}. Pass what state_dict() returned.")
         copy_all(self.state_dict(), state_dict)
+
+
+def _require_optimizer(method: str, optimizer: object) -> None:
+    if not isinstance(optimizer, Optimizer):
+        raise TypeError(f"GradScaler.{method}: optimizer must be one of pm.optim, not {type(optimizer).__name__}")
 
 
 def any_not_finite(x: Matrix) -> Matrix:

@@ -24,8 +24,8 @@ _SMALLEST_HALF = float(np.finfo(FLOAT16).tiny)
 class Update(Pointwise):
     """Its inputs are: parameter, [master], buffers..., grad, learning rate, step count, [unscale].
 
-    `unscale` multiplies the gradient, and where it is zero nothing changes. A master that no longer rounds to its
-    parameter gives way to it, so that weights may be loaded or written after the optimizer is made.
+    `unscale` multiplies the gradient; if it is zero, nothing changes. Where the master weight no longer rounds to the
+    parameter, the parameter is used instead, so that weights may be loaded or written after the optimizer is made.
     """
 
     mastered: bool
@@ -35,7 +35,7 @@ class Update(Pointwise):
     if TYPE_CHECKING:
         # Each takes the weights, grad, rate, step and buffers, and gives the new weights and buffers.
         stepped: ClassVar[Callable[..., list[Array]]]
-        code: ClassVar[Callable[..., list[str]]]  # after the Formula and the working dtype
+        code: ClassVar[Callable[..., list[str]]]  # This one takes the Formula and the working dtype first.
 
     @property
     def buffers(self) -> int:
@@ -52,7 +52,7 @@ class Update(Pointwise):
         return ()
 
     def tried_on(self, parameter: Matrix, buffers: Sequence[Matrix], *others: Matrix) -> list[Matrix]:
-        """For samples: copies of the parameter and its buffers, after the step."""
+        """Step copies of the parameter and its buffers, and return them. The samples use this."""
         mastered, dtype = parameter.dtype == FLOAT16, arguments.sum_dtype(parameter.dtype)
         kept = [x.astype(dtype).clone() for x in (*[parameter] * mastered, *buffers)]
         apply_all(dataclasses.replace(self, mastered=mastered), [parameter := parameter.clone(), *kept, *others])

@@ -261,3 +261,187 @@ def test_scaler_skips_steps_that_overflow_and_adapts_as_pytorchs_does(wrap, dtyp
     resumed = pm.optim.GradScaler()
     resumed.load_state_dict(peer.state_dict())
     assert resumed.get_scale() == scaler.get_scale() == 2**14
+
+
+SCHEDULES = {
+    "step": ("StepLR", 3, 0.5),
+    "cosine": ("CosineAnnealingLR", 4, 0.01),
+    "warm": ("LambdaLR", lambda n: n + 1),
+}
+
+
+def scheduled(library, params, names):
+    optimizer = library.optim.SGD(params[:1], lr=0.1)
+    chosen = [SCHEDULES[name] for name in names]
+    return optimizer, [getattr(library.optim.lr_scheduler, kind)(optimizer, *args) for kind, *args in chosen]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("names", ["step step", "step cosine", "cosine step", "warm step", "step warm", "warm cosine"])
+def test_schedules_combine_as_in_pytorch_and_resume(names):
+    (ours, schedules), (theirs, peers) = map(scheduled, (pm, torch), leaves(), [names.split()] * 2)
+    for step in range(14):
+        if step == 2:
+            ours.param_groups[0]["lr"] = theirs.param_groups[0]["lr"] = 0.3
+        if step == 7:
+            states = [schedule.state_dict() for schedule in schedules]
+            ours, schedules = scheduled(pm, leaves()[0], names.split())
+            for schedule, state in zip(schedules[::-1], states[::-1], strict=True):
+                schedule.load_state_dict(state)
+        assert ours.param_groups[0].rate.item() == pytest.approx(theirs.param_groups[0]["lr"])
+        theirs.step()
+        for schedule in (*schedules, *peers):
+            schedule.step()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("name", "rate"), [("step", 0.025), ("cosine", 0.055), ("warm", 0.7)])
+def test_a_schedules_state_from_release_0_1_loads(name, rate):
+    optimizer, (schedule,) = scheduled(pm, leaves()[0], [name])
+    schedule.load_state_dict({"last_epoch": 6, "base_lrs": [0.1]})
+    assert optimizer.lr == pytest.approx(rate)
+
+
+@pytest.mark.host
+def test_a_group_added_later_is_scheduled():
+    params = leaves()[0]
+    optimizer, (schedule, warm) = scheduled(pm, params, ["step", "warm"])
+    optimizer.add_param_group({"params": params[1], "lr": 1.0})
+    for _ in range(3):
+        schedule.step()
+    assert schedule.get_last_lr() == [0.05, 0.5]
+    with pytest.raises(ValueError, match="group 1 was added later"):
+        warm.step()
+
+
+@pytest.mark.parametrize(
+    ("name", "args"),
+    [
+        *(("clip_grad_norm_", args) for args in [(1.0,), (100.0,), (0.5, 1), (0.5, 3.5), (0.5, np.inf), (np.inf,)]),
+        ("clip_grad_value_", (0.5,)),
+    ],
+    ids=str,
+)
+def test_clipping_matches_pytorch_and_writes_in_place(name, args):
+    ours, theirs = leaves()
+    give_grads(ours, theirs, 1)
+    grads = [x.grad for x in ours]
+    norm, expected = (
+        getattr(pm.nn.utils, name)([*ours, pm.ones(2)], *args),
+        getattr(torch.nn.utils, name)(theirs, *args),
+    )
+    if expected is not None:
+        helpers.assert_close(norm, expected)
+    for grad, tensor in zip(grads, theirs, strict=True):
+        helpers.assert_close(grad, tensor.grad)
+
+
+@pytest.mark.host
+def test_clipping_scales_a_gradient_that_two_parameters_got_once():
+    a, b = (pm.matrix([1.0, 1.0], requires_grad=True) for _ in range(2))
+    ((a + b) * 3).sum().backward()
+    assert pm.nn.utils.clip_grad_norm_(iter([a, b]), 2).item() == pytest.approx(6)
+    assert a.grad.tolist() == b.grad.tolist() == pytest.approx([1, 1])
+    a.grad[0] = np.inf
+    with pytest.raises(RuntimeError, match="is inf"):
+        pm.nn.utils.clip_grad_norm_(a, 1, error_if_nonfinite=True)
+    with pytest.raises(ValueError, match="runs only once"):
+        pm.nn.utils.clip_grad_norm_(iter([]), 1)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("wrap", [lambda step: step, pm.capture], ids=["eager", "captured"])
+@pytest.mark.parametrize("clip", [False, True])
+def test_unscaled_gradients_match_pytorchs_even_below_the_range_of_float16(clip, wrap, dtype):
+    ours, theirs = leaves(dtype)
+    theirs = [tensor.detach().float().requires_grad_() for tensor in theirs]
+
+    def stepper(library, params, scaler):
+        optimizer = library.optim.SGD(params, 2.0**20, momentum=0.5)
+
+        def step(gain):
+            optimizer.zero_grad()
+            scaler.scale((params[0] * gain).sum() + params[1] * gain[0, 0]).backward()
+            norm = gain.sum()
+            if clip:
+                scaler.unscale_(optimizer)
+                norm = library.nn.utils.clip_grad_norm_(params, 2e-6)
+            scaler.step(optimizer)
+            scaler.update()
+            return norm
+
+        return step
+
+    scaler, peer = pm.optim.GradScaler(), torch.amp.GradScaler("cpu", 2.0**15)
+    step, their_step = wrap(stepper(pm, ours, scaler)), stepper(torch, theirs, peer)
+    for gain in (2**-26, np.inf, 2**-12, 2**-27):
+        gains = np.full(SHAPES[0], 2**-27, np.float32)
+        gains[2, 7] = gain
+        norm, expected = step(pm.matrix(gains)), their_step(torch.tensor(gains))
+        assert (norm.item(), scaler.get_scale()) == (pytest.approx(expected.item(), 1e-5), peer.get_scale())
+        for x, tensor in zip(ours, theirs, strict=True):
+            helpers.assert_close(x, tensor)
+            if np.isfinite(gain):
+                floor = float(np.finfo(dtype).tiny)
+                np.testing.assert_allclose(x.grad.numpy(), tensor.grad, 1e-3 if dtype == "float16" else 1e-5, floor)
+    if wrap is pm.capture:
+        assert len(list(step.graphs())) == 1
+
+
+@pytest.mark.needs
+def test_a_write_to_an_unscaled_float16_gradient_is_honoured():
+    x = pm.matrix([1.0, 1.0], "float16", requires_grad=True)
+    optimizer, scaler = pm.optim.SGD([x], 1), pm.optim.GradScaler()
+    scaler.scale((x / 4).sum()).backward()
+    scaler.unscale_(optimizer)
+    x.grad[0] = 0
+    scaler.step(optimizer)
+    assert x.tolist() == [1, 0.75]
+
+
+@pytest.mark.host
+def test_gradients_are_never_unscaled_twice():
+    x = pm.matrix([0.0], requires_grad=True)
+    optimizer, scaler = pm.optim.SGD([x], 1), pm.optim.GradScaler()
+    step = pm.capture(lambda: scaler.step(optimizer))
+    scaler.scale(x.sum()).backward()
+    step()
+    optimizer.zero_grad()
+    scaler.scale(x.sum()).backward()
+    scaler.unscale_(optimizer)
+    with pytest.raises(RuntimeError, match="already been called"):
+        scaler.unscale_(optimizer)
+    with pytest.raises(pm.CaptureError, match="same captured function"):
+        step()
+    scaler.step(optimizer)
+    assert x.item() == -2
+
+
+@pytest.mark.host
+def test_a_captured_step_that_clears_its_gradients_does_not_store_them_unscaled():
+    def dispatches(clear):
+        x = pm.matrix([1.0, 2.0], requires_grad=True)
+        optimizer, scaler = pm.optim.SGD([x], 1), pm.optim.GradScaler()
+
+        @pm.capture
+        def step():
+            scaler.scale((x * x).sum()).backward()
+            scaler.step(optimizer)
+            if clear:
+                optimizer.zero_grad()
+
+        step()
+        return sum(len(launch.semantics) for graph in step.graphs() for launch in graph.launches)
+
+    assert dispatches(clear=True) < dispatches(clear=False)
+
+
+@pytest.mark.host
+def test_adam_follows_a_loaded_state_that_decouples_weight_decay():
+    ours, theirs = leaves()
+    optimizer, peer = pm.optim.Adam(ours), torch.optim.Adam(theirs, 0.1, weight_decay=0.5, decoupled_weight_decay=True)
+    optimizer.load_state_dict(peer.state_dict())
+    give_grads(ours, theirs, 1)
+    optimizer.step()
+    peer.step()
+    helpers.assert_close(ours[0], theirs[0])
