@@ -13,17 +13,18 @@ from typing import Any, BinaryIO
 import numpy as np
 import png
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 
-from pumice.ml.io.files import atomic_write
+from pumice.ml.io.files import atomic_write, why_unwritable
+from pumice.ml.ops.images import orientation_of, upright
 
-MAX_PIXELS = 150_000_000  # 1.8 GB of float32 colour before any enlarging
+MAX_PIXELS = 150_000_000  # That is 1.8 GB of float32 colour before any enlarging.
 JPEG_QUALITY = 95
 
-_READABLE = ("JPEG", "PNG", "WEBP")  # browsers often save WebP under a .jpg name
-_WRITABLE = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
-_MAX_SIDE = {"PNG": 2**31 - 1, "JPEG": 65_500}
-_PNG_GREY = 0  # a colour type of the PNG header
+_READABLE = ("JPEG", "PNG", "WEBP")  # Browsers often save WebP under a .jpg name.
+WRITABLE = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_MAX_SIDE = {"PNG": 2**31 - 1, "JPEG": 65_500, "WEBP": 16_383}
+_PNG_GREY = 0  # The PNG header's colour type for grey without alpha.
 
 # Pillow and pypng have no one exception for a damaged file.
 _DAMAGE = (OSError, SyntaxError, ValueError, EOFError, IndexError, TypeError, struct.error, zlib.error, png.Error)
@@ -85,6 +86,7 @@ def write_photo(path: str | os.PathLike[str], photo: Photo) -> None:
     """Write a photo in the format that the extension names, or raise PhotoError and leave the file as it was.
 
     Values are clamped to 0..1. PNG keeps everything. JPEG keeps the profile, has 8 bits, and refuses transparency.
+    WebP is lossless 8-bit colour.
     """
     check_destination(path, photo)
     if not all(np.isfinite(planes).all() for planes in (photo.colour, photo.alpha) if planes is not None):
@@ -95,6 +97,10 @@ def write_photo(path: str | os.PathLike[str], photo: Photo) -> None:
                 # Chroma subsampling would halve the resolution of the colour.
                 image = _to_pillow(_quantize(photo.colour, None, 8))
                 image.save(file, "JPEG", quality=JPEG_QUALITY, subsampling=0, icc_profile=photo.icc_profile)
+            elif _format_of(path) == "WEBP":
+                image = _to_pillow(_quantize(photo.colour, photo.alpha, 8))
+                profile = photo.icc_profile if len(photo.colour) == 3 else None  # WebP stores grey as RGB.
+                image.save(file, "WEBP", lossless=True, exact=True, icc_profile=profile or b"")
             elif photo.bit_depth == 8:
                 _to_pillow(_quantize(photo.colour, photo.alpha, 8)).save(file, "PNG", icc_profile=photo.icc_profile)
             else:
@@ -108,12 +114,7 @@ def check_destination(path: str | os.PathLike[str], photo: Photo, size: tuple[in
 
     `size` is the height and width that the photo will have by then, if not its present ones.
     """
-    try:
-        problem = _problem_with_place(path)
-    except OSError as error:
-        problem = f"{_reason(error)}. Choose another place."
-    problem = problem or _problem_with_format(_format_of(path), photo, size or photo.size)
-    if problem:
+    if problem := why_unwritable(path) or _problem_with_format(_format_of(path), photo, size or photo.size):
         raise PhotoError.about("write", path, problem)
 
 
@@ -131,12 +132,12 @@ def _decode(path: str | os.PathLike[str], file: BinaryIO) -> Photo:
             if image.width * image.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
             image.load()
-            orientation = _orientation(image)
+            orientation = orientation_of(image)
             profile = image.info.get("icc_profile")
             if image.mode == "CMYK":
                 image, profile = _cmyk_to_rgb(image, profile)
             samples = _png_samples(file, image) if image.format == "PNG" else _pillow_samples(image)
-        return _to_photo(_upright(samples, orientation), profile)
+        return _to_photo(upright(samples, orientation), profile)
     except Image.DecompressionBombError as error:
         raise PhotoError.about("read", path, too_large) from error
     except MemoryError as error:
@@ -147,23 +148,6 @@ def _decode(path: str | os.PathLike[str], file: BinaryIO) -> Photo:
     except _DAMAGE as error:
         problem = f"it is damaged or cut short ({_reason(error)}). Copy it or export it again."
         raise PhotoError.about("read", path, problem) from error
-
-
-def _orientation(image: Image.Image) -> object:
-    try:
-        return image.getexif().get(ExifTags.Base.Orientation)
-    except _DAMAGE:
-        return None  # viewers show such a photo as it is stored
-
-
-def _upright(samples: _Samples, orientation: object) -> _Samples:
-    if orientation in (5, 6, 7, 8):
-        samples = samples.swapaxes(0, 1)
-    if orientation in (2, 3, 6, 7):
-        samples = samples[:, ::-1]
-    if orientation in (3, 4, 7, 8):
-        samples = samples[::-1]
-    return samples
 
 
 def _cmyk_to_rgb(image: Image.Image, profile: bytes | None) -> tuple[Image.Image, bytes | None]:
@@ -220,30 +204,16 @@ def _to_photo(samples: _Samples, profile: bytes | None) -> Photo:
 
 
 def _format_of(path: str | os.PathLike[str]) -> str | None:
-    return _WRITABLE.get(Path(path).suffix.lower())
-
-
-def _problem_with_place(path: str | os.PathLike[str]) -> str | None:
-    target = Path(os.path.realpath(path))
-    folder = str(target.parent)
-    if target.is_dir() or os.fspath(path).endswith(os.sep):
-        return "it is a folder. Name a file, such as out.png."
-    if not target.parent.is_dir():
-        return f"there is no folder {folder!r}. Create it or choose another."
-    if not os.access(folder, os.W_OK | os.X_OK):
-        return f"the folder {folder!r} is not writable. Choose another."
-    if os.path.lexists(target) and not os.access(target, os.W_OK):
-        return "the file is not writable. Change its permissions or choose another name."
-    return None
+    return WRITABLE.get(Path(path).suffix.lower())
 
 
 def _problem_with_format(name: str | None, photo: Photo, size: tuple[int, int]) -> str | None:
     if name is None:
-        return f"the extension must be one of {', '.join(_WRITABLE)}."
+        return f"the extension must be one of {', '.join(WRITABLE)}."
     if name == "JPEG" and photo.alpha is not None and photo.alpha.min() < 254.5 / 255:
         return "the photo has transparency, which JPEG cannot hold. Use .png."
     if max(size) > _MAX_SIDE[name]:
-        advice = "Use .png or a smaller size" if name == "JPEG" else "Use a smaller size"
+        advice = "Use .png or a smaller size" if name != "PNG" else "Use a smaller size"
         return f"{name} holds {_MAX_SIDE[name]:,} pixels a side, but the photo is {size[1]}×{size[0]}. {advice}."
     return None
 

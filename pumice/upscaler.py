@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import os
 
@@ -17,11 +18,12 @@ from pumice.ml.ops.copies import concat
 from pumice.ml.ops.creation import zeros
 from pumice.ml.ops.padding import pad
 from pumice.photos import Photo
+from pumice.tiling.seams import InexactError
 from pumice.tiling.tiled import tiled
 from pumice.upscale import enlarge
 
-SIDES = 8  # many upscalers first shrink the image, and need sides that they can divide
-TRIAL = 64  # the side of the image that shows the model's scale
+SIDES = 8  # Tiles are padded to a multiple of this, since many upscalers first shrink the image.
+TRIAL = 64  # The model's scale is found by running it on an image with this side.
 
 
 class Upscaler:
@@ -60,12 +62,19 @@ class Upscaler:
             y = concat([self._call(x[:, i : i + 1]) for i in range(channels)], 1)
         return clamp(y[:, :, : self.scale * height, : self.scale * width], 0, 1)
 
-    def enlarge(self, photo: Photo, size: tuple[int, int], progress: bool | str = False) -> Photo:
-        if any(self._fixed):
-            tile = [side or 4 * TRIAL for side in self._fixed]
-            colour = tiled(self._enlarge_tile, photo.colour, tile=tile, multiple=math.gcd(*tile, 4), progress=progress)
-        else:
-            colour = tiled(self._enlarge_tile, photo.colour, progress=progress)
+    def enlarge(self, photo: Photo, size: tuple[int, int], progress: bool | str = False, blend: bool = False) -> Photo:
+        run = functools.partial(tiled, self._enlarge_tile, photo.colour, blend=blend, progress=progress)
+        try:
+            if any(self._fixed):
+                tile = [side or 4 * TRIAL for side in self._fixed]
+                colour = run(tile=tile, multiple=math.gcd(*tile, 4))
+            else:
+                colour = run()
+        except InexactError as error:
+            raise ValueError(
+                f"this photo has to be enlarged in tiles, and {error.reason}. "
+                "Pass --blend to fade the tiles into each other, which gives an approximation."
+            ) from None
         if np.isnan(colour.max()):
             raise ValueError("the model gives NaN for this photo. It must take values from 0 to 1.")
         alpha = None if photo.alpha is None else _resized(photo.alpha, size)

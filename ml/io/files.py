@@ -49,3 +49,21 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             temporary.unlink()
+
+
+def why_unwritable(path: str | os.PathLike[str]) -> str | None:
+    """Why `atomic_write` would refuse this path, and what to do, or None. Commands ask before they start long work."""
+    try:
+        target = Path(os.path.realpath(path))
+        folder = str(target.parent)
+        if target.is_dir() or os.fspath(path).endswith(os.sep):
+            return "it is a folder. Name a file."
+        if not target.parent.is_dir():
+            return f"there is no folder {folder!r}. Create it or choose another."
+        if not os.access(folder, os.W_OK | os.X_OK):
+            return f"the folder {folder!r} is not writable. Choose another."
+        if os.path.lexists(target) and not os.access(target, os.W_OK):
+            return "the file is not writable. Change its permissions or choose another name."
+    except OSError as error:
+        return f"{error.strerror}. Choose another place."
+    return None

@@ -6,7 +6,9 @@ import argparse
 import contextlib
 import statistics
 import time
+import tokenize
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,16 +18,18 @@ import numpy as np
 from pumice.cli import Commands
 from pumice.engine.ir.spec import Array
 from pumice.engine.runtime.engine import Engine, default_engine
-from pumice.ml.io.files import atomic_write
+from pumice.ml.io.files import atomic_write, why_unwritable
 from pumice.ml.onnx import load_onnx
 from pumice.tracing import trace
 
 if TYPE_CHECKING:
     from pumice.ml.onnx.graph import NodeArg
     from pumice.ml.onnx.model import OnnxModel
+    from pumice.photos import Photo
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp")
-_WARM_UP = 3  # runs after the first, by which time every stage is captured
+_NPY, _NPZ = b"\x93N", b"PK"  # Input files are told apart by their first two bytes, whatever their names.
+_WARM_UP = 3  # Untimed runs after the first, which give the model time to be captured.
 
 
 def register(commands: Commands) -> None:
@@ -68,73 +72,117 @@ def _named(text: str, model: OnnxModel, option: str) -> tuple[NodeArg, str]:
     raise ValueError(f"{option} {text} must start with an input's name and '='. The model takes {names}.")
 
 
-def _read_arrays(path: str) -> Array | dict[str, Array]:
+def _signature(path: str) -> bytes:
+    if not Path(path).is_file():
+        return b""
+    with open(path, "rb") as file:
+        return file.read(2)
+
+
+def _read_file(path: str) -> Array | dict[str, Array] | Photo:
+    refusal = f"cannot read {path!r}: it must be a whole .npy or .npz file of numbers, or a JPEG, PNG or WebP image"
+    if _signature(path) not in (_NPY, _NPZ):
+        from pumice.photos import PhotoError, read_photo
+
+        try:
+            return read_photo(path)
+        except PhotoError:
+            if path.lower().endswith(_IMAGES):
+                raise
+            raise ValueError(refusal if Path(path).exists() else f"there is no file {path!r}") from None
     try:
         loaded = np.load(path, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return loaded
         with loaded:
-            return dict(loaded)
-    except (ValueError, EOFError, zipfile.BadZipFile):
-        raise ValueError(
-            f"cannot read {path!r}: it must be a whole .npy or .npz file of numbers, or one of {', '.join(_IMAGES)}"
-        ) from None
+            arrays = dict(loaded)
+    # NumPy parses the header as Python, so a damaged one can raise a parser's errors.
+    except (ValueError, EOFError, SyntaxError, tokenize.TokenError, zipfile.BadZipFile, zlib.error):
+        raise ValueError(refusal) from None
+    return {name: array for name, array in arrays.items() if isinstance(array, np.ndarray)}
 
 
 def _is_channels_last(shape: Sequence[object]) -> bool:
-    return len(shape) >= 3 and shape[-1] in (1, 3) and shape[-3] not in (1, 3)
+    return len(shape) >= 3 and (
+        (shape[-1] in (1, 3) and shape[-3] not in (1, 3)) or (shape[-1] == 4 and shape[-3] not in (1, 3, 4))
+    )
 
 
-def _read_image(path: str, value: NodeArg, options: argparse.Namespace) -> Array:
-    """With the axes, channels and dtype that the input declares. It is not resized."""
-    from pumice.photos import read_photo
-
-    planes, last = read_photo(path).colour, _is_channels_last(value.shape)
+def _image_input(photo: Photo, value: NodeArg, options: argparse.Namespace) -> Array:
+    """Give the photo the axes, channels and dtype that the input declares. It is not resized."""
+    planes, last = photo.colour, _is_channels_last(value.shape)
+    takes_bytes = value.dtype is not None and value.dtype.kind in "iu"
     channels = value.shape[-1 if last else -3] if len(value.shape) >= 3 else None
-    if (channels, len(planes)) == (3, 1):
-        planes = planes.repeat(3, 0)
+    if channels in (3, 4):
+        planes = np.broadcast_to(planes, (3, *photo.size))
+        if channels == 4:
+            planes = np.concatenate([planes, np.ones_like(planes[:1]) if photo.alpha is None else photo.alpha])
     elif (channels, len(planes)) == (1, 3):
         planes = np.tensordot(np.array([[0.299, 0.587, 0.114]], np.float32), planes, 1)
     for name, apply in (("mean", np.subtract), ("std", np.divide)):
         if (numbers := getattr(options, name)) is not None:
-            if (
-                len(numbers) not in (1, len(planes))
-                or (name == "std" and 0 in numbers)
-                or value.type == "tensor(uint8)"
-            ):
+            if len(numbers) not in (1, len(planes)) or (name == "std" and 0 in numbers) or takes_bytes:
                 raise ValueError(
                     f"--{name} {numbers} must be 1 or {len(planes)} usable numbers, for an input of floats"
                 )
             planes = apply(planes, np.array(numbers, np.float32)[:, None, None])
     image: Array = planes.transpose(1, 2, 0) if last else planes
     image = image if len(value.shape) == 3 else image[None]
-    return (np.rint(image * 255) if value.type == "tensor(uint8)" else image).astype(value.dtype)
+    if value.type == "tensor(int8)":
+        raise ValueError(f"input {value.name!r} is int8, which cannot hold an image's bytes. Give an .npy file.")
+    return (np.rint(image * 255) if takes_bytes else image).astype(value.dtype)
 
 
-def _feed(model: OnnxModel, options: argparse.Namespace) -> dict[str, Array]:
+def _feed(model: OnnxModel, options: argparse.Namespace) -> tuple[dict[str, Array], int]:
+    """The inputs by name, and the most bits that an image among them has."""
     feed: dict[str, Array] = {}
+    bit_depth = 8
     for text in options.input:
-        if text.endswith(".npz") and "=" not in Path(text).name and isinstance(arrays := _read_arrays(text), dict):
+        if _signature(text) == _NPZ and isinstance(arrays := _read_file(text), dict):
             feed |= arrays
             continue
+        if "=" not in text and not Path(text).exists():
+            raise ValueError(f"there is no file {text!r}")
         value, path = _named(text, model, "--input")
-        array = _read_image(path, value, options) if path.lower().endswith(_IMAGES) else _read_arrays(path)
-        if isinstance(array, dict):
+        if isinstance(given := _read_file(path), dict):
             raise ValueError(f"--input {text}: an .npz file names its own arrays. Write --input {path}")
-        feed[value.name] = array
-    return feed
+        if isinstance(given, np.ndarray):
+            feed[value.name] = given
+        else:
+            feed[value.name], bit_depth = _image_input(given, value, options), max(bit_depth, given.bit_depth)
+    return feed, bit_depth
 
 
-def _write(path: Path, outputs: dict[str, Array]) -> None:
+def _require_image(name: str, shape: Sequence[object]) -> None:
+    """Refuse an output that cannot be one image. Sizes that are not known yet pass."""
+    if len(shape) in (3, 4):
+        batch, channels = shape[0] if len(shape) == 4 else 1, shape[-1 if _is_channels_last(shape) else -3]
+        if (batch == 1 or not isinstance(batch, int)) and (channels in (1, 3, 4) or not isinstance(channels, int)):
+            return
+    raise ValueError(f"output {name!r} has shape {tuple(shape)}, which is not one image. Write an .npz file.")
+
+
+def _write_image(path: Path, name: str, output: Array, bit_depth: int) -> None:
+    from pumice.photos import Photo, write_photo
+
+    _require_image(name, output.shape)
+    planes = output[0] if output.ndim == 4 else output
+    planes = planes.transpose(2, 0, 1) if _is_channels_last(planes.shape) else planes
+    white = 255 if planes.dtype.kind in "iu" else 1
+    planes = planes.astype(np.float32) / np.float32(white)
+    # Networks overshoot a little at edges. Much more means another range, and clamping would lose the picture.
+    if np.count_nonzero(np.abs(planes - 0.5) > 0.75) > planes.size / 10:
+        raise ValueError(
+            f"output {name!r} runs from {output.min():.6g} to {output.max():.6g}, but an image holds 0 to {white}. "
+            "Write an .npy file."
+        )
+    write_photo(path, Photo(planes[:3], planes[3:] if len(planes) == 4 else None, bit_depth))
+
+
+def _write(path: Path, outputs: dict[str, Array], bit_depth: int) -> None:
     name, first = next(iter(outputs.items()))
     if path.suffix.lower() in _IMAGES:
-        from pumice.photos import Photo, write_photo
-
-        planes = first[0] if first.ndim == 4 and len(first) == 1 else first
-        planes = planes.transpose(2, 0, 1) if planes.ndim == 3 and _is_channels_last(planes.shape) else planes
-        if planes.ndim != 3 or len(planes) not in (1, 3):
-            raise ValueError(f"output {name!r} has shape {first.shape}, which is not one image. Write an .npz file.")
-        write_photo(path, Photo(planes.astype(np.float32) / np.float32(255 if planes.dtype == np.uint8 else 1)))
+        _write_image(path, name, first, bit_depth)
         return
     with atomic_write(path) as file:
         if path.suffix.lower() == ".npy":
@@ -148,17 +196,19 @@ def _write(path: Path, outputs: dict[str, Array]) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    if (output := options.output) is not None:
-        if output.suffix.lower() not in (".npz", ".npy", *_IMAGES):
-            raise ValueError(f"--output {output} must end in .npz, .npy, {', '.join(_IMAGES)}")
-        if not output.parent.is_dir():
-            raise ValueError(f"--output {output}: there is no folder {output.parent}")
+    if (output := options.output) is not None and output.suffix.lower() not in (".npz", ".npy", *_IMAGES):
+        raise ValueError(f"--output {output} must end in .npz, .npy, {', '.join(_IMAGES)}")
+    for path in (output, options.trace):
+        if path is not None and (problem := why_unwritable(path)):
+            raise ValueError(f"cannot write {str(path)!r}: {problem}")
     model = load_onnx(options.model, options.dtype, _engine(options.device))
-    feed = _feed(model, options)
+    if output is not None and output.suffix.lower() in _IMAGES and (first := model.get_outputs()[0]).has_rank:
+        _require_image(first.name, first.shape)
+    feed, bit_depth = _feed(model, options)
     with trace(options.trace, data=True) if options.trace else contextlib.nullcontext():
         outputs = dict(zip((value.name for value in model.get_outputs()), model.run(None, feed), strict=True))
     if output is not None:
-        _write(output, outputs)
+        _write(output, outputs, bit_depth)
     for name, array in outputs.items():
         extremes = f", from {float(array.min()):.6g} to {float(array.max()):.6g}" if array.size else ""
         print(f"{name}: {array.dtype}{list(array.shape)}{extremes}")
@@ -166,9 +216,9 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _made_up(value: NodeArg, text: str | None) -> Array:
-    """Normal floats; ones otherwise, which are a valid index, length and mask."""
+    """Make up an input. Floats are random; other types are ones, which are valid as an index, a length or a mask."""
     if text is not None:
-        sizes = text.replace(",", "x").split("x") if text else []
+        sizes = text.lower().replace(",", "x").replace("×", "x").split("x") if text else []
         if not all(size.isdecimal() for size in sizes):
             raise ValueError(f"--shape {value.name}={text} must be whole numbers, such as 1x3x224x224")
         shape = list(map(int, sizes))
@@ -190,7 +240,7 @@ def bench(options: argparse.Namespace) -> int:
         raise ValueError(f"--runs must be at least 1, not {options.runs}")
     engine, start = _engine(options.device), time.perf_counter()
     model = load_onnx(options.model, options.dtype, engine)
-    loading, feed = time.perf_counter() - start, _feed(model, options)
+    loading, feed = time.perf_counter() - start, _feed(model, options)[0]
     shapes = {value.name: text for value, text in (_named(one, model, "--shape") for one in options.shape)}
     feed |= {v.name: _made_up(v, shapes.get(v.name)) for v in model.get_inputs() if v.name not in feed}
     seconds = []

@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import functools
-import os
 import statistics
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 from pumice.cli import Commands
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.engine.runtime.graph import Graph
+from pumice.ml.io.files import why_unwritable
 from pumice.tracing import trace
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from pumice.upscale import Upscaled
     from pumice.upscaler import Upscaler
 
-STEPS_AHEAD = 10  # of the device, at most, so that the progress bar tells the truth
+STEPS_AHEAD = 10  # The host waits for the device this often, so that the progress bar shows finished steps.
 
 
 def register(commands: Commands) -> None:
@@ -32,13 +32,16 @@ def register(commands: Commands) -> None:
     )
     parser.add_argument("photo", nargs="?", help="a JPEG, PNG or WebP file (default: a scikit-image sample)")
     result = parser.add_mutually_exclusive_group()
-    result.add_argument("-o", "--output", metavar="FILE", help="a .png or .jpg file (default: NAME-2x.png, here)")
+    result.add_argument(
+        "-o", "--output", metavar="FILE", help="a .png, .jpg or .webp file (default: NAME-2x.png, here)"
+    )
     result.add_argument(
         "--score",
         action="store_true",
         help="write no photo; shrink it, enlarge it again, and compare with Lanczos (default: four samples)",
     )
     parser.add_argument("--model", metavar="FILE", help="train nothing, and use this ONNX upscaler")
+    parser.add_argument("--blend", action="store_true", help="approximate a --model that cannot be tiled exactly")
     parser.add_argument("--scale", type=float, help="from 1.5 to 4 (default: 2, or the model's own)")
     parser.add_argument("--steps", type=int, help="training steps (default: 500, or fewer for a small photo)")
     parser.add_argument("--seed", type=int, default=0, help="for the first weights and the crops (default: 0)")
@@ -71,8 +74,8 @@ def _run(options: argparse.Namespace) -> None:
     else:
         options.scale = 2.0 if options.scale is None else options.scale
         size = enlarged_size(photo, options.scale)
-    if options.trace and (Path(options.trace).is_dir() or not os.access(Path(options.trace).parent, os.W_OK)):
-        raise ValueError(f"cannot write the trace {options.trace!r}. Name a file in a folder that can be written.")
+    if options.trace and (problem := why_unwritable(options.trace)):
+        raise ValueError(f"cannot write the trace {options.trace!r}: {problem}")
     result = _score(photos, options) if options.score else _write(name, photo, size, options)
     if options.show_dispatches and result.step is not None:
         print("", *_describe(result.step), sep="\n")
@@ -93,7 +96,9 @@ def _upscale(photo: Photo, size: tuple[int, int], options: argparse.Namespace) -
 
     if options.upscaler is not None:
         return Upscaled(
-            options.upscaler.enlarge(photo, size, f"Enlarging on {default_engine().device.name}"), None, None
+            options.upscaler.enlarge(photo, size, f"Enlarging on {default_engine().device.name}", options.blend),
+            None,
+            None,
         )
     return upscale(photo, size, options.steps, options.seed, functools.partial(_watch, trace_path=options.trace))
 

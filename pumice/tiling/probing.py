@@ -10,68 +10,87 @@ import numpy as np
 
 from pumice.engine.hooks.context import observe
 from pumice.engine.hooks.hook import Hook
-from pumice.engine.ir.spec import Array, ceil_divide
+from pumice.engine.ir.spec import FLOAT16, Array, ceil_divide
 from pumice.engine.ir.storage import Storage
 from pumice.engine.lowering.plan import Launch
 from pumice.engine.runtime.engine import Engine
+from pumice.tiling.seams import largest_finite
 
-Run = Callable[[Array], Array]  # the network, from [N, C, H, W] on the host to the same
+Run = Callable[[Array], Array]  # Runs the network on a host array of [N, C, H, W].
 
 
 class Gauge(Hook):
-    """Notes the most device memory in use, and what is written in place."""
+    """Notes the most device memory in use, what is written in place, and whether anything is stored as float16."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.start = self.peak = engine.memory().used
         self.written: weakref.WeakSet[Storage] = weakref.WeakSet()
+        self.uses_float16 = False
 
     def after(self, launch: Launch) -> None:
         self.peak = max(self.peak, self._engine.memory().used)
+        self.uses_float16 |= any(view.dtype == FLOAT16 for view in launch.outputs)
         self.written.update(view.storage for view in launch.outputs[len(launch.plan.outputs) :] if view.storage.pooled)
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Bytes of device memory."""
+    """What a network needs of device memory, in bytes."""
 
-    once: int  # such as packed weights
-    passing: float  # for each pixel of a tile, while it runs
-    kept: float  # for each pixel of each shape of tile, by a model that captures itself
+    once: int  # Paid once, as for packed weights.
+    passing: float  # Paid for each pixel of a tile, while the tile runs.
+    kept: float  # Paid for each pixel of each shape of tile, by a model that keeps captured graphs.
 
 
-def require_stateless(run: Run, engine: Engine, piece: Array) -> None:
+@dataclass(frozen=True)
+class Rounding:
+    """How far rounding alone can move a network's result."""
+
+    share: float  # Of the largest value.
+    largest: float
+
+
+def try_out(run: Run, engine: Engine, piece: Array) -> Rounding:
+    """Run the network once, and refuse it if that changes its state."""
     with observe(Gauge(engine)) as gauge:
-        run(piece)
+        result = run(piece)
     if gauge.written:
         raise ValueError(
             "tiled: the model changes its own state as it runs, as batch norm and dropout do in training, so each tile "
             "would meet another model. Call model.eval() first."
         )
+    return Rounding(1e-2 if gauge.uses_float16 else 1e-4, largest_finite(result))
 
 
-def measure_cost(run: Run, engine: Engine, first: Array, second: Array) -> Cost:
-    """The pieces have two shapes, so that what is paid once is paid by the first."""
+def measure_cost(run: Run, engine: Engine, first: Array, second: Array) -> tuple[Cost, Rounding]:
+    """The pieces must differ in shape. The first shows what is paid once, and the second what each shape costs."""
     start = engine.memory().used
-    require_stateless(run, engine, first)
+    rounding = try_out(run, engine, first)
     with observe(Gauge(engine)) as gauge:
         run(second)
-        run(second)  # an ONNX model captures a shape that it sees twice
+        run(second)  # An ONNX model captures a shape that it sees twice.
     pixels, kept = second.shape[2] * second.shape[3], max(engine.memory().used - gauge.start, 0)
-    return Cost(max(gauge.start - start, 0), max(gauge.peak - gauge.start, second.nbytes) / pixels, kept / pixels)
+    cost = Cost(max(gauge.start - start, 0), max(gauge.peak - gauge.start, second.nbytes) / pixels, kept / pixels)
+    return cost, rounding
 
 
 def measure_reach(run: Run, piece: Array, axis: int, multiple: int) -> int | None:
-    """How many pixels away a pixel still counts, along axis 2 or 3. None if that is further than the piece can show.
+    """How many pixels the network sees along axis 2 or 3, or None if it sees across the whole piece.
 
-    A stripe at each end is spoilt in turn, and the result is compared. NaN passes through weights however small.
+    A stripe at each end is set to NaN in turn, to see how far the result changes. NaN passes through any weight.
     """
     length, before, reach = piece.shape[axis], run(piece), 0
     size = before.shape[axis]
     for stripe, inward in ((slice(multiple), 1), (slice(length - multiple, None), -1)):
         spoilt, where = piece.copy(), (slice(None),) * axis + (stripe,)
         spoilt[where] = np.nan if piece.dtype.kind == "f" else ~piece[where]
-        differs = (before != run(spoilt)) & (before == before)
+        try:
+            after = run(spoilt)
+        except IndexError:  # The network looks its pixels up in a table, which has no row for NaN.
+            spoilt[where] = np.roll(piece, 1, 5 - axis)[where]
+            after = run(spoilt)
+        differs = (before != after) & (before == before)
         changed = np.flatnonzero(differs.any(tuple(other for other in range(4) if other != axis))[::inward])
         if changed.size and changed[-1] == size - 1:
             return None

@@ -24,7 +24,7 @@ import pumice as pm
 
 facts = {"imported": sorted({"torch", "onnx", "PIL", "tqdm", "safetensors", "ray", "rattler"} & set(sys.modules))}
 facts["handlers"] = len(logging.getLogger().handlers)
-logging.basicConfig(filename="log.txt", format="%(name)s: %(message)s")
+logging.basicConfig(filename="log.txt", level=logging.DEBUG, format="%(name)s: %(message)s")
 
 model = pm.nn.Conv2d(3, 3, 1)
 optimizer = pm.optim.SGD(model.parameters(), 0.1)
@@ -34,7 +34,7 @@ assert pm.Trace.load("run.pmtrace").check().ok
 pm.save_weights(model.state_dict(), "weights.safetensors")
 pm.load_weights("weights.safetensors")
 pm.load_onnx("model.onnx")(pm.ones((1, 3, 4, 4)))
-pm.tiled(lambda x: x - x.mean(), pm.to_image(pm.rand((3, 8, 40))), tile=16, multiple=1)
+pm.tiled(lambda x: x - x.mean(), pm.to_image(pm.rand((3, 8, 40))), tile=16, multiple=1, blend=True)
 
 # The hook hears Python alone; this shows what native code has open.
 facts["sockets"] = sockets + [name for name in held() - before if name.startswith("socket:")]
@@ -55,7 +55,7 @@ def test_a_session_prints_nothing_and_opens_no_socket(tmp_path):
     assert (facts["imported"], facts["handlers"]) == ([], 0)
     # A GPU's driver may keep local sockets of its own, to the display server or to its daemons.
     assert not [name for name in facts["sockets"] if facts["kind"] == "cpu" or name.startswith("socket.")]
-    assert "pumice: tiled: neighbouring tiles differ" in (tmp_path / "log.txt").read_text()
+    assert "pumice: tiled: 1×4 tiles" in (tmp_path / "log.txt").read_text()
 
 
 def test_the_package_says_that_it_is_typed():

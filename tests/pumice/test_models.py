@@ -1,19 +1,24 @@
 """`pumice run` and `pumice bench`."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import onnx
 import pytest
 from onnx_graphs import proto
-from PIL import Image
+from PIL import Image, ImageOps
 
 import pumice as pm
 from pumice.cli import main
+from pumice.photos import Photo, read_photo, write_photo
 
 pytestmark = pytest.mark.host
 PIXELS = np.random.default_rng(0).integers(0, 256, (5, 6, 3), np.uint8)
 MODELS = {
     "pair": "(float[N] a, float[N] b) => (float[N] file, float[N] d) { file = Add (a, b) d = Sub (a, b) }",
     "planes": "(float[N, 3, H, W] x) => (float[N, 3, H, W] y) { y = Abs (x) }",
+    "whole": "(int32[1, 4, H, W] x) => (int32[1, 4, H, W] y) { y = Identity (x) }",
     "pixels": "(uint8[1, H, W, 3] x) => (uint8[1, H, W, 3] y) { y = Identity (x) }",
 }
 
@@ -72,6 +77,8 @@ def test_bench_makes_up_inputs(capsys):
         ("run pair.onnx -i both.npz -o nowhere/out.npz", "no folder"),
         ("run pair.onnx -i both.npz -o out.png", "not one image"),
         ("run planes.onnx -i photo.png --mean 1 2", "--mean"),
+        ("run planes.onnx -i photo.png --std 0.004 -o out.png", "an image holds 0 to 1"),
+        ("run pair.onnx -i absent.npz", "no file 'absent.npz'"),
         ("run photo.png", "not an ONNX model"),
         ("bench planes.onnx", "--shape x=1x3x64x64"),
         ("bench planes.onnx --shape x=big", "whole numbers"),
@@ -81,3 +88,34 @@ def test_bench_makes_up_inputs(capsys):
 def test_bad_input_is_one_clear_message(command, says, capsys):
     assert pumice(command) == 2
     assert says in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["I.NPZ", "inputs", "a=b.npz"])
+def test_an_input_file_is_known_by_its_contents(name):
+    shutil.copy("both.npz", name)
+    assert pumice(f"run pair.onnx -i {name} -o OUT.NPY") == 0
+    assert np.load("OUT.NPY").tolist() == [6, 9]
+
+
+def test_a_phones_photo_is_upright_and_comes_back_as_webp():
+    (exif := Image.Exif())[0x0112] = 6
+    Image.fromarray(PIXELS).save("phone.jfif", "JPEG", exif=exif)
+    assert pumice("run planes.onnx -i phone.jfif -o out.WEBP") == 0
+    np.testing.assert_array_equal(Image.open("out.WEBP"), ImageOps.exif_transpose(Image.open("phone.jfif")))
+
+
+def test_sixteen_bits_and_alpha_come_back():
+    deep = np.float32(PIXELS.transpose(2, 0, 1)) / 65535
+    write_photo("deep.png", Photo(deep, None, 16))
+    assert pumice("run planes.onnx -i deep.png -o out.png") == 0
+    np.testing.assert_array_equal(read_photo("out.png").colour, deep)
+    Image.fromarray(clear := np.dstack([PIXELS, PIXELS[..., 0]])).save("clear.png")
+    assert pumice("run whole.onnx -i clear.png -o out.png") == 0
+    np.testing.assert_array_equal(Image.open("out.png"), clear)
+
+
+@pytest.mark.parametrize("flags", ["-o out.png", "-o folder.npz", "--trace folder.npz", "--trace absent/run.pmtrace"])
+def test_what_cannot_be_written_is_refused_before_the_model_runs(flags, monkeypatch):
+    Path("folder.npz").mkdir()
+    monkeypatch.setattr(type(pm.load_onnx("pair.onnx")), "run", lambda *_: pytest.fail("the model ran"))
+    assert pumice(f"run pair.onnx -i both.npz {flags}") == 2

@@ -231,3 +231,21 @@ def test_a_model_that_is_no_upscaler_is_refused(tmp_path, capsys):
         path.write_bytes(model)
         assert main(["upscale", source, "--model", str(path), "-o", str(tmp_path / "out.png")]) == 2
         assert says in capsys.readouterr().err
+
+
+@pytest.mark.host
+def test_a_model_that_cannot_be_tiled_is_blended_only_on_request(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    nodes = [
+        ("GlobalAveragePool", ["x"], "mean", {}),
+        ("Mul", ["x", "mean"], "dimmed", {}),
+        ("Resize", ["dimmed", "", "scales"], "y", {}),
+    ]
+    (tmp_path / "model.onnx").write_bytes(
+        workers.onnx_bytes(nodes, {"scales": np.float32([1, 1, 2, 2])}, [1, 3, 24, 24])
+    )
+    command = ["upscale", saved("in.png", shapes(40)), "--model", "model.onnx"]
+    assert main(command) == 2
+    assert "Pass --blend" in capsys.readouterr().err
+    assert main([*command, "--blend"]) == 0
+    assert read_photo("in-2x.png").size == (80, 80)

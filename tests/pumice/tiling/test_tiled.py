@@ -1,4 +1,3 @@
-import logging
 
 import numpy as np
 import pytest
@@ -33,12 +32,6 @@ def whole(model, image):
         return model(pm.matrix(image[None])).numpy()[0]
 
 
-@pytest.fixture
-def warnings(caplog):
-    caplog.set_level(logging.WARNING, "pumice")
-    return lambda: [message for message in caplog.messages if message.startswith("tiled")]
-
-
 @pytest.mark.parametrize(
     ("make", "size", "options"),
     [
@@ -54,12 +47,17 @@ def warnings(caplog):
         (lambda: lambda x: pm.pad(x, (7, -7, -3, 3)), (70, 100), {"tile": 32, "multiple": 1}),
         (lambda: lambda x: blur(blur(x, 13), 13), (8, 100), {"tile": (32, 64)}),
         (lambda: blur, (1, 1), {}),
+        (lambda: lambda x: blur(x, 29), (8, 150), {"tile": 64}),
+        (lambda: lambda x: blur(x, 9), (8, 150), {"tile": 64, "overlap": 1}),
+        (lambda: lambda x: blur(x, 9), (70, 100), {"tile": 64, "blend": True}),
+        (lambda: lambda x: pm.max_pool2d(x, (1, 401), 1, (0, 200)), (2, 2500), {}),
+        (lambda: lambda x: x - x.mean(), (8, 4500), {}),
+        (lambda: lambda x: x - x.mean(2, True), (8, 150), {"tile": 64}),
     ],
 )
-def test_equals_the_untiled_result(make, size, options, warnings):
+def test_equals_the_untiled_result(make, size, options):
     model, image = make(), noise(3, *size)
     assert_close(pm.tiled(model, image, **options), whole(model, image))
-    assert not warnings()
 
 
 @pytest.mark.parametrize(("model", "reach"), [(lambda x: x, 0), (lambda x: blur(blur(x, 5)), 3), (pm.softmax, None)])
@@ -85,12 +83,84 @@ def test_takes_smaller_tiles_when_the_engine_is_full():
     assert_close(got, whole(blur, image))
 
 
-def test_a_model_that_sees_everything_is_faded_and_reported(warnings):
-    ramp = np.broadcast_to(np.linspace(0, 1, 400, dtype=np.float32), (1, 8, 400))
-    got = pm.tiled(lambda x: x * 0 + x.mean(), ramp, tile=128)
-    (message,) = warnings()
-    assert "overlap=21" in message
-    assert np.abs(np.diff(got)).max() < (64 / 400) / 8  # neighbours' means are 64 / 400 apart
+RAMP = np.broadcast_to(np.linspace(0, 1, 400, dtype=np.float32), (1, 8, 400))
+
+
+def by_position(x):
+    return x + pm.matrix(np.arange(x.shape[3], dtype=np.float32)) / 1e4
+
+
+@pytest.mark.parametrize(
+    ("model", "image", "options", "says"),
+    [
+        (lambda x: x - x.mean(), RAMP, {}, "global pooling"),
+        (lambda x: x + 1e-3 * x.mean(), RAMP, {"overlap": 8}, "global pooling"),
+        (lambda x: x / x.sum(), np.ones((1, 8, 400), np.float32), {"overlap": 0}, "global pooling"),
+        (lambda x: x - x.mean(), np.where(RAMP < 0.5, np.nan, RAMP), {}, "global pooling"),
+        (pm.instance_norm, noise(1, 400, 400), {"tile": None, "memory": 1 << 19}, "Raise memory"),
+        (lambda x: blur(x, 101), RAMP, {}, "sees 50 pixels each way, which takes tiles of 160"),
+        (lambda x: blur(x, 101), RAMP, {"overlap": 8}, "tiles differ"),
+        (by_position, RAMP, {}, "tiles differ"),
+        (lambda x: pm.interpolate(x, None, 2, "bilinear", align_corners=True), noise(1, 8, 400), {}, "tiles differ"),
+        (
+            lambda x: pm.upsample2d(pm.avg_pool2d(x, 4), 4),
+            noise(1, 8, 402),
+            {"tile": 24, "multiple": 1},
+            "tiles differ",
+        ),
+    ],
+)
+def test_what_tiles_cannot_give_exactly_is_refused(model, image, options, says):
+    with pytest.raises(ValueError, match=f"{says}.*blend=True"):
+        pm.tiled(model, image, **{"tile": 128, **options})
+
+
+def test_tiles_fade_into_each_other_when_asked_to():
+    got = pm.tiled(lambda x: x * 0 + x.mean(), RAMP, tile=128, blend=True)
+    assert np.abs(np.diff(got)).max() < (64 / 400) / 8  # Neighbours' means are 64 / 400 apart.
+    assert_close(got[0, 0, 0], RAMP[..., :128].mean())
+
+
+@pytest.mark.needs
+def test_float16_rounding_and_missing_pixels_are_no_disagreement():
+    model, image = enlarger().half(), noise(3, 70, 100)
+    image[:, :30, :70] = np.nan
+
+    def run(x):
+        return model(x.astype("float16")).astype("float32")
+
+    np.testing.assert_allclose(pm.tiled(run, image, tile=32, multiple=1), whole(run, image), atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("mode", "dtype", "top"), [("I;16", "<u2", 65535), ("I;16B", ">u2", 65535), ("I", "i4", -9e4), ("F", "f4", 900)]
+)
+@pytest.mark.parametrize("blend", [False, True])
+def test_a_deep_image_keeps_its_mode_and_range(mode, dtype, top, blend):
+    values = (noise(40, 70) * top).astype(dtype)
+    got = pm.tiled(blur, Image.frombytes(mode, (70, 40), values.tobytes()), tile=32, multiple=1, blend=blend)
+    assert got.mode == mode
+    expected = whole(blur, values[None].astype(np.float32))[0]
+    assert np.abs(np.asarray(got) - expected).max() < (1e-3 if mode == "F" else 0.52)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("mode", ["L", "LA", "RGB", "RGBA", "RGBa", "CMYK", "YCbCr", "HSV", "P", "1"])
+def test_other_modes_are_kept_if_they_can_hold_the_result(mode):
+    image = pm.to_image(pm.matrix(noise(3, 20, 40))).convert("RGBA" if mode == "RGBa" else "RGB").convert(mode)
+    image.info["icc_profile"] = b"profile"
+    got = pm.tiled(lambda x: x, image, tile=32, multiple=1)
+    assert got.mode == {"P": "RGB", "1": "L"}.get(mode, mode)
+    assert ("icc_profile" in got.info) == (mode != "CMYK")
+    assert np.abs(pm.from_image(got).numpy() - pm.from_image(image).numpy()).max() <= 7 / 255 * (
+        mode in ("HSV", "YCbCr")
+    )
+
+
+@pytest.mark.host
+def test_a_deep_image_is_not_squeezed_into_eight_bit_colour():
+    with pytest.raises(ValueError, match="the result has 3"):
+        pm.tiled(lambda x: x.expand(-1, 3, -1, -1), Image.new("I;16", (4, 4)))
 
 
 def test_gives_the_kind_that_it_got(tmp_path):
@@ -134,7 +204,7 @@ def test_a_model_in_training_is_refused_and_not_poisoned():
         (ValueError, r"\[C, H, W\]", {"image": "photo.png"}),
         (ValueError, "multiple of multiple=32", {"tile": 50}),
         (ValueError, "not both", {"memory": 1 << 20}),
-        (ValueError, "must be at least 128", {"overlap": 30}),
+        (ValueError, "must be at least 128", {"overlap": 32}),
         (MemoryError, "too little", {"tile": None, "memory": 1000}),
         (ValueError, r"out must be float32\[3, 100, 100\]", {"out": noise(3, 5, 5)}),
         (TypeError, "one Matrix", {"model": lambda x: (x, x)}),
