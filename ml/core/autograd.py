@@ -6,7 +6,6 @@ import contextlib
 import heapq
 import itertools
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
@@ -14,7 +13,7 @@ from pumice.engine.hooks.context import context
 from pumice.engine.ir.dispatch import Origin
 from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import Spec
-from pumice.engine.ir.storage import Storage
+from pumice.ml.core import spared
 from pumice.ml.core.matrix import Matrix
 
 Gradients = Sequence[Matrix | None]
@@ -26,7 +25,6 @@ class _Mode(threading.local):
 
 mode = _Mode()
 _numbers = itertools.count()
-_spared: weakref.WeakKeyDictionary[Storage, list[weakref.ref[Matrix]]] = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager
@@ -84,10 +82,7 @@ class Node:
         self._saved: dict[int, tuple[Matrix, int]] | None = saved
         if rule.survives_writes:
             for value, _ in saved.values():
-                known = _spared.setdefault(value._view.storage, [])
-                while known and known[-1]() is None:
-                    known.pop()
-                known.append(weakref.ref(value))
+                spared.add(value)
 
     @property
     def grad(self) -> Matrix:
@@ -119,12 +114,6 @@ class Node:
 
     def free(self) -> None:
         self._saved, self.sources = None, []
-
-
-def spared(storage: Storage) -> list[Matrix]:
-    """The saved values that must be copied now that this storage is about to be written."""
-    values = (one() for one in _spared.pop(storage, ()))
-    return [value for value in values if value is not None and value._view.storage is storage]
 
 
 class Captured(Rule):

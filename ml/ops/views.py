@@ -197,18 +197,17 @@ class _Expand(Rule):
 
 def expand(x: Matrix, shape: Sequence[int]) -> Matrix:
     """A size of -1 keeps the axis as it is."""
-    shape = [arguments.whole("expand", "a size", n) for n in shape]
     old = (1,) * (len(shape) - x.ndim) + x.shape
     if -1 in shape[: max(len(shape) - x.ndim, 0)]:
-        raise ValueError(f"expand: the new leading axes of {tuple(shape)} need sizes; -1 keeps an axis of {x.shape}")
+        given = arguments.shown(tuple(shape))
+        raise ValueError(f"expand: the new leading axes of {given} need sizes; -1 keeps an axis of {x.shape}")
     new = tuple(
         n if wanted == -1 else arguments.whole("expand", "a size", wanted, 0)
         for wanted, n in zip(shape, old, strict=False)
     )
     if len(new) != len(old) or any(n not in (1, wanted) for wanted, n in zip(new, old, strict=True)):
-        raise ValueError(
-            f"expand: {x.shape} cannot become {tuple(shape)}; only axes of size 1 and new leading axes can grow"
-        )
+        given = arguments.shown(tuple(shape))
+        raise ValueError(f"expand: {x.shape} cannot become {given}; only axes of size 1 and new leading axes can grow")
     return _shown(x, x._view.broadcast(new), _Expand())
 
 

@@ -18,8 +18,8 @@ from pumice.engine.hooks.context import context, recordings
 from pumice.engine.ir.sizes import all_same
 from pumice.engine.ir.spec import BOOL, Array, Spec
 from pumice.engine.ir.storage import Storage, View
-from pumice.ml.core import arguments, guards, holders
-from pumice.ml.core.autograd import Node, Rule, mode, no_grad, spared
+from pumice.ml.core import arguments, guards, holders, spared
+from pumice.ml.core.autograd import Node, Rule, mode, no_grad
 from pumice.ml.core.matrix import Matrix, Operand, recorder
 from pumice.ml.operator import apply_all
 from pumice.ml.ops import copies, creation, views
@@ -62,7 +62,7 @@ def update(name: str, function: Callable[..., Matrix], target: Matrix, *operands
         arguments.matrices(name, x=target)
     if target._base is not None or (target._requires_grad and target._node is None):
         _require_writable(name, target)
-    result = function(target, *operands)
+    result = function(target, *operands) if operands else function(target)  # a call with no star is quicker
     if (  # the usual eager case of `_is_alone`, without the call
         not recordings
         and getrefcount(target._view) == getrefcount(target._view.storage) == _ONE_OWNER
@@ -143,7 +143,7 @@ def _write(target: Matrix, source: Matrix, is_tracked: bool) -> None:
     _ASSIGN.infer(target._spec, source._spec)
     if is_tracked and views.expanded_axes(base := views.base_of(target)._spec):
         raise ValueError(f"copy_: the target is part of {base}, whose elements share memory. Write to a clone().")
-    _preserve(spared(target._view.storage))
+    _preserve(spared.take(target._view.storage))
     apply_all(_ASSIGN, [target, source.detach().clone() if source._view.overlaps(target._view) else source])
 
 
