@@ -107,6 +107,13 @@ class Node:
     def saved_values(self) -> list[Matrix]:
         return [value for value, _ in (self._saved or {}).values()]
 
+    def overwrite(self, values: Sequence[Matrix]) -> None:
+        """Count these saved values as written, though their memory stays as it is."""
+        if self._saved and not self.rule.survives_writes:
+            for i, (value, _) in self._saved.items():
+                if any(value is one for one in values):
+                    self._saved[i] = value, -1
+
     def move_output(self, target: Matrix) -> None:
         """The only output has been copied into `target`, so its own memory can go."""
         if self._saved and self.rule.saves_outputs and not self.rule.survives_writes:

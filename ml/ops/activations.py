@@ -32,7 +32,7 @@ def _sigmoid(x: Array) -> Array:
 
 
 def relu(x: Matrix, inplace: bool = False) -> Matrix:
-    """max(x, 0).
+    """max(x, 0). With `inplace`, here and in the other activations, the result is written into x.
 
     >>> pm.relu(pm.matrix([-1.0, 2.0])).tolist()
     [0.0, 2.0]

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.ir.spec import Array
+from pumice.engine.ir.spec import Array, Spec
 from pumice.ml.core.matrix import Matrix, Operand
+from pumice.ml.ops.creation import zeros_like
 from pumice.ml.ops.logic import where
 from pumice.ml.pointwise import Elementwise, Saved
 from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image
@@ -133,15 +134,25 @@ class Stepwise(Elementwise):
     domain = "numbers"
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
-        return mul(saved.grad, 0)
+        return zeros_like(saved.grad)
+
+
+class Division(Elementwise):
+    """A division that keeps integers, which have no infinity or NaN to give for a divisor of zero."""
+
+    def infer(self, *inputs: Spec) -> Spec:
+        result = super().infer(*inputs)
+        if result.dtype.kind != "f" and self.scalars[1] is not None and self.numbers() == [0]:
+            raise ZeroDivisionError(f"{self.name}: {result.dtype} cannot be divided by zero")
+        return result
 
 
 def floor_divide(a: Operand, b: Operand) -> Matrix:
-    """a // b. An integer divided by zero gives zero."""
+    """a // b. Integers divided by a Matrix give zero where it holds zero, as in NumPy."""
     return FloorDivide.call(a, b)
 
 
-class FloorDivide(Stepwise, name="floor_divide"):
+class FloorDivide(Division, Stepwise, name="floor_divide"):
     glsl, numpy = "op_floor_divide({0}, {1})", np.floor_divide
 
     @classmethod
@@ -159,7 +170,7 @@ def remainder(a: Operand, b: Operand) -> Matrix:
     return Remainder.call(a, b)
 
 
-class Remainder(Elementwise, name="remainder"):
+class Remainder(Division, name="remainder"):
     glsl, numpy, domain, saves = "op_remainder({0}, {1})", np.remainder, "numbers", (0, 1)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
@@ -197,7 +208,7 @@ class Pow(Elementwise, name="pow"):
             return saved.grad * where((b >= 0) & (a == 0), 0, slope)
         if isinstance(b, Matrix):
             return saved.grad * where(b == 0, 0, b * pow(a, b - 1))
-        return saved.grad * (pow(a, b - 1) * b if b else 0)
+        return saved.grad * (pow(a, b - 1) * b) if b else zeros_like(saved.grad)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

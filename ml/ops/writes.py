@@ -95,7 +95,12 @@ def _store(name: str, target: Matrix, result: Matrix) -> Matrix:
         result = result.astype(target.dtype)
     old, new = target._spec, result._spec
     fits = old.dtype == new.dtype and all_same((*old.strides, old.offset), (*new.strides, new.offset))
-    if fits and _is_alone(target, operands):
+    # The operator that made the target may have saved it, and may never read it: a max pool reads only its places.
+    maker = views.base_of(target)._node
+    outputs = [] if maker is None else [x for x in maker.saved_values() if x._view is views.base_of(target)._view]
+    if fits and _is_alone(target, operands, len(outputs)):
+        if outputs:
+            maker.overwrite(outputs)
         target._view, target._base = result._view, None
         holders.add(target)
     else:
@@ -106,19 +111,25 @@ def _store(name: str, target: Matrix, result: Matrix) -> Matrix:
     return result
 
 
-def _is_alone(target: Matrix, operands: list[Matrix]) -> bool:
-    """Whether only the target can see its memory, apart from these saved operands and a base that only it refers to."""
+def _is_alone(target: Matrix, operands: list[Matrix], outputs: int) -> bool:
+    """Whether only the target can see its memory.
+
+    Apart from it there may be these saved operands, so many saved outputs, and a base that nothing else refers to.
+    """
     is_view = views.base_of(target) is not target
     if is_view and getrefcount(target._base) != _ONE_OWNER:
         return False
     own = sum(x._view is target._view for x in operands)
     if context.recording is not None:
-        return holders.count(target._view.storage) == 1 + is_view + own
+        return holders.count(target._view.storage) == 1 + is_view + own + outputs
     # Counting references also finds the holders that are no Matrices, such as a captured graph that reads a weight.
+    if getrefcount(target._view.storage) != _ONE_OWNER + is_view:
+        return False
+    if not is_view:
+        return getrefcount(target._view) == _ONE_OWNER + own + outputs
     return (
         getrefcount(target._view) == _ONE_OWNER + own
-        and getrefcount(target._view.storage) == _ONE_OWNER + is_view
-        and (not is_view or getrefcount(views.base_of(target)._view) == _ONE_OWNER)
+        and getrefcount(views.base_of(target)._view) == _ONE_OWNER + outputs
     )
 
 

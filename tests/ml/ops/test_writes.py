@@ -303,7 +303,8 @@ class Block(nn.Module):
             out += identity
         else:
             out = out * self.gain + identity
-        return self.relu(pm.group_norm(self.relu(out), 2))
+        out = self.relu(pm.group_norm(self.relu(out), 2))
+        return self.relu(pm.leaky_relu(pm.max_pool2d(out, 2), inplace=self.inplace))
 
 
 @both_ways
