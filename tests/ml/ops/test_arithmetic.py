@@ -1,6 +1,9 @@
 """Exact values that tolerances would not notice."""
 
+import operator
+
 import numpy as np
+import pytest
 
 import pumice as pm
 
