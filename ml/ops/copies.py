@@ -1,4 +1,4 @@
-"""Copies: to another dtype or layout, into a Matrix in place, and side by side."""
+"""Copies: to another dtype or layout, and side by side."""
 
 from __future__ import annotations
 
@@ -23,11 +23,11 @@ from pumice.ml.pointwise import Pointwise
 from pumice.ml.samples import BadSample, Sample, draw, image
 
 
-def _converted(x: Value, dtype: DType) -> str:
+def converted(x: Value, dtype: DType) -> str:
     return x.code if x.spec.dtype == dtype else f"to_{dtype.name}({x})"
 
 
-def _converted_reference(x: Array, dtype: DType) -> Array:
+def converted_reference(x: Array, dtype: DType) -> Array:
     """Floats are truncated toward zero, and integers wrap."""
     if dtype.kind == "f":
         return x.astype(np.float64)
@@ -71,13 +71,13 @@ class Convert(Pointwise, name="convert"):
         return Spec.dense(x.shape, arguments.as_dtype("astype", self.dtype), self.order)
 
     def reference(self, x: Array) -> Array:
-        return _converted_reference(x, np.dtype(self.dtype))
+        return converted_reference(x, np.dtype(self.dtype))
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
         return [np.zeros(())]
 
     def formula(self, f: Formula, x: Value) -> str:
-        return _converted(x, np.dtype(self.dtype))
+        return converted(x, np.dtype(self.dtype))
 
     def backward(self, node: Node) -> list[Matrix]:
         return [node.grad]
@@ -99,40 +99,6 @@ class Convert(Pointwise, name="convert"):
         yield Sample(contiguous, image(2, 8, 3, 5))
         yield Sample(clone, image(2, 3, 4, 4))
         yield BadSample(TypeError, "dtype must be one of", astype, draw(2), "complex64")
-
-
-@dataclass(frozen=True)
-class Assign(Pointwise, name="assign"):
-    """Writes the second input, broadcast and converted, into the first."""
-
-    writes = (0,)
-    tolerance = 1
-
-    def infer(self, target: Spec, source: Spec) -> tuple[()]:
-        if arguments.broadcast_shape("copy_", target.shape, source.shape) != target.shape:
-            raise ValueError(
-                f"copy_: a source of shape {source.shape} does not broadcast to the target's {target.shape}"
-            )
-        if target.size and any(n > 1 and not stride for n, stride in zip(target.shape, target.strides, strict=True)):
-            raise ValueError(
-                f"copy_: the target, {target}, is expanded, so its elements share memory. Write to a clone()."
-            )
-        return ()
-
-    def reference(self, target: Array, source: Array) -> Array:
-        return np.broadcast_to(_converted_reference(source, target.dtype), target.shape)
-
-    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        return [np.zeros(())]
-
-    def formula(self, f: Formula, target: Value, source: Value) -> str:
-        return _converted(source, target.spec.dtype)
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield Sample(Matrix.copy_, image(2, 3, 4, 5, grad=False), draw(4, 1, dtype="int32"))
-        yield Sample(Matrix.copy_, draw(3, 5, dtype="uint8"), draw(3, 5, dtype="bool"))
-        yield BadSample(ValueError, "does not broadcast", Matrix.copy_, draw(3, grad=False), draw(2, 3, grad=False))
 
 
 def concat(matrices: Sequence[Matrix], axis: int = 0) -> Matrix:

@@ -7,7 +7,7 @@ is not copied into it: the target takes the result's memory. That saves a dispat
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from sys import getrefcount
 from typing import Any
@@ -21,13 +21,15 @@ from pumice.engine.ir.storage import Storage, View
 from pumice.ml.core import arguments, guards, holders, spared
 from pumice.ml.core.autograd import Node, Rule, mode, no_grad
 from pumice.ml.core.matrix import Matrix, Operand, recorder
+from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.operator import apply_all
 from pumice.ml.ops import copies, creation, views
 from pumice.ml.ops.views import UNTRACKED, Region
+from pumice.ml.pointwise import Pointwise
+from pumice.ml.samples import BadSample, Sample, draw, image
 
 _probe = View(Storage(None, 0), Spec.dense((), BOOL))
 _ONE_OWNER = getrefcount(_probe.storage)  # what getrefcount says of an attribute that nothing else refers to
-_ASSIGN = copies.Assign()
 
 
 def copy_into(target: Matrix, source: Operand | Array) -> Matrix:
@@ -156,6 +158,43 @@ def _write(target: Matrix, source: Matrix, is_tracked: bool) -> None:
         raise ValueError(f"copy_: the target is part of {base}, whose elements share memory. Write to a clone().")
     _preserve(spared.take(target._view.storage))
     apply_all(_ASSIGN, [target, source.detach().clone() if source._view.overlaps(target._view) else source])
+
+
+@dataclass(frozen=True)
+class Assign(Pointwise, name="assign"):
+    """Writes the second input, broadcast and converted, into the first."""
+
+    writes = (0,)
+    tolerance = 1
+
+    def infer(self, target: Spec, source: Spec) -> tuple[()]:
+        if arguments.broadcast_shape("copy_", target.shape, source.shape) != target.shape:
+            raise ValueError(
+                f"copy_: a source of shape {source.shape} does not broadcast to the target's {target.shape}"
+            )
+        if views.expanded_axes(target):
+            raise ValueError(
+                f"copy_: the target, {target}, is expanded, so its elements share memory. Write to a clone()."
+            )
+        return ()
+
+    def reference(self, target: Array, source: Array) -> Array:
+        return np.broadcast_to(copies.converted_reference(source, target.dtype), target.shape)
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        return [np.zeros(())]
+
+    def formula(self, f: Formula, target: Value, source: Value) -> str:
+        return copies.converted(source, target.spec.dtype)
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(copy_into, image(2, 3, 4, 5, grad=False), draw(4, 1, dtype="int32"))
+        yield Sample(copy_into, draw(3, 5, dtype="uint8"), draw(3, 5, dtype="bool"))
+        yield BadSample(ValueError, "does not broadcast", copy_into, draw(3, grad=False), draw(2, 3, grad=False))
+
+
+_ASSIGN = Assign()
 
 
 def _preserve(saved: list[Matrix]) -> None:

@@ -14,4 +14,3 @@ def stack(matrices, axis=0):
 
 
 contiguous = torch.Tensor.contiguous
-copy_into = torch.Tensor.copy_

@@ -1,0 +1,3 @@
+import torch
+
+copy_into = torch.Tensor.copy_
