@@ -59,6 +59,7 @@ if _typing.TYPE_CHECKING:
         softplus,
         tanh,
     )
+    from pumice.ml.ops.attention import scaled_dot_product_attention
     from pumice.ml.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
     from pumice.ml.ops.images import from_image, to_image
     from pumice.ml.ops.indexing import index_select
@@ -91,9 +92,10 @@ __all__ = [
     "instance_norm", "interpolate", "isinf", "isnan", "l1_loss", "layer_norm", "leaky_relu", "linear", "load_onnx",
     "load_weights", "log", "log_softmax", "manual_seed", "matmul", "matrix", "max_pool1d", "max_pool2d", "maximum",
     "min_pool1d", "min_pool2d", "minimum", "mse_loss", "mul", "neg", "nn", "no_grad", "ones", "ones_like", "optim",
-    "pad", "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "rand", "randn", "relu", "relu6", "rms_norm", "round",
-    "rsqrt", "save_weights", "selftest", "sigmoid", "sign", "silu", "sin", "softmax", "softplus", "sqrt", "stack",
-    "sub", "tanh", "tiled", "to_image", "trace", "upsample2d", "where", "zeros", "zeros_like",
+    "pad", "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "rand", "randn", "relu", "relu6", "rms_norm",
+    "round", "rsqrt", "save_weights", "scaled_dot_product_attention", "selftest", "sigmoid", "sign", "silu", "sin",
+    "softmax", "softplus", "sqrt", "stack", "sub", "tanh", "tiled", "to_image", "trace", "upsample2d", "where",
+    "zeros", "zeros_like",
 ]  # fmt: skip
 
 # Importing all of these takes longer than opening a GPU does, so each is imported when it is first asked for.
@@ -103,6 +105,7 @@ _LATER = {
     "ml.io.from_torch": "from_torch",
     "ml.onnx": "load_onnx",
     "ml.ops.activations": "elu gelu hardsigmoid hardswish leaky_relu prelu relu relu6 sigmoid silu softplus tanh",
+    "ml.ops.attention": "scaled_dot_product_attention",
     "ml.ops.convolution": "conv1d conv2d conv_transpose1d conv_transpose2d",
     "ml.ops.images": "from_image to_image",
     "ml.ops.indexing": "index_select",
