@@ -118,15 +118,17 @@ def _cooperative(device: Device, work: Work) -> Iterator[Tiling]:
     common = (*zip(("FM", "FN", "FK"), device.fragment, strict=True), ("SUBGROUP", device.subgroup), ("CHUNKS", chunks))
     # Subgroups, the lines of fragments that each owns, and other rows.
     shapes = [(4, 1, 64), (4, 2, 64), (4, 2, 32), (4, 1, 32), (4, 1, 128), (8, 1, 64), (8, 1, 32), (2, 1, 64), (2, 1, 32), (1, 1, 32)]
-    for subgroups, lines, step in [(2, 1, 16), (1, 2, 32)] if device.subgroup < 16 else shapes:
+    for subgroups, lines, step in [(1, 1, 16), (2, 1, 8)] if device.subgroup < 16 else shapes:
         threads = subgroups * device.subgroup
+        # lavapipe takes a subgroup's barrier for the workgroup's, so there all subgroups must take the same branches.
+        is_lazy = subgroups == 1 or device.vendor != "Mesa"
         held = step * (1 if work.kind == Pass.FORWARD else 2) + wide * (1.5, 2, 3)[work.kind]
         registers = (lines * tall * held + step * wide / subgroups) / max(device.subgroup, 32)
         for piece in dict.fromkeys((min(step, 64), min(step, 32))):
             memory = 4 * step * (wide + 8) + 4 * subgroups * tall * (piece + 4) + 12 * step
             if memory <= device.limits.shared_memory and threads <= device.limits.invocations and registers <= 260:
                 for relay in (False, True) if (subgroups, lines) in ((4, 1), (2, 1)) else (False,):
-                    details = (*common, ("PIECE", piece), ("RELAY", int(relay)))
+                    details = (*common, ("PIECE", piece), ("RELAY", int(relay)), ("LAZY", int(is_lazy)))
                     yield Tiling("cooperative", subgroups * lines * tall, step, wide, threads, details)
                 break
 

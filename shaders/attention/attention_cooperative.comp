@@ -252,7 +252,7 @@ void main() {
         bool exceeds = false;
         EACH_SCORES EACH_ELEMENT higher[i][e] = max(higher[i][e], weights[i][j][e]);
         UNROLLED(i, DOWN) EACH_ELEMENT { bool own = higher[i][e] - top[i][e] > LAG; exceeds = exceeds || own; }
-        if (subgroupAny(exceeds)) UNROLLED(i, DOWN) {
+        if (LAZY == 0 || subgroupAny(exceeds)) UNROLLED(i, DOWN) {
             across_rows(false, higher[i]);
             EACH_ELEMENT {
                 float fade = power(top[i][e] - higher[i][e]);

@@ -1,0 +1,139 @@
+"""Attention, softmax and the norms beside PyTorch's own kernels, forward and backward.
+
+Each side runs a call many times in one submit, one after the other, so no figure holds any time of Python's. Heads lie
+as a projection leaves them, [batch, tokens, heads, width]. Every result is checked against PyTorch in float32.
+"""
+
+from dataclasses import dataclass, field
+
+import choices
+import measure
+import torch
+from clock import timed
+
+import pumice as pm
+from pumice.engine.hooks.context import observe
+
+ALLOWED = {"float32": 1e-4, "float16": 1e-2}  # of the largest magnitude
+
+
+@dataclass(frozen=True)
+class Attention:
+    name: str
+    batch: int
+    heads: int
+    queries: int
+    keys: int
+    width: int
+    options: dict = field(default_factory=dict)
+    key_heads: int = 0
+    mask: tuple = ()
+    trains: bool = False
+
+    def operands(self):
+        queries, keys = (min(n, 40) if measure.is_small() else n for n in (self.queries, self.keys))
+        batch, key_heads = 1 if measure.is_small() else self.batch, self.key_heads or self.heads
+        shapes = [(batch, queries, self.heads, self.width), *[(batch, keys, key_heads, self.width)] * 2]
+        return shapes + [tuple(map(min, self.mask, (batch, self.heads, queries, keys)))] * bool(self.mask)
+
+    def call(self, library, q, k, v, *mask):
+        q, k, v = (one.transpose(1, 2) for one in (q, k, v))
+        return library.scaled_dot_product_attention(q, k, v, *mask, **self.options)
+
+
+@dataclass(frozen=True)
+class Rows:
+    function: str
+    rows: int
+    length: int
+    trains: bool = False
+
+    @property
+    def name(self):
+        return f"{self.function} {self.rows:,} × {self.length:,}"
+
+    def operands(self):
+        weights = {"layer_norm": 2, "rms_norm": 1}.get(self.function, 0)
+        return [(min(self.rows, 8) if measure.is_small() else self.rows, self.length), *[(self.length,)] * weights]
+
+    def call(self, library, x, *weights):
+        return getattr(library, self.function)(x, (self.length,) if weights else -1, *weights)
+
+
+CASES = (
+    Attention("8 heads × 1,536 × 64", 1, 8, 1536, 1536, 64),
+    Attention("384 × 256 × 64", 32, 12, 256, 256, 64),
+    Attention("32 × 4,096 × 64", 1, 32, 4096, 4096, 64, trains=True),
+    Attention("ViT, 12 × 197 × 64", 1, 12, 197, 197, 64),
+    Attention("ViT, 12 × 1,370 × 64", 1, 12, 1370, 1370, 64),
+    Attention("ViT at batch 32, 384 × 197 × 64", 32, 12, 197, 197, 64, trains=True),
+    Attention("padding mask, 12 × 128 × 64", 1, 12, 128, 128, 64, mask=(1, 1, 1, 128)),
+    Attention("windows with a bias, 192 × 49 × 32", 64, 3, 49, 49, 32, mask=(1, 3, 49, 49)),
+    Attention("causal, 16 × 2,048 × 128", 1, 16, 2048, 2048, 128, {"is_causal": True}),
+    Attention("one query, 32 × 2,048 × 128", 1, 32, 1, 2048, 128),
+    Attention("one query, 32 on 8 × 2,048 × 64", 1, 32, 1, 2048, 64, {"enable_gqa": True}, 8),
+    Rows("layer_norm", 197, 768),
+    Rows("layer_norm", 6304, 768, trains=True),
+    Rows("rms_norm", 1, 4096),
+    Rows("rms_norm", 8192, 4096),
+    Rows("softmax", 2364, 197),
+    Rows("softmax", 32768, 1024, trains=True),
+    Rows("softmax", 1, 151936),
+)
+
+
+def our_microseconds(launches, repeats):
+    engine = pm.default_engine()
+    with engine.queue.lock:
+        baked = engine.queue.bake([(launch.plan.program, launch.addresses) for launch in launches] * repeats)
+
+    def submit():
+        with engine.queue.lock:
+            engine.queue.launch(baked)
+
+    return 1e3 * timed(submit, engine.synchronize, 0.06)[0] / repeats
+
+
+def their_microseconds(call, repeats):
+    def repeated():
+        for _ in range(repeats):
+            call()
+
+    call()
+    return 1e3 * timed(measure.graphed(repeated), measure.synchronize, 0.06)[0] / repeats
+
+
+def compare(case, dtype, trains):
+    """Our microseconds and PyTorch's, for the forward alone or with the backward."""
+    torch.manual_seed(0)
+    given = [torch.randn(shape, device=measure.DEVICE).to(measure.use_precision(dtype)) for shape in case.operands()]
+    ours = [pm.matrix(one.cpu().numpy(), requires_grad=trains) for one in given]
+    seed = None
+
+    def theirs(operands):
+        nonlocal seed
+        operands = [one.detach().requires_grad_(trains) for one in operands]
+        y = case.call(torch.nn.functional, *operands)
+        seed = torch.randn_like(y) if seed is None else seed
+        return [y, *(torch.autograd.grad(y, operands, seed.to(y.dtype)) if trains else ())]
+
+    theirs(given)
+    wanted, our_seed = theirs([one.float() for one in given]), pm.matrix(seed.cpu().numpy()) if trains else None
+    with observe(measure.Launches()) as launches:
+        y = case.call(pm, *ours)
+        if trains:
+            y.backward(our_seed)
+    for got, want in zip([y.detach(), *(one.grad for one in ours if trains)], wanted, strict=True):
+        measure.require_close(f"{case.name}, {dtype}", measure.error(got, want), ALLOWED[dtype])
+    repeats = 1 if measure.is_small() else min(max(int(3000 / our_microseconds(launches, 1)), 2), 200)
+    return our_microseconds(launches, repeats), their_microseconds(lambda: theirs(given), repeats)
+
+
+def run():
+    for case in CASES:
+        for trains in (False, True)[: 1 + case.trains] if choices.wanted(case.name) else ():
+            row = {"work": case.name + ", with backward" * trains}
+            for dtype in ALLOWED:
+                ours, theirs = compare(case, dtype, trains)
+                row |= {f"{dtype} µs": ours, f"PyTorch {dtype} µs": theirs, f"{dtype} ratio": theirs / ours}
+            yield row
