@@ -85,11 +85,11 @@ CASES = (
 def our_microseconds(launches, repeats):
     engine = pm.default_engine()
     with engine.queue.lock:
-        baked = engine.queue.bake([(launch.plan.program, launch.addresses) for launch in launches] * repeats)
+        recorded = engine.queue.record([(launch.plan.program, launch.addresses) for launch in launches] * repeats)
 
     def submit():
         with engine.queue.lock:
-            engine.queue.launch(baked)
+            engine.queue.launch(recorded)
 
     return 1e3 * timed(submit, engine.synchronize, 0.06)[0] / repeats
 

@@ -146,7 +146,9 @@ def _walk(
     work, mask, reads = _work(problem, kind, reads), problem.mask, dict(reads)
     if mask is not None:
         rank = mask.spec.rank
-        reads["mask"] = mask = mask.permute((*range(rank - 2), rank - 1, rank - 2)) if kind == Pass.KEY_GRADIENT else mask
+        reads["mask"] = mask = (
+            mask.permute((*range(rank - 2), rank - 1, rank - 2)) if kind == Pass.KEY_GRADIENT else mask
+        )
     if problem.seed is not None:
         reads["seed"] = problem.seed
     # The columns that the kernel may ask for. If the rows have just as many, it need not check.

@@ -1,4 +1,4 @@
-"""The tilings of the attention kernels, and the rule that ranks them. shaders/attention/attention.glsl has the terms."""
+"""The tilings of the attention kernels, and the rule that ranks them. attention.glsl explains the terms."""
 
 from __future__ import annotations
 
@@ -117,7 +117,18 @@ def _cooperative(device: Device, work: Work) -> Iterator[Tiling]:
     wide = round_up(ceil_divide(work.widest, chunks), 16)
     common = (*zip(("FM", "FN", "FK"), device.fragment, strict=True), ("SUBGROUP", device.subgroup), ("CHUNKS", chunks))
     # Subgroups, the lines of fragments that each owns, and other rows.
-    shapes = [(4, 1, 64), (4, 2, 64), (4, 2, 32), (4, 1, 32), (4, 1, 128), (8, 1, 64), (8, 1, 32), (2, 1, 64), (2, 1, 32), (1, 1, 32)]
+    shapes = [
+        (4, 1, 64),
+        (4, 2, 64),
+        (4, 2, 32),
+        (4, 1, 32),
+        (4, 1, 128),
+        (8, 1, 64),
+        (8, 1, 32),
+        (2, 1, 64),
+        (2, 1, 32),
+        (1, 1, 32),
+    ]
     for subgroups, lines, step in [(1, 1, 16), (2, 1, 8)] if device.subgroup < 16 else shapes:
         threads = subgroups * device.subgroup
         # lavapipe takes a subgroup's barrier for the workgroup's, so there all subgroups must take the same branches.
@@ -152,5 +163,7 @@ def tilings(device: Device, work: Work) -> list[Tiling]:
     for tiling in ranked:
         steps = ceil_divide(work.other, max(tiling.step, 64))
         best = max(min(best_parts(device, work, tiling), steps // 2), 1)
-        found += [_with_parts(tiling, parts) for parts in dict.fromkeys((best, 1, max(best // 2, 1), 2 * best, 4 * best))]
+        found += [
+            _with_parts(tiling, parts) for parts in dict.fromkeys((best, 1, max(best // 2, 1), 2 * best, 4 * best))
+        ]
     return found

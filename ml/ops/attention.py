@@ -25,6 +25,7 @@ from pumice.ml.samples import BadSample, Sample, draw
 
 _NAME = "scaled_dot_product_attention"
 _SUBNORMAL = 2.0**-14  # below this, float16 rounds as if to that magnitude
+_FLUSHED = 2.0**-103  # the magnitude whose rounding error is as large as a weight that float32 flushes to zero
 Operand = TypeVar("Operand")
 
 
@@ -70,13 +71,17 @@ def _attention(
     _require_rows(q, k, v)
     heads = [one.shape[-3] if one.rank > 2 else 1 for one in specs]
     if grouped and any(n != heads[0] and (not n or heads[0] % n) for n in heads):
-        raise ValueError(f"{_NAME}: the heads of key {k.shape} and value {v.shape} must divide those of query {q.shape}")
+        raise ValueError(
+            f"{_NAME}: the heads of key {k.shape} and value {v.shape} must divide those of query {q.shape}"
+        )
     if not grouped and heads[0] != 1 and any(n not in (1, heads[0]) for n in heads):
         raise ValueError(
             f"{_NAME}: query {q.shape}, key {k.shape} and value {v.shape} differ in their heads, the third axis from "
             "the end. For grouped queries, pass enable_gqa=True."
         )
-    scale = 1 / math.sqrt(max(int(q.shape[-1]), 1)) if scale is None else arguments.real(_NAME, "scale", scale, -math.inf)
+    scale = (
+        1 / math.sqrt(max(int(q.shape[-1]), 1)) if scale is None else arguments.real(_NAME, "scale", scale, -math.inf)
+    )
     return Attention(scale, bool(is_causal), masked, arguments.real(_NAME, "dropout_p", dropout_p, 0, 1))
 
 
@@ -159,7 +164,9 @@ class Attending(Operator):
 
     def optional(self, given: Sequence[Operand]) -> tuple[Operand | None, Operand | None]:
         if len(given) != self.masked + bool(self.dropout):
-            raise ValueError(f"{self.name}: {self} takes {self.masked + bool(self.dropout)} more inputs, not {len(given)}")
+            raise ValueError(
+                f"{self.name}: {self} takes {self.masked + bool(self.dropout)} more inputs, not {len(given)}"
+            )
         return given[0] if self.masked else None, given[-1] if self.dropout else None
 
     def result(self, q: Spec, k: Spec, v: Spec, *optional: Spec) -> Spec:
@@ -168,8 +175,12 @@ class Attending(Operator):
         if mask is not None:
             scores = (*heads, q.shape[-2], k.shape[-2])
             if mask.dtype != BOOL and mask.dtype.kind != "f":
-                raise TypeError(f"{_NAME}: attn_mask must be bool or float, not {mask.dtype}. Convert with astype(...).")
-            if mask.rank > len(scores) or any(n not in (1, full) for n, full in zip(mask.shape[::-1], scores[::-1], strict=False)):
+                raise TypeError(
+                    f"{_NAME}: attn_mask must be bool or float, not {mask.dtype}. Convert with astype(...)."
+                )
+            if mask.rank > len(scores) or any(
+                n not in (1, full) for n, full in zip(mask.shape[::-1], scores[::-1], strict=False)
+            ):
                 raise ValueError(f"{_NAME}: attn_mask {mask.shape} must broadcast to the scores, {scores}")
         if seed is not None and (seed.shape, seed.strides, seed.dtype) != ((2,), (1,), FLOAT32):
             raise ValueError(f"{self.name}: the seed must be float32[2], not {seed}")
@@ -198,7 +209,9 @@ class Attending(Operator):
         # An error in a score is a relative error in its weight, and in the sum that divides all the weights.
         sizes = np.minimum(finite(np.abs(q) @ np.abs(k).swapaxes(-1, -2) * abs(self.scale) + np.abs(bias)) / 8, 1e20)
         looseness = 1 + sizes + (weights * sizes).sum(-1, keepdims=True)
-        return _Softmax(q, k, v, weights, 1.0 if seed is None else survivals(seed, weights.shape, self.dropout), looseness)
+        return _Softmax(
+            q, k, v, weights, 1.0 if seed is None else survivals(seed, weights.shape, self.dropout), looseness
+        )
 
     def sizes(self, inputs: Sequence[Array], in_float16: bool) -> Sequence[Array]:
         """The outputs' magnitudes, either for errors in the scores or for the rounding of weights to float16."""
@@ -218,7 +231,9 @@ class Attending(Operator):
             sizes = self.sizes([widen(x) for x in inputs], True)
         return [room + 2.0**-10 * finite(size) for room, size in zip(allowed, sizes, strict=True)]
 
-    def problem(self, q: View, k: View, v: View, optional: Sequence[View], *more: View) -> tuple[kernels.Problem, list[View]]:
+    def problem(
+        self, q: View, k: View, v: View, optional: Sequence[View], *more: View
+    ) -> tuple[kernels.Problem, list[View]]:
         """Everything broadcast to the same heads. With grouped queries these are [..., key's heads, group]."""
         (mask, seed), heads = self.optional(optional), _heads(q.shape, k.shape, v.shape)
         group = _group(q.shape, k.shape, v.shape)
@@ -262,7 +277,11 @@ class Attention(Attending, name="attention"):
 
     def sizes(self, inputs: Sequence[Array], in_float16: bool) -> Sequence[Array]:
         s = self.softmax(*inputs)
-        weights = s.weights + _SUBNORMAL * s.weights.max(-1, keepdims=True, initial=0) if in_float16 else s.weights * s.looseness
+        weights = (
+            s.weights + _SUBNORMAL * s.weights.max(-1, keepdims=True, initial=0)
+            if in_float16
+            else s.weights * s.looseness + _FLUSHED
+        )
         return [(weights * s.kept) @ np.abs(s.v)]
 
     def backward(self, node: Node) -> list[Matrix | None]:
@@ -272,7 +291,9 @@ class Attention(Attending, name="attention"):
         if (group := _group(q.shape, k.shape, v.shape)) != 1:
             for i in (1, 2):
                 *batch, heads, rows, columns = grads[i].shape
-                grads[i] = grads[i].reshape(*batch, heads // group, group, rows, columns).sum(-3) if node.needs[i] else None
+                grads[i] = (
+                    grads[i].reshape(*batch, heads // group, group, rows, columns).sum(-3) if node.needs[i] else None
+                )
         return grads
 
     def lower(self, on: Lowering, q: View, k: View, v: View, *operands: View) -> None:
@@ -289,7 +310,13 @@ class Attention(Attending, name="attention"):
         yield Sample(attend, draw(2, 3, 37, 16, **split), draw(2, 3, 70, 16, **split), draw(2, 3, 70, 16, **split))
         yield Sample(attend, draw(4, 9, 8), draw(2, 9, 8), draw(2, 9, 5), is_causal=True, scale=0.3, enable_gqa=True)
         yield Sample(attend, draw(2, 1, 8), draw(150, 8), draw(150, 8), draw(2, 1, 150, dtype="bool"))
-        yield Sample(attend_with_seed, *[draw(2, 6, 4)] * 3, draw(6, 6), draw(2, dtype="float32", low=0, high=1, grad=False), 0.25)
+        yield Sample(
+            attend_with_seed,
+            *[draw(2, 6, 4)] * 3,
+            draw(6, 6),
+            draw(2, dtype="float32", low=0, high=1, grad=False),
+            0.25,
+        )
         yield Sample(attend, draw(3, 4), draw(0, 4), draw(0, 2))
         rows = [draw(2, 3, 4)] * 3
         yield BadSample(ValueError, r"must be \[..., L, E\]", attend, draw(3, 4), draw(3, 5), draw(3, 5))
@@ -336,11 +363,13 @@ class AttentionBackward(Attending, name="attention_backward"):
         s = self.softmax(q, k, v, *optional)
         slopes = s.weights * (grad @ s.v.swapaxes(-1, -2) * s.kept - (grad * y).sum(-1, keepdims=True))
         for_v = (s.weights * s.kept).swapaxes(-1, -2) @ grad
-        return (slopes @ s.k * self.scale, slopes.swapaxes(-1, -2) @ s.q * self.scale, for_v, slopes)[: 3 + self.for_mask]
+        return (slopes @ s.k * self.scale, slopes.swapaxes(-1, -2) @ s.q * self.scale, for_v, slopes)[
+            : 3 + self.for_mask
+        ]
 
     def sizes(self, inputs: Sequence[Array], in_float16: bool) -> Sequence[Array]:
         s, y, grad = self.softmax(*inputs[:3], *inputs[5:]), np.abs(inputs[3]), np.abs(inputs[4])
-        weights, floor = (s.weights, _SUBNORMAL) if in_float16 else (s.weights * s.looseness, 0)
+        weights, floor = (s.weights, _SUBNORMAL) if in_float16 else (s.weights * s.looseness + _FLUSHED, 0)
         slopes = weights * (grad @ np.abs(s.v).swapaxes(-1, -2) * s.kept + (grad * y).sum(-1, keepdims=True)) + floor
         for_q, for_k = slopes @ np.abs(s.k), slopes.swapaxes(-1, -2) @ np.abs(s.q)
         for_v = (weights * s.kept + floor).swapaxes(-1, -2) @ grad

@@ -1,31 +1,168 @@
 """Attention in each of its kernels, forward and backward, against its references and PyTorch."""
 
+import random
+
 import numpy as np
+import opinfo
 import pytest
 
 import helpers
 import pumice as pm
-from pumice.ml.ops.attention import attend_with_seed
-from pumice.ml.samples import Sample, draw
+from pumice.engine.ir import sizes
+from pumice.engine.ir.formulas import compile_formulas
+from pumice.engine.ir.spec import FLOAT32, Spec
+from pumice.engine.lowering.plan import make_plan
+from pumice.ml.ops.attention import Attention, attend_with_seed
+from pumice.ml.samples import Draw, Sample, draw
 
 attend = pm.scaled_dot_product_attention
 SEED = draw(2, dtype="float32", low=0, high=1, grad=False)
 CALLS = {
     "plain": Sample(attend, draw(2, 9, 16, low=-6, high=6), draw(2, 150, 16), draw(2, 150, 16)),
-    "causal and ragged": Sample(attend, draw(11, 5), draw(70, 5, order=(1, 0)), draw(70, 7), draw(11, 70), is_causal=True),
-    "dropout": Sample(attend_with_seed, draw(2, 3, 8), draw(2, 36, 8), draw(2, 36, 8), draw(2, 1, 36, grad=False), SEED, 0.3),
+    "ragged": Sample(attend, draw(11, 5), draw(70, 5, order=(1, 0)), draw(70, 7), draw(11, 70), is_causal=True),
+    "dropout": Sample(attend_with_seed, draw(2, 3, 8), *[draw(2, 36, 8)] * 2, draw(2, 1, 36, grad=False), SEED, 0.3),
 }
-KERNELS = [
-    ("direct", "float32"),
-    ("few", "float32"),
-    ("shared/16x32-t64-bk16", "float32"),
-    pytest.param("cooperative", "float16", marks=pytest.mark.needs),
-]
+# lavapipe takes seconds to compile a cooperative kernel, so there the quick suite runs only their forward.
+THOROUGH = helpers.FULL or pm.default_engine().device.kind != "cpu"
 
 
-@pytest.mark.parametrize(("kernel", "dtype"), KERNELS)
-@pytest.mark.parametrize("call", CALLS)
-def test_every_kernel_matches_pytorch(call, kernel, dtype):
+def without_gradients(sample):
+    args, kwargs = sample.arguments(lambda one: Draw(**{**vars(one), "grad": False}))
+    return Sample(sample.function, *args, **kwargs)
+
+
+def check_with(kernel, sample, dtype):
     with helpers.forced(f"attention/{kernel}"):
-        outcome = helpers.check(CALLS[call], dtype)
+        outcome = helpers.check(sample, dtype)
     assert outcome.checker.launches[0].plan.choices[0].chosen.startswith(kernel)
+
+
+@pytest.mark.parametrize("kernel", ["direct", "few", "shared/16x32-t64-bk16"])
+@pytest.mark.parametrize("call", CALLS)
+def test_portable_kernel_matches_pytorch(call, kernel):
+    check_with(kernel, CALLS[call], "float32")
+
+
+@pytest.mark.needs
+@pytest.mark.parametrize(("call", "relay"), [("plain", 0), ("ragged", 1), ("dropout", 1)])
+def test_cooperative_kernel_matches_pytorch(call, relay):
+    sample = CALLS[call] if THOROUGH or call == "dropout" else without_gradients(CALLS[call])
+    q, k, v = (Spec.dense(one.shape, np.dtype("float16")) for one in sample.draws()[:3])
+    variants = make_plan(pm.default_engine(), Attention(1.0), [q, k, v]).choices[0].variants
+    name = next((one for one in variants if f"relay{relay}" in one), None)
+    if name is None:
+        pytest.skip("the device has no cooperative matrices")
+    check_with(name.rpartition("/")[0], sample, "float16")
+
+
+def drawn_call(seed, lengths, widths):
+    pick = random.Random(seed)
+    queries, keys, width = pick.choice(lengths), pick.choice(lengths), pick.choice(widths)
+    batch, shared, group = pick.choice((1, 2)), pick.choice((1, 2)), pick.choice((1, 1, 3))
+
+    def rows(heads, length, columns, batch=batch):
+        return Draw(
+            (batch, heads, length, columns), order=pick.choice((None, (0, 2, 1, 3), (2, 0, 1, 3), (0, 1, 3, 2)))
+        )
+
+    spread = [pick.choice((1, n)) for n in (batch, shared * group, queries, keys)][pick.choice((0, 2)) :]
+    mask = pick.choice((None, None, draw(*spread, dtype="bool"), draw(*spread, grad=spread[-1] > 1)))
+    q, k = rows(shared * group, queries, width), rows(shared, keys, width, pick.choice((1, batch)))
+    v = rows(shared, keys, pick.choice((width, pick.choice(widths))))
+    causal = pick.random() < 0.3 and queries > 1
+    return Sample(attend, q, k, v, mask, is_causal=causal, enable_gqa=True)
+
+
+@pytest.mark.parametrize("seed", range(24 if THOROUGH else 4))
+@pytest.mark.parametrize("dtype", ["float32", "float16"][: 1 + THOROUGH])
+def test_drawn_call_matches_pytorch(seed, dtype):
+    lengths, widths = ((3, 70, 197, 300), (3, 24, 64, 80, 128, 200)) if THOROUGH else ((2, 9, 40), (3, 8))
+    helpers.check(drawn_call(seed, lengths, widths), dtype)
+
+
+@pytest.mark.host
+def test_pytorchs_own_inputs():
+    cases = opinfo.samples("nn.functional.scaled_dot_product_attention")
+    for case in helpers.some([case for case in cases if not case.kwargs.get("dropout_p")], 3):
+        case.check(attend)
+
+
+@pytest.mark.parametrize("kernel", ["direct", "few", "shared/16x32-t64-bk16"])
+def test_a_query_that_sees_no_key_gives_zeros_and_the_lowest_float_hides_none(kernel):
+    mask = np.repeat(np.array([[-np.inf], [np.finfo(np.float32).min]], np.float32), 200, 1)
+    q, v = (
+        pm.matrix(np.ones((2, 4), np.float32), requires_grad=True),
+        pm.matrix(np.arange(200, dtype=np.float32)[:, None]),
+    )
+    with helpers.forced(f"attention/{kernel}"), helpers.checked():
+        y = attend(q, pm.ones((200, 4)), v, pm.matrix(mask))
+    y.sum().backward()
+    helpers.assert_close(y, [[0], [99.5]])
+    assert q.grad.tolist()[0] == [0] * 4
+
+
+def test_grouped_heads_with_one_query_read_their_keys_once():
+    sample = Sample(
+        attend, draw(2, 6, 1, 8), *[draw(2, 2, 50, 8)] * 2, draw(2, 6, 1, 50, dtype="bool"), enable_gqa=True
+    )
+    plan = helpers.check(sample).checker.launches[0].plan
+    assert next(one for one in plan.dispatches if one.kernel.name != "bundle").push_constants["n_own_"] == 3
+
+
+@pytest.mark.host
+def test_views_are_read_where_they_lie_and_merging_the_heads_is_a_view():
+    def of_packed(attend):
+        def call(packed):
+            q, k, v = (packed[:, 1:, i].transpose(1, 2) for i in range(3))
+            return attend(q, k.flip((2,)), v).transpose(1, 2).reshape(2, 6, 12)
+
+        return call
+
+    sample = without_gradients(Sample(of_packed(attend), draw(2, 7, 3, 3, 4)))
+    (launch,) = helpers.check(sample, peer=of_packed(helpers.peer_of(attend))).checker.launches
+    assert len(helpers.kernels_of(launch.plan)) == 1
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(2, 70_000), (70_000, 2)])
+def test_a_walk_of_more_than_65535_rows(queries, keys):
+    helpers.check(Sample(attend, draw(queries, 4), draw(keys, 4), draw(keys, 4)))
+
+
+@pytest.mark.host
+def test_dropout_keeps_its_share_and_draws_anew():
+    def kept():
+        return attend(pm.zeros((8, 500, 4)), pm.zeros((8, 16, 4)), pm.matrix(np.eye(16, dtype=np.float32)), None, 0.25)
+
+    pm.manual_seed(0)
+    first, second = kept().numpy(), kept().numpy()
+    pm.manual_seed(0)
+    assert np.array_equal(first, kept().numpy())
+    np.testing.assert_allclose(first[first != 0], 1 / 16 / 0.75, rtol=1e-6)
+    assert abs((first != 0).mean() - 0.75) < 0.01
+    pairs = (first, second), (first[1:], first[:-1]), (first[:, 1:], first[:, :-1]), (first[..., 1:], first[..., :-1])
+    assert all(abs(np.corrcoef(a.ravel(), b.ravel())[0, 1]) < 0.02 for a, b in pairs)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("kind", ["cpu", "discrete"])
+@pytest.mark.parametrize("one_query", [True, False])
+def test_one_plan_serves_every_length(kind, one_query):
+    symbols = sizes.Symbols()
+    keys, queries = symbols.unknown(40), 1 if one_query else symbols.unknown(30)
+    q, k = Spec.dense((2, 8, queries, 64), FLOAT32, (0, 2, 1, 3)), Spec.dense((2, 2, keys, 64), FLOAT32)
+    mask = Spec.dense((2, 1, queries, keys), FLOAT32)
+    plan = make_plan(helpers.engine_like(kind), Attention(0.125, masked=True), [q, k, k, mask])
+    formulas = compile_formulas(symbols, [plan.dispatches[0].push_constants["groups"]])
+    assert all(formulas([n, m][: 2 - one_query]) for n, m in ((2, 3), (41, 64), (64, 64), (3001, 200)))
+
+
+@pytest.mark.host
+def test_a_growing_cache_compiles_nothing_new_and_memory_is_linear():
+    engine = helpers.engine_like("discrete")
+
+    def plan(queries, keys):
+        q, k = Spec.dense((1, 8, queries, 64), FLOAT32), Spec.dense((1, 8, keys, 64), FLOAT32)
+        return make_plan(engine, Attention(0.125), [q, k, k])
+
+    assert len({tuple(one.kernel for one in plan(1, keys).dispatches) for keys in range(600, 5000, 37)}) == 1
+    assert plan(50_000, 50_000).scratch[0] == 0
