@@ -13,13 +13,13 @@ AnyHook = TypeVar("AnyHook", bound=Hook)
 
 
 class Position:
-    """Where a thread is in the user's model. It is a separate object because thread-local attributes are slow."""
+    """Where a thread is in the user's model. It is one object because each thread-local attribute is slow to read."""
 
     __slots__ = ("caller", "forward", "modules", "origin", "path")
 
     def __init__(self) -> None:
         self.path = ""  # of the module or node that is running
-        self.modules: Mapping[int, tuple[str, object]] = {}  # the running model's paths; see ml/core/module_paths.py
+        self.modules: Mapping[int, tuple[str, bool, object]] = {}  # see ml/core/module_paths.py
         self.caller: FrameType | None = None  # inside one of Pumice's own layers, the frame that called it
         self.forward = -1  # the serial of the dispatch whose backward is running
         self.origin: Origin | None = None  # of the latest dispatch that was made under a hook or a capture

@@ -7,6 +7,12 @@ from pumice.engine.ir.dispatch import Origin
 from pumice.engine.lowering.plan import Launch, Plan
 from pumice.engine.vulkan.queue import Program, Queue
 
+_UNKNOWN: Origin = (("", 0, "", ""), -1, -1)
+
+
+def origins_of(launch: Launch) -> list[Origin]:
+    return [dispatch.origin or _UNKNOWN for dispatch in launch.semantics]
+
 
 class GraphPart(NamedTuple):
     """Consecutive launches of a graph that run as one Program.
@@ -32,7 +38,7 @@ class Hook:
     def after(self, launch: Launch) -> None:
         """The launch's outputs hold their values."""
 
-    def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
+    def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin]) -> None:
         """One launch has entered the batch. It has an origin for each SemanticDispatch, and none if it only packs."""
 
     def graph_begins(self, queue: Queue, launches: int) -> None:

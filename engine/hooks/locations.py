@@ -23,13 +23,10 @@ class _InternalFiles(dict[str, bool]):
 _is_internal = _InternalFiles()
 
 
-def current_location(skip: int = 0) -> SourceLocation:
-    """The user's line that this thread is running.
-
-    Looking at a frame is slow, so the search skips the caller and `skip` more frames, which must be Pumice's own.
-    """
+def current_location() -> SourceLocation:
+    """The user's line that this thread is running. The caller must be Pumice's own code."""
     position = context.position
-    frame = position.caller or sys._getframe(2 + skip)
+    frame = position.caller or sys._getframe(2)
     while _is_internal[(code := frame.f_code).co_filename] and (outer := frame.f_back) is not None:
         frame = outer
     return code.co_filename, frame.f_lineno or 0, code.co_name, position.path
@@ -38,7 +35,14 @@ def current_location(skip: int = 0) -> SourceLocation:
 def new_origin() -> Origin:
     """The origin of the dispatch that this thread is making, with a new serial. Autograd finds it in the Position."""
     position = context.position
-    origin = position.origin = current_location(2), next(_serials), position.forward
+    try:  # This is `current_location`, inlined for speed. It skips the caller, Engine.run and the operator's `apply`.
+        frame = position.caller or sys._getframe(4)
+    except ValueError:  # The program called the engine directly.
+        frame = sys._getframe()
+    while _is_internal[(code := frame.f_code).co_filename] and (outer := frame.f_back) is not None:
+        frame = outer
+    location = code.co_filename, frame.f_lineno or 0, code.co_name, position.path
+    origin = position.origin = location, next(_serials), position.forward
     return origin
 
 

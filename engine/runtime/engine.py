@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from pumice.engine.hooks.context import context, hooked, recordings
-from pumice.engine.hooks.hook import GraphPart
+from pumice.engine.hooks.hook import GraphPart, origins_of
 from pumice.engine.hooks.locations import new_origin
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
@@ -320,7 +320,7 @@ class Engine:
             hook.before(launch)
         self.queue.launch(timing.program_of(launch.plan), launch.addresses)
         for hook in context.hooks:
-            hook.launched(self.queue, launch.plan, launch.addresses, [one.origin for one in launch.semantics])
+            hook.launched(self.queue, launch.plan, launch.addresses, origins_of(launch))
         for hook in reversed(stepwise):
             hook.after(launch)
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 from collections import deque
+from typing import Any
 
 from pumice.engine.ir.errors import DeviceLostError
 from pumice.engine.traces.archive import encode
@@ -43,7 +44,7 @@ class Stopwatch:
             submission, timed = running.popleft()
             if text := queue.times(submission):
                 programs, _, times = text.partition("\n")
-                starts = json.loads(programs)
+                starts: list[Any] = [None, *json.loads(programs)]  # Programs are numbered from 1.
                 for track, first, offsets in timed:
                     own = [f"[{starts[i][0] + skipped},{starts[i][1] + skipped}]" for i, skipped in offsets]
                     track.add(f'["times",{first},[{",".join(own)}],{times}]')

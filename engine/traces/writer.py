@@ -92,9 +92,9 @@ class Writer(Hook):
                 self._tracks = {one: kept for one, kept in self._tracks.items() if one.tap} | {queue: track}
         return track
 
-    def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin | None]) -> None:
+    def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin]) -> None:
         if track := self._tracks.get(queue) or self._track(queue):
-            track.launched(plan, addresses, origins)
+            track.pending += len(queue.programs), plan, addresses, origins
             if self.stepwise and (inputs := self._inputs.pop(queue, None)) is not None and origins:
                 track.add(encode(("inputs", inputs)))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from sys import _getframe
 from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike
@@ -64,13 +63,9 @@ class Module:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if recordings and context.recording is not None:
             self._watch()
-        elif not (hooked and context.hooks):
+        elif not hooked:
             return self.forward(*args, **kwargs)
-        try:
-            caller = _getframe(1)
-        except ValueError:  # no Python called it
-            caller = _getframe()
-        return call_in_scope(self, caller, args, kwargs)
+        return call_in_scope(self, args, kwargs)
 
     # Attributes
 

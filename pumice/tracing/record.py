@@ -13,6 +13,7 @@ from typing import BinaryIO
 import pumice
 from pumice.engine.hooks.context import context, observe
 from pumice.engine.ir.errors import CaptureError
+from pumice.ml.core.module_paths import forget_models
 
 
 @contextlib.contextmanager
@@ -34,6 +35,7 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
     if file is None:
         raise ValueError(f"trace: another trace is being written to {path}. Give each its own file.")
     writer, error = Writer(lambda: file, data, version), None
+    forget_models()  # A layer may have been given another forward since the last trace.
     with file:
         writer.open()
         try:
