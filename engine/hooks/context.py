@@ -2,27 +2,47 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Mapping
-from types import FrameType
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from pumice.engine.hooks.hook import Hook
-from pumice.engine.ir.dispatch import Origin
+from pumice.engine.ir.dispatch import Origin, SourceLocation
 
 AnyHook = TypeVar("AnyHook", bound=Hook)
 
 
-class Position:
-    """Where a thread is in the user's model. It is one object because each thread-local attribute is slow to read."""
+class Scope:
+    """A module or a node that is running. Scopes are made once and reused, so that entering one costs little."""
 
-    __slots__ = ("caller", "forward", "modules", "origin", "path")
+    __slots__ = ("calls", "location", "modules", "owner", "path")
+
+    def __init__(self, path: str, modules: "dict[int, Scope]", location: SourceLocation | None = None) -> None:
+        self.path = path
+        self.modules = modules  # the scope of each module of the running model, by id
+        self.owner: object = None  # a weak reference to the module, which takes this scope out of `modules`
+        self.location = location  # of all its dispatches, if it is known in advance
+        self.calls: dict[tuple[int, int], Any] = {}  # the scopes entered from this one; see ml/core/module_paths.py
+
+
+TOP = Scope("", {})
+
+
+class Position:
+    """Where a thread is in the user's model, and who watches it.
+
+    All that a traced launch needs is in this one object, because each thread-local attribute is slow to read.
+    """
+
+    __slots__ = ("forward", "hooks", "origin", "scope", "stepwise")
 
     def __init__(self) -> None:
-        self.path = ""  # of the module or node that is running
-        self.modules: Mapping[int, tuple[str, bool, object]] = {}  # see ml/core/module_paths.py
-        self.caller: FrameType | None = None  # inside one of Pumice's own layers, the frame that called it
+        self.scope = TOP
         self.forward = -1  # the serial of the dispatch whose backward is running
         self.origin: Origin | None = None  # of the latest dispatch that was made under a hook or a capture
+        self.set_hooks(_default_hooks)
+
+    def set_hooks(self, hooks: Sequence[Hook]) -> None:
+        self.hooks, self.stepwise = tuple(hooks), tuple(hook for hook in hooks if hook.stepwise)
 
 
 class _Context(threading.local):
@@ -30,13 +50,21 @@ class _Context(threading.local):
     recording: Any = None
     engine: Any = None  # of the innermost `with Engine()`
     outer_engines: tuple[Any, ...] = ()
-    hooks: tuple[Hook, ...] = ()
-    stepwise: tuple[Hook, ...] = ()  # those of the hooks that must see values
 
     def __init__(self) -> None:
         self.position = Position()
 
+    @property
+    def hooks(self) -> tuple[Hook, ...]:
+        return self.position.hooks
 
+    @property
+    def stepwise(self) -> tuple[Hook, ...]:
+        """Those of the hooks that must see values."""
+        return self.position.stepwise
+
+
+_default_hooks: list[Hook] = []
 context = _Context()
 # These sets are empty unless some thread is recording, or has hooks. Hot paths test them before the slower `context`.
 recordings: set[int] = set()
@@ -45,22 +73,22 @@ hooked: set[object] = set()
 
 def set_default_hook(hook: Hook) -> None:
     """Every thread starts with this hook from now on, and so does the calling thread."""
-    _Context.hooks = context.hooks = (hook,)
-    _Context.stepwise = context.stepwise = (hook,) if hook.stepwise else ()
+    _default_hooks[:] = [hook]
+    context.position.set_hooks(_default_hooks)
     hooked.add(_Context)
 
 
 @contextlib.contextmanager
 def only_hooks(*hooks: Hook) -> Iterator[None]:
     """Inside the block this thread has these hooks and no others."""
-    outer, token = (context.hooks, context.stepwise), object()
+    outer, token = context.hooks, object()
     try:
         if hooks:
             hooked.add(token)
-        context.hooks, context.stepwise = hooks, tuple(hook for hook in hooks if hook.stepwise)
+        context.position.set_hooks(hooks)
         yield
     finally:
-        context.hooks, context.stepwise = outer
+        context.position.set_hooks(outer)
         hooked.discard(token)
 
 

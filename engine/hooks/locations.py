@@ -1,15 +1,16 @@
 """Finds where a SemanticDispatch came from: the user's line, the module or node, and for a backward its forward."""
 
+import functools
 import itertools
 import os
 import sys
 
-from pumice.engine.hooks.context import context
+from pumice.engine.hooks.context import Scope, context
 from pumice.engine.ir.dispatch import Origin, SourceLocation
 
 _PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
 _INTERNAL = tuple(os.path.join(_PACKAGE, part, "") for part in ("engine", "ml"))
-_serials = itertools.count(1)
+serials = itertools.count(1)  # numbers the dispatches in the order that the program makes them
 
 
 class _InternalFiles(dict[str, bool]):
@@ -20,30 +21,37 @@ class _InternalFiles(dict[str, bool]):
         return self[name]
 
 
-_is_internal = _InternalFiles()
+is_internal = _InternalFiles()
 
 
-def current_location() -> SourceLocation:
-    """The user's line that this thread is running. The caller must be Pumice's own code."""
-    position = context.position
-    frame = position.caller or sys._getframe(2)
-    while _is_internal[(code := frame.f_code).co_filename] and (outer := frame.f_back) is not None:
+def current_location(depth: int = 2) -> SourceLocation:
+    """The user's line that this thread is running.
+
+    Looking at a frame is slow, so the search starts `depth` frames above this function. Those must be Pumice's own.
+    """
+    scope = context.position.scope
+    if scope.location is not None:
+        return scope.location
+    try:
+        frame = sys._getframe(depth)
+    except ValueError:  # The program called the engine directly.
+        frame = sys._getframe()
+    while is_internal[(code := frame.f_code).co_filename] and (outer := frame.f_back) is not None:
         frame = outer
-    return code.co_filename, frame.f_lineno or 0, code.co_name, position.path
+    return code.co_filename, frame.f_lineno or 0, code.co_name, scope.path
 
 
 def new_origin() -> Origin:
     """The origin of the dispatch that this thread is making, with a new serial. Autograd finds it in the Position."""
     position = context.position
-    try:  # This is `current_location`, inlined for speed. It skips the caller, Engine.run and the operator's `apply`.
-        frame = position.caller or sys._getframe(4)
-    except ValueError:  # The program called the engine directly.
-        frame = sys._getframe()
-    while _is_internal[(code := frame.f_code).co_filename] and (outer := frame.f_back) is not None:
-        frame = outer
-    location = code.co_filename, frame.f_lineno or 0, code.co_name, position.path
-    origin = position.origin = location, next(_serials), position.forward
+    # The frames in between are this one, its caller, Engine.run, and the `apply_all` that called that.
+    origin = position.origin = position.scope.location or current_location(5), next(serials), position.forward
     return origin
+
+
+@functools.lru_cache(maxsize=4096)
+def scope_named(outer: Scope, name: str) -> Scope:
+    return Scope(f"{outer.path}.{name}" if outer.path else name, outer.modules)
 
 
 class named:
@@ -56,8 +64,8 @@ class named:
 
     def __enter__(self) -> None:
         position = context.position
-        outer = self._outer = position.path
-        position.path = f"{outer}.{self._name}" if outer else self._name
+        self._outer = position.scope
+        position.scope = scope_named(self._outer, self._name)
 
     def __exit__(self, *exception: object) -> None:
-        context.position.path = self._outer
+        context.position.scope = self._outer

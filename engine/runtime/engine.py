@@ -17,7 +17,7 @@ import numpy as np
 
 from pumice.engine.hooks.context import context, hooked, recordings
 from pumice.engine.hooks.hook import GraphPart, origins_of
-from pumice.engine.hooks.locations import new_origin
+from pumice.engine.hooks.locations import current_location, new_origin, serials
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.errors import CaptureError, OutOfMemoryError
@@ -184,7 +184,7 @@ class Engine:
             self.transfers.upload(storage.address, data)
         except OutOfMemoryError:
             self._retry(f"an upload of {spec.extent:,} bytes", self.transfers.upload, storage.address, data)
-        for hook in context.hooks:
+        for hook in context.position.hooks:
             with self.queue.lock:
                 hook.copied(self.queue, None, storage.address, spec.extent)
         return View(storage, spec)
@@ -277,13 +277,16 @@ class Engine:
             _held = self._add_extras(plan, inputs, addresses)  # until the launch is in the batch
         contract = plan.contract
         try:
-            if not (hooked and (hooks := context.hooks)):
+            if not (hooked and (position := context.position).hooks):
                 self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
-            elif semantics is None and not context.stepwise:  # A Launch is slow to make, and no hook needs one.
+            elif semantics is None and not position.stepwise:  # A Launch is slow to make, and no hook needs one.
                 self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
-                origins = (new_origin(),) if contract else ()
-                for hook in hooks:
-                    hook.launched(self.queue, plan, addresses, origins)
+                location, serial = None, 0
+                if contract is not None:  # This is `new_origin`, inlined for speed.
+                    location, serial = position.scope.location or current_location(4), next(serials)
+                    position.origin = location, serial, position.forward
+                for hook in position.hooks:
+                    hook.launched_eagerly(self.queue, plan, addresses, location, serial, position.forward)
             else:
                 self._step(_describe(plan, inputs, outputs, semantics, addresses))
         finally:  # After Ctrl-C too, since the write may be in the batch.
@@ -301,7 +304,7 @@ class Engine:
             held.append(self.prepack(prepack, inputs[prepack.source]).storage)
         size, starts = plan.scratch
         # Scratch memory is only borrowed from the pool, unless a hook may allocate or measure memory meanwhile.
-        scratch = 0 if not size else None if hooked and context.stepwise else self.pool.lend(size)
+        scratch = 0 if not size else None if hooked and context.position.stepwise else self.pool.lend(size)
         if scratch is None:
             prepacked, held = iter(held), []
             for extra in plan.extras:  # one by one, since each may be as large as the device's largest allocation
@@ -329,7 +332,7 @@ class Engine:
 
         If a hook must see values, the launches run one at a time and the parts' programs are not used.
         """
-        queue, hooks = self.queue, context.hooks if hooked else ()
+        queue, hooks = self.queue, context.position.hooks if hooked else ()
         for source, target, size in before:
             queue.copy(source, target, size)
             for hook in hooks:
@@ -337,7 +340,7 @@ class Engine:
         for hook in hooks:
             hook.graph_begins(queue, sum([len(part.launches) for part in parts]))
         for part in parts:
-            if hooks and context.stepwise:
+            if hooks and context.position.stepwise:
                 self.link([launch.plan for launch in part.launches])
                 for launch in part.launches:
                     self._step(launch)

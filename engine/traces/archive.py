@@ -21,7 +21,7 @@ _HEADER = "pmtrace.json"
 _EVENTS = re.compile(r"events/(\d{10})-([0-9a-f]{8})\.json")
 _LOG = re.compile(r"events/(\d{10})\.log")
 _TENSOR = re.compile(r"tensors/([0-9a-f]{64})\.bin")
-# A ustar header for a plain file, after its name, around its size, and after its checksum.
+# The fields of a ustar header that are the same for every member.
 _OWNER, _TIME, _REST = b"0000644\0" + b"0000000\0" * 2, b"0" * 11 + b"\0", b"0".ljust(101, b"\0") + b"ustar\x0000"
 _FIXED_SUM = sum(_OWNER + _TIME + _REST + b" " * 8)
 _MEMBER = struct.Struct("100s24s12s12s8s356s")
@@ -32,38 +32,31 @@ class TraceError(ValueError):
     """A file is not a trace, is damaged, or cannot do what was asked of it."""
 
 
-def _member(name: str, size: int) -> bytes:
-    """By hand, since tarfile takes longer over this than a captured network takes to submit."""
-    named, sized = name.encode(), b"%011o" % size
-    checksum = _FIXED_SUM + zlib.adler32(named + sized, 0) % 65536  # whose low half is the sum of the bytes
-    return _MEMBER.pack(named, _OWNER, sized, _TIME, b"%06o\0 " % checksum, _REST)
+def _header(name: bytes, size: int) -> bytes:
+    """A member's tar header. tarfile takes longer to make one than a captured network takes to submit."""
+    sized = b"%011o" % size
+    checksum = _FIXED_SUM + zlib.adler32(name + sized, 0) % 65536  # Adler's low half is the sum of the bytes.
+    return _MEMBER.pack(name, _OWNER, sized, _TIME, b"%06o\0 " % checksum, _REST)
 
 
 class ArchiveWriter:
-    """If the file has no buffer, what a call was given has reached the operating system when it returns."""
+    """Give it an unbuffered file, so that each member has reached the operating system when its call returns."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._count = 0
         self._stored: Any = None
-        self._add(_HEADER, encode({"format": "pmtrace", "version": VERSION}).encode())
-
-    def _add(self, name: str, content: bytes | memoryview) -> None:
-        head, padding = _member(name, len(content)), bytes(-len(content) % _BLOCK)
-        if isinstance(content, bytes):
-            self._write(head + content + padding)  # events, in one system call
-        else:
-            for part in (head, content, padding):
-                self._write(part)
+        first = encode({"format": "pmtrace", "version": VERSION}).encode()
+        self._write(_header(_HEADER.encode(), len(first)) + first.ljust(_BLOCK, b"\0"))
 
     def _write(self, content: bytes | memoryview) -> None:
         while (written := self._file.write(content)) < len(content):
             content = memoryview(content)[written:]
 
-    def add_events(self, events: dict[str, Any] | bytes) -> None:
-        """The member's object, or its JSON."""
-        content = events if isinstance(events, bytes) else encode(events).encode()
-        self._add(f"events/{self._count:010}-{zlib.crc32(content):08x}.json", content)
+    def add_events(self, content: bytes) -> None:
+        """Append a member of events, given as JSON, in one system call."""
+        name = b"events/%010d-%08x.json" % (self._count, zlib.crc32(content))
+        self._write(_header(name, len(content)) + content + bytes(-len(content) % _BLOCK))
         self._count += 1
 
     def add_tensor(self, memory: Array) -> str:
@@ -76,7 +69,9 @@ class ArchiveWriter:
             self._stored.executescript("pragma cache_size = -512; create table stored (hash primary key) without rowid")
         digest = hashlib.sha256(memory.data).digest()
         if self._stored.execute("insert or ignore into stored values (?)", (digest,)).rowcount:
-            self._add(f"tensors/{digest.hex()}.bin", memory.data)
+            self._write(_header(f"tensors/{digest.hex()}.bin".encode(), len(memory)))
+            self._write(memory.data)
+            self._write(bytes(-len(memory) % _BLOCK))
         return digest.hex()
 
     def finish(self) -> None:

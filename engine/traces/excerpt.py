@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 from typing import Any, BinaryIO
 
-from pumice.engine.traces.archive import ArchiveWriter
+from pumice.engine.traces.archive import ArchiveWriter, encode
 from pumice.engine.traces.reader import Contents
 from pumice.engine.traces.schema import plain
 from pumice.engine.traces.work import Group
@@ -15,9 +15,13 @@ _APART = 1 << 32  # between the made-up addresses, so that no two operands overl
 
 
 def write_excerpt(contents: Contents, group: Group, file: BinaryIO) -> None:
-    """With only the bytes that its tensors span. The group must have its inputs."""
+    """Only the bytes that its tensors span are stored. The group must have its inputs."""
     archive, plan = ArchiveWriter(file), group.plan
-    archive.add_events({"device": None, "time": 0, "events": [("about", plain(contents.about))]})
+
+    def add(device: int | None, *events: Any) -> None:
+        archive.add_events(encode({"device": device, "time": 0, "events": events}).encode())
+
+    add(None, ("about", plain(contents.about)))
     commands = tuple(dataclasses.replace(command, kernel=i) for i, command in enumerate(plan.commands))
     origins = [
         (i, member.serial, member.forward.serial if member.forward else 2**62 if member.is_backward else -1)
@@ -38,6 +42,6 @@ def write_excerpt(contents: Contents, group: Group, file: BinaryIO) -> None:
     if group.times is not None and group.device.tick:
         ticks = itertools.accumulate((round(seconds / group.device.tick) for seconds in group.times), initial=0)
         events.append(("times", 0, [(0, 0)], 0, list(ticks), group.barriers))
-    archive.add_events({"device": 0, "time": 0, "events": events})
-    archive.add_events({"device": None, "time": 0, "events": [("end", None)]})
+    add(0, *events)
+    add(None, ("end", None))
     archive.finish()

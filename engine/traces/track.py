@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 from pumice.engine.hooks.hook import GraphPart, origins_of
@@ -18,10 +18,11 @@ _MAX_WAITING = 1024  # events that are not yet in the file
 # Timestamps slow down dispatches whose estimated time is below this. A fast GPU beats the estimate tenfold or more.
 _SHORT_SECONDS = 2e-3
 # So short work that repeats is timed on its first runs, and then once in so many.
-_FIRST_RUNS, _EVERY_RUN = 8, 16
+_FIRST_RUNS, _EVERY_RUN = 8, 32
 
 # Where a launch is in its batch: the number of its program, from 1, and the dispatches before it in that program.
 Offset = tuple[int, int]
+_Launch = tuple[Offset, Plan, Sequence[int], Sequence[Origin]]
 
 
 @dataclasses.dataclass(slots=True)
@@ -30,15 +31,10 @@ class _Repeated:
 
     number: int  # of the command buffer's definition, or of the first launch
     is_long: bool
-    base: int = 0  # the first launch's serial
-    pattern: tuple[Any, ...] = ()  # what launches at the same addresses must have in common with these to repeat them
+    base: int = 0  # the launches' highest serial
+    pattern: object = None  # what launches at the same addresses must have in common with these to repeat them
     offsets: Sequence[Offset] = ()
     runs: int = 0
-
-    def count_run(self) -> bool:
-        """Returns whether this run should be timed."""
-        self.runs += 1
-        return self.is_long or self.runs <= _FIRST_RUNS or not self.runs % _EVERY_RUN
 
 
 class DeviceTrack:
@@ -53,8 +49,8 @@ class DeviceTrack:
         self._queue, self._write = queue, write
         self._events = [encode(("device", plain(describe_device(queue.device))))]
         self._definitions = Definitions(self._events)
-        # Four items for each launch that has no event yet: how many programs the batch held with it, its plan, its
-        # addresses and its origins. The writer adds them directly, which saves a call for each launch.
+        # Six items for each eager launch that has no event yet: how many programs the batch held with it, its plan, its
+        # addresses, and the three of its Origin. A flat list is the quickest to fill and to compare.
         self.pending: list[Any] = []
         self._ended = 0  # the number of launch and run events in earlier batches
         self._offsets: list[Offset] = []  # of those in this batch
@@ -70,32 +66,32 @@ class DeviceTrack:
         if len(self._events) > _MAX_WAITING:
             self.flush()
 
-    def ran(self, part: GraphPart) -> None:
-        """The part's program is the batch's last."""
-        program = part.program
+    def launched(self, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin]) -> None:
+        """The launch is the batch's last program. It is always timed."""
         if self.pending:
             self._settle()
-        if not program.is_recorded:
-            self._ran_unrecorded(part)
-            return
-        if (known := self._known_buffers.get(weakref.ref(program))) is None:
-            known = _Repeated(self._define_buffer(part), program.seconds > program.commands * _SHORT_SECONDS)
-            self._known_buffers[weakref.ref(program, self._known_buffers.pop)] = known
-        self._wants_times |= known.count_run()
-        self._offsets += ((len(self._queue.programs), 0),)
-        self._events += (f'["run",{known.number}]',)
+        event = self._launch_event(plan, addresses, origins)
+        self._enter(_Repeated(0, True), [event], [(len(self._queue.programs), 0)])
 
-    def _ran_unrecorded(self, part: GraphPart) -> None:
-        """The program may have been made for this one call, so only its launches are written and remembered."""
-        program, _, launches = part
-        pending: list[Any] = []
-        for launch in launches:
-            pending += len(self._queue.programs), launch.plan, launch.addresses, origins_of(launch)
-        *starts, commands = itertools.accumulate([len(launch.plan.dispatches) for launch in launches], initial=0)
-        if pending:
-            self._add_launches(pending, tuple(pending[2::4]), starts)
-        if commands != program.commands:  # The timestamps would not match the plans, so none are taken so far.
-            self._ended, self._offsets = self._ended + len(self._offsets), []
+    def ran(self, part: GraphPart) -> None:
+        """The part's program is the batch's last."""
+        program, number = part.program, len(self._queue.programs)
+        if self.pending:
+            self._settle()
+        if program.is_recorded:
+            if (known := self._known_buffers.get(weakref.ref(program))) is None:
+                known = _Repeated(self._define_buffer(part), program.seconds > program.commands * _SHORT_SECONDS)
+                self._known_buffers[weakref.ref(program, self._known_buffers.pop)] = known
+            self._enter(known, [f'["run",{known.number}]'], [(number, 0)])
+        elif part.launches:  # The program may have been made for this one call, so only its launches are remembered.
+            plans = [launch.plan for launch in part.launches]
+            addresses = tuple([launch.addresses for launch in part.launches])
+            origins = list(map(origins_of, part.launches))
+            *starts, commands = itertools.accumulate([len(plan.dispatches) for plan in plans], initial=0)
+            offsets = [(number, start) for start in starts]
+            self._repeat(addresses, (offsets, plans, origins), 0, zip(offsets, plans, addresses, origins, strict=True))
+            if commands != program.commands:  # The timestamps would not match the plans, so none are taken.
+                self._ended, self._offsets = self._ended + len(self._offsets), []
 
     def _define_buffer(self, part: GraphPart) -> int:
         plans, sources, described = self._definitions.plans, self._definitions.sources, []
@@ -105,31 +101,36 @@ class DeviceTrack:
         return self._definitions.define("baked", described)
 
     def _settle(self) -> None:
-        """Turn the pending launches into events. The batch holds their addresses, and is quick to compare."""
-        self._add_launches(self.pending, self._queue.stream())
+        """Turn the pending launches into events."""
+        pending = self.pending
+        programs, plans, serials, forwards = pending[0::6], pending[1::6], pending[4::6], pending[5::6]
+        base = max(serials)
+        backwards = max(forwards) >= 0 and [None if forward < 0 else forward - base for forward in forwards]
+        pattern = programs, plans, pending[3::6], [serial - base if serial else None for serial in serials], backwards
+        # The batch's bytes stand for the launches' addresses, and are much quicker to compare.
+        self._repeat(self._queue.stream(), pattern, base, _unflatten(pending))
 
-    def _add_launches(self, pending: list[Any], key: Hashable, starts: Sequence[int] = ()) -> None:
-        """Empties `pending`. A loop makes the same launches again, and those then take a single event."""
-        programs, plans, origins = pending[0::4], pending[1::4], pending[3::4]
-        flat = list(itertools.chain(*origins))
-        base = flat[0][1] if flat else 0
-        relative = [(at, serial - base, None if forward < 0 else forward - base) for at, serial, forward in flat]
-        pattern = programs, plans, relative
+    def _repeat(self, key: Hashable, pattern: object, base: int, launches: Iterable[_Launch]) -> None:
+        """Add consecutive launches. If earlier ones had the same key and pattern, these take a single event."""
         if (known := self._known_launches.get(key)) is not None and known.pattern == pattern:
-            events = [f'["again",{known.number},{len(plans)},{base - known.base}]']
-        else:
-            events = list(map(self._launch_event, plans, pending[2::4], origins))
-            excess = sum([plan.seconds - len(plan.dispatches) * _SHORT_SECONDS for plan in plans])
-            offsets = list(zip(programs, starts or itertools.repeat(0), strict=False))
-            known = _Repeated(self._ended + len(self._offsets), self.has_data or excess > 0, base, pattern, offsets)
-        self._wants_times |= known.count_run()
-        self._offsets += known.offsets
+            event = f'["again",{known.number},{len(known.offsets)},{base - known.base}]'
+            self._enter(known, [event], known.offsets)
+            return
+        offsets, plans, addresses, origins = zip(*launches, strict=True)
+        excess = sum([plan.seconds - len(plan.dispatches) * _SHORT_SECONDS for plan in plans])
+        known = _Repeated(self._ended + len(self._offsets), excess > 0, base, pattern, offsets)
+        self._enter(known, list(map(self._launch_event, plans, addresses, origins)), offsets)
+        if len(self._known_launches) >= KEPT_BATCHES:
+            self._known_launches.clear()
+        self._known_launches[key] = known
+
+    def _enter(self, work: _Repeated, events: list[str], offsets: Sequence[Offset]) -> None:
+        """Add the events of some work. Any pending launches are that work, since all other work settles them first."""
+        work.runs += 1
+        self._wants_times |= work.is_long or work.runs <= _FIRST_RUNS or not work.runs % _EVERY_RUN
+        self._offsets += offsets
         self._events += events
-        del pending[:]
-        if known.runs == 1 and not self.has_data:
-            if len(self._known_launches) >= KEPT_BATCHES:
-                self._known_launches.clear()
-            self._known_launches[key] = known
+        self.pending = []
 
     def _launch_event(self, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin]) -> str:
         sources, numbered = self._definitions.sources, []
@@ -153,3 +154,9 @@ class DeviceTrack:
             events = self._events[:]
             del self._events[:]  # in place, since the definitions share the list
             self._write(events)
+
+
+def _unflatten(pending: list[Any]) -> Iterator[_Launch]:
+    for at in range(0, len(pending), 6):
+        program, plan, addresses, location, serial, forward = pending[at : at + 6]
+        yield (program, 0), plan, addresses, [(location, serial, forward)] if location else []

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, BinaryIO
 
 from pumice.engine.hooks.hook import GraphPart, Hook
-from pumice.engine.ir.dispatch import Origin
+from pumice.engine.ir.dispatch import Origin, SourceLocation
 from pumice.engine.ir.spec import Array
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.plan import Launch, Plan
@@ -25,12 +25,12 @@ from pumice.engine.vulkan.queue import Queue
 
 
 class Writer(Hook):
-    """The hook of a trace. With data it is stepwise, and stores each launch's inputs and results."""
+    """The hook of a trace without data."""
 
-    def __init__(self, opener: Callable[[], BinaryIO], data: bool, version: Callable[[], str]) -> None:
-        self.stepwise = data
+    stepwise = False
+
+    def __init__(self, opener: Callable[[], BinaryIO], version: Callable[[], str]) -> None:
         self._tracks: dict[Queue, DeviceTrack] = {}
-        self._inputs: dict[Queue, list[tuple[str, int]]] = {}  # of the launch that is about to be made
         self._opener, self._version = opener, version
         self._archive: ArchiveWriter | None = None
         self._lock = threading.RLock()
@@ -62,21 +62,20 @@ class Writer(Hook):
                 self._guarded(ArchiveWriter.add_events, self._waiting.pop(0))
 
     def _guarded(self, add: Callable[[Any, Any], Any], content: bytes | Array) -> Any:
-        """After a failed write the trace stops, since nothing may follow a member that was written in part."""
-        with self._lock:
-            if self._closed:
-                return ""
-            try:
-                self._busy = True
-                return add(self._archive, content)
-            except OSError as error:  # It is raised when the trace ends, so that the program can finish its step.
-                self._closed, self._failure = True, error
-                return ""
-            except BaseException:
-                self._closed = True
-                raise
-            finally:
-                self._busy = False
+        """A failed write stops the trace, since nothing may follow half a member. The caller holds the lock."""
+        if self._closed:
+            return ""
+        try:
+            self._busy = True
+            return add(self._archive, content)
+        except OSError as error:  # It is raised when the trace ends, so that the program can finish its step.
+            self._closed, self._failure = True, error
+            return ""
+        except BaseException:
+            self._closed = True
+            raise
+        finally:
+            self._busy = False
 
     def _track(self, queue: Queue) -> DeviceTrack | None:
         """The queue's track, which starts at its first launch. None if the trace has stopped before that."""
@@ -93,10 +92,20 @@ class Writer(Hook):
         return track
 
     def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin]) -> None:
+        if track := self._track(queue):
+            track.launched(plan, addresses, origins)
+
+    def launched_eagerly(
+        self,
+        queue: Queue,
+        plan: Plan,
+        addresses: Sequence[int],
+        location: SourceLocation | None,
+        serial: int,
+        forward: int,
+    ) -> None:
         if track := self._tracks.get(queue) or self._track(queue):
-            track.pending += len(queue.programs), plan, addresses, origins
-            if self.stepwise and (inputs := self._inputs.pop(queue, None)) is not None and origins:
-                track.add(encode(("inputs", inputs)))
+            track.pending += len(queue.programs), plan, addresses, location, serial, forward
 
     def graph_begins(self, queue: Queue, launches: int) -> None:
         if track := self._track(queue):
@@ -109,22 +118,6 @@ class Writer(Hook):
     def copied(self, queue: Queue, source: int | None, target: int, size: int) -> None:
         if track := self._tracks.get(queue):
             track.add(f'["copy",{"null" if source is None else source},{target},{size}]')
-
-    def before(self, launch: Launch) -> None:
-        if launch.semantics and not self._closed and self._track(queue := _queue_of(launch)):
-            self._inputs[queue] = [self._store(view) for view in launch.inputs]
-
-    def after(self, launch: Launch) -> None:
-        if launch.semantics and not self._closed and (track := self._track(_queue_of(launch))):
-            track.add(encode(("outputs", [self._store(view) for view in launch.outputs])))
-            track.flush()
-
-    def _store(self, view: View) -> tuple[str, int]:
-        """A large view is stored as its whole storage, so that other views of the same bytes share one copy."""
-        storage = view.storage
-        start, size = (0, storage.nbytes) if 4 * view.spec.extent >= storage.nbytes else (view.base, view.spec.extent)
-        memory = storage.engine.transfers.download(storage.address + start, size)
-        return self._guarded(ArchiveWriter.add_tensor, memory), view.base - start
 
     def close(self, error: str | None = None) -> None:
         """`error` is what ended the traced block, if anything did."""
@@ -143,6 +136,38 @@ class Writer(Hook):
         finally:
             self._closed = True
             self._tracks.clear()
+
+
+class DataWriter(Writer):
+    """The hook of a trace with data, which also stores each launch's inputs and results."""
+
+    stepwise = True
+
+    def __init__(self, opener: Callable[[], BinaryIO], version: Callable[[], str]) -> None:
+        super().__init__(opener, version)
+        self._inputs: dict[Queue, list[tuple[str, int]]] = {}  # of the launch that is about to be made
+
+    def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin]) -> None:
+        super().launched(queue, plan, addresses, origins)
+        if (inputs := self._inputs.pop(queue, None)) is not None and origins:
+            self._tracks[queue].add(encode(("inputs", inputs)))
+
+    def before(self, launch: Launch) -> None:
+        if launch.semantics and not self._closed and self._track(queue := _queue_of(launch)):
+            self._inputs[queue] = [self._store(view) for view in launch.inputs]
+
+    def after(self, launch: Launch) -> None:
+        if launch.semantics and not self._closed and (track := self._track(_queue_of(launch))):
+            track.add(encode(("outputs", [self._store(view) for view in launch.outputs])))
+            track.flush()
+
+    def _store(self, view: View) -> tuple[str, int]:
+        """A large view is stored as its whole storage, so that other views of the same bytes share one copy."""
+        storage = view.storage
+        start, size = (0, storage.nbytes) if 4 * view.spec.extent >= storage.nbytes else (view.base, view.spec.extent)
+        memory = storage.engine.transfers.download(storage.address + start, size)
+        with self._lock:
+            return self._guarded(ArchiveWriter.add_tensor, memory), view.base - start
 
 
 def _end_track(queue: Queue, track: DeviceTrack) -> None:

@@ -9,7 +9,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
-from pumice.engine.hooks.context import context
+from pumice.engine.hooks.context import TOP, context
+from pumice.engine.hooks.locations import scope_named
 from pumice.engine.ir.dispatch import Origin
 from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import Spec
@@ -163,7 +164,7 @@ def propagate(result: Matrix, grad: Matrix, retain_graph: bool) -> list[tuple[Ma
         arrived[node][which] = grad if earlier is None else earlier + grad
 
     position = context.position
-    path, forward = position.path, position.forward
+    scope, forward = position.scope, position.forward
     with no_grad():
         send(result if result._node is None else (result._node, result._which), grad)
         while waiting:
@@ -176,12 +177,13 @@ def propagate(result: Matrix, grad: Matrix, retain_graph: bool) -> list[tuple[Ma
             try:
                 node.grads = arrived.pop(node)
                 if node.origin is not None:  # a backward has the module path of its forward
-                    (_, _, _, position.path), position.forward, _ = node.origin
+                    (_, _, _, path), position.forward, _ = node.origin
+                    position.scope = scope_named(TOP, path)
                 for source, spec, one in zip(node.sources, node.specs, node.rule.backward(node), strict=False):
                     if source is not None and one is not None:
                         send(source, _fitted(one, spec))
             finally:
-                node.grads, position.path, position.forward = [None] * len(node.grads), path, forward
+                node.grads, position.scope, position.forward = [None] * len(node.grads), scope, forward
             if not retain_graph:
                 node.free()
     return list(leaves.values())

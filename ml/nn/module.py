@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
+from sys import _getframe
 from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike
@@ -13,7 +14,7 @@ from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import DType
 from pumice.ml.core import arguments, guards
 from pumice.ml.core.matrix import Matrix, recorder
-from pumice.ml.core.module_paths import call_in_scope, forget_models
+from pumice.ml.core.module_paths import forget_models, scope_of
 from pumice.ml.core.state import refuse_in_capture
 from pumice.ml.nn.loading import copy_all, listed
 from pumice.ml.nn.parameter import Parameter
@@ -65,7 +66,19 @@ class Module:
             self._watch()
         elif not hooked:
             return self.forward(*args, **kwargs)
-        return call_in_scope(self, args, kwargs)
+        # Traces and captures note the module's path. This is inline because a call would slow every traced layer.
+        position = context.position
+        outer = position.scope
+        try:
+            caller = _getframe(1)
+        except ValueError:  # No Python code called the module.
+            caller = _getframe()
+        known = outer.calls.get((id(self), caller.f_lasti))
+        try:
+            position.scope = known[1] if known and known[0] is caller.f_code else scope_of(self, outer, caller)
+            return self.forward(*args, **kwargs)
+        finally:
+            position.scope = outer
 
     # Attributes
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from pumice.engine.hooks.context import set_default_hook
-from pumice.engine.traces.writer import Writer
+from pumice.engine.traces.writer import DataWriter, Writer
 from pumice.tracing.record import open_alone, version
 
 log = logging.getLogger("pumice")
@@ -59,6 +59,6 @@ def _start(path: Path, data: bool, found: str, is_forked: bool) -> None:
         except OSError as error:
             log.warning("The trace in %s is not complete: %s", path, error)
 
-    writer = Writer(opened, data, version)
+    writer = (DataWriter if data else Writer)(opened, version)
     set_default_hook(writer)
     atexit.register(end)

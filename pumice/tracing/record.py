@@ -23,7 +23,7 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
     With `data`, the file holds each dispatch's inputs and results, so that `pumice check` and `pumice replay` can
     judge them, and the program runs much slower. Without, it holds no tensor values and the program runs as usual.
     """
-    from pumice.engine.traces.writer import Writer
+    from pumice.engine.traces.writer import DataWriter, Writer
 
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"trace: path must be a file name, not {path!r}")
@@ -34,7 +34,7 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
     file = open_alone(Path(path))
     if file is None:
         raise ValueError(f"trace: another trace is being written to {path}. Give each its own file.")
-    writer, error = Writer(lambda: file, data, version), None
+    writer, error = (DataWriter if data else Writer)(lambda: file, version), None
     forget_models()  # A layer may have been given another forward since the last trace.
     with file:
         writer.open()

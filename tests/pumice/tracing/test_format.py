@@ -16,7 +16,7 @@ from pumice.engine.hooks.context import context
 from pumice.engine.ir.contract import CONTRACTS, infer
 from pumice.engine.ir.spec import Spec
 from pumice.engine.traces import contracts, schema
-from pumice.engine.traces.archive import ArchiveWriter
+from pumice.engine.traces.archive import ArchiveWriter, encode
 from pumice.engine.traces.owners import Owners
 from pumice.ml.core.recorder import Recorder
 
@@ -45,7 +45,7 @@ def packed(path, members):
             if isinstance(member, bytes):
                 archive.add_tensor(np.frombuffer(member, np.uint8))
             else:
-                archive.add_events(member)
+                archive.add_events(encode(member).encode())
     return path
 
 

@@ -458,17 +458,17 @@ def test_a_lost_device_leaves_a_file_that_names_the_last_dispatch(tmp_path, monk
 
 @pytest.mark.host
 def test_a_full_disk_lets_the_block_finish_and_is_raised_at_its_end(tmp_path, monkeypatch):
-    def half_written(archive, name, content):
-        archive._file.write(name.encode())
+    def half_written(archive, content):
+        archive._file.write(content[:40])
         raise OSError(errno.ENOSPC, "No space left on device")
 
     x = pm.matrix([1.0])
     with pytest.raises(OSError, match="No space"), pm.trace(tmp_path / "t"):
         x += 1
-        monkeypatch.setattr(ArchiveWriter, "_add", half_written)
+        monkeypatch.setattr(ArchiveWriter, "_write", half_written)
         x += 1
     trace = pm.Trace.load(tmp_path / "t")
-    assert (x.item(), trace.complete, len(trace), trace.check().ok) == (3, False, 2, True)
+    assert (x.item(), trace.complete, len(trace), trace.check().ok) == (3, False, 1, True)
 
 
 @pytest.mark.host
