@@ -196,6 +196,10 @@ def multiply(x: Array, along: int, axis: AxisMap, transposed: bool, bound: bool 
         targets, sources, weights = axis.entries()
         if bound:
             weights = np.abs(weights) + 1 / np.bincount(targets)[targets]
+        else:
+            # Taps that are clamped to one input act as one weight, so an infinity there is not subtracted from itself.
+            _, firsts, pair = np.unique(targets * axis.inputs + sources, return_index=True, return_inverse=True)
+            targets, sources, weights = targets[firsts], sources[firsts], np.bincount(pair, weights)
         if transposed:
             order = np.argsort(sources, kind="stable")
             targets, sources, weights = sources[order], targets[order], weights[order]

@@ -1,19 +1,21 @@
 """Lowers float32 3×3 stride-1 convolutions to two transforms around 36 matrix products. See winograd.glsl.
 
-Staged, each of the three is a dispatch. With few channels the memory between them costs most, and one kernel does all.
+The staged way runs each of the three steps as a dispatch. With few channels, the trips through memory between them cost
+more than the arithmetic, so the fused way does all three in one kernel.
 """
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.contract import finite
+from pumice.engine.ir.sizes import hint, largest
 from pumice.engine.ir.spec import FLOAT32, Array, Spec, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.engine.vulkan.devices import Device
-from pumice.ml.kernels import gemm, pieces, winograd_fused
+from pumice.ml.kernels import gemm, pieces, winograd_direct, winograd_fused
 from pumice.ml.kernels.convolving import BATCH, CHANNEL, GROUP, HEIGHT, WIDTH, Geometry, Pair, readable
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.pieces import Source
@@ -22,7 +24,7 @@ MAX_SCRATCH = 128 << 20  # bytes of transformed tiles; a larger image goes throu
 LEAST_CHANNELS, LEAST_TILES = 16, 16  # below these the transforms cost more than they save
 FUSED, STAGED = "winograd/fused", "winograd/staged"
 _PLANES = 36
-_LEAST_ROUND = 256  # tiles, however little room there is
+_LEAST_ROUND = 256  # the fewest tiles in a round, however low the workspace limit is
 
 
 def may_run(geometry: Geometry, groups: int, channels: int, columns: int) -> bool:
@@ -32,6 +34,7 @@ def may_run(geometry: Geometry, groups: int, channels: int, columns: int) -> boo
 
 def spread(magnitudes: Array) -> Array:
     """For error bounds. The transforms mix a tile's inputs, so an output's error follows the largest near it."""
+    magnitudes = finite(magnitudes)  # a tile with a NaN or an infinity is computed directly
     for axis in (2, 3):
         padded = np.pad(magnitudes, [(4, 4) if i == axis else (0, 0) for i in range(4)])
         magnitudes = np.lib.stride_tricks.sliding_window_view(padded, 9, axis).max(-1)
@@ -45,6 +48,8 @@ def _tiles(y: View) -> int:
 def _can_run(x: View, y: View, w: View, geometry: Geometry) -> bool:
     channels, columns = x.shape[CHANNEL], y.shape[CHANNEL]
     if not (x.dtype == y.dtype == w.dtype == FLOAT32 and may_run(geometry, x.shape[GROUP], channels, columns)):
+        return False
+    if channels > winograd_direct.MAX_TILE_CHANNELS:
         return False
     if (tiles := _tiles(y)) < LEAST_TILES or 2 * hint(y.spec.size) < 16 * tiles * hint(columns):
         return False
@@ -61,13 +66,14 @@ def _pays(device: Device, tiles: int, channels: int, columns: int) -> bool:
 
 
 def _estimate(device: Device, tiles: int, channels: int, columns: int) -> float:
-    """The staged way's microseconds, on units like an H200's."""
+    """The staged way's time in microseconds, on compute units like an H200's."""
     return 13 + tiles * (0.29 * channels * columns + 12 * channels + 9 * columns) / 1000 / device.units
 
 
 def _choose(on: Lowering, family: str, x: View, y: View, variants: list[str]) -> str | None:
-    if variants[0] == "gemm" and _tiles(y) < 32:
-        return None  # timed alone, the larger weights would stay in the cache, which a network's do not
+    # Timing would wrongly favour Winograd: alone, its larger weights stay in the cache, and in a network they don't.
+    if variants[0] == "gemm" and _tiles(y) < 32 and not on.tuning.is_steered(family):
+        return None
     chosen = on.choose(family, (bucket(_tiles(y)), x.shape[CHANNEL], y.shape[CHANNEL]), variants)
     return None if chosen == "gemm" else chosen
 
@@ -101,42 +107,58 @@ def suits_weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: G
 def _transform(
     on: Lowering,
     kernel: str,
-    side: int,
-    source: Source,
-    planes: View,
+    image: View,
+    tiles: int,
     grid: Pair,
-    first: int = 0,
-    before: Pair = (0, 0),
-    store: Store | None = None,
-    in_blocks: bool = False,
+    first: int,
+    *,
+    reads: dict[str, View],
+    y: View,
+    push: dict[str, int],
+    defines: dict[str, int],
+    generated: str = "",
 ) -> None:
-    """Between the tiles of an image from `first` on, and planes of [..., tiles, channels] or blocks of them."""
-    image, reads, defines = source
-    tiles, channels = planes.shape[1 if in_blocks else -2], image.shape[CHANNEL]
+    """Run winograd_in or winograd_out on `tiles` tiles of the image, starting with tile number `first`."""
     strides = zip(("image", "group", "channel", "row", "column"), image.strides, strict=True)
-    push = {name: stride % 2**32 for name, stride in strides} | {
-        "channels": channels,
+    place = {name: stride % 2**32 for name, stride in strides} | {
+        "channels": image.shape[CHANNEL],
         "tiles_y": grid[0],
         "tiles_x": grid[1],
         "first": first,
         "tiles": tiles,
-        "parts": planes.spec.size // (_PLANES * tiles * channels),
+        "parts": 1,
         "height": image.shape[HEIGHT],
         "width": image.shape[WIDTH],
         "origin": image.spec.offset - image.spec.low,
-        "pad_y": before[0] % 2**32,
-        "pad_x": before[1] % 2**32,
+        "pad_y": 0,
+        "pad_x": 0,
     }
-    reads, y = (reads, planes) if kernel == "winograd_in" else ({"x": planes}, image)
-    store = store or Store()
     on.dispatch(
         kernel,
-        reads={**reads, **store.reads},
+        reads=reads,
         writes={"y": y},
-        push=push,
-        threads=tiles * channels,
-        defines={"SIDE": side, "THREADS": 128, "IN_BLOCKS": in_blocks, **defines},
-        generated=store.generated,
+        push=place | push,
+        threads=tiles * image.shape[CHANNEL],
+        defines={"THREADS": 128, **defines},
+        generated=generated,
+    )
+
+
+def _to_planes(
+    on: Lowering, side: int, source: Source, planes: View, grid: Pair, first: int = 0, before: Pair = (0, 0)
+) -> None:
+    """Transform tiles of side × side elements into planes: [36, tiles, channels], or the fused kernel's blocks."""
+    _transform(
+        on,
+        "winograd_in",
+        source.x,
+        planes.shape[1],
+        grid,
+        first,
+        reads=source.reads,
+        y=planes,
+        push={"pad_y": before[0] % 2**32, "pad_x": before[1] % 2**32},
+        defines={"SIDE": side, "IN_BLOCKS": planes.spec.rank == 4, **source.defines},
     )
 
 
@@ -179,7 +201,7 @@ def _transformed(on: Lowering, w: View, in_blocks: bool) -> View:
     shape = (ceil_divide(columns, block), channels, _PLANES, block) if in_blocks else (_PLANES, channels, columns)
 
     def pack(on: Lowering, w: View, packed: View) -> None:
-        _transform(on, "winograd_in", 3, _taps_as_image(on, w), packed, (1, 1), in_blocks=in_blocks)
+        _to_planes(on, 3, _taps_as_image(on, w), packed, (1, 1))
 
     return on.prepacked("winograd", w, Spec.dense(shape, FLOAT32), pack)
 
@@ -188,25 +210,42 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
     x, before = readable(on, x, x.shape[CHANNEL]), geometry.before
     if geometry.transposed:
         w, before = w.narrow(HEIGHT, 2, 3, -1).narrow(WIDTH, 2, 3, -1), (2 - before[0], 2 - before[1])
-    weights = _transformed(on, w, way == FUSED)
+    weights, fallback = _transformed(on, w, way == FUSED), winograd_direct.Fallback(w, before, geometry.transposed)
     if way == FUSED:
-        winograd_fused.convolve(on, x, weights, y, before, store)
+        winograd_fused.convolve(on, x, weights, y, fallback, store)
         return
-    source = pieces.apart(on, x, 1)
+    source = pieces.apart(on, x, 3 + len(store.reads))
     grid, rounds = _rounds(on, x, y)
     for first, inputs, products in rounds:
-        _transform(on, "winograd_in", 6, source, inputs, grid, first, before)
+        _to_planes(on, 6, source, inputs, grid, first, before)
         gemm.convolve(on, _as_image(inputs), _as_weights(weights), _as_image(products), Geometry(), Store())
-        _transform(on, "winograd_out", 4, pieces.joined(on, y), products, grid, first, store=store)
+        _transform(
+            on,
+            "winograd_out",
+            y,
+            products.shape[1],
+            grid,
+            first,
+            reads={"products": products, **source.reads, "taps": w, **store.reads},
+            y=y,
+            push=fallback.push(source.x),
+            defines={"SIDE": 4, "TRANSPOSED": fallback.transposed, **source.defines},
+            generated=store.generated,
+        )
 
 
 def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> None:
     images, outputs = (pieces.joined(on, readable(on, one, one.shape[CHANNEL])) for one in (x, dy))
     grid, rounds = _rounds(on, x, dy)
-    products = on.scratch(Spec.dense((len(rounds), _PLANES, x.shape[CHANNEL], dy.shape[CHANNEL]), FLOAT32))
+    shape = len(rounds), _PLANES, x.shape[CHANNEL], dy.shape[CHANNEL]
+    # The direct sums use the products' memory after them.
+    planes = largest(len(rounds) * _PLANES, 9 * winograd_direct.chunks_of(dy))
+    products = View(on.scratch(Spec.dense((planes, *shape[2:]), FLOAT32)).storage, Spec.dense(shape, FLOAT32))
     for i, (first, inputs, grads) in enumerate(rounds):
-        _transform(on, "winograd_in", 6, images, inputs, grid, first, geometry.before)
-        _transform(on, "winograd_in", 4, outputs, grads, grid, first)
+        _to_planes(on, 6, images, inputs, grid, first, geometry.before)
+        _to_planes(on, 4, outputs, grads, grid, first)
         part = products.restride(products.shape[1:], products.strides[1:], i * products.strides[0])
         gemm.weight_gradient(on, _as_image(inputs), _as_image(grads), _as_weights(part), Geometry())
-    _transform(on, "winograd_out", 3, _taps_as_image(on, dw), products, (1, 1))
+    taps, reads, push = _taps_as_image(on, dw).x, {"products": products}, {"parts": len(rounds)}
+    _transform(on, "winograd_out", taps, shape[2], (1, 1), 0, reads=reads, y=taps, push=push, defines={"SIDE": 3})
+    winograd_direct.redo_weight_gradient(on, images.x, outputs.x, dw, geometry, products)

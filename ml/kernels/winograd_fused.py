@@ -6,15 +6,17 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.vulkan.devices import Device
 from pumice.ml.kernels import pieces, tiles
-from pumice.ml.kernels.convolving import CHANNEL, Geometry, Pair, channels_last_copy, image_push
+from pumice.ml.kernels.convolving import CHANNEL, channels_last_copy
 from pumice.ml.kernels.formula import Store
+from pumice.ml.kernels.winograd_direct import MAX_TILE_CHANNELS, Fallback
 
 SIDE, COLUMNS, STEP = 16, 32, 8  # a workgroup's square of pixels, its output channels, and the input's at each step
 _SHARED_BYTES = 31_232
 
 
 def can_run(device: Device, channels: int) -> bool:
-    return device.limits.shared_memory >= _SHARED_BYTES and channels % STEP == 0 and channels <= tiles.MAX_TERMS // 4
+    most = MAX_TILE_CHANNELS // 4  # an invocation stores four tiles
+    return device.limits.shared_memory >= _SHARED_BYTES and channels % STEP == 0 and channels <= most
 
 
 def suits(device: Device) -> bool:
@@ -28,15 +30,15 @@ def workgroups(y: Shape) -> int:
 
 
 def estimate(device: Device, channels: int, y: Shape) -> float:
-    """Microseconds on units like an H200's, each of which runs two workgroups at once."""
+    """The kernel's time in microseconds, on compute units like an H200's, which each run two workgroups at once."""
     pairs, single = divmod(ceil_divide(hint(workgroups(y)), device.units), 2)
     return 9 + pairs * (0.38 * channels + 6) + single * (0.26 * channels + 1)
 
 
-def convolve(on: Lowering, x: View, w: View, y: View, before: Pair, store: Store) -> None:
+def convolve(on: Lowering, x: View, w: View, y: View, fallback: Fallback, store: Store) -> None:
     """w is transformed already, as [column / 32, channel, plane, 32]."""
     x = x if x.spec.is_aligned(4, CHANNEL) else channels_last_copy(on, x)
-    x, reads, defines = pieces.apart(on, x, 2 + len(store.reads))
+    x, reads, defines = pieces.apart(on, x, 3 + len(store.reads))
     *_, columns, height, width = y.shape
     push = {
         "blocks_y": ceil_divide(height, SIDE),
@@ -49,10 +51,15 @@ def convolve(on: Lowering, x: View, w: View, y: View, before: Pair, store: Store
     }
     on.dispatch(
         "winograd_fused",
-        reads={**reads, "w": w, **store.reads},
+        reads={**reads, "w": w, "taps": fallback.w, **store.reads},
         writes={"y": y},
-        push=push | image_push(x, Geometry(before=(before[0] % 2**32, before[1] % 2**32))),
+        push=push | fallback.push(x),
         groups=workgroups(y.shape),
-        defines={"THREADS": 128, "ROLLED": tiles.compiles_slowly(on.device), **defines},
+        defines={
+            "THREADS": 128,
+            "ROLLED": tiles.compiles_slowly(on.device),
+            "TRANSPOSED": fallback.transposed,
+            **defines,
+        },
         generated=store.generated,
     )

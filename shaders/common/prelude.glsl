@@ -173,6 +173,7 @@ uint ceil_divide(uint n, uint d) { return (n + d - 1) / d; }
 #endif
 #define INFINITY uintBitsToFloat(0x7f800000u)
 #define NAN uintBitsToFloat(0x7fc00000u)
+bool is_not_finite(float a) { return (floatBitsToUint(a) & 0x7f800000u) == 0x7f800000u; }
 
 // Where bindings are few, several tensors share one, whose first words say where each starts. See engine/lowering/binding_packing.py.
 #ifdef bundle_DTYPE

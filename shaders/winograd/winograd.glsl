@@ -35,7 +35,10 @@ Line to_weights(Line v) {
                 v[5] + PP * even_p + QQ * even_q, 0, 0, 0);
 }
 
-// Of six Lines, along both axes.
+// The push constants that winograd_direct.glsl reads: the image's sizes and strides, and the weights' strides.
+#define DIRECT_FIELDS uint x_height, x_width, x_image, x_row, x_column, pad_y, pad_x, w_origin, w_column, w_channel, w_tap_y, w_tap_x
+
+// Applies one of the functions above to a tile of six Lines, along both axes.
 #define TRANSFORM(tile, function) { \
     UNROLLED(j, 6) { \
         Line column = function(Line(tile[0][j], tile[1][j], tile[2][j], tile[3][j], tile[4][j], tile[5][j])); \

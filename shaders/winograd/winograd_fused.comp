@@ -13,13 +13,15 @@ layout(local_size_x = THREADS) in;
 layout(push_constant) uniform Push {
     HEADER;
     Divisor blocks_x, blocks_y, across;
-    uint channels, columns, x_height, x_width, x_image, x_row, x_column, pad_y, pad_x, y_height, y_width;
+    uint channels, columns, y_height, y_width;
+    DIRECT_FIELDS;
 } p;
 INPUT(x)
 #include "pieces.glsl"
 INPUT(w)
 #define Y_LANES 1
 #include "epilogue.glsl"
+#include "winograd_direct.glsl"
 
 const uint BN = 32, BK = 8, AHEAD = 2, PATCH = 18;
 // Memory holds the transformed tiles, [channel][tile y][plane][tile x], and after them the patch, [y][x][channel]. As
@@ -36,6 +38,7 @@ const uint ROWS_AT_ONCE = 3, LOADS = PATCH / ROWS_AT_ONCE;
 
 uint image, top, left, first_column, first_pixel, in_image;
 vec4 next[LOADS];
+uint spoilt;  // a bit for each of the invocation's four tiles that met a NaN or an infinity
 
 void locate() {
     uint y = top + own_row - p.pad_y, x = left + own_cell - p.pad_x;
@@ -75,7 +78,7 @@ void transform() {
 
 struct Weights { vec4 main[2], rest; };
 
-// They are [column / BN][channel][plane][BN].
+// The transformed weights are [column / BN][channel][plane][BN].
 Weights weights_of(uint first, uint step) {
     const uint CHANNEL = 36 * BN / 4;
     uint at = (first_column / BN * p.channels + first) * CHANNEL + step * CHANNEL;
@@ -92,12 +95,16 @@ Weights weights_of(uint first, uint step) {
     UNROLLED(i, 6) UNROLLED(j, 6) tile[i][j] = memory[(i * 6 + j) * PLANE + own / 4][own % 4]; \
     TRANSFORM(tile, to_output) \
     UNROLLED(i, 4) UNROLLED(j, 4) if (INSIDE(i, j)) finish_with(operands[i][j], real4(tile[i][j])); \
+    spoilt |= uint(IS_SPOILT(tile)) << tile_x; \
 }
 
-// One column of one tile. Most are whole, and are stored with no branches.
-void leave(uint tile_x) {
-    uint y = top + own / BN * 4, x = left + tile_x * 4, column = first_column + own % BN;
+#define FIND_TILE(tile_x) \
+    uint y = top + own / BN * 4, x = left + tile_x * 4, column = first_column + own % BN; \
     uint at = ((image * p.y_height + y) * p.y_width + x) * p.columns + column;
+
+// Stores one column of one tile. Most tiles are whole, and are stored with no branches.
+void leave(uint tile_x) {
+    FIND_TILE(tile_x)
 #define WITHIN(i, j) all(bvec3(y + i < p.y_height, x + j < p.y_width, column < p.columns))
 #define ALWAYS(i, j) true
     if (WITHIN(3, 3)) LEAVE(ALWAYS) else if (WITHIN(0, 0)) LEAVE(WITHIN)
@@ -133,6 +140,7 @@ void main() {
         }
         keep();
     }
+    spoilt = 0;
     // Shared memory holds a quarter of the sums at a time.
     [[dont_unroll]] for (uint tile_x = 0; tile_x < 4; tile_x++) {
         barrier();
@@ -142,5 +150,10 @@ void main() {
         }
         barrier();
         leave(tile_x);
+    }
+    // Only now are the registers of the sums free.
+    [[dont_unroll]] for (; spoilt != 0; spoilt &= spoilt - 1) {
+        FIND_TILE(findLSB(spoilt))
+        convolve_directly(image, uvec2(y, x), column, at, uvec2(p.y_height, p.y_width), p.columns, p.channels);
     }
 }

@@ -1,22 +1,34 @@
-// For the transforms that are dispatches of their own. One invocation transforms one channel of one tile.
+// What winograd_in.comp and winograd_out.comp share. One invocation transforms one channel of one tile.
 // The transformed tensor is [36][tiles][channels].
 #include "winograd.glsl"
 layout(push_constant) uniform Push {
     HEADER;
     Divisor channels, tiles_x, tiles_y;
-    uint first, tiles, parts, height, width, image, row, column, channel, origin, pad_y, pad_x;
+    uint first, tiles, height, width, image, row, column;
+#ifdef taps_DTYPE  // the image is a convolution's output, which is dense, channels-last and not padded
+    uint x_channels;
+    DIRECT_FIELDS;
+#else
+    uint parts, channel, origin, pad_y, pad_x;
+#endif
 } p;
 
-struct Corner { uint channel, y, x, at; };
+// The first element of an invocation's tile, and its index in the image.
+struct Corner { uint image, channel, y, x, at; };
 
-// False past the last tile.
+// Returns false past the last tile.
 bool locate(out Corner corner) {
     uint tile = thread_index();
     corner.channel = peel(tile, p.channels);
     bool exists = tile < p.tiles;
     tile += p.first;
-    corner.x = peel(tile, p.tiles_x) * 4 - p.pad_x, corner.y = peel(tile, p.tiles_y) * 4 - p.pad_y;
-    corner.at = p.origin + tile * p.image + corner.y * p.row + corner.x * p.column + corner.channel * p.channel;
+    corner.x = peel(tile, p.tiles_x) * 4, corner.y = peel(tile, p.tiles_y) * 4, corner.image = tile;
+#ifdef taps_DTYPE
+    corner.at = corner.channel;
+#else
+    corner.x -= p.pad_x, corner.y -= p.pad_y, corner.at = p.origin + corner.channel * p.channel;
+#endif
+    corner.at += tile * p.image + corner.y * p.row + corner.x * p.column;
     return exists;
 }
 
