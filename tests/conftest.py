@@ -40,6 +40,25 @@ if os.environ.get("PUMICE_TEST_MINIMUM"):
     devices._device = at_minimum
 
 
+def seed_line():
+    if helpers.FULL:
+        return "long lists of cases: all of each (PUMICE_TEST_FULL is set)"
+    return (
+        f"long lists of cases: sampled with seed {helpers.SEED}. "
+        f"Repeat with PUMICE_TEST_SEED={helpers.SEED}, or run them whole with PUMICE_TEST_FULL=1."
+    )
+
+
+def pytest_report_header():
+    return seed_line()
+
+
+def pytest_terminal_summary(terminalreporter, exitstatus):
+    """A quiet run has no header, and a failure is of little use without its seed."""
+    if exitstatus == pytest.ExitCode.TESTS_FAILED:
+        terminalreporter.write_line(seed_line())
+
+
 def pytest_collection_finish():
     """PyTorch's millions of objects would make each full collection, and captures ask for some, take a second."""
     gc.freeze()

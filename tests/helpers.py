@@ -7,6 +7,9 @@ import importlib
 import importlib.util
 import os
 import random
+import subprocess
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,12 +19,13 @@ import pumice as pm
 from pumice.engine.hooks.context import observe
 from pumice.engine.ir.contract import CONTRACTS
 from pumice.engine.traces.checking import Checker
+from pumice.ml.kernels import winograd_fused
 from pumice.ml.samples import BadSample
 from pumice.tracing.selfcheck import dtypes_of, run_sample
 
 FLOATS = ("float32", "float16", "float64")
 RED_ZONE = 256
-FULL = bool(os.environ.get("PUMICE_TEST_FULL"))
+FULL = bool(os.environ.get("PUMICE_TEST_FULL"))  # run every case of the long lists
 # Against PyTorch in float64, as a share of the largest magnitude in the result. A backward is several dispatches,
 # each rounded on store. The contracts' own, tighter, bounds are checked on every launch as well.
 TOLERANCE = {"float16": 4e-3, "float32": 2e-5, "float64": 1e-12}
@@ -33,11 +37,25 @@ def present(*dtypes):
     return [dtype for dtype in dtypes if dtype in features or dtype not in ("float16", "float64")]
 
 
+def choose_seed(environment, folder):
+    """PUMICE_TEST_SEED if it is set, else the commit, else a checksum of the tests where there is no repository."""
+    if seed := environment.get("PUMICE_TEST_SEED"):
+        return seed
+    with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = ["git", "rev-parse", "HEAD"]
+        return subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=True).stdout[:8].decode()
+    return f"{zlib.crc32(b''.join(path.read_bytes() for path in sorted(folder.rglob('*.py')))):08x}"
+
+
+# Workers of pytest-xdist inherit the variable, so they collect the same cases even if a commit is made meanwhile.
+SEED = os.environ["PUMICE_TEST_SEED"] = choose_seed(os.environ, Path(__file__).parent)
+
+
 def some(cases, count):
-    """A seeded `count` of a long list, to keep the suite quick; all of it with PUMICE_TEST_FULL=1."""
+    """`count` cases of a long list, which keeps the suite quick. Each commit gets others."""
     cases = list(cases)
-    picked = range(len(cases)) if FULL else sorted(random.Random(0).sample(range(len(cases)), min(count, len(cases))))
-    return [cases[i] for i in picked]
+    places = range(len(cases))
+    return cases if FULL else [cases[i] for i in sorted(random.Random(SEED).sample(places, min(count, len(cases))))]
 
 
 @functools.cache
@@ -58,15 +76,26 @@ def engine_like(kind=None, without=(), **limits):
 
 @contextlib.contextmanager
 def forced(*variants, engine=None):
-    """Use the named kernel variants, such as "conv/shared", wherever they can run."""
+    """Use the named kernel variants, such as "conv/shared", wherever they can run.
+
+    The block fails unless each of them was taken, so a misspelt name or a silent fallback cannot pass.
+    """
     engine = engine or pm.default_engine()
-    engine.tuning.forced = set(variants)
+    engine.tuning.forced, engine.tuning.taken = set(variants), set()
     engine.forget_plans()
     try:
         yield engine
+        unused = sorted(set(variants) - engine.tuning.taken)
+        assert not unused, f"never taken in this block: {unused}. Each is misspelt, or cannot run these operands."
     finally:
         engine.tuning.forced = set()
         engine.forget_plans()
+
+
+def winograd(way):
+    """The variant "staged" or "fused", for `forced`. A device too small for the fused kernel gets the staged."""
+    fits = winograd_fused.can_run(pm.default_engine().device, winograd_fused.STEP)
+    return f"conv3x3/winograd/{way if fits else 'staged'}"
 
 
 @contextlib.contextmanager

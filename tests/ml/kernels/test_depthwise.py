@@ -12,8 +12,6 @@ from pumice.ml.ops.convolution import Conv2d, DepthwiseGradients, WeightGradient
 from pumice.ml.samples import Sample, draw, image
 from pumice.tracing.selfcheck import run_fused
 
-SLIDING = "depthwise/sliding", "depthwise_weights/sliding", "depthwise_gradients/sliding"
-
 
 def depthwise(x, kernel, stride=1, padding=0, dilation=1, multiplier=1):
     channels, function = x.shape[1], (pm.conv1d, pm.conv2d)[len(kernel) - 1]
@@ -29,10 +27,12 @@ def kernels_of(checker):
 
 def check_sliding(sample, dtype, engine):
     """With one channel out for each in, one kernel gives both gradients."""
-    with helpers.forced(*SLIDING, engine=engine):
+    x, w = sample.args[:2]
+    at_once = x.shape[1] == w.shape[0]
+    gradient = "depthwise_gradients" if at_once else "depthwise_weights"
+    with helpers.forced("depthwise/sliding", f"{gradient}/sliding", engine=engine):
         outcome = helpers.check(sample, dtype, engine)
-    x, w = outcome.inputs[:2]
-    assert kernels_of(outcome.checker) == ["depthwise_sliding"] * (2 if x.shape[1] == w.shape[0] else 3)
+    assert kernels_of(outcome.checker) == ["depthwise_sliding"] * (2 if at_once else 3)
 
 
 SAMPLES = {
@@ -74,7 +74,7 @@ def test_drawn_plain_convolutions_match_pytorch(seed, dtype):
 
 @pytest.mark.parametrize("layout", [draw, image])
 def test_sliding_applies_an_epilogue(layout):
-    with helpers.forced(*SLIDING) as engine:
+    with helpers.forced("depthwise/sliding") as engine:
         checker = run_fused(depthwise(layout(2, 4, 5, 8), (2, 2)), FLOAT32, engine)
     helpers.assert_no_findings(checker)
     assert kernels_of(checker) == ["depthwise_sliding"] and "relu" in checker.launches[-1].plan.label

@@ -48,9 +48,10 @@ def test_winograd_reads_the_pieces(engine, widths, way):
 def test_the_patch_kernel_reads_the_pieces(engine, widths, operator, kernel):
     w = weights(sum(widths), sum(widths), *kernel, dtype="float16")
     xs = images(widths, "float16", (9, 18)[-len(kernel) :])
-    with helpers.forced("conv/patch"):
+    can_run = "cooperative_matrix" in engine.device.features
+    with helpers.forced(*["conv/patch"] * can_run):
         (kernels,) = launches(lambda *xs: operator(pm.concat(xs, 1), w, padding=kernel[0] // 2), *xs).values()
-    assert kernels[0] == ("gemm_patch" if "cooperative_matrix" in engine.device.features else "concat")
+    assert kernels[0] == ("gemm_patch" if can_run else "concat")
 
 
 def test_other_kernels_join_the_pieces_first():

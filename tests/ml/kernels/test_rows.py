@@ -17,9 +17,16 @@ CALLS = [
 ]
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize("sample", CALLS, ids=repr)
-def test_every_variant_matches_pytorch(sample, variant):
+# Shuffles need rows that adjoin in memory, and one invocation cannot sum the longest row alone.
+CANNOT_RUN = [(CALLS[2], "rows/shuffle"), (CALLS[3], "rows/serial")]
+
+
+@pytest.mark.parametrize(
+    ("sample", "variant"), [(s, v) for s in CALLS for v in VARIANTS if (s, v) not in CANNOT_RUN], ids=str
+)
+def test_every_variant_matches_pytorch(sample, variant, engine):
+    if variant == "rows/shuffle" and "cooperative_matrix" not in engine.device.features:
+        pytest.skip("this device cannot require a subgroup size")
     with helpers.forced(variant):
         helpers.check(sample)
 

@@ -50,6 +50,11 @@ def chosen(outcome):
     return [c for launch in outcome.checker.launches for c in launch.plan.choices if c.family == "window"]
 
 
+def window_variant(name, kernel):
+    """For `forced`. Padding and shuffling have no variants."""
+    return [] if name in ("pad", "unshuffle") else [f"window/{kernel}"]
+
+
 def check_stencil(name, x, dtype):
     with helpers.forced("window/stencil"):
         outcome = helpers.check(sample_of(REPEATING[name], x), dtype)
@@ -236,7 +241,7 @@ def test_views_as_input_and_as_gradient(name, kernel):
 
         return call
 
-    with helpers.forced(f"window/{kernel}"):
+    with helpers.forced(*window_variant(name, kernel)):
         helpers.check(Sample(through_views(function), draw(2, 3, 8, 13)), peer=through_views(helpers.peer_of(function)))
 
 
@@ -244,7 +249,7 @@ def test_views_as_input_and_as_gradient(name, kernel):
     ("name", "kernel"), [("max", "stencil"), ("max", "gather"), ("bicubic", "gather"), ("pad", "")]
 )
 def test_tensors_beyond_the_binding_range(name, kernel):
-    with helpers.forced(f"window/{kernel}", engine=helpers.engine_like(binding_range=1 << 20)) as engine:
+    with helpers.forced(*window_variant(name, kernel), engine=helpers.engine_like(binding_range=1 << 20)) as engine:
         helpers.check(sample_of(CALLS[name], image(2, 4, 200, 190)), engine=engine)
 
 

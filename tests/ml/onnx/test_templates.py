@@ -142,7 +142,7 @@ def test_fused_winograd_and_shares_take_their_sizes_from_a_template(use, tmp_pat
     use(engine := helpers.engine_like())
     widths = itertools.pairwise((16, 16, 3))
     net = zoo.seeded(lambda: torch.nn.Sequential(*(torch.nn.Conv2d(a, b, 3, padding=1) for a, b in widths)))
-    with helpers.forced("conv3x3/winograd/fused", "conv_thin/shares"):
+    with helpers.forced(helpers.winograd("fused"), "conv_thin/shares"):
         runs = Runs(zoo.export(net, zoo.images(1, 16, 8, 8), tmp_path / "net.onnx", False), monkeypatch)
         runs.check((1, 16, 32, 47), (1, 16, 40, 44), tolerance=1e-4)
         assert runs.check((1, 16, 33, 40), (1, 16, 64, 31), tolerance=1e-4) == (0, 0)

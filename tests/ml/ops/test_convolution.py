@@ -32,10 +32,11 @@ def kernels_of(outcome):
 @pytest.mark.parametrize(("core", "dtype"), [*CORES, ("direct", "float32")])
 @pytest.mark.parametrize("sample", GEMM_SAMPLES, ids=repr)
 def test_every_gemm_kernel(sample, core, dtype):
-    with helpers.forced(f"conv/{core}", f"conv_weights/{core}"):
-        outcome = helpers.check(sample, dtype)
-    can_run = core != "patch" or sample is not GEMM_SAMPLES[1]
+    can_run = core != "patch" or sample is not GEMM_SAMPLES[1]  # which has a stride
     can_run &= dtype != "float16" or "cooperative_matrix" in pm.default_engine().device.features
+    families = ["conv"] if core == "patch" else ["conv", "conv_weights"]
+    with helpers.forced(*(f"{family}/{core}" for family in families if can_run)):
+        outcome = helpers.check(sample, dtype)
     assert (f"gemm_{core}" in kernels_of(outcome)) == can_run
 
 
@@ -58,7 +59,9 @@ def test_every_tile(tile, dtype, monkeypatch):
     sample = Sample(
         pm.conv2d, image(2, 136, 9, 19, grad=helpers.FULL), draw(136, 136, 3, 3, grad=helpers.FULL), padding=1
     )
-    with helpers.forced("conv3x3/gemm", "conv3x3_weights/gemm"):
+    # Forcing anything makes the lowering ask for every tiling, and only float32 has Winograd to keep away from.
+    not_winograd = ["conv3x3/gemm", "conv3x3_weights/gemm"][: 1 + helpers.FULL] if dtype == "float32" else []
+    with helpers.forced(f"conv/{tile.core}", *not_winograd):
         assert {f"gemm_{tile.core}", "gemm_finish"} <= kernels_of(helpers.check(sample, dtype))
 
 
@@ -82,7 +85,7 @@ def test_winograd(padding, scratch, monkeypatch):
     ids=repr,
 )
 def test_fused_winograd(sample, engine):
-    with helpers.forced("conv3x3/winograd/fused"):
+    with helpers.forced(helpers.winograd("fused")):
         launches = helpers.check(sample).checker.launches
     fused = {one.plan.label for one in launches if "winograd_fused" in helpers.kernels_of(one.plan)}
     widths = {"conv2d": sample.args[1].shape[1], "conv_transpose2d": sample.args[1].shape[0]}
@@ -94,7 +97,7 @@ def test_fused_winograd_reads_a_view(start):
     values = np.random.default_rng(0).normal(size=(2, 19, 23, 24)).astype("float32")
     x = pm.matrix(values).permute(0, 3, 1, 2)[:, start : start + 16, 1:, :-2]
     w = pm.matrix(np.random.default_rng(1).normal(size=(16, 16, 3, 3)), "float32")
-    with helpers.forced("conv3x3/winograd/fused"), helpers.checked():
+    with helpers.forced(helpers.winograd("fused")), helpers.checked():
         pm.conv2d(x, w, padding=1)
 
 
@@ -141,7 +144,7 @@ def test_winograd_beside_zeros_is_within_its_bound(way):
     x = np.zeros((1, 16, 32, 32), "float32")
     x[..., 9, 9] = 1000.1
     w = pm.matrix(np.random.default_rng(0).normal(size=(16, 16, 3, 3)), "float32", requires_grad=True)
-    with helpers.forced(f"conv3x3/winograd/{way}", "conv3x3_weights/winograd"), helpers.checked():
+    with helpers.forced(helpers.winograd(way), "conv3x3_weights/winograd"), helpers.checked():
         pm.conv2d(pm.matrix(x), w, padding=1).backward(pm.matrix(np.roll(x, 2, 3)))
 
 
@@ -260,7 +263,8 @@ def test_mixed_dtypes_promote(dtypes):
 @pytest.mark.parametrize("core", ["direct", "shared", "cooperative", "patch"])
 def test_float16_sums_in_float32(core):
     """In float16, a running sum of ones stops at 2,048."""
-    with helpers.forced(f"conv/{core}"):
+    can_run = core in ("direct", "shared") or "cooperative_matrix" in pm.default_engine().device.features
+    with helpers.forced(*[f"conv/{core}"] * can_run):
         y = pm.conv2d(pm.ones((1, 1024, 3, 3), "float16"), pm.ones((8, 1024, 3, 3), "float16"))
         assert y.numpy().ravel().tolist() == [9216] * 8
 
