@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from pumice.engine.ir.dtypes import name_of
 from pumice.engine.ir.sizes import divides
 
 Array: TypeAlias = NDArray[Any]
@@ -73,8 +74,8 @@ class Spec:
         spec.is_dense = spec.is_in_order(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
         if any(n > MAX_ELEMENTS for n in (size, *shape)) or spec.extent > MAX_BYTES:
             raise ValueError(
-                f"shape {shape} of {dtype} has {size:,} elements in {size * dtype.itemsize:,} bytes, but a Matrix "
-                f"holds at most {MAX_ELEMENTS:,} elements, in all or along an axis, and {MAX_BYTES:,} bytes. "
+                f"shape {shape} of {name_of(dtype)} has {size:,} elements in {size * dtype.itemsize:,} bytes, but a "
+                f"Matrix holds at most {MAX_ELEMENTS:,} elements, in all or along an axis, and {MAX_BYTES:,} bytes. "
                 "Split the work into smaller batches or tiles."
             )
         with _interning:
@@ -157,7 +158,7 @@ class Spec:
 
     def __repr__(self) -> str:
         layout = "" if self.is_contiguous else f" strides {self.strides}"
-        return f"{self.dtype}{list(self.shape)}{layout}" + (f" offset {self.offset}" if self.offset else "")
+        return f"{name_of(self.dtype)}{list(self.shape)}{layout}" + (f" offset {self.offset}" if self.offset else "")
 
 
 _specs: weakref.WeakValueDictionary[tuple[Shape, Shape, DType, int], Spec] = weakref.WeakValueDictionary()

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, Protocol, TypeVar
 
 from pumice.engine.ir.contract import Contract, infer
+from pumice.engine.ir.dtypes import require_unpacked
 from pumice.engine.ir.sizes import are_zero, hint
 from pumice.engine.ir.spec import DTYPES, FLOAT16, FLOAT64, DType, Spec, ceil_divide, round_up
 from pumice.engine.ir.storage import Storage, View
@@ -163,6 +164,7 @@ class Lowering:
                 f"{limits.binding_range:,} bytes that {device.name} has. Use smaller batches or tiles."
             )
         for name, view, access, _ in tensors:
+            require_unpacked(view.dtype)  # a kernel for packed weights binds them as words
             macros[f"{name}_DTYPE"] = _NAMES[view.dtype]
             if view.dtype in (FLOAT16, FLOAT64):
                 macros[view.dtype.name.upper()] = 1

@@ -6,8 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
-import numpy as np
-
+from pumice.engine.ir.dtypes import name_of, named
 from pumice.engine.ir.spec import ALIGNMENT, Spec
 from pumice.engine.traces.archive import TraceError
 
@@ -39,19 +38,19 @@ class DeviceRecord:
 class Layout:
     """A tensor without its values. Strides and the offset count elements."""
 
-    dtype: Literal["float16", "float32", "float64", "int32", "int64", "uint8", "bool"]
+    dtype: Literal["float16", "float32", "float64", "int32", "int64", "uint8", "bool", "uint4x2"]
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
 
     @staticmethod
     def of(spec: Spec) -> Layout:
-        return Layout(spec.dtype.name, spec.shape, spec.strides, spec.offset)  # type: ignore[arg-type]
+        return Layout(name_of(spec.dtype), spec.shape, spec.strides, spec.offset)  # type: ignore[arg-type]
 
     def spec(self) -> Spec:
         if not len(self.shape) == len(self.strides) <= _MAX_RANK or min(self.shape, default=0) < 0:
             raise TraceError("a tensor's shape and strides do not describe an array")
-        spec = Spec(self.shape, self.strides, np.dtype(self.dtype), self.offset)
+        spec = Spec(self.shape, self.strides, named(self.dtype), self.offset)
         if not 0 <= spec.low * spec.dtype.itemsize < ALIGNMENT:
             raise TraceError("a tensor starts outside its memory")
         return spec

@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from pumice.engine.ir.dtypes import require_unpacked
 from pumice.engine.ir.sizes import Size
 from pumice.engine.ir.spec import DTYPES, FLOAT32, FLOAT64, MAX_ELEMENTS, DType, Shape, Spec
 from pumice.ml.core.matrix import Matrix
@@ -135,6 +136,7 @@ def floats(name: str, **given: Spec | None) -> DType:
     """The widest of the dtypes, which must all be floats."""
     for argument, spec in given.items():
         if spec is not None and spec.dtype.kind != "f":
+            require_unpacked(spec.dtype)
             raise TypeError(
                 f"{name}: {argument} must have a float dtype, not {spec.dtype}. Convert with astype('float32')."
             )
@@ -143,11 +145,16 @@ def floats(name: str, **given: Spec | None) -> DType:
 
 def promote(dtypes: Sequence[DType]) -> DType:
     """As PyTorch: the highest kind (bool, integer, float) wins, and within it the widest."""
-    return max(dtypes, key=lambda dtype: (_KINDS[dtype.kind], dtype.itemsize))
+    return max(dtypes, key=lambda dtype: (_kind(dtype), dtype.itemsize))
+
+
+def _kind(dtype: DType) -> int:
+    require_unpacked(dtype)
+    return _KINDS[dtype.kind]
 
 
 def outranks(dtype: DType, other: DType) -> bool:
-    return _KINDS[dtype.kind] > _KINDS[other.kind]
+    return _kind(dtype) > _kind(other)
 
 
 def sum_dtype(*dtypes: DType) -> DType:

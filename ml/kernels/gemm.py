@@ -1,4 +1,4 @@
-"""Lowers convolutions and matrix products to the implicit GEMM kernels. See shaders/gemm/gemm_problem.glsl."""
+"""Lowers convolutions to the implicit GEMM kernels. See shaders/gemm/gemm_problem.glsl."""
 
 import functools
 import math

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -21,7 +21,7 @@ SHALLOW = 512  # in a deeper product, the waits of a store hide behind other wor
 FILLS = 0, 1, 2, 4, 8
 SHORTLIST = 6  # of the rule's ranking, that `Engine.tune` times
 
-Core = Literal["shared", "cooperative", "patch", "direct"]
+Core = Literal["shared", "cooperative", "patch", "direct", "workgroup"]
 
 
 def compiles_slowly(device: Device) -> bool:
@@ -57,7 +57,7 @@ class Tile:
 
     @property
     def is_cooperative(self) -> bool:
-        return self.core in ("cooperative", "patch")
+        return self.core in ("cooperative", "patch", "workgroup")
 
     @property
     def owners(self) -> int:
@@ -197,9 +197,9 @@ COSTS = {
 }
 
 
-def estimate(tiling: Tiling, product: Problem, device: Device) -> float:
+def estimate(tiling: Tiling, product: Problem, device: Device, fitted: Mapping[str, Costs] = COSTS) -> float:
     tile, splits, taps = tiling.tile, tiling.splits(product, device), tiling.taps(product)
-    costs, area, threads = COSTS[tile.core], tile.rows * tile.columns, tile.threads(device)
+    costs, area, threads = fitted[tile.core], tile.rows * tile.columns, tile.threads(device)
     reads = 1 / tile.own_columns + (1 / tile.own_rows if tile.core != "patch" else 0)
     b_values = tile.columns * (taps * tile.rows // tile.own_rows if tile.core == "patch" else 1)
     work = (
@@ -221,7 +221,7 @@ def estimate(tiling: Tiling, product: Problem, device: Device) -> float:
     return math.hypot(busy, stalled) + finish * (splits > 1)
 
 
-def _fits(tile: Tile, product: Problem, device: Device) -> bool:
+def fits(tile: Tile, product: Problem, device: Device) -> bool:
     if tile.is_cooperative:
         small = not compiles_slowly(device) or tile.own_rows * tile.own_columns * tile.depth <= 1 << 12
         if not (product.halves and "cooperative_matrix" in device.features and small):
@@ -239,13 +239,13 @@ def candidates(product: Problem, device: Device, tiles: Sequence[Tile]) -> list[
     distinct = {
         (tile, tiling.splits(product, device)): tiling
         for tile in tiles
-        if _fits(tile, product, device)
+        if fits(tile, product, device)
         for tiling in (Tiling(tile, fill) for fill in FILLS[::-1])
     }
     return sorted(distinct.values(), key=lambda tiling: estimate(tiling, product, device))
 
 
-def _typical(size: int) -> int:
+def typical(size: int) -> int:
     return size if size <= 32 else bucket(size) * 7 // 8
 
 
@@ -255,14 +255,14 @@ def rank(product: Problem, device: Device) -> list[Tiling]:
     All numbers of pixels in a bucket get one answer, so that a new image size seldom needs a new kernel.
     """
     if product.by_pixels:
-        return _rank(replace(product, depth=_typical(product.depth)), device)
+        return _rank(replace(product, depth=typical(product.depth)), device)
     if patches := product.patches:
-        images, height, width = map(_typical, (patches.images, patches.height, patches.width))
+        images, height, width = map(typical, (patches.images, patches.height, patches.width))
         patches = Patches(images, height, width, patches.taps, patches.reach)
         return _rank(replace(product, rows=images * height * width, patches=patches), device)
     # Channels come in multiples of 16. Other columns and depths are mostly lengths, as in attention.
-    columns, depth = (_typical(n) if n % 16 else n for n in (product.columns, product.depth))
-    return _rank(replace(product, rows=_typical(product.rows), columns=columns, depth=depth), device)
+    columns, depth = (typical(n) if n % 16 else n for n in (product.columns, product.depth))
+    return _rank(replace(product, rows=typical(product.rows), columns=columns, depth=depth), device)
 
 
 def _direct(product: Problem, device: Device) -> list[Tiling]:

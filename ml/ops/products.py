@@ -1,4 +1,4 @@
-"""Matrix products. They run on the convolution kernels, as 1×1 convolutions with a group for each batch entry."""
+"""Matrix products."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pumice.engine.ir.spec import Array, Shape, Spec
+from pumice.engine.ir.spec import Array, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.kernels import gemm, mapping
-from pumice.ml.kernels.convolving import Geometry
 from pumice.ml.kernels.formula import Epilogue, can_be_epilogue
+from pumice.ml.kernels.matmul import multiply
 from pumice.ml.operator import Operator, apply
 from pumice.ml.samples import BadSample, Sample, draw
 
@@ -41,14 +40,6 @@ def linear(x: Matrix, w: Matrix, bias: Matrix | None = None) -> Matrix:
     return apply(Linear(), x, w) if bias is None else apply(Linear(), x, w, bias)
 
 
-def _as_shape(on: Lowering, x: View, full: Shape, shape: Shape) -> View:
-    """Broadcast to `full` and reshaped, through a copy if need be."""
-    if (view := x.broadcast(full).reshape(shape)) is None:
-        mapping.copy(on, x, copy := on.scratch(Spec.dense(full, x.dtype)))
-        return _as_shape(on, copy, full, shape)
-    return view
-
-
 @dataclass(frozen=True)
 class Product(Operator):
     fusion, saves, multilinear = "root", (0, 1), True
@@ -58,29 +49,6 @@ class Product(Operator):
 
     def takes_epilogue(self, output: Spec, operands: Sequence[Spec]) -> bool:
         return can_be_epilogue(output, operands, -1)
-
-    def multiply(self, on: Lowering, a: View, b: View, y: View, epilogue: Epilogue) -> None:
-        depth, columns = b.shape[-2:]
-        if not depth:  # the kernels need something to read
-            a, b = (on.scratch(Spec.dense((1, n), x.dtype)) for x, n in ((a, 1), (b, columns)))
-            for zeros in (a, b):
-                mapping.fill_zero(on, zeros)
-            depth = 1
-        # With one b for the whole batch, all the rows of a make one product.
-        count = math.prod(y.shape[:-2]) if any(b.strides[:-2]) else 1
-        rows = y.spec.size // (count * columns)
-        a = _as_shape(on, a, (*y.shape[:-1], depth), (1, count, 1, rows, depth))
-        if count == 1:
-            b = b.restride(b.shape[-2:], b.strides[-2:])
-        b = _as_shape(on, b, (*y.shape[:-2], depth, columns) if count > 1 else b.shape, (1, count, 1, depth, columns))
-        c = _as_shape(on, y, y.shape, (1, count, 1, rows, columns))
-        if a.strides[3] == 1 and depth > 1 and not epilogue.body:  # a is transposed, as in a weight's gradient
-            gemm.weight_gradient(
-                on, a.permute((0, 1, 3, 2, 4)), b.permute((0, 1, 4, 2, 3)), c.permute((1, 4, 3, 0, 2)), Geometry()
-            )
-        else:
-            x, out, store = a.permute((0, 1, 4, 2, 3)), c.permute((0, 1, 4, 2, 3)), epilogue.generate(y.spec, -1)
-            gemm.convolve(on, x, b.permute((1, 4, 3, 0, 2)), out, Geometry(), store, shared_channels=True)
 
 
 def _rows(x: Matrix) -> Matrix:
@@ -107,12 +75,13 @@ class Matmul(Product, name="matmul"):
         return [for_a, a.transpose(-1, -2) @ grad]
 
     def lower(self, on: Lowering, a: View, b: View, y: View, epilogue: Epilogue | None = None) -> None:
-        self.multiply(on, a, b, y, epilogue or Epilogue())
+        multiply(on, a, b, y, epilogue or Epilogue())
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         yield Sample(matmul, draw(33, 40), draw(40, 24))
         yield Sample(matmul, draw(2, 1, 5, 7), draw(3, 7, 6))
+        yield Sample(matmul, draw(3, 1, 24), draw(3, 24, 19, order=(0, 2, 1)))
         yield Sample(matmul, draw(7), draw(7))
         yield Sample(matmul, draw(3, 0), draw(0, 4))
         yield BadSample(ValueError, "as many columns", matmul, draw(2, 3), draw(4, 5))
@@ -141,7 +110,7 @@ class Linear(Product, name="linear"):
 
     def lower(self, on: Lowering, x: View, w: View, *rest: View, epilogue: Epilogue | None = None) -> None:
         *bias, y = rest
-        self.multiply(on, x, w.permute((1, 0)), y, (epilogue or Epilogue()).with_bias(on, bias[0] if bias else None))
+        multiply(on, x, w.permute((1, 0)), y, (epilogue or Epilogue()).with_bias(on, bias[0] if bias else None))
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

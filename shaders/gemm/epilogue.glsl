@@ -29,12 +29,17 @@ Operands operands_at(uint index, uint channel) {
     return operands;
 }
 
-void finish_with(Operands operands, real4 values) {
+real4 finished(Operands operands, real4 values) {
     UNROLLED(at_lane, LANES) {
         real value = values[at_lane];
         EPILOGUE_LANE
         values[at_lane] = value;
     }
+    return values;
+}
+
+void finish_with(Operands operands, real4 values) {
+    values = finished(operands, values);
 #if LANES == 4
     y_store4(operands.index / 4, VALUE4(y)(values));
 #else

@@ -1,16 +1,21 @@
 #version 460
-// Implicit GEMM on cooperative matrices. A workgroup owns a BM×BN tile, and each subgroup TM×TN of its sums.
+// A convolution or a matrix product on cooperative matrices. A workgroup owns a BM×BN tile, and each subgroup TM×TN of
+// its sums.
 #include "cooperative.glsl"
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 #define V 8
+#ifdef MATMUL
+#include "matmul_problem.glsl"
+#else
 #include "gemm_problem.glsl"
+#endif
 #include "gemm_fetch.glsl"
 
 // Lines are padded by 16 bytes, which spreads a fragment's rows over the banks. There is one buffer: a second
 // costs more in workgroups that no longer fit on a unit than it saves in barriers.
 const uint A_PITCH = A_LINE + 1, B_PITCH = B_LINE + 1, B_START = A_LINES * A_PITCH;
-shared uvec4 tiles[max(B_START + BK * B_PITCH, STRIPS)];
+shared uvec4 tiles[max(B_START + B_LINES * B_PITCH, STRIPS)];
 
 void main() {
     if (group_index() >= p.groups) return;
@@ -29,14 +34,18 @@ void main() {
         UNROLLED(step, BK / FK) {
             FragmentA a[TM / FM];
             UNROLLED(i, TM / FM)
-#if WEIGHT_GRADIENT
+#if !A_ALONG_DEPTH
                 coopMatLoad(a[i], tiles, step * FK * A_PITCH + (down + i * FM) / 8, A_PITCH, BY_COLUMNS);
 #else
                 coopMatLoad(a[i], tiles, (down + i * FM) * A_PITCH + step * FK / 8, A_PITCH, BY_ROWS);
 #endif
             UNROLLED(j, TN / FN) {
                 FragmentB b;
+#if !B_ALONG_DEPTH
                 coopMatLoad(b, tiles, B_START + step * FK * B_PITCH + (across + j * FN) / 8, B_PITCH, BY_ROWS);
+#else
+                coopMatLoad(b, tiles, B_START + (across + j * FN) * B_PITCH + step * FK / 8, B_PITCH, BY_COLUMNS);
+#endif
                 UNROLLED(i, TM / FM) sums[i][j] = coopMatMulAdd(a[i], b, sums[i][j]);
             }
         }

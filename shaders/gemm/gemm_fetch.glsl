@@ -1,22 +1,29 @@
 // Fetches a workgroup's next BM×BK tile of A and BK×BN tile of B into registers, while the last ones are multiplied.
 // A tile is lines of chunks, and an invocation keeps its place in the line, so half of each address is found once.
-#if WEIGHT_GRADIENT
-const uint A_LINES = BK, A_LINE = BM / V;
-#else
-const uint A_LINES = BM, A_LINE = BK / V;
-#endif
-const uint B_LINE = BN / V;
-const uint A_LOADS = (A_LINES * A_LINE + THREADS - 1) / THREADS, B_LOADS = (BK * B_LINE + THREADS - 1) / THREADS;
+// An operand's lines run along the depth or across it, whichever way its values adjoin in memory.
+const uint A_LINES = int(A_ALONG_DEPTH) != 0 ? BM : BK, A_LINE = BM * BK / V / A_LINES;
+const uint B_LINES = B_ALONG_DEPTH != 0 ? BN : BK, B_LINE = BN * BK / V / B_LINES;
+const uint A_LOADS = (A_LINES * A_LINE + THREADS - 1) / THREADS, B_LOADS = (B_LINES * B_LINE + THREADS - 1) / THREADS;
 
 #define a_place (gl_LocalInvocationID.x % A_LINE)
 #define b_place (gl_LocalInvocationID.x % B_LINE)
 #define a_line(load) (gl_LocalInvocationID.x / A_LINE + (load) * (THREADS / A_LINE))
 #define b_line(load) (gl_LocalInvocationID.x / B_LINE + (load) * (THREADS / B_LINE))
 #define EACH_A(load) UNROLLED(load, A_LOADS) if (A_LINES * A_LINE % THREADS == 0 || a_line(load) < A_LINES)
-#define EACH_B(load) UNROLLED(load, B_LOADS) if (BK * B_LINE % THREADS == 0 || b_line(load) < BK)
+#define EACH_B(load) UNROLLED(load, B_LOADS) if (B_LINES * B_LINE % THREADS == 0 || b_line(load) < B_LINES)
 
 Chunk a_next[A_LOADS], b_next[B_LOADS];
 
+#ifdef MATMUL
+void prepare(Tile tile) {}
+
+void fetch(Tile tile, uint k) {
+    uvec2 a = A_ALONG_DEPTH != 0 ? uvec2(tile.row, k) : uvec2(k, tile.row);
+    uvec2 b = B_ALONG_DEPTH != 0 ? uvec2(tile.column, k) : uvec2(k, tile.column);
+    EACH_A(load) a_next[load] = a_chunk(a.x + a_line(load), a.y + a_place * V);
+    EACH_B(load) b_next[load] = b_chunk(b.x + b_line(load), b.y + b_place * V);
+}
+#else
 #if WEIGHT_GRADIENT
 Taps own_taps;
 void prepare(Tile tile) { own_taps = taps_at(tile.row + a_place * V); }
@@ -34,3 +41,4 @@ void fetch(Tile tile, uint k) {
     fetch_a(k);
     EACH_B(load) b_next[load] = b_chunk(k + b_line(load), tile.column + b_place * V);
 }
+#endif

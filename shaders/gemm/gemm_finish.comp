@@ -2,12 +2,15 @@
 // Adds up the parts of a product whose depth was split, always in the same order, and stores the result.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
+#ifdef MATMUL
+#include "matmul_problem.glsl"
+#else
 #include "gemm_problem.glsl"
+#endif
 INPUT(partial)
 
 void main() {
-    uint index = thread_index(), across = ceil_divide(p.columns, 4);
-    uint down = WEIGHT_GRADIENT != 0 ? KERNEL_Y * KERNEL_X * p.channels.value : p.pixels;
+    uint index = thread_index(), across = ceil_divide(p.columns, 4), down = all_rows;
 #if ROWS_ADJOIN
     // Weights are stored with the taps fastest and the output channels slowest, so neighbours take neighbours there.
     const uint TAPS = KERNEL_Y * KERNEL_X;

@@ -1,4 +1,4 @@
-// Convolutions and matrix products as C = A B, for the gemm_*.comp kernels. No matrix of patches is ever stored.
+// Convolutions as C = A B, for the gemm_*.comp kernels. No matrix of patches is ever stored.
 //
 //   forward, TRANSPOSED   A is pixels by (tap, channel), gathered from x; B is the packed weights
 //   WEIGHT_GRADIENT       A is (tap, channel) by pixels, gathered from x; B is the output's gradient
@@ -17,6 +17,10 @@ layout(push_constant) uniform Push {
     uint y_pixel, y_height, y_width, group_channels;
 #endif
 } p;
+
+#define A_ALONG_DEPTH (WEIGHT_GRADIENT == 0)
+#define B_ALONG_DEPTH 0
+#define all_rows (WEIGHT_GRADIENT != 0 ? KERNEL_Y * KERNEL_X * p.channels.value : p.pixels)
 
 // Of the product that begin() chose.
 uint rows, depth, group;
@@ -53,17 +57,7 @@ void begin(uint product) {
 INPUT(x)
 INPUT(w)
 
-#if V == 8
-#define Chunk uvec4
-#define LOAD_CHUNK(t, at) t##_bits((at) / 8)
-uvec4 chunk_of(real v[8]) {
-    return uvec4(packHalf2x16(vec2(v[0], v[1])), packHalf2x16(vec2(v[2], v[3])), packHalf2x16(vec2(v[4], v[5])), packHalf2x16(vec2(v[6], v[7])));
-}
-#else
-#define Chunk real4
-#define LOAD_CHUNK(t, at) real4(t##_load4((at) / 4))
-real4 chunk_of(real v[4]) { return real4(v[0], v[1], v[2], v[3]); }
-#endif
+#include "chunks.glsl"
 
 // A place in x is a pixel's Place plus a tap's. Either is far outside the image if it is past the end of the product.
 struct Place { uint y, x, at; };
@@ -145,10 +139,7 @@ Chunk b_within(uint k, uint column) {
 }
 #endif
 
-// With the depth split, each part is stored apart, and gemm_finish.comp adds them in a fixed order.
-uint partial_at(uint split, uint product, uint row, uint column) {
-    return ((split * p.products + product) * rows + row) * ceil_divide(p.columns, 4) + column / 4;
-}
+#include "partial.glsl"
 
 // Where four sums of a row go. A kernel aims at several Targets before it stores any; see epilogue.glsl.
 #ifdef y_DTYPE
@@ -185,17 +176,6 @@ void store(Target target, real4 sums) {
     finish(target.at, group * p.group_channels + target.column, sums, p.columns - target.column);
 #endif
 }
-#else
-OUTPUT(partial)
-struct Target { bool exists; uint at; };
-
-Target aim(uint split, uint product, uint row, uint column) {
-    return Target(row < rows && column < p.columns, partial_at(split, product, row, column));
-}
-
-void store(Target target, real4 sums) {
-    if (target.exists) partial_store4(target.at, sums);
-}
 #endif
 
 #ifdef BM
@@ -204,7 +184,7 @@ struct Tile { uint product, split, row, column, start, end; };
 
 Tile begin_tile() {
     uint index = group_index(), across = ceil_divide(p.columns, BN);
-    uint down = ceil_divide(WEIGHT_GRADIENT != 0 ? KERNEL_Y * KERNEL_X * p.channels.value : p.pixels, BM);
+    uint down = ceil_divide(all_rows, BM);
     Tile tile;
     tile.column = index % across * BN, index /= across;
     tile.row = index % down * BM, index /= down;

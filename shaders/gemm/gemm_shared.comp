@@ -1,23 +1,31 @@
 #version 460
-// Implicit GEMM through shared memory. A workgroup owns a BM×BN tile, and each invocation TM×TN of its sums.
-// Nothing depends on the subgroup size.
+// A convolution or a matrix product through shared memory. A workgroup owns a BM×BN tile, and each invocation TM×TN
+// of its sums. Nothing depends on the subgroup size.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 #define V 4
+#ifdef MATMUL
+#include "matmul_problem.glsl"
+#else
 #include "gemm_problem.glsl"
+#endif
 #include "gemm_fetch.glsl"
 
-// Both tiles are stored by depth. A's lines are padded so that its transposing writes spread over the banks.
-const uint A_PITCH = BM / 4 + 1, DOWN = BM / TM, ACROSS = BN / TN;
-shared real4 a_tile[BUFFERS * BK * A_PITCH], b_tile[BUFFERS * BK * B_LINE];
+// Both tiles are stored by depth. Lines are padded where transposing writes must spread over the banks.
+const uint A_PITCH = BM / 4 + 1, B_PITCH = BN / 4 + B_ALONG_DEPTH, DOWN = BM / TM, ACROSS = BN / TN;
+shared real4 a_tile[BUFFERS * BK * A_PITCH], b_tile[BUFFERS * BK * B_PITCH];
 
 void keep(uint first) {
-#if WEIGHT_GRADIENT
+#if !A_ALONG_DEPTH
     EACH_A(load) a_tile[(first + a_line(load)) * A_PITCH + a_place] = a_next[load];
 #else
     EACH_A(load) UNROLLED(i, 4) a_tile[(first + a_place * 4 + i) * A_PITCH + a_line(load) / 4][a_line(load) % 4] = a_next[load][i];
 #endif
-    EACH_B(load) b_tile[(first + b_line(load)) * B_LINE + b_place] = b_next[load];
+#if !B_ALONG_DEPTH
+    EACH_B(load) b_tile[(first + b_line(load)) * B_PITCH + b_place] = b_next[load];
+#else
+    EACH_B(load) UNROLLED(i, 4) b_tile[(first + b_place * 4 + i) * B_PITCH + b_line(load) / 4][b_line(load) % 4] = b_next[load][i];
+#endif
 }
 
 void main() {
@@ -40,7 +48,7 @@ void main() {
         MAYBE_UNROLLED(step, BK) {
             real4 a[TM / 4], b[TN / 4];
             UNROLLED(i, TM / 4) a[i] = a_tile[(first + step) * A_PITCH + down + i * DOWN];
-            UNROLLED(j, TN / 4) b[j] = b_tile[(first + step) * B_LINE + across + j * ACROSS];
+            UNROLLED(j, TN / 4) b[j] = b_tile[(first + step) * B_PITCH + across + j * ACROSS];
             UNROLLED(i, TM) UNROLLED(j, TN / 4) sums[i][j] += a[i / 4][i % 4] * b[j];
         }
         if (BUFFERS == 1) barrier();

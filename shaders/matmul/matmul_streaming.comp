@@ -1,0 +1,92 @@
+#version 460
+// A product with few rows, whose time goes into reading B. Each value of B goes straight to the registers of one
+// invocation, which keeps the sums of BM rows and TN columns. PARTS invocations share out the depth of the same sums,
+// and add them up through shared memory in a fixed order. With one part there is no barrier, which suits CPU drivers.
+#include "prelude.glsl"
+layout(local_size_x = THREADS) in;
+#include "matmul_problem.glsl"
+
+const uint SLOTS = THREADS / PARTS, FOURS = TN / 4;
+real4 sums[BM][FOURS];
+
+// Adds V terms to each sum, of which `terms` exist. So do `width` of the columns.
+void add_terms(uint row, uint column, uint k, uint terms, uint width) {
+    Run a[BM];
+    UNROLLED(i, BM) a[i] = a_run(min(row + i, p.rows - 1), k, terms);
+#if B_ALONG_DEPTH
+    UNROLLED(j, TN) {
+        uint line = min(column + j, p.columns - 1);
+        Run b = b_run(line, k, terms);
+        real scale = b_scale(line, k);
+        UNROLLED(i, BM) {
+            real sum = a[i].fours[0].x * b.fours[0].x;
+            UNROLLED(n, V - 1) sum += a[i].fours[(n + 1) / 4][(n + 1) % 4] * b.fours[(n + 1) / 4][(n + 1) % 4];
+            sums[i][j / 4][j % 4] += sum * scale;
+        }
+    }
+#else
+    UNROLLED(n, V) UNROLLED(j, TN / V) {
+        bool exists = n < terms && j * V < width;
+        uint line = exists ? k + n : k, position = exists ? column + j * V : column;
+        Run b = b_run(line, position, exists ? width - j * V : 0);
+        real scale = b_scale(line, position);
+        UNROLLED(i, BM) UNROLLED(four, V / 4) sums[i][j * V / 4 + four] += a[i].fours[n / 4][n % 4] * scale * b.fours[four];
+    }
+#endif
+}
+
+#if PARTS > 1
+// Each invocation hands in AT_ONCE of its fours at a time. A line holds those of one part, and is padded for the banks.
+const uint RESULTS = AT_ONCE * SLOTS, PITCH = RESULTS + 1, ROUNDS = BM * FOURS / AT_ONCE;
+const uint FIRST_FAN = PARTS <= 16 ? PARTS : PARTS <= 64 ? 8 : 16, SECOND_FAN = PARTS / FIRST_FAN;
+shared real4 handed_in[PARTS * PITCH];
+#endif
+
+void main() {
+    if (group_index() >= p.groups) return;
+    Tile tile = begin_tile();
+    // Neighbouring invocations read neighbouring memory.
+    uint t = gl_LocalInvocationID.x;
+    uint part = B_ALONG_DEPTH != 0 ? t % PARTS : t / SLOTS, slot = B_ALONG_DEPTH != 0 ? t / PARTS : t % SLOTS;
+    uint column = tile.column + slot * TN;
+#if PARTS > 1
+    Target targets[ROUNDS];
+    UNROLLED(round, ROUNDS) {
+        uint four = round * AT_ONCE + t / SLOTS, row = t < RESULTS ? tile.row + four / FOURS : p.rows;
+        targets[round] = aim(tile.split, tile.product, row, tile.column + t % SLOTS * TN + four % FOURS * 4);
+    }
+#endif
+
+    UNROLLED(i, BM) UNROLLED(j, FOURS) sums[i][j] = real4(0);
+    uint k = tile.start + part * V;
+    if (B_ALONG_DEPTH != 0 ? column < p.columns : column + TN <= p.columns)
+        for (; k + V <= tile.end; k += PARTS * V) add_terms(tile.row, column, k, V, TN);
+#if RAGGED
+    if (column < p.columns)
+        [[dont_unroll]] for (; k < tile.end; k += PARTS * V) add_terms(tile.row, column, k, tile.end - k, p.columns - column);
+#endif
+
+#if PARTS == 1
+    UNROLLED(i, BM) UNROLLED(j, FOURS) store(aim(tile.split, tile.product, tile.row + i, column + j * 4), sums[i][j]);
+#else
+    UNROLLED(round, ROUNDS) {
+        if (round > 0) barrier();
+        UNROLLED(i, AT_ONCE) {
+            uint four = round * AT_ONCE + i;
+            handed_in[part * PITCH + i * SLOTS + slot] = sums[four / FOURS][four % FOURS];
+        }
+        barrier();
+        real4 sum = real4(0);
+        if (t < RESULTS * SECOND_FAN) {
+            uint at = t / RESULTS * PITCH + t % RESULTS;
+            UNROLLED(i, FIRST_FAN) sum += handed_in[at + i * SECOND_FAN * PITCH];
+            if (SECOND_FAN > 1) handed_in[at] = sum;
+        }
+        if (SECOND_FAN > 1) barrier();
+        if (t < RESULTS) {
+            UNROLLED(i, SECOND_FAN - 1) sum += handed_in[(i + 1) * PITCH + t];
+            store(targets[round], sum);
+        }
+    }
+#endif
+}

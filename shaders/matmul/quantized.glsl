@@ -1,0 +1,42 @@
+// Reads block-quantized weights. A line is p.blocks blocks of 2^p.block_shift codes of BITS bits, the first in the
+// lowest bits of a word. A weight is (code - zero point) * scale, with one scale and one zero point for each block.
+//
+// The zero points are absent (the middle code), packed like the codes with each line padded to whole bytes, or floats.
+INPUT(codes)
+INPUT(scales)
+#ifdef zeros_DTYPE
+INPUT(zeros)
+#endif
+
+real scale_at(uint line, uint position) { return real(scales_load(line * p.blocks + (position >> p.block_shift))); }
+
+real zero_point_at(uint line, uint position) {
+    uint block = position >> p.block_shift;
+#ifndef zeros_DTYPE
+    return real(1 << BITS - 1);
+#elif BITS == 4 && !FLOAT_ZEROS
+    return real(zeros_load(line * ceil_divide(p.blocks, 2) + block / 2) >> block % 2 * 4 & 15);
+#else
+    return real(zeros_load(line * p.blocks + block));
+#endif
+}
+
+// The V codes from a position that is a multiple of V, less their zero point.
+void codes_at(uint line, uint position, out real4 fours[V / 4]) {
+    const uint PER_WORD = 32 / BITS, MASK = (1 << BITS) - 1;
+    uint first = line * ((p.blocks << p.block_shift) / PER_WORD) + position / PER_WORD;
+    uint words[(V + PER_WORD - 1) / PER_WORD];
+    UNROLLED(i, words.length()) words[i] = uint(codes_load(first + i));
+    if (V < PER_WORD) words[0] >>= position % PER_WORD * BITS;
+    real zero = zero_point_at(line, position);
+    UNROLLED(i, V) {
+        uint bit = i * BITS % 16, bits = words[i / PER_WORD] >> i % PER_WORD * BITS / 16 * 16 & MASK << bit;
+#if FLOAT_ZEROS
+        fours[i / 4][i % 4] = real(bits >> bit) - zero;
+#else
+        // GPUs convert integers slowly. In the mantissa of the right power of two, a code counts in ones where it lies.
+        float power = float(1 << 23 - bit);
+        fours[i / 4][i % 4] = real(uintBitsToFloat(floatBitsToUint(power) | bits) - (power + float(zero)));
+#endif
+    }
+}

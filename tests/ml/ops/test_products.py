@@ -1,0 +1,216 @@
+"""Matrix products, on every kernel that can run them and with operands in every layout."""
+
+import dataclasses
+import random
+
+import numpy as np
+import pytest
+import torch
+
+import helpers
+import pumice as pm
+from pumice.engine.ir.formulas import compile_formulas
+from pumice.engine.ir.sizes import Symbols
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, Spec
+from pumice.engine.lowering.plan import make_plan
+from pumice.ml.kernels import matmul_tiles, tiles
+from pumice.ml.kernels.matmul_tiles import Streaming
+from pumice.ml.ops.products import Linear, Matmul
+from pumice.ml.samples import Sample, draw
+
+KERNELS = {
+    "streaming": "matmul_streaming",
+    "shared": "gemm_shared",
+    "cooperative": "gemm_cooperative",
+    "workgroup": "matmul_workgroup",
+}
+FEATURES = {"cooperative": "cooperative_matrix", "workgroup": matmul_tiles.WORKGROUP_FEATURE}
+
+
+def cores(*pairs):
+    """Those that the default device has."""
+    features = pm.default_engine().device.features
+    return [pair for pair in pairs if pair[0] not in FEATURES or FEATURES[pair[0]] in features]
+
+
+def kernels_of(checker):
+    return {name for launch in checker.launches for name in helpers.kernels_of(launch.plan)}
+
+
+def noise(*shape, dtype="float32"):
+    return pm.matrix(np.random.default_rng(shape).uniform(-1, 1, shape), dtype)
+
+
+def large_gpu(engine, *features):
+    """Only for making plans."""
+    device = engine.device
+    limits = dataclasses.replace(device.limits, shared_memory=48 << 10, invocations=1024, bindings=64)
+    features = device.features - {matmul_tiles.WORKGROUP_FEATURE} | {"float16", "cooperative_matrix", *features}
+    details = {"units": 132, "subgroup": 32, "fragment": (16, 16, 16), "features": features, "limits": limits}
+    gpu = pm.Engine(dataclasses.replace(device, kind="discrete", **details))
+    gpu.tuning.timed.clear()
+    return gpu
+
+
+@pytest.mark.parametrize("sizes", [(40, 72, 24), (37, 45, 19)], ids=["aligned", "odd"])
+@pytest.mark.parametrize(
+    ("core", "dtype"), cores(("streaming", "float16"), ("shared", "float32"), ("cooperative", "float16"))
+)
+def test_every_kernel_reads_both_orientations(core, dtype, sizes):
+    """The forward reads b across its depth, a's gradient reads it along, and b's gradient reads a transposed."""
+    rows, depth, columns = sizes
+    with helpers.forced(f"matmul/{core}"):
+        checker = helpers.check(Sample(pm.matmul, draw(3, rows, depth), draw(3, depth, columns)), dtype).checker
+    assert kernels_of(checker) - {"gemm_finish", "map"} == {KERNELS[core]}
+    assert not any(launch.plan.prepacks for launch in checker.launches)
+
+
+def usable_tiles():
+    product = matmul_tiles.Product(tiles.Problem(300, 280, 1176, 1, 4, True), 16, True, is_aligned=True)
+    device = pm.default_engine().device
+    offered = [*tiles.SHARED, *tiles.COOPERATIVE]
+    offered += matmul_tiles.WORKGROUP if matmul_tiles.WORKGROUP_FEATURE in device.features else []
+    found = list(dict.fromkeys(tiling.tile for tiling in matmul_tiles.tilings(product, device, offered)))
+    for tile in helpers.some(found, 4 if device.kind == "cpu" else len(found)):
+        yield pytest.param(tile, "float16" if tile.is_cooperative else "float32", id=str(tile))
+
+
+@pytest.mark.parametrize(("tile", "dtype"), list(usable_tiles()))
+def test_every_tile(tile, dtype, monkeypatch, engine):
+    """On an output that no tile divides. A GPU also runs the gradients, and a depth that is not split."""
+    is_quick = engine.device.kind != "cpu"
+    rows, depth, columns = (304, 1176, 280) if is_quick else (70, 264, 40)
+    x, w, bias = (draw(*shape, grad=is_quick) for shape in ((rows, depth), (columns, depth), (columns,)))
+    for fill in (4096, 0)[: 1 + is_quick]:
+        monkeypatch.setattr(matmul_tiles, "every", lambda product, device, fill=fill: [tiles.Tiling(tile, fill)])
+        with helpers.forced("matmul"):
+            kernels = kernels_of(helpers.check(Sample(pm.linear, x, w, bias), dtype).checker)
+        assert KERNELS[tile.core] in kernels and ("gemm_finish" in kernels) == bool(fill)
+
+
+@pytest.mark.parametrize(
+    ("way", "along_depth", "dtype"),
+    [
+        (Streaming(1, 4, 8, 1, 128), True, "float16"),
+        (Streaming(8, 4, 4, 4, 32, 3), True, "float32"),
+        (Streaming(2, 8, 8, 16, 8, 2), False, "float16"),
+        (Streaming(4, 4, 4, 2, 64), False, "float64"),
+    ],
+    ids=str,
+)
+def test_invocations_and_workgroups_share_the_depth(way, along_depth, dtype, monkeypatch):
+    monkeypatch.setattr(matmul_tiles, "every", lambda product, device: [way])
+    a, b = noise(2, 7, 1048, dtype=dtype), noise(2, *(24, 1048)[:: 1 if along_depth else -1], dtype=dtype)
+    b = b.transpose(1, 2) if along_depth else b
+    with helpers.forced("matmul"), helpers.checked() as checker:
+        first, second = (a[..., :1043] @ b[:, :1043, :21] for _ in range(2))
+    assert ("gemm_finish" in kernels_of(checker)) == (way.dispatch_splits > 1)
+    assert first.numpy().tobytes() == second.numpy().tobytes()
+
+
+def drawn_view(pick, shape, dtype):
+    """Of a larger Matrix that is NaN elsewhere, with its axes in any order, and perhaps stepped or reversed."""
+    order = pick.sample(range(len(shape)), len(shape))
+    steps = [pick.choice((1, 1, 1, 1, 2, -1)) for _ in shape]
+    starts = [pick.choice((0, 0, 0, 1, 8)) for _ in shape]
+    whole = np.full(
+        [-(-(at + n * abs(step)) // 8) * 8 for at, n, step in zip(starts, shape, steps, strict=True)], np.nan
+    )
+    cut = tuple(slice(at, at + n * abs(step), abs(step)) for at, n, step in zip(starts, shape, steps, strict=True))
+    whole[cut] = np.random.default_rng(pick.randrange(99)).uniform(-1, 1, shape)
+    view = pm.Matrix(pm.default_engine().upload(whole.astype(dtype), order))[cut]
+    return view.flip([axis for axis, step in enumerate(steps) if step < 0])
+
+
+@pytest.mark.parametrize(
+    ("seed", "dtype"), [(seed, helpers.FLOATS[seed % 3]) for seed in range(300 if helpers.FULL else 12)]
+)
+def test_drawn_views(seed, dtype, use):
+    pick = random.Random(seed)
+    if seed % 2:
+        use(helpers.engine_like("discrete"))
+    rows, depth, columns = pick.choice((1, 1, 2, 5, 8, 24)), pick.choice((1, 16, 43, 200)), pick.choice((1, 8, 21, 64))
+    batch = [pick.choice((2, 3)) for _ in range(pick.choice((0, 1, 2)))]
+    a = drawn_view(pick, (*(pick.choice((n, n, 1)) for n in batch), rows, depth), dtype)
+    b = drawn_view(pick, (*(pick.choice((n, n, 1)) for n in batch), depth, columns), dtype)
+    with helpers.checked():
+        y = a @ b
+    helpers.assert_close(y, a.numpy().astype("float64") @ b.numpy().astype("float64"))
+
+
+@pytest.mark.parametrize("axes", [3, 4])
+def test_batch_axes_that_do_not_merge(axes):
+    a, b = noise(*[3] * axes, 2, 8)[(slice(2),) * axes], noise(*[2] * axes, 8, 4)
+    helpers.assert_close(a @ b, a.numpy() @ b.numpy())
+
+
+@pytest.mark.parametrize(
+    ("core", "dtype"),
+    cores(("streaming", "float32"), ("shared", "float32"), ("cooperative", "float16"), ("workgroup", "float16")),
+)
+def test_every_kernel_applies_an_epilogue(core, dtype):
+    x, w, bias, residual = (noise(*shape, dtype=dtype) for shape in ((2, 75, 48), (136, 48), (136,), (2, 75, 136)))
+    with helpers.forced(f"matmul/{core}"), helpers.checked() as checker:
+        y = pm.capture(lambda: (pm.relu(pm.linear(x, w, bias)) + residual).astype("float32"))()
+    assert [KERNELS[core] in helpers.kernels_of(launch.plan) for launch in checker.launches].count(True) == 1
+    assert any(launch.plan.label.startswith("linear+relu+add") for launch in checker.launches)
+    x, w, bias, residual = (torch.tensor(one.numpy()).double() for one in (x, w, bias, residual))
+    helpers.assert_close(y, torch.relu(x @ w.T + bias) + residual, helpers.TOLERANCE[dtype])
+
+
+@pytest.mark.needs
+@pytest.mark.parametrize("core", [core for core, _ in cores(*((core, None) for core in KERNELS))])
+def test_float16_sums_in_float32(core):
+    """In float16, a running sum of ones stops at 2,048."""
+    with helpers.forced(f"matmul/{core}"), helpers.checked() as checker:
+        y = pm.ones((2, 9216), "float16") @ pm.ones((9216, 8), "float16")
+    assert KERNELS[core] in kernels_of(checker) and y.numpy().ravel().tolist() == [9216] * 16
+
+
+@pytest.mark.parametrize("kind", ["cpu", "discrete"])
+def test_a_cache_is_read_where_it_lies(kind, use):
+    """With three queries to each head of keys, and NaN in the rows that have not been written."""
+    use(helpers.engine_like(kind))
+    rows = np.random.default_rng(0).uniform(-1, 1, (2, 1, 13, 16)).astype("float32")
+    cache, q = pm.full((2, 1, 32, 16), np.nan), noise(2, 3, 1, 16)
+    cache[:, :, :13] = rows
+    with helpers.checked() as checker:
+        y = q @ cache[:, :, :13].transpose(2, 3) @ cache[:, :, :13]
+    assert [(helpers.kernels_of(one.plan), one.plan.extras) for one in checker.launches] == [
+        (["matmul_streaming"], ())
+    ] * 2
+    helpers.assert_close(y, q.numpy() @ rows.swapaxes(2, 3) @ rows)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("product", ["keys", "values"])
+@pytest.mark.parametrize(("recorded", "lengths"), [(3, (2, 8, 17, 1000)), (2000, (1025, 4095))])
+def test_one_plan_serves_a_growing_cache(product, recorded, lengths, engine):
+    symbols = Symbols()
+    n = symbols.unknown(recorded)
+    a = Spec.dense((9, 1, 64 if product == "keys" else n), FLOAT32)
+    shape, strides = ((64, n), (1, 64)) if product == "keys" else ((n, 64), (64, 1))
+    with large_gpu(engine) as gpu:
+        plan = make_plan(gpu, Matmul(), [a, Spec((9, *shape), (64 * 4096, *strides), FLOAT32)])
+    assert not plan.prepacks and "map" not in helpers.kernels_of(plan)
+    holds = compile_formulas(symbols, [n])
+    assert [holds([length]) for length in lengths] == [(length,) for length in lengths]
+
+
+@pytest.mark.host
+def test_a_long_sum_is_split_even_when_memory_is_short(engine):
+    specs = [Spec.dense(shape, FLOAT32) for shape in ((128, 3072), (768, 3072))]
+    with large_gpu(engine) as gpu:
+        plan = make_plan(gpu, Linear(), specs, workspace_limit=1 << 16)
+    assert plan.dispatches[0].push_constants["groups"] >= gpu.device.units and not plan.prepacks
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_workgroup_kernel_compiles(transposed, engine):
+    """No CPU driver can run it."""
+    order = (1, 0) if transposed else (0, 1)
+    specs = [Spec.dense(shape, FLOAT16, order) for shape in ((4096, 768), (3072, 768))]
+    with large_gpu(engine, matmul_tiles.WORKGROUP_FEATURE) as gpu:
+        (dispatch,) = make_plan(gpu, Linear(), [*specs, Spec.dense((3072,), FLOAT16)]).dispatches
+    assert dispatch.kernel.name == "matmul_workgroup" and dispatch.kernel.spirv()
