@@ -24,13 +24,13 @@ import torch
 from measure import Launches
 
 import pumice as pm
-from pumice.engine.hooks.context import context, observe
+from pumice.engine.hooks.context import observe
 from pumice.engine.ir.spec import channels_last
 from pumice.engine.lowering.plan import Launch, Plan, make_plan
 from pumice.engine.runtime import timing
 from pumice.engine.traces.checking import find_error
-from pumice.ml.core.recorder import Recorder
 from pumice.ml.ops.copies import in_order
+from pumice.ml.transforms.tracer import MatrixTracer
 
 DTYPES = ("float32", "float16")
 LAYOUTS = ("channels-last", "plain")
@@ -157,8 +157,7 @@ class Trial:
 
     def plans(self, layout: str) -> list[Plan]:
         """Of all that `ours` runs. Nothing is compiled or run."""
-        context.recording = recorded = Recorder()
-        try:
+        with MatrixTracer().active() as recorded:
             operands = [self.x.matrix(layout), *map(pm.matrix, self.weights)]
             self.case.call(pm, *operands)
             for operand in operands:
@@ -167,9 +166,7 @@ class Trial:
             y.backward(self._grad(y, layout))
             for result in (y, operands[0].grad):
                 _corner(result.detach()).clone()
-        finally:
-            context.recording = None
-        return [y.engine.plan(one.contract, [view.spec for view in one.inputs]) for one in recorded.dispatches]
+        return [y.engine.plan(one.contract, [view.spec for view in one.inputs]) for one in recorded.nodes]
 
     def _grad(self, y: pm.Matrix, layout: str) -> pm.Matrix:
         self.grad = self.grad or Batch.draw(y.shape, self.dtype, seed=2)

@@ -6,13 +6,14 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, cast
 
 import numpy as np
 
+from pumice.engine.ir import sizes
 from pumice.engine.ir.contract import finite
 from pumice.engine.ir.fused import Fused, Part
-from pumice.engine.ir.sizes import Symbolic
+from pumice.engine.ir.sizes import Size, Term
 from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, Array, DType, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
@@ -137,8 +138,7 @@ class Elementwise(Pointwise):
 
     def _rounded(self, number: Number, dtype: DType) -> Any:
         """Arithmetic on float16 is done in float32, so its numbers keep that precision."""
-        with np.errstate(over="ignore"):
-            return (FLOAT32 if dtype == FLOAT16 and not self.compares else dtype).type(number)
+        return rounded(number, FLOAT32 if dtype == FLOAT16 and not self.compares else dtype)
 
     def merge(self, matrices: Sequence[Any], number: Callable[[Number], Any]) -> list[Any]:
         """All the operands, in order."""
@@ -210,17 +210,27 @@ _instance: Callable[..., Elementwise] = functools.lru_cache(maxsize=1024)(lambda
 def scalar_text(name: str, value: object) -> str:
     if isinstance(value, np.generic):
         value = value.item()
-    elif isinstance(value, Symbolic):
-        value = value.specialize()
     if not isinstance(value, bool | int | float):
         raise TypeError(
             f"{name}: expected a Matrix or a number, not {type(value).__name__}. Make a Matrix with pm.matrix(...)."
         )
-    return repr(value)
+    return sizes.apply(repr, value)
 
 
 def scalar_value(text: str) -> Number:
+    if isinstance(text, Term):  # the text of a symbolic size
+        return cast(Number, text.arguments[0])
     return text == "True" if text in ("True", "False") else int(text) if text.lstrip("-").isdigit() else float(text)
+
+
+def rounded(number: Number, dtype: DType) -> Number:
+    """To the nearest value of a float dtype, or toward zero for an integer one."""
+    return number if dtype.kind in "iu" and type(number) is Size else sizes.apply(_rounded, number, dtype)
+
+
+def _rounded(number: Number, dtype: DType) -> Number:
+    with np.errstate(over="ignore"):
+        return cast(Number, np.array(number).astype(dtype).item())
 
 
 def default_dtype(number: Number) -> DType:

@@ -79,24 +79,27 @@ def run(case):
     model = pm.load_onnx(case.model.SerializeToString())
     for inputs, outputs in case.data_sets:
         feed = dict(zip((value.name for value in model.get_inputs()), _arrays(inputs), strict=True))
-        eager = [y.numpy() for y in model._program.run([pm.matrix(x) for x in feed.values()], eager=True)]
+        eager = [y.numpy() for y in model._program().run_eagerly([pm.matrix(x) for x in feed.values()])]
         for results in (eager, model.run(None, feed), model.run(None, feed)):
             _compare(case, results, outputs)
 
 
 def run_on_constants(case):
-    """With the inputs in the file, so that the host folds the node where it can."""
+    """With the inputs in the file, so that the host folds the node where it can. Gives the contracts that ran."""
     ((inputs, outputs), *_), model = case.data_sets, copy.deepcopy(case.model)
     for value, array in zip(case.model.graph.input, _arrays(inputs), strict=True):
         model.graph.node.insert(
             0, onnx.helper.make_node("Constant", [], [value.name], value=onnx.numpy_helper.from_array(array))
         )
     del model.graph.input[:]
-    _compare(case, pm.load_onnx(model.SerializeToString()).run(None, {}), outputs)
+    loaded = pm.load_onnx(model.SerializeToString())
+    with helpers.checked() as checker:
+        _compare(case, loaded.run(None, {}), outputs)
+    return {one.contract.name for launch in checker.launches for one in launch.semantics}
 
 
 def run_at_other_sizes(case):
-    """With each length of its first input in turn made longer, against the eager path. Counts the templates' runs."""
+    """With each length of its first input in turn made longer, against the eager path. Counts runs with no recording."""
     model, inputs, served = copy.deepcopy(case.model), _arrays(case.data_sets[0][0]), 0
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.ClearField("shape")
@@ -108,12 +111,12 @@ def run_at_other_sizes(case):
                 np.resize(x, s) if x is inputs[0] or x.ndim > 1 else x for x, s in zip(inputs, shapes, strict=True)
             ]
             try:
-                want = [y.numpy() for y in loaded._program.run(list(map(pm.matrix, arrays)), eager=True)]
+                want = [y.numpy() for y in loaded._program().run_eagerly(list(map(pm.matrix, arrays)))]
             except ValueError:  # the operator ties that length to an attribute or to another input
                 break
-            before = [stage.templates.kept for stage in loaded._program.stages]
+            before = list(loaded.graphs())
             got = loaded.run(None, {value.name: x for value, x in zip(loaded.get_inputs(), arrays, strict=True)})
-            served += bool(before[-1]) and {*before[-1]} == {*loaded._program.stages[-1].templates.kept}
+            served += bool(before) and before == list(loaded.graphs())
             for ours, theirs in zip(got, want, strict=True):
                 helpers.assert_close(ours, theirs, 2e-3 if theirs.dtype == np.float16 else 1e-5)
     return served

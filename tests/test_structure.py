@@ -1,7 +1,6 @@
 """Rules about the source as a whole: which way imports point, samples for every contract, and docstrings that run."""
 
 import ast
-import contextlib
 import doctest
 import importlib
 from pathlib import Path
@@ -11,10 +10,9 @@ import pytest
 
 import helpers
 import pumice as pm
-from pumice.engine.hooks.context import context
 from pumice.engine.ir.contract import CONTRACTS
-from pumice.ml.core.recorder import Recorder
 from pumice.ml.samples import BadSample
+from pumice.ml.transforms.tracer import MatrixTracer
 
 pytestmark = pytest.mark.host
 ROOT = Path(__file__).parent.parent
@@ -52,16 +50,6 @@ def test_the_engine_names_no_operator():
     assert not [name for name, contract in CONTRACTS.items() if not contract.__module__.startswith("pumice.ml.")]
 
 
-@contextlib.contextmanager
-def recording():
-    """Operators are checked and noted, and nothing is compiled or run."""
-    context.recording = Recorder()
-    try:
-        yield context.recording
-    finally:
-        context.recording = None
-
-
 def reached_by(sample):
     random, float32 = np.random.default_rng(0), np.dtype("float32")
 
@@ -71,14 +59,14 @@ def reached_by(sample):
 
     args, kwargs = sample.arguments(make)
     try:
-        with recording() as recorded:
+        with MatrixTracer().active() as recorded:
             result = sample.function(*args, **kwargs)
             first = result[0] if isinstance(result, tuple | list) else result
             if first is not None and first.requires_grad:
                 first.backward(first.detach())
     except pm.CaptureError:  # the size of its result depends on values, so it must run
         return {launch.plan.label for launch in helpers.check(sample).checker.launches}
-    return {dispatch.contract.name for dispatch in recorded.dispatches}
+    return {dispatch.contract.name for dispatch in recorded.nodes}
 
 
 @pytest.mark.needs

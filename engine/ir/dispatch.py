@@ -21,6 +21,13 @@ class SemanticDispatch:
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
     origin: Origin | None = None  # noted under a capture or a trace
+    may_narrow: bool = False  # the precision pass may run it in float16
+    parts: tuple[SemanticDispatch, ...] = ()  # those that were fused into this one
+
+    @property
+    def results(self) -> tuple[View, ...]:
+        """The outputs that are new."""
+        return () if self.contract.writes else self.outputs
 
     @property
     def attributes(self) -> dict[str, Any]:

@@ -1,12 +1,15 @@
-"""Turns a Scope's guards, and the formulas that a launch needs, into one Python function."""
+"""Uses the formulas of symbolic sizes: compiles them with their guards, substitutes their values, and prints them."""
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import fields, is_dataclass, replace
 from typing import Any, TypeAlias
 
 from pumice.engine.ir.sizes import Bounds, Size, Symbolic, Symbols, Term
+from pumice.engine.ir.spec import Spec
 
 Formulas: TypeAlias = Callable[[Sequence[int]], tuple[Any, ...] | None]
 _INFIX: dict[object, str] = {operator.floordiv: "//", operator.truediv: "/", operator.mul: "*", operator.or_: "|"}
@@ -32,7 +35,7 @@ def compile_formulas(symbols: Symbols, wanted: Sequence[Any]) -> Formulas:
         " except (ArithmeticError, ValueError):",  # of a formula whose guard comes later
         "  return None",
     ]
-    exec(compile("\n".join(source), "<the formulas of a template>", "exec"), writer.objects)
+    exec(compile("\n".join(source), "<the formulas of an executable>", "exec"), writer.objects)
     formulas: Formulas = writer.objects.pop("formulas")
     return formulas
 
@@ -93,3 +96,66 @@ class _Writer:
             code = f" {sign} ".join(arguments) if sign else f"{self.name(value.function)}({', '.join(arguments)})"
         self.lines.append(f"{name} = {code}")
         return name
+
+
+def evaluator(terms: Sequence[Term], unknowns: Sequence[int]) -> Callable[[Any], Any]:
+    """A function that gives any formula's value. It is for the few that were not compiled, and checks no guard."""
+    values: list[Any] = []
+
+    def value_of(formula: Any) -> Any:
+        if isinstance(formula, Size):
+            return sum(factor * math.prod([values[i] for i in monomial]) for monomial, factor in formula.parts)
+        return values[formula.number] if isinstance(formula, Term) else formula
+
+    given = iter(unknowns)
+    for term in terms:
+        try:
+            values.append(next(given) if term.function is None else term.function(*map(value_of, term.arguments)))
+        except (ArithmeticError, ValueError, TypeError):  # no launch needs this one, or a guard would have failed
+            values.append(None)
+    return value_of
+
+
+def substitute(value: Any, value_of: Callable[[Symbolic], Any]) -> Any:
+    """A copy with no symbolic size left. It looks into Specs, dataclasses, tuples, lists and dicts."""
+    kind = type(value)
+    if kind is int or kind is str:
+        return value
+    if isinstance(value, Symbolic):
+        return value_of(value)
+    if kind is tuple or kind is list:
+        return kind([substitute(item, value_of) for item in value])
+    if kind is dict:
+        return {key: substitute(item, value_of) for key, item in value.items()}
+    if kind is Spec:
+        shape, strides, offset = substitute((value.shape, value.strides, value.offset), value_of)
+        return Spec(shape, strides, value.dtype, offset)
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{one.name: substitute(getattr(value, one.name), value_of) for one in fields(value)})
+    return value
+
+
+def is_fixed(value: Any) -> bool:
+    """Whether it holds no symbolic size, wherever `substitute` would look."""
+    found: list[Symbolic] = []
+    substitute(value, lambda symbol: found.append(symbol) or symbol.hint)  # type: ignore[func-returns-value]
+    return not found
+
+
+def text_of(value: Any) -> str:
+    """As repr, but it adds no guard, and shows a symbolic size as its formula in the unknowns s0, s1 and so on."""
+    if isinstance(value, Symbolic) and value.symbols.is_closed:
+        return repr(value.hint)
+    if isinstance(value, Size):
+        products = (
+            [*([] if factor == 1 and monomial else [str(factor)]), *(text_of(value.symbols.terms[i]) for i in monomial)]
+            for monomial, factor in reversed(value.parts)
+        )
+        return " + ".join(map("*".join, products)).replace("+ -", "- ")
+    if isinstance(value, Term):
+        if value.function is None:
+            return f"s{value.number}"
+        return f"{getattr(value.function, '__name__', 'f')}({', '.join(map(text_of, value.arguments))})"
+    if type(value) is tuple:
+        return f"({', '.join(map(text_of, value))}{',' * (len(value) == 1)})"
+    return repr(value)

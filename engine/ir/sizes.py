@@ -1,19 +1,21 @@
-"""Sizes that are not known until launch. Ordinary code runs on them, and leaves formulas and guards behind.
+"""Symbolic sizes: ints whose values are not known until launch.
 
-A Size stands in for an int, and carries the value that it has in one example. Arithmetic gives another Size. A
-comparison gives the example's answer, and adds a guard that the answer is the same at launch. Whatever needs a real
-int, such as `range` or an f-string, pins the Size to the example's. So code that knows nothing of this module stays
-right, and at worst holds for one size only. Code that wants to hold for many asks the functions at the end of this
-module, which mean the obvious for plain ints.
+A Size stands in for an int. It carries a formula, and a hint: its value in the call that is being recorded. Arithmetic
+gives another Size. A comparison gives the hint's answer, and adds a guard that the answer is the same at launch.
+Whatever needs a real int, such as `range` or an f-string, specializes the Size: it adds a guard that the value is the
+hint. So code that knows nothing of this module stays right, and at worst holds for one size only. Code that wants to
+hold for many sizes uses the functions at the end of this module, which also take plain ints.
 
-The one exception is hashing: a set or a dict finds a Size only under the very same formula, and adds no guard. That
-suits a cache, but a set must not decide whether two sizes differ.
+Hashing is the exception. Inside Pumice a set or a dict finds a Size only under the very same formula, and adds no
+guard. That suits a cache, but a set must not decide whether two sizes differ. In the user's code a Size hashes as its
+value does. A Size passes for an int in `isinstance`, so ask `are_known` to tell the two apart.
 """
 
 from __future__ import annotations
 
 import math
 import operator
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
@@ -36,9 +38,10 @@ class Bounds:
 
 
 class Symbols:
-    """The unknowns of one recording, with everything that was computed from them and asked about them."""
+    """The unknowns of one recording, with the formulas that were computed from them and the guards on those."""
 
     def __init__(self) -> None:
+        self.is_closed = False
         self.terms: list[Term] = []  # each after its arguments
         self.unknowns: list[Term] = []
         self.bounds: dict[Size, Bounds] = defaultdict(Bounds)
@@ -50,6 +53,10 @@ class Symbols:
     def unknown(self, value: int) -> int:
         self.unknowns.append(term := Term(self, None, (), value))
         return self.size({(term.number,): 1})
+
+    def inputs(self) -> list[int]:
+        """What `unknown` has given."""
+        return [self.size({(term.number,): 1}) for term in self.unknowns]
 
     def size(self, polynomial: Polynomial) -> int:
         """Equal formulas are one object, and a constant is an int."""
@@ -85,9 +92,18 @@ class Symbols:
                     return
 
     def close(self) -> None:
-        """Caches may keep a few Sizes for long, and these should not keep all the rest."""
-        for held in (self.terms, self.unknowns, self.bounds, self.specialized, self.solved, self._sizes, self._results):
+        """End the recording. A Size that a cache or the user still holds is now just its hint."""
+        self.is_closed, self.terms = True, []
+        for held in (self.unknowns, self.bounds, self.specialized, self.solved, self._sizes, self._results):
             held.clear()
+
+
+def _is_asked_by_user() -> bool:
+    """Whether the code that made Python call our caller is outside Pumice."""
+    frame = sys._getframe(2)
+    while (module := frame.f_globals.get("__name__", "")) == "weakref" and frame.f_back is not None:
+        frame = frame.f_back
+    return not module.startswith("pumice.")
 
 
 def _opaque(function: Callable[[Any, Any], Any], swapped: bool = False) -> Callable[[Any, Any], Any]:
@@ -110,7 +126,24 @@ class Symbolic:
     symbols: Symbols
 
     def specialize(self) -> Any:
+        """The hint, with a guard that it is the value at every launch."""
         raise NotImplementedError
+
+    def __hash__(self) -> int:
+        return hash(self.specialize()) if _is_asked_by_user() else id(self) >> 4
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.hint)  # for isinstance
+
+    def __getattr__(self, name: str) -> Any:
+        """The other attributes of a number, such as `to_bytes`."""
+        if name.startswith("_") or not hasattr(self.hint, name):
+            raise AttributeError(f"{type(self.hint).__name__!r} object has no attribute {name!r}")
+        return getattr(self.specialize(), name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self.hint), (self.specialize(),)
 
     def __index__(self) -> int:
         return operator.index(self.specialize())
@@ -136,6 +169,24 @@ class Symbolic:
     def __neg__(self) -> Any:
         return self * -1
 
+    def __pos__(self) -> Any:
+        return self
+
+    def __invert__(self) -> Any:
+        return -1 - self
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return apply(round, self, digits)
+
+    def __trunc__(self) -> Any:
+        return apply(math.trunc, self)
+
     def __abs__(self) -> Any:
         return -self if self < 0 else self
 
@@ -154,11 +205,11 @@ class Symbolic:
     __pow__, __rpow__ = _opaque(operator.pow), _opaque(operator.pow, True)
     __and__, __rand__ = _opaque(operator.and_), _opaque(operator.and_, True)
     __or__, __ror__ = _opaque(operator.or_), _opaque(operator.or_, True)
+    __xor__, __rxor__ = _opaque(operator.xor), _opaque(operator.xor, True)
     __lshift__, __rlshift__ = _opaque(operator.lshift), _opaque(operator.lshift, True)
     __rshift__, __rrshift__ = _opaque(operator.rshift), _opaque(operator.rshift, True)
     __eq__, __ne__ = _opaque(operator.eq), _opaque(operator.ne)
     __lt__, __le__, __gt__, __ge__ = map(_opaque, (operator.lt, operator.le, operator.gt, operator.ge))
-    __hash__ = object.__hash__
 
 
 class Term(Symbolic):
@@ -174,7 +225,8 @@ class Term(Symbolic):
         symbols.terms.append(self)
 
     def specialize(self) -> Any:
-        self.symbols.specialized[self] = None
+        if not self.symbols.is_closed:
+            self.symbols.specialized[self] = None
         return self.hint
 
 
@@ -183,6 +235,8 @@ def _exact(rule: Callable[[Any, Any], Any], name: str) -> Callable[[Any, Any], A
     swapped, otherwise = name.startswith("__r") and name != "__rshift__", getattr(Symbolic, name)
 
     def method(self: Size, other: Any) -> Any:
+        if self.symbols.is_closed or (type(other) is Size and other.symbols is not self.symbols):
+            return _across_recordings(name, self, other)
         if type(other) is not int and type(other) is not Size:
             if not isinstance(other, int | np.integer):
                 return otherwise(self, other)
@@ -190,6 +244,19 @@ def _exact(rule: Callable[[Any, Any], Any], name: str) -> Callable[[Any, Any], A
         return self.symbols.once(rule, other, self) if swapped else self.symbols.once(rule, self, other)
 
     return method
+
+
+def _across_recordings(name: str, size: Size, other: Any) -> Any:
+    """An operator between a Size of a recording that has ended and anything else."""
+    if name.startswith("__r") and name != "__rshift__":
+        name, operands = name.replace("r", "", 1), (other, size)
+    else:
+        operands = size, other
+    return getattr(operator, name)(*map(_settled, operands))
+
+
+def _settled(value: Any) -> Any:
+    return value.hint if isinstance(value, Symbolic) and value.symbols.is_closed else value
 
 
 def _parts(n: Size | int) -> Iterable[tuple[Monomial, int]]:
@@ -252,7 +319,7 @@ def _quotient(n: Any, d: Any) -> Any:
 
 
 def _remainder(n: Any, d: Any) -> Any:
-    if isinstance(d, int) and d >= 1 << 31 and 0 <= n < d:  # as when a stride is made unsigned
+    if type(d) is int and d >= 1 << 31 and 0 <= n < d:  # as when a stride is made unsigned
         return n
     return n - n // d * d
 
@@ -295,7 +362,7 @@ def _shifted_down(n: Any, bits: Any) -> Any:
 
 
 def _masked(n: Any, mask: Any) -> Any:
-    is_low_bits = isinstance(mask, int) and mask >= 0 and not mask & mask + 1
+    is_low_bits = type(mask) is int and mask >= 0 and not mask & mask + 1
     return n - n // (mask + 1) * (mask + 1) if is_low_bits else apply(operator.and_, n, mask)
 
 
@@ -316,6 +383,8 @@ class Size(Symbolic):
         return cast(Size, formula), factor, 0 if self.parts[0][0] else self.parts[0][1]
 
     def specialize(self) -> Any:
+        if self.symbols.is_closed:
+            return self.hint
         formula = self.form()[0]
         bounds = self.symbols.bounds[formula]
         bounds.least = bounds.most = formula.hint
@@ -339,7 +408,7 @@ class Size(Symbolic):
     __eq__, __ne__ = _exact(_equal, "__eq__"), _exact(lambda a, b: not _equal(a, b), "__ne__")
     __ge__, __lt__ = _exact(_at_least, "__ge__"), _exact(lambda a, b: not _at_least(a, b), "__lt__")
     __le__, __gt__ = _exact(lambda a, b: _at_least(b, a), "__le__"), _exact(lambda a, b: not _at_least(b, a), "__gt__")
-    __hash__ = object.__hash__
+    __hash__ = Symbolic.__hash__
 
 
 _SYMBOLIC = frozenset((Term, Size))
@@ -355,7 +424,7 @@ def _called(function: Callable[..., Any], *arguments: Any) -> Any:
 
 def apply(function: Callable[..., Anything], *arguments: Any) -> Anything:
     """The function's result. If an argument is symbolic, the function is called again at each launch."""
-    if are_known(arguments):
+    if are_known(arguments) or are_known(arguments := tuple(map(_settled, arguments))):
         return function(*arguments)
     return cast(Anything, _symbols(*arguments).once(_called, function, *arguments))
 
@@ -365,7 +434,7 @@ def are_known(values: Iterable[object]) -> bool:
 
 
 def hint(value: Anything) -> Anything:
-    """Adds no guard, so it is only for a choice between ways that are right at any size.
+    """The value in the call being recorded. It adds no guard, so use it only to choose among ways that always work.
 
     Tuples and dataclasses are looked into.
     """
@@ -383,19 +452,19 @@ def _hint(value: Any) -> Any:
 
 
 def are_zero(*values: int) -> bool:
-    """Whether they are at every size. False must lead to a way that is right for zeros too."""
+    """Whether they are zero at every size. After False they may still be zero at launch."""
     return are_known(values) and not any(values)
 
 
 def divides(d: int, n: int) -> bool:
-    """Whether n is a multiple at every size. False must lead to a way that is right for multiples too."""
+    """Whether n is a multiple of d at every size. After False it may still be one at launch."""
     return not isinstance(rest := n % d, Size) and rest == 0
 
 
 def same(a: int, b: int) -> bool:
-    """Whether they are equal wherever the guards so far hold. False must lead to a way that is right for equals too."""
-    if not isinstance(gap := a - b, Size):
-        return gap == 0
+    """Whether they are equal wherever the guards so far hold. After False they may still be equal at launch."""
+    if a is b or not isinstance(gap := a - b, Size):
+        return a is b or gap == 0
     return gap.hint == 0 and are_zero(gap.symbols.rewritten(gap))
 
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pumice.engine.ir.contract import Contract, infer
 from pumice.engine.ir.dispatch import SemanticDispatch
+from pumice.engine.ir.formulas import substitute
 from pumice.engine.ir.sizes import smallest
 from pumice.engine.ir.spec import Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering, PackingRecipe, Target
+from pumice.engine.vulkan.devices import Device
+from pumice.engine.vulkan.dispatch import ComputeDispatch
 from pumice.engine.vulkan.pool import footprint
 from pumice.engine.vulkan.queue import Program
 
@@ -40,9 +45,30 @@ class Plan:
         results = self.outputs or tuple(self.inputs[i] for i in (contract.writes if contract else ()))
         self.flops = contract.flops(self.inputs, results) if contract and self.dispatches else 0
         self.bytes = sum(smallest(spec.extent, spec.size * spec.dtype.itemsize) for spec in specs)
-        device = lowering.device
-        rate = device.units * _FLOPS_PER_UNIT.get(device.kind, 10e9)
-        self.seconds = (self.flops + self.bytes * _FLOPS_PER_BYTE) / rate
+        self.work = self.flops + self.bytes * _FLOPS_PER_BYTE
+        self._rate = self.rate(lowering.device)
+
+    @staticmethod
+    def rate(device: Device) -> float:
+        """The work that the device surely does in a second."""
+        return device.units * _FLOPS_PER_UNIT.get(device.kind, 10e9)
+
+    @property
+    def seconds(self) -> float:
+        return self.work / self._rate
+
+    def specialized(self, value_of: Callable[[Any], Any]) -> Plan:
+        """The same kernels, with a value for each symbolic size. It is not linked."""
+        plan = copy.copy(self)
+        for name in ("contract", "inputs", "outputs", "extras", "flops", "bytes", "work"):
+            setattr(plan, name, substitute(getattr(self, name), value_of))
+        plan.dispatches = tuple(
+            ComputeDispatch(one.kernel, *substitute((one.bindings, one.push_constants, one.workgroups), value_of))
+            for one in self.dispatches
+        )
+        plan.extras = tuple(one if isinstance(one, Spec) else one.specialized(value_of) for one in plan.extras)
+        plan.prepacks, plan.program = tuple(one for one in plan.extras if isinstance(one, Prepack)), None
+        return plan
 
     @functools.cached_property
     def footprints(self) -> tuple[tuple[Spec, int], ...]:
@@ -66,6 +92,11 @@ class Prepack:
         self.key, self.source, self.spec = recipe.key, recipe.source, recipe.spec
         self.plan = Plan(recipe.lowering, None, len(recipe.lowering.operands) - 1, label)
         self.is_constant = not self.plan.inputs  # and then `source` means nothing
+
+    def specialized(self, value_of: Callable[[Any], Any]) -> Prepack:
+        prepack = copy.copy(self)
+        prepack.spec, prepack.plan = substitute(self.spec, value_of), self.plan.specialized(value_of)
+        return prepack
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,12 +1,19 @@
 """Places tensors whose lifetimes are known, so that those that are never live together share memory."""
 
+from __future__ import annotations
+
+import bisect
 import itertools
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from pumice.engine.ir.sizes import largest
 
 MAX_ARENA = 1 << 30  # a larger tensor has an arena to itself
+
+Placement: TypeAlias = tuple[list[int], list[tuple[int, int]]]  # each arena's size, and each tensor's arena and offset
 
 
 @dataclass(frozen=True)
@@ -25,63 +32,101 @@ def live(lifetimes: Collection[Lifetime]) -> list[int]:
     return list(itertools.accumulate(changes))
 
 
-def place(lifetimes: Sequence[Lifetime], limit: int = MAX_ARENA) -> tuple[list[int], list[tuple[int, int]]]:
-    """The size of each arena, and each tensor's arena and offset. Largest first, each in the lowest gap that fits."""
+class _Occupancy:
+    """Which bytes of one arena are taken at which times.
+
+    It is a segment tree over time, whose nodes hold merged byte ranges as flat lists of starts and ends. So a question
+    reads a few short lists, however many tensors are live, as they all are in the middle of a training step.
+    """
+
+    def __init__(self, times: int) -> None:
+        self._leaves = 1 << times.bit_length()
+        self._throughout: dict[int, list[int]] = defaultdict(list)  # taken for all of the node's times
+        self._ever: dict[int, list[int]] = defaultdict(list)  # taken by a tensor that is kept at or below the node
+
+    def _nodes(self, lifetime: Lifetime) -> tuple[list[int], set[int]]:
+        """The nodes that together are the lifetime, and those above them."""
+        low, high, parts = lifetime.first + self._leaves, lifetime.last + 1 + self._leaves, []
+        while low < high:
+            parts += [low] * (low & 1) + [high - 1] * (high & 1)
+            low, high = (low + 1) >> 1, high >> 1
+        above: set[int] = set()
+        for node in parts:
+            while (node := node >> 1) and node not in above:
+                above.add(node)
+        return parts, above
+
+    def take(self, lifetime: Lifetime, offset: int) -> None:
+        parts, above = self._nodes(lifetime)
+        end = offset + lifetime.size
+        for bounds in (*(self._throughout[node] for node in parts), *(self._ever[node] for node in (*parts, *above))):
+            i, j = bisect.bisect_left(bounds, offset), bisect.bisect_right(bounds, end)
+            bounds[i:j] = [offset][i & 1 :] + [end][j & 1 :]
+
+    def gaps(self, lifetime: Lifetime, top: int) -> Iterator[tuple[int, int]]:
+        """The ranges below `top` that are free for the whole lifetime and large enough, lowest first."""
+        parts, above = self._nodes(lifetime)
+        lists = [*(self._ever.get(node) for node in parts), *(self._throughout.get(node) for node in above)]
+        taken = sorted(pair for bounds in lists if bounds for pair in zip(bounds[::2], bounds[1::2], strict=True))
+        free = 0
+        for start, end in (*taken, (top, top)):
+            if start - free >= lifetime.size:
+                yield free, start
+            free = max(free, end)
+
+
+def _times(lifetimes: Sequence[Lifetime]) -> int:
+    return 1 + max((lifetime.last for lifetime in lifetimes), default=0)
+
+
+def place(lifetimes: Sequence[Lifetime], limit: int = MAX_ARENA) -> Placement:
+    """Largest first, each in the lowest gap that fits, in arenas of up to `limit` bytes."""
     sizes: list[int] = []
-    tenants: list[dict[int, list[tuple[int, int]]]] = []  # for each arena, the bytes taken at each time
-    places = [(0, 0)] * len(lifetimes)
+    arenas: list[_Occupancy] = []
+    places, times = [(0, 0)] * len(lifetimes), _times(lifetimes)
     for i in sorted(range(len(lifetimes)), key=lambda i: (-lifetimes[i].size, lifetimes[i].first)):
-        size, times = lifetimes[i].size, range(lifetimes[i].first, lifetimes[i].last + 1)
-        for arena in range(len(sizes) + 1):
-            if arena == len(sizes):
-                sizes.append(size)
-                tenants.append({})
-            offset = 0
-            for start, end in sorted({taken for time in times for taken in tenants[arena].get(time, ())}):
-                if start - offset >= size:
-                    break
-                offset = max(offset, end)
-            if offset + size <= max(limit, sizes[arena]):
-                break
-        sizes[arena] = max(sizes[arena], offset + size)
-        places[i] = arena, offset
-        for time in times:
-            tenants[arena].setdefault(time, []).append((offset, offset + size))
+        one = lifetimes[i]
+        fits = ((k, gap[0]) for k, arena in enumerate(arenas) for gap in arena.gaps(one, max(limit, sizes[k])))
+        which, offset = places[i] = next(fits, (len(arenas), 0))
+        if which == len(arenas):
+            arenas.append(_Occupancy(times))
+            sizes.append(0)
+        arenas[which].take(one, offset)
+        sizes[which] = max(sizes[which], offset + one.size)
     return sizes, places
 
 
-def squeeze(lifetimes: Sequence[Lifetime], room: int) -> tuple[list[int], list[tuple[int, int]]] | None:
-    """As `place`, in one arena of at most `room` bytes, or None.
+def squeeze(lifetimes: Sequence[Lifetime], budget: int) -> Placement | None:
+    """As `place`, in one arena of at most `budget` bytes, or None.
 
     Those that take the most for longest come first, and keep to the two ends, so that what is free stays in one piece.
     """
-    tenants: dict[int, list[tuple[int, int]]] = {}
-    places = [(0, 0)] * len(lifetimes)
-    spans = [range(one.first, one.last + 1) for one in lifetimes]
-    for i in sorted(range(len(lifetimes)), key=lambda i: (-lifetimes[i].size * len(spans[i]), spans[i].start)):
-        size, free, offsets = lifetimes[i].size, 0, list[int]()
-        for start, end in [*sorted({taken for time in spans[i] for taken in tenants.get(time, ())}), (room, room)]:
-            offsets += (free, start - size) if start - free >= size else ()
-            free = max(free, end)
-        if not offsets:
+    arena, places = _Occupancy(_times(lifetimes)), [(0, 0)] * len(lifetimes)
+    areas = [one.size * (one.last + 1 - one.first) for one in lifetimes]
+    for i in sorted(range(len(lifetimes)), key=lambda i: (-areas[i], lifetimes[i].first)):
+        if not (gaps := list(arena.gaps(one := lifetimes[i], budget))):
             return None
-        offset = offsets[0] if offsets[0] <= room - size - offsets[-1] else offsets[-1]
-        places[i] = 0, offset
-        for time in spans[i]:
-            tenants.setdefault(time, []).append((offset, offset + size))
+        lowest, highest = gaps[0][0], gaps[-1][1]
+        places[i] = 0, lowest if lowest <= budget - highest else highest - one.size
+        arena.take(one, places[i][1])
     return restack(lifetimes, places)
 
 
-def restack(
-    lifetimes: Sequence[Lifetime], places: Sequence[tuple[int, int]]
-) -> tuple[list[int], list[tuple[int, int]]]:
-    """As `place`, for other sizes than gave `places`. Each tensor rests on those that lay under it there."""
-    tops: dict[int, dict[int, int]] = {}  # for each arena, the end of the highest tensor at each time
+def restack(lifetimes: Sequence[Lifetime], places: Sequence[tuple[int, int]]) -> Placement:
+    """Keep the order of `places` for other sizes, perhaps symbolic: each tensor rests on those that lay under it."""
+    # An arena's skyline: the times at which its height changes, and the height from each of them on.
+    skylines: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([0], [0]))
     stacked = list(places)
     for i in sorted(range(len(places)), key=places.__getitem__):
-        arena, times = places[i][0], range(lifetimes[i].first, lifetimes[i].last + 1)
-        top = tops.setdefault(arena, {})
-        offset = largest(*dict.fromkeys(top[time] for time in times if time in top) or [0])
-        top.update(dict.fromkeys(times, offset + lifetimes[i].size))
-        stacked[i] = arena, offset
-    return [largest(*dict.fromkeys(top.values())) for top in tops.values()], stacked
+        one, (times, heights) = lifetimes[i], skylines[places[i][0]]
+        first, end = bisect.bisect_right(times, one.first) - 1, bisect.bisect_right(times, one.last)
+        offset = _highest(heights[first:end])
+        before, after = times[first] < one.first, times[end : end + 1] != [one.last + 1]
+        times[first + before : end] = [one.first, *[one.last + 1] * after]
+        heights[first + before : end] = [offset + one.size, *[heights[end - 1]] * after]
+        stacked[i] = places[i][0], offset
+    return [_highest(heights) for _, heights in skylines.values()], stacked
+
+
+def _highest(heights: Sequence[int]) -> int:
+    return largest(*[height for height in dict.fromkeys(heights) if type(height) is not int or height] or [0])

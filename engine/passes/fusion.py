@@ -1,15 +1,21 @@
-"""Groups SemanticDispatches that one kernel can do together: pointwise chains, and an anchor with its neighbours."""
+"""Merges the nodes that one kernel can compute: chains of pointwise operators, and a root with its neighbours.
+
+A root is a product, a convolution or the like. The pointwise nodes after it become its epilogue, and are applied as it
+stores. A concat before it becomes its prologue: the root reads the concat's inputs where they lie.
+"""
 
 from __future__ import annotations
 
+import bisect
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence, Set
-from dataclasses import dataclass
+from dataclasses import replace
 
-from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
+from pumice.engine.ir.formulas import is_fixed
 from pumice.engine.ir.fused import MAX_PARTS, Fused, Part
+from pumice.engine.ir.graph import Graph
 from pumice.engine.ir.sizes import all_same
 from pumice.engine.ir.spec import FLOAT64
 from pumice.engine.ir.storage import Storage, View
@@ -17,40 +23,31 @@ from pumice.engine.ir.storage import Storage, View
 MAX_OPERANDS = 7  # that the pointwise parts of a group read from memory
 
 
-@dataclass(frozen=True, eq=False)
-class Group:
-    """What becomes one launch."""
-
-    contract: Contract
-    semantics: tuple[SemanticDispatch, ...]
-    inputs: tuple[View, ...]
-    outputs: tuple[View, ...]  # the new ones
+def fuse(graph: Graph) -> Graph:
+    """An output of the graph, or a value that two groups read, still reaches memory."""
+    read_later = {view.storage for node in graph.nodes for view in node.inputs}
+    return replace(
+        graph, nodes=_Fuser(graph.nodes, graph.kept()).groups(), hoisted=_Fuser(graph.hoisted, read_later).groups()
+    )
 
 
-def group_of(members: Sequence[SemanticDispatch]) -> Group:
+def _merged(members: Sequence[SemanticDispatch]) -> SemanticDispatch:
     """The members are in order, and each but the last has one output, which only later members read."""
-    last = members[-1]
-    outputs = () if last.contract.writes else last.outputs
     if len(members) == 1:
-        return Group(last.contract, (last,), last.inputs, outputs)
+        return members[0]
     inputs = _outside_inputs(members)
     values = [*inputs, *(member.outputs[0] for member in members[:-1])]
     parts = [
         Part(member.contract, tuple(next(i for i, v in enumerate(values) if v.same(view)) for view in member.inputs))
         for member in members
     ]
-    return Group(Fused(tuple(parts)), tuple(members), tuple(inputs), outputs)
+    return replace(members[-1], contract=Fused(tuple(parts)), inputs=tuple(inputs), parts=tuple(members))
 
 
 def _outside_inputs(members: Sequence[SemanticDispatch]) -> list[View]:
     inside = {member.outputs[0].storage for member in members[:-1]}
     views = (view for member in members for view in member.inputs if view.storage not in inside)
     return list({(view.storage, view.spec, view.base): view for view in views}.values())
-
-
-def fuse(dispatches: Sequence[SemanticDispatch], kept: Set[Storage]) -> list[Group]:
-    """Groups in an order that gives the same results. Whatever is `kept`, or read twice, still reaches memory."""
-    return _Fuser(dispatches, kept).groups()
 
 
 class _Fuser:
@@ -73,21 +70,21 @@ class _Fuser:
     def makers(self, i: int) -> list[int]:
         return [self.maker[view.storage] for view in self.dispatches[i].inputs if view.storage in self.maker]
 
-    def groups(self) -> list[Group]:
+    def groups(self) -> tuple[SemanticDispatch, ...]:
         taken: set[int] = set()
         groups = []
-        for root in reversed(range(len(self.dispatches))):
-            if root not in taken:
-                members = self.grow(root) if self.dispatches[root].contract.fusion == "pointwise" else [root]
+        for last in reversed(range(len(self.dispatches))):
+            if last not in taken:
+                members = self.grow(last) if self.dispatches[last].contract.fusion == "pointwise" else [last]
                 members = [*self.join_before(members), *members]
                 taken.update(members)
-                groups.append(group_of([self.dispatches[i] for i in members]))
-        return groups[::-1]
+                groups.append(_merged([self.dispatches[i] for i in members]))
+        return tuple(reversed(groups))
 
-    def grow(self, root: int) -> list[int]:
+    def grow(self, last: int) -> list[int]:
         """Latest first, so that all of a candidate's readers have had their chance to join."""
-        members, anchors, shape = [root], [], self.dispatches[root].outputs[0].shape
-        waiting = sorted({-i for i in self.makers(root)})
+        members, roots, shape = [last], [], self.dispatches[last].outputs[0].shape
+        waiting = sorted({-i for i in self.makers(last)})
         seen = set(waiting)
         while waiting:
             i = -heapq.heappop(waiting)
@@ -96,37 +93,41 @@ class _Fuser:
             if not (fits and self.can_move(i, members)):
                 continue
             if dispatch.contract.fusion == "root":
-                anchors.append(i)
+                roots.append(i)
             elif len(members) < MAX_PARTS and len(self.operands([i, *members])) <= MAX_OPERANDS:
                 members.insert(0, i)
                 for new in {-j for j in self.makers(i)} - seen:
                     seen.add(new)
                     heapq.heappush(waiting, new)
-        # The deepest anchor is the one that the group would wait for anyway.
-        for i in sorted(anchors, key=lambda i: -self.depth[i]):
-            anchor, last = self.dispatches[i], self.dispatches[root]
-            made = anchor.outputs[0]
+        if not (roots and is_fixed([self.dispatches[i].contract for i in members])):
+            return members  # An epilogue's numbers are compiled in, so a symbolic one would be specialized.
+        # The deepest root is the one that the group would wait for anyway.
+        for i in sorted(roots, key=lambda i: -self.depth[i]):
+            root, final = self.dispatches[i], self.dispatches[last]
+            made = root.outputs[0]
             operands = [view.spec for view in self.operands(members) if not view.same(made)]
             fits = (
-                len(last.outputs) == 1 and not last.contract.writes and all_same(last.outputs[0].strides, made.strides)
+                len(final.outputs) == 1
+                and not final.contract.writes
+                and all_same(final.outputs[0].strides, made.strides)
             )
-            if fits and self.keeps_precision(made, members) and anchor.contract.takes_epilogue(made.spec, operands):
+            if fits and self.keeps_precision(made, members) and root.contract.takes_epilogue(made.spec, operands):
                 return [i, *members]
         return members
 
     def join_before(self, members: Sequence[int]) -> list[int]:
-        """The join, if any, that only the group's anchor reads, and that it can do without."""
-        anchor = self.dispatches[members[0]]
-        if anchor.contract.fusion != "root" or (i := self.maker.get(anchor.inputs[0].storage)) is None:
+        """The join, if any, that only the group's root reads, and that it can do without."""
+        root = self.dispatches[members[0]]
+        if root.contract.fusion != "root" or (i := self.maker.get(root.inputs[0].storage)) is None:
             return []
         join = self.dispatches[i]
         if join.contract.fusion != "join" or len(self.readers[join.outputs[0].storage]) > 1:
             return []
-        parts, inputs = ([view.spec for view in one.inputs] for one in (join, anchor))
-        return [i] if self.can_move(i, members) and anchor.contract.takes_prologue(parts, *inputs) else []
+        parts, inputs = ([view.spec for view in one.inputs] for one in (join, root))
+        return [i] if self.can_move(i, members) and root.contract.takes_prologue(parts, *inputs) else []
 
     def keeps_precision(self, made: View, members: Sequence[int]) -> bool:
-        """An anchor's kernel sums in one type, and stores a float."""
+        """A root's kernel sums in one type, and stores a float."""
         dtypes = [self.dispatches[i].outputs[0].dtype for i in members]
         return dtypes[-1].kind == "f" and all(
             (dtype == FLOAT64) == (made.dtype == FLOAT64) for dtype in dtypes if dtype.kind == "f"
@@ -136,8 +137,8 @@ class _Fuser:
         return _outside_inputs([self.dispatches[i] for i in members])
 
     def can_move(self, i: int, members: Sequence[int]) -> bool:
-        """Whether dispatch i can run at the root's place, with its result left in registers."""
-        dispatch, root = self.dispatches[i], members[-1]
+        """Whether dispatch i can run at the last member's place, with its result left in registers."""
+        dispatch, last = self.dispatches[i], members[-1]
         made = dispatch.outputs[0]
         if len(dispatch.outputs) > 1 or made.storage in self.kept or made.storage in self.writers:
             return False
@@ -146,8 +147,10 @@ class _Fuser:
             if reader not in members or not all(view.same(made) for view in views):
                 return False
         for view in dispatch.inputs:
-            for writer in self.writers.get(view.storage, ()):
-                # The root may write the very element that it has just read, but no other.
-                if i < writer < root or (writer == root and not any(map(view.same, self.dispatches[root].outputs))):
+            writers = self.writers.get(view.storage, [])
+            if (at := bisect.bisect(writers, i)) < len(writers):
+                writer = writers[at]
+                # The last member may write the very element that it has just read, but no other.
+                if writer < last or (writer == last and not any(map(view.same, self.dispatches[last].outputs))):
                     return False
         return True

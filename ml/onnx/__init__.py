@@ -1,6 +1,8 @@
-"""Runs ONNX models. A file is read (files, graph), checked (support), simplified (simplify, patterns), cut into
-stages (schedule), and run by the converters in nodes/ (steps, program). A shape that repeats is captured
-(replays), and the others run from templates (templates, varying)."""
+"""The front end for ONNX files.
+
+A file is read (files, graph), checked (support), folded (folding) and cut where a size depends on data (stages). Each
+stage is a Python function (program) that calls the converters in nodes/ (interpreter), and is compiled like any other.
+"""
 
 from __future__ import annotations
 

@@ -2,7 +2,7 @@
 
 It is a function whose positional parameters are the node's inputs and whose keywords are its attributes, so that an
 attribute which a later opset turned into an input needs no second form. A `Literal` annotation lists the values that an
-attribute may have. A parameter named `place` is given the node's Place.
+attribute may have. A parameter named `context` is given the node's Context.
 """
 
 from __future__ import annotations
@@ -11,13 +11,15 @@ import functools
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
-from pumice.engine.ir.spec import Array, DType
+import numpy as np
+
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.files import ELEMENT_TYPES
-from pumice.ml.onnx.graph import Graph, Node
+from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 
 Value: TypeAlias = Matrix | Array  # on the device, or on the host
 Operand: TypeAlias = Matrix | float
@@ -31,13 +33,18 @@ class Context:
     engine: Engine
     opset: int
     outputs: int
-    floats: DType | None  # what every float dtype is replaced by
+    precision: DType | None  # load_onnx's dtype
 
     def stored(self, dtype: DType) -> DType:
-        return self.floats if self.floats is not None and dtype.kind == "f" else dtype
+        """Of a model's input or output that the file declares so."""
+        return FLOAT32 if self.precision is not None and dtype.kind == "f" else dtype
+
+    def traced(self, dtype: DType) -> DType:
+        """Of any other value. Float16 is brought back by the precision pass, where it is safe."""
+        return FLOAT32 if dtype == FLOAT16 else self.stored(dtype)
 
     def dtype(self, element_type: int) -> DType:
-        return self.stored(ELEMENT_TYPES[element_type])
+        return self.traced(ELEMENT_TYPES[element_type])
 
 
 @dataclass(frozen=True)
@@ -52,18 +59,39 @@ class Converter:
     # The same in NumPy, for shape arithmetic and constants, and how many elements it would compute.
     fold: Callable[..., Any] | None = None
     work: Callable[..., int] | None = None
-    # Under dtype="float16": narrow its inputs, widen them, leave them, or widen only where they are mixed.
-    precision: Literal["half", "full", "own", "follow"] = "follow"
+    is_view: bool = False  # its results show elements of its first input
     random: bool = False
-    refuses: Callable[[Node, Graph], str | None] | None = None  # says what is not supported about a node
+    refuses: Callable[[OnnxNode, OnnxGraph], str | None] | None = None  # says what is not supported about a node
 
-    def bound(self, function: Callable[..., Any], node: Node, place: Context) -> Callable[..., Any]:
+    def bound(self, function: Callable[..., Any], node: OnnxNode, context: Context) -> Callable[..., Any]:
         wanted = parameters(function)
-        keywords = {name: value for name, value in (*node.attributes.items(), ("context", place)) if name in wanted}
+        keywords = {name: value for name, value in (*node.attributes.items(), ("context", context)) if name in wanted}
         return functools.partial(function, **keywords) if keywords else function
 
 
+@dataclass(eq=False, slots=True)
+class Step:
+    """A node with its converter, whose functions have been given the node's attributes."""
+
+    node: OnnxNode
+    converter: Converter
+    run: Callable[..., Any]
+    fold: Callable[..., Any] | None = None  # if the inputs follow from sizes and constants
+    decides_sizes: bool = False  # so its results must stay on the host
+    may_narrow: bool = False
+    frees: tuple[str, ...] = ()  # the values that no later node reads
+
+
 CONVERTERS: dict[str, Converter] = {}
+
+
+def upload(engine: Engine, array: Array) -> Matrix:
+    """What the host has only broadcast is broadcast on the device too."""
+    array = np.asarray(array)
+    if array.size > 1 and 0 in array.strides:
+        distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
+        return Matrix(engine.upload(distinct).broadcast(array.shape))
+    return Matrix(engine.upload(array))
 
 
 @functools.cache
@@ -81,4 +109,4 @@ def converts(op: str, **details: Any) -> Callable[[Function], Function]:
 
 def shows(op: str, sizes: tuple[int, ...] = ()) -> Callable[[Function], Function]:
     """For a converter that makes a view of its first input, and does so for arrays and Matrices alike."""
-    return lambda function: converts(op, sizes=sizes, either=(0,), fold=function, precision="own")(function)
+    return lambda function: converts(op, sizes=sizes, either=(0,), fold=function, is_view=True)(function)

@@ -8,9 +8,7 @@ from typing import Any
 import numpy as np
 
 from pumice.engine.ir.spec import Array, DType, Shape
-from pumice.ml.onnx.graph import Graph, NodeArg
-
-_KEEP_VALUES = ("Reshape", "Unsqueeze", "Squeeze", "Flatten", "Transpose", "Cast")
+from pumice.ml.onnx.graph import NodeArg
 
 
 def described(value: NodeArg) -> str:
@@ -59,26 +57,3 @@ def as_array(value: NodeArg, given: Any) -> Array:
     check_dtype(value, array.dtype)
     check_shape(value, array.shape)
     return array
-
-
-def index_limits(graph: Graph) -> list[tuple[int, int, str]]:
-    """For each input that looks up rows of a constant: its number, how many rows there are, and the node."""
-    origins = {value.name: i for i, value in enumerate(graph.inputs) if value.dtype and value.dtype.kind == "i"}
-    limits = []
-    for node in graph.nodes:
-        if node.op in _KEEP_VALUES and node.inputs[0] in origins and node.attributes.get("to", 7) in (6, 7):
-            origins[node.outputs[0]] = origins[node.inputs[0]]
-        elif node.op == "Gather" and node.inputs[0] in graph.constants and node.inputs[1] in origins:
-            shape, axis = graph.constants[node.inputs[0]].shape, node.attributes.get("axis", 0)
-            if -len(shape) <= axis < len(shape):
-                limits.append((origins[node.inputs[1]], shape[axis], node.name))
-    return limits
-
-
-def check_indices(value: NodeArg, array: Array, rows: int, node: str) -> None:
-    for extreme in (array.min(), array.max()) if array.size else ():
-        if not -rows <= extreme < rows:
-            raise ValueError(
-                f"input {value.name!r} holds {extreme}, but node {node!r} looks it up among {rows:,} entries. "
-                f"Values must be from {-rows} to {rows - 1}."
-            )

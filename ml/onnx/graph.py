@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from pumice.engine.ir.spec import Array, DType
+from pumice.engine.ir.spec import DType
 from pumice.ml.onnx.files import ELEMENT_TYPES, ModelFile
 from pumice.ml.onnx.messages import AttributeProto, TensorProto, ValueInfoProto
 
@@ -16,7 +15,7 @@ _PLAIN_CONSTANTS = {"value_float": "float32", "value_floats": "float32", "value_
 
 
 @dataclass(eq=False)
-class Node:
+class OnnxNode:
     """An optional input or output that is left out has the name ""."""
 
     op: str  # with its domain in front, if that is not ONNX's own; the importer's own have "pumice." there
@@ -38,20 +37,18 @@ class NodeArg:
 
 
 @dataclass(eq=False)
-class Graph:
-    nodes: list[Node]
-    constants: dict[str, Array]
+class OnnxGraph:
+    nodes: list[OnnxNode]
+    constants: dict[str, Any]  # arrays; a weight's is a Matrix once the model is loaded
     weights: set[str]  # the constants that stay on the device and can be trained
     inputs: list[NodeArg]
     outputs: list[NodeArg]
     results: list[str]  # the value of each output
     opset: int
+    overridable: list[NodeArg] = field(default_factory=list)  # inputs that have a constant as their default
 
-    def uses(self) -> Counter[str]:
-        return Counter([*(name for node in self.nodes for name in node.inputs), *self.results])
 
-    def makers(self) -> dict[str, Node]:
-        return {name: node for node in self.nodes for name in node.outputs if name}
+Node, Graph = OnnxNode, OnnxGraph  # as the pickles of release 0.1 name them
 
 
 def type_name(element_type: int) -> str:
@@ -87,7 +84,7 @@ def _attribute(file: ModelFile, attribute: AttributeProto) -> Any:
     return None
 
 
-def read_graph(file: ModelFile) -> Graph:
+def read_graph(file: ModelFile) -> OnnxGraph:
     proto = file.proto
     if proto.functions:
         from onnx.inliner import inline_local_functions
@@ -100,7 +97,9 @@ def read_graph(file: ModelFile) -> Graph:
     for number, given in enumerate(proto.graph.node):
         op = given.op_type if given.domain in ("", "ai.onnx") else f"{given.domain}::{given.op_type}"
         attributes = {attribute.name: _attribute(file, attribute) for attribute in given.attribute}
-        node = Node(op, given.name or f"{given.op_type}_{number}", list(given.input), list(given.output), attributes)
+        node = OnnxNode(
+            op, given.name or f"{given.op_type}_{number}", list(given.input), list(given.output), attributes
+        )
         for names in (node.inputs, node.outputs):
             while names and not names[-1]:
                 names.pop()
@@ -122,4 +121,6 @@ def read_graph(file: ModelFile) -> Graph:
     if missing_outputs := [value.name for value in outputs if not value.name or value.name not in known]:
         raise file.error(f"nothing makes its outputs {missing_outputs}")
     opset = max((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=0)
-    return Graph(nodes, constants, weights, inputs, outputs, [value.name for value in outputs], opset)
+    # Before IR version 4, every initializer had to be listed as an input.
+    overridable = [_describe(value) for value in proto.graph.input if value.name in constants and proto.ir_version >= 4]
+    return OnnxGraph(nodes, constants, weights, inputs, outputs, [value.name for value in outputs], opset, overridable)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,34 +13,17 @@ from numpy.typing import DTypeLike
 from pumice.engine.hooks.context import context
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType
 from pumice.engine.runtime.engine import Engine, default_engine
-from pumice.engine.runtime.graph import Graph as CapturedGraph
+from pumice.engine.runtime.executable import Executable
 from pumice.ml.core import arguments, autograd
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn.module import Module
 from pumice.ml.nn.parameter import Parameter
-from pumice.ml.onnx import feeds, patterns, precision, schedule, support
+from pumice.ml.onnx import feeds, pickles, precision, support
 from pumice.ml.onnx.converters import Context
 from pumice.ml.onnx.files import ModelFile
-from pumice.ml.onnx.graph import Graph, NodeArg, read_graph
+from pumice.ml.onnx.folding import fold_constants
+from pumice.ml.onnx.graph import NodeArg, OnnxGraph, read_graph
 from pumice.ml.onnx.program import Program
-from pumice.ml.onnx.simplify import simplify, size_values, static_values
-
-
-def _load(file: ModelFile, engine: Engine, floats: DType | None) -> tuple[Graph, Context]:
-    graph = read_graph(file)
-    if problems := support.unsupported(graph):
-        raise file.error("it uses what Pumice does not support:\n  " + "\n  ".join(problems))
-    place = Context(engine, graph.opset, 1, floats)
-    graph.weights -= size_values(graph, static_values(graph, graph.constants.keys()))
-    for name, array in graph.constants.items():
-        graph.constants[name] = array.astype(place.stored(array.dtype), copy=False)
-    try:
-        simplify(graph, place)
-        patterns.recognise(graph)
-        simplify(graph, place)
-    except (ValueError, TypeError) as error:
-        raise file.error(str(error)) from None
-    return graph, place
 
 
 def _chosen_dtype(dtype: DTypeLike | None) -> DType | None:
@@ -63,37 +47,62 @@ class OnnxModel(Module):
         chosen, file = _chosen_dtype(dtype), ModelFile(path)
         self.engine = engine = engine or default_engine()
         engine.require_dtype(FLOAT32 if chosen is None else chosen)
-        graph, self._place = _load(file, engine, None if chosen is None else FLOAT32)
-        self._inputs, self._outputs, self._limits = graph.inputs, graph.outputs, feeds.index_limits(graph)
-        schedule.add_fetches(graph)
-        narrow, wide = precision.choose(graph) if chosen is FLOAT16 else (set(), None)
-        if wide is not None:
-            precision.share_narrowing(graph, wide)
+        self._graph, self._dtype, self._training = read_graph(file), chosen, False
+        self._inputs, self._outputs = self._graph.inputs, self._graph.outputs
+        if problems := support.unsupported(self._graph):
+            raise file.error("it uses what Pumice does not support:\n  " + "\n  ".join(problems))
+        try:
+            folded = fold_constants(self._graph, self._context)
+        except (ValueError, TypeError) as error:
+            raise file.error(str(error)) from None
+        self._upload_weights(folded)
+        self._programs = {frozenset[str](): Program(folded, engine, chosen)}
+        if self._graph.overridable:  # then the constants may have to be folded again
+            self._graph.constants.update({name: folded.constants[name] for name in folded.weights})
+            self._graph.weights = folded.weights
+        else:
+            self._graph = folded
+
+    @property
+    def _context(self) -> Context:
+        return Context(self.engine, self._graph.opset, 1, self._dtype)
+
+    def _upload_weights(self, graph: OnnxGraph) -> None:
+        for name in graph.weights:
+            graph.constants[name] = (array := graph.constants[name]).astype(
+                self._context.stored(array.dtype), copy=False
+            )
+        narrow = precision.narrow_weights(graph) if self._dtype is FLOAT16 else set()
         statistics = {name for node in graph.nodes if node.op == "BatchNormalization" for name in node.inputs[3:]}
-        weights: dict[str, Matrix] = {}
-        for name, array in graph.constants.items():
-            if name in graph.weights:
-                weight = Matrix(engine.upload(array))
-                weight = weight.astype(FLOAT16) if name in narrow else weight
-                weights[name] = weight if name in statistics else Parameter(weight)
-                # Not through register_parameter, since these names have dots.
-                (self._buffers if name in statistics else self._parameters)[name] = weights[name]
-        self._program = Program(graph, self._place, weights, wide)
-        self._training = False
-        # The weights' values are on the device now, and the rest is enough to make the Program again.
-        graph.constants.update(dict.fromkeys(weights, np.empty(0)))
-        self._recipe = graph, wide, self._place.floats
+        for name in [name for name in graph.constants if name in graph.weights]:
+            weight = Matrix(self.engine.upload(graph.constants[name]))
+            weight = weight.astype(FLOAT16) if name in narrow else weight
+            graph.constants[name] = weight = weight if name in statistics else Parameter(weight)
+            # Not through register_parameter, since these names have dots.
+            (self._buffers if name in statistics else self._parameters)[name] = weight
+
+    def _program(self, overrides: Sequence[NodeArg] = ()) -> Program:
+        """For calls that feed these initializers too."""
+        if (program := self._programs.get(names := frozenset([value.name for value in overrides]))) is None:
+            graph = self._graph
+            constants = {name: x for name, x in graph.constants.items() if name not in names}
+            graph = replace(
+                graph, inputs=[*graph.inputs, *overrides], constants=constants, weights=graph.weights - names
+            )
+            program = self._programs[names] = Program(fold_constants(graph, self._context), self.engine, self._dtype)
+        return program
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("engine", "_place", "_program")}
+        return {name: value for name, value in vars(self).items() if name not in ("engine", "_programs")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        graph, wide, floats = self._recipe
-        weights = dict((*self.named_parameters(), *self.named_buffers()))
-        engine = next((weight.engine for weight in weights.values()), None) or default_engine()
-        place = Context(engine, graph.opset, 1, floats)
-        vars(self).update(engine=engine, _place=place, _program=Program(graph, place, weights, wide))
+        vars(self).update(pickles.migrated(state) if "_recipe" in state else state, _programs={})
+        engines = (weight.engine for weight in (*self.parameters(), *self.buffers()))
+        vars(self).update(engine=next(engines, None) or default_engine())
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        """The inputs that have a default in the file. `run` may be given them too."""
+        return list(self._graph.overridable)
 
     def get_inputs(self) -> list[NodeArg]:
         return list(self._inputs)
@@ -101,9 +110,9 @@ class OnnxModel(Module):
     def get_outputs(self) -> list[NodeArg]:
         return list(self._outputs)
 
-    def graphs(self) -> Iterator[CapturedGraph]:
-        """The captured graphs that are kept."""
-        return self._program.graphs()
+    def graphs(self) -> Iterator[Executable]:
+        """The executables that are kept."""
+        return (graph for program in self._programs.values() for graph in program.graphs())
 
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
@@ -114,13 +123,13 @@ class OnnxModel(Module):
             raise TypeError(
                 f"run: input_feed must be a dict from input names to arrays, not {type(input_feed).__name__}"
             )
-        feeds.check_names(self._inputs, input_feed)
-        arrays = [feeds.as_array(value, input_feed[value.name]) for value in self._inputs]
-        for i, rows, node in self._limits:
-            feeds.check_indices(self._inputs[i], arrays[i], rows, node)
-        arrays = [array.astype(self._place.stored(array.dtype), copy=False) for array in arrays]
+        overrides = [value for value in self._graph.overridable if value.name in input_feed]
+        feeds.check_names(inputs := [*self._inputs, *overrides], input_feed)
+        arrays = [feeds.as_array(value, input_feed[value.name]) for value in inputs]
+        if self._dtype is not None:
+            arrays = [array.astype(FLOAT32, copy=False) if array.dtype.kind == "f" else array for array in arrays]
         with autograd.no_grad():
-            results = self._program.run([Matrix(self.engine.upload(array)) for array in arrays], False, arrays)
+            results = self._program(overrides).run([Matrix(self.engine.upload(array)) for array in arrays], arrays)
         return [np.asarray(results[i].numpy(), self._outputs[i].dtype) for i in wanted]
 
     def _places(self, output_names: Sequence[str] | None) -> Sequence[int]:
@@ -147,10 +156,10 @@ class OnnxModel(Module):
         inputs = [self._checked(value, given[value.name]) for value in self._inputs]
         learns = autograd.mode.enabled and any(x.requires_grad for x in (*inputs, *self.parameters()))
         if learns or context.recording is not None:
-            results = self._program.run(inputs, True)
+            results = self._program().run_eagerly(inputs)
         else:
             with autograd.no_grad():
-                results = self._program.run(inputs, False)
+                results = self._program().run(inputs)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _checked(self, value: NodeArg, x: Matrix) -> Matrix:
@@ -162,7 +171,7 @@ class OnnxModel(Module):
         if x.engine is not self.engine:
             raise ValueError(f"input {value.name!r} is on {x.engine}, but the model was loaded on {self.engine}")
         assert value.dtype is not None
-        if x.dtype != (stored := self._place.stored(value.dtype)):
+        if x.dtype != (stored := self._context.stored(value.dtype)):
             feeds.check_dtype(value, x.dtype)
         feeds.check_shape(value, x.shape)
         return x.astype(stored)

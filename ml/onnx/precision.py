@@ -1,96 +1,64 @@
-"""dtype="float16": what is narrowed, and what stays in float32 because it would overflow or vanish.
+"""Tells the precision pass what a file says about float16, and chooses the weights that are stored in it.
 
-Convolutions and products take float16 and give it. Other nodes keep the dtype that reaches them, so masks, embeddings
-and the sums that they join stay in float32. Those that can leave float16's range widen their inputs first.
+Every model is traced in float32. The pass, in ml/transforms/precision.py, then narrows the nodes that are marked.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Set
-from typing import Any
-
 import numpy as np
 
-from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType
-from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.converters import CONVERTERS, converts
-from pumice.ml.onnx.graph import Graph, Node
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array
+from pumice.ml.onnx.converters import CONVERTERS
+from pumice.ml.onnx.files import ELEMENT_TYPES
+from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
+from pumice.ml.transforms.precision import LARGEST, LEAVE_RANGE, PRODUCTS, Flow, fits, need_precision
 
-_SMALLEST, _LARGEST = 2.0**-11, 2.0**12  # of a constant's scale, with room for what it is multiplied by
-_VIEWS = ("Transpose", "Reshape", "Unsqueeze", "Squeeze", "Flatten", "Slice", "Expand")
+# The contract that an operator mostly becomes, where that is not its name in lower case.
+_CONTRACTS = {
+    "Conv": "conv2d", "ConvTranspose": "conv_transpose2d", "Gemm": "linear", "LogSoftmax": "log_softmax",
+    "Max": "maximum", "Min": "minimum", "Clip": "clamp", "Cast": "convert", "Reciprocal": "pow", "Sum": "add",
+    "ReduceSum": "sum", "ReduceMean": "mean", "ReduceL2": "sum", "ReduceSumSquare": "sum", "ReduceProd": "prod",
+}  # fmt: skip
 
 
-def _fits(scale: float) -> bool:
-    return scale == 0 or _SMALLEST <= scale <= _LARGEST or not math.isfinite(scale)
+def declared_half(graph: OnnxGraph) -> set[OnnxNode]:
+    """The nodes that the file has in float16."""
+    half = {name for name, array in graph.constants.items() if array.dtype == FLOAT16}
+    half.update(value.name for value in graph.inputs if value.dtype == FLOAT16)
+    nodes = set()
+    for node in graph.nodes:
+        given = node.attributes
+        dtype = ELEMENT_TYPES.get(given.get("to") or given.get("dtype", 0), getattr(given.get("value"), "dtype", None))
+        deciding = node.inputs[1:] if node.op == "CastLike" else node.inputs
+        if dtype == FLOAT16 if dtype is not None else not half.isdisjoint(deciding):
+            half.update(node.outputs)
+        if not half.isdisjoint((*node.inputs, *node.outputs)):
+            nodes.add(node)
+    return nodes
+
+
+def narrow_weights(graph: OnnxGraph) -> set[str]:
+    """For dtype="float16": those of products whose values fit, and vectors with a value for each channel."""
+    names = ["convert" if CONVERTERS[n.op].is_view else _CONTRACTS.get(n.op, n.op.lower()) for n in graph.nodes]
+    precise = need_precision([Flow(name, n.inputs, n.outputs) for name, n in zip(names, graph.nodes, strict=True)])
+    source = {name: name for name, array in graph.constants.items() if array.dtype == FLOAT32}
+    scales, wide = {name: _scale(graph.constants[name]) for name in source}, set()
+    for place, (name, node) in enumerate(zip(names, graph.nodes, strict=True)):
+        constants = [source[one] for one in node.inputs if one in source]
+        if CONVERTERS[node.op].is_view and node.inputs[0] in source:
+            source.update(dict.fromkeys(node.outputs, constants[0]))
+        elif place in precise or name in LEAVE_RANGE or node.op == "BatchNormalization":
+            wide.update(constants)
+        elif name in PRODUCTS:
+            # A bias that vanishes beside the products does no harm.
+            factors = [source[one] for one in node.inputs[:2] if one in source]
+            if not all(fits(scales[one]) for one in factors) or any(scales[one] > LARGEST for one in constants):
+                wide.update(constants)
+        else:
+            is_vector = (sum(n > 1 for n in graph.constants[one].shape) <= 1 for one in constants)
+            wide.update(one for one, flat in zip(constants, is_vector, strict=True) if not (flat and fits(scales[one])))
+    return (graph.weights & scales.keys()) - wide
 
 
 def _scale(array: Array) -> float:
-    return max(float(array.max(initial=0)), -float(array.min(initial=0)))
-
-
-def choose(graph: Graph) -> tuple[set[str], set[Node]]:
-    """The weights to store in float16, and the convolutions and products whose constants keep them in float32."""
-    source = {name: name for name, array in graph.constants.items() if array.dtype == FLOAT32}
-    scales = {name: _scale(graph.constants[name]) for name in source}
-    wide_weights, wide_nodes = set(), set()
-    for node in graph.nodes:
-        constants = [source[name] for name in node.inputs if name in source]
-        precision = CONVERTERS[node.op].precision
-        if node.op in _VIEWS and constants:
-            source[node.outputs[0]] = constants[0]
-        elif precision == "half":
-            # A bias that vanishes beside the products does no harm.
-            factors = [source[name] for name in node.inputs[:2] if name in source]
-            if not all(_fits(scales[name]) for name in factors) or any(scales[n] > _LARGEST for n in constants):
-                wide_nodes.add(node)
-                wide_weights.update(constants)
-        else:
-            for name in constants:
-                per_channel = sum(n > 1 for n in graph.constants[name].shape) <= 1
-                if precision == "full" or node.op == "BatchNormalization" or not (per_channel and _fits(scales[name])):
-                    wide_weights.add(name)
-    return (graph.weights & scales.keys()) - wide_weights, wide_nodes
-
-
-def share_narrowing(graph: Graph, wide: Set[Node]) -> None:
-    """A value that several products read is narrowed once, by a node of its own."""
-    narrowed: dict[str, str] = {}
-    nodes = []
-    for node in graph.nodes:
-        if CONVERTERS[node.op].precision == "half" and node not in wide:
-            for name in node.inputs:
-                if name and name not in graph.constants and name not in narrowed:
-                    narrowed[name] = f"{name}\0narrowed"
-                    nodes.append(Node("pumice.Narrow", node.name, [name], [narrowed[name]]))
-            node.inputs = [narrowed.get(name, name) for name in node.inputs]
-        nodes.append(node)
-    graph.nodes = nodes
-
-
-@converts("pumice.Narrow", precision="half")
-def _narrowed(x: Matrix) -> Matrix:
-    return x
-
-
-def _converted(values: tuple[Any, ...], old: DType, new: DType) -> list[Any]:
-    return [x.astype(new) if isinstance(x, Matrix) and x.dtype == old else x for x in values]
-
-
-def adapted(run: Callable[..., Any], node: Node, is_wide: bool) -> Callable[..., Any]:
-    """The converter, behind the conversions that it needs."""
-    converter = CONVERTERS[node.op]
-    if converter.precision == "own":
-        return run
-    if converter.precision == "full" or is_wide:
-        return lambda *values: run(*_converted(values, FLOAT16, FLOAT32))
-    if converter.precision == "half":
-        return lambda *values: run(*_converted(values, FLOAT32, FLOAT16))
-    promotes = converter.numbers_from is not None  # by itself, as long as the float32 operand has axes
-
-    def needs_float32(x: Any) -> bool:
-        if isinstance(x, Matrix):
-            return x.dtype == FLOAT32 and not (promotes and x.ndim)
-        return promotes and isinstance(x, float | np.floating) and not _fits(abs(float(x)))
-
-    return lambda *values: run(*(_converted(values, FLOAT16, FLOAT32) if any(map(needs_float32, values)) else values))
+    return max(float(np.max(array, initial=0)), -float(np.min(array, initial=0)))

@@ -1,163 +1,139 @@
-"""A graph ready to run: its stages, each replayed for a shape that repeats, and run from a template otherwise."""
+"""Turns a model's graph into functions of Matrices, one for each stage, which compile as any captured function does."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
 from pumice.engine.hooks.context import context
+from pumice.engine.ir import sizes
 from pumice.engine.ir.errors import OutOfMemoryError
-from pumice.engine.ir.spec import Array
-from pumice.engine.runtime.graph import Graph as CapturedGraph
-from pumice.ml.capture import capture
+from pumice.engine.ir.spec import FLOAT16, Array, DType
+from pumice.engine.runtime.engine import Engine
+from pumice.engine.runtime.executable import Executable
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx import precision, schedule
-from pumice.ml.onnx.converters import CONVERTERS, Context
-from pumice.ml.onnx.graph import Graph, Node
-from pumice.ml.onnx.replays import Replay, Replays
-from pumice.ml.onnx.simplify import SHAPE_READERS, size_values, static_values
-from pumice.ml.onnx.steps import Interpreter, Step
-from pumice.ml.onnx.templates import Call, Templates
-
-_SHARE_OF_MEMORY = 4  # captured graphs that are not in use keep at most one part in this many
+from pumice.ml.onnx import precision, stages
+from pumice.ml.onnx.converters import CONVERTERS, Context, Step
+from pumice.ml.onnx.folding import size_values, static_values
+from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
+from pumice.ml.onnx.interpreter import Interpreter
+from pumice.ml.onnx.shape_arithmetic import as_argument, from_argument
+from pumice.ml.transforms import control
+from pumice.ml.transforms.function import CompiledFunction
 
 
 @dataclass(eq=False)
-class Stage:
+class _Stage:
+    reads: list[tuple[str, str]]  # before it starts: the name of a Matrix that the host reads, and of its array
+    inputs: list[str]  # what it is given, for its own use or a later stage's
     steps: list[Step]
-    fetches: list[tuple[int, int]]  # a Matrix's value, and its array's
-    inputs: list[int]  # what earlier stages made
-    outputs: list[int]
-    frees: list[int]
-    replays: Replays
-    templates: Templates
 
 
 class Program:
-    def __init__(self, graph: Graph, place: Context, weights: Mapping[str, Matrix], wide: Set[Node] | None) -> None:
-        """`wide` is None unless the graph is being narrowed to float16."""
-        self._values: list[Any] = [None, *(weights.get(name, array) for name, array in graph.constants.items())]
-        numbers = {name: i for i, name in enumerate(["", *graph.constants])}
-        first = len(numbers)
-        for name in (*(value.name for value in graph.inputs), *(n for node in graph.nodes for n in node.outputs)):
-            numbers.setdefault(name, len(numbers))
-        self._values += [None] * (len(numbers) + 1 - first)  # the last is for outputs that are left out
-        self._inputs = [numbers[value.name] for value in graph.inputs]
-        self._results = [numbers[name] for name in graph.results]
-        self._interpreter = Interpreter(place.engine, first, {})
-        static = static_values(graph, graph.constants.keys() - graph.weights)
-        sizes = size_values(graph, static)
+    def __init__(self, graph: OnnxGraph, engine: Engine, dtype: DType | None) -> None:
+        """The graph's weights are Matrices. `dtype` is load_onnx's."""
+        self._engine, self._uploaded = engine, dict[str, Matrix]()
+        self._inputs = [value.name for value in graph.inputs]
+        setting = Context(engine, graph.opset, 1, dtype)
+        self._constants = {
+            name: x if isinstance(x, Matrix) else x.astype(setting.traced(x.dtype), copy=False)
+            for name, x in graph.constants.items()
+        }
+        graph = stages.with_host_reads(graph)
+        narrow = set(graph.nodes) if dtype == FLOAT16 else precision.declared_half(graph) if dtype is None else set()
+        for node in narrow if dtype is None else ():
+            if node.op == "pumice.Output":  # whose type the file may have left unsaid
+                node.attributes["declared"] = FLOAT16
+        self._results = graph.results
+        self._stages = _stages(graph, setting, narrow)
+        self._functions = [
+            CompiledFunction(functools.partial(self._trace, number), saves_memory=True)
+            for number in range(len(self._stages))
+        ]
 
-        def step(node: Node) -> Step:
-            converter, own = CONVERTERS[node.op], replace(place, outputs=len(node.outputs))
-            run = converter.bound(converter.run, node, own)
-            given = [i for i, name in enumerate(node.inputs) if name]
-            made = Step(
-                node,
-                run if wide is None else precision.adapted(run, node, node in wide),
-                inputs=tuple(numbers[name] for name in node.inputs),
-                outputs=tuple(numbers[name] or len(numbers) for name in node.outputs),
-                sizes=tuple(i for i in given if i in converter.sizes and i not in converter.either),
-                matrices=tuple(i for i in given if i not in converter.sizes + converter.either),
-                numbers_from=len(node.inputs) if converter.numbers_from is None else converter.numbers_from,
-            )
-            if converter.fold is not None and (node.op in SHAPE_READERS or static.issuperset(node.inputs)):
-                made.fold = converter.bound(converter.fold, node, own)
-                made.decides_sizes = not sizes.isdisjoint(node.outputs)
-                made.work = None if made.decides_sizes else converter.work
-            return made
+    def graphs(self) -> Iterator[Executable]:
+        return (graph for function in self._functions for graph in function.graphs())
 
-        cut = schedule.stages(graph, static)
-        room = place.engine.device.memory // _SHARE_OF_MEMORY // len(cut)
-        self.stages: list[Stage] = []
-        needed = set(self._results)
-        for nodes in reversed(cut):
-            steps = [step(node) for node in nodes if node.op != schedule.FETCH]
-            fetches = [(numbers[n.inputs[0]], numbers[n.outputs[0]]) for n in nodes if n.op == schedule.FETCH]
-            later = set(needed)
-            needed.update(source for source, _ in fetches)
-            made, read = {i for one in steps for i in one.outputs}, {i for one in steps for i in one.inputs}
-            outputs = sorted(made & needed)
-            for one in reversed(steps):
-                one.frees = tuple({i for i in (*one.inputs, *one.outputs) if i >= first and i not in needed})
-                needed.update(one.inputs)
-            inputs = sorted(i for i in read - made if i >= first)
-            needed -= made
-            frees = [i for i in (*inputs, *outputs) if i not in later]
-            templates = Templates(self._interpreter, self._values, steps, outputs)
-            self.stages.insert(0, Stage(steps, fetches, inputs, outputs, frees, Replays(room), templates))
-
-    def graphs(self) -> Iterator[CapturedGraph]:
-        return (g for stage in self.stages for replay in stage.replays.kept.values() for g in replay.captured.graphs())
-
-    def run(self, inputs: Sequence[Matrix], eager: bool, arrays: Sequence[Array] = ()) -> list[Matrix]:
-        """`arrays` are the inputs' values, if the host has them."""
+    def run(self, inputs: Sequence[Matrix], arrays: Sequence[Array] = ()) -> list[Matrix]:
+        """Compiled, with no gradients. `arrays` are the inputs' values, if the host has them."""
+        values, fed, first = dict(zip(self._inputs, inputs, strict=True)), {}, self._stages[0]
+        if first.reads:
+            fed = dict(zip(self._inputs, arrays, strict=False))
+        read = [as_argument(fed[name] if name in fed else values[name].numpy()) for name, _ in first.reads]
         try:
-            return self._run(inputs, eager, arrays)
+            results: list[Matrix] = self._functions[0](read, *[values[name] for name in first.inputs])
+            return results
         except OutOfMemoryError:
-            if eager:
-                raise
-        for stage in self.stages:
-            stage.replays.clear()
-        return self._run(inputs, True, arrays)
+            for function in self._functions:
+                function.forget()
+        return self.run_eagerly(inputs)
 
-    def _run(self, inputs: Sequence[Matrix], eager: bool, arrays: Sequence[Array]) -> list[Matrix]:
-        values, fed = self._values.copy(), dict(zip(self._inputs, arrays, strict=False))
-        for i, x in zip(self._inputs, inputs, strict=True):
-            values[i] = x
-        signature: Hashable = tuple([x.shape for x in inputs])
-        for stage in self.stages:
-            if eager or not stage.steps:
-                self._interpreter.run(stage.steps, values)
-            elif (replay := stage.replays.find(signature)) is not None:
-                self._run_replay(stage, signature, replay, values)
-            else:
-                self._run_uncaptured(stage, signature, values)
-            for source, target in stage.fetches:
-                values[target] = array = fed[source] if source in fed else values[source].numpy()
-                signature = signature, array.tobytes()
-            for i in stage.frees:
-                values[i] = None
-        return [values[i] for i in self._results]
+    def run_eagerly(self, inputs: Sequence[Matrix]) -> list[Matrix]:
+        """Node by node, on the autograd tape or into the caller's capture."""
+        values: dict[str, Any] = dict(zip(self._inputs, inputs, strict=True))
+        for stage in self._stages:
+            values.update({target: values[source].numpy() for source, target in stage.reads})
+            Interpreter(self._engine, self._constants, self._uploaded).run(stage.steps, values)
+        return _own([values[name] for name in self._results], [*inputs, *self._on_device()])
 
-    def _run_uncaptured(self, stage: Stage, signature: Hashable, values: list[Any]) -> None:
-        # A template has no records of its dispatches to show to a trace.
-        call = None if context.hooks else Call(stage.inputs, values)
-        fit = None if call is None else stage.templates.find(call)
-        replay = stage.replays.earn(signature, fit is not None, functools.partial(self._replay, stage))
-        if replay is not None:
-            self._run_replay(stage, signature, replay, values)
-        elif call is not None and (fit := stage.templates.improved(call, fit)) is not None:
-            fit.recorded.run(fit.sized, call, values)
-        else:
-            self._interpreter.run(stage.steps, values)
+    def _on_device(self) -> list[Matrix]:
+        return [x for x in (*self._constants.values(), *self._uploaded.values()) if isinstance(x, Matrix)]
 
-    def _replay(self, stage: Stage) -> Replay:
-        interpreter, constants, steps, outputs = self._interpreter, self._values, stage.steps, stage.outputs
-        host: dict[int, Any] = {}
+    def _trace(self, number: int, read: Sequence[Any], *given: Any) -> list[Matrix] | None:
+        stage = self._stages[number]
+        names = [*(target for _, target in stage.reads), *stage.inputs]
+        values = {
+            name: x if isinstance(x, Matrix) else from_argument(x)
+            for name, x in zip(names, (*read, *given), strict=True)
+        }
+        Interpreter(self._engine, self._constants, self._uploaded).run(stage.steps, values)
+        if number + 1 == len(self._stages):
+            others = [x for x in (*given, *self._on_device()) if isinstance(x, Matrix)]
+            return _own([values[name] for name in self._results], others)
+        following = self._stages[number + 1]
+        reads = [values.get(name, self._constants.get(name)) for name, _ in following.reads]
+        context.recording.may_narrow = False
+        operands = [_dense(x) if isinstance(x := values[name], Matrix) else as_argument(x) for name in following.inputs]
+        control.with_sizes(reads, as_argument, self._functions[number + 1], *operands)
+        return None
 
-        def record(matrices: dict[int, Matrix]) -> dict[int, Matrix]:
-            assert context.recording is not None
-            values, context.recording.is_frugal = constants.copy(), True
-            for i, value in (*host.items(), *matrices.items()):
-                values[i] = value
-            interpreter.run(steps, values)
-            host.update({i: values[i] for i in outputs if not isinstance(values[i], Matrix)})
-            return {i: values[i] for i in outputs if isinstance(values[i], Matrix)}
 
-        return Replay(capture(record), host)
+def _dense(x: Matrix) -> Matrix:
+    return x if x._spec.is_dense and sizes.are_zero(x._spec.offset) else x.clone()
 
-    def _run_replay(self, stage: Stage, signature: Hashable, replay: Replay, values: list[Any]) -> None:
-        if not replay.nbytes:
-            replay.host.update({i: values[i] for i in stage.inputs if not isinstance(values[i], Matrix)})
-        try:
-            made = replay.captured({i: values[i] for i in stage.inputs if isinstance(values[i], Matrix)})
-        except BaseException:
-            stage.replays.drop(signature)
-            raise
-        for i in stage.outputs:
-            values[i] = made[i] if i in made else replay.host[i]
-        if not replay.nbytes:
-            stage.replays.measure(replay)
+
+def _own(results: Sequence[Matrix], others: Sequence[Matrix]) -> list[Matrix]:
+    """Each result has memory of its own, even one that is an input, a weight or another result."""
+    taken, owned = {x._view.storage for x in others}, []
+    for y in results:
+        owned.append(y.clone() if y._view.storage in taken else y)
+        taken.add(y._view.storage)
+    return owned
+
+
+def _stages(graph: OnnxGraph, setting: Context, narrow: Set[OnnxNode]) -> list[_Stage]:
+    static = static_values(graph, graph.constants.keys() - graph.weights)
+    deciding = size_values(graph, static)
+
+    def step(node: OnnxNode) -> Step:
+        converter, own = CONVERTERS[node.op], replace(setting, outputs=len(node.outputs))
+        made = Step(node, converter, converter.bound(converter.run, node, own), may_narrow=node in narrow)
+        if converter.fold is not None and static.issuperset(node.inputs):
+            made.fold = converter.bound(converter.fold, node, own)
+            made.decides_sizes = not deciding.isdisjoint(node.outputs)
+        return made
+
+    cut: list[_Stage] = []
+    needed = set(graph.results)
+    for nodes in reversed(stages.cut(graph, static)):
+        reads = [(node.inputs[0], node.outputs[0]) for node in nodes if node.op == stages.HOST_READ]
+        steps = [step(node) for node in nodes if node.op != stages.HOST_READ]
+        for one in reversed(steps):
+            one.frees = tuple({*one.node.inputs, *one.node.outputs} - needed)
+            needed.update(one.node.inputs)
+        needed.difference_update(name for node in nodes for name in node.outputs)
+        cut.append(_Stage(reads, sorted(name for name in needed if name and name not in graph.constants), steps))
+        needed.update(source for source, _ in reads)
+    return cut[::-1]

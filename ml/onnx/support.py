@@ -11,7 +11,7 @@ from pumice.engine.ir.spec import DTYPES
 from pumice.ml.onnx import nodes as nodes
 from pumice.ml.onnx.converters import CONVERTERS, parameters
 from pumice.ml.onnx.files import ELEMENT_TYPES
-from pumice.ml.onnx.graph import Graph, Node, type_name
+from pumice.ml.onnx.graph import OnnxGraph, OnnxNode, type_name
 
 FIRST_OPSET, LAST_OPSET = 11, 29
 _NAMED = 5  # nodes, for each problem
@@ -38,7 +38,7 @@ def _opset_problem(op: str, opset: int) -> str | None:
     return f"in opset {opset} (export with an opset from {FIRST_OPSET} to {LAST_OPSET}, or use onnx.version_converter)"
 
 
-def _problems(node: Node, graph: Graph) -> Iterator[str]:
+def _problems(node: OnnxNode, graph: OnnxGraph) -> Iterator[str]:
     if (converter := CONVERTERS.get(node.op)) is None or node.op.startswith("pumice."):
         yield ""
         return
@@ -76,7 +76,7 @@ def _problems(node: Node, graph: Graph) -> Iterator[str]:
         yield problem
 
 
-def unsupported(graph: Graph) -> list[str]:
+def unsupported(graph: OnnxGraph) -> list[str]:
     """A line for each kind of problem."""
     found: dict[str, list[str]] = defaultdict(list)
     for node in graph.nodes:

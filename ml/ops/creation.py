@@ -9,13 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from pumice.engine.ir import sizes
 from pumice.engine.ir.spec import DTYPES, FLOAT32, Array, Shape, Spec
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix, Scalar, recorder
 from pumice.ml.kernels.formula import Formula
 from pumice.ml.operator import apply_all
-from pumice.ml.pointwise import Pointwise, default_dtype, require_fits, scalar_text, scalar_value
+from pumice.ml.pointwise import Pointwise, default_dtype, require_fits, rounded, scalar_text, scalar_value
 from pumice.ml.samples import BadSample, Sample, image
 
 
@@ -32,12 +33,26 @@ def matrix(
     """
     if isinstance(array, Matrix) and engine in (None, array.engine):
         made = array.detach().astype(array.dtype if dtype is None else dtype).clone()
+    elif recorder() is not None and not sizes.are_known(array if type(array) in (list, tuple) else [array]):
+        made = _from_sizes(
+            array, _host_values(sizes.hint(tuple(array) if type(array) is list else array), dtype), engine
+        )
     else:
         made = Matrix(_chosen(engine).upload(_host_values(array, dtype)))
         if recorder() is not None:
             made = made.clone()  # so that each call starts from these values, even if the function writes them
     if requires_grad:
         made.requires_grad = True
+    return made
+
+
+def _from_sizes(numbers: Any, like: Array, engine: Engine | None) -> Matrix:
+    """Of a symbolic size, or a flat list with some. The device is given their values at each launch."""
+    if like.size == 1:
+        return full(like.shape, numbers[0] if like.ndim else numbers, like.dtype, engine=engine)
+    made = zeros(like.shape, like.dtype, engine=engine)
+    for i, number in enumerate(numbers):
+        made[i] = number
     return made
 
 
@@ -91,11 +106,11 @@ def full(
     shape: int | Sequence[int], value: Scalar, dtype: DTypeLike | None = None, *, engine: Engine | None = None
 ) -> Matrix:
     """A Matrix with one value everywhere. Without a dtype, a float gives float32 and an integer int64."""
-    sizes = [arguments.whole("full", "a size", n, 0) for n in (shape if isinstance(shape, Sequence) else [shape])]
+    lengths = [arguments.whole("full", "a size", n, 0) for n in (shape if isinstance(shape, Sequence) else [shape])]
     chosen = (
         default_dtype(scalar_value(scalar_text("full", value))) if dtype is None else arguments.as_dtype("full", dtype)
     )
-    return filled(Spec.dense(sizes, chosen), value, _chosen(engine))
+    return filled(Spec.dense(lengths, chosen), value, _chosen(engine))
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, engine: Engine | None = None) -> Matrix:
@@ -143,8 +158,7 @@ class Fill(Pointwise, name="fill"):
             return np.full(self.shape, scalar_value(self.value)).astype(self.dtype)
 
     def formula(self, f: Formula) -> str:
-        with np.errstate(over="ignore"):
-            return f.constant(np.array(scalar_value(self.value)).astype(self.dtype).item(), np.dtype(self.dtype))
+        return f.constant(rounded(scalar_value(self.value), np.dtype(self.dtype)), np.dtype(self.dtype))
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

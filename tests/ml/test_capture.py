@@ -1,10 +1,13 @@
 """pm.capture does what the function does, on every call, or says why it cannot."""
 
 import collections
+import dataclasses
+import functools
 import gc
 
 import numpy as np
 import pytest
+from graphs import counted
 from programs import random_program
 
 import helpers
@@ -15,17 +18,6 @@ GAIN = 2.0
 
 def vector(*values, **options):
     return pm.matrix(np.array(values, "float32"), **options)
-
-
-def counted(fn):
-    """The captured function, and a list that grows each time it is recorded."""
-    recordings = []
-
-    def counting(*args, **kwargs):
-        recordings.append(None)
-        return fn(*args, **kwargs)
-
-    return pm.capture(counting), recordings
 
 
 def labels(captured):
@@ -54,15 +46,82 @@ def test_each_signature_is_recorded_once():
             assert len(recordings) == (len(calls) if turn else number)
 
 
-def test_results_stay_valid_and_are_the_callers_own():
+def test_results_stay_valid_after_later_calls():
+    fast = pm.capture(lambda x: x + 1)
+    results = [fast(vector(i, -i)) for i in range(40)]
+    results[0].copy_(0)
+    assert [y.tolist() for y in results[1:]] == [[i + 1, 1 - i] for i in range(1, 40)]
+
+
+def test_results_share_memory_where_the_eager_ones_do():
     kept = vector(7, 7)
-    fast = pm.capture(lambda x: (x + 1, x, kept))
-    inputs = [vector(i, -i) for i in range(40)]
-    results = [fast(x) for x in inputs]
-    for y in results[0]:
-        y.copy_(0)
-    assert [[y.tolist() for y in ys] for ys in results[1:]] == [[[i + 1, 1 - i], [i, -i], [7, 7]] for i in range(1, 40)]
-    assert kept.tolist() == [7, 7]
+    fast = pm.capture(lambda x: (x, x[1:], kept, kept[:1], (y := x + 1), y[:2], x + 1))
+    for _ in range(2):
+        x = vector(0, 1, 2, 3)[1:]
+        same, tail, outer, head, y, part, twin = fast(x)
+        assert same is x and outer is kept
+        for view in (tail, head, part):
+            view.copy_(9)
+        assert [one.tolist() for one in (x, kept, y, twin)] == [[1, 9, 9], [9, 7], [9, 9, 4], [2, 3, 4]]
+
+
+@pytest.mark.parametrize("copy", [pm.Matrix.contiguous, lambda x: x.reshape(-1)])
+def test_a_copy_of_a_strided_argument_is_not_the_argument(copy):
+    def double(x):
+        y = copy(x)
+        y *= 2
+        return y
+
+    fast, z = pm.capture(double), pm.ones((2, 4))
+    assert fast(z[:, :2]).sum().item() == 8 and z.sum().item() == 8
+    assert fast(z).sum().item() == 16 and z.sum().item() == 16
+    assert fast(z[:, 2:]).sum().item() == 16 and z.sum().item() == 16
+
+
+def test_a_write_is_seen_under_every_name_of_its_memory():
+    x = vector(1, 2)
+    assert pm.capture(lambda a, b: a.copy_(a + 1) + b)(x, x.detach()).tolist() == [4, 6]
+    assert pm.capture(lambda a: x.copy_(x + 1) + a)(x).tolist() == [6, 8]
+
+
+def test_a_kept_grad_is_not_overwritten_and_one_that_is_dropped_leaves_its_memory():
+    w = vector(1, 2, requires_grad=True)
+
+    @pm.capture
+    def step(x):
+        w.grad = None
+        (w * x).sum().backward()
+
+    kept, addresses = [], set()
+    for i in range(12):
+        step(vector(i, 1))
+        kept.append(w.grad)
+    assert [grad.tolist() for grad in kept] == [[i, 1] for i in range(12)]
+    for i in range(3):
+        step(vector(i, 1))
+        addresses.add(w.grad._view.address)
+    assert len(addresses) == 1
+
+
+def test_gradients_accumulate_over_calls():
+    w = pm.matrix(np.ones(5, "float32"), requires_grad=True)
+    micro = pm.capture(lambda x: (w * x).sum().backward())
+    for call in (1, 2, 3):
+        micro(pm.ones((5,)))
+        assert w.grad.tolist() == [call] * 5
+
+
+@pytest.mark.host
+def test_a_matrix_that_the_function_leaves_behind_shows_the_latest_call():
+    class Holder:
+        @pm.capture
+        def run(self, x):
+            self.doubled, self.given = x * 2, x
+
+    holder = Holder()
+    for n in (2, 2, 3, 4, 5):
+        holder.run(pm.full(n, float(n)))
+        assert (holder.doubled.tolist(), holder.given.tolist()) == ([2 * n] * n, [n] * n)
 
 
 @pytest.mark.host
@@ -174,10 +233,8 @@ def test_what_a_replay_cannot_do_is_refused():
     state, x = {"total": vector(0, 0)}, vector(1, 2)
     with pytest.raises(pm.CaptureError, match="update it in place"):
         pm.capture(lambda: state.update(total=state["total"] + 1))()
-    with pytest.raises(pm.CaptureError, match="shares memory"):
-        pm.capture(lambda a, b: a.copy_(a + 1) + b)(x, x.detach())
-    with pytest.raises(pm.CaptureError, match="shares memory"):
-        pm.capture(lambda a: x.copy_(x + 1) + a)(x)
+    with pytest.raises(ValueError, match="nested too deeply"):
+        pm.capture(lambda a: a)(functools.reduce(lambda inner, _: [inner], range(5000), x))
     with pytest.raises(TypeError, match=r"pm\.matrix"):
         pm.capture(lambda a: a)(np.ones(2))
     with pytest.raises(TypeError, match="must be a function"):
@@ -186,13 +243,25 @@ def test_what_a_replay_cannot_do_is_refused():
 
 
 @pytest.mark.host
-def test_a_matrix_hidden_in_a_result_is_refused_and_not_overwritten_later():
+def test_containers_keep_their_types():
     class Box:
         def __init__(self, value):
             self.value = value
 
-    with pytest.raises(TypeError, match="Box"):
-        pm.capture(lambda x: Box(x + 1))(vector(1, 2))
+    @dataclasses.dataclass(slots=True)
+    class Pair:
+        low: pm.Matrix
+        rest: collections.OrderedDict
+
+    def fn(pair):
+        assert type(pair.rest) is collections.OrderedDict
+        return Box([Pair(pair.low + 1, collections.OrderedDict(b=pair.rest["a"] * 2))]), collections.defaultdict(list)
+
+    fast = pm.capture(fn)
+    results = [fast(Pair(vector(i), collections.OrderedDict(a=vector(i)))) for i in (1, 2)]
+    for i, (box, empty) in enumerate(results, 1):
+        assert (type(box), type(pair := box.value[0]), type(pair.rest)) == (Box, Pair, collections.OrderedDict)
+        assert (pair.low.item(), pair.rest["b"].item(), empty["new"]) == (i + 1, 2 * i, [])
 
 
 @pytest.mark.host
@@ -316,9 +385,9 @@ def test_random_program_with_views_and_writes_equals_numpy(seed):
 def test_graphs_are_bounded_and_give_their_memory_back(engine):
     gc.collect()
     before = engine.memory().used
-    fast = pm.capture(lambda x: x + 1)
+    fast = pm.capture(lambda x, tag: x + 1)
     for size in range(1, 41):
-        assert fast(pm.zeros(4 * size)).tolist() == [1] * 4 * size
+        assert fast(pm.zeros(4 * size), str(size)).tolist() == [1] * 4 * size
     assert len(list(fast.graphs())) == 16
     del fast
     assert engine.memory().used == before

@@ -10,6 +10,7 @@ import numpy as np
 from pumice.engine.ir.spec import FLOAT64, Array
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Context, Function, Operand, Value, converts
+from pumice.ml.onnx.files import ELEMENT_TYPES
 from pumice.ml.ops import activations, arithmetic, creation, logic, near_zero, noise
 
 
@@ -49,12 +50,11 @@ _unary("Ceil", arithmetic.ceil, np.ceil)
 _unary("Round", arithmetic.round, np.round)
 _unary("Sign", arithmetic.sign, np.sign)
 _unary("Sqrt", arithmetic.sqrt, np.sqrt)
-_unary("Reciprocal", lambda x: 1 / x, np.reciprocal, precision="full")
-_unary("Exp", arithmetic.exp, np.exp, precision="full")
-_unary("Log", arithmetic.log, np.log, precision="full")
-_unary("pumice.Square", lambda x: x * x, np.square, precision="full")
+_unary("Reciprocal", lambda x: 1 / x, np.reciprocal)
+_unary("Exp", arithmetic.exp, np.exp)
+_unary("Log", arithmetic.log, np.log)
 _unary("Log1p", near_zero.log1p)
-_unary("Expm1", near_zero.expm1, precision="full")
+_unary("Expm1", near_zero.expm1)
 _unary("Sin", arithmetic.sin)
 _unary("Cos", arithmetic.cos)
 _unary("Erf", arithmetic.erf)
@@ -119,9 +119,7 @@ def mod(a: Operand, b: Operand, *, fmod: Literal[0, 1] = 0) -> Matrix:
     return logic.where(a < 0, -size, size)
 
 
-@_elementwise(
-    "Pow", lambda a, b: np.power(a, b, dtype=FLOAT64 if (b < 0).any() else None).astype(a.dtype), 1, precision="full"
-)
+@_elementwise("Pow", lambda a, b: np.power(a, b, dtype=FLOAT64 if (b < 0).any() else None).astype(a.dtype), 1)
 def power(x: Matrix, exponent: Operand) -> Matrix:
     if not isinstance(exponent, Matrix) and exponent in (2, 0.5):
         return x * x if exponent == 2 else arithmetic.sqrt(x)
@@ -149,11 +147,11 @@ def where(condition: Matrix, a: Operand, b: Operand) -> Matrix:
 
 def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up", context: Context) -> Value:
     """The attributes that are not used concern 8-bit floats."""
-    dtype = context.dtype(to)
-    return x if dtype == x.dtype else x.astype(dtype)
+    rounded, dtype = context.stored(ELEMENT_TYPES[to]), context.dtype(to)
+    return x if rounded == x.dtype else x.astype(rounded).astype(dtype)
 
 
-_elementwise("Cast", _cast, None, precision="own")(_cast)
+_elementwise("Cast", _cast, None)(_cast)
 
 
 def _cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
@@ -229,7 +227,7 @@ def uniform(
     return _stretched(noise.rand(shape, dtype=context.dtype(dtype), engine=context.engine), high - low, low)
 
 
-@converts("RandomNormalLike", either=(0,), random=True, precision="own")
+@converts("RandomNormalLike", either=(0,), random=True)
 def normal_like(
     x: Value, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float = 0, context: Context
 ) -> Matrix:
@@ -237,7 +235,7 @@ def normal_like(
     return _stretched(draws, scale, mean)
 
 
-@converts("RandomUniformLike", either=(0,), random=True, precision="own")
+@converts("RandomUniformLike", either=(0,), random=True)
 def uniform_like(
     x: Value, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float = 0, context: Context
 ) -> Matrix:

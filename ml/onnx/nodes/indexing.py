@@ -8,8 +8,7 @@ import numpy as np
 from pumice.engine.ir.spec import Array
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.converters import Value, converts
-from pumice.ml.onnx.steps import upload
+from pumice.ml.onnx.converters import Value, converts, upload
 from pumice.ml.ops import creation, indexing, sequences
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]

@@ -6,17 +6,17 @@ from typing import Any
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Context, converts
-from pumice.ml.onnx.graph import Graph, Node
+from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.onnx.nodes.reductions import widened
 from pumice.ml.ops import arithmetic, logic, near_zero, norms, products, softmax
 
 
-@converts("MatMul", precision="half")
+@converts("MatMul")
 def matmul(a: Matrix, b: Matrix) -> Matrix:
     return products.matmul(a, b)
 
 
-@converts("Gemm", precision="half")
+@converts("Gemm")
 def gemm(
     a: Matrix,
     b: Matrix,
@@ -57,11 +57,11 @@ _softmax("Softmax", softmax.softmax)
 _softmax("LogSoftmax", _log_softmax)
 
 
-def _old_training(node: Node, graph: Graph) -> str | None:
+def _old_training(node: OnnxNode, graph: OnnxGraph) -> str | None:
     return "with statistics as outputs" if len(node.outputs) > 1 and not node.attributes.get("training_mode") else None
 
 
-@converts("BatchNormalization", precision="own", refuses=_old_training)
+@converts("BatchNormalization", refuses=_old_training)
 def batch_normalization(
     x: Matrix,
     scale: Matrix,
@@ -89,12 +89,12 @@ def _moments(x: Matrix, axes: Sequence[int]) -> tuple[Matrix, Matrix]:
     return mean, ((x - mean) ** 2).mean(axes, True)
 
 
-@converts("InstanceNormalization", precision="own")
+@converts("InstanceNormalization")
 def instance_normalization(x: Matrix, scale: Matrix, bias: Matrix, *, epsilon: float = 1e-5) -> Matrix:
     return norms.group_norm(x, x.shape[1], scale, bias, epsilon).astype(x.dtype)
 
 
-@converts("GroupNormalization", precision="own")
+@converts("GroupNormalization")
 def group_normalization(
     x: Matrix,
     scale: Matrix,
@@ -110,7 +110,6 @@ def group_normalization(
     return norms.group_norm(x, num_groups, scale, bias, epsilon).astype(x.dtype)
 
 
-@converts("pumice.Normalize", precision="own")
 def normalize(
     x: Matrix, scale: Matrix | None = None, shift: Matrix | None = None, *, axes: Sequence[int], epsilon: float
 ) -> Matrix:
@@ -136,7 +135,7 @@ def normalize(
     return y.astype(x.dtype)
 
 
-@converts("LayerNormalization", precision="own")
+@converts("LayerNormalization")
 def layer_normalization(
     x: Matrix,
     scale: Matrix,
@@ -155,7 +154,7 @@ def layer_normalization(
     return y, mean, arithmetic.rsqrt(variance + epsilon)
 
 
-@converts("RMSNormalization", precision="own")
+@converts("RMSNormalization")
 def rms_normalization(
     x: Matrix, scale: Matrix, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Matrix:

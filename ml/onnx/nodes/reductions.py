@@ -40,12 +40,12 @@ def _reduces(
     return register
 
 
-_reduces("ReduceSum", np.sum, precision="full")(Matrix.sum)
-_reduces("ReduceProd", np.prod, precision="full")(sequences.prod)
-_reduces("ReduceL1", precision="full")(lambda x, *how: abs(x).sum(*how))
-_reduces("ReduceSumSquare", precision="full")(lambda x, *how: (widened(x) ** 2).sum(*how))
-_reduces("ReduceL2", precision="full")(lambda x, *how: arithmetic.sqrt((widened(x) ** 2).sum(*how)))
-_reduces("ReduceLogSum", precision="full")(lambda x, *how: arithmetic.log(widened(x).sum(*how)))
+_reduces("ReduceSum", np.sum)(Matrix.sum)
+_reduces("ReduceProd", np.prod)(sequences.prod)
+_reduces("ReduceL1")(lambda x, *how: abs(x).sum(*how))
+_reduces("ReduceSumSquare")(lambda x, *how: (widened(x) ** 2).sum(*how))
+_reduces("ReduceL2")(lambda x, *how: arithmetic.sqrt((widened(x) ** 2).sum(*how)))
+_reduces("ReduceLogSum")(lambda x, *how: arithmetic.log(widened(x).sum(*how)))
 
 
 @_reduces("ReduceMean")
@@ -80,7 +80,7 @@ def _min(x: Matrix, axes: Shape, keepdims: bool) -> Matrix:
     return _extreme(x, axes, keepdims, False)
 
 
-@_reduces("ReduceLogSumExp", precision="full")
+@_reduces("ReduceLogSumExp")
 def _log_sum_exp(x: Matrix, axes: Shape, keepdims: bool) -> Matrix:
     x = widened(x)
     top = _extreme(x.detach(), axes, True, True)
@@ -101,7 +101,7 @@ _places("ArgMax", Matrix.argmax)
 _places("ArgMin", Matrix.argmin)
 
 
-@converts("CumSum", sizes=(1,), precision="full")
+@converts("CumSum", sizes=(1,))
 def cumsum(x: Matrix, axis: int | list[int], *, exclusive: int = 0, reverse: int = 0) -> Matrix:
     along = axis[0] if isinstance(axis, list) else axis
     sums = sequences.cumsum(x.flip(along) if reverse else x, along, bool(exclusive)).astype(x.dtype)
@@ -118,12 +118,12 @@ def global_max_pool(x: Matrix) -> Matrix:
     return x.max(range(2, x.ndim), True)
 
 
-@converts("GlobalLpPool", precision="full")
+@converts("GlobalLpPool")
 def global_lp_pool(x: Matrix, *, p: int = 2) -> Matrix:
     return ((abs(widened(x)) ** p).sum(range(2, x.ndim), True) ** (1 / p)).astype(x.dtype)
 
 
-@converts("LpNormalization", precision="full")
+@converts("LpNormalization")
 def lp_normalization(x: Matrix, *, axis: int = -1, p: Literal[1, 2] = 2) -> Matrix:
     wide = widened(x)
     norm = abs(wide).sum(axis, True) if p == 1 else arithmetic.sqrt((wide * wide).sum(axis, True))

@@ -37,16 +37,16 @@ def identity(x: Value) -> Value:
     return x
 
 
-@converts("pumice.Output", precision="own")
+@converts("pumice.Output")
 def output(x: Matrix, *, declared: DType | None, context: Context) -> Matrix:
-    """Converted and laid out here, so that a captured graph does it too."""
+    """Converted and laid out here, so that the compiled graph does it too."""
     if declared is not None and declared.kind == x.dtype.kind == "f":
         x = x.astype(context.stored(declared))
     return x.contiguous()
 
 
-@converts("pumice.Fetch")
-def fetch(x: Matrix) -> Array:
+@converts("pumice.HostRead")
+def host_read(x: Matrix) -> Array:
     return x.numpy()
 
 
@@ -121,7 +121,7 @@ def split_up(
 
 
 def _filled(shape: Ints, *, value: Array = _ZERO, context: Context) -> Array:
-    one: Array = value.reshape(()).astype(context.stored(value.dtype))
+    one: Array = value.reshape(()).astype(context.traced(value.dtype))
     return one.repeat(shape[0]) if len(shape) == 1 and shape[0] <= 16 else np.broadcast_to(one, shape)
 
 

@@ -11,9 +11,8 @@ from pumice.engine.ir.sizes import are_zero, hint
 from pumice.engine.ir.spec import FLOAT32, FLOAT64, INT64
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.converters import Context, converts
-from pumice.ml.onnx.graph import Graph, Node
-from pumice.ml.onnx.steps import upload
+from pumice.ml.onnx.converters import Context, converts, upload
+from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.operator import apply
 from pumice.ml.ops import arithmetic, convolution, indexing, padding, pooling, resize, sequences
 
@@ -32,7 +31,7 @@ Coordinates = Literal[
 _HALF = Fraction(1, 2)
 
 
-def _too_many_axes(node: Node, graph: Graph) -> str | None:
+def _too_many_axes(node: OnnxNode, graph: OnnxGraph) -> str | None:
     counts = [np.size(node.attributes.get(name, ())) for name in ("kernel_shape", "strides", "dilations")]
     count = max(*counts, *(graph.constants[name].ndim - 2 for name in node.inputs if name in graph.constants))
     return f"in {count} spatial dimensions" if count > 2 else None
@@ -67,7 +66,7 @@ def _window(
     return strides, _halves(totals, auto_pad), dilations
 
 
-@converts("Conv", precision="half", refuses=_too_many_axes)
+@converts("Conv", refuses=_too_many_axes)
 def conv(
     x: Matrix,
     w: Matrix,
@@ -84,7 +83,7 @@ def conv(
     return (convolution.conv1d if x.ndim == 3 else convolution.conv2d)(x, w, bias, *window, group)
 
 
-@converts("ConvTranspose", precision="half", refuses=_too_many_axes)
+@converts("ConvTranspose", refuses=_too_many_axes)
 def conv_transpose(
     x: Matrix,
     w: Matrix,

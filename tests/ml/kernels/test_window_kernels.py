@@ -328,4 +328,4 @@ def test_strips_run_from_templates(factor, channels_last):
             x = np.random.default_rng(0).random((1, 4, height, width), np.float32)
             (y,) = model.run(None, {"x": x.transpose(0, 2, 3, 1).copy() if channels_last else x})
             helpers.assert_close(y, F.interpolate(torch.tensor(x).double(), None, factor, "bilinear"))
-    assert 0 < sum(len(stage.templates.kept) for stage in model._program.stages) < 4
+    assert 0 < sum(graph.is_dynamic for graph in model.graphs()) < 4

@@ -26,7 +26,7 @@ def test_case_passes(case):
 
 
 @pytest.mark.host
-def test_a_template_gives_the_eager_result_at_other_sizes():
+def test_a_dynamic_graph_gives_the_eager_result_at_other_sizes():
     cases = [one for one in onnx_backend.cases() if not onnx_backend.why_unclaimed(one)]
     cases = [one for one in cases if "Random" not in onnx_backend.op_of(one) and not onnx_backend.features_of(one)]
     assert sum(map(onnx_backend.run_at_other_sizes, helpers.some(cases, 8))) > 40
@@ -35,10 +35,14 @@ def test_a_template_gives_the_eager_result_at_other_sizes():
 @pytest.mark.host
 def test_the_host_folds_a_node_to_what_the_device_computes(engine):
     folded = {op for op, converter in CONVERTERS.items() if converter.fold}
+    seen = set()
     for case in onnx_backend.cases():
         claimed = onnx_backend.op_of(case) in folded and not onnx_backend.why_unclaimed(case)
         if claimed and engine.device.features.issuperset(onnx_backend.features_of(case)):
-            onnx_backend.run_on_constants(case)
+            # All that the device does is to copy a constant into the result.
+            assert onnx_backend.run_on_constants(case) <= {"convert"}, case.name
+            seen.add(onnx_backend.op_of(case))
+    assert len(seen) > 40
 
 
 @pytest.mark.host

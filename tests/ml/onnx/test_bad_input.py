@@ -88,7 +88,7 @@ def test_an_error_inside_names_its_node_and_leaves_the_model_usable():
 
 def test_a_token_outside_its_table_is_refused():
     model = load("(int64[N] ids) => (float[N] y) { y = Gather (w, ids) }", w=W)
-    with pytest.raises(ValueError, match=r"'ids' holds 4, .* among 4 entries"):
+    with pytest.raises(ValueError, match=r"index 4 is out of range for an axis of size 4.* in Gather_0"):
         model.run(None, {"ids": [0, 4]})
 
 

@@ -13,7 +13,9 @@ import helpers
 import pumice as pm
 from pumice.engine.hooks.context import observe
 from pumice.engine.hooks.hook import Hook
-from pumice.ml.onnx import replays, steps
+from pumice.engine.runtime import specialization
+from pumice.ml.onnx import interpreter
+from pumice.ml.transforms import function
 
 SCALED = "(float[N, 4] x) => (float[N, 4] y, float[N, ?] z) { p = Mul (x, w) y = Relu (p) z = Neg (x) }"
 W = np.float32([1, 2, 3, 4])
@@ -24,9 +26,9 @@ PICKED = """(float[N] x) => (float[?] y, int64[?] count) <float zero = {0}, int6
 
 
 def count_node_runs(monkeypatch):
-    counts, run = [], steps.Interpreter.run
+    counts, run = [], interpreter.Interpreter.run
     monkeypatch.setattr(
-        steps.Interpreter, "run", lambda self, some, values: [counts.append(len(some)), run(self, some, values)]
+        interpreter.Interpreter, "run", lambda self, some, values: [counts.append(len(some)), run(self, some, values)]
     )
     return counts
 
@@ -72,7 +74,7 @@ def test_a_large_mask_that_follows_from_sizes_is_made_on_the_device():
 def test_sizes_that_depend_on_data_follow_it_through_replays():
     values = [3, -1, 2.5], [3, 1, 2.5], [-1, -1, -1], [5, -1, 2.5], [3, -1, 2.5], [9000, 1]
     model = compare(proto(PICKED, w=W[1:2]), *({"x": np.float32(one)} for one in values))
-    assert len(model._program.stages) == 2  # both sizes are read at one cut
+    assert len(model._program()._stages) == 2  # both sizes are read at one cut
 
 
 @pytest.mark.parametrize("text", [SCALED, PICKED])
@@ -90,21 +92,21 @@ def test_a_repeated_shape_runs_no_node_in_python_and_weights_never_return_to_the
 
 
 @pytest.mark.host
-def test_unseen_shapes_are_not_captured_and_the_cache_is_bounded():
+def test_unseen_shapes_share_a_graph_and_the_cache_is_bounded():
     model = load(SCALED, w=W)
     for n in range(1, 20):
         model.run(None, {"x": np.ones((n, 4), np.float32)})
-    assert len(list(model.graphs())) == 1  # the first
-    for n in sorted([*range(1, 20)] * replays.SIGHTINGS_TO_CAPTURE):
+    assert [graph.is_dynamic for graph in model.graphs()] == [True, False]
+    for n in sorted([*range(1, 20)] * specialization.HOT):
         np.testing.assert_array_equal(model.run(None, {"x": np.ones((n, 4), np.float32)})[0], np.tile(W, (n, 1)))
-    assert len(list(model.graphs())) == replays.MAX_GRAPHS
+    assert len(list(model.graphs())) == 1 + function.MAX_SIGNATURES
 
 
 @pytest.mark.host
 def test_kept_graphs_give_way_when_memory_is_short():
     with pm.Engine(memory_limit=16 << 20):
         model = load(SCALED, w=W)
-        for n in sorted([*range(60_000, 60_008)] * replays.SIGHTINGS_TO_CAPTURE):
+        for n in sorted([*range(60_000, 60_008)] * specialization.HOT):
             assert model.run(None, {"x": np.ones((n, 4), np.float32)})[0][-1].tolist() == W.tolist()
 
 
@@ -197,9 +199,11 @@ def test_float16_narrows_products_and_keeps_what_would_overflow_or_vanish():
         "slight": "float32",
     }
     assert zoo.error_of(model.run(None, feed), want) < 3e-3
-    with helpers.checked() as checker:
+    with helpers.checked() as checker, pm.no_grad():
         assert zoo.error_of([y.numpy() for y in model(*map(pm.matrix, feed.values()))], want) < 3e-3
-    assert {spec.dtype.name for spec in checker.launches[labels(checker).index("matmul")].plan.inputs} == {"float16"}
+    first = next(launch for launch in checker.launches if launch.plan.label.startswith("matmul"))
+    assert {spec.dtype.name for spec in first.plan.inputs} == {"float16"}
+    assert zoo.error_of([y.numpy() for y in model(*map(pm.matrix, feed.values()))], want) < 3e-3  # on the tape
 
 
 def test_float32_runs_a_float16_file_on_any_device():

@@ -1,5 +1,6 @@
 """The file: standard parts, a kept trace of each version, and what becomes of damaged or hostile ones."""
 
+import contextlib
 import copy
 import json
 import random
@@ -12,13 +13,12 @@ import pytest
 
 import helpers
 import pumice as pm
-from pumice.engine.hooks.context import context
 from pumice.engine.ir.contract import CONTRACTS, infer
 from pumice.engine.ir.spec import Spec
 from pumice.engine.traces import contracts, schema
 from pumice.engine.traces.archive import ArchiveWriter, encode
 from pumice.engine.traces.owners import Owners
-from pumice.ml.core.recorder import Recorder
+from pumice.ml.transforms.tracer import MatrixTracer
 
 pytestmark = pytest.mark.host
 KEPT = Path(__file__).with_name("version1.pmtrace")
@@ -235,25 +235,21 @@ def test_every_sample_survives_the_way_through_json():
 
 
 def _contracts_of(sample):
-    recorder = context.recording = Recorder()
+    recorder = MatrixTracer()
 
     def make(one):
         spec = Spec.dense(one.shape, np.dtype(one.dtype or "float32"), one.order)
-        x = pm.Matrix(recorder.slot(pm.default_engine(), spec))
+        x = pm.Matrix(recorder.input(pm.default_engine(), spec))
         x.requires_grad = one.grad and spec.dtype.kind == "f"
         return x
 
-    try:
+    with contextlib.suppress(pm.CaptureError), recorder.active():  # if it reads a value, what came before counts
         args, kwargs = sample.arguments(make)
         result = sample.function(*args, **kwargs)
         first = result[0] if isinstance(result, tuple | list) else result
         if first is not None and first.requires_grad:
             first.sum().backward()
-    except pm.CaptureError:
-        pass  # it reads a value on the way; what came before still counts
-    finally:
-        context.recording = None
-    return [(one.contract, [view.spec for view in one.inputs]) for one in recorder.dispatches]
+    return [(one.contract, [view.spec for view in one.inputs]) for one in recorder.nodes]
 
 
 def test_unknown_contracts_and_versions_show_but_are_not_judged(small, tmp_path):

@@ -1,4 +1,7 @@
-"""Makes a graph smaller at load: folds constants, merges nodes that do the same, and drops those that nothing reads."""
+"""Does at load what needs no input: folds constants, and finds the values that follow from sizes alone.
+
+Equal nodes are merged and unused ones dropped here too, and not only by the compiler, since each may cost a host read.
+"""
 
 from __future__ import annotations
 
@@ -10,24 +13,24 @@ from typing import Any
 import numpy as np
 
 from pumice.ml.onnx.converters import CONVERTERS, Context
-from pumice.ml.onnx.graph import Graph, Node
+from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 
 SHAPE_READERS = ("Shape", "Size")
 _SMALL = 64  # elements: equal constants up to this size are merged
 _MAX_FOLDED = 1 << 24  # elements that one node may compute at load
 
 
-def static_values(graph: Graph, constants: Set[str]) -> set[str]:
+def static_values(graph: OnnxGraph, constants: Set[str]) -> set[str]:
     """The values that follow from these constants and from sizes, by nodes that the host can fold."""
     static = {"", *constants}
     for node in graph.nodes:
         foldable = CONVERTERS[node.op].fold is not None and static.issuperset(node.inputs)
-        if foldable or node.op in (*SHAPE_READERS, "pumice.Fetch"):
+        if foldable or node.op in (*SHAPE_READERS, "pumice.HostRead"):
             static.update(node.outputs)
     return static
 
 
-def size_values(graph: Graph, static: Set[str]) -> set[str]:
+def size_values(graph: OnnxGraph, static: Set[str]) -> set[str]:
     """The static values that some size is computed from."""
     needed: set[str] = set()
     for node in reversed(graph.nodes):
@@ -38,19 +41,19 @@ def size_values(graph: Graph, static: Set[str]) -> set[str]:
 
 
 @contextlib.contextmanager
-def _blamed(node: Node) -> Iterator[None]:
+def _blamed(node: OnnxNode) -> Iterator[None]:
     try:
         yield
     except (ValueError, TypeError, IndexError, ArithmeticError) as error:
         raise blame(node, error) from error
 
 
-def blame(node: Node, error: Exception) -> Exception:
+def blame(node: OnnxNode, error: Exception) -> Exception:
     kind = TypeError if isinstance(error, TypeError) else ValueError
     return kind(f"node {node.name!r} ({node.op.removeprefix('pumice.')}): {error}")
 
 
-def _folded(node: Node, graph: Graph, place: Context) -> tuple[Any, ...] | None:
+def _folded(node: OnnxNode, graph: OnnxGraph, context: Context) -> tuple[Any, ...] | None:
     converter, constants = CONVERTERS[node.op], graph.constants
     hidden = () if node.op in SHAPE_READERS else graph.weights
     if converter.fold is None or any(name and (name not in constants or name in hidden) for name in node.inputs):
@@ -63,7 +66,7 @@ def _folded(node: Node, graph: Graph, place: Context) -> tuple[Any, ...] | None:
     with _blamed(node), np.errstate(all="ignore"):
         if converter.work and converter.work(*values) > _MAX_FOLDED:
             return None
-        results = converter.bound(converter.fold, node, replace(place, outputs=len(node.outputs)))(*values)
+        results = converter.bound(converter.fold, node, replace(context, outputs=len(node.outputs)))(*values)
     return results if isinstance(results, tuple) else (results,)
 
 
@@ -71,10 +74,12 @@ def _frozen(value: Any) -> Hashable:
     return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else repr(value)
 
 
-def simplify(graph: Graph, place: Context) -> None:
+def fold_constants(graph: OnnxGraph, context: Context) -> OnnxGraph:
+    graph = replace(graph, nodes=[replace(node) for node in graph.nodes], constants=dict(graph.constants))
+    graph.weights = graph.weights - size_values(graph, static_values(graph, graph.constants.keys()))
     same: dict[str, str] = {}  # for a value's name, the earlier value that it equals
     first_constants: dict[Hashable, str] = {}
-    first_nodes: dict[Hashable, Node] = {}
+    first_nodes: dict[Hashable, OnnxNode] = {}
 
     def note_constant(name: str) -> None:
         if graph.constants[name].size <= _SMALL and name not in graph.weights:
@@ -86,7 +91,7 @@ def simplify(graph: Graph, place: Context) -> None:
         node.inputs = [same.get(name, name) for name in node.inputs]
         if node.op == "Identity" and node.outputs:
             same[node.outputs[0]] = node.inputs[0]
-        elif (results := _folded(node, graph, place)) is not None:
+        elif (results := _folded(node, graph, context)) is not None:
             for name, result in zip(node.outputs, results, strict=False):
                 if name:
                     graph.constants[name] = np.asarray(result)
@@ -98,10 +103,11 @@ def simplify(graph: Graph, place: Context) -> None:
             same.update(zip(node.outputs, earlier.outputs, strict=True))
     graph.nodes = list(first_nodes.values())
     graph.results = [same.get(name, name) for name in graph.results]
-    drop_unused(graph)
+    _drop_unused(graph)
+    return graph
 
 
-def drop_unused(graph: Graph) -> None:
+def _drop_unused(graph: OnnxGraph) -> None:
     needed, kept = set(graph.results), []
     for node in reversed(graph.nodes):
         if any(name and name in needed for name in node.outputs):
@@ -109,4 +115,4 @@ def drop_unused(graph: Graph) -> None:
             kept.append(node)
     graph.nodes = kept[::-1]
     graph.constants = {name: array for name, array in graph.constants.items() if name in needed}
-    graph.weights &= needed
+    graph.weights = graph.weights & needed

@@ -1,0 +1,44 @@
+"""Moves pointwise work on weights that the graph does not write, such as folding a batch norm, out of each call."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from pumice.engine.ir import sizes
+from pumice.engine.ir.dispatch import SemanticDispatch
+from pumice.engine.ir.formulas import is_fixed
+from pumice.engine.ir.graph import Graph
+from pumice.engine.ir.storage import NOWHERE, Storage, View
+
+_SMALL = 1 << 14  # bytes: a result this small is worth keeping, whatever it was made from
+
+
+def hoist_constants(graph: Graph) -> Graph:
+    """A result is kept only if it is no larger than an operand, so a quantized weight is never kept unpacked."""
+    unfit = graph.kept() | graph.written()
+    hoisted: list[SemanticDispatch] = []
+    nodes: list[SemanticDispatch] = []
+    constant: set[Storage] = set()
+    for node in graph.nodes:
+        views = (*node.inputs, *node.outputs)
+        is_constant = (
+            node.contract.fusion == "pointwise"
+            and all(view.storage.address != NOWHERE or view.storage in constant for view in node.inputs)
+            and not any(view.storage in unfit for view in views)
+            and all(map(has_fixed_size, views))
+            and is_fixed(node.contract)
+            and _bytes(node.outputs[0]) <= max([_SMALL, *map(_bytes, node.inputs)])
+        )
+        (hoisted if is_constant else nodes).append(node)
+        if is_constant:
+            constant.update(view.storage for view in node.outputs)
+    return replace(graph, nodes=tuple(nodes), hoisted=tuple(hoisted))
+
+
+def has_fixed_size(view: View) -> bool:
+    """Whether it is the same at every launch."""
+    return sizes.are_known((*view.shape, *view.strides, view.spec.offset, view.base))
+
+
+def _bytes(view: View) -> int:
+    return min(view.spec.extent, view.spec.size * view.dtype.itemsize)

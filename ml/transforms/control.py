@@ -1,0 +1,138 @@
+"""Control flow inside a graph: branches, loops, and sizes that depend on data.
+
+Each is one node, a HostStep. Its body is a compiled function of its own, so a body whose sizes change from turn to turn
+has a few recordings, as any function has. A body is given what it needs as operands: it may use weights from outside,
+but no Matrix or size that the enclosing function has computed.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from pumice.engine.hooks.context import context
+from pumice.engine.hooks.locations import new_origin
+from pumice.engine.ir.dispatch import SemanticDispatch
+from pumice.engine.ir.graph import HostStep
+from pumice.engine.ir.spec import Array, Spec
+from pumice.engine.ir.storage import View
+from pumice.ml.core import autograd
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.ops.copies import in_order
+from pumice.ml.transforms import nests
+from pumice.ml.transforms.function import CompiledFunction, Continuation
+from pumice.ml.transforms.tracer import MatrixTracer
+
+Body = Callable[..., Sequence[Matrix]]
+
+
+def loop(count: int, body: Body, carried: Sequence[Matrix], *operands: Any, while_first: bool = False) -> list[Matrix]:
+    """`carried = body(i, carried, *operands)` for each i below `count`, which may be symbolic.
+
+    The carried values keep their shapes and dtypes. With `while_first`, the loop also ends once the first of them is
+    false, which costs a wait in each turn.
+    """
+    if context.recording is None:
+        return _loop(body, while_first, count, carried, operands)
+    return _add(_Loop, (count, list(carried), operands), carried, (body,), while_first)
+
+
+def branch(condition: Matrix, then: Body, otherwise: Body, *operands: Any) -> list[Matrix]:
+    """`then(*operands)` if the condition is true, and else `otherwise(*operands)`, whose results have the same shapes.
+
+    The host waits for the condition. For one that depends on sizes alone, use Python's `if`.
+    """
+    if (outer := context.recording) is None:
+        return list((then if condition.item() else otherwise)(*operands))
+    with MatrixTracer().active() as tracer:  # only to learn the results' shapes
+        leaves = nests.Leaves()
+        layout = leaves.flatten(operands)
+        stand_ins = [Matrix(tracer.input(x.engine, x._spec)) for x in leaves.matrices]
+        like = then(*nests.rebuild(layout, stand_ins, leaves.numbers))
+    outer.use(condition.engine)
+    return _add(_Branch, (condition, operands), like, (then, otherwise))
+
+
+def with_sizes(
+    sizes: Sequence[Matrix], convert: Callable[[Array], Any], rest: CompiledFunction, *operands: Any
+) -> None:
+    """End the graph: read `sizes` on the host, and give the result of `rest(converted arrays, *operands)`.
+
+    The ints that `convert` gives are arguments of `rest`, so those that vary become its symbolic sizes.
+    """
+    _add(_ReadSizes, (list(sizes), operands), (), (rest,), convert)
+
+
+def _loop(body: Body, while_first: bool, count: int, carried: Sequence[Matrix], operands: Any) -> list[Matrix]:
+    for i in range(count):
+        if while_first and not carried[0].item():
+            break
+        before, carried = carried, body(i, list(carried), *operands)
+        if (got := [(x.dtype, x.shape) for x in carried]) != (wanted := [(x.dtype, x.shape) for x in before]):
+            raise ValueError(f"loop: the body must give values like those it was given, {wanted}, not {got}")
+    return list(carried)
+
+
+@dataclass(frozen=True, eq=False)
+class _Step(HostStep):
+    layout: nests.Layout  # of its operands
+    functions: tuple[CompiledFunction, ...]
+    setting: Any
+
+    def operands(self, inputs: Sequence[View], numbers: Sequence[int]) -> Any:
+        return nests.rebuild(self.layout, list(map(Matrix, inputs)), numbers)
+
+    def bodies(self) -> Iterable[str]:
+        return (str(executable.graph) for function in self.functions for executable in function.graphs())
+
+
+class _Loop(_Step):
+    name = "loop"
+
+    def run(self, inputs: Sequence[View], numbers: Sequence[int], like: Sequence[Spec]) -> list[View]:
+        return _as_outputs(_loop(self.functions[0], self.setting, *self.operands(inputs, numbers)), like, inputs)
+
+
+class _Branch(_Step):
+    name = "branch"
+
+    def run(self, inputs: Sequence[View], numbers: Sequence[int], like: Sequence[Spec]) -> list[View]:
+        condition, operands = self.operands(inputs, numbers)
+        return _as_outputs(self.functions[not condition.item()](*operands), like, inputs)
+
+
+class _ReadSizes(_Step):
+    name, is_last = "read_sizes", True
+
+    def run(self, inputs: Sequence[View], numbers: Sequence[int], like: Sequence[Spec]) -> Continuation:
+        sizes, operands = self.operands(inputs, numbers)
+        return Continuation(self.functions[0], ([self.setting(x.numpy()) for x in sizes], *operands))
+
+
+def _as_outputs(results: Sequence[Matrix], like: Sequence[Spec], inputs: Sequence[View]) -> list[View]:
+    """The later regions take each for new memory with the Spec that was recorded."""
+    if (got := [(y.dtype, y.shape) for y in results]) != (wanted := [(spec.dtype, spec.shape) for spec in like]):
+        raise ValueError(f"branch: both sides must give the same dtypes and shapes, but give {wanted} and {got}")
+    taken, views = {view.storage for view in inputs}, []
+    for y, spec in zip(results, like, strict=True):
+        views.append(in_order(y.detach(), spec.order(), copy=y._spec is not spec or y._view.storage in taken)._view)
+        taken.add(y._view.storage)
+    return views
+
+
+def _add(
+    kind: type[_Step], operands: Any, like: Sequence[Matrix], bodies: Sequence[Any], setting: Any = None
+) -> list[Matrix]:
+    tracer, leaves = context.recording, nests.Leaves()
+    layout = leaves.flatten(operands)
+    if autograd.mode.enabled and any(x.requires_grad for x in leaves.matrices):
+        raise NotImplementedError(f"{kind.name} has no gradient inside a capture. Call it under no_grad().")
+    tracer.note_used(leaves.matrices)
+    functions = tuple(body if isinstance(body, CompiledFunction) else CompiledFunction(body) for body in bodies)
+    inputs = tuple(x._view for x in leaves.matrices)
+    outputs = tuple(tracer.new(y.engine, y._spec.like()) for y in like)
+    tracer.nodes.append(
+        SemanticDispatch(kind(tuple(leaves.numbers), layout, functions, setting), inputs, outputs, new_origin())
+    )
+    return list(map(Matrix, outputs))

@@ -1,0 +1,190 @@
+"""CompiledFunction: a Python function of Matrices, with the recordings that serve its calls."""
+
+from __future__ import annotations
+
+import logging
+import os
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pumice.engine.hooks.context import context, recordings
+from pumice.engine.ir.spec import Spec
+from pumice.engine.ir.storage import NOWHERE, View
+from pumice.engine.runtime.engine import require_values
+from pumice.engine.runtime.executable import Executable
+from pumice.engine.runtime.specialization import Specializer, best_fit
+from pumice.ml.core import autograd
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.transforms import nests
+from pumice.ml.transforms.python_state import PythonState
+from pumice.ml.transforms.recording import Replay, dense_spec, record
+
+MAX_SIGNATURES = 16  # with a fixed recording, each of which keeps its memory
+MAX_VARIANTS = 4  # of one signature: train or eval, with or without grads to add to
+MAX_DYNAMIC = 8
+_SHARE_OF_MEMORY = 4  # the recordings besides the newest keep at most one part in this many of the device's
+_ONE_MATRIX = tuple, ((tuple, (0,)), (dict, (), ()))
+
+log = logging.getLogger("pumice.compiler")
+
+
+class Continuation(NamedTuple):
+    """What a graph gives that ends by reading a size: the call that does the rest."""
+
+    function: CompiledFunction
+    args: tuple[Any, ...]
+
+
+class _Call(NamedTuple):
+    layout: nests.Layout
+    inputs: list[Matrix]
+    ints: Sequence[int]
+
+
+class CompiledFunction:
+    """Arguments and results are Matrices and plain values, alone or in containers."""
+
+    def __init__(self, fn: Callable[..., Any], saves_memory: bool = False) -> None:
+        self._fn, self._saves_memory = fn, saves_memory
+        self._fixed: dict[Hashable, list[Replay]] = {}  # the oldest first
+        self._dynamic: list[tuple[Hashable, Replay]] = []  # the newest first
+        # The arguments whose own strides and offset are recorded. The others are copied first if they are not dense.
+        self._exact: frozenset[int] = frozenset()
+        self._specializer = Specializer()
+        self._lock = threading.RLock()
+
+    def graphs(self) -> Iterator[Executable]:
+        """The executables that are kept: the dynamic ones, then the fixed ones, each with the newest last."""
+        replays = [replay for _, replay in reversed(self._dynamic)]
+        return (one.executable for one in (*replays, *(one for kept in self._fixed.values() for one in kept)))
+
+    def forget(self) -> None:
+        """Drop every recording, with its memory."""
+        self._fixed, self._dynamic = {}, []
+
+    def _watch(self, args: Any) -> PythonState | None:
+        """What guards a new recording against changes to Python state."""
+        return None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if recordings and context.recording is not None:
+            return self._fn(*args, **kwargs)
+        function = self
+        while type(result := function._run(args, kwargs)) is Continuation:
+            function, args, kwargs = result.function, result.args, {}
+        return result
+
+    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        layout: nests.Layout
+        if len(args) == 1 and not kwargs and args[0].__class__ is Matrix:
+            layout, inputs, ints = _ONE_MATRIX, [args[0]], ()
+            key: list[Any] = [None, autograd.mode.enabled]  # quicker to hash than its layout
+        else:
+            leaves = nests.Leaves()
+            layout, inputs, ints = leaves.flatten((args, kwargs)), leaves.matrices, tuple(leaves.numbers)
+            key = [layout, autograd.mode.enabled, ints, None if inputs else context.engine]
+        views: list[View] = []
+        for x in inputs:
+            view = x._view
+            if view.storage.address == NOWHERE:
+                require_values(view.storage)
+            if (view.spec.offset or not view.spec.is_dense) and len(views) not in self._exact:
+                view = x.detach().clone()._view
+            views.append(view)
+            key += view.spec, view.storage.engine, x._requires_grad, x._node is None
+        try:
+            kept = self._fixed.get(signature := tuple(key), ())
+        except TypeError as error:
+            raise TypeError(
+                f"capture: arguments must be Matrices or hashable values ({error}). Wrap arrays with pm.matrix(...)."
+            ) from None
+        sized = None
+        for replay in kept:
+            if replay.applies(inputs):
+                break
+        else:
+            with self._lock:
+                if (found := self._find_or_record(_Call(layout, inputs, ints), signature, views)) is None:
+                    return self._run(args, kwargs)
+            replay, sized = found
+        if replay.meets_aliases(inputs):
+            return self._fn(*args, **kwargs)
+        return replay.run(inputs, views, sized)
+
+    def _find_or_record(self, call: _Call, signature: Hashable, views: Sequence[View]) -> tuple[Replay, Any] | None:
+        """None if an argument that was copied has turned out to be needed as it is, so the call must start again."""
+        for replay in self._fixed.get(signature, ()):  # another thread may have just recorded it
+            if replay.applies(call.inputs):
+                return replay, None
+        specs = [view.spec for view in views]
+        kinds = [(x.dtype, x.ndim, x.engine, x._requires_grad, x._node is None) for x in call.inputs]
+        key = call.layout, autograd.mode.enabled, None if kinds else context.engine, *kinds
+        numbers = (*call.ints, *(n for spec in specs for n in (*spec.shape, *spec.strides, spec.offset)))
+        usable = {one.executable: one for other, one in self._dynamic if other == key and one.applies(call.inputs)}
+        fit = best_fit(usable, numbers)
+        is_hot = fit is not None and self._specializer.is_hot(signature)
+        if fit is not None and not is_hot and self._specializer.accepts(fit, numbers):
+            return usable[fit.executable], fit.sized
+        if not is_hot and (chosen := self._specializer.symbols_for(key, numbers, len(call.ints))):
+            symbols, stand_ins = chosen
+            try:
+                ints, symbolic = _stand_ins(specs, len(call.ints), stand_ins, symbols.inputs())
+                if (replay := self._record(call, views, symbolic, ints, symbols)) is None:
+                    return None
+                if (sized := replay.executable.sized(numbers)) is not None:
+                    kept = [item for item in self._dynamic if not item[1].is_stale()]
+                    self._dynamic = [(key, replay), *kept[: MAX_DYNAMIC - 1]]
+                    return replay, sized
+            except Exception as error:  # One that is not about symbolic sizes comes again below.
+                if os.environ.get("PUMICE_STRICT_SIZES"):
+                    raise
+                log.debug("a call is recorded with fixed sizes, since symbolic ones failed", exc_info=error)
+            finally:
+                symbols.close()
+        if (replay := self._record(call, views, specs, call.ints, None)) is None:
+            return None
+        self._keep(signature, replay)
+        return replay, None
+
+    def _record(
+        self, call: _Call, views: Sequence[View], specs: Sequence[Spec], ints: Sequence[int], symbols: Any
+    ) -> Replay | None:
+        state = self._watch(nests.rebuild(call.layout, call.inputs, call.ints))
+        recording = record(self._fn, call.layout, call.inputs, specs, ints, state)
+        seen = {i for i in recording.seen_through() if i < len(views)}
+        self._exact |= seen
+        if any(views[i] is not call.inputs[i]._view for i in seen):
+            return None
+        return Replay(recording, symbols, self._saves_memory)
+
+    def _keep(self, signature: Hashable, replay: Replay) -> None:
+        usable = [old for old in self._fixed.get(signature, []) if not old.is_stale()]
+        others = [item for item in self._fixed.items() if item[0] != signature][1 - MAX_SIGNATURES :]
+        sizes = [sum(arena.nbytes for one in kept for arena in one.executable.arenas) for _, kept in others]
+        while sum(sizes) > replay.executable.engine.device.memory // _SHARE_OF_MEMORY:
+            del others[0], sizes[0]
+        self._fixed = dict([*others, (signature, [*usable[1 - MAX_VARIANTS :], replay])])
+
+
+def _stand_ins(
+    specs: Sequence[Spec], count: int, chosen: Sequence[int], unknowns: Sequence[int]
+) -> tuple[Sequence[int], list[Spec]]:
+    """The ints and the Specs to record with, given a symbol or a constant for each of the call's numbers."""
+    symbolic, used, at = [], list(chosen[:count]), count
+    for spec in specs:
+        shape, strides, offset = (
+            chosen[at : at + spec.rank],
+            chosen[at + spec.rank : at + 2 * spec.rank],
+            chosen[at + 2 * spec.rank],
+        )
+        at += 2 * spec.rank + 1
+        if dense_spec(spec) is spec:
+            symbolic.append(Spec.dense(shape, spec.dtype, spec.order()))
+        else:
+            symbolic.append(Spec(tuple(shape), tuple(strides), spec.dtype, offset))
+        used += *symbolic[-1].shape, *symbolic[-1].strides, symbolic[-1].offset
+    for unknown, formula in zip(unknowns, used, strict=True):
+        if unknown != formula:  # Comparing them is what adds the guard.
+            raise AssertionError("a stand-in differs from the argument that it stands for")
+    return chosen[:count], symbolic

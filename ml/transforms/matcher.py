@@ -1,0 +1,187 @@
+"""Finds patterns of nodes in a graph, and replaces them by what a rule computes.
+
+A pattern is a tuple of a contract's name and the patterns of its first operands. "name:label" keeps that node under the
+label. A float matches that number. A string matches any Matrix, or any number if it starts with "#", and the same one
+wherever it comes again. The operands of add and mul match in either order.
+"""
+
+from __future__ import annotations
+
+import bisect
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+from pumice.engine.ir.dispatch import SemanticDispatch
+from pumice.engine.ir.graph import Graph
+from pumice.engine.ir.sizes import all_same
+from pumice.engine.ir.spec import FLOAT16, FLOAT64
+from pumice.engine.ir.storage import Storage, View
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.ops.reductions import Reduction
+from pumice.ml.pointwise import Elementwise
+from pumice.ml.transforms.rewriter import Rewriter
+
+Pattern: TypeAlias = "tuple[Any, ...] | float | str"
+Found: TypeAlias = dict[Any, Any]  # operands and labelled nodes by their names, and each matched node as a key
+
+
+class Match:
+    """What a rule is given. Indexing gives the operand of that name."""
+
+    def __init__(self, found: Found, rewriter: Rewriter) -> None:
+        self._found, self._rewriter = found, rewriter
+
+    def __getitem__(self, name: str) -> Any:
+        return self._found[name] if name.startswith("#") else self._rewriter.matrix(self._found[name])
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self._found else default
+
+    def contract(self, label: str) -> Any:
+        return self._found[label].contract
+
+    def operands(self, label: str) -> list[Matrix]:
+        return [self._rewriter.matrix(view) for view in self._found[label].inputs]
+
+
+Rule: TypeAlias = Callable[[Match], Matrix | None]
+
+
+class Rules:
+    def __init__(self) -> None:
+        self._by_root: dict[str, list[tuple[Pattern, Rule, set[str]]]] = defaultdict(list)
+
+    def add(self, *patterns: Any) -> Callable[[Rule], Rule]:
+        """A rule calls operators and returns their result, or returns None before it has called any."""
+
+        def register(rule: Rule) -> Rule:
+            for pattern in patterns:
+                needs = {_name(part) for part in pattern[1:] if isinstance(part, tuple)}
+                self._by_root[_name(pattern)].append((pattern, rule, needs))
+            return rule
+
+        return register
+
+    def rewrite(self, graph: Graph) -> Graph:
+        """The nodes that a rule makes may be part of a later match. Those that it replaces are dropped."""
+        with Rewriter().active() as rewriter:
+            search = _Search(graph, rewriter)
+            for node in graph.nodes:
+                rules = self._by_root.get(node.contract.name)
+                if not (rules and node.outputs[0].dtype.kind == "f" and search.apply(node, rules)):
+                    rewriter.keep(node)
+                search.index_new_nodes()
+            rewriter.nodes = [node for node in rewriter.nodes if node not in search.dropped]
+            return rewriter.finish(graph)
+
+
+def _name(pattern: tuple[Any, ...]) -> str:
+    return str(pattern[0]).partition(":")[0]
+
+
+class _Search:
+    """Looks back from one node of the old graph into the nodes of the new one."""
+
+    def __init__(self, graph: Graph, rewriter: Rewriter) -> None:
+        self.dropped: set[SemanticDispatch] = set()
+        self._rewriter, self._written = rewriter, graph.written()
+        self._makers: dict[Storage, SemanticDispatch] = {}
+        self._places: dict[SemanticDispatch, int] = {}
+        self._writes: dict[Storage, list[int]] = defaultdict(list)
+        self._reads: dict[Storage, int] = defaultdict(int)
+        for view in (*graph.outputs, *(view for node in graph.nodes for view in node.inputs)):
+            self._reads[view.storage] += 1
+        self._tolerance = 0.0
+
+    def index_new_nodes(self) -> None:
+        for node in self._rewriter.nodes[len(self._places) :]:
+            self._places[node] = place = len(self._places)
+            for view in node.outputs:
+                if node.contract.writes:
+                    self._writes[view.storage].append(place)
+                elif len(node.outputs) == 1 and view.storage not in self._written:
+                    self._makers[view.storage] = node
+
+    def apply(self, node: SemanticDispatch, rules: list[tuple[Pattern, Rule, set[str]]]) -> bool:
+        rewriter, old = self._rewriter, node.outputs[0]
+        makers = (self._makers.get(rewriter.current(view).storage) for view in node.inputs)
+        before = {maker.contract.name for maker in makers if maker}
+        # Constants are written with as many digits as their dtype needs.
+        self._tolerance = 1e-3 if node.may_narrow or old.dtype == FLOAT16 else 1e-14 if old.dtype == FLOAT64 else 1e-5
+        for pattern, rule, needs in rules if old.storage not in self._written else ():
+            for found in self._node(pattern, node, {}) if needs <= before else ():
+                matched = [key for key in found if isinstance(key, SemanticDispatch)]
+                if self._can_replace(node, matched) and self._replace(node, rule, found, matched):
+                    return True
+        return False
+
+    def _replace(self, node: SemanticDispatch, rule: Rule, found: Found, matched: list[SemanticDispatch]) -> bool:
+        rewriter, old, count = self._rewriter, node.outputs[0], len(self._rewriter.nodes)
+        rewriter.speak_for(node)
+        made = rule(Match(found, rewriter))
+        if made is None or made.dtype != old.dtype or not all_same(made.shape, old.shape):
+            del rewriter.nodes[count:]
+            return False
+        rewriter.redirect(old, made._view)
+        self.dropped.update(matched)
+        for view in (view for one in matched for view in one.inputs):
+            self._reads[rewriter.current(view).storage] -= 1
+        for view in (view for one in rewriter.nodes[count:] for view in one.inputs):
+            self._reads[view.storage] += 1
+        self._reads[rewriter.current(old).storage] += self._reads[old.storage]
+        return True
+
+    def _can_replace(self, last: SemanticDispatch, matched: list[SemanticDispatch]) -> bool:
+        """Whether nothing else reads the intermediate values, and nothing has written an operand since it was read."""
+        inside: dict[Storage, int] = defaultdict(int)
+        for node in matched:
+            for view in node.inputs:
+                inside[storage := self._rewriter.current(view).storage] += 1
+                writes = self._writes.get(storage, [])
+                if node is not last and bisect.bisect(writes, self._places[node]) < len(writes):
+                    return False
+        return all(
+            inside[(y := node.outputs[0]).storage] == self._reads[y.storage] for node in matched if node is not last
+        )
+
+    def _operand(self, pattern: Pattern, operand: Any, found: Found) -> Iterator[Found]:
+        is_view = isinstance(operand, View)
+        if isinstance(pattern, str):
+            if pattern.startswith("#") != is_view and _are_same(found.get(pattern, operand), operand):
+                yield {**found, pattern: operand}
+        elif not isinstance(pattern, tuple):
+            if type(operand) in (int, float) and math.isclose(
+                operand, pattern, rel_tol=self._tolerance if pattern % 0.5 else 0
+            ):
+                yield found
+        elif is_view:
+            maker = self._makers.get(operand.storage)
+            if maker and maker.contract.name == _name(pattern) and _shows(operand, maker):
+                yield from self._node(pattern, maker, found)
+
+    def _node(self, pattern: Any, node: SemanticDispatch, found: Found) -> Iterator[Found]:
+        name, _, label = pattern[0].partition(":")
+        if found.get(label, node) is not node or node.outputs[0].dtype.kind != "f":
+            return
+        operands: list[Any] = [self._rewriter.current(view) for view in node.inputs]
+        if isinstance(node.contract, Elementwise):
+            operands = node.contract.merge(operands, lambda number: number)
+        for order in (operands, operands[::-1]) if name in ("add", "mul") else (operands,):
+            ways = [{**found, node: None, **({label: node} if label else {})}]
+            for part, operand in zip(pattern[1:], order, strict=False):
+                ways = [more for way in ways for more in self._operand(part, operand, way)]
+            yield from ways
+
+
+def _are_same(a: Any, b: Any) -> bool:
+    return a.same(b) if isinstance(a, View) else bool(a == b)
+
+
+def _shows(view: View, maker: SemanticDispatch) -> bool:
+    """Whether the view is the node's whole result. That of a reduction must have the reduced axes in place."""
+    result = maker.outputs[0]
+    if isinstance(maker.contract, Reduction):
+        result = maker.contract.with_axes(result, maker.inputs[0])
+    return view.same(result)

@@ -1,0 +1,28 @@
+"""The passes that every graph goes through, whichever front end built it."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+
+from pumice.engine.ir.graph import Graph, map_regions
+from pumice.engine.passes.fusion import fuse
+from pumice.engine.passes.hoist import hoist_constants
+from pumice.engine.passes.partition import partition
+from pumice.engine.passes.simplify import simplify
+from pumice.ml.transforms.patterns import match_patterns
+from pumice.ml.transforms.precision import choose_precision
+
+PASSES = (simplify, match_patterns, choose_precision, simplify, hoist_constants, fuse)
+
+log = logging.getLogger("pumice.compiler")
+
+
+def optimize(graph: Graph, passes: Sequence[Callable[[Graph], Graph]] = PASSES) -> Graph:
+    """Partition the graph, and run the passes on each region. At level DEBUG, the graph is logged after each."""
+    graph = partition(graph)
+    log.debug("after partition:\n%s", graph)
+    for one in passes:
+        graph = map_regions(graph, one)
+        log.debug("after %s:\n%s", one.__name__, graph)
+    return graph

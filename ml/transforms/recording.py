@@ -1,0 +1,234 @@
+"""Records one call of a function, and replays it with the effects on Matrices that the call itself would have."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from pumice.engine.ir.errors import CaptureError
+from pumice.engine.ir.graph import Graph, HostStep
+from pumice.engine.ir.sizes import Symbols, hint
+from pumice.engine.ir.spec import Spec
+from pumice.engine.ir.storage import Storage, View
+from pumice.engine.runtime.engine import default_engine, require_values
+from pumice.engine.runtime.executable import Executable
+from pumice.engine.runtime.region import Sizes
+from pumice.ml.core import autograd, guards
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.transforms import nests
+from pumice.ml.transforms.pipeline import optimize
+from pumice.ml.transforms.python_state import PythonState
+from pumice.ml.transforms.tracer import MatrixTracer
+
+Owner: TypeAlias = Matrix | int  # of a grad: a Matrix, or the number of an argument
+
+
+def dense_spec(spec: Spec) -> Spec:
+    return spec if spec.is_dense and not spec.offset else spec.like()
+
+
+@dataclass(eq=False)
+class Recording:
+    """The graph's inputs are the arguments, then the grads that are read. Its outputs are the results, then the grads
+    that are set, then the Matrices that the function has left behind.
+    """
+
+    graph: Graph
+    guards: guards.Guards
+    state: PythonState | None
+    layout: nests.Layout  # of the result
+    numbers: Sequence[Any]  # the symbolic ones in it
+    originals: dict[int, Callable[[], Matrix | None] | int]  # results that are an outer Matrix or an argument itself
+    differentiable: list[int]  # the results that would have had a gradient history
+    grads_read: list[tuple[Owner, Spec | None]]
+    grads_set: list[tuple[Owner, int | None]]  # to that output
+    left_behind: list[tuple[weakref.ref[Matrix], int]]
+    engine: Any
+
+    def seen_through(self) -> set[int]:
+        """The inputs that are written or returned. For them, a dense copy is not as good as the argument itself."""
+        seen = self.graph.written() | self.graph.kept()
+        seen.update(
+            view.storage for node in self.graph.nodes if isinstance(node.contract, HostStep) for view in node.inputs
+        )
+        return {i for i, view in enumerate(self.graph.inputs) if view.storage in seen}
+
+
+class Replay:
+    """A Recording with its Executable."""
+
+    def __init__(self, recording: Recording, symbols: Symbols | None, saves_memory: bool) -> None:
+        graph = recording.graph
+        direct = {graph.outputs[i].storage for _, i in recording.grads_set if i is not None}
+        self.recording = recording
+        self.executable = Executable(
+            recording.engine, optimize(graph), symbols, recording.numbers, direct, saves_memory
+        )
+        self._ends_in_host_step = bool(graph.nodes) and getattr(graph.nodes[-1].contract, "is_last", False)
+        self._may_alias = bool(self.executable.written_state or self.executable.written_inputs)
+        self._is_plain = recording.layout == 0 and len(graph.outputs) == 1 and not recording.originals
+        self._is_plain &= not (recording.grads_read or recording.grads_set or recording.differentiable)
+        recording.graph = Graph((), (), ())  # the executable has what is needed of it
+
+    def is_stale(self) -> bool:
+        """Whether it can never apply again."""
+        return self.executable.generation != self.executable.engine.generation or self.recording.guards.lost()
+
+    def applies(self, inputs: Sequence[Matrix]) -> bool:
+        recording, executable = self.recording, self.executable
+        if executable.generation != executable.engine.generation or not recording.guards.hold():
+            return False
+        if recording.state is not None and recording.state.changed():
+            return False
+        for owner, spec in recording.grads_read:
+            grad = (inputs[owner] if isinstance(owner, int) else owner)._grad
+            if spec is not (None if grad is None else grad._view.spec):
+                return False
+        return True
+
+    def meets_aliases(self, inputs: Sequence[Matrix]) -> bool:
+        """Whether the graph writes memory that it also knows under another name, where it would not see the write."""
+        if not self._may_alias:
+            return False
+        executable, views = self.executable, [x._view for x in inputs]
+        if any(view.storage in executable.written_state for view in views):
+            return True
+        written = [(i, views[i]) for i in executable.written_inputs if i < len(views)]
+        if any(view.storage in executable.read_state for _, view in written):
+            return True
+        if not written or len({view.storage for view in views}) == len(views):
+            return False
+        return any(view.overlaps(other) for i, view in written for j, other in enumerate(views) if i != j)
+
+    def run(self, inputs: list[Matrix], views: list[View], sized: Sizes | None = None) -> Any:
+        """`views` are the inputs', or dense copies of them."""
+        executable, recording = self.executable, self.recording
+        if self._is_plain and sized is None:
+            return Matrix(executable.run(views)[0])
+        for owner, spec in recording.grads_read:
+            if spec is not None:
+                views.append((inputs[owner] if isinstance(owner, int) else owner)._grad._view)  # type: ignore[union-attr]
+        owners = [inputs[owner] if isinstance(owner, int) else owner for owner, _ in recording.grads_set]
+        for owner in owners:
+            owner._grad = None  # so that its memory can be used again, unless the caller has kept it
+        outputs = executable.run(views) if sized is None else executable.run(views, sized)
+        if self._ends_in_host_step:
+            return outputs
+        results = list(map(Matrix, outputs))
+        for i, original in recording.originals.items():
+            found = inputs[original] if isinstance(original, int) else original()
+            results[i] = results[i] if found is None else found
+        for owner, (_, place) in zip(owners, recording.grads_set, strict=True):
+            owner._grad = None if place is None else results[place]
+        for reference, i in recording.left_behind:
+            if (held := reference()) is not None:
+                held._view = outputs[i]
+                guards.changed()
+        if recording.differentiable:
+            autograd.Node(autograd.Captured(), (), [results[i] for i in recording.differentiable])
+        return nests.rebuild(recording.layout, results, sized.wanted if sized else ())
+
+
+def record(
+    fn: Callable[..., Any],
+    layout: nests.Layout,
+    inputs: Sequence[Matrix],
+    specs: Sequence[Spec],
+    numbers: Sequence[int],
+    state: PythonState | None,
+) -> Recording:
+    """Call `fn` on stand-ins with those Specs. Nothing runs, and no Matrix from outside changes."""
+    with MatrixTracer().active() as tracer:
+        try:
+            recording = _call(tracer, fn, layout, inputs, specs, numbers, state)
+        finally:
+            tracer.undo_grads()
+        held = _left_behind(tracer)
+        outputs = recording.graph.outputs
+        recording.left_behind = [(weakref.ref(x), i) for i, x in enumerate(held, len(outputs))]
+        recording.graph = tracer.graph([*outputs, *(x._view for x in held)])
+    for view in outputs:
+        tracer.use(view.storage.engine)
+    recording.engine = tracer.engine or default_engine()
+    return recording
+
+
+def _call(
+    tracer: MatrixTracer,
+    fn: Callable[..., Any],
+    layout: nests.Layout,
+    inputs: Sequence[Matrix],
+    specs: Sequence[Spec],
+    numbers: Sequence[int],
+    state: PythonState | None,
+) -> Recording:
+    """A function of its own, so that the result and its tape are gone when it returns."""
+    stand_ins = [Matrix(tracer.input(x.engine, spec)) for x, spec in zip(inputs, specs, strict=True)]
+    for x, stand_in in zip(inputs, stand_ins, strict=True):
+        tracer.arguments[id(stand_in)] = stand_in
+        stand_in._requires_grad, stand_in._grad = x._requires_grad, x._grad
+        if x._node is not None:
+            autograd.Node(autograd.Captured(), (), [stand_in])
+    args, kwargs = nests.rebuild(layout, stand_ins, numbers)
+    if state is None:
+        result = fn(*args, **kwargs)
+    else:
+        with state:
+            result = fn(*args, **kwargs)
+    places = {id(stand_in): i for i, stand_in in enumerate(stand_ins)}
+    leaves = nests.Leaves(tracer)
+    result_layout = leaves.flatten(result)
+    count, grads_read, grads_set = len(leaves.matrices), [], []
+    for use in tracer.grads.values():
+        owner: Owner = places.get(id(use.matrix), use.matrix)
+        if use.was_read:
+            grads_read.append((owner, None if use.before is None else use.before._spec))
+        if not (use.was_read and use.matrix._grad is use.stand_in):
+            grads_set.append((owner, None if use.matrix._grad is None else leaves.flatten(use.matrix._grad)))
+    originals: dict[int, Callable[[], Matrix | None] | int] = {}
+    for i, y in enumerate(leaves.matrices):
+        require_values(y._view.storage)
+        tracer.note_used([y])
+        if id(y) in places or not tracer.has_made(y):
+            originals[i] = places[id(y)] if id(y) in places else weakref.ref(y)
+    differentiable = [i for i, y in enumerate(leaves.matrices[:count]) if y.requires_grad and i not in originals]
+    graph = Graph((), (), tuple(_compacted(tracer, [y._view for y in leaves.matrices])))
+    return Recording(
+        graph, tracer.guards, state or None, result_layout, leaves.numbers, originals, differentiable,
+        grads_read, grads_set, [], None,
+    )  # fmt: skip
+
+
+def _compacted(tracer: MatrixTracer, views: Sequence[View]) -> list[View]:
+    """A result that is the only view of a larger tensor is copied out of it, since nobody can tell."""
+    shared: Collection[Storage] = {view.storage for view in tracer.inputs}
+    storages = [view.storage for view in views]
+    if len(set(storages)) < len(storages):
+        return list(views)
+    return [
+        Matrix(view).clone()._view
+        if view.storage.recording is tracer and view.storage not in shared and _is_part(view)
+        else view
+        for view in views
+    ]
+
+
+def _is_part(view: View) -> bool:
+    return 2 * hint(view.spec.size) * view.dtype.itemsize <= hint(view.storage.nbytes) > 1 << 16
+
+
+def _left_behind(tracer: MatrixTracer) -> list[Matrix]:
+    """The Matrices that the function has stored somewhere. After each call they show that call's values."""
+    if tracer.survivors():
+        gc.collect()
+    held, arguments = tracer.survivors(), {view.storage for view in tracer.inputs}
+    is_written = any(x._view.storage.version for x in held if x._view.storage not in arguments)
+    if held and (is_written or tracer.guards.lost()):
+        raise CaptureError(
+            "capture: the function keeps state in a Matrix that it makes, so every call would start from the same "
+            "values. Make the Matrix outside the function, and update it in place: state.copy_(new) or state += step."
+        )
+    return held

@@ -1,0 +1,60 @@
+"""A Tracer that also notes what a function does to Python objects: the Matrices that it uses, makes and gives grads."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from pumice.engine.passes.tracer import Tracer
+from pumice.ml.core.guards import Guards
+from pumice.ml.core.matrix import Matrix
+
+
+@dataclass(eq=False)
+class GradUse:
+    """A Matrix from outside the function whose `grad` it read or set."""
+
+    matrix: Matrix
+    before: Matrix | None
+    was_read: bool  # before any was set, so the recording holds only for a grad like `before`
+    stand_in: Matrix | None = None  # for `before`, as one more input of the graph
+
+
+class MatrixTracer(Tracer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.guards = Guards()
+        self.grads: dict[int, GradUse] = {}
+        self.arguments: dict[int, Matrix] = {}  # by id, the stand-ins that the function is called with
+        self._matrices: weakref.WeakValueDictionary[int, Matrix] = weakref.WeakValueDictionary()
+
+    def has_made(self, x: Matrix) -> bool:
+        return id(x) in self._matrices
+
+    def note_made(self, x: Matrix) -> None:
+        self._matrices[id(x)] = x
+
+    def note_used(self, inputs: Sequence[Matrix]) -> None:
+        for x in inputs:
+            if id(x) not in self._matrices:
+                self.guards.add(x, "_view")
+                self.guards.add(x, "_requires_grad")
+
+    def note_grad(self, x: Matrix, read: bool) -> None:
+        if id(x) in self.grads or (id(x) in self._matrices and id(x) not in self.arguments):
+            return
+        self.grads[id(x)] = use = GradUse(x, x._grad, read)
+        if read and x._grad is not None:
+            x._grad = use.stand_in = Matrix(self.input(x.engine, x._grad._spec))
+
+    def undo_grads(self) -> None:
+        """Recording has no effect on grads: the run that follows it has."""
+        for use in self.grads.values():
+            use.matrix._grad = use.before
+        self.grads.clear()
+        self.arguments.clear()
+
+    def survivors(self) -> list[Matrix]:
+        """Matrices that the function computed, and that something still holds."""
+        return [x for x in self._matrices.values() if x._view.storage.recording is self]
