@@ -225,7 +225,7 @@ def scalar_value(text: str) -> Number:
 
 def rounded(number: Number, dtype: DType) -> Number:
     """To the nearest value of a float dtype, or toward zero for an integer one."""
-    return number if dtype.kind in "iu" and type(number) is Size else sizes.apply(_rounded, number, dtype)
+    return number if dtype.kind in "iu" and isinstance(number, Size) else sizes.apply(_rounded, number, dtype)
 
 
 def _rounded(number: Number, dtype: DType) -> Number:

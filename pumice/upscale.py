@@ -15,7 +15,7 @@ from typing import Any, cast
 import numpy as np
 
 from pumice.engine.ir.spec import Array
-from pumice.engine.runtime.graph import Graph
+from pumice.engine.runtime.executable import Executable
 from pumice.ml import nn, optim
 from pumice.ml.capture import capture
 from pumice.ml.core.autograd import no_grad
@@ -52,7 +52,7 @@ Steps = Callable[[int], Iterator[contextlib.AbstractContextManager[Any]]]
 class Upscaled:
     photo: Photo
     held_out: float | None  # the network's gain in dB on blocks that it was not trained on; None if it was not trained
-    step: Graph | None  # the captured training step
+    step: Executable | None  # the captured training step
 
     @property
     def learnt(self) -> bool:
@@ -179,7 +179,9 @@ class Lesson:
         return 10 * math.log10((before + floor) / (after + floor)) if math.isfinite(after) else -math.inf
 
 
-def _train(network: nn.Module, lesson: Lesson, steps: int, random: np.random.Generator, watch: Steps | None) -> Graph:
+def _train(
+    network: nn.Module, lesson: Lesson, steps: int, random: np.random.Generator, watch: Steps | None
+) -> Executable:
     adam = optim.Adam(network.parameters(), RATE, betas=(0.9, 0.99))
     schedule = optim.lr_scheduler.LambdaLR(
         adam, lambda n: min(1, (n + 1) / (WARM_UP * steps)) * (1 + math.cos(math.pi * n / steps)) / 2

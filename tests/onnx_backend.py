@@ -99,7 +99,7 @@ def run_on_constants(case):
 
 
 def run_at_other_sizes(case):
-    """With each length of its first input in turn made longer, against the eager path. Counts runs with no recording."""
+    """With each length of its first input in turn made longer, against the eager path. Counts the replays."""
     model, inputs, served = copy.deepcopy(case.model), _arrays(case.data_sets[0][0]), 0
     for value in (*model.graph.input, *model.graph.output):
         value.type.tensor_type.ClearField("shape")

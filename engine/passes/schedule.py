@@ -49,7 +49,7 @@ def schedule(graph: Graph, plans: Mapping[SemanticDispatch, Plan]) -> Schedule:
     packed: dict[Storage | None, dict[Hashable, Storage]] = defaultdict(dict)
 
     def packing_of(prepack: Prepack, source: View | None) -> Storage:
-        known, key = packed[source and source.storage], (prepack.key, source and source.base)
+        known, key = packed[source.storage if source else None], (prepack.key, source.base if source else 0)
         if key not in known:
             known[key] = storage = Storage(None, prepack.spec.extent)
             is_weight = source is None or (

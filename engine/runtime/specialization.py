@@ -47,7 +47,7 @@ def best_fit(executables: Iterable[Executable], numbers: Sequence[int]) -> Fit |
 
 
 class Specializer:
-    """Hears of each call that has no fixed recording. A call has a `key`, for all but its sizes, and those `numbers`."""
+    """Hears of each call that has no fixed recording. Its sizes are its `numbers`, and the rest is its `key`."""
 
     def __init__(self) -> None:
         self._history: deque[tuple[Hashable, tuple[int, ...]]] = deque(maxlen=_HISTORY)

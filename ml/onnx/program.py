@@ -93,7 +93,7 @@ class Program:
             others = [x for x in (*given, *self._on_device()) if isinstance(x, Matrix)]
             return _own([values[name] for name in self._results], others)
         following = self._stages[number + 1]
-        reads = [values.get(name, self._constants.get(name)) for name, _ in following.reads]
+        reads = [values[name] if name in values else self._constants[name] for name, _ in following.reads]
         context.recording.may_narrow = False
         operands = [_dense(x) if isinstance(x := values[name], Matrix) else as_argument(x) for name in following.inputs]
         control.with_sizes(reads, as_argument, self._functions[number + 1], *operands)

@@ -114,9 +114,9 @@ class CompiledFunction:
 
     def _find_or_record(self, call: _Call, signature: Hashable, views: Sequence[View]) -> tuple[Replay, Any] | None:
         """None if an argument that was copied has turned out to be needed as it is, so the call must start again."""
-        for replay in self._fixed.get(signature, ()):  # another thread may have just recorded it
-            if replay.applies(call.inputs):
-                return replay, None
+        for kept in self._fixed.get(signature, ()):  # another thread may have just recorded it
+            if kept.applies(call.inputs):
+                return kept, None
         specs = [view.spec for view in views]
         kinds = [(x.dtype, x.ndim, x.engine, x._requires_grad, x._node is None) for x in call.inputs]
         key = call.layout, autograd.mode.enabled, None if kinds else context.engine, *kinds
@@ -133,8 +133,8 @@ class CompiledFunction:
                 if (replay := self._record(call, views, symbolic, ints, symbols)) is None:
                     return None
                 if (sized := replay.executable.sized(numbers)) is not None:
-                    kept = [item for item in self._dynamic if not item[1].is_stale()]
-                    self._dynamic = [(key, replay), *kept[: MAX_DYNAMIC - 1]]
+                    others = [item for item in self._dynamic if not item[1].is_stale()]
+                    self._dynamic = [(key, replay), *others[: MAX_DYNAMIC - 1]]
                     return replay, sized
             except Exception as error:  # One that is not about symbolic sizes comes again below.
                 if os.environ.get("PUMICE_STRICT_SIZES"):

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from pumice.cli import Commands
 from pumice.engine.runtime.engine import Engine, default_engine
-from pumice.engine.runtime.graph import Graph
+from pumice.engine.runtime.executable import Executable
 from pumice.ml.io.files import why_unwritable
 from pumice.tracing import trace
 
@@ -149,7 +149,7 @@ def _score(photos: dict[str, Photo], options: argparse.Namespace) -> Upscaled:
     return one.result
 
 
-def _describe(step: Graph) -> Iterator[str]:
+def _describe(step: Executable) -> Iterator[str]:
     semantics = sum(len(launch.semantics) for launch in step.launches)
     computes = sum(len(launch.plan.dispatches) for launch in step.launches)
     yield f"One captured training step: {semantics} SemanticDispatches in {computes} ComputeDispatches."

@@ -1,4 +1,4 @@
-"""Unseen shapes run from dynamic executables: with onnxruntime's results, and with no node in Python and no new kernel."""
+"""Unseen shapes run from dynamic graphs, with onnxruntime's results, no node in Python and no new kernel."""
 
 import dataclasses
 import itertools

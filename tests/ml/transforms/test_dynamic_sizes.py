@@ -145,7 +145,10 @@ def test_a_trace_records_the_dynamic_graph_that_runs_without_one(tmp_path):
         with pm.trace(tmp_path / "t.pmtrace", data=data):
             traced = fast(rows(11)).numpy()
         trace = pm.Trace.load(tmp_path / "t.pmtrace")
-        assert [one.contract for one in trace] == ["matmul", "add", "relu", "sum"] and trace[0].inputs[0].shape == (11, 4)
+        assert [one.contract for one in trace] == ["matmul", "add", "relu", "sum"] and trace[0].inputs[0].shape == (
+            11,
+            4,
+        )
         assert traced.tobytes() == untraced.tobytes() and len(recordings) == 2
     assert trace.check().ok
     assert [launch.plan.label for launch in next(fast.graphs()).launches] == ["matmul+add+relu", "sum"]

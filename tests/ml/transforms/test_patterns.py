@@ -63,7 +63,9 @@ def test_python_and_a_file_give_the_same_dispatches():
     fast, x = pm.capture(lambda x: gelu(standardized(x) * gain + shift)), pm.randn((3, 8))
     with pm.no_grad():
         np.testing.assert_array_equal(fast(x).numpy(), model(x).numpy())
-    ours, files = ([(one.kernel, one.workgroups) for y in launches(f) for one in y.plan.dispatches] for f in (fast, model))
+    ours, files = (
+        [(one.kernel, one.workgroups) for y in launches(f) for one in y.plan.dispatches] for f in (fast, model)
+    )
     assert ours == files and len(ours) <= 2
 
 
