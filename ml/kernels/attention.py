@@ -11,7 +11,7 @@ from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, DType, Spec, ceil_d
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import PUSH_WORDS, Lowering
 from pumice.engine.lowering.tuning import bucket
-from pumice.ml.kernels.attention_tiles import Pass, Tiling, Work, best_parts, tilings
+from pumice.ml.kernels.attention_tiles import FEW_QUERIES, Pass, Tiling, Work, most_parts, tilings
 from pumice.ml.kernels.codegen import Number, Parameters, Walk, glsl_type
 from pumice.ml.kernels.reducing import Total, reduce_elements
 
@@ -128,9 +128,9 @@ def _choose(on: Lowering, problem: Problem, kind: Pass, reads: Mapping[str, View
     key = int(kind), *map(bucket, (work.heads, work.own, work.other)), work.width_qk, work.width_v, work.dtype.name
     tiling = on.choose("attention", key, tilings(on.device, work))
     parts = tiling.parts
-    if not are_known([length]) and work.own <= 16 and (most := best_parts(on.device, work, tiling)) > 1:
+    if not are_known([length]) and work.own <= FEW_QUERIES and (most := most_parts(on.device, work, tiling)) > 1:
         # A cache may grow far beyond its present length, so the parts grow with it.
-        parts = largest(smallest(ceil_divide(length, 2 * max(tiling.step, 32)), most), 2)
+        parts = largest(smallest(ceil_divide(length, 128), most), 2)
     return tiling, largest(parts, ceil_divide(length, tiling.longest)) if tiling.longest else parts
 
 

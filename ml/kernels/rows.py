@@ -98,8 +98,8 @@ def _layouts(device: Device, rows: int, runs: int, lanes: int, adjoin: bool, dty
         kept = next(n for n in _KEPT_RUNS if n * along >= runs or n == most_kept)
         return _Layout(max(along, 128 if adjoin else device.threads), along, kept, shuffles)
 
-    is_full = rows * runs >= device.units * 4096  # otherwise more invocations shorten the wait
-    shares = (most_kept // 2, most_kept, 2, 1) if is_full else (1, 2, most_kept // 2, most_kept)
+    is_full = rows * runs >= device.units * 1024  # otherwise more invocations shorten the wait
+    shares = (4 if adjoin else most_kept, 8, 2, 1) if is_full else (1, 2, 4, 8)
     shared = list(dict.fromkeys([*(layout(share, can_shuffle) for share in shares), layout(shares[0], False)]))
     serial = _Layout(device.threads, 1, 0)
     return [serial, *shared] if device.kind == "cpu" else [*shared, serial]

@@ -22,7 +22,7 @@ CALLS = {
     "ragged": Sample(attend, draw(11, 5), draw(70, 5, order=(1, 0)), draw(70, 7), draw(11, 70), is_causal=True),
     "dropout": Sample(attend_with_seed, draw(2, 3, 8), *[draw(2, 36, 8)] * 2, draw(2, 1, 36, grad=False), SEED, 0.3),
 }
-# lavapipe takes seconds to compile a cooperative kernel, so there the quick suite runs only their forward.
+# lavapipe takes seconds to compile a cooperative kernel, so there the quick suite runs the backward of only one.
 THOROUGH = helpers.FULL or pm.default_engine().device.kind != "cpu"
 
 
@@ -37,22 +37,22 @@ def check_with(kernel, sample, dtype):
     assert outcome.checker.launches[0].plan.choices[0].chosen.startswith(kernel)
 
 
-@pytest.mark.parametrize("kernel", ["direct", "few", "shared/16x32-t64-bk16"])
+@pytest.mark.parametrize("kernel", ["direct", "few", "shared/16x32-t64-across8-bk16"])
 @pytest.mark.parametrize("call", CALLS)
 def test_portable_kernel_matches_pytorch(call, kernel):
     check_with(kernel, CALLS[call], "float32")
 
 
 @pytest.mark.needs
-@pytest.mark.parametrize(("call", "relay"), [("plain", 0), ("ragged", 1), ("dropout", 1)])
-def test_cooperative_kernel_matches_pytorch(call, relay):
+@pytest.mark.parametrize(("call", "which"), [("plain", 0), ("dropout", 1), ("ragged", -1)])
+def test_cooperative_kernel_matches_pytorch(call, which):
     sample = CALLS[call] if THOROUGH or call == "dropout" else without_gradients(CALLS[call])
     q, k, v = (Spec.dense(one.shape, np.dtype("float16")) for one in sample.draws()[:3])
     variants = make_plan(pm.default_engine(), Attention(1.0), [q, k, v]).choices[0].variants
-    name = next((one for one in variants if f"relay{relay}" in one), None)
-    if name is None:
+    names = list(dict.fromkeys(one.rpartition("/")[0] for one in variants if one.startswith("cooperative")))
+    if not names:
         pytest.skip("the device has no cooperative matrices")
-    check_with(name.rpartition("/")[0], sample, "float16")
+    check_with(names[which], sample, "float16")
 
 
 def drawn_call(seed, lengths, widths):
@@ -87,7 +87,7 @@ def test_pytorchs_own_inputs():
         case.check(attend)
 
 
-@pytest.mark.parametrize("kernel", ["direct", "few", "shared/16x32-t64-bk16"])
+@pytest.mark.parametrize("kernel", ["direct", "few", "shared/16x32-t64-across8-bk16"])
 def test_a_query_that_sees_no_key_gives_zeros_and_the_lowest_float_hides_none(kernel):
     mask = np.repeat(np.array([[-np.inf], [np.finfo(np.float32).min]], np.float32), 200, 1)
     q, v = (
