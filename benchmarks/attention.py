@@ -70,6 +70,7 @@ CASES = (
     Attention("padding mask, 12 × 128 × 64", 1, 12, 128, 128, 64, mask=(1, 1, 1, 128)),
     Attention("windows with a bias, 192 × 49 × 32", 64, 3, 49, 49, 32, mask=(1, 3, 49, 49)),
     Attention("causal, 16 × 2,048 × 128", 1, 16, 2048, 2048, 128, {"is_causal": True}),
+    Attention("one wide head, 4,096 × 512", 1, 1, 4096, 4096, 512),
     Attention("one query, 32 × 2,048 × 128", 1, 32, 1, 2048, 128),
     Attention("one query, 32 on 8 × 2,048 × 64", 1, 32, 1, 2048, 64, {"enable_gqa": True}, 8),
     Rows("layer_norm", 197, 768),

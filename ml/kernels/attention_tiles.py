@@ -74,7 +74,7 @@ def _direct(work: Work) -> Tiling:
 
 def _few(device: Device, work: Work) -> Iterator[Tiling]:
     wide, threads, size = max(bucket(work.widest), 32), 128, 8 if work.dtype == FLOAT64 else 4
-    if work.kind != Pass.FORWARD or work.own > FEW_QUERIES or wide > 512:
+    if work.kind != Pass.FORWARD or work.own > 2 * FEW_QUERIES or wide > 512:
         return
     team, most = wide // 8, min(bucket(work.own), 4)
     # A few keys are soon read again from the cache, and then a workgroup for each query finishes first.
@@ -159,7 +159,9 @@ def _best_parts(device: Device, work: Work, tiling: Tiling) -> int:
     setup, joining = (2, 2.5) if tiling.kernel == "cooperative" else (0.5, 0.8)
 
     def cost(parts: int) -> float:
-        turns = max(ceil_divide(tiling.groups(work) * parts, device.units) * tiling.rows / 64, 1.4) / 2
+        # A unit runs 128 own rows at once, and half as many somewhat sooner.
+        rows = ceil_divide(tiling.groups(work) * parts, device.units) * tiling.rows
+        turns = ceil_divide(rows, 128) if rows > 64 else 0.7
         return turns * (ceil_divide(work.other, 64 * parts) + setup) + joining * (parts > 1)
 
     return min(range(1, max(most, 8) + 1), key=cost) if tiling.groups(work) < 4 * device.units else 1
@@ -167,7 +169,8 @@ def _best_parts(device: Device, work: Work, tiling: Tiling) -> int:
 
 def tilings(device: Device, work: Work) -> list[Tiling]:
     """The rule's choice comes first."""
-    tiled = [*_few(device, work), *_cooperative(device, work), *_shared(device, work)]
+    few, tiled = list(_few(device, work)), [*_cooperative(device, work), *_shared(device, work)]
+    tiled = few + tiled if work.own <= FEW_QUERIES else tiled + few
     found = []
     for tiling in [_direct(work), *tiled] if device.kind == "cpu" else [*tiled, _direct(work)]:
         best = _best_parts(device, work, tiling)

@@ -18,7 +18,9 @@ from pumice.ml.nn.activations import (
     Softplus,
     Tanh,
 )
+from pumice.ml.nn.attention import MultiheadAttention, TransformerEncoderLayer
 from pumice.ml.nn.containers import ModuleList, Sequential
+from pumice.ml.nn.embedding import Embedding
 from pumice.ml.nn.losses import CrossEntropyLoss, L1Loss, MSELoss
 from pumice.ml.nn.module import Module
 from pumice.ml.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm, RMSNorm
@@ -64,6 +66,7 @@ __all__ = [
     "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
+    "Embedding",
     "Flatten",
     "GroupNorm",
     "Hardsigmoid",
@@ -83,6 +86,7 @@ __all__ = [
     "MinPool2d",
     "Module",
     "ModuleList",
+    "MultiheadAttention",
     "PReLU",
     "Parameter",
     "PixelShuffle",
@@ -99,6 +103,7 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Tanh",
+    "TransformerEncoderLayer",
     "Upsample",
     "ZeroPad1d",
     "ZeroPad2d",

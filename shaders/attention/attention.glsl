@@ -36,11 +36,15 @@ real inverse_of(real whole) { return whole == 0 ? real(0) : 1 / whole; }  // a q
 uint own_first, start, end, part, slice;
 
 void begin() {
-    uint group = group_index() / SLICES, tiles = ceil_divide(n_own, BM), tile = group % tiles;
+    // Causal walks differ in length. So that the longest start first, each tile is taken for a band of heads together.
+    const uint BAND = CAUSAL != 0 ? 16 : 1;
+    uint group = group_index() / SLICES, tiles = ceil_divide(n_own, BM), band = group / (tiles * BAND);
+    uint in_band = group - band * tiles * BAND, walks = BAND == 1 ? 1 : min(BAND, p.groups / SLICES / tiles - band * BAND);
+    uint tile = in_band / walks, walk = band * BAND + in_band % walks;
     slice = group_index() % SLICES;
-    part = group / tiles % n_parts;
-    locate(group / tiles / n_parts);
-    own_first = (CAUSAL != 0 && PASS != KEY_GRADIENT ? tiles - 1 - tile : tile) * BM;  // the longest walks start first
+    part = walk % n_parts;
+    locate(walk / n_parts);
+    own_first = (CAUSAL != 0 && PASS != KEY_GRADIENT ? tiles - 1 - tile : tile) * BM;
     uint first = CAUSAL != 0 && PASS == KEY_GRADIENT ? min(own_first, n_other) : 0;
     uint last = CAUSAL != 0 && PASS != KEY_GRADIENT ? min(own_first + BM, n_other) : n_other;
     uint share = ceil_divide(last - first, n_parts * BN) * BN;

@@ -5,6 +5,8 @@
 // through the subgroup's strip of shared memory. A row's maximum is such a thing. It is therefore only taken when a
 // score exceeds `top` by more than LAG, which after the first step is rare; all else is elementwise.
 //
+// Without LAZY, all subgroups take the same branches: the maximum is taken in every step, and none idles.
+//
 // Heads wider than WIDE are multiplied in CHUNKS, in an order that ends with the workgroup's own slice.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
@@ -216,6 +218,9 @@ void main() {
         if (PASS == QUERY_GRADIENT) delta[i] = staged(DELTAS, i, 0, 0);
     }
     [[dont_unroll]] for (uint first = start; first < end; first += BN) {
+        // A subgroup whose rows are past the last, or see nothing in this step, only helps to fetch.
+        bool is_hidden = PASS == KEY_GRADIENT ? own_row(0) >= first + BN : own_row(DOWN) <= first;
+        bool is_idle = LAZY != 0 && (own_row(0) >= n_own || CAUSAL != 0 && is_hidden);
         Sums weights[DOWN][SCORES], slopes[DOWN][SCORES];
         EACH_SCORES weights[i][j] = slopes[i][j] = Sums(0);
 #if CHUNKS > 1
@@ -230,6 +235,7 @@ void main() {
             barrier();
             uint ahead = turn + 1 < CHUNKS ? first : first + BN;
             if (ahead < end) fetch(ahead, chunk_column(turn + 1));
+            if (CHUNKS == 1 && is_idle) continue;
             multiply(QK, weights);
 #if PASS != FORWARD
             multiply(V, slopes);

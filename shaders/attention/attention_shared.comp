@@ -19,7 +19,11 @@ const uint OWN_FOURS = BM * BK / 4, OTHER_FOURS = BN * BK / 4, ROW_FOURS = BJ * 
 #define EACH_LOAD(fours) UNROLLED(load, loads(fours)) if (fours % THREADS == 0 || place < fours)
 #define down (gl_LocalInvocationID.x / ACROSS)
 #define across (gl_LocalInvocationID.x % ACROSS)
-#define own_row(i) (own_first + down + (i) * DOWN)
+// 32 neighbouring invocations own neighbouring rows. Where all of those are past the last, they only help to fetch.
+const uint TOGETHER = 32 / ACROSS;
+#define line_of(i) ((down / TOGETHER * TM + (i)) * TOGETHER + down % TOGETHER)
+#define own_row(i) (own_first + line_of(i))
+#define is_busy (own_first + down / TOGETHER * TM * TOGETHER < n_own)
 #define other_row(j) (first + (across + (j) * ACROSS) * 4)
 #define EACH_SCORES UNROLLED(i, TM) UNROLLED(j, TN / 4)
 #define EACH_SUMS UNROLLED(i, TM) UNROLLED(c, TV)
@@ -56,9 +60,9 @@ void multiply(uint pair, uint first, out real4 products[TM][TN / 4]) {
         EACH_LOAD(OTHER_FOURS) memory[(BM + place / (BK / 4)) * PITCH + place % (BK / 4)] = other_next[load];
         barrier();
         if (column + BK < width) fetch_operands(pair, first, column + BK);
-        MAYBE_UNROLLED(step, BK / 4) {
+        if (is_busy) MAYBE_UNROLLED(step, BK / 4) {
             real4 a[TM];
-            UNROLLED(i, TM) a[i] = memory[(down + i * DOWN) * PITCH + step];
+            UNROLLED(i, TM) a[i] = memory[line_of(i) * PITCH + step];
             UNROLLED(j, TN) {
                 real4 b = memory[(BM + j % 4 * (BN / 4) + across + j / 4 * ACROSS) * PITCH + step];
                 UNROLLED(i, TM)
@@ -70,16 +74,16 @@ void multiply(uint pair, uint first, out real4 products[TM][TN / 4]) {
 
 // Adds weights times other rows. The first rows must have been fetched, and a barrier passed since `memory` was read.
 void accumulate(uint pair, uint first, real4 weights[TM][TN / 4], inout real4 sums[TM][TV]) {
-    EACH_SCORES memory[(down + i * DOWN) * WEIGHT_PITCH + across + j * ACROSS] = weights[i][j];
+    EACH_SCORES memory[line_of(i) * WEIGHT_PITCH + across + j * ACROSS] = weights[i][j];
     [[dont_unroll]] for (uint done = 0; done < BN && first + done < end; done += BJ) {
         if (done > 0) barrier();
         EACH_LOAD(ROW_FOURS) memory[ROWS_START + place] = rows_next[load];
         barrier();
         if (done + BJ < BN) fetch_rows(pair, first + done + BJ);
         else if (PASS != KEY_GRADIENT || pair == QK) fetch_operands(QK, first + BN, 0);
-        MAYBE_UNROLLED(step, BJ / 4) {
+        if (is_busy) MAYBE_UNROLLED(step, BJ / 4) {
             real4 a[TM];
-            UNROLLED(i, TM) a[i] = memory[(down + i * DOWN) * WEIGHT_PITCH + done / 4 + step];
+            UNROLLED(i, TM) a[i] = memory[line_of(i) * WEIGHT_PITCH + done / 4 + step];
             UNROLLED(k, 4) UNROLLED(c, TV) {
                 real4 b = memory[ROWS_START + (step * 4 + k) * (WIDE / 4) + across + c * ACROSS];
                 UNROLLED(i, TM) sums[i][c] = fma(real4(a[i][k]), b, sums[i][c]);
@@ -90,12 +94,12 @@ void accumulate(uint pair, uint first, real4 weights[TM][TN / 4], inout real4 su
 
 // The maximum or the sum over the invocations that share each row.
 void exchange(bool is_sum, inout real values[TM]) {
-    UNROLLED(i, TM) exchanged[(down + i * DOWN) * (ACROSS / 4) + across / 4][across % 4] = values[i];
+    UNROLLED(i, TM) exchanged[line_of(i) * (ACROSS / 4) + across / 4][across % 4] = values[i];
     barrier();
     UNROLLED(i, TM) {
-        real4 four = exchanged[(down + i * DOWN) * (ACROSS / 4)];
+        real4 four = exchanged[line_of(i) * (ACROSS / 4)];
         UNROLLED(k, ACROSS / 4 - 1) {
-            real4 next = exchanged[(down + i * DOWN) * (ACROSS / 4) + k + 1];
+            real4 next = exchanged[line_of(i) * (ACROSS / 4) + k + 1];
             four = is_sum ? four + next : max(four, next);
         }
         values[i] = is_sum ? (four.x + four.y) + (four.z + four.w) : max(max(four.x, four.y), max(four.z, four.w));

@@ -129,6 +129,18 @@ def test_a_walk_of_more_than_65535_rows(queries, keys):
 
 
 @pytest.mark.host
+def test_more_causal_heads_than_a_band_in_operands_beyond_one_binding():
+    sample = Sample(attend, draw(19, 40, 8), *[draw(19, 40, 8)] * 2, is_causal=True)
+    helpers.check(sample, engine=helpers.engine_like(binding_range=1 << 14))
+
+
+@pytest.mark.parametrize("kernel", ["direct", "shared/16x32-t64-across8-bk16"])
+def test_heads_wider_than_a_slice(kernel):
+    sample = Sample(attend, draw(3, 140), draw(5, 140), draw(5, 132))
+    check_with(kernel, sample if THOROUGH or kernel == "direct" else without_gradients(sample), "float32")
+
+
+@pytest.mark.host
 def test_dropout_keeps_its_share_and_draws_anew():
     def kept():
         return attend(pm.zeros((8, 500, 4)), pm.zeros((8, 16, 4)), pm.matrix(np.eye(16, dtype=np.float32)), None, 0.25)

@@ -1,0 +1,76 @@
+"""Embedding: a table of vectors, looked up by number."""
+
+from __future__ import annotations
+
+from numpy.typing import DTypeLike
+
+from pumice.engine.ir.spec import FLOAT32
+from pumice.engine.runtime.engine import Engine
+from pumice.ml.core import arguments
+from pumice.ml.core.arguments import real
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.nn import init
+from pumice.ml.nn.module import Layer
+from pumice.ml.nn.parameter import Parameter
+from pumice.ml.ops.creation import ones, zeros
+from pumice.ml.ops.indexing import index_select, scatter_nd
+from pumice.ml.ops.logic import where
+
+
+class Embedding(Layer):
+    """The rows of `weight` that int32 or int64 indices name. As in `pm.index_select`, negative ones count from the end.
+
+    The row `padding_idx` starts as zeros and gets no gradient. With `max_norm`, the rows that are looked up are first
+    scaled down, in place, to at most that norm. `sparse` changes nothing: the gradient is always dense.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        *,
+        dtype: DTypeLike = "float32",
+        engine: Engine | None = None,
+    ) -> None:
+        super().__init__()
+        self.num_embeddings = rows = arguments.whole("Embedding", "num_embeddings", num_embeddings, 0)
+        self.embedding_dim = arguments.whole("Embedding", "embedding_dim", embedding_dim, 0)
+        if padding_idx is not None and not -rows <= arguments.whole("Embedding", "padding_idx", padding_idx) < rows:
+            raise ValueError(f"Embedding: padding_idx must be from {-rows} to {rows - 1}, not {padding_idx}")
+        self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
+        self.max_norm = None if max_norm is None else real("Embedding", "max_norm", max_norm)
+        self.norm_type = real("Embedding", "norm_type", norm_type, 1e-3)
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
+        self.weight = Parameter(zeros((rows, self.embedding_dim), dtype, engine=engine))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """PyTorch's default: normal, with variance 1."""
+        init.normal_(self.weight)
+        if self.padding_idx is not None:
+            init.zeros_(self.weight.detach()[self.padding_idx])
+
+    def forward(self, index: Matrix) -> Matrix:
+        arguments.matrices("Embedding", index=index)
+        if self.max_norm is not None:
+            self._limit_norms(index.reshape(-1), self.max_norm)
+        y = index_select(self.weight, 0, index)
+        if y.requires_grad and self.scale_grad_by_freq:
+            none, each = zeros(self.num_embeddings, engine=y.engine), ones(index.size, engine=y.engine)
+            counts = index_select(scatter_nd(none, index.reshape(-1, 1), each, "add"), 0, index).unsqueeze(-1)
+            y = y.detach() + ((y - y.detach()) / counts).astype(y.dtype)
+        if y.requires_grad and self.padding_idx is not None:
+            y = where((index % self.num_embeddings == self.padding_idx).unsqueeze(-1), y.detach(), y)
+        return y
+
+    def _limit_norms(self, index: Matrix, most: float) -> None:
+        weight = self.weight.detach()
+        rows = index_select(weight, 0, index).astype(arguments.promote([weight.dtype, FLOAT32]))
+        norms = (abs(rows) ** self.norm_type).sum(1, keepdims=True) ** (1 / self.norm_type)
+        limited = where(norms > most, rows * (most / (norms + 1e-7)), rows).astype(weight.dtype)
+        weight.copy_(scatter_nd(weight, index.unsqueeze(1), limited))
