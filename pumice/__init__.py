@@ -37,6 +37,7 @@ from pumice.ml.ops.creation import full, matrix, ones, ones_like, zeros, zeros_l
 from pumice.ml.ops.logic import isinf, isnan, where
 from pumice.ml.ops.products import linear, matmul
 from pumice.shaders.shaderc import ShaderError
+from pumice.version import __version__ as __version__
 
 if _typing.TYPE_CHECKING:
     from pumice.ml import nn, optim
@@ -82,7 +83,6 @@ if _typing.TYPE_CHECKING:
     from pumice.tiling.tiled import tiled
     from pumice.tracing import Trace, selftest, trace
 
-__version__ = "0.1.0"
 __all__ = [
     "CaptureError", "DeviceLostError", "Engine", "Kernel", "Matrix", "NoDriverError", "OutOfMemoryError",
     "ShaderError", "Trace", "abs", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "add", "avg_pool1d", "avg_pool2d",

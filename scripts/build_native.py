@@ -221,7 +221,7 @@ def build_bridge(kompute: Path, header_packages: Sequence[Path]) -> Path:
         def make(folder: Path) -> None:
             print(f"Compiling {source.name}", flush=True)
             warnings = run([*compiler(), *flags, "-c", source], cwd=folder)
-            if source in own_sources:  # Kompute's are many, and not ours to mend
+            if source in own_sources:  # Kompute's own warnings are many, and cannot be fixed here.
                 print(warnings, end="")
 
         headers = own_headers if source in own_sources else []

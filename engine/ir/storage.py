@@ -29,7 +29,7 @@ class Storage:
     def __init__(self, engine: Any, nbytes: int, address: int = NOWHERE, pooled: int = 0) -> None:
         # A `__del__` written in Python would swallow a Ctrl-C that came just then, so each storage holds one that runs
         # no bytecode. The one queue runs in order, so the memory's next owner cannot write too early.
-        self.__del__: Any = MethodType(engine.pool.returned.append, (address, pooled)) if pooled else _do_nothing
+        self.__del__: Any = MethodType(engine.release, (address, pooled)) if pooled else _do_nothing
         self.engine = engine  # the Engine whose memory it is; None for a slot of a lowering
         self.nbytes = nbytes
         self.address = address
@@ -52,7 +52,7 @@ class Storage:
 
     @pooled.setter
     def pooled(self, size: int) -> None:
-        self.__del__ = MethodType(self.engine.pool.returned.append, (self.address, size)) if size else _do_nothing
+        self.__del__ = MethodType(self.engine.release, (self.address, size)) if size else _do_nothing
         self._pooled = size
 
 

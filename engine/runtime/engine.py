@@ -37,6 +37,7 @@ from pumice.engine.vulkan.transfers import Transfers
 MAX_PLANS = 16384
 MAX_PREPACKED = 4  # kept with one storage
 MAX_CONSTANTS = 64
+_NONE: dict[Hashable, Prepacked] = {}
 _FEATURES = {FLOAT16: "storageBuffer16BitAccess", FLOAT64: "shaderFloat64"}
 
 log = logging.getLogger("pumice")
@@ -62,6 +63,7 @@ class Engine:
         saved = saved_pipelines(self.device)
         self.queue = Queue(self.device, saved)
         self.pool = Pool(self.queue, memory_limit)
+        self.release = self.pool.returned.append  # what a dying Storage calls with its address and size
         self.transfers = Transfers(self.queue)
         self.pipelines = Pipelines(self.queue, len(saved))
         self.tuning = Tuning(device_key(self.device))
@@ -255,7 +257,10 @@ class Engine:
                     storage = self._storage(spec.extent)
                 outputs.append(View(storage, spec))
                 addresses.append(storage.address)
-            self.launch(plan, inputs, outputs, None, addresses)
+            if hooked or plan.extras or contract.writes:
+                self.launch(plan, inputs, outputs, None, addresses)
+            else:  # This is all that `launch` would do.
+                self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
         return outputs
 
     def launch(
@@ -301,7 +306,11 @@ class Engine:
         """
         held = []
         for prepack in plan.prepacks:
-            held.append(self.prepack(prepack, inputs[prepack.source]).storage)
+            source = inputs[prepack.source]
+            known = (source.storage.prepacked or _NONE).get((prepack.key, source.base))
+            if known is None or known.version != source.storage.version:  # Mostly it is fresh, which saves the call.
+                known = self.prepack(prepack, source)
+            held.append(known.storage)
         size, starts = plan.scratch
         # Scratch memory is only borrowed from the pool, unless a hook may allocate or measure memory meanwhile.
         scratch = 0 if not size else None if hooked and context.position.stepwise else self.pool.lend(size)

@@ -39,24 +39,34 @@ def _header(name: bytes, size: int) -> bytes:
     return _MEMBER.pack(name, _OWNER, sized, _TIME, b"%06o\0 " % checksum, _REST)
 
 
+def _member(name: bytes, content: bytes) -> bytes:
+    return _header(name, len(content)) + content + bytes(-len(content) % _BLOCK)
+
+
 class ArchiveWriter:
     """Give it an unbuffered file, so that each member has reached the operating system when its call returns."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, worker: int | None = None) -> None:
         self._file = file
-        self._count = 0
+        self._count = self._size = 0  # the members of events, and the bytes of all whole members
+        self._is_torn = False  # Ctrl-C stopped the last write.
         self._stored: Any = None
-        first = encode({"format": "pmtrace", "version": VERSION}).encode()
-        self._write(_header(_HEADER.encode(), len(first)) + first.ljust(_BLOCK, b"\0"))
+        first = {"format": "pmtrace", "version": VERSION} | ({} if worker is None else {"worker": worker})
+        self._append(_member(_HEADER.encode(), encode(first).encode()))
 
-    def _write(self, content: bytes | memoryview) -> None:
-        while (written := self._file.write(content)) < len(content):
-            content = memoryview(content)[written:]
+    def _append(self, *parts: bytes | memoryview) -> None:
+        if self._is_torn:
+            self._file.truncate(self._file.seek(self._size))
+        self._is_torn, size = True, self._size
+        for part in parts:
+            size += len(part)
+            while (written := self._file.write(part)) < len(part):
+                part = memoryview(part)[written:]
+        self._is_torn, self._size = False, size
 
     def add_events(self, content: bytes) -> None:
         """Append a member of events, given as JSON, in one system call."""
-        name = b"events/%010d-%08x.json" % (self._count, zlib.crc32(content))
-        self._write(_header(name, len(content)) + content + bytes(-len(content) % _BLOCK))
+        self._append(_member(b"events/%010d-%08x.json" % (self._count, zlib.crc32(content)), content))
         self._count += 1
 
     def add_tensor(self, memory: Array) -> str:
@@ -65,19 +75,20 @@ class ArchiveWriter:
             import sqlite3  # slow to import
 
             # A nameless database spills to a temporary file, where a set would grow with every tensor.
-            self._stored = sqlite3.connect("", check_same_thread=False)
-            self._stored.executescript("pragma cache_size = -512; create table stored (hash primary key) without rowid")
+            stored = sqlite3.connect("", check_same_thread=False)
+            stored.executescript("pragma cache_size = -512; create table stored (hash primary key) without rowid")
+            self._stored = stored
         digest = hashlib.sha256(memory.data).digest()
-        if self._stored.execute("insert or ignore into stored values (?)", (digest,)).rowcount:
-            self._write(_header(f"tensors/{digest.hex()}.bin".encode(), len(memory)))
-            self._write(memory.data)
-            self._write(bytes(-len(memory) % _BLOCK))
+        if not self._stored.execute("select 1 from stored where hash = ?", (digest,)).fetchall():
+            header = _header(f"tensors/{digest.hex()}.bin".encode(), len(memory))
+            self._append(header, memory.data, bytes(-len(memory) % _BLOCK))
+            self._stored.execute("insert into stored values (?)", (digest,))
         return digest.hex()
 
     def finish(self) -> None:
         if self._stored is not None:
             self._stored.close()
-        self._write(bytes(2 * _BLOCK))
+        self._append(bytes(2 * _BLOCK))
 
 
 class ArchiveReader:
@@ -86,6 +97,7 @@ class ArchiveReader:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.version = 0
+        self.worker: object = None  # the process id, if PUMICE_TRACE named the file after it
         self.tensors: dict[str, tuple[int, int]] = {}  # where each starts, and its size
 
     def members(self) -> Iterator[tuple[BinaryIO, str, int]]:
@@ -126,7 +138,7 @@ class ArchiveReader:
                 f"{self.path} is a trace of version {header.get('version')!a}, and this Pumice reads up to "
                 f"version {VERSION}. Upgrade Pumice."
             )
-        self.version = int(header["version"])
+        self.version, self.worker = int(header["version"]), header.get("worker")
         return self.version
 
     def events(self, reserve: Callable[[int], None]) -> Iterator[tuple[int, bytes]]:

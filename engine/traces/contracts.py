@@ -1,4 +1,4 @@
-"""Turns a stranger's description of a contract back into one, without letting any of its text through."""
+"""Rebuilds a contract from its description in an untrusted trace. No text from the trace can reach a shader."""
 
 from __future__ import annotations
 

@@ -12,6 +12,7 @@ from pumice.engine.ir.spec import Spec
 from pumice.engine.lowering.plan import Plan
 from pumice.engine.traces import records
 from pumice.engine.traces.archive import encode
+from pumice.engine.traces.privacy import relative_path, without_home
 from pumice.engine.traces.records import Layout
 from pumice.engine.traces.schema import plain
 from pumice.engine.vulkan.devices import Device
@@ -97,4 +98,5 @@ def _describe_kernel(kernel: Kernel) -> records.KernelRecord:
 
 def _describe_source(location: SourceLocation) -> records.Source:
     file, line, function, module = location
-    return records.Source(file, line, function, linecache.getline(file, line).strip(), module)
+    text = without_home(linecache.getline(file, line).strip())
+    return records.Source(relative_path(file), line, function, text, module)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import os
 from collections.abc import Hashable, Sequence
@@ -13,11 +14,12 @@ import numpy as np
 from pumice.engine.ir.spec import BOOL, Array, Spec
 from pumice.engine.traces.archive import MEMORY_LIMIT, ArchiveReader, TraceError
 from pumice.engine.traces.owners import Owners
+from pumice.engine.traces.privacy import without_usual_homes
 from pumice.engine.traces.records import About, DeviceRecord, KernelRecord, Layout, PlanRecord, Source
 from pumice.engine.traces.schema import build, typed
 from pumice.engine.traces.work import Dispatch, Group, Stored
 
-# Bytes of Python objects, at worst: for a byte of JSON, and for a launch, a member, an operand or a command.
+# The most bytes of Python objects that a byte of JSON may take, and that a launch, member, operand or command may.
 _PER_JSON_BYTE, _PER_ITEM = 40, 256
 _MAX_SECONDS = 1e9
 
@@ -67,7 +69,7 @@ class Contents:
 
     def _read(self) -> About:
         about: About | None = None
-        lanes: list[_Lane] = []
+        tracks: list[_TrackReader] = []
         tensors = 0
         for at, content in self.archive.events(lambda size: self.require(size * _PER_JSON_BYTE, "reading it")):
             self.keep(_PER_ITEM * (len(self.archive.tensors) - tensors))
@@ -82,18 +84,19 @@ class Contents:
                 if kind == "about":
                     about = build(About, values[0], "about")
                 elif kind == "end":
-                    self.complete, self.error = True, typed(values[0], str | None, kind)
+                    error = typed(values[0], str | None, kind)
+                    self.complete, self.error = True, error and without_usual_homes(error)
                 elif kind == "lost":
                     self.lost = typed(values[0], str, kind)
-                elif kind == "device" and member["device"] == len(lanes):
+                elif kind == "device" and member["device"] == len(tracks):
                     self.devices.append(build(DeviceRecord, values[0], "device"))
-                    lanes.append(_Lane(self, self.devices[-1]))
+                    tracks.append(_TrackReader(self, self.devices[-1]))
                 else:
-                    _pick(lanes, member["device"]).read(kind, values, now)
+                    _pick(tracks, member["device"]).read(kind, values, now)
         if about is None:
             raise TraceError("it ends before its first event")
-        for lane in lanes:
-            lane.finish()
+        for track in tracks:
+            track.finish()
         return about
 
     def values(self, layouts: Sequence[Layout], stored: Sequence[Stored]) -> list[Array]:
@@ -142,13 +145,13 @@ class _Launch(NamedTuple):
 class _Entry(NamedTuple):
     """A launch or a run."""
 
-    work: _Launch | int  # for a run, the number of its baked launches
+    work: _Launch | int  # for a run, the number of its recorded command buffer
     groups: list[Group]
-    kin: Hashable  # what entries that did the same work have in common
+    kin: Hashable  # equal for entries that did the same work
 
 
-class _Lane:
-    """One engine's events."""
+class _TrackReader:
+    """Reads the events of one engine."""
 
     def __init__(self, contents: Contents, device: DeviceRecord) -> None:
         self.contents, self.device = contents, device
@@ -156,10 +159,10 @@ class _Lane:
         self.kernels: list[KernelRecord] = []
         self.sources: list[Source] = []
         self.plans: list[_Plan] = []
-        self.baked: list[list[_Launch]] = []
+        self.recorded: list[list[_Launch]] = []
         self.entries: list[_Entry] = []
         self.owners: Owners[Group] = Owners()
-        self.helpers: dict[int, Group] = {}  # by the address that they wrote, until an operator reads it
+        self.packings: dict[int, Group] = {}  # by the address that they wrote, until an operator reads it
         self.serials: dict[int, Dispatch] = {}
         self.backwards: list[tuple[Dispatch, int]] = []
         self.run, self.left = 0, 0  # the run of a graph, and its launches that are still to come
@@ -172,7 +175,7 @@ class _Lane:
             case "again", [_, _, _]:
                 self.again(now, *_whole(values))
             case "run", [number]:
-                groups = [self.add(launch, now) for launch in _pick(self.baked, number)]
+                groups = [self.add(launch, now) for launch in _pick(self.recorded, number)]
                 self.entries.append(_Entry(number, groups, ("run", number)))
                 self.contents.keep(_PER_ITEM)
             case "times", [first, starts, base, ticks, str(barriers)]:
@@ -193,11 +196,13 @@ class _Lane:
             case "kernel", [record]:
                 self.kernels.append(build(KernelRecord, record, "kernel"))
             case "source", [record]:
-                self.sources.append(build(Source, record, "source"))
+                source = build(Source, record, "source")  # Earlier writers kept absolute paths.
+                file, text = without_usual_homes(source.file), without_usual_homes(source.text)
+                self.sources.append(dataclasses.replace(source, file=file, text=text))
             case "plan", [record]:
                 self.plans.append(self.plan(build(PlanRecord, record, "plan")))
             case "baked", [launches]:
-                self.baked.append([self.launch(launch) for launch in launches])
+                self.recorded.append([self.launch(launch) for launch in launches])
             case _:
                 raise TraceError(f"{ascii(kind)[:40]} with {len(values)} values is not an event")
 
@@ -251,17 +256,17 @@ class _Lane:
         self.left -= 1
         inputs, operands = len(plan.inputs), len(plan.inputs) + len(plan.outputs)
         if not plan.parts:
-            self.helpers[launch.addresses[operands - 1]] = group
+            self.packings[launch.addresses[operands - 1]] = group
             return group
         ranges = [(at + low, at + high) for at, (low, high) in zip(launch.addresses, spans, strict=True)]
         group.makers = tuple([self.owners.read(*one) for one in ranges[:inputs]])
         for slot in (*range(inputs, operands), *plan.writes):
             self.owners.write(*ranges[slot], group)
-        if self.helpers:
-            group.helpers = tuple(h for at in launch.addresses[operands:] if (h := self.helpers.pop(at, None)))
-        for place, (source, serial, forward) in enumerate(launch.origins):
+        if self.packings:
+            group.packings = tuple(h for at in launch.addresses[operands:] if (h := self.packings.pop(at, None)))
+        for member, (source, serial, forward) in enumerate(launch.origins):
             self.serials[serial] = dispatch = Dispatch(
-                len(contents.dispatches), group, place, source, serial, forward >= 0
+                len(contents.dispatches), group, member, source, serial, forward >= 0
             )
             contents.dispatches.append(dispatch)
             group.members.append(dispatch)
@@ -271,7 +276,7 @@ class _Lane:
         return group
 
     def link(self) -> None:
-        """Not before a graph's run has ended, since the planner may put a backward ahead of its forward."""
+        """Find each backward's forward. In a graph that must wait for the run's end, since either may come first."""
         for dispatch, forward in self.backwards:
             dispatch.forward = self.serials.get(forward)
         self.backwards.clear()
@@ -304,7 +309,7 @@ class _Lane:
                 stamp, command = stamp + count + 1, command + count
 
     def finish(self) -> None:
-        """Work that was not timed gets the times of the same work, when it last was."""
+        """Give work that was not timed the times of its latest timed run."""
         self.link()
         timed: dict[Hashable, list[Group]] = {}
         end = 0.0

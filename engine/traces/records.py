@@ -125,7 +125,7 @@ class PartRecord:
 
 @dataclass(frozen=True, eq=False)
 class PlanRecord:
-    """One contract, or several fused, lowered for one signature. A helper that packs weights has no parts."""
+    """One contract, or several fused, lowered for one signature. A plan that packs weights has no parts."""
 
     parts: tuple[PartRecord, ...]
     inputs: tuple[Layout, ...]

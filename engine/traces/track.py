@@ -151,9 +151,7 @@ class DeviceTrack:
         if self.pending:
             self._settle()
         if self._events:
-            events = self._events[:]
-            del self._events[:]  # in place, since the definitions share the list
-            self._write(events)
+            self._write(self._events)  # which empties the list
 
 
 def _unflatten(pending: list[Any]) -> Iterator[_Launch]:

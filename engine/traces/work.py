@@ -37,7 +37,7 @@ class Group:
     run: int | None  # which run of a captured graph it was part of
     start: float
     members: list[Dispatch] = field(default_factory=list)
-    helpers: tuple[Group, ...] = ()
+    packings: tuple[Group, ...] = ()  # the launches that packed its weights just before
     makers: tuple[tuple[Group, ...], ...] = ()  # for each input, the groups that wrote it
     times: tuple[float, ...] | None = None  # of each command
     barriers: str = ""
@@ -56,11 +56,11 @@ class Group:
 
     @property
     def seconds(self) -> float | None:
-        return None if self.times is None else sum(self.times) + sum(helper.seconds or 0 for helper in self.helpers)
+        return None if self.times is None else sum(self.times) + sum(packing.seconds or 0 for packing in self.packings)
 
     @property
     def dispatches(self) -> list[ComputeRecord]:
-        found = [record for helper in self.helpers for record in helper.dispatches]
+        found = [record for packing in self.packings for record in packing.dispatches]
         start = self.start
         for i, command in enumerate(self.plan.commands):
             kernel, seconds = self.kernels[command.kernel], None if self.times is None else self.times[i]
@@ -91,7 +91,7 @@ class Dispatch:
 
     index: int
     group: Group
-    place: int  # among the group's members
+    member: int  # its index among the group's members
     source: Source
     serial: int  # rises in the order of the program's calls on its engine; the same in each run of a graph
     is_backward: bool
@@ -99,15 +99,15 @@ class Dispatch:
 
     @property
     def contract(self) -> str:
-        return self.group.plan.parts[self.place].contract
+        return self.group.plan.parts[self.member].contract
 
     @property
     def version(self) -> int:
-        return self.group.plan.parts[self.place].version
+        return self.group.plan.parts[self.member].version
 
     @property
     def attributes(self) -> dict[str, Any]:
-        return self.group.plan.parts[self.place].attributes
+        return self.group.plan.parts[self.member].attributes
 
     @property
     def module(self) -> str:
@@ -117,12 +117,12 @@ class Dispatch:
     def inputs(self) -> list[Layout]:
         plan = self.group.plan
         values = (*plan.inputs, *plan.between)
-        return [values[i] for i in plan.parts[self.place].operands]
+        return [values[i] for i in plan.parts[self.member].operands]
 
     @property
     def outputs(self) -> list[Layout]:
         plan = self.group.plan
-        return [plan.between[self.place]] if self.place < len(plan.between) else list(plan.results)
+        return [plan.between[self.member]] if self.member < len(plan.between) else list(plan.results)
 
     @property
     def dispatches(self) -> list[ComputeRecord]:

@@ -9,7 +9,7 @@ import platform
 import threading
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, BinaryIO
+from typing import Any
 
 from pumice.engine.hooks.hook import GraphPart, Hook
 from pumice.engine.ir.dispatch import Origin, SourceLocation
@@ -17,6 +17,7 @@ from pumice.engine.ir.spec import Array
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.plan import Launch, Plan
 from pumice.engine.traces.archive import ArchiveWriter, encode
+from pumice.engine.traces.privacy import without_folders
 from pumice.engine.traces.records import About
 from pumice.engine.traces.schema import plain
 from pumice.engine.traces.stopwatch import Stopwatch
@@ -29,7 +30,7 @@ class Writer(Hook):
 
     stepwise = False
 
-    def __init__(self, opener: Callable[[], BinaryIO], version: Callable[[], str]) -> None:
+    def __init__(self, opener: Callable[[], ArchiveWriter], version: str) -> None:
         self._tracks: dict[Queue, DeviceTrack] = {}
         self._opener, self._version = opener, version
         self._archive: ArchiveWriter | None = None
@@ -45,24 +46,26 @@ class Writer(Hook):
         """Start the file. Otherwise the first launch starts it."""
         with self._lock:
             if self._archive is None:
-                self._archive = ArchiveWriter(self._opener())
+                self._archive = self._opener()
                 created = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
                 system = f"{platform.system()} {platform.machine()}"
-                about = About(self.stepwise, self._version(), platform.python_version(), system, created)
+                about = About(self.stepwise, self._version, platform.python_version(), system, created)
                 self._write(None, [encode(("about", plain(about)))])
 
     def _write(self, device: int | None, events: list[str]) -> None:
-        """Each event is JSON already."""
+        """Move the events, each of which is JSON already, from the list to the file."""
         number, micros = "null" if device is None else device, (time.perf_counter_ns() - self._started) // 1000
         content = f'{{"device":{number},"time":{micros}e-6,"events":[{",".join(events)}]}}'.encode()
         with self._lock:
-            self._waiting.append(content)
+            self._waiting += (content,)  # Not `append`, after which Ctrl-C could skip the next line.
+            del events[:]
             # The garbage collector may close an engine, which writes, in the middle of another write.
             while self._waiting and not self._busy:
-                self._guarded(ArchiveWriter.add_events, self._waiting.pop(0))
+                self._guarded(ArchiveWriter.add_events, self._waiting[0])
+                del self._waiting[0]  # Only now, so that the next write makes up for one that Ctrl-C stops.
 
     def _guarded(self, add: Callable[[Any, Any], Any], content: bytes | Array) -> Any:
-        """A failed write stops the trace, since nothing may follow half a member. The caller holds the lock."""
+        """A failed write ends the trace, but not the program. The caller holds the lock."""
         if self._closed:
             return ""
         try:
@@ -71,9 +74,6 @@ class Writer(Hook):
         except OSError as error:  # It is raised when the trace ends, so that the program can finish its step.
             self._closed, self._failure = True, error
             return ""
-        except BaseException:
-            self._closed = True
-            raise
         finally:
             self._busy = False
 
@@ -128,7 +128,7 @@ class Writer(Hook):
             with contextlib.ExitStack() as endings:
                 for queue, track in list(self._tracks.items())[::-1]:
                     endings.callback(_end_track, queue, track)
-            self._write(None, [encode(("end", error))])
+            self._write(None, [encode(("end", error and without_folders(error)))])
             if self._failure is not None:
                 raise self._failure
             if not self._closed:
@@ -143,7 +143,7 @@ class DataWriter(Writer):
 
     stepwise = True
 
-    def __init__(self, opener: Callable[[], BinaryIO], version: Callable[[], str]) -> None:
+    def __init__(self, opener: Callable[[], ArchiveWriter], version: str) -> None:
         super().__init__(opener, version)
         self._inputs: dict[Queue, list[tuple[str, int]]] = {}  # of the launch that is about to be made
 

@@ -24,7 +24,8 @@ def library() -> ct.CDLL:
         raise NoDriverError(f"Pumice's Vulkan bridge does not load ({error}). Install Pumice again with pip.") from None
     pointer, word, half = ct.c_void_p, ct.c_uint64, ct.c_uint32
     for name, *arguments in (
-        ("start", ct.c_char_p, ct.c_int),
+        ("start", pointer, ct.c_int),
+        ("fragments", half),
         ("open", half, ct.c_char_p, word, pointer),
         ("close", pointer),
         ("pipeline_cache", pointer, pointer, pointer),
@@ -32,7 +33,7 @@ def library() -> ct.CDLL:
         ("free", pointer, word),
         ("pipeline", pointer, ct.c_char_p, word, pointer, half, half, pointer),
         ("program", pointer, pointer, word, word, pointer),
-        ("bake", pointer, pointer, word, pointer),
+        ("record", pointer, pointer, word, pointer),
         ("forget", pointer, word),
         ("submit", pointer, pointer, word, half, pointer),
         ("times", pointer, word),
@@ -46,7 +47,7 @@ def library() -> ct.CDLL:
 
 
 def text() -> str:
-    """What this thread's last call left to read."""
+    """The result or the error message of this thread's last call."""
     return str(library().pm_text().decode(errors="replace"))
 
 

@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,7 +31,19 @@ _VENDORS = {
     0x10005: "Mesa",
 }
 _USUAL_UNITS = {"discrete": 32, "cpu": os.cpu_count() or 1}
-_LAYER_NOT_PRESENT = -6
+_INITIALIZATION_FAILED, _LAYER_NOT_PRESENT = -3, -6
+_AMD_OWN_DRIVERS = (1, 2)  # the VkDriverId of the proprietary driver and of AMDVLK, but not of Mesa's
+# Devices that list cooperative matrices, and are not even asked for their shapes.
+_UNTRUSTED_MATRICES: tuple[Callable[[dict[str, Any]], bool], ...] = (
+    # AMD's own drivers list them on every GPU, though only RDNA3 and later have the hardware. Those also accelerate
+    # dot products of mixed signedness. Source: ggml_vk_khr_cooperative_matrix_support in llama.cpp.
+    lambda raw: raw["driver_id"] in _AMD_OWN_DRIVERS and not raw["mixed_dot"],
+    # Asking for the shapes crashes the driver of a Radeon 860M. Sources: GPUOpen-Drivers/AMDVLK#422, llama.cpp#22750.
+    lambda raw: raw["driver_id"] in _AMD_OWN_DRIVERS and raw["type"] == _KINDS.index("integrated"),
+    # On an Arc A770 they can be a thousand times slower. From Xe2 on, where they pay, the smallest subgroup is 16.
+    # Source: llama.cpp#24404.
+    lambda raw: _VENDORS.get(raw["vendor_id"]) == "Intel" and raw["subgroup_min"] < 16,
+)
 _starting = threading.Lock()
 _forked = False  # from a process that had started the driver
 
@@ -73,9 +86,29 @@ class Device:
         return 256 if self.limits.invocations >= 256 else 128
 
 
+def _fragments(index: int, raw: dict[str, Any]) -> list[list[int]]:
+    """The shapes of the cooperative matrices that are safe and fast on this device."""
+    if not raw["lists_matrices"] or any(applies(raw) for applies in _UNTRUSTED_MATRICES):
+        return []
+    bridge.check(bridge.library().pm_fragments(index))
+    shapes: list[list[int]] = json.loads(bridge.text())
+    return shapes
+
+
+def _start(loader: str, validate: bool) -> int:
+    try:
+        # ctypes opens any Unicode path, and never unloads a library. That matters because drivers keep threads.
+        entry = ct.CDLL(loader, winmode=0).vkGetInstanceProcAddr
+    except (OSError, AttributeError) as error:
+        log.debug("%s does not load: %s", loader, error)
+        return _INITIALIZATION_FAILED
+    result: int = bridge.library().pm_start(ct.cast(entry, ct.c_void_p), validate)
+    return result
+
+
 def _device(index: int, raw: dict[str, Any]) -> Device:
     kind = _KINDS[raw["type"]] if raw["type"] < len(_KINDS) else "other"
-    usable = [shape for shape in raw["fragments"] if all(side in (8, 16) for side in shape)]
+    usable = [shape for shape in _fragments(index, raw) if all(side in (8, 16) for side in shape)]
     fragment = tuple(max(usable, default=()))
     has = {
         "float16": raw["storage16"],
@@ -105,7 +138,7 @@ def _found() -> tuple[Device, ...]:
     with contextlib.closing(drivers.loaders()) as loaders:
         results = []
         for loader in loaders:
-            results.append(bridge.library().pm_start(os.fsencode(loader), validate))
+            results.append(_start(loader, validate))
             if results[-1] == 0 and (described := json.loads(bridge.text())):
                 return tuple(_device(index, raw) for index, raw in enumerate(described))
             log.debug("no device through %s: %s", loader, bridge.text())
@@ -133,9 +166,9 @@ def _note_fork() -> None:
 
 
 def _skip_exit_handlers() -> None:
-    """Those of drivers and layers wait for threads that a forked child does not have.
+    """Keep a forked child from running the exit handlers of drivers, which wait for threads that it does not have.
 
-    C runs the newest handler first, after Python has ended: here, one that flushes, and then _exit with the status.
+    C runs the newest handlers first, after Python has ended. These two flush the streams and then exit at once.
     """
     libc = ct.CDLL(None)
     if hasattr(libc, "on_exit"):

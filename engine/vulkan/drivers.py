@@ -20,11 +20,17 @@ VALIDATION_PART = "validation"
 DRIVER_MANIFEST = Path("manifests", "driver.json")
 VALIDATION_MANIFEST = Path("manifests", "validation.json")
 
+# macOS searches neither Homebrew's folder nor /usr/local/lib, where the Vulkan SDK installs. MoltenVK can stand in for
+# the loader, though without layers, so it comes last.
+MACOS_LOADERS = tuple(
+    folder + name
+    for name in ("libvulkan.1.dylib", "libMoltenVK.dylib")
+    for folder in ("", "/opt/homebrew/lib/", "/usr/local/lib/")
+)
 _SYSTEM_LOADERS, FETCHED_LOADER = {
     "Windows": (("vulkan-1.dll",), Path("Library/bin/vulkan-1.dll")),
     "Darwin": (
-        # Homebrew's folder is not on the search path. MoltenVK can stand in for the loader, though without layers.
-        ("libvulkan.1.dylib", "/opt/homebrew/lib/libvulkan.1.dylib", "libMoltenVK.dylib"),
+        MACOS_LOADERS,
         Path("lib/libvulkan.1.dylib"),
     ),
 }.get(platform.system(), (("libvulkan.so.1",), Path("lib/libvulkan.so.1")))

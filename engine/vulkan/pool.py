@@ -12,7 +12,7 @@ SMALLEST_BLOCK, LARGEST_SHARED_BLOCK = 4 << 20, 256 << 20
 
 
 def footprint(nbytes: int, red_zone: int) -> int:
-    """Never zero, so that an empty tensor can still be bound."""
+    """The bytes that a tensor takes from the pool. It is never zero, so that an empty tensor can still be bound."""
     return (nbytes + red_zone + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT or ALIGNMENT
 
 
@@ -67,7 +67,7 @@ class Pool:
         """Give every empty block back to the driver."""
         self._merge()
         for address in [address for address, size in self._blocks.items() if self._gap_sizes.get(address) == size]:
-            self._queue.wait(self._queue.submit())  # while a failure or Ctrl-C still leaves the block usable
+            self._queue.wait(self._queue.submit())  # First, so that a failure or Ctrl-C leaves the block usable.
             self._remove_gap(address)
             del self._blocks[address]
             self._queue.free_block(address)
@@ -78,7 +78,7 @@ class Pool:
         return Memory(reserved - sum(self._gap_sizes.values()), reserved, self._peak)
 
     def _grow(self, size: int) -> None:
-        self.trim()  # whatever is empty is too small, and would only add to the peak
+        self.trim()  # Any empty block is too small, and would only add to the peak.
         reserved = sum(self._blocks.values())
         room = self._queue.device.limits.allocation
         if self._limit is not None:

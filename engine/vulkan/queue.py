@@ -17,11 +17,11 @@ from pumice.engine.vulkan.devices import FORKED, Device
 
 MAX_BATCH = 48  # entries: enough to hide the cost of a submit, and few enough to keep the GPU fed
 MAX_RUNNING = 16
-KEPT_BATCHES = 64  # by a trace, and by the bridge as KEPT_RECORDINGS
+KEPT_BATCHES = 64  # A trace remembers so many, and the bridge caches so many command buffers (its KEPT_RECORDINGS).
 SUBMIT_SECONDS = 0.25  # of estimated work; desktop drivers reset a GPU that is busy for two
 _WAIT_NANOSECONDS = 100_000_000  # between chances for Python to see Ctrl-C
-_SPIN_NANOSECONDS = 10_000_000  # before that: a thread that has slept wakes 0.2 ms late, and with cold caches
-_WORD = "L" if array("L").itemsize == 8 else "Q"  # Python fills the first much faster
+_SPIN_NANOSECONDS = 10_000_000  # A wait polls for this long first, since a sleeping thread wakes 0.2 ms late.
+_WORD = "L" if array("L").itemsize == 8 else "Q"  # Python fills an array of "L" much faster than one of "Q".
 
 
 class Program:
@@ -44,17 +44,18 @@ class Program:
 
 
 class _Mark:
-    """The addresses of a launch that has started a batch, and the serials at which it last came, and started one."""
+    """The launch at which a loop's batches are cut. `seen` and `used` count launches, like `Queue._launched`."""
 
     addresses: tuple[int, ...] = ()
-    seen = used = 0
+    seen = 0  # when it last ran
+    used = 0  # when it last started a batch
 
 
 class Tap(Protocol):
     """What a trace puts on a queue, to time its batches and to write them down."""
 
     def submit(self) -> None:
-        """Must call Queue.send for the batch."""
+        """Called in place of Queue.send, which it must call."""
 
     def close(self) -> None:
         """The queue is about to close, and may have failed."""
@@ -67,15 +68,15 @@ class Queue:
         self.device = device
         self.lock = threading.RLock()
         self.forgotten: deque[int] = deque()  # any thread appends, without the lock
-        self.submitted = 0  # the newest ticket
-        self.finished = 0  # a ticket that is known to have ended
+        self.submitted = 0  # the id of the newest submission
+        self.finished = 0  # the id of a submission that is known to have ended
         self.failure: RuntimeError | None = None  # why nothing can run any more
         self.tap: Tap | None = None
         self.programs: list[Program] = []  # in the batch
         self._launched = 0  # the number of programs in all earlier batches
         self._bridge = bridge.library()
         self._spin = 0 if device.kind == "cpu" else _SPIN_NANOSECONDS  # a CPU driver needs the core
-        # There a barrier drains the whole pipeline, and a timestamp that does so itself costs 2 µs more.
+        # On NVIDIA a barrier drains the whole pipeline, so a timestamp after it need not, which saves 2 µs.
         self._timing = bridge.AFTER_BARRIERS if device.vendor == "NVIDIA" else bridge.AFTER_COMMANDS
         self._words = array(_WORD)
         self._seconds = 0.0
@@ -83,8 +84,8 @@ class Queue:
         self._mark = _Mark()
         self._latest: deque[list[Program]] = deque(maxlen=2)
         self._context = ct.c_void_p()
-        self._ticket = ct.c_uint64()
-        self._ticket_address = ct.addressof(self._ticket)
+        self._id = ct.c_uint64()
+        self._id_address = ct.addressof(self._id)
         self._outside: set[int] = set()  # threads that are in the bridge without the lock
         bridge.check(self._bridge.pm_open(device.index, pipeline_cache, len(pipeline_cache), ct.byref(self._context)))
 
@@ -109,7 +110,7 @@ class Queue:
             raise DeviceLostError(*self.failure.args) from None
 
     def call_unlocked(self, function: Any, *arguments: object) -> int:
-        """For the slow calls that need no lock. `close` waits for them."""
+        """Make a slow call that needs no lock. `close` waits for such calls to end."""
         thread = threading.get_ident()
         try:
             self._outside.add(thread)
@@ -123,7 +124,7 @@ class Queue:
         return made.value
 
     def allocate_block(self, size: int, mapping: ct.c_void_p | None = None) -> int:
-        """A block of device memory, or of host memory if there is somewhere to put its mapping."""
+        """A new block of device memory, or of host memory if `mapping` is given to receive its pointer."""
         return self.make(self._bridge.pm_allocate, size, None if mapping is None else ct.byref(mapping))
 
     def free_block(self, address: int) -> None:
@@ -134,7 +135,7 @@ class Queue:
         """Record entries into a command buffer that is kept."""
         words = array("Q", [word for program, addresses in entries for word in (program.handle, *addresses)])
         parts = [program for program, _ in entries]
-        handle = self.make(self._bridge.pm_bake, *words.buffer_info())
+        handle = self.make(self._bridge.pm_record, *words.buffer_info())
         label = f"a captured graph from {parts[0].label} to {parts[-1].label}"
         recorded = Program(self, handle, label, sum(one.seconds for one in parts), sum(one.commands for one in parts))
         recorded.parts = parts
@@ -147,18 +148,18 @@ class Queue:
         if is_full or program is self._marked:
             self._cut(program, tuple(addresses), is_full)
         self._seconds += program.seconds
-        self.programs += (program,)  # with no call between, where Ctrl-C could part a program from its words
+        self.programs += (program,)  # Not `append`, after which Ctrl-C could skip the next line.
         self._words.fromlist([program.handle, *addresses])
 
     def _cut(self, program: Program, addresses: tuple[int, ...], is_full: bool) -> None:
         """Start a new batch if this one is full, or if a loop has come round to a launch that started an earlier one.
 
-        Else the batches of a loop that never waits would drift against its turns, and hardly ever come again. One that
-        comes again costs the bridge and a trace much less.
+        In a loop with no synchronization, every iteration then submits at the same operator. Its batches therefore
+        repeat, and the bridge can reuse their command buffers.
         """
         marked, mark, now = self._marked, self._mark, self._launched + len(self.programs)
         if program is marked and addresses == mark.addresses:
-            if now - mark.seen >= KEPT_BATCHES:  # a shorter loop has no more batches than are kept
+            if now - mark.seen >= KEPT_BATCHES:  # All the different batches of a shorter loop fit in the cache.
                 is_full, mark.used = True, now
             mark.seen = now
         if is_full:
@@ -180,7 +181,7 @@ class Queue:
         return self._words.tobytes()
 
     def submit(self) -> int:
-        """Send the batch. Returns the ticket that covers everything so far."""
+        """Send the batch. Returns the id of the submission to wait for, for everything so far to be done."""
         if self.failure is not None:
             self.require_open()
         self._marked = None
@@ -194,39 +195,41 @@ class Queue:
         return self.submitted
 
     def send(self, timed: bool = False) -> None:
-        """Send a batch that is not empty, past the tap. If it is timed, `times` has the result."""
+        """Send the batch, which must not be empty, without telling the tap. If it is timed, `times` has the result."""
         if self.submitted - self.finished >= MAX_RUNNING:
             self.wait(self.submitted - MAX_RUNNING // 2)
         submit, (words, count) = self._bridge.pm_submit, self._words.buffer_info()
         timing = self._timing if timed else bridge.UNTIMED
         try:
-            self.call(submit, words, count, timing, self._ticket_address)
+            self.call(submit, words, count, timing, self._id_address)
         except OutOfMemoryError:
-            self.wait(self.submitted)  # whose command buffers can then be used again
-            self.call(submit, words, count, timing, self._ticket_address)
+            self.wait(self.submitted)  # That frees command buffers for the second try.
+            self.call(submit, words, count, timing, self._id_address)
         finally:
-            # A refused batch stays for the next try, and one that was taken never does, even after Ctrl-C.
-            if (ticket := self._ticket.value) != self.submitted:
-                sent, self.submitted = self.programs, ticket
+            # If the driver refused the batch, it stays for the next try. If not, it is cleared, even after Ctrl-C.
+            if (submission := self._id.value) != self.submitted:
+                sent, self.submitted = self.programs, submission
                 del self._words[:]
                 self.programs, self._seconds = [], 0.0
                 self._launched += len(sent)
                 self._latest.append(sent)
 
-    def times(self, ticket: int) -> str:
-        """Of a timed batch that has ended, and only once. See pm_times for the text."""
-        self.call(self._bridge.pm_times, ticket)
+    def times(self, submission: int) -> str:
+        """The timestamps of a timed submission that has ended, in the form of pm_times. They are given only once."""
+        self.call(self._bridge.pm_times, submission)
         return bridge.text()
 
-    def wait(self, ticket: int) -> None:
-        if ticket > self.finished:
+    def wait(self, submission: int) -> None:
+        if submission > self.finished:
             spin = self._spin
-            while self.call_unlocked(self._bridge.pm_wait, ticket, spin << 32 | _WAIT_NANOSECONDS) == bridge.TIMEOUT:
+            while (
+                self.call_unlocked(self._bridge.pm_wait, submission, spin << 32 | _WAIT_NANOSECONDS) == bridge.TIMEOUT
+            ):
                 spin = 0
-            self.finished = max(self.finished, ticket)
+            self.finished = max(self.finished, submission)
 
-    def has_ended(self, ticket: int) -> bool:
-        return ticket <= self.finished or self.call_unlocked(self._bridge.pm_wait, ticket, 0) != bridge.TIMEOUT
+    def has_ended(self, submission: int) -> bool:
+        return submission <= self.finished or self.call_unlocked(self._bridge.pm_wait, submission, 0) != bridge.TIMEOUT
 
     def close(self) -> None:
         """Drop the batch, let what runs end, and destroy the device."""
@@ -240,6 +243,6 @@ class Queue:
             self._bridge.pm_close(context)
 
     def abandon(self) -> None:
-        """In a forked child, which has the handles but none of the driver's threads."""
+        """Disable the queue in a forked child, which has the handles but none of the driver's threads."""
         self.failure = RuntimeError(FORKED)
         self.lock, self._context, self._outside, self.tap = threading.RLock(), ct.c_void_p(), set(), None

@@ -12,16 +12,16 @@ from pumice.engine.vulkan import bridge
 from pumice.engine.vulkan.queue import Queue
 
 CHUNK = 8 << 20
-_PIECE = 4 << 20  # the device moves one while the host moves the next
+_PIECE = 4 << 20  # The device copies one piece while the host copies the next.
 _UPLOAD_BLOCKS = 3
 _PAGE, _PAGES_AT_ONCE = 4096, 128
-_BYTES_PER_THREAD = 256 << 10  # which take longer to copy than a thread does to wake
+_BYTES_PER_THREAD = 256 << 10  # Copying this much takes longer than waking a thread.
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 _MAX_THREADS = min(_CORES // 2, 8)
 
 
 def _move(target: Array, source: Array) -> None:
-    """Between flat and dense arrays of bytes."""
+    """Copy one flat, dense array of bytes to another, with several threads if it is large."""
     if len(source) < 4 * _BYTES_PER_THREAD or _MAX_THREADS < 2:
         target[:] = source
     else:
@@ -34,7 +34,7 @@ class HostBlock:
         mapping = ct.c_void_p()
         self.address = queue.allocate_block(size, mapping)
         self.bytes: Array = np.ctypeslib.as_array((ct.c_uint8 * size).from_address(mapping.value or 0))
-        self.ticket = 0  # of the last submission that may use it
+        self.submission = 0  # the id of the last submission that may use it
 
 
 class Transfers:
@@ -56,23 +56,23 @@ class Transfers:
                 block = self._block_with_room(len(part))
                 _move(block.bytes[self._filled : self._filled + len(part)], np.ascontiguousarray(part))
                 queue.copy(block.address + self._filled, address + start, len(part))
-                block.ticket = queue.submitted + 1
+                block.submission = queue.submitted + 1
                 self._filled += round_up(len(part), ALIGNMENT)
 
     def _block_with_room(self, size: int) -> HostBlock:
         queue = self._queue
-        if self._uploads and self._uploads[-1].ticket <= queue.finished:
+        if self._uploads and self._uploads[-1].submission <= queue.finished:
             self._filled = 0
         elif self._filled + size > CHUNK:
             queue.submit()
             if not self._add_block():
-                queue.wait(self._uploads[0].ticket)
+                queue.wait(self._uploads[0].submission)
                 self._uploads.rotate(-1)
             self._filled = 0
         return self._uploads[-1]
 
     def _add_block(self) -> bool:
-        """More blocks only save waiting, so just the first is worth an error."""
+        """Returns whether a block was added. More blocks only save waiting, so only the first must succeed."""
         if len(self._uploads) == _UPLOAD_BLOCKS:
             return False
         try:
@@ -94,26 +94,26 @@ class Transfers:
                 return queue.submit()
 
         try:
-            tickets = deque(map(fetch, starts[: CHUNK // _PIECE]))
+            submissions = deque(map(fetch, starts[: CHUNK // _PIECE]))
             if size > _PAGE * _PAGES_AT_ONCE:
-                self._touch(data, tickets[0])
+                self._touch(data, submissions[0])
             for start in starts:
-                queue.wait(tickets.popleft())
+                queue.wait(submissions.popleft())
                 part = data[start : start + _PIECE]
-                with queue.lock:  # against a close that would unmap the block
+                with queue.lock:  # Otherwise `close` could unmap the block meanwhile.
                     queue.require_open()
                     _move(part, block.bytes[start % CHUNK :][: len(part)])
                 if start + CHUNK < size:
-                    tickets.append(fetch(start + CHUNK))
+                    submissions.append(fetch(start + CHUNK))
         finally:
             self._downloads.append(block)
         return data
 
-    def _touch(self, data: Array, ticket: int) -> None:
+    def _touch(self, data: Array, submission: int) -> None:
         """New memory gets its pages at the first write, which is slower than the copy. Do that while waiting."""
         pages = data[::_PAGE]
         for first in range(0, len(pages), _PAGES_AT_ONCE):
-            if self._queue.has_ended(ticket):
+            if self._queue.has_ended(submission):
                 break
             pages[first : first + _PAGES_AT_ONCE] = 0
 

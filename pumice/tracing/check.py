@@ -81,7 +81,7 @@ def limits_for(contents: Contents, group: Group, inputs: Sequence[Array]) -> jud
 
 
 def _turns_non_finite(group: Group, inputs: Sequence[Array], outputs: Sequence[Array]) -> str | None:
-    """An infinity or a NaN that the program wrote as a number, as in a mask, is passed on and not made."""
+    """Says where a dispatch made a NaN or infinity. One that it was given, as in a mask, does not count."""
     if all(np.isfinite(y).all() for y in outputs):
         return None
     given = [*inputs, np.array([n for part in group.plan.parts for n in _floats(tuple(part.attributes.values()))])]

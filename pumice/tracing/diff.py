@@ -107,7 +107,7 @@ def _structure(a: Group | None, b: Group | None) -> str | None:
 
 
 def _values(a: Contents, one: Group, b: Contents, other: Group) -> str | None:
-    """Drift that came in with the inputs is not a difference of this dispatch's making."""
+    """Says how the values differ by more than the differences of the inputs explain."""
     if one.outputs is None or other.outputs is None:
         return (
             None if one.outputs == other.outputs else f"{'A' if one.outputs is None else 'B'} ends before its results"
@@ -151,7 +151,7 @@ def _described(name: str, x: Array, y: Array, same: Array) -> str:
 
 
 def _time_changes(a: Contents, b: Contents) -> tuple[TimeChange, ...]:
-    """Matched by what they are, so that a difference in structure does not put the rest out of step."""
+    """Dispatches are matched by operator, module and inputs, so a difference in structure affects no others."""
     sides: list[dict[tuple[str, str, str], list[Group]]] = [{}, {}]
     for side, contents in zip(sides, (a, b), strict=True):
         for group in contents.groups:

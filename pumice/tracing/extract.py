@@ -10,7 +10,7 @@ from pumice.engine.traces.excerpt import write_excerpt
 from pumice.engine.traces.reader import Contents
 from pumice.ml.io.files import atomic_write
 from pumice.tracing import judging
-from pumice.tracing.reports import Place, Written, target
+from pumice.tracing.reports import DispatchSummary, Written, target
 
 _SCRIPT = '''\
 """Runs one recorded dispatch, and compares it with its float64 reference.
@@ -54,7 +54,7 @@ def extract(contents: Contents, dispatch: int, path: str | os.PathLike[str] | No
     stem = given.removesuffix(".pmtrace").removesuffix(".py")
     small, script = target(contents, f"{stem}.pmtrace"), target(contents, f"{stem}.py")
     lines = [f"Recorded on {group.device.name}, driver {group.device.driver}:"]
-    lines += [line for member in group.members for line in Place.of(member).lines()]
+    lines += [line for member in group.members for line in DispatchSummary.of(member).lines()]
     # As ASCII with every line break escaped, the trace's text cannot leave its comment.
     description = "\n".join(f"# {line.encode('unicode_escape').decode()}" for line in lines)
     text = _SCRIPT.format(description=description, name=ascii(small.name), allow_kernels=bool(allow_kernels))

@@ -1,4 +1,4 @@
-"""What check, replay and diff share: a group's values, its reference, and the fence around a stranger's numbers."""
+"""What check, replay and diff share: a group's values, its reference, and limits on an untrusted file."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from pumice.engine.traces.reader import Contents
 from pumice.engine.traces.work import Group
 from pumice.tracing.reports import printable
 
-Limits = list[tuple[Array, Array]]  # for each result, the reference and the room around it
+Limits = list[tuple[Array, Array]]  # for each result, the reference and the allowed error
 _LIBRARY_BYTES = 256 << 20  # for the work buffers of NumPy's BLAS, which aborts if it cannot have them
 _KERNEL_EPSILONS = {"float16": 4, "float32": 256, "float64": 256}
 
@@ -52,7 +52,7 @@ def values(contents: Contents, group: Group) -> tuple[list[Array], list[Array]]:
 
 @contextlib.contextmanager
 def blamed(contents: Contents, group: Group) -> Iterator[None]:
-    """Contracts expect their own operators' arguments, and may raise anything at a stranger's."""
+    """Turn any error into a TraceError that names the dispatch, since forged arguments may cause any."""
     plan = group.plan
     sizes = [sum(layout.size for layout in layouts) for layouts in (plan.inputs, plan.between, plan.results)]
     contents.require(8 * (4 * sizes[0] + 2 * sizes[1] + 8 * sizes[2]), f"dispatch {group.index}")
@@ -99,7 +99,7 @@ def limits_of(contents: Contents, group: Group, contract: Contract, inputs: Sequ
 
 
 def alike(a: Array, b: Array, room: Array | None = None) -> Array:
-    """Which elements two results agree on. With no contract to say how closely, it is by the largest magnitude."""
+    """Which elements two results agree on. By default the tolerance is relative to the largest magnitude."""
     if room is None:
         epsilons = _KERNEL_EPSILONS.get(a.dtype.name, 0)
         room = np.asarray(epsilons and epsilons * float(np.finfo(a.dtype).eps) * np.abs(finite(b)).max(initial=0))

@@ -87,8 +87,8 @@ class _Describer:
             try:
                 findings = self.findings()
                 remarks += [] if findings else ["check found nothing wrong."]
-            except TraceError as error:  # the rest is still worth seeing
-                remarks.append(f"Not checked: {error}")
+            except TraceError as error:  # The rest is still worth seeing.
+                remarks.append(f"Not checked: {error}".replace(str(contents.path), contents.path.name))
         flagged = {finding["group"] for finding in findings[:_ERROR_MAPS]}
         groups = [self.group(group, self.numbers[group] in flagged) for group in contents.groups]
         return {
@@ -127,7 +127,7 @@ class _Describer:
             "sources": [self.sources.number(m.source, functools.partial(plain, m.source)) for m in group.members],
             "forwards": [member.forward and member.forward.index for member in group.members],
             "makers": [[self.numbers[maker] for maker in makers] for makers in group.makers],
-            "helpers": [self.launch(helper) for helper in group.helpers],
+            "packings": [self.launch(packing) for packing in group.packings],
             "run": group.run,
             "inputs": self.pictured(group, group.plan.inputs, group.inputs, flagged),
             "outputs": self.pictured(group, group.plan.results, group.outputs, flagged),

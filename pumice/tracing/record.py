@@ -6,14 +6,14 @@ import contextlib
 import os
 import stat
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-import pumice
 from pumice.engine.hooks.context import context, observe
 from pumice.engine.ir.errors import CaptureError
 from pumice.ml.core.module_paths import forget_models
+from pumice.version import __version__
 
 
 @contextlib.contextmanager
@@ -23,6 +23,7 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
     With `data`, the file holds each dispatch's inputs and results, so that `pumice check` and `pumice replay` can
     judge them, and the program runs much slower. Without, it holds no tensor values and the program runs as usual.
     """
+    from pumice.engine.traces.archive import ArchiveWriter
     from pumice.engine.traces.writer import DataWriter, Writer
 
     if not isinstance(path, str | os.PathLike):
@@ -31,10 +32,10 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
         raise TypeError(f"trace: data must be True or False, not {data!r}")
     if context.recording is not None:
         raise CaptureError("trace: nothing runs while pm.capture records. Put pm.trace around the captured call.")
-    file = open_alone(Path(path))
+    file = open_empty(Path(path))
     if file is None:
         raise ValueError(f"trace: another trace is being written to {path}. Give each its own file.")
-    writer, error = (DataWriter if data else Writer)(lambda: file, version), None
+    writer, error = (DataWriter if data else Writer)(lambda: ArchiveWriter(file), __version__), None
     forget_models()  # A layer may have been given another forward since the last trace.
     with file:
         writer.open()
@@ -49,26 +50,29 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
             writer.close(error)
 
 
-def version() -> str:
-    """Asked for late, since PUMICE_TRACE is read while the package is still being imported."""
-    return pumice.__version__
-
-
-def open_alone(path: Path, may_empty: Callable[[], bool] = lambda: True) -> BinaryIO | None:
-    """Emptied, unless another trace is being written to it, or it is to be kept."""
+def open_locked(path: Path) -> BinaryIO | None:
+    """Open a file for appending, or return None if another trace is being written to it."""
     file = open(path, "ab", buffering=0)  # noqa: SIM115
-    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-        if sys.platform != "win32":
-            import fcntl
+    if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and sys.platform != "win32":
+        import fcntl
 
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                file.close()
-                return None
-            except OSError:
-                pass  # a file system without locks
-        if not may_empty():
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_ours = os.path.samestat(os.fstat(file.fileno()), path.stat())  # It may have been renamed meanwhile.
+        except (BlockingIOError, FileNotFoundError):
+            is_ours = False
+        except OSError:  # The file system has no locks.
+            is_ours = True
+        if not is_ours:
+            file.close()
+            return None
+    return file
+
+
+def open_empty(path: Path, may_overwrite: bool = True) -> BinaryIO | None:
+    """As `open_locked`, and the file is emptied. Also None if that would overwrite something and must not."""
+    if (file := open_locked(path)) is not None and path.is_file() and os.fstat(file.fileno()).st_size:
+        if not may_overwrite:
             file.close()
             return None
         file.truncate(0)

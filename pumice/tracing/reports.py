@@ -73,7 +73,7 @@ def target(contents: Contents, path: str | os.PathLike[str]) -> Path:
 
 
 @dataclass(frozen=True)
-class Place:
+class DispatchSummary:
     """A semantic dispatch, and where the program made it."""
 
     dispatch: int
@@ -83,13 +83,13 @@ class Place:
     file: str
     line: int
     text: str
-    forward: Place | None
+    forward: DispatchSummary | None
 
     @staticmethod
-    def of(dispatch: Dispatch, follow: bool = True) -> Place:
+    def of(dispatch: Dispatch, follow: bool = True) -> DispatchSummary:
         source = dispatch.source
-        forward = Place.of(dispatch.forward, False) if follow and dispatch.forward else None
-        return Place(
+        forward = DispatchSummary.of(dispatch.forward, False) if follow and dispatch.forward else None
+        return DispatchSummary(
             dispatch.index,
             dispatch.contract,
             signature(dispatch),
@@ -116,14 +116,16 @@ class Finding:
     problem: str
     kernels: tuple[str, ...]
     variants: tuple[str, ...]  # as PUMICE_DISABLE takes them
-    members: tuple[Place, ...]
+    members: tuple[DispatchSummary, ...]
 
     @staticmethod
     def of(group: Group, problem: str) -> Finding:
         records = sorted(group.dispatches, key=lambda record: record.packs)
         kernels = tuple(dict.fromkeys(record.kernel + " (packs weights)" * record.packs for record in records))
         variants = tuple(dict.fromkeys(tuned.name for tuned in group.plan.tuning))
-        return Finding(group.index, group.name, problem, kernels, variants, tuple(map(Place.of, group.members)))
+        return Finding(
+            group.index, group.name, problem, kernels, variants, tuple(map(DispatchSummary.of, group.members))
+        )
 
     def lines(self, title: str) -> Iterator[str]:
         yield f"{title}: #{self.dispatch} {self.contract}"

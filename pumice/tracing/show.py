@@ -70,7 +70,7 @@ class ShowReport(Report):
             above, indent = path, "  " * len(path)
             for member in group.members:
                 source = member.source
-                fused = "+ " if member.place else ""
+                fused = "+ " if member is not group.members[0] else ""
                 link = f"  backward of #{member.forward.index}" if member.forward else "  backward" * member.is_backward
                 where = f"{os.path.basename(source.file)}:{source.line}"
                 yield f"{indent}{fused}#{member.index} {signature(member)}  {where}{link}"

@@ -17,7 +17,7 @@ from pumice.engine.traces.checking import Checker
 from pumice.engine.vulkan.devices import Device, choose_device
 from pumice.ml import load_contracts
 from pumice.ml.samples import BadSample, Sample
-from pumice.tracing.rehearsal import Lenient, Understudy
+from pumice.tracing.dry_run import DryChecker, DryEngine
 from pumice.tracing.reports import Report, counted
 from pumice.tracing.selfcheck import dtypes_of, run_fused, run_sample
 
@@ -87,8 +87,8 @@ def run_all(device: int | str | Device | None, only: Sequence[str], progress: bo
     tester = _Tester(chosen)
     with only_hooks(), tester.engines:
         passes = {"selftest": tester}
-        if chosen.kind != "cpu":  # whose driver compiles a kernel only when it runs
-            passes = {"listing kernels": _Rehearsal(tester), **passes}
+        if chosen.kind != "cpu":  # A CPU driver compiles a kernel only when it runs.
+            passes = {"listing kernels": _DryTester(tester), **passes}
         for title, one in passes.items():
             for sample, floats in tqdm(cases, title, unit="sample", leave=False) if progress else cases:
                 one.try_variants(sample, floats)
@@ -114,7 +114,7 @@ def _prefixes(name: str) -> list[str]:
 
 
 def _kernel(name: str) -> str:
-    """What follows the family, the kernel and its tile changes only how the work is divided."""
+    """A variant's family, kernel and tile. The rest of its name changes only how the work is divided."""
     return "/".join(name.split("/")[:3])
 
 
@@ -144,7 +144,7 @@ class _Tester:
 
     @property
     def engine(self) -> Engine:
-        """A new one after a variant has lost the device."""
+        """The engine, which is replaced if a variant has lost the device."""
         if self._engine is None or self._engine.queue.failure is not None:
             self._engine = self.engines.enter_context(Engine(self.device))
             self._engine.red_zone = _RED_ZONE
@@ -159,7 +159,7 @@ class _Tester:
         innocent = {prefix for run in passed for choice in run.choices for prefix in _prefixes(_name(choice))}
         for failure in failures:
             if passed:
-                # As wide as the evidence allows: other sizes would take a sibling of the variant, with the same fault.
+                # Disable the widest name that never passed, since other sizes would take a sibling with the same fault.
                 guilty = [[p for p in _prefixes(name) if p not in innocent][:1] for name in failure.variants]
                 self.disable.update([name for names in guilty for name in names] or failure.variants)
             else:
@@ -217,17 +217,17 @@ class _Tester:
         return run
 
 
-class _Rehearsal(_Tester):
-    checker = Lenient
+class _DryTester(_Tester):
+    checker = DryChecker
 
     def __init__(self, tester: _Tester) -> None:
         super().__init__(tester.device)
-        self._understudy = tester.engines.enter_context(Understudy(tester.engine))
-        self._understudy.red_zone = _RED_ZONE
+        self._dry_engine = tester.engines.enter_context(DryEngine(tester.engine))
+        self._dry_engine.red_zone = _RED_ZONE
 
     @property
     def engine(self) -> Engine:
-        return self._understudy
+        return self._dry_engine
 
     def try_variants(self, sample: Sample, floats: DType) -> None:
         with contextlib.suppress(ValueError, LookupError):  # a sample may read a result, and those are noise here

@@ -3,7 +3,7 @@
 // An address is (block << 32 | byte offset). A stream is 64-bit words, a run of entries:
 //   COPY, source address, target address, bytes
 //   a program, then one address for each of its slots
-//   a baked stream, alone
+//   a recorded program, which has no slots
 // Functions return 0 or a negative VkResult, and pm_text() then says what failed. The caller serialises calls on
 // one context, except for pm_pipeline, pm_move and pm_wait, which any thread may make at any time.
 #include <charconv>
@@ -12,7 +12,7 @@
 #include <string_view>
 #include <thread>
 
-#include "crew.hpp"
+#include "copy_threads.hpp"
 #include "export.hpp"
 #include "recorder.hpp"
 
@@ -40,7 +40,7 @@ void release(Context& c, shared_ptr<Recording> recording) {
     if (recording.use_count() == 1) c.spareRecordings.push_back(std::move(recording));
 }
 
-// A loop makes the same entries at the same addresses, so those that come a second time keep their recording.
+// A loop submits the same entries at the same addresses. So a stream that comes a second time has its recording cached.
 shared_ptr<Recording> recordUntimed(Context& c, Words first, Words last) {
     auto& key = c.key;
     key.assign(first, last);
@@ -51,7 +51,7 @@ shared_ptr<Recording> recordUntimed(Context& c, Words first, Words last) {
         if ((*one)->key == key) return std::rotate(kept.begin(), one, one + 1), kept.front();
     auto recording = record(c, first, last, UNTIMED);
     size_t hash = std::hash<std::string_view>()({reinterpret_cast<const char*>(key.data()), 8 * key.size()});
-    // Looking back no further than it can keep, so that a longer loop does not push out each one before its next use.
+    // Only as many streams are remembered as can be cached. Otherwise a longer loop would evict each before its reuse.
     if (std::find(c.sightings.begin(), c.sightings.end(), hash) == c.sightings.end()) {
         if (c.sightings.size() == KEPT_RECORDINGS) c.sightings.pop_front();
         c.sightings.push_back(hash);
@@ -62,18 +62,19 @@ shared_ptr<Recording> recordUntimed(Context& c, Words first, Words last) {
     return *kept.insert(kept.begin(), recording);
 }
 
-shared_ptr<Recording> recordTimed(Context& c, Program& baked, Timing timing) {
-    for (auto& recording : baked.timed)
+shared_ptr<Recording> recordTimed(Context& c, Program& program, Timing timing) {
+    for (auto& recording : program.timed)
         if (recording.use_count() == 1) return recording;
-    return baked.timed.emplace_back(record(c, baked.stream.data(), baked.stream.data() + baked.stream.size(), timing));
+    auto first = program.stream.data();
+    return program.timed.emplace_back(record(c, first, first + program.stream.size(), timing));
 }
 
 // Notes which of a recording's timestamps belong to which of its entries.
-void expect(Times& times, const Recording& recording, Words first, Words last, bool baked) {
+void expect(Times& times, const Recording& recording, Words first, Words last, bool recorded) {
     uint32_t stamp = uint32_t(times.stamps.size()), command = uint32_t(times.barriers.size());
     for (auto entry = first; entry != last; entry = nextEntry(entry)) {
         uint32_t count = commandsIn(entry);
-        if (baked ? entry == first : *entry != COPY) times.starts.emplace_back(uint32_t(times.entries.size()), command);
+        if (recorded ? entry == first : *entry != COPY) times.starts.emplace_back(uint32_t(times.entries.size()), command);
         times.entries.push_back({stamp, count});
         stamp += count, command += count;
     }
@@ -82,7 +83,7 @@ void expect(Times& times, const Recording& recording, Words first, Words last, b
     times.barriers += recording.barriers;
 }
 
-// On the host: a copy of the timestamps in the command buffer cost an H200 43 us.
+// The host reads the timestamps, because copying them inside the command buffer takes 43 us on an H200.
 void readStamps(Context& c, Times& times) {
     auto next = times.stamps.data();
     for (auto recording : times.recordings) {
@@ -92,6 +93,9 @@ void readStamps(Context& c, Times& times) {
               "vkGetQueryPoolResults");
         next += count;
     }
+    // A device's counter may have as few as 36 bits, and then wraps. Each step is taken the short way round.
+    uint32_t unused = (64 - c.timestampBits) % 64;
+    for (auto& stamp : times.stamps) stamp = c.clock += uint64_t(int64_t((stamp - c.clock) << unused) >> unused);
 }
 
 // Takes back the command buffers, fences and timestamps of submissions that have ended.
@@ -101,7 +105,7 @@ void reap(Context& c) {
         if (auto& times = c.running.front().times) {
             readStamps(c, *times);
             if (c.times.size() == KEPT_TIMES) c.times.erase(c.times.begin());
-            c.times[c.running.front().ticket] = std::move(times);
+            c.times[c.running.front().id] = std::move(times);
         }
         auto done = std::move(c.running.front());
         c.running.pop_front();
@@ -158,8 +162,13 @@ EXPORT const char* pm_text() { return text.c_str(); }
 EXPORT const char* pm_messages() { return (text = takeMessages()).c_str(); }
 
 // Leaves the devices, as JSON, in pm_text().
-EXPORT int pm_start(const char* loader, int validate) {
+EXPORT int pm_start(PFN_vkGetInstanceProcAddr loader, int validate) {
     return guarded([&] { text = start(loader, validate); });
+}
+
+// Leaves the device's shapes of cooperative matrices, as JSON, in pm_text().
+EXPORT int pm_fragments(uint32_t index) {
+    return guarded([&] { text = fragments(index); });
 }
 
 EXPORT int pm_open(uint32_t index, const char* cache, uint64_t cacheBytes, Context** opened) {
@@ -170,38 +179,39 @@ EXPORT int pm_open(uint32_t index, const char* cache, uint64_t cacheBytes, Conte
         c->physical = make_shared<vk::PhysicalDevice>(open.physical);
         c->device = make_shared<vk::Device>(open.device);
         c->queue = make_shared<vk::Queue>(open.device.getQueue(open.family, 0));
-        c->family = open.family;
+        c->family = open.family, c->timestampBits = open.timestampBits;
         c->cache = open.device.createPipelineCacheUnique({{}, size_t(cacheBytes), cache});
-        c->placeholder = c->tensor(256, false);
+        c->placeholder = makeBlock(*c, 256, false);
         *opened = c.release();
     });
 }
 
 EXPORT int pm_close(Context* c) {
     int result = guarded([&] { c->device->waitIdle(); });
-    if (!result || result == VK_ERROR_DEVICE_LOST) delete c;  // otherwise work may still be running in its memory
+    if (!result || result == VK_ERROR_DEVICE_LOST) delete c;  // Otherwise work may still be using its memory.
     return result;
 }
 
-// With no room given, only measures.
+// Copies the pipeline cache to `room`. If that is null, it only sets `bytes` to the size.
 EXPORT int pm_pipeline_cache(Context* c, char* room, size_t* bytes) {
     return guarded([&] { check(VkResult(c->device->getPipelineCacheData(*c->cache, bytes, room)), "vkGetPipelineCacheData"); });
 }
 
-// A host block is asked for by passing somewhere to put its mapping.
+// Allocates device memory, or host memory if `mapped` is given to receive its pointer.
 EXPORT int pm_allocate(Context* c, uint32_t bytes, void** mapped, uint64_t* address) {
     return guarded([&] {
-        auto block = c->tensor(bytes, mapped);
-        size_t index = std::find(c->blocks.begin(), c->blocks.end(), nullptr) - c->blocks.begin();
+        auto block = makeBlock(*c, bytes, mapped);
+        auto isFree = [](const Block& one) { return !one.owner; };
+        size_t index = std::find_if(c->blocks.begin(), c->blocks.end(), isFree) - c->blocks.begin();
         c->blocks.resize(std::max(c->blocks.size(), index + 1));
         c->blocks[index] = block;
-        if (mapped) *mapped = block->rawData();
+        if (mapped) *mapped = block.mapping;
         *address = uint64_t(index) << 32;
     });
 }
 
 EXPORT int pm_free(Context* c, uint64_t address) {
-    return guarded([&] { reap(*c), c->keptRecordings.clear(), c->blocks.at(address >> 32).reset(); });
+    return guarded([&] { reap(*c), c->keptRecordings.clear(), c->blocks.at(address >> 32) = {}; });
 }
 
 EXPORT int pm_pipeline(Context* c, const uint32_t* spirv, uint64_t words, const uint32_t* counts, uint32_t bindings,
@@ -214,12 +224,8 @@ EXPORT int pm_pipeline(Context* c, const uint32_t* spirv, uint64_t words, const 
         pipeline.setLayout = c->device->createDescriptorSetLayoutUnique({{}, layout});
         vk::PushConstantRange push(vk::ShaderStageFlagBits::eCompute, 0, PUSH_BYTES);
         pipeline.layout = c->device->createPipelineLayoutUnique({{}, *pipeline.setLayout, push});
-        PipelineRequest request{*pipeline.layout, *c->cache, subgroupSize, {}};
-        pipelineRequest = &request;
-        // Built in two steps, so that the destructor frees what a failed build leaves behind.
-        pipeline.algorithm = make_shared<kp::Algorithm>(c->device);
-        pipeline.algorithm->rebuild({c->placeholder}, vector(spirv, spirv + words));
-        pipeline.handle = request.made;
+        PipelineSettings settings{*pipeline.layout, *c->cache, subgroupSize};
+        pipeline.compiled = compile(*c, c->placeholder, vector(spirv, spirv + words), settings);
         std::lock_guard guard(c->lock);
         *made = reinterpret_cast<uint64_t>(&c->pipelines.emplace_back(std::move(pipeline)));
     });
@@ -242,12 +248,12 @@ EXPORT int pm_program(Context* c, const uint64_t* words, uint64_t count, uint64_
     });
 }
 
-// Keeps a stream as a command buffer. Its programs must outlive it.
-EXPORT int pm_bake(Context* c, const uint64_t* words, uint64_t count, uint64_t* made) {
+// Records a stream into a command buffer that is kept, as a new program. The programs in the stream must outlive it.
+EXPORT int pm_record(Context* c, const uint64_t* words, uint64_t count, uint64_t* made) {
     return guarded([&] {
         auto program = std::make_unique<Program>();
         program->stream.assign(words, words + count);
-        program->baked = record(*c, words, words + count, UNTIMED);
+        program->untimed = record(*c, words, words + count, UNTIMED);
         *made = keep(c, std::move(program));
     });
 }
@@ -256,45 +262,45 @@ EXPORT int pm_forget(Context* c, uint64_t program) {
     return guarded([&] { c->programs.erase(reinterpret_cast<Program*>(program)); });
 }
 
-// Submits a stream at once.
-EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, Timing timing, uint64_t* ticket) {
+// Submits a stream, and gives the submission an id. Ids rise from 1.
+EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, Timing timing, uint64_t* id) {
     return guarded([&] {
         reap(*c);
         Submission submission;
         if (timing) submission.times = std::make_unique<Times>();
         vector<vector<vk::CommandBuffer>> submits(1);
-        auto add = [&](shared_ptr<Recording> recording, Words first, Words last, bool baked) {
+        auto add = [&](shared_ptr<Recording> recording, Words first, Words last, bool recorded) {
             submits.back().push_back(recording->buffers[0]);
             for (size_t i = 1; i < recording->buffers.size(); i++) submits.push_back({recording->buffers[i]});
-            if (recording->stamps) expect(*submission.times, *recording, first, last, baked);
-            (baked ? submission.baked : submission.transient).push_back(std::move(recording));
+            if (recording->stamps) expect(*submission.times, *recording, first, last, recorded);
+            (recorded ? submission.lasting : submission.transient).push_back(std::move(recording));
         };
         for (auto at = words, end = words + count; at != end;) {
-            if (isBaked(at)) {
+            if (isRecorded(at)) {
                 auto& program = *programAt(at++);
                 auto first = program.stream.data(), last = first + program.stream.size();
-                add(timing ? recordTimed(*c, program, timing) : program.baked, first, last, true);
+                add(timing ? recordTimed(*c, program, timing) : program.untimed, first, last, true);
                 continue;
             }
             auto first = at;
             bool copies = true;
-            for (; at != end && !isBaked(at); at = nextEntry(at)) copies &= *at == COPY;
+            for (; at != end && !isRecorded(at); at = nextEntry(at)) copies &= *at == COPY;
             add(timing && !copies ? record(*c, first, at, timing) : recordUntimed(*c, first, at), first, at, false);
         }
         submission.fence = c->spareFences.empty() ? make_shared<vk::UniqueFence>(c->device->createFenceUnique({}))
                                                   : takeLast(c->spareFences);
-        // kp::Sequence::evalAsync takes one command buffer, never twice at once, and makes a fence each time.
+        // Kompute's own submit is not used: it takes one command buffer, never twice at once, and makes a new fence.
         for (auto& buffers : submits) {
             try {
                 auto fence = &buffers == &submits.back() ? **submission.fence : vk::Fence();
                 c->queue->submit(vk::SubmitInfo({}, {}, buffers), fence);
             } catch (const vk::SystemError& failure) {
                 if (&buffers == &submits.front()) throw;
-                guarded([&] { c->device->waitIdle(); });  // half a stream can be neither undone nor sent again
+                guarded([&] { c->device->waitIdle(); });  // Half a stream can be neither undone nor sent again.
                 throw Failure(VK_ERROR_DEVICE_LOST, std::string("after ") + failure.what() + ", a cut dispatch");
             }
         }
-        *ticket = submission.ticket = ++c->tickets;
+        *id = submission.id = ++c->lastSubmission;
         std::lock_guard guard(c->lock);
         c->running.push_back(std::move(submission));
     });
@@ -303,28 +309,28 @@ EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, Timing t
 // Leaves the times of a timed submission that has ended in pm_text(), once, or else nothing. They are two lines:
 //   [[tick, command], ...]       where each program of the stream starts in the lists below
 //   base, [ticks], "barriers"    a tick before each entry and after each of its commands; a digit for each command
-// Ticks count from the base. A baked stream counts as the entries in it, and copies only count among programs.
-EXPORT int pm_times(Context* c, uint64_t ticket) {
+// Ticks count from the base. A recorded program counts as the entries in it, and copies only count among programs.
+EXPORT int pm_times(Context* c, uint64_t id) {
     return guarded([&] {
         text.clear();
-        if (!c->times.count(ticket)) reap(*c);
-        auto found = c->times.extract(ticket);
+        if (!c->times.count(id)) reap(*c);
+        auto found = c->times.extract(id);
         if (found && !found.mapped()->stamps.empty()) describe(*found.mapped());
     });
 }
 
 EXPORT void pm_move(char* target, const char* source, uint64_t bytes, uint32_t threads) {
-    static auto crew = new Crew;  // never destroyed, since its threads outlast the process's destructors
-    if (guarded([&] { crew->move(target, source, bytes, threads); })) std::memcpy(target, source, bytes);
+    static auto copiers = new CopyThreads;  // It is never destroyed, since its threads outlive static destructors.
+    if (guarded([&] { copiers->move(target, source, bytes, threads); })) std::memcpy(target, source, bytes);
 }
 
 // Polls for the high half of `nanoseconds`, then sleeps for the low half. Returns VK_TIMEOUT if the work still runs.
-EXPORT int pm_wait(Context* c, uint64_t ticket, uint64_t nanoseconds) {
+EXPORT int pm_wait(Context* c, uint64_t id, uint64_t nanoseconds) {
     shared_ptr<vk::UniqueFence> fence;
     {
         std::lock_guard guard(c->lock);
         for (auto& submission : c->running)
-            if (submission.ticket == ticket) fence = submission.fence;
+            if (submission.id == id) fence = submission.fence;
     }
     auto waited = vk::Result::eSuccess;
     static std::atomic<uint32_t> waiters{0};

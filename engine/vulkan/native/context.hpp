@@ -1,11 +1,10 @@
 // What the bridge keeps for one open device.
 #pragma once
-#include <cstdlib>
 #include <deque>
 #include <map>
 #include <mutex>
 
-#include "vulkan_host.hpp"
+#include "kompute_adapter.hpp"
 
 namespace pumice {
 
@@ -17,15 +16,14 @@ constexpr uint64_t COPY = 0;
 constexpr uint32_t PUSH_BYTES = 128;
 constexpr auto STORAGE = vk::DescriptorType::eStorageBuffer;
 
-// How a stream is timed. The last is cheaper, but right only where a barrier holds back the whole pipeline.
+// Where timestamps are taken. AFTER_BARRIERS is cheaper, but only right where a barrier drains the whole pipeline.
 enum Timing : uint32_t { UNTIMED, AFTER_COMMANDS, AFTER_BARRIERS };
 
 struct Pipeline {
     vector<uint32_t> counts;  // descriptors in each binding
     vk::UniqueDescriptorSetLayout setLayout;
     vk::UniquePipelineLayout layout;
-    shared_ptr<kp::Algorithm> algorithm;
-    vk::Pipeline handle;
+    CompiledPipeline compiled;
 };
 
 struct Range {
@@ -40,33 +38,35 @@ struct Command {
     vector<Range> ranges;
 };
 
-// Command buffers with the descriptor sets and timestamps that they refer to. Each but the first starts a submit.
+// Command buffers, with the descriptor sets and timestamps that they refer to. There are several only if a long
+// dispatch was cut into parts, and then each goes to the queue in a submit of its own.
 struct Recording {
-    vector<shared_ptr<kp::Sequence>> sequences;
+    vector<Commands> owners;
     vector<vk::CommandBuffer> buffers;
     vector<vk::UniqueDescriptorPool> pools;
     vk::UniqueQueryPool queries;
     uint32_t queryCapacity = 0, stamps = 0;  // if timed, one at the start and one after each command
     std::string barriers;                    // for each command, '1' if a barrier precedes it
-    vector<uint64_t> key;                    // while it is kept: the entries, with each program's number
+    vector<uint64_t> key;                    // if it is cached: its stream, with numbers for the programs
 };
 
 struct Program {
-    uint64_t number = 0;  // which, unlike its address, no later program has
+    uint64_t number = 0;  // Unlike its address, this is never given to a later program.
     uint64_t slots = 0;
     vector<Command> commands;
-    // A baked stream has these instead. A timed recording cannot run again until its timestamps have been read.
+    // A recorded program has these instead of commands. It may need several timed recordings, because each cannot run
+    // again until its timestamps have been read.
     vector<uint64_t> stream;
-    shared_ptr<Recording> baked;
+    shared_ptr<Recording> untimed;
     vector<shared_ptr<Recording>> timed;
 };
 
 // What a timed submission ran, and when.
 struct Times {
     struct Entry {
-        uint32_t stamp, commands;  // the one before it, and how many follow
+        uint32_t stamp, commands;  // the index of the timestamp before it, and its number of commands
     };
-    vector<Entry> entries;  // a baked stream counts as those in it
+    vector<Entry> entries;  // A recorded program counts as the entries in it.
     vector<std::pair<uint32_t, uint32_t>> starts;  // for each program in the stream, the entries and commands before it
     vector<const Recording*> recordings;
     vector<uint64_t> stamps;
@@ -74,59 +74,40 @@ struct Times {
 };
 
 struct Submission {
-    uint64_t ticket;
+    uint64_t id;
     shared_ptr<vk::UniqueFence> fence;
-    vector<shared_ptr<Recording>> transient, baked;
+    vector<shared_ptr<Recording>> transient, lasting;  // The latter belong to recorded programs.
     std::unique_ptr<Times> times;
 };
 
-struct Context {
-    vk::UniqueDevice owner;  // first, so that it is destroyed last
-    shared_ptr<vk::PhysicalDevice> physical;
-    shared_ptr<vk::Device> device;
-    shared_ptr<vk::Queue> queue;
-    uint32_t family;
+// The device is a base class, and the first, so that it is destroyed after everything that was made from it.
+struct DeviceOwner {
+    vk::UniqueDevice owner;
+};
+
+struct Context : DeviceOwner, Handles {
+    uint32_t timestampBits;
+    uint64_t clock = 0;  // the latest timestamp, widened to 64 bits
     vk::UniquePipelineCache cache;
-    vector<shared_ptr<kp::Tensor>> blocks;
-    shared_ptr<kp::Tensor> placeholder;  // kp::Algorithm builds nothing without a tensor
+    vector<Block> blocks;
+    Block placeholder;  // for `compile`
     std::deque<Pipeline> pipelines;
     std::map<Program*, std::unique_ptr<Program>> programs;
-    vector<shared_ptr<Recording>> spareRecordings, keptRecordings;  // the latter with the last used first
-    std::deque<size_t> sightings;                                   // hashes of the last keys that were not kept
-    vector<uint64_t> key;                                           // here to save its allocation
-    std::map<uint64_t, std::unique_ptr<Times>> times;  // by ticket, until they are asked for
+    vector<shared_ptr<Recording>> spareRecordings, keptRecordings;  // The most recently used is first.
+    std::deque<size_t> sightings;                                   // hashes of recent streams that were seen once
+    vector<uint64_t> key;                                           // scratch space
+    std::map<uint64_t, std::unique_ptr<Times>> times;  // by submission id, until they are asked for
     vector<shared_ptr<vk::UniqueFence>> spareFences;
     std::deque<Submission> running;
-    uint64_t tickets = 0, programsMade = 0;
+    uint64_t lastSubmission = 0, programsMade = 0;
     std::mutex lock;  // guards pipelines and running
 
-    vk::Buffer buffer(uint64_t address) { return blocks.at(address >> 32)->constructDescriptorBufferInfo().buffer; }
-
-    template <typename T, typename... Arguments>
-    shared_ptr<T> construct(Arguments... arguments) {
-        shared_ptr<T> made;
-        try {
-            unowned = {};
-            made = make_shared<T>(physical, device, arguments...);
-        } catch (...) {
-            device->destroy(unowned.buffer), device->free(unowned.memory);
-            throw;
-        }
-        return deferred ? throw *deferred : made;
-    }
-
-    shared_ptr<kp::Tensor> tensor(uint32_t bytes, bool host) {
-        using T = kp::Tensor;
-        std::unique_ptr<void, decltype(&std::free)> initial(std::calloc(host ? bytes : 1, 1), std::free);
-        if (!initial) throw std::bad_alloc();
-        auto type = host ? T::TensorTypes::eHost : T::TensorTypes::eStorage;
-        return construct<T>(initial.get(), bytes, 1, T::TensorDataTypes::eBool, type);
-    }
+    vk::Buffer buffer(uint64_t address) { return blocks.at(address >> 32).buffer; }
 };
 
 using Words = const uint64_t*;
 inline Program* programAt(Words entry) { return reinterpret_cast<Program*>(*entry); }
-inline bool isBaked(Words entry) { return *entry != COPY && !programAt(entry)->stream.empty(); }
+inline bool isRecorded(Words entry) { return *entry != COPY && !programAt(entry)->stream.empty(); }
 inline Words nextEntry(Words entry) { return entry + (*entry == COPY ? 4 : 1 + programAt(entry)->slots); }
 inline uint32_t commandsIn(Words entry) { return *entry == COPY ? 1 : uint32_t(programAt(entry)->commands.size()); }
 

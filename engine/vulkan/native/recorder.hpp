@@ -36,14 +36,6 @@ struct Touched {
     }
 };
 
-// A kp::Sequence shows its command buffer only to an operation.
-struct Lend : kp::OpBase {
-    vk::CommandBuffer commands;
-    void record(const vk::CommandBuffer& given) override { commands = given; }
-    void preEval(const vk::CommandBuffer&) override {}
-    void postEval(const vk::CommandBuffer&) override {}
-};
-
 // Records entries, with a barrier only before a command whose bytes conflict with those of earlier ones.
 struct Recorder {
     Context& context;
@@ -60,18 +52,15 @@ struct Recorder {
 
     void begin() {
         size_t next = recording.buffers.size();
-        if (next == recording.sequences.size())
-            recording.sequences.push_back(context.construct<kp::Sequence>(context.queue, context.family));
-        auto lend = make_shared<Lend>();
-        recording.sequences[next]->record(lend);
-        recording.buffers.push_back(commands = lend->commands);
+        if (next == recording.owners.size()) recording.owners.emplace_back(context);
+        recording.buffers.push_back(commands = recording.owners[next].begin());
         bound = nullptr;
     }
 
-    // Later command buffers and the host have nothing to wait for after this.
+    // Makes all earlier work visible to later command buffers and to the host.
     void hostBarrier() { barrier(Stage::eHost, Access::eHostRead); }
 
-    void end() { recording.sequences[recording.buffers.size() - 1]->clear(); }  // which forgets only the Lend
+    void end() { recording.owners[recording.buffers.size() - 1].end(); }
 
     void record() {
         recording.buffers.clear(), recording.barriers.clear();
@@ -109,7 +98,7 @@ struct Recorder {
         if (timing == AFTER_BARRIERS) stamp(Stage::eTopOfPipe);
     }
 
-    // With no later stages the barrier is for dispatches alone, which is cheaper.
+    // Without `laterStages` the barrier only orders dispatches, which is cheaper.
     void barrier(vk::PipelineStageFlags laterStages, vk::AccessFlags laterAccess) {
         vk::PipelineStageFlags stages = Stage::eComputeShader;
         vk::MemoryBarrier memory(Access::eShaderWrite, Access::eShaderRead | Access::eShaderWrite | laterAccess);
@@ -163,7 +152,7 @@ struct Recorder {
             if (pipeline.counts[i]) writes.emplace_back(set, i, 0, pipeline.counts[i], STORAGE, nullptr, next);
         context.device->updateDescriptorSets(writes, {});
         auto bind = [&] {
-            if (bound != &pipeline) commands.bindPipeline(vk::PipelineBindPoint::eCompute, pipeline.handle);
+            if (bound != &pipeline) commands.bindPipeline(vk::PipelineBindPoint::eCompute, pipeline.compiled.handle);
             bound = &pipeline;
             commands.bindDescriptorSets(vk::PipelineBindPoint::eCompute, *pipeline.layout, 0, set, {});
             commands.pushConstants(*pipeline.layout, vk::ShaderStageFlagBits::eCompute, 0, PUSH_BYTES, command.push);

@@ -1,17 +1,16 @@
 #include "vulkan_host.hpp"
 
 #include <algorithm>
+#include <cmath>
 #include <mutex>
 #include <sstream>
 #include <utility>
 
+#include "kompute_adapter.hpp"
+
 VULKAN_HPP_DEFAULT_DISPATCH_LOADER_DYNAMIC_STORAGE
 
 namespace pumice {
-
-thread_local PipelineRequest* pipelineRequest;
-thread_local Unowned unowned;
-thread_local std::optional<Failure> deferred;
 
 VkResult check(VkResult result, const char* call) {
     if (result < 0) throw Failure(result, call);
@@ -23,81 +22,8 @@ namespace {
 vk::Instance instance;
 vk::DebugUtilsMessengerEXT messenger;
 std::vector<vk::PhysicalDevice> physicals;
-vk::detail::DispatchLoaderDynamic real;
 std::mutex messageLock;
 std::string messages;
-
-template <typename Call, typename... Arguments>
-VkResult defer(const char* name, Call call, Arguments... arguments) {
-    if (deferred) return deferred->result;
-    VkResult result = call(arguments...);
-    if (result < 0) deferred.emplace(result, name);
-    return result;
-}
-
-void wrapDispatcher() {
-    auto& d = VULKAN_HPP_DEFAULT_DISPATCHER;
-    real = d;
-#define DEFER(call) d.call = [](auto... arguments) { return defer(#call, real.call, arguments...); }
-    DEFER(vkBindBufferMemory), DEFER(vkMapMemory), DEFER(vkAllocateCommandBuffers), DEFER(vkAllocateDescriptorSets);
-    DEFER(vkCreateDescriptorPool), DEFER(vkCreateDescriptorSetLayout), DEFER(vkCreatePipelineLayout);
-    DEFER(vkCreatePipelineCache), DEFER(vkCreateShaderModule);
-#undef DEFER
-    d.vkUpdateDescriptorSets = [](auto... arguments) { deferred ? void() : real.vkUpdateDescriptorSets(arguments...); };
-    d.vkGetBufferMemoryRequirements = [](VkDevice device, VkBuffer buffer, VkMemoryRequirements* needs) {
-        deferred ? void(*needs = {0, 1, ~0u}) : real.vkGetBufferMemoryRequirements(device, buffer, needs);
-    };
-    d.vkFreeCommandBuffers = [](VkDevice, VkCommandPool, uint32_t, const VkCommandBuffer*) {};  // the pool goes next
-    // Kompute flushes in a destructor, where a failure would end the process; the memory is coherent anyway.
-    d.vkFlushMappedMemoryRanges = [](VkDevice, uint32_t, const VkMappedMemoryRange*) { return VK_SUCCESS; };
-    d.vkCreateBuffer = [](VkDevice device, const VkBufferCreateInfo* given, auto allocator, VkBuffer* buffer) {
-        auto info = *given;
-        info.usage |= VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT;
-        auto result = defer("vkCreateBuffer", real.vkCreateBuffer, device, &info, allocator, buffer);
-        unowned.buffer = *buffer = result ? VK_NULL_HANDLE : *buffer;
-        return result;
-    };
-    d.vkAllocateMemory = [](VkDevice device, const VkMemoryAllocateInfo* info, auto allocator, VkDeviceMemory* memory) {
-        auto result = defer("vkAllocateMemory", real.vkAllocateMemory, device, info, allocator, memory);
-        unowned.memory = *memory = result ? VK_NULL_HANDLE : *memory;
-        return result;
-    };
-    d.vkCreateCommandPool = [](VkDevice device, const VkCommandPoolCreateInfo* given, auto allocator, VkCommandPool* pool) {
-        auto info = *given;
-        info.flags |= VK_COMMAND_POOL_CREATE_RESET_COMMAND_BUFFER_BIT;
-        return defer("vkCreateCommandPool", real.vkCreateCommandPool, device, &info, allocator, pool);
-    };
-    // A captured graph may be submitted again while it runs.
-    d.vkBeginCommandBuffer = [](VkCommandBuffer commands, const VkCommandBufferBeginInfo* given) {
-        auto info = *given;
-        info.flags |= VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT;
-        return real.vkBeginCommandBuffer(commands, &info);
-    };
-    // Kompute takes the first host-visible type, and reading uncached memory is many times too slow.
-    d.vkGetPhysicalDeviceMemoryProperties = [](VkPhysicalDevice device, VkPhysicalDeviceMemoryProperties* memory) {
-        real.vkGetPhysicalDeviceMemoryProperties(device, memory);
-        const auto wanted = VK_MEMORY_PROPERTY_HOST_CACHED_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
-        auto cached = [=](const VkMemoryType& type) { return (type.propertyFlags & wanted) == uint32_t(wanted); };
-        auto first = memory->memoryTypes, last = first + memory->memoryTypeCount;
-        if (std::none_of(first, last, cached)) return;
-        for (auto type = first; type != last; type++)
-            if (!cached(*type)) type->propertyFlags &= ~VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT;
-    };
-    d.vkCreateComputePipelines = [](VkDevice device, VkPipelineCache, uint32_t, const VkComputePipelineCreateInfo* given,
-                                    auto allocator, VkPipeline* pipeline) {
-        auto info = *given;
-        vk::PipelineShaderStageRequiredSubgroupSizeCreateInfo size(pipelineRequest->subgroupSize);
-        info.layout = pipelineRequest->layout;
-        if (size.requiredSubgroupSize) {
-            info.stage.pNext = &size;
-            info.stage.flags |= VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
-        }
-        auto result = defer("vkCreateComputePipelines", real.vkCreateComputePipelines, device, pipelineRequest->cache,
-                            1u, &info, allocator, pipeline);
-        pipelineRequest->made = *pipeline;
-        return result;
-    };
-}
 
 template <typename Properties>
 bool lists(const std::vector<Properties>& extensions, const char* name) {
@@ -141,8 +67,8 @@ struct Features {
     }
 };
 
-// One with timestamps, and then one without graphics: that disturbs an app's drawing less, and NVIDIA gives its
-// kernels more shared memory.
+// Chooses a compute queue family. It prefers one with timestamps, and then one without graphics, which disturbs an
+// app's drawing less and on NVIDIA gives kernels more shared memory.
 int computeFamily(vk::PhysicalDevice physical) {
     auto families = physical.getQueueFamilyProperties();
     int best = -1, bestRank = -1;
@@ -152,6 +78,10 @@ int computeFamily(vk::PhysicalDevice physical) {
         if (flags & vk::QueueFlagBits::eCompute && rank > bestRank) best = int(i), bestRank = rank;
     }
     return best;
+}
+
+uint32_t timestampBits(vk::PhysicalDevice physical) {
+    return physical.getQueueFamilyProperties()[computeFamily(physical)].timestampValidBits;
 }
 
 std::string quoted(const std::string& text) {
@@ -170,18 +100,22 @@ std::string describe(vk::PhysicalDevice physical) {
     vk::PhysicalDeviceSubgroupSizeControlProperties sizes;
     vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV nvidia;
     vk::PhysicalDeviceShaderCorePropertiesAMD amd;
+    vk::PhysicalDeviceShaderIntegerDotProductProperties dot;
     auto chain = [&](auto& properties) { properties.pNext = std::exchange(all.pNext, &properties); };
     chain(subgroup), chain(allocation);
     if (lists(available, "VK_KHR_driver_properties")) chain(driver);
     if (f.sizeControl.subgroupSizeControl) chain(sizes);
     if (lists(available, "VK_NV_shader_sm_builtins")) chain(nvidia);
     if (lists(available, "VK_AMD_shader_core_properties")) chain(amd);
+    if (physical.getProperties().apiVersion >= VK_API_VERSION_1_3) chain(dot);
     physical.getProperties2(&all);
     auto& p = all.properties;
     auto& limits = p.limits;
     uint64_t memory = 0;
-    for (auto& heap : physical.getMemoryProperties().memoryHeaps)
-        if (heap.flags & vk::MemoryHeapFlagBits::eDeviceLocal) memory = std::max<uint64_t>(memory, heap.size);
+    auto heaps = physical.getMemoryProperties();
+    for (uint32_t i = 0; i < heaps.memoryHeapCount; i++)  // The rest of the array may hold anything.
+        if (auto& heap = heaps.memoryHeaps[i]; heap.flags & vk::MemoryHeapFlagBits::eDeviceLocal)
+            memory = std::max<uint64_t>(memory, heap.size);
     bool matrices = f.matrices.cooperativeMatrix && f.memoryModel.vulkanMemoryModel && f.arithmetic.shaderFloat16 &&
                     f.sizeControl.computeFullSubgroups &&
                     (sizes.requiredSubgroupSizeStages & vk::ShaderStageFlagBits::eCompute);
@@ -203,18 +137,11 @@ std::string describe(vk::PhysicalDevice physical) {
     field("shared_memory", limits.maxComputeSharedMemorySize);
     field("invocations", std::min(limits.maxComputeWorkGroupInvocations, limits.maxComputeWorkGroupSize[0]));
     field("grid", *std::min_element(limits.maxComputeWorkGroupCount.begin(), limits.maxComputeWorkGroupCount.end()));
-    field("tick_ns", limits.timestampPeriod);
-    field("tick_bits", physical.getQueueFamilyProperties()[computeFamily(physical)].timestampValidBits);
-    out << ",\"fragments\":[";
-    const char* comma = "";
-    if (matrices)
-        for (auto& m : physical.getCooperativeMatrixPropertiesKHR()) {
-            auto half = vk::ComponentTypeKHR::eFloat16, single = vk::ComponentTypeKHR::eFloat32;
-            if (m.AType == half && m.BType == half && m.CType == single && m.ResultType == single &&
-                m.scope == vk::ScopeKHR::eSubgroup)
-                out << std::exchange(comma, ",") << '[' << m.MSize << ',' << m.NSize << ',' << m.KSize << ']';
-        }
-    return out.str() + "]}";
+    field("tick_ns", std::isfinite(limits.timestampPeriod) ? std::max(limits.timestampPeriod, 0.0f) : 0);
+    field("tick_bits", timestampBits(physical));
+    field("lists_matrices", matrices), field("driver_id", int(driver.driverID));
+    field("mixed_dot", dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated);
+    return out.str() + "}";
 }
 
 VKAPI_ATTR vk::Bool32 VKAPI_CALL keepMessage(vk::DebugUtilsMessageSeverityFlagBitsEXT, vk::DebugUtilsMessageTypeFlagsEXT,
@@ -226,13 +153,11 @@ VKAPI_ATTR vk::Bool32 VKAPI_CALL keepMessage(vk::DebugUtilsMessageSeverityFlagBi
 
 }  // namespace
 
-std::string start(const char* loader, bool validate) {
+std::string start(PFN_vkGetInstanceProcAddr loader, bool validate) {
     if (messenger) instance.destroy(std::exchange(messenger, nullptr));
     if (instance) std::exchange(instance, nullptr).destroy();
-    // Never closed: drivers run threads of their own until the process ends.
-    auto library = new vk::detail::DynamicLoader(loader);
     VULKAN_HPP_DEFAULT_DISPATCHER = {};
-    VULKAN_HPP_DEFAULT_DISPATCHER.init(library->getProcAddress<PFN_vkGetInstanceProcAddr>("vkGetInstanceProcAddr"));
+    VULKAN_HPP_DEFAULT_DISPATCHER.init(loader);
 
     std::vector<const char*> layers, extensions;
     vk::ApplicationInfo application("pumice", 1, "pumice", 1, VK_API_VERSION_1_3);
@@ -255,7 +180,7 @@ std::string start(const char* loader, bool validate) {
     }
     instance = vk::createInstance(info.setPEnabledLayerNames(layers).setPEnabledExtensionNames(extensions));
     VULKAN_HPP_DEFAULT_DISPATCHER.init(instance);
-    wrapDispatcher();
+    adaptDispatcher();
     using Severity = vk::DebugUtilsMessageSeverityFlagBitsEXT;
     if (validate)
         messenger = instance.createDebugUtilsMessengerEXT(
@@ -271,6 +196,18 @@ std::string start(const char* loader, bool validate) {
     return "[" + described + "]";
 }
 
+std::string fragments(uint32_t index) {
+    std::string shapes;
+    for (auto& m : physicals.at(index).getCooperativeMatrixPropertiesKHR()) {
+        auto half = vk::ComponentTypeKHR::eFloat16, single = vk::ComponentTypeKHR::eFloat32;
+        if (m.AType == half && m.BType == half && m.CType == single && m.ResultType == single &&
+            m.scope == vk::ScopeKHR::eSubgroup)
+            shapes += (shapes.empty() ? "[" : ",[") + std::to_string(m.MSize) + ',' + std::to_string(m.NSize) + ',' +
+                      std::to_string(m.KSize) + ']';
+    }
+    return "[" + shapes + "]";
+}
+
 OpenDevice openDevice(uint32_t index) {
     auto physical = physicals.at(index);
     Features features(physical);
@@ -278,7 +215,7 @@ OpenDevice openDevice(uint32_t index) {
     float priority = 1;
     vk::DeviceQueueCreateInfo queue({}, family, 1, &priority);
     vk::DeviceCreateInfo info({}, queue, {}, features.extensions, nullptr, &features.core);
-    return {physical, physical.createDevice(info), family};
+    return {physical, physical.createDevice(info), family, timestampBits(physical)};
 }
 
 std::string takeMessages() {

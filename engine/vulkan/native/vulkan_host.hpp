@@ -1,11 +1,9 @@
-// The process's Vulkan instance, and the wrappers that mend Kompute's core from outside.
+// The process's Vulkan instance and its devices.
 #pragma once
-#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
-
-#include "kompute/Sequence.hpp"
+#include <vulkan/vulkan.hpp>
 
 namespace pumice {
 
@@ -18,34 +16,17 @@ struct Failure : std::runtime_error {
 // Throws a Failure for an error code.
 VkResult check(VkResult result, const char* call);
 
-// Kompute ignores most results, and gets them through noexcept functions, so nothing can be thrown at the call. The
-// first failure on a thread is kept here, and until it is cleared the calls that would use its object do nothing.
-extern thread_local std::optional<Failure> deferred;
+// Makes the instance, and returns its devices as JSON. If there are none, it may be called again with another loader.
+std::string start(PFN_vkGetInstanceProcAddr loader, bool validate);
 
-// What Kompute's next vkCreateComputePipelines on this thread must use, and the pipeline that it made.
-struct PipelineRequest {
-    vk::PipelineLayout layout;
-    vk::PipelineCache cache;
-    uint32_t subgroupSize;
-    vk::Pipeline made;
-};
-extern thread_local PipelineRequest* pipelineRequest;
-
-// What the Kompute object under construction on this thread has made: ours to destroy if its constructor throws.
-struct Unowned {
-    vk::Buffer buffer;
-    vk::DeviceMemory memory;
-};
-extern thread_local Unowned unowned;
-
-// Opens the loader and makes the instance. Returns the devices as JSON; with none, it may be called again.
-std::string start(const char* loader, bool validate);
+// The M, N and K of each float16 cooperative matrix with float32 sums, as JSON. The device must list the extension.
+std::string fragments(uint32_t index);
 
 // Opens one of those devices with every feature that its description lists.
 struct OpenDevice {
     vk::PhysicalDevice physical;
     vk::Device device;
-    uint32_t family;
+    uint32_t family, timestampBits;
 };
 OpenDevice openDevice(uint32_t index);
 

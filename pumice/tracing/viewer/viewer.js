@@ -48,7 +48,7 @@ groups.forEach((group, number) => {
   group.findings = [];
   group.sourcesOf = [...new Set(group.makers.flat())];
   for (const maker of group.sourcesOf) groups[maker].users.push(number);
-  group.us = sum(group.times) + sum(group.helpers.map((helper) => sum(helper.times)));
+  group.us = sum(group.times) + sum(group.packings.map((packing) => sum(packing.times)));
   group.start = total;
   group.width = group.times ? group.us : 1;
   total += group.width;
@@ -87,7 +87,7 @@ function drawTimeline() {
     drawn = x(group.start + group.width);
     bar(group.start, group.width, 8, 26, group.findings.length ? "#f2a1ae" : colour(plan.name), plan.name);
     let at = group.start;
-    for (const launch of [...group.helpers, group]) {
+    for (const launch of [...group.packings, group]) {
       (launch.times || []).forEach((us, k) => {
         bar(at, us, 36, 18, "#dde3ea", kernels[plans[launch.plan].commands[k].kernel].name);
         at += us;
@@ -294,7 +294,7 @@ function drawDetails() {
       plan.outputs.map((layout, i) => tensorCard(`Output ${i}`, layout, tensors[group.outputs?.[i]])),
       plan.inputs.map((layout, i) => tensorCard(`Input ${i}`, layout, tensors[group.inputs?.[i]], group.makers[i]))),
     html("h3", {}, "Kernels"),
-    group.helpers.map((helper) => kernelCards(helper, true)), kernelCards(group, false)));
+    group.packings.map((packing) => kernelCards(packing, true)), kernelCards(group, false)));
 }
 
 function choose(number) {

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import sys
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import pytest
 import pumice as pm
 from pumice.engine.ir.spec import ALIGNMENT
 from pumice.engine.passes import arena
+from pumice.ml.ops.sequences import cumsum
 
 pytestmark = pytest.mark.host
 MIB = 1 << 20
@@ -119,8 +121,22 @@ def test_scratch_memory_disturbs_no_matrix_whether_or_not_a_gap_holds_it(is_tigh
         for _ in range(3):
             memory = engine.memory()
             ballast = pm.full((memory.reserved - memory.used - values.nbytes) // 4, 7.0) if is_tight else x
-            results.append((pm.softmax(x, 1), ballast))
+            results.append((cumsum(x, 1), ballast))
         assert any(plan.scratch[0] for plan in engine.plans.values())
         for y, ballast in results:
-            np.testing.assert_allclose(y.numpy(), np.exp(values) / np.exp(values).sum(1, keepdims=True), 1e-5)
+            np.testing.assert_allclose(y.numpy(), values.cumsum(1), 1e-5)
             assert (ballast.numpy() == (7 if is_tight else values)).all()
+
+
+def test_freeing_runs_no_python_code_in_which_ctrl_c_would_be_lost():
+    with pm.Engine() as engine:
+        x, w = pm.ones((1, 8, 8, 8)), pm.ones((8, 8, 3, 3))
+        doomed = [x, w, pm.conv2d(x, w), engine.queue.record([(next(iter(engine.plans.values())).program, [0])])]
+        assert w._view.storage.prepacked
+        del x, w
+        engine.synchronize()
+        called = []
+        sys.setprofile(lambda frame, event, _: event == "call" and called.append(frame.f_code.co_name))
+        doomed.clear()
+        sys.setprofile(None)
+        assert (called, engine.memory().used, len(engine.queue.forgotten)) == ([], 0, 1)

@@ -45,7 +45,7 @@ def test_a_training_loop_is_soon_written_as_references(tmp_path):
     assert b'["again"' in (tmp_path / "t").read_bytes()
     convolutions = [one for one in pm.Trace.load(tmp_path / "t") if one.contract == "conv2d"]
     assert [(one.module, one.source.function) for one in convolutions] == [("Block.body.0", "forward")] * 30
-    assert [len(one.group.helpers) for one in convolutions] == [1] * 30
+    assert [len(one.group.packings) for one in convolutions] == [1] * 30
 
 
 def layer_of(kind):

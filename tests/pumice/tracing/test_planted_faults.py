@@ -17,7 +17,7 @@ def test_off_by_one_edge_is_named_with_its_kernel_module_and_line(faulty, cli):
     place = finding["members"][0]
     assert (status, report["first_wrong"], report["first_non_finite"]) == (1, finding, None)
     assert (place["contract"], place["module"]) == ("conv2d", "Net.layers.1.conv1")
-    assert (place["file"], place["text"]) == (faults.__file__, "y = self.conv1(x)")
+    assert (place["file"], place["text"]) == ("faults.py", "y = self.conv1(x)")
     assert any(name.startswith("gemm") for name in finding["kernels"])
     assert finding["variants"][0].startswith("conv/")
     text = cli("check", faulty.path)[1]

@@ -15,10 +15,14 @@ import numpy as np
 import pytest
 
 import pumice as pm
+from pumice.engine.hooks.context import observe
+from pumice.engine.hooks.hook import GraphPart
 from pumice.engine.hooks.locations import named
+from pumice.engine.lowering import encoding
 from pumice.engine.traces.archive import ArchiveWriter
+from pumice.engine.traces.writer import DataWriter, Writer
 from pumice.engine.vulkan import bridge
-from pumice.engine.vulkan.queue import Queue
+from pumice.engine.vulkan.queue import Program, Queue
 
 PROGRAM = """\
 import threading
@@ -45,7 +49,7 @@ def test_a_dispatch_has_its_contract_source_kernels_and_values(tmp_path, engine)
     assert (trace.data, trace.complete, trace.devices[0].driver) == (True, True, engine.device.driver)
     assert trace.devices[0].limits["binding_range"] == engine.device.limits.binding_range
     assert (conv.contract, conv.version, conv.attributes["stride"], conv.module) == ("conv2d", 1, (2, 2), "stem")
-    assert (conv.source.file, conv.source.text) == (__file__, "y = pm.conv2d(x, w, stride=2)")
+    assert __file__.endswith(f"/{conv.source.file}") and conv.source.text == "y = pm.conv2d(x, w, stride=2)"
     assert [(one.dtype, one.shape) for one in conv.outputs] == [("float32", y.shape)]
     assert conv.dispatches[0].packs
     kernel = next(one for one in conv.dispatches if one.kernel.startswith("gemm"))
@@ -69,7 +73,7 @@ def test_graph_captured_earlier_is_traced_fused_with_its_origins(tmp_path, data)
     assert any("+" in name for name in ran)
     gradients = [one for one in trace if one.contract == "conv_weight_gradient" and one.module == "Net.stem"]
     assert [(one.forward.contract, one.forward.group.run) for one in gradients] == [("conv2d", 0), ("conv2d", 1)]
-    assert {one.source.file for one in trace} == {faults.__file__}
+    assert {one.source.file for one in trace} == {"faults.py"}
     assert all(one.group.measured for one in trace)
 
 
@@ -386,7 +390,7 @@ def test_environment_spares_a_trace_that_is_being_read_and_gives_a_child_its_own
 
 @pytest.mark.host
 @pytest.mark.parametrize("method", ["spawn", "fork"])
-def test_environment_keeps_workers_that_run_in_turn_and_overwrites_the_last_run(tmp_path, python, method):
+def test_environment_keeps_workers_that_run_in_turn_and_the_last_run(tmp_path, python, method):
     program = f"""\
 import multiprocessing
 import pumice as pm
@@ -403,7 +407,9 @@ if __name__ == "__main__":
 """
     (tmp_path / "run.pmtrace").write_text("an earlier run")
     done = python(program, PUMICE_TRACE="run.pmtrace")
-    traces = {path.name: pm.Trace.load(path) for path in tmp_path.glob("run*.pmtrace")}
+    previous = tmp_path / "run.previous.pmtrace"
+    assert previous.read_text() == "an earlier run"
+    traces = {path.name: pm.Trace.load(path) for path in tmp_path.glob("run*.pmtrace") if path != previous}
     assert [one.contract for one in traces["run.pmtrace"]] == ["sin"], done.stderr
     assert sorted(one.contract for trace in traces.values() for one in trace) == ["cos", "exp", "sin"]
     assert all(trace.complete for trace in traces.values())
@@ -458,14 +464,14 @@ def test_a_lost_device_leaves_a_file_that_names_the_last_dispatch(tmp_path, monk
 
 @pytest.mark.host
 def test_a_full_disk_lets_the_block_finish_and_is_raised_at_its_end(tmp_path, monkeypatch):
-    def half_written(archive, content):
+    def half_written(archive, content, *_):
         archive._file.write(content[:40])
         raise OSError(errno.ENOSPC, "No space left on device")
 
     x = pm.matrix([1.0])
     with pytest.raises(OSError, match="No space"), pm.trace(tmp_path / "t"):
         x += 1
-        monkeypatch.setattr(ArchiveWriter, "_write", half_written)
+        monkeypatch.setattr(ArchiveWriter, "_append", half_written)
         x += 1
     trace = pm.Trace.load(tmp_path / "t")
     assert (x.item(), trace.complete, len(trace), trace.check().ok) == (3, False, 1, True)
@@ -493,3 +499,60 @@ def test_memory_stays_flat(tmp_path, data, count):
         early, late = run(500), run(count)
     assert late - early < 500  # Python's objects: keeping one for each launch would be far more
     assert len(pm.Trace.load(tmp_path / "t")) == count + 500 == x.item()
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("data", [False, True])
+def test_ctrl_c_in_the_middle_of_a_write_loses_none_of_the_trace(tmp_path, data):
+    class Interrupted(io.FileIO):
+        countdown = -1
+
+        def write(self, content):
+            self.countdown -= 1
+            if self.countdown:
+                return super().write(content)
+            super().write(content[: len(content) // 2])
+            raise KeyboardInterrupt
+
+    x = pm.matrix([1.0])
+    with Interrupted(tmp_path / "t", "ab") as file:
+        writer = (DataWriter if data else Writer)(lambda: ArchiveWriter(file), "")
+        with observe(writer):
+            (x + x).item()
+            for turn in range(1, 9):
+                file.countdown = turn
+                with pytest.raises(KeyboardInterrupt):
+                    for n in range(9):
+                        (x * (10 * turn + n)).item()
+                (x - turn).item()
+        writer.close()
+    trace = pm.Trace.load(tmp_path / "t")
+    assert trace.complete and sum(one.contract == "sub" for one in trace) == 8
+    assert not data or not trace.check().wrong
+
+
+def test_a_program_made_for_one_call_is_traced_as_its_launches_with_their_own_times(tmp_path, engine):
+    fast, x = pm.capture(lambda x: pm.softmax((x * 2).sum(0), 0)), pm.ones((4, 4))
+    fast(x)
+    (graph,) = fast.graphs()
+
+    def run():
+        words, addresses = [], []
+        for launch in graph.launches:
+            first = len(addresses)
+            for dispatch in launch.plan.dispatches:
+                words += encoding.command(engine.pipelines, dispatch, lambda slot, first=first: (first + slot, 0, 0))
+            addresses += launch.addresses
+        halves, commands = np.array(words, np.uint32), sum(len(one.plan.dispatches) for one in graph.launches)
+        with engine.queue.lock:
+            handle = engine.queue.make(bridge.library().pm_program, halves.ctypes.data, len(words) // 2, len(addresses))
+            engine.launch_graph([GraphPart(Program(engine.queue, handle, "", 0, commands), addresses, graph.launches)])
+        engine.synchronize()
+
+    trace = faults.record(tmp_path / "t", lambda: [run() for _ in range(4)], data=False)
+    groups = list(dict.fromkeys(one.group for one in trace))
+    assert len(graph.launches) > 1
+    assert [(group.run, group.name, group.measured) for group in groups] == [
+        (number, launch.plan.label, True) for number in range(4) for launch in graph.launches
+    ]
+    assert trace.path.read_bytes().count(b'["again"') == 3

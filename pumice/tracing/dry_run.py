@@ -1,4 +1,4 @@
-"""Goes through a selftest with kernels that do nothing, so that the real ones can be compiled side by side."""
+"""A dry run of a selftest, which finds its kernels so that they can be compiled in parallel."""
 
 from __future__ import annotations
 
@@ -16,7 +16,9 @@ from pumice.engine.vulkan.queue import Program
 from pumice.shaders.kernel import Kernel
 
 
-class Lenient(Checker):
+class DryChecker(Checker):
+    """Lists the launches and checks nothing."""
+
     def before(self, launch: Launch) -> None:
         pass
 
@@ -24,8 +26,8 @@ class Lenient(Checker):
         self.launches.append(launch)
 
 
-class Understudy(Engine):
-    """Until it is closed, its threads build for another engine each kernel that it is asked for."""
+class DryEngine(Engine):
+    """Runs nothing. Each kernel that it is asked for is built for the real engine instead, in the background."""
 
     def __init__(self, real: Engine) -> None:
         super().__init__(real.device)
@@ -47,7 +49,7 @@ class Understudy(Engine):
                 plan.program = Program(self.queue, handle, "", 0)
 
     def _build(self, dispatch: ComputeDispatch) -> None:
-        with contextlib.suppress(RuntimeError, MemoryError):  # the test itself meets it again, and reports it
+        with contextlib.suppress(RuntimeError, MemoryError):  # The real test meets the error again, and reports it.
             self._real.pipelines.build([dispatch])
 
     def close(self) -> None:

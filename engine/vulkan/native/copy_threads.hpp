@@ -13,10 +13,11 @@
 
 namespace pumice {
 
-// Its helpers sleep between copies. The caller takes pieces too, so one that wakes late, or never, holds nothing up.
-class Crew {
+// The threads sleep between copies. The caller copies pieces too, so it never waits for a thread to wake.
+class CopyThreads {
     static constexpr uint64_t PIECE = 128 << 10;
-    static constexpr std::chrono::microseconds LINGER{200};  // awake, since a transfer is several copies in a row
+    // A transfer is several copies in a row, so a thread stays awake for this long after each.
+    static constexpr std::chrono::microseconds LINGER{200};
 
     struct Copy {
         char* target;
@@ -36,10 +37,10 @@ class Crew {
     std::mutex lock;
     std::condition_variable called;
     std::shared_ptr<Copy> latest;
-    uint32_t helpers = 0;
+    uint32_t started = 0;
     std::atomic<uint32_t> wanted{0};  // how many more may join the latest copy
 
-    void help() {
+    void serve() {
         for (;;) {
             auto until = std::chrono::steady_clock::now() + LINGER;
             while (!wanted && std::chrono::steady_clock::now() < until) continue;
@@ -60,8 +61,8 @@ class Crew {
         {
             std::lock_guard guard(lock);
             try {
-                for (; helpers + 1 < threads; helpers++) std::thread([this] { help(); }).detach();
-            } catch (const std::system_error&) {  // those that there are will do
+                for (; started + 1 < threads; started++) std::thread([this] { serve(); }).detach();
+            } catch (const std::system_error&) {  // The threads that did start are enough.
             }
             latest = copy, wanted = threads - 1;
         }
