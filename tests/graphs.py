@@ -12,10 +12,10 @@ from pumice.ml.transforms.tracer import MatrixTracer
 N = None  # in a shape: one symbolic size, which prints as s0
 
 
-def traced(fn, *shapes, may_narrow=False):
+def traced(fn, *shapes, narrowing=None):
     n = Symbols().unknown(7)
     with MatrixTracer().active() as tracer:
-        tracer.may_narrow = may_narrow
+        tracer.narrowing = narrowing
         specs = [Spec.dense([n if size is N else size for size in shape], np.dtype("float32")) for shape in shapes]
         results = fn(*(pm.Matrix(tracer.input(pm.default_engine(), spec)) for spec in specs))
         return tracer.graph([y._view for y in (results if isinstance(results, tuple) else (results,))])

@@ -68,6 +68,7 @@ class Lowering:
         self._slots: dict[Storage, int] = {}
         self._inputs = inputs
         self._prefer = prefer
+        self.overflow: View | None = None  # the error record that is set if a store to float16 overflows
         self.operands = [self._new_slot(spec) for spec in specs]
 
     def _new_slot(self, spec: Spec) -> View:
@@ -156,6 +157,10 @@ class Lowering:
             return
         tensors = [Tensor(name, view, "read", self._size(view)) for name, view in reads.items()]
         tensors += [Tensor(name, view, "write", self._size(view)) for name, view in writes.items()]
+        # Only a kernel that joins many pieces could have no binding to spare, and that computes nothing.
+        if self.overflow and len(tensors) < MAX_TENSORS and any(view.dtype == FLOAT16 for view in writes.values()):
+            tensors.append(Tensor("overflow", self.overflow, "write", self._size(self.overflow)))
+            unmoved = (*unmoved, "overflow")
         crowd = binding_packing.crowd(self, tensors, unmoved)
         if crowd is None or len(tensors) > MAX_TENSORS:
             sizes = ", ".join(f"{one.size:,}" for one in tensors)

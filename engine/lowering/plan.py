@@ -13,7 +13,7 @@ from pumice.engine.ir.contract import Contract, infer
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.formulas import substitute
 from pumice.engine.ir.sizes import smallest
-from pumice.engine.ir.spec import Spec
+from pumice.engine.ir.spec import INT32, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering, PackingRecipe, Target
 from pumice.engine.vulkan.devices import Device
@@ -33,6 +33,7 @@ class Plan:
         specs = tuple(view.spec for view in lowering.operands)
         self.contract = contract  # none for the packing of a weight
         self.label = label
+        self.watches_overflow = lowering.overflow is not None
         self.inputs, self.outputs = specs[:inputs], specs[inputs:]
         self.dispatches = tuple(lowering.dispatches)
         self.choices = tuple(lowering.choices)
@@ -124,9 +125,13 @@ def make_plan(
     inputs: Sequence[Spec],
     prefer: Mapping[str, str] | None = None,
     workspace_limit: float = math.inf,
+    watches_overflow: bool = False,
 ) -> Plan:
+    """If it `watches_overflow`, its first extra is not scratch memory but an error record."""
     outputs = check(target, contract, inputs)
     lowering = Lowering(target, (*inputs, *outputs), len(inputs), prefer or {}, workspace_limit)
+    if watches_overflow:
+        lowering.overflow = lowering.scratch(Spec.dense((4,), INT32))
     if any(spec.size for spec in outputs or [inputs[i] for i in contract.writes]):
         contract.lower(lowering, *lowering.operands)
     return Plan(lowering, contract, len(inputs), contract.name)

@@ -8,6 +8,7 @@ from pumice.engine.ir import sizes
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.formulas import is_fixed
 from pumice.engine.ir.graph import Graph
+from pumice.engine.ir.spec import FLOAT16
 from pumice.engine.ir.storage import NOWHERE, Storage, View
 
 _SMALL = 1 << 14  # bytes: a result this small is worth keeping, whatever it was made from
@@ -27,6 +28,7 @@ def hoist_constants(graph: Graph) -> Graph:
             and not any(view.storage in unfit for view in views)
             and all(map(has_fixed_size, views))
             and is_fixed(node.contract)
+            and (node.narrowing is None or node.outputs[0].dtype != FLOAT16)  # only the graph watches for overflow
             and _bytes(node.outputs[0]) <= max([_SMALL, *map(_bytes, node.inputs)])
         )
         (hoisted if is_constant else nodes).append(node)

@@ -40,7 +40,9 @@ def fit_scratch(
         scratch = sum(sizes.hint(extra.extent) for extra in step.plan.extras if isinstance(extra, Spec))
         limit = max(_WITH_SCRATCH * peak - min(at_levels[min(step.level, len(at_levels) - 1)], peak), _LEAST_WORKSPACE)
         if step.node and scratch > limit:
-            fitted[step.node] = make_plan(target, step.node.contract, step.plan.inputs, workspace_limit=limit)
+            fitted[step.node] = make_plan(
+                target, step.node.contract, step.plan.inputs, None, limit, step.plan.watches_overflow
+            )
     return fitted, max(_IN_ALL * peak, _LEAST_WORKSPACE)
 
 

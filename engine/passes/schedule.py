@@ -42,8 +42,13 @@ class Schedule:
     prepacked: dict[Storage, tuple[Prepack, View | None]] = field(default_factory=dict)
 
 
-def schedule(graph: Graph, plans: Mapping[SemanticDispatch, Plan]) -> Schedule:
-    """A weight that the graph leaves alone is packed outside it. Another operand is packed by a step, once a value."""
+def schedule(
+    graph: Graph, plans: Mapping[SemanticDispatch, Plan], records: Mapping[SemanticDispatch, View]
+) -> Schedule:
+    """A weight that the graph leaves alone is packed outside it. Another operand is packed by a step, once a value.
+
+    `records` are the error records of the plans that watch for overflow.
+    """
     result, written = Schedule(), graph.written()
     hoisted = {view.storage for node in graph.hoisted for view in node.outputs}
     packed: dict[Storage | None, dict[Hashable, Storage]] = defaultdict(dict)
@@ -72,6 +77,8 @@ def schedule(graph: Graph, plans: Mapping[SemanticDispatch, Plan]) -> Schedule:
             else packing_of(extra, None if extra.is_constant else node.inputs[extra.source])
             for extra in plans[node].extras
         )
+        if node in records:
+            extras = (records[node].storage, *extras[1:])
         result.steps.append(Step(plans[node], node, node.inputs, node.results, extras))
         for view in node.outputs:
             packed.pop(view.storage, None)

@@ -31,7 +31,7 @@ def _merge_common(graph: Graph) -> Graph:
             writes.update(results)
         elif written.isdisjoint(results):
             operands = [(view.storage, view.spec, view.base, writes[view.storage]) for view in node.inputs]
-            earlier = first.setdefault((node.contract, node.may_narrow, *operands), node)
+            earlier = first.setdefault((node.contract, node.narrowing is None, *operands), node)
             if earlier is not node and kept.isdisjoint(results):
                 same.update(zip(results, [view.storage for view in earlier.outputs], strict=True))
                 continue

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from pumice.engine.hooks.context import context, recordings
 from pumice.engine.hooks.locations import new_origin
 from pumice.engine.ir.contract import Contract
-from pumice.engine.ir.dispatch import Origin, SemanticDispatch
+from pumice.engine.ir.dispatch import Narrowing, Origin, SemanticDispatch
 from pumice.engine.ir.graph import Graph
 from pumice.engine.ir.spec import Spec
 from pumice.engine.ir.storage import Storage, View
@@ -23,7 +23,7 @@ class Tracer:
         self.engine: Any = None  # the one Engine that the operators use
         self.inputs: list[View] = []
         self.nodes: list[SemanticDispatch] = []
-        self.may_narrow = False  # of the nodes that are added from now on
+        self.narrowing: Narrowing | None = None  # of the nodes that are added from now on
         self.origin: Origin | None = None  # for those too, in place of the user's line
         self._made: list[Storage] = []
 
@@ -66,7 +66,7 @@ class Tracer:
         outputs = tuple(self.new(engine, spec) for spec in check(engine, contract, [view.spec for view in inputs]))
         written = tuple(inputs[i] for i in contract.writes)
         origin = self.origin or new_origin()
-        self.nodes.append(SemanticDispatch(contract, inputs, outputs + written, origin, self.may_narrow))
+        self.nodes.append(SemanticDispatch(contract, inputs, outputs + written, origin, self.narrowing))
         for view in written:
             view.storage.touch()
         return outputs

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import gc
 import logging
+import math
 import numbers
 import os
 import threading
@@ -208,11 +209,11 @@ class Engine:
             check()
         return view.spec.show(data)
 
-    def plan(self, contract: Contract, inputs: Sequence[Spec]) -> Plan:
+    def plan(self, contract: Contract, inputs: Sequence[Spec], watches_overflow: bool = False) -> Plan:
         """The cached plan for a signature. It may not be linked yet."""
-        key = (contract, *inputs)
+        key = (contract, *inputs, True) if watches_overflow else (contract, *inputs)
         if (plan := self.plans.get(key)) is None:
-            plan = make_plan(self, contract, inputs)
+            plan = make_plan(self, contract, inputs, None, math.inf, watches_overflow)
             with self.queue.lock:
                 if len(self.plans) >= MAX_PLANS:
                     for oldest in list(self.plans)[: MAX_PLANS // 4]:

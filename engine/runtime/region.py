@@ -22,16 +22,19 @@ from typing import Any, NamedTuple, TypeAlias
 from pumice.engine.hooks.context import context, hooked
 from pumice.engine.hooks.hook import GraphPart
 from pumice.engine.ir import sizes
-from pumice.engine.ir.dispatch import SemanticDispatch
+from pumice.engine.ir.contract import Contract
+from pumice.engine.ir.dispatch import Narrowing, SemanticDispatch
 from pumice.engine.ir.errors import OutOfMemoryError
 from pumice.engine.ir.formulas import substitute
 from pumice.engine.ir.graph import Graph
+from pumice.engine.ir.spec import FLOAT16, Spec
 from pumice.engine.ir.storage import NOWHERE, Storage, View
 from pumice.engine.lowering.plan import Launch, Plan, make_plan
 from pumice.engine.passes import memory
 from pumice.engine.passes.schedule import Step, schedule
 from pumice.engine.runtime.commands import Commands, Location, Table
 from pumice.engine.runtime.constants import Constants
+from pumice.engine.runtime.device_errors import new_record
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.runtime.timing import program_of
 from pumice.engine.vulkan.queue import SUBMIT_SECONDS
@@ -71,12 +74,13 @@ class CompiledRegion:
 
         edge = [graph.inputs[i].storage for i in used]
         boundary = memory.Boundary(edge, graph.kept() | written.intersection(edge), frozenset())
-        plan = functools.cache(functools.partial(make_plan, engine)) if table else engine.plan
-        plans = {node: plan(node.contract, tuple([view.spec for view in node.inputs])) for node in graph.nodes}
+        records = {node: new_record(engine, _overflowed, _narrowings(node)) for node in graph.nodes if _narrows(node)}
+        plan = functools.cache(functools.partial(_symbolic_plan, engine)) if table else engine.plan
+        plans = {n: plan(n.contract, tuple([view.spec for view in n.inputs]), n in records) for n in graph.nodes}
         budget = math.inf
         if saves_memory:
             plans, budget = memory.fit_scratch(engine, plans, boundary)
-        scheduled = schedule(graph, plans)
+        scheduled = schedule(graph, plans, records)
         self._steps = [step for step in scheduled.steps if step.plan.dispatches or not table]
         self._constants = Constants(engine, graph.hoisted, scheduled.prepacked)
         budget -= sum(sizes.hint(view.storage.nbytes) for view in bound)
@@ -293,6 +297,24 @@ class CompiledRegion:
             addresses = (*[view.address for view in operands], *[placed(extra).address for extra in step.extras])
             launches.append(Launch(step.plan, semantics(step.node), inputs, written, addresses))
         return launches
+
+
+def _symbolic_plan(engine: Engine, contract: Contract, inputs: Sequence[Spec], watches_overflow: bool) -> Plan:
+    """The engine's own cache is for plans that can run as they are."""
+    return make_plan(engine, contract, inputs, watches_overflow=watches_overflow)
+
+
+def _narrows(node: SemanticDispatch) -> bool:
+    """Whether it stores in float16 what the program computes in float32."""
+    return node.narrowing is not None and any(view.dtype == FLOAT16 for view in node.outputs)
+
+
+def _narrowings(node: SemanticDispatch) -> list[Narrowing]:
+    return [part.narrowing for part in node.parts or (node,) if part.narrowing is not None]
+
+
+def _overflowed(narrowings: Sequence[Narrowing], details: object) -> Exception | None:
+    return [one.overflowed() for one in narrowings][-1]
 
 
 def _itself(value: Any) -> Any:

@@ -7,32 +7,40 @@ to a length, goes to the device, since the host would have to compute and upload
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from pumice.engine.hooks.context import context
 from pumice.engine.hooks.locations import named
+from pumice.engine.ir.dispatch import Narrowing
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, INT64
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx import shape_arithmetic
 from pumice.ml.onnx.converters import Step, upload
 from pumice.ml.onnx.folding import blame
+from pumice.ml.onnx.graph import OnnxNode
 from pumice.ml.onnx.shape_arithmetic import SymbolicArray, array_of
 from pumice.ml.ops import creation
 
 MAX_HOST_WORK = 8192  # elements. What follows from sizes alone, such as a mask, is a tensor when it is larger.
-MAX_FORMULAS = 64  # in one array
+MAX_FORMULAS = 4  # in one array that decides no size: the device is given each by a dispatch of its own
 
 
 class Interpreter:
     """For one pass over the nodes of a stage."""
 
-    def __init__(self, engine: Engine, constants: Mapping[str, Any], uploaded: dict[str, Matrix]) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        constants: Mapping[str, Any],
+        uploaded: dict[str, Matrix],
+        narrowing: Callable[[OnnxNode], Narrowing],
+    ) -> None:
         """`uploaded` has the constants that the device has been given, and outlives this pass."""
-        self._engine, self._constants = engine, constants
+        self._engine, self._constants, self._narrowing = engine, constants, narrowing
         self._uploaded: tuple[dict[str, Matrix], dict[str, Matrix]] = {}, uploaded
 
     def run(self, steps: Sequence[Step], values: dict[str, Any]) -> None:
@@ -42,7 +50,7 @@ class Interpreter:
             with np.errstate(all="ignore"):
                 for step in steps:
                     if tracer is not None:
-                        tracer.may_narrow = step.may_narrow
+                        tracer.narrowing = self._narrowing(step.node) if step.may_narrow else None
                     results = self._evaluate(step, [known[name] if name else None for name in step.node.inputs])
                     values.update(
                         zip(step.node.outputs, results if type(results) is tuple else [results], strict=False)
@@ -53,7 +61,7 @@ class Interpreter:
             raise blame(step.node, error) from error
         finally:
             if tracer is not None:
-                tracer.may_narrow = False
+                tracer.narrowing = None
 
     def _evaluate(self, step: Step, given: list[Any]) -> Any:
         op, converter = step.node.op, step.converter
@@ -72,12 +80,12 @@ class Interpreter:
                     return results
             if op == "ConstantOfShape":
                 return upload(self._engine, step.fold([])).expand(given[0].tolist())
-        for place, x in enumerate(given):
-            if place in converter.sizes:
-                given[place] = x if x is None or place in converter.either else x.tolist()
-            elif place not in converter.either or (step.fold and converter.is_view) or _is_vector_of_formulas(x):
-                given[place] = self._operand(step, place, given)
         with named(step.node.name):
+            for place, x in enumerate(given):
+                if place in converter.sizes:
+                    given[place] = x if x is None or place in converter.either else x.tolist()
+                elif place not in converter.either or (step.fold and converter.is_view) or _is_vector_of_formulas(x):
+                    given[place] = self._operand(step, place, given)
             return step.run(*map(_widened, given))
 
     def _operand(self, step: Step, place: int, given: Sequence[Any]) -> Any:

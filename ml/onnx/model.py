@@ -129,8 +129,8 @@ class OnnxModel(Module):
         if self._dtype is not None:
             arrays = [array.astype(FLOAT32, copy=False) if array.dtype.kind == "f" else array for array in arrays]
         with autograd.no_grad():
-            results = self._program(overrides).run([Matrix(self.engine.upload(array)) for array in arrays], arrays)
-        return [np.asarray(results[i].numpy(), self._outputs[i].dtype) for i in wanted]
+            results = self._program(overrides).run_on_arrays(arrays, wanted)
+        return [np.asarray(y, self._outputs[i].dtype) for i, y in zip(wanted, results, strict=True)]
 
     def _places(self, output_names: Sequence[str] | None) -> Sequence[int]:
         if output_names is not None and not isinstance(output_names, list | tuple):

@@ -19,6 +19,7 @@ from pumice.ml.onnx.converters import CONVERTERS, Context, Step
 from pumice.ml.onnx.folding import size_values, static_values
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.onnx.interpreter import Interpreter
+from pumice.ml.onnx.overflow import NodeNarrowing, Repairs
 from pumice.ml.onnx.shape_arithmetic import as_argument, from_argument
 from pumice.ml.transforms import control
 from pumice.ml.transforms.function import CompiledFunction
@@ -46,7 +47,7 @@ class Program:
         for node in narrow if dtype is None else ():
             if node.op == "pumice.Output":  # whose type the file may have left unsaid
                 node.attributes["declared"] = FLOAT16
-        self._results = graph.results
+        self._results, self._narrows, self._repairs, self._revision = graph.results, bool(narrow), Repairs(), 0
         self._stages = _stages(graph, setting, narrow)
         self._functions = [
             CompiledFunction(functools.partial(self._trace, number), saves_memory=True)
@@ -56,8 +57,31 @@ class Program:
     def graphs(self) -> Iterator[Executable]:
         return (graph for function in self._functions for graph in function.graphs())
 
-    def run(self, inputs: Sequence[Matrix], arrays: Sequence[Array] = ()) -> list[Matrix]:
-        """Compiled, with no gradients. `arrays` are the inputs' values, if the host has them."""
+    def run(self, inputs: Sequence[Matrix]) -> list[Matrix]:
+        """Compiled, with no gradients. It does not wait, so an overflow is raised at the next read."""
+        self._repairs.has_unread_results = self._narrows
+        return self._run(inputs)
+
+    def run_on_arrays(self, arrays: Sequence[Array], wanted: Sequence[int]) -> list[Array]:
+        """As `run`, but a call in which float16 overflowed is made again."""
+        repairs, inputs = self._repairs, [Matrix(self._engine.upload(array)) for array in arrays]
+        if repairs.has_unread_results:
+            try:
+                self._engine.synchronize()
+            finally:
+                repairs.has_unread_results = False
+        while True:
+            revision = repairs.revision
+            try:
+                results = self._run(inputs, arrays)
+                outputs = [results[i].numpy() for i in wanted]
+                if repairs.revision == revision:
+                    return outputs
+            except (ValueError, MemoryError):  # a size or an index that was computed from an infinity
+                if repairs.revision == revision:
+                    raise
+
+    def _run(self, inputs: Sequence[Matrix], arrays: Sequence[Array] = ()) -> list[Matrix]:
         values, fed, first = dict(zip(self._inputs, inputs, strict=True)), {}, self._stages[0]
         if first.reads:
             fed = dict(zip(self._inputs, arrays, strict=False))
@@ -66,8 +90,7 @@ class Program:
             results: list[Matrix] = self._functions[0](read, *[values[name] for name in first.inputs])
             return results
         except OutOfMemoryError:
-            for function in self._functions:
-                function.forget()
+            self._forget()
         return self.run_eagerly(inputs)
 
     def run_eagerly(self, inputs: Sequence[Matrix]) -> list[Matrix]:
@@ -75,8 +98,27 @@ class Program:
         values: dict[str, Any] = dict(zip(self._inputs, inputs, strict=True))
         for stage in self._stages:
             values.update({target: values[source].numpy() for source, target in stage.reads})
-            Interpreter(self._engine, self._constants, self._uploaded).run(stage.steps, values)
+            self._interpret(stage, values, always_raises=True)
         return _own([values[name] for name in self._results], [*inputs, *self._on_device()])
+
+    def _interpret(self, stage: _Stage, values: dict[str, Any], always_raises: bool) -> None:
+        def narrowing(node: OnnxNode) -> NodeNarrowing:
+            return NodeNarrowing(self._repairs, node.name, node.outputs[0], always_raises)
+
+        if context.recording is not None:
+            context.recording.guards.add(self._repairs, "revision")
+            self._count_repairs()
+        Interpreter(self._engine, self._constants, self._uploaded, narrowing).run(stage.steps, values)
+
+    def _count_repairs(self) -> None:
+        """Recordings from before a repair can never run again."""
+        if self._revision != self._repairs.revision:
+            self._revision, self._repairs.rounds = self._repairs.revision, self._repairs.rounds + 1
+            self._forget()
+
+    def _forget(self) -> None:
+        for function in self._functions:
+            function.forget()
 
     def _on_device(self) -> list[Matrix]:
         return [x for x in (*self._constants.values(), *self._uploaded.values()) if isinstance(x, Matrix)]
@@ -88,13 +130,12 @@ class Program:
             name: x if isinstance(x, Matrix) else from_argument(x)
             for name, x in zip(names, (*read, *given), strict=True)
         }
-        Interpreter(self._engine, self._constants, self._uploaded).run(stage.steps, values)
+        self._interpret(stage, values, always_raises=False)
         if number + 1 == len(self._stages):
             others = [x for x in (*given, *self._on_device()) if isinstance(x, Matrix)]
             return _own([values[name] for name in self._results], others)
         following = self._stages[number + 1]
         reads = [values[name] if name in values else self._constants[name] for name, _ in following.reads]
-        context.recording.may_narrow = False
         operands = [_dense(x) if isinstance(x := values[name], Matrix) else as_argument(x) for name in following.inputs]
         control.with_sizes(reads, as_argument, self._functions[number + 1], *operands)
         return None

@@ -109,7 +109,7 @@ class _Search:
         makers = (self._makers.get(rewriter.current(view).storage) for view in node.inputs)
         before = {maker.contract.name for maker in makers if maker}
         # Constants are written with as many digits as their dtype needs.
-        self._tolerance = 1e-3 if node.may_narrow or old.dtype == FLOAT16 else 1e-14 if old.dtype == FLOAT64 else 1e-5
+        self._tolerance = 1e-3 if node.narrowing or old.dtype == FLOAT16 else 1e-14 if old.dtype == FLOAT64 else 1e-5
         for pattern, rule, needs in rules if old.storage not in self._written else ():
             for found in self._node(pattern, node, {}) if needs <= before else ():
                 matched = [key for key in found if isinstance(key, SemanticDispatch)]

@@ -1,8 +1,9 @@
-"""Runs in float16 what can be, among the float32 nodes that a front end has marked `may_narrow`.
+"""Runs in float16 what can be, among the float32 nodes that a front end has given a `narrowing`.
 
 Convolutions and products take float16 and give it, unless one of their weights is stored in float32. Other nodes keep
 the dtype that reaches them, so masks, embeddings and the sums that they join stay in float32. Operators that can leave
 float16's range widen their inputs, and so does the work that leads to an operator which magnifies rounding errors.
+What no rule foresees is found on the device: see engine/runtime/region.py, which watches each narrowed store.
 """
 
 from __future__ import annotations
@@ -68,7 +69,7 @@ def need_precision(nodes: Sequence[Flow]) -> set[int]:
 
 
 def choose_precision(graph: Graph) -> Graph:
-    if not any(node.may_narrow for node in graph.nodes):
+    if not any(node.narrowing for node in graph.nodes):
         return graph
     flows = [
         Flow(node.contract.name, [view.storage for view in node.inputs], [view.storage for view in node.outputs])
@@ -78,10 +79,14 @@ def choose_precision(graph: Graph) -> Graph:
     with _Narrower(graph).active() as narrower:
         for place, node in enumerate(graph.nodes):
             narrower.speak_for(node)
-            if node.may_narrow and node.inputs and fixed.isdisjoint(flows[place].outputs):
-                narrower.rewrite(node, place in wide)
-            else:
-                narrower.keep(node, [narrower.restored(view) for view in node.inputs])
+            is_cast = isinstance(node.contract, Convert) and node.contract.dtype != "float32"
+            if node.narrowing and node.inputs and not is_cast and fixed.isdisjoint(flows[place].outputs):
+                narrower.rewrite(node, place in wide or node.narrowing.is_wide)
+                continue
+            narrower.narrowing = None  # The program's own cast to float16 may give infinity.
+            operand = narrower.current if isinstance(node.contract, Convert) else narrower.restored
+            narrower.keep(replace(node, narrowing=None), [operand(view) for view in node.inputs])
+        narrower.narrowing = None
         return narrower.finish(graph, narrower.restored)
 
 
@@ -117,7 +122,7 @@ class _Narrower(Rewriter):
             contract = contract if is_wide or result.storage in self._kept else replace(contract, dtype="float16")
         elif contract.name in PRODUCTS:
             inputs = self._factors(inputs, is_wide)
-        elif contract.name not in _NORMS and (is_wide or self._needs_float32(node, inputs)):
+        elif is_wide or (contract.name not in _NORMS and self._needs_float32(node, inputs)):
             inputs = [self._as(view, FLOAT32) for view in inputs]
         for old, new in zip(node.outputs, self.emit(contract, *inputs), strict=True):
             self.redirect(old, new)

@@ -44,7 +44,7 @@ class Rewriter(MatrixTracer):
 
     def speak_for(self, node: SemanticDispatch) -> None:
         """The nodes that are added next take this one's source line."""
-        self.origin, self.may_narrow = node.origin, node.may_narrow
+        self.origin, self.narrowing = node.origin, node.narrowing
 
     def emit(self, contract: Contract, *inputs: View) -> tuple[View, ...]:
         return self.add(inputs[0].storage.engine, contract, inputs)

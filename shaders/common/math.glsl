@@ -46,6 +46,9 @@ float to_float32(uvec2 a) {
 // Rounds to the nearest float16, ties to even. A device's own conversion may round toward zero.
 float round_to_half(float a) {
     uint bits = floatBitsToUint(a), magnitude = bits & 0x7fffffffu;
+#ifdef overflow_BINDING
+    if (magnitude >= 0x477ff000u) return a;  // for the store to notice
+#endif
     if (magnitude < 0x38800000u) return roundEven(a * 16777216.0) / 16777216.0;
     uint rounded = magnitude + 0xfffu + (magnitude >> 13 & 1u) & ~0x1fffu;
     return isnan(a) ? a : uintBitsToFloat(bits & 0x80000000u | (rounded > 0x477fe000u ? 0x7f800000u : rounded));

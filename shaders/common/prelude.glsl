@@ -89,9 +89,23 @@ uint ceil_divide(uint n, uint d) { return (n + d - 1) / d; }
         FIND(t, i, bytes) v = Value(AT(t, function, i, bytes)); \
         return v; \
     }
-#define STORER(t, function, Value, Stored, bytes) \
+// Where the compiler has narrowed a float32 result to float16, a finite value that does not fit sets an error record.
+#ifdef overflow_BINDING
+layout(binding = overflow_BINDING) writeonly buffer Overflow { uint overflow_flag; };
+void watch_half(vec4 v) {
+    if (any(lessThan(floatBitsToUint(abs(v)) - 0x477ff000u, uvec4(0x7f800000u - 0x477ff000u)))) overflow_flag = 1;
+}
+#define WATCH_HALF(v) watch_half(vec4(v));
+#else
+#define WATCH_HALF(v)
+#endif
+#define WATCH_NOTHING(v)
+
+#define STORER(t, function, Value, Stored, bytes) WATCHED_STORER(t, function, Value, Stored, bytes, WATCH_NOTHING)
+#define WATCHED_STORER(t, function, Value, Stored, bytes, WATCH) \
     MEMORY(t, function, writeonly, Stored) \
     void function(uint i, Value v) { \
+        WATCH(v) \
         i += SHIFT(t) / bytes; \
         FIND(t, i, bytes) AT(t, function, i, bytes) = Stored(v); \
     }
@@ -105,7 +119,9 @@ uint ceil_divide(uint n, uint d) { return (n + d - 1) / d; }
 #define INPUT_float64(t) INPUT_float(t, double, dvec4, double, dvec4, 8)
 #define INPUT_int32(t) LOADER(t, t##_load, int, int, 4)
 #define INPUT_int64(t) LOADER(t, t##_load, uvec2, uvec2, 8)
-#define OUTPUT_float16(t) OUTPUT_float(t, float, vec4, float16_t, f16vec4, 2)
+#define OUTPUT_float16(t) \
+    WATCHED_STORER(t, t##_store, float, float16_t, 2, WATCH_HALF) WATCHED_STORER(t, t##_store4, vec4, f16vec4, 8, WATCH_HALF) \
+    STORER(t, t##_put_bits, uvec4, uvec4, 16)
 #define OUTPUT_float32(t) OUTPUT_float(t, float, vec4, float, vec4, 4)
 #define OUTPUT_float64(t) OUTPUT_float(t, double, dvec4, double, dvec4, 8)
 #define OUTPUT_int32(t) STORER(t, t##_store, int, int, 4)

@@ -42,6 +42,7 @@
     if (count == 1) t##_store(at, float(values[first])); \
     else { \
         uvec4 words = uvec4(0); \
+        EACH(at_value, count) { WATCH_HALF(values[first + at_value]) } \
         EACH(word, count / 2) words[word] = packHalf2x16(vec2(values[first + 2 * word], values[first + 2 * word + 1])); \
         t##_put_run(at, words); \
     }

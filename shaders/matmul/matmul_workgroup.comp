@@ -60,7 +60,9 @@ layout(binding = b_BINDING) readonly buffer Right { float16_t right[]; };
 #ifdef y_DTYPE
 float finish_one(const in uint i, const in uint j, const in float sum, const in uint start, const in uint top, const in uint first) {
     uint row = min(top + i, p.rows - 1), column = min(first + j, p.columns - 1);
-    return finished(operands_at(start + row * p.y_pitch + column, column), vec4(sum)).x;
+    float value = finished(operands_at(start + row * p.y_pitch + column, column), vec4(sum)).x;
+    WATCH_HALF(value)
+    return value;
 }
 #endif
 
