@@ -15,6 +15,7 @@ from typing import Any, ClassVar
 from pumice.engine.ir import sizes
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
+from pumice.engine.ir.dtypes import name_of
 from pumice.engine.ir.formulas import text_of
 from pumice.engine.ir.spec import Spec
 from pumice.engine.ir.storage import NOWHERE, Storage, View
@@ -128,7 +129,7 @@ def _is_blank(attribute: Any) -> bool:
 
 def _type(view: View) -> str:
     spec = view.spec
-    text = f"{spec.dtype}[{', '.join(map(text_of, spec.shape))}]"
+    text = f"{name_of(spec.dtype)}[{', '.join(map(text_of, spec.shape))}]"
     if sizes.hint(spec.strides) != Spec.dense(sizes.hint(spec.shape), spec.dtype).strides:
         text += f" strides {text_of(spec.strides)}"
     start = view.base // spec.dtype.itemsize + spec.offset

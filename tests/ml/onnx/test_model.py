@@ -1,6 +1,8 @@
 """How a model runs: what the host does, where it is cut, what is captured, gradients and float16."""
 
+import pickle
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -212,3 +214,28 @@ def test_float32_runs_a_float16_file_on_any_device():
         y, _ = model.run(None, {"x": np.ones((1, 4), np.float16)})
     assert (y.dtype, y.tolist()) == (np.float16, [W.tolist()])
     assert {spec.dtype.name for launch in checker.launches for spec in launch.plan.outputs} == {"float32"}
+
+
+@pytest.mark.host
+def test_a_feed_overrides_an_initializer_that_is_listed_as_an_input():
+    text = "(float[4] x, float[4] w, int64[2] shape) => (float[?, ?] y) { p = Mul (x, w) y = Reshape (p, shape) }"
+    feeds = {"x": W}, {"x": W, "w": -W}, {"x": W, "shape": np.array([4, 1])}, {"x": W}
+    model = compare(proto(text, w=W, shape=np.array([2, 2])), *feeds)
+    assert [one.name for one in model.get_inputs()] == ["x"]
+    assert [one.name for one in model.get_overridable_initializers()] == ["w", "shape"]
+    assert pickle.loads(pickle.dumps(model)).run(None, feeds[1])[0].tolist() == [[-1, -4], [-9, -16]]
+
+
+@pytest.mark.parametrize("name", ["float32", pytest.param("float16", marks=pytest.mark.needs)])
+def test_a_model_that_release_0_1_pickled_still_runs(name):
+    model, feed, wanted = pickle.loads(Path(__file__).with_name(f"release_0_1_{name}.pickle").read_bytes())
+    assert zoo.error_of(model.run(None, feed), wanted) < helpers.TOLERANCE[name]
+    assert list(model.state_dict()) == ["w", "bias", "gain"]
+
+
+@pytest.mark.host
+def test_a_pool_whose_padding_follows_the_size_holds_at_any_size():
+    text = """(float[1, 2, H, W] x) => (float[1, 2, ?, ?] y) {
+        y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], auto_pad = "SAME_UPPER"> (x) }"""
+    sizes = (23, 27), (14, 33), (38, 17), (15, 16), (40, 41), (21, 20)
+    compare(proto(text), *({"x": zoo.images(1, 2, *size)} for size in sizes))
