@@ -7,11 +7,9 @@ import os
 import pkgutil
 import sys
 from collections.abc import Sequence
-from typing import TypeAlias
 
 from pumice import __version__, commands
 
-Commands: TypeAlias = "argparse._SubParsersAction[argparse.ArgumentParser]"
 BAD_INPUT, INTERRUPTED = 2, 130
 
 

@@ -35,6 +35,11 @@ def ceil_divide(n: int, d: int) -> int:
     return -(-n // d)
 
 
+def sum_dtype(*dtypes: DType) -> DType:
+    """What sums of floats accumulate in."""
+    return FLOAT64 if FLOAT64 in dtypes else FLOAT32
+
+
 def channels_last(rank: int) -> Shape:
     """The order of axes in memory, slowest first, that puts axis 1 last."""
     return (0, *range(2, rank), 1) if rank > 2 else tuple(range(rank))

@@ -13,7 +13,8 @@ import numpy as np
 
 from pumice.engine.ir.dtypes import require_unpacked
 from pumice.engine.ir.sizes import Size
-from pumice.engine.ir.spec import DTYPES, FLOAT32, FLOAT64, MAX_ELEMENTS, DType, Shape, Spec
+from pumice.engine.ir.spec import DTYPES, MAX_ELEMENTS, DType, Shape, Spec
+from pumice.engine.ir.spec import sum_dtype as sum_dtype
 from pumice.ml.core.matrix import Matrix
 
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
@@ -155,11 +156,6 @@ def _kind(dtype: DType) -> int:
 
 def outranks(dtype: DType, other: DType) -> bool:
     return _kind(dtype) > _kind(other)
-
-
-def sum_dtype(*dtypes: DType) -> DType:
-    """What sums of floats accumulate in."""
-    return FLOAT64 if FLOAT64 in dtypes else FLOAT32
 
 
 def broadcast_shape(name: str, *shapes: Shape) -> Shape:

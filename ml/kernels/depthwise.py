@@ -4,11 +4,10 @@ import math
 from dataclasses import dataclass, replace
 
 from pumice.engine.ir.sizes import hint
-from pumice.engine.ir.spec import Spec, ceil_divide, round_up
+from pumice.engine.ir.spec import Spec, ceil_divide, round_up, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
-from pumice.ml.core.arguments import sum_dtype
 from pumice.ml.kernels import depthwise_sliding, depthwise_sums, mapping
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (

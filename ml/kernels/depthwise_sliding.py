@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from pumice.engine.ir.sizes import hint
-from pumice.engine.ir.spec import FLOAT16, Shape, Spec, ceil_divide, round_up
+from pumice.engine.ir.spec import FLOAT16, Shape, Spec, ceil_divide, round_up, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
-from pumice.ml.core.arguments import sum_dtype
 from pumice.ml.kernels import depthwise_sums
 from pumice.ml.kernels.convolving import CHANNEL, HEIGHT, Geometry, per_axis
 from pumice.ml.kernels.formula import Store

@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from pumice.engine.ir.sizes import hint
-from pumice.engine.ir.spec import INT32, MAX_ELEMENTS, Spec, ceil_divide
+from pumice.engine.ir.spec import INT32, MAX_ELEMENTS, Spec, ceil_divide, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
-from pumice.ml.core.arguments import sum_dtype
 from pumice.ml.kernels import taps
 from pumice.ml.kernels.axes import AxisMap, Sampling, Window
 from pumice.ml.kernels.planes import CHANNEL, Launcher, Work, longest_run

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from pumice.engine.ir.sizes import hint
-from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, Spec, ceil_divide, round_up
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, Spec, ceil_divide, round_up, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
-from pumice.ml.core.arguments import sum_dtype
 from pumice.ml.kernels import pieces, tiles
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (

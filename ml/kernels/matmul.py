@@ -8,11 +8,10 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from pumice.engine.ir.sizes import all_same, are_known, divides, hint
-from pumice.engine.ir.spec import FLOAT16, FLOAT64, Spec, round_up
+from pumice.engine.ir.spec import FLOAT16, FLOAT64, Spec, round_up, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.binding_packing import MAX_TENSORS
 from pumice.engine.lowering.lowering import Lowering
-from pumice.ml.core.arguments import sum_dtype
 from pumice.ml.kernels import gemm, mapping, matmul_tiles, quantized
 from pumice.ml.kernels.codegen import Walk
 from pumice.ml.kernels.convolving import Geometry

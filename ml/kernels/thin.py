@@ -5,11 +5,10 @@ padding. One 1×1 product gives every tap's share for each input pixel, and shad
 import math
 
 from pumice.engine.ir.sizes import hint
-from pumice.engine.ir.spec import FLOAT16, Spec, round_up
+from pumice.engine.ir.spec import FLOAT16, Spec, round_up, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
-from pumice.ml.core.arguments import sum_dtype
 from pumice.ml.kernels import gemm
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import BATCH, CHANNEL, CHANNELS_LAST, GROUP, HEIGHT, WIDTH, Geometry, image_push

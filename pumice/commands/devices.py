@@ -2,7 +2,7 @@
 
 import argparse
 
-from pumice.cli import Commands
+from pumice.commands import Commands
 from pumice.engine.vulkan.devices import devices
 
 

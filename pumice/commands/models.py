@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from pumice.cli import Commands
+from pumice.commands import Commands
 from pumice.engine.ir.spec import Array
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.ml.io.files import atomic_write, why_unwritable

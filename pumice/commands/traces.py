@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from pumice.cli import Commands
+from pumice.commands import Commands
 from pumice.engine.traces.archive import MEMORY_LIMIT
 from pumice.tracing import Trace, selftest
 

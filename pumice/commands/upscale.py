@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pumice.cli import Commands
+from pumice.commands import Commands
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.engine.runtime.executable import Executable
 from pumice.ml.io.files import why_unwritable
