@@ -200,11 +200,11 @@ class Engine:
                 "not read it again. Return the Matrix, and read it after the call."
             )
         require_values(view.storage)
-        place = view.address, view.spec.extent
+        span = view.address, view.spec.extent
         try:
-            data = self.transfers.download(*place)
+            data = self.transfers.download(*span)
         except OutOfMemoryError:
-            data = self._retry(f"a download of {view.spec.extent:,} bytes", self.transfers.download, *place)
+            data = self._retry(f"a download of {view.spec.extent:,} bytes", self.transfers.download, *span)
         for check in self.after_wait:
             check()
         return view.spec.show(data)

@@ -109,7 +109,7 @@ def race(engine: Runner, plans: Sequence[Plan], seconds: float = 0.02) -> list[f
     def turns(entrants: Sequence[int], count: int) -> dict[int, float]:
         runs = time_launches(engine, [launches[i] for i in entrants] * count)
         took = [sum(timing.seconds for timing in run) for run in runs][len(entrants) * (count // 2) :]
-        return {i: float(np.median(took[place :: len(entrants)])) for place, i in enumerate(entrants)}
+        return {i: float(np.median(took[turn :: len(entrants)])) for turn, i in enumerate(entrants)}
 
     times = turns(range(len(plans)), 2)
     rivals = [i for i, took in times.items() if took <= _HOPELESS * min(times.values())]

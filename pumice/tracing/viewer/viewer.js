@@ -30,7 +30,7 @@ const duration = (us) => (us >= 1e6 ? `${short(us / 1e6)} s` : us >= 1e3 ? `${sh
 const label = (group) => `#${group.index} ${plans[group.plan].name}`;
 const fileOf = (source) => `${source.file.split(/[\\/]/).pop()}:${source.line}`;
 
-// The last place in a sorted list whose key is at most the value.
+// The last index in a sorted list whose key is at most the value.
 function search(items, key, value) {
   let low = 0, high = items.length - 1;
   while (low < high) {
