@@ -23,7 +23,7 @@ CALLS = {
     "dropout": Sample(attend_with_seed, draw(2, 3, 8), *[draw(2, 36, 8)] * 2, draw(2, 1, 36, grad=False), SEED, 0.3),
 }
 # lavapipe takes seconds to compile a cooperative kernel, so there the quick suite runs the backward of only one.
-THOROUGH = helpers.FULL or pm.default_engine().device.kind != "cpu"
+THOROUGH = helpers.FULL or "llvmpipe" not in pm.default_engine().device.name
 
 
 def without_gradients(sample):
