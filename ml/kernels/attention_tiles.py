@@ -9,6 +9,7 @@ from enum import IntEnum
 from pumice.engine.ir.spec import FLOAT16, FLOAT64, DType, ceil_divide, round_up
 from pumice.engine.lowering.tuning import bucket
 from pumice.engine.vulkan.devices import Device
+from pumice.ml.kernels.tiles import compiles_slowly
 
 FEW_QUERIES = 8
 _CPU_ITERATIONS = 1 << 15  # lavapipe silently ends an invocation's loops after 65,535 iterations in all
@@ -83,7 +84,7 @@ def _few(device: Device, work: Work) -> Iterator[Tiling]:
         for turns in (8, 4, 2) if rows == 1 and team > 4 else (4, 2):
             step = turns * threads // team
             if (rows * step * (team + 2) + 10 * threads) * size <= device.limits.shared_memory:
-                yield Tiling("few", rows, step, wide, threads, (("ROLLED", device.kind == "cpu"),))
+                yield Tiling("few", rows, step, wide, threads, (("ROLLED", compiles_slowly(device)),))
 
 
 def _tallest(device: Device, work: Work) -> int:
@@ -113,7 +114,7 @@ def _shared(device: Device, work: Work) -> Iterator[Tiling]:
         held = step * (1 if work.kind == Pass.FORWARD else 2) + wide * (2 if work.kind == Pass.KEY_GRADIENT else 1)
         fits = memory * size <= device.limits.shared_memory and threads <= device.limits.invocations
         if fits and (rows * held * size <= 4 * 128 * threads or rows == 16):  # 128 registers for sums
-            details = ("ACROSS", across), ("BK", depth), ("BJ", summed), ("ROLLED", device.kind == "cpu")
+            details = ("ACROSS", across), ("BK", depth), ("BJ", summed), ("ROLLED", compiles_slowly(device))
             yield Tiling("shared", rows, step, wide, threads, details)
 
 
@@ -130,7 +131,7 @@ def _cooperative(device: Device, work: Work) -> Iterator[Tiling]:
         shapes.insert(0, shapes.pop(2))
     elif work.kind == Pass.FORWARD and wide <= 64 and (is_crowded or wide <= 32):
         shapes.insert(0, shapes.pop(1))  # with fewer registers each, more workgroups fit on a unit
-    if device.subgroup < 16:  # a CPU driver, which is slow to compile them
+    if compiles_slowly(device):
         shapes = [(1, tall, 16, False), (2, tall, 8, True), (1, 2 * tall, 8, True)]
     for subgroups, rows, step, relay in shapes:
         threads = subgroups * device.subgroup

@@ -123,6 +123,7 @@ def test_views_are_read_where_they_lie_and_merging_the_heads_is_a_view():
     assert len(helpers.kernels_of(launch.plan)) == 1
 
 
+@pytest.mark.host
 @pytest.mark.parametrize(("queries", "keys"), [(2, 70_000), (70_000, 2)])
 def test_a_walk_of_more_than_65535_rows(queries, keys):
     helpers.check(Sample(attend, draw(queries, 4), draw(keys, 4), draw(keys, 4)))
