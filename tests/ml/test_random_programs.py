@@ -82,5 +82,10 @@ def test_eager(seed):
 
 
 @seeds
+def test_captured(seed):
+    check(generate(seed), pm.capture)
+
+
+@seeds
 def test_onnx(seed):
     check_onnx(generate(seed))
