@@ -270,9 +270,12 @@ class _Onnx:
         return self.node("Reshape", self.node("ScatterElements", *flat), shape)
 
 
-def as_onnx(program):
-    """A model from x and u to the results and the last value of u. Its sizes are open."""
-    tensors, graph = torch_values(program, SIZES[0]), _Onnx()
+def as_onnx(program, size):
+    """A model from x and u to the results and the last value of u. Its sizes are open.
+
+    `size` only decides whether `flatten` and `contiguous` give views.
+    """
+    tensors, graph = torch_values(program, size), _Onnx()
     buffers, places = list(INPUTS), [(i, ()) for i in range(len(INPUTS))]
 
     def read(i):

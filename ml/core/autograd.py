@@ -116,12 +116,16 @@ class Node:
                     self._saved[i] = value, -1
 
     def move_output(self, target: Matrix) -> None:
-        """The only output has been copied into `target`, so its own memory can go."""
-        if self._saved and self.rule.saves_outputs and not self.rule.survives_writes:
+        """The only output has been written into `target`, so a later write to that is a write to the output."""
+        if self._saved and self.rule.saves_outputs:
             self._saved[~0] = Matrix(target._view), target._view.storage.version
+            if self.rule.survives_writes:
+                spared.add(self._saved[~0][0])
 
     def free(self) -> None:
-        self._saved, self.sources = None, []
+        """A node that has saved nothing stays usable, as a view of a weight must for the next step."""
+        if self._saved:
+            self._saved, self.sources = None, []
 
 
 class Captured(Rule):

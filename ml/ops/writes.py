@@ -33,7 +33,7 @@ _ONE_OWNER = getrefcount(_probe.storage)  # what getrefcount says of an attribut
 
 
 def copy_into(target: Matrix, source: Operand | Array) -> Matrix:
-    _require_writable("copy_", target)
+    require_writable("copy_", target)
     if not isinstance(source, Matrix):
         source = (
             creation.full((), source, target.dtype, engine=target.engine)
@@ -63,7 +63,7 @@ def update(name: str, function: Callable[..., Matrix], target: Matrix, *operands
     if not isinstance(target, Matrix):
         arguments.matrices(name, x=target)
     if target._base is not None or (target._requires_grad and target._node is None):
-        _require_writable(name, target)
+        require_writable(name, target)
     result = function(target, *operands) if operands else function(target)  # a call with no star is quicker
     if (  # the usual eager case of `_is_alone`, without the call
         not recordings
@@ -104,12 +104,13 @@ def _store(name: str, target: Matrix, result: Matrix) -> Matrix:
         if outputs:
             maker.overwrite(outputs)
         target._view, target._base = result._view, None
+        target._view.storage.touch()  # a capture asks the version whether a Matrix has been written
         holders.add(target)
     else:
         _preserve(operands)
         _write(target, result, node is not None)
-        if node is not None and node is result._node:
-            node.move_output(target)
+    if node is not None and node is result._node:
+        node.move_output(target)
     return result
 
 
@@ -135,7 +136,7 @@ def _is_alone(target: Matrix, operands: list[Matrix], outputs: int) -> bool:
     )
 
 
-def _require_writable(name: str, target: Matrix) -> None:
+def require_writable(name: str, target: Matrix) -> None:
     if not mode.enabled:
         return
     base = views.base_of(target)

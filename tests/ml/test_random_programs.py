@@ -58,9 +58,10 @@ def check(program, how):
 
 
 def check_onnx(program):
-    model = pm.load_onnx(random_programs.as_onnx(program).SerializeToString())
-    learnt = dict(model.named_parameters())
+    load = functools.cache(pm.load_onnx)
     for size in SIZES:
+        model = load(random_programs.as_onnx(program, size).SerializeToString())
+        learnt = dict(model.named_parameters())
         (x, whole), what = program.inputs(size), f"{program} at {size}:"
         u = np.ascontiguousarray(program.argument(whole))
         values = random_programs.torch_values(program, size)

@@ -130,3 +130,12 @@ def test_bad_use_is_refused(error, says, call):
     with pytest.raises(error, match=says):
         call(x)
     assert x.tolist() == [1, 2] and x.grad is None
+
+
+def test_a_history_that_saves_nothing_serves_many_backwards():
+    w, total = leaf(1, 2), pm.zeros(2)
+    first = w[0]
+    for _ in range(3):
+        total += first
+        total.sum().backward()
+    assert w.grad.tolist() == [12, 0]

@@ -335,3 +335,21 @@ def test_writing_in_place_costs_no_dispatch_and_no_memory(how, training, tmp_pat
     (expected, plain, most), (found, ran, used) = run(False), run(True)
     assert ran == plain and (used is None or used <= most)
     helpers.assert_close(found, expected)
+
+
+def test_state_that_a_captured_function_makes_and_writes_never_starts_again():
+    state, totals = {}, []
+
+    @pm.capture
+    def add(x):
+        if not state:
+            state["total"] = pm.zeros(())
+        state["total"] += x
+        return state["total"] * 1
+
+    try:
+        totals += [add(pm.ones(())).item() for _ in range(3)]
+    except pm.CaptureError as error:
+        assert "keeps state" in str(error)
+    else:
+        assert totals == [1, 2, 3]
