@@ -19,8 +19,9 @@ import numpy as np
 import pytest
 
 import pumice as pm
-from pumice.engine.runtime import graph, timing
-from pumice.engine.vulkan import bridge, drivers, pipelines, queue
+from pumice.engine.lowering import encoding
+from pumice.engine.runtime import commands, region, timing
+from pumice.engine.vulkan import bridge, drivers, queue
 from pumice.shaders import shaderc
 
 OUT_OF_HOST_MEMORY, OUT_OF_MEMORY, DEVICE_LOST, UNKNOWN, NOT_READY, TIMEOUT = -1, -2, -4, -13, 1, 2
@@ -132,7 +133,7 @@ def long_work_is_cut():
     )
     functions = [lambda: a @ b, lambda: a + 1, lambda: a.sum(1), pm.capture(lambda: pm.relu(a @ b))]
     wanted = [function().numpy() for function in functions]
-    queue.SUBMIT_SECONDS = pipelines.SUBMIT_SECONDS = graph.SUBMIT_SECONDS = 1e-9
+    queue.SUBMIT_SECONDS = encoding.SUBMIT_SECONDS = commands.SUBMIT_SECONDS = region.SUBMIT_SECONDS = 1e-9
     engine.forget_plans()
     for function, values in zip(functions * 2, wanted * 2, strict=True):
         before = calls("vkQueueSubmit")
@@ -212,7 +213,6 @@ def ctrl_c_anywhere_leaves_the_engine_right():
     for turn in range(50):
         step(turn)
     signal.signal(signal.SIGALRM, interrupt)
-    sys.unraisablehook = lambda _: None  # Python drops an interrupt that comes inside a finalizer
     for first in range(0, 4000, 10):
         with contextlib.suppress(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
