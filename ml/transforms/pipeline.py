@@ -12,8 +12,9 @@ from pumice.engine.passes.partition import partition
 from pumice.engine.passes.simplify import simplify
 from pumice.ml.transforms.patterns import match_patterns
 from pumice.ml.transforms.precision import choose_precision
+from pumice.ml.transforms.reshapes import sink_reshapes
 
-PASSES = (simplify, match_patterns, choose_precision, simplify, hoist_constants, fuse)
+PASSES = (simplify, match_patterns, choose_precision, simplify, hoist_constants, sink_reshapes, fuse)
 
 log = logging.getLogger("pumice.compiler")
 
