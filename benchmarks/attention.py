@@ -126,7 +126,7 @@ def compare(case, dtype, trains):
             y.backward(our_seed)
     for got, want in zip([y.detach(), *(one.grad for one in ours if trains)], wanted, strict=True):
         measure.require_close(f"{case.name}, {dtype}", measure.error(got, want), ALLOWED[dtype])
-    repeats = 1 if measure.is_small() else min(max(int(3000 / our_microseconds(launches, 1)), 2), 200)
+    repeats = 1 if measure.is_small() else min(max(int(1000 / our_microseconds(launches, 1)), 2), 200)
     return our_microseconds(launches, repeats), their_microseconds(lambda: theirs(given), repeats)
 
 

@@ -258,7 +258,8 @@ class Attention(Attending, name="attention"):
     [..., L, E], k is [..., S, E], not transposed, and v is [..., S, Ev], all with any strides. Their leading axes
     broadcast, and k and v may have a divisor of q's heads on the third axis from the end. The mask broadcasts to
     [..., L, S], and is a float of any dtype or a bool that is true where a key is seen. Unlike a spelled-out softmax, a
-    row of nothing but minus infinity gives zeros and not NaN.
+    row of nothing but minus infinity gives zeros and not NaN. Scores are computed again for every 128 columns of v, so
+    heads wider than 256 are faster as two products, if their scores fit in memory.
 
     From four axes on, the result lies in memory as [..., L, heads, Ev], so that merging its heads is a view.
     """
