@@ -114,11 +114,11 @@ def _heads(q: Shape, k: Shape, v: Shape) -> Shape:
 
 
 def _mergeable(x: Spec, shape: Shape, dtype: DType) -> Spec:
-    """Dense, in x's order of axes where that has columns last. From four axes on, rows come before heads."""
-    rank = len(shape)
-    moving = sorted((axis for axis in range(rank - 1) if hint(x.broadcast_strides(shape)[axis])),
-                    key=lambda axis: -abs(hint(x.broadcast_strides(shape)[axis])))  # fmt: skip
-    order = moving if len(moving) == rank - 1 else list(range(rank - 1))
+    """Dense, with columns last and the other axes in x's order. From four axes on, rows come before heads."""
+    rank, strides = len(shape), hint(x.broadcast_strides(shape))
+    order = list(range(rank - 1))
+    if all(strides[:-1]):
+        order.sort(key=lambda axis: -abs(strides[axis]))
     if rank > 3 and order.index(rank - 2) > order.index(rank - 3):
         order.remove(rank - 2)
         order.insert(order.index(rank - 3), rank - 2)

@@ -6,6 +6,11 @@ import torch
 
 import helpers
 import pumice as pm
+from pumice.engine.ir import sizes
+from pumice.engine.ir.formulas import compile_formulas
+from pumice.engine.ir.spec import FLOAT32, Spec
+from pumice.engine.lowering.plan import make_plan
+from pumice.ml.ops.softmax import Softmax
 from pumice.ml.samples import Sample, draw
 
 VARIANTS = ["rows/serial", "rows/tree", "rows/shuffle", "rows/staged"]
@@ -61,3 +66,13 @@ def test_an_empty_norm_has_gradients(shape):
     x, weight = (pm.matrix(np.ones(one, np.float32), requires_grad=True) for one in (shape, shape[1]))
     pm.layer_norm(x, shape[1], weight).sum().backward()
     assert (x.grad.shape, weight.grad.tolist()) == (shape, [0] * shape[1])
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("kind", ["cpu", "discrete"])
+def test_one_dispatch_serves_every_row_length(kind):
+    symbols = sizes.Symbols()
+    x = Spec.dense((symbols.unknown(12), symbols.unknown(40)), FLOAT32)
+    (dispatch,) = make_plan(helpers.engine_like(kind), Softmax(1), [x]).dispatches
+    formulas = compile_formulas(symbols, [dispatch.push_constants["terms"]])
+    assert [formulas([5, length]) for length in (2, 41, 2000)] == [(2,), (41,), (2000,)]

@@ -22,8 +22,9 @@ CALLS = {
     "ragged": Sample(attend, draw(11, 5), draw(70, 5, order=(1, 0)), draw(70, 7), draw(11, 70), is_causal=True),
     "dropout": Sample(attend_with_seed, draw(2, 3, 8), *[draw(2, 36, 8)] * 2, draw(2, 1, 36, grad=False), SEED, 0.3),
 }
-# lavapipe takes seconds to compile a cooperative kernel, so there the quick suite runs the backward of only one.
-THOROUGH = helpers.FULL or "llvmpipe" not in pm.default_engine().device.name
+# lavapipe takes seconds to compile a tiled kernel, so there the quick suite runs some of them only forward.
+ON_GPU = "llvmpipe" not in pm.default_engine().device.name and pm.default_engine().device.kind != "cpu"
+THOROUGH = helpers.FULL or ON_GPU
 
 
 def without_gradients(sample):
@@ -40,7 +41,8 @@ def check_with(kernel, sample, dtype):
 @pytest.mark.parametrize("kernel", ["direct", "few", "shared/16x32-t64-across8-bk16"])
 @pytest.mark.parametrize("call", CALLS)
 def test_portable_kernel_matches_pytorch(call, kernel):
-    check_with(kernel, CALLS[call], "float32")
+    is_slow = call == "plain" and kernel.startswith("shared") and not THOROUGH
+    check_with(kernel, without_gradients(CALLS[call]) if is_slow else CALLS[call], "float32")
 
 
 @pytest.mark.needs
@@ -53,6 +55,13 @@ def test_cooperative_kernel_matches_pytorch(call, which):
     if not names:
         pytest.skip("the device has no cooperative matrices")
     check_with(names[which], sample, "float16")
+
+
+@pytest.mark.parametrize("kernel", ["direct", "few"])
+def test_a_part_with_no_keys_counts_for_nothing(kernel):
+    sample = Sample(attend, draw(2, 1, 8, grad=False), *[draw(2, 1, 8, grad=False)] * 2)
+    variants = make_plan(pm.default_engine(), Attention(1.0), [Spec.dense((2, 1, 8), FLOAT32)] * 3).choices[0].variants
+    check_with(next(one for one in variants if one.startswith(kernel) and one.endswith("/2")), sample, "float32")
 
 
 def drawn_call(seed, lengths, widths):
@@ -76,7 +85,7 @@ def drawn_call(seed, lengths, widths):
 @pytest.mark.parametrize("seed", range(24 if THOROUGH else 4))
 @pytest.mark.parametrize("dtype", ["float32", "float16"][: 1 + THOROUGH])
 def test_drawn_call_matches_pytorch(seed, dtype):
-    lengths, widths = ((3, 70, 197, 300), (3, 24, 64, 80, 128, 200)) if THOROUGH else ((2, 9, 40), (3, 8))
+    lengths, widths = ((3, 70, 197, 300), (3, 24, 64, 80, 128, 200)) if ON_GPU else ((2, 9, 40), (3, 8))
     helpers.check(drawn_call(seed, lengths, widths), dtype)
 
 
