@@ -12,7 +12,8 @@ import helpers
 import pumice as pm
 
 pytestmark = pytest.mark.host
-seeds = pytest.mark.parametrize("seed", helpers.some(range(300), 4))
+SEEDS = helpers.some(range(300), 4)
+seeds = pytest.mark.parametrize("seed", SEEDS)
 generate = functools.cache(random_programs.generate)
 
 
@@ -82,7 +83,8 @@ def test_eager(seed):
     check(generate(seed), lambda function: function)
 
 
-@seeds
+# Programs 22 and 177 give an argument a gradient history, the second through a view.
+@pytest.mark.parametrize("seed", sorted({22, 177, *SEEDS}))
 def test_captured(seed):
     check(generate(seed), pm.capture)
 
