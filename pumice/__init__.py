@@ -61,13 +61,16 @@ if _typing.TYPE_CHECKING:
         tanh,
     )
     from pumice.ml.ops.attention import scaled_dot_product_attention
+    from pumice.ml.ops.contraction import einsum
     from pumice.ml.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
     from pumice.ml.ops.images import from_image, to_image
-    from pumice.ml.ops.indexing import index_select
+    from pumice.ml.ops.indexing import gather, index_select
     from pumice.ml.ops.losses import cross_entropy, l1_loss, mse_loss
     from pumice.ml.ops.noise import dropout, manual_seed, rand, randn
     from pumice.ml.ops.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
+    from pumice.ml.ops.ordering import sort, topk
     from pumice.ml.ops.padding import pad, pixel_shuffle, pixel_unshuffle
+    from pumice.ml.ops.parts import arange, split, tril, triu
     from pumice.ml.ops.pooling import (
         adaptive_avg_pool1d,
         adaptive_avg_pool2d,
@@ -79,23 +82,27 @@ if _typing.TYPE_CHECKING:
         min_pool2d,
     )
     from pumice.ml.ops.resize import interpolate, upsample2d
+    from pumice.ml.ops.sequences import cumsum
     from pumice.ml.ops.softmax import log_softmax, softmax
+    from pumice.ml.ops.volumes import conv3d, conv_transpose3d
+    from pumice.ml.ops.warping import grid_sample
     from pumice.tiling.tiled import tiled
     from pumice.tracing import Trace, selftest, trace
 
 __all__ = [
     "CaptureError", "DeviceLostError", "Engine", "Kernel", "Matrix", "NoDriverError", "OutOfMemoryError",
-    "ShaderError", "Trace", "abs", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "add", "avg_pool1d", "avg_pool2d",
-    "batch_norm", "capture", "ceil", "clamp", "concat", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d",
-    "cos", "cross_entropy", "default_engine", "devices", "div", "dropout", "elu", "erf", "exp", "floor",
-    "from_image", "from_torch", "full", "gelu", "group_norm", "hardsigmoid", "hardswish", "index_select",
-    "instance_norm", "interpolate", "isinf", "isnan", "l1_loss", "layer_norm", "leaky_relu", "linear", "load_onnx",
-    "load_weights", "log", "log_softmax", "manual_seed", "matmul", "matrix", "max_pool1d", "max_pool2d", "maximum",
-    "min_pool1d", "min_pool2d", "minimum", "mse_loss", "mul", "neg", "nn", "no_grad", "ones", "ones_like", "optim",
-    "pad", "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "rand", "randn", "relu", "relu6", "rms_norm",
-    "round", "rsqrt", "save_weights", "scaled_dot_product_attention", "selftest", "sigmoid", "sign", "silu", "sin",
-    "softmax", "softplus", "sqrt", "stack", "sub", "tanh", "tiled", "to_image", "trace", "upsample2d", "where",
-    "zeros", "zeros_like",
+    "ShaderError", "Trace", "abs", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "add", "arange", "avg_pool1d",
+    "avg_pool2d", "batch_norm", "capture", "ceil", "clamp", "concat", "conv1d", "conv2d", "conv3d",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cos", "cross_entropy", "cumsum", "default_engine",
+    "devices", "div", "dropout", "einsum", "elu", "erf", "exp", "floor", "from_image", "from_torch", "full", "gather",
+    "gelu", "grid_sample", "group_norm", "hardsigmoid", "hardswish", "index_select", "instance_norm", "interpolate",
+    "isinf", "isnan", "l1_loss", "layer_norm", "leaky_relu", "linear", "load_onnx", "load_weights", "log",
+    "log_softmax", "manual_seed", "matmul", "matrix", "max_pool1d", "max_pool2d", "maximum", "min_pool1d",
+    "min_pool2d", "minimum", "mse_loss", "mul", "neg", "nn", "no_grad", "ones", "ones_like", "optim", "pad",
+    "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "rand", "randn", "relu", "relu6", "rms_norm", "round",
+    "rsqrt", "save_weights", "scaled_dot_product_attention", "selftest", "sigmoid", "sign", "silu", "sin", "softmax",
+    "softplus", "sort", "split", "sqrt", "stack", "sub", "tanh", "tiled", "to_image", "topk", "trace", "tril", "triu",
+    "upsample2d", "where", "zeros", "zeros_like",
 ]  # fmt: skip
 
 # Importing all of these takes longer than opening a GPU does, so each is imported when it is first asked for.
@@ -106,17 +113,23 @@ _LATER = {
     "ml.onnx": "load_onnx",
     "ml.ops.activations": "elu gelu hardsigmoid hardswish leaky_relu prelu relu relu6 sigmoid silu softplus tanh",
     "ml.ops.attention": "scaled_dot_product_attention",
+    "ml.ops.contraction": "einsum",
     "ml.ops.convolution": "conv1d conv2d conv_transpose1d conv_transpose2d",
     "ml.ops.images": "from_image to_image",
-    "ml.ops.indexing": "index_select",
+    "ml.ops.indexing": "gather index_select",
     "ml.ops.losses": "cross_entropy l1_loss mse_loss",
     "ml.ops.noise": "dropout manual_seed rand randn",
     "ml.ops.norms": "batch_norm group_norm instance_norm layer_norm rms_norm",
+    "ml.ops.ordering": "sort topk",
     "ml.ops.padding": "pad pixel_shuffle pixel_unshuffle",
+    "ml.ops.parts": "arange split tril triu",
     "ml.ops.pooling": "adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d "
     "max_pool1d max_pool2d min_pool1d min_pool2d",
     "ml.ops.resize": "interpolate upsample2d",
+    "ml.ops.sequences": "cumsum",
     "ml.ops.softmax": "log_softmax softmax",
+    "ml.ops.volumes": "conv3d conv_transpose3d",
+    "ml.ops.warping": "grid_sample",
     "tiling.tiled": "tiled",
     "ml.io.weights": "load_weights save_weights",
     "tracing": "Trace selftest trace",

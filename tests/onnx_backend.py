@@ -19,7 +19,8 @@ from pumice.ml.onnx.support import LAST_OPSET, claimed
 
 WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 ALWAYS = (*WINDOWED, "Resize", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
-MANUAL = Path(__file__).parents[1] / "docs" / "onnx.md"
+RANDOM = "NumPy's own random numbers"  # these run, but no other generator gives the expected values
+MANUAL = Path(__file__).parents[1] / "docs" / "onnx-operators.md"
 TABLE = re.compile(r"(?<=<!-- scripts/check-nodes -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
 
@@ -54,10 +55,8 @@ def why_unclaimed(case):
     inputs = case.data_sets[0][0]
     if not _element_types(case) <= ELEMENT_TYPES.keys():
         return "other types"
-    if op_of(case) in WINDOWED and inputs[0].ndim > 4:
-        return "3-D"
-    if op_of(case) == "Dropout" and len(inputs) == 3 and inputs[1] and inputs[2]:
-        return "random masks in training"
+    if op_of(case) == "Bernoulli" or (op_of(case) == "Dropout" and len(inputs) == 3 and inputs[1] and inputs[2]):
+        return RANDOM
     return "a later opset" if case.model.opset_import[0].version > LAST_OPSET else None
 
 
@@ -137,6 +136,6 @@ def table(failed=()):
         rows.append(f"| {op} | {f'{passed} / {count}' if by_op[op] else 'ONNX has none'} | {others} |")
     summary = (
         f"With onnx {onnx.__version__}, {totals['passed']} of {totals['claimed']} cases pass, "
-        f"for {len(rows)} operators. Another {totals['all'] - totals['claimed']} of their cases are refused."
+        f"for {len(rows)} operators. Another {totals['all'] - totals['claimed']} of their cases are left out."
     )
-    return "\n".join([summary, "", "| Operator | Passed | Refused |", "|---|---|---|", *rows, ""])
+    return "\n".join([summary, "", "| Operator | Passed | Left out, and why |", "|---|---|---|", *rows, ""])

@@ -10,19 +10,11 @@ import numpy as np
 from pumice.engine.ir.spec import DType
 from pumice.ml.onnx.files import ELEMENT_TYPES, ModelFile
 from pumice.ml.onnx.messages import AttributeProto, TensorProto, ValueInfoProto
+from pumice.ml.onnx.node import OnnxNode as OnnxNode
+from pumice.ml.onnx.rewrites import rewritten
+from pumice.ml.onnx.weights import can_be_weight, constant_weights
 
 _PLAIN_CONSTANTS = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
-
-
-@dataclass(eq=False)
-class OnnxNode:
-    """An optional input or output that is left out has the name ""."""
-
-    op: str  # with its domain in front, if that is not ONNX's own; the importer's own have "pumice." there
-    name: str
-    inputs: list[str]
-    outputs: list[str]
-    attributes: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -46,6 +38,7 @@ class OnnxGraph:
     results: list[str]  # the value of each output
     opset: int
     overridable: list[NodeArg] = field(default_factory=list)  # inputs that have a constant as their default
+    constant_weights: frozenset[str] = frozenset()  # the weights that the file has in Constant nodes
 
 
 Node, Graph = OnnxNode, OnnxGraph  # as the pickles of release 0.1 name them
@@ -90,12 +83,14 @@ def read_graph(file: ModelFile) -> OnnxGraph:
         from onnx.inliner import inline_local_functions
 
         proto = inline_local_functions(proto)
+    opset = max((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=0)
     constants = {tensor.name: file.array(tensor) for tensor in proto.graph.initializer}
-    weights = {name for name, array in constants.items() if array.dtype.kind == "f" and array.ndim and array.size}
+    weights = {name for name, array in constants.items() if can_be_weight(array)}
     inputs = [_describe(value) for value in proto.graph.input if value.name not in constants]
     known, nodes = {"", *constants, *(value.name for value in inputs)}, []
     for number, given in enumerate(proto.graph.node):
-        op = given.op_type if given.domain in ("", "ai.onnx") else f"{given.domain}::{given.op_type}"
+        is_onnx = given.domain in ("", "ai.onnx") and not given.op_type.startswith("pumice.")
+        op = given.op_type if is_onnx else f"{given.domain}::{given.op_type}"
         attributes = {attribute.name: _attribute(file, attribute) for attribute in given.attribute}
         node = OnnxNode(
             op, given.name or f"{given.op_type}_{number}", list(given.input), list(given.output), attributes
@@ -111,16 +106,17 @@ def read_graph(file: ModelFile) -> OnnxGraph:
         known.update(node.outputs)
         if op == "Constant" and node.outputs and len(attributes) == 1:
             ((kind, value),) = attributes.items()
-            if kind == "value" or kind in _PLAIN_CONSTANTS:
+            if isinstance(value, np.ndarray) if kind == "value" else kind in _PLAIN_CONSTANTS:
                 constants[node.outputs[0]] = np.asarray(value, _PLAIN_CONSTANTS.get(kind))
                 continue
-        nodes.append(node)
+        nodes += rewritten(node, opset)
     outputs = [_describe(value) for value in proto.graph.output]
     if not outputs:
         raise file.error("it has no outputs")
     if missing_outputs := [value.name for value in outputs if not value.name or value.name not in known]:
         raise file.error(f"nothing makes its outputs {missing_outputs}")
-    opset = max((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=0)
     # Before IR version 4, every initializer had to be listed as an input.
     overridable = [_describe(value) for value in proto.graph.input if value.name in constants and proto.ir_version >= 4]
-    return OnnxGraph(nodes, constants, weights, inputs, outputs, [value.name for value in outputs], opset, overridable)
+    more = frozenset(constant_weights(nodes, constants, weights, {value.name for value in inputs}))
+    results = [value.name for value in outputs]
+    return OnnxGraph(nodes, constants, weights | more, inputs, outputs, results, opset, overridable, more)

@@ -16,7 +16,7 @@ from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.engine.runtime.executable import Executable
 from pumice.ml.core import arguments, autograd
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.nn.module import Module
+from pumice.ml.nn.module import IncompatibleKeys, Module
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.onnx import feeds, pickles, precision, support
 from pumice.ml.onnx.converters import Context
@@ -34,7 +34,7 @@ def _chosen_dtype(dtype: DTypeLike | None) -> DType | None:
 
 
 class OnnxModel(Module):
-    """What `load_onnx` returns. Its parameters are the file's float initializers, under their own names."""
+    """What `load_onnx` returns. Its parameters are the file's weights, under their own names."""
 
     def __init__(self, path: str | os.PathLike[str] | bytes, dtype: DTypeLike | None, engine: Engine | None) -> None:
         super().__init__()
@@ -99,6 +99,13 @@ class OnnxModel(Module):
         vars(self).update(pickles.migrated(state) if "_recipe" in state else state, _programs={})
         engines = (weight.engine for weight in (*self.parameters(), *self.buffers()))
         vars(self).update(engine=next(engines, None) or default_engine())
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+        """A state of release 0.1 has none of the weights that are in Constant nodes. Those then keep their values."""
+        later = self._graph.constant_weights
+        if isinstance(state_dict, Mapping) and later.isdisjoint(state_dict):
+            state_dict = {**state_dict, **{name: x for name, x in self.state_dict().items() if name in later}}
+        return super().load_state_dict(state_dict, strict)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default in the file. `run` may be given them too."""

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import Literal, get_args, get_origin
+from collections.abc import Iterator, Sequence
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 from pumice.engine.ir.spec import DTYPES
 from pumice.ml.onnx import nodes as nodes
@@ -13,9 +14,19 @@ from pumice.ml.onnx.converters import CONVERTERS, parameters
 from pumice.ml.onnx.files import ELEMENT_TYPES
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode, type_name
 
-FIRST_OPSET, LAST_OPSET = 11, 29
+FIRST_OPSET, LAST_OPSET = 6, 29
 _NAMED = 5  # nodes, for each problem
-_MOST_OUTPUTS = {"Split": 2**31, "MaxPool": 2, "Dropout": 2, "BatchNormalization": 3, "LayerNormalization": 3}
+_MOST_OUTPUTS = {
+    "BatchNormalization": 3,
+    "CausalConvWithState": 2,
+    "Dropout": 2,
+    "LayerNormalization": 3,
+    "MaxPool": 2,
+    "SoftmaxCrossEntropyLoss": 2,
+    "Split": 2**31,
+    "TopK": 2,
+    "Unique": 4,
+}
 
 
 def claimed() -> list[str]:
@@ -38,8 +49,22 @@ def _opset_problem(op: str, opset: int) -> str | None:
     return f"in opset {opset} (export with an opset from {FIRST_OPSET} to {LAST_OPSET}, or use onnx.version_converter)"
 
 
+def _fits(value: Any, annotation: Any) -> bool:
+    """Whether an attribute is what the converter's annotation asks for."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Literal:
+        return isinstance(value, int | str) and value in arguments
+    if origin in (Union, UnionType):
+        return any(_fits(value, one) for one in arguments)
+    if origin in (Sequence, list):
+        return isinstance(value, list) and all(_fits(one, arguments[0]) for one in value)
+    if annotation in (Any, inspect.Parameter.empty) or not isinstance(kind := origin or annotation, type):
+        return True
+    return isinstance(value, int | float if kind is float else kind)
+
+
 def _problems(node: OnnxNode, graph: OnnxGraph) -> Iterator[str]:
-    if (converter := CONVERTERS.get(node.op)) is None or node.op.startswith("pumice."):
+    if (converter := CONVERTERS.get(node.op)) is None:
         yield ""
         return
     if problem := _opset_problem(node.op, graph.opset):
@@ -49,9 +74,9 @@ def _problems(node: OnnxNode, graph: OnnxGraph) -> Iterator[str]:
     for name, value in node.attributes.items():
         if name not in accepted or name == "context" or value is None:
             yield f"with the attribute {name}"
-        elif get_origin(choices := accepted[name].annotation) is Literal and value not in get_args(choices):
+        elif not _fits(value, accepted[name].annotation):
             yield f"with {name}={value!r}"
-        elif name in ("to", "dtype") and value not in ELEMENT_TYPES:
+        elif name in ("to", "dtype", "output_datatype") and value not in ELEMENT_TYPES:
             yield f"with {name}={type_name(value)}"
         elif getattr(value, "dtype", DTYPES[0]) not in DTYPES:
             yield f"with a {name} of {value.dtype}"
@@ -70,9 +95,10 @@ def _problems(node: OnnxNode, graph: OnnxGraph) -> Iterator[str]:
             yield f"without its {one.name}"
     if (len(node.inputs) > len(positional) and not variadic) or (variadic and not all(node.inputs or [""])):
         yield f"with {len(node.inputs)} inputs"
-    if len(node.outputs) > _MOST_OUTPUTS.get(node.op, 1):
+    if not 1 <= len(node.outputs) <= _MOST_OUTPUTS.get(node.op, 1):
         yield f"with {len(node.outputs)} outputs"
-    if converter.refuses and (problem := converter.refuses(node, graph)):
+    is_well_typed = all(name in accepted and _fits(x, accepted[name].annotation) for name, x in node.attributes.items())
+    if converter.refuses and is_well_typed and (problem := converter.refuses(node, graph)):
         yield problem
 
 

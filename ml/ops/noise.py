@@ -49,10 +49,36 @@ class _Generators:
             if "random" not in engine.state:
                 engine.state["random"] = engine.upload(cls.start())
                 cls.engines.add(engine)
-            state = Matrix(engine.state["random"])
-            numbers = apply(noise, state)
-            state[1] += 1
-            return numbers
+            return _advance(engine.state["random"], noise)
+
+
+class Generator:
+    """A sequence of draws of its own, which `manual_seed` does not touch."""
+
+    def __init__(self, seed: float) -> None:
+        self._start = np.array([np.float64(seed).view(np.int64), 0])
+        self._state: View | None = None  # on the device, from the first draw on
+
+    def __getstate__(self) -> dict[str, object]:
+        return {"_start": self._start if self._state is None else Matrix(self._state).numpy(), "_state": None}
+
+    def draw(self, engine: Engine, noise: Noise) -> Matrix:
+        with _Generators.lock:
+            if self._state is None:
+                self._state = engine.upload(self._start)
+            return _advance(self._state, noise)
+
+
+def _advance(view: View, noise: Noise) -> Matrix:
+    state = Matrix(view)
+    numbers = apply(noise, state)
+    state[1] += 1
+    return numbers
+
+
+def draw_from(generator: Generator | None, engine: Engine, noise: Noise) -> Matrix:
+    """With no generator, from the engine's."""
+    return (generator or _Generators).draw(engine, noise)
 
 
 def manual_seed(seed: int) -> None:

@@ -8,10 +8,11 @@ from typing import Any, Literal
 import numpy as np
 
 from pumice.engine.ir.spec import FLOAT64, Array
+from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.converters import Context, Function, Operand, Value, converts
+from pumice.ml.onnx.converters import Context, Function, Operand, Value, converts, upload
 from pumice.ml.onnx.files import ELEMENT_TYPES
-from pumice.ml.ops import activations, arithmetic, creation, logic, near_zero, noise
+from pumice.ml.ops import activations, arithmetic, creation, logic, near_zero, trigonometry
 
 
 def broadcast_size(*arrays: Array | None) -> int:
@@ -57,8 +58,18 @@ _unary("Log1p", near_zero.log1p)
 _unary("Expm1", near_zero.expm1)
 _unary("Sin", arithmetic.sin)
 _unary("Cos", arithmetic.cos)
+_unary("Tan", trigonometry.tan)
+_unary("Asin", trigonometry.asin)
+_unary("Acos", trigonometry.acos)
+_unary("Atan", trigonometry.atan)
+_unary("Sinh", trigonometry.sinh)
+_unary("Cosh", trigonometry.cosh)
+_unary("Asinh", trigonometry.asinh)
+_unary("Acosh", trigonometry.acosh)
+_unary("Atanh", trigonometry.atanh)
 _unary("Erf", arithmetic.erf)
 _unary("Not", logic.bitwise_not, np.logical_not)
+_unary("BitwiseNot", logic.bitwise_not, np.invert)
 _unary("IsNaN", logic.isnan)
 _unary("Relu", activations.relu)
 _unary("Sigmoid", activations.sigmoid)
@@ -78,9 +89,18 @@ _binary("GreaterOrEqual", logic.ge, np.greater_equal)
 _binary("And", logic.bitwise_and, np.logical_and)
 _binary("Or", logic.bitwise_or, np.logical_or)
 _binary("Xor", logic.bitwise_xor, np.logical_xor)
+_binary("BitwiseAnd", logic.bitwise_and, np.bitwise_and)
+_binary("BitwiseOr", logic.bitwise_or, np.bitwise_or)
+_binary("BitwiseXor", logic.bitwise_xor, np.bitwise_xor)
 _variadic("Sum", arithmetic.add, np.add)
 _variadic("Max", arithmetic.maximum, np.maximum)
 _variadic("Min", arithmetic.minimum, np.minimum)
+
+
+@converts("pumice.Align")
+def align(x: Matrix, other: Matrix, *, axis: int) -> Matrix:
+    """Broadcasting before opset 7: the axes of x meet those of the other operand from `axis` on."""
+    return x.reshape(*x.shape, *[1] * (other.ndim - x.ndim - arguments.axis_in("broadcast", axis, other.ndim)))
 
 
 @converts("Mean")
@@ -131,6 +151,15 @@ def power(x: Matrix, exponent: Operand) -> Matrix:
     return result.astype(x.dtype)
 
 
+@converts("BitShift")
+def bit_shift(x: Matrix, count: Matrix, *, direction: Literal["LEFT", "RIGHT"]) -> Matrix:
+    """In two halves, so that each power of two fits the dtype. A count out of range shifts every bit out."""
+    bits = 8 * x.dtype.itemsize
+    count = logic.where((count < 0) | (count > bits), bits, count)
+    first, second = 2 ** (count // 2), 2 ** (count - count // 2)
+    return x * first * second if direction == "LEFT" else x // first // second
+
+
 def _clipped(x: Array, min: Array | None = None, max: Array | None = None) -> Any:
     return x if min is None and max is None else np.clip(x, min, max)
 
@@ -174,7 +203,11 @@ def leaky_relu(x: Matrix, *, alpha: float = 0.01) -> Matrix:
 
 
 @converts("PRelu", numbers_from=1)
-def prelu(x: Matrix, slope: Operand) -> Matrix:
+def prelu(x: Matrix, slope: Operand, *, context: Context) -> Matrix:
+    # Before opset 7 a vector had a slope for each channel, and onnx.version_converter leaves it so.
+    if isinstance(slope, Matrix) and slope.ndim == 1 and x.ndim > 2:
+        by_channel = context.opset < 7 or slope.size not in (1, x.shape[-1])
+        slope = align(slope, x, axis=1) if by_channel else slope
     return activations.LeakyRelu.call(x, slope) if _is_float(x) else logic.where(x < 0, x * slope, x)
 
 
@@ -205,43 +238,37 @@ def gelu(x: Matrix, *, approximate: Literal["none", "tanh"] = "none") -> Matrix:
     return activations.gelu(x, approximate)
 
 
-@converts("Dropout", sizes=(1, 2))
-def dropout(x: Matrix, ratio: float = 0.5, training_mode: bool = False, *, seed: int = 0, context: Context) -> Any:
-    if training_mode and ratio:
-        raise ValueError("training_mode is not supported. Export the model in eval mode.")
-    return x if context.outputs == 1 else (x, creation.full(x.shape, True, engine=x.engine))
+@converts("Celu")
+def celu(x: Matrix, *, alpha: float = 1.0) -> Matrix:
+    return logic.where(x > 0, x, near_zero.expm1(arithmetic.clamp(x, max=0) / alpha) * alpha)
 
 
-# `seed` is not used: draws come from the engine's generator, which pm.manual_seed sets.
-@converts("RandomNormal", random=True)
-def normal(
-    *, shape: list[int], dtype: int = 1, mean: float = 0.0, scale: float = 1.0, seed: float = 0, context: Context
-) -> Matrix:
-    return _stretched(noise.randn(shape, dtype=context.dtype(dtype), engine=context.engine), scale, mean)
+@converts("ThresholdedRelu")
+def thresholded_relu(x: Matrix, *, alpha: float = 1.0) -> Matrix:
+    return logic.where(x > alpha, x, 0)
 
 
-@converts("RandomUniform", random=True)
-def uniform(
-    *, shape: list[int], dtype: int = 1, low: float = 0.0, high: float = 1.0, seed: float = 0, context: Context
-) -> Matrix:
-    return _stretched(noise.rand(shape, dtype=context.dtype(dtype), engine=context.engine), high - low, low)
+@converts("Shrink")
+def shrink(x: Matrix, *, bias: float = 0.0, lambd: float = 0.5) -> Matrix:
+    return logic.where(x < -lambd, x + bias, logic.where(x > lambd, x - bias, 0)).astype(x.dtype)
 
 
-@converts("RandomNormalLike", either=(0,), random=True)
-def normal_like(
-    x: Value, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float = 0, context: Context
-) -> Matrix:
-    draws = noise.randn(x.shape, dtype=context.dtype(dtype) if dtype else x.dtype, engine=context.engine)
-    return _stretched(draws, scale, mean)
+@converts("SwiGLU")
+def swiglu(gate: Matrix, x: Matrix, *, alpha: float = 1.0) -> Matrix:
+    return swish(gate, alpha=alpha) * x
 
 
-@converts("RandomUniformLike", either=(0,), random=True)
-def uniform_like(
-    x: Value, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float = 0, context: Context
-) -> Matrix:
-    draws = noise.rand(x.shape, dtype=context.dtype(dtype) if dtype else x.dtype, engine=context.engine)
-    return _stretched(draws, high - low, low)
+@converts("GeGLU")
+def geglu(gate: Matrix, x: Matrix, *, approximate: Literal["none", "tanh"] = "none") -> Matrix:
+    return activations.gelu(gate, approximate) * x
 
 
-def _stretched(x: Matrix, scale: float, shift: float) -> Matrix:
-    return x if (scale, shift) == (1, 0) else arithmetic.multiply_add(x, scale, shift)
+# These two were experimental in ONNX's first opsets. Old models have them, and onnxruntime still runs them.
+@converts("Affine")
+def affine(x: Matrix, *, alpha: float = 1.0, beta: float = 0.0) -> Matrix:
+    return arithmetic.multiply_add(x, alpha, beta)
+
+
+@converts("ImageScaler")
+def image_scaler(x: Matrix, *, bias: list[float], scale: float = 1.0) -> Matrix:
+    return arithmetic.multiply_add(x, scale, upload(x.engine, np.array(bias, x.dtype).reshape(-1, 1, 1)))

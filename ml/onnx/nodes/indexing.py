@@ -1,15 +1,18 @@
 """Nodes that read or write by indices."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
-from pumice.engine.ir.spec import Array
+from pumice.engine.ir.spec import INT32, INT64, Array
 from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node, Rule, mode
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Value, converts, upload
-from pumice.ml.ops import creation, indexing, sequences
+from pumice.ml.onnx.nodes.checks import only
+from pumice.ml.ops import creation, indexing, logic, parts, sequences
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
 
@@ -44,24 +47,100 @@ def gather_nd(x: Matrix, index: Matrix, *, batch_dims: int = 0) -> Matrix:
     return indexing.gather_nd(x, index, batch_dims)
 
 
-def _reduced(scatter: Callable[..., Matrix], x: Matrix, updates: Matrix, reduction: Reduction) -> Matrix:
-    if reduction != "mean":
-        return scatter(x, updates, reduction)
-    total = scatter(x, updates, "add")
-    counts = scatter(creation.ones_like(x), creation.ones_like(updates), "add")
-    return total / counts if x.dtype.kind == "f" else total // counts
+@dataclass(frozen=True)
+class _Scattering(Rule):
+    """A scatter by fixed indices, with PyTorch's gradient where it multiplies or takes an extreme."""
+
+    scatter: Callable[[Matrix, Matrix, Any], Matrix]
+    gather: Callable[[Matrix], Matrix]
+    reduction: Reduction
+    name, saves = "scatter", (0, 1)
+
+    def __call__(self, x: Matrix, updates: Matrix) -> Matrix:
+        if self.reduction in ("none", "add"):
+            return self.scatter(x, updates, self.reduction)
+        if self.reduction == "mean":
+            total = self.scatter(x, updates, "add")
+            counts = self.scatter(creation.ones_like(x), creation.ones_like(updates), "add")
+            return total / counts if x.dtype.kind == "f" else total // counts
+        y = self.scatter(x.detach(), updates.detach(), self.reduction)
+        if mode.enabled and (x.requires_grad or updates.requires_grad):
+            Node(self, (x, updates), (y,))
+        return y
+
+    def _count(self, a: Matrix, b: Matrix) -> Matrix:
+        return self.scatter(a.astype(INT32), b.astype(INT32), "add")
+
+    def backward(self, node: Node) -> list[Matrix]:
+        x, updates = node.input(0), node.input(1)
+        if self.reduction != "mul":  # equal elements share it
+            y = self.scatter(x, updates, self.reduction)
+            wins = x == y, updates == self.gather(y)
+            share = node.grad / self._count(*wins)
+            return [logic.where(wins[0], share, 0), logic.where(wins[1], self.gather(share), 0)]
+        # A factor's slope is the product of the others, which is zero if one of those is.
+        a, b = (logic.where(factor == 0, 1, factor) for factor in (x, updates))
+        zeros, product = self._count(x == 0, updates == 0), self.scatter(a, b, "mul") * node.grad
+        return [
+            logic.where(zeros > (x == 0), 0, product / a),
+            logic.where(self.gather(zeros) > (updates == 0), 0, self.gather(product) / b),
+        ]
 
 
+@converts("Scatter")
 @converts("ScatterElements")
 def scatter_elements(
     x: Matrix, index: Matrix, updates: Matrix, *, axis: int = 0, reduction: Reduction = "none"
 ) -> Matrix:
-    return _reduced(lambda x, *rest: indexing.scatter(x, axis, index, *rest), x, updates, reduction)
+    return _Scattering(
+        lambda x, *rest: indexing.scatter(x, axis, index, *rest), lambda x: indexing.gather(x, axis, index), reduction
+    )(x, updates)
 
 
 @converts("ScatterND")
 def scatter_nd(x: Matrix, index: Matrix, updates: Matrix, *, reduction: Reduction = "none") -> Matrix:
-    return _reduced(lambda x, *rest: indexing.scatter_nd(x, index, *rest), x, updates, reduction)
+    return _Scattering(
+        lambda x, *rest: indexing.scatter_nd(x, index, *rest), lambda x: indexing.gather_nd(x, index), reduction
+    )(x, updates)
+
+
+@converts("TensorScatter")
+def tensor_scatter(
+    cache: Matrix,
+    update: Matrix,
+    starts: Matrix | None = None,
+    *,
+    axis: int = -2,
+    mode: Literal["linear", "circular"] = "linear",
+) -> Matrix:
+    places = parts.along(update, axis := arguments.axis_in("TensorScatter", axis, cache.ndim))
+    places = places if starts is None else places + starts.reshape(starts.size, *[1] * (cache.ndim - 1))
+    places = places % cache.shape[axis] if mode == "circular" else places
+    return indexing.scatter(cache, axis, places.expand(update.shape), update)
+
+
+@converts("OneHot", sizes=(1,))
+def one_hot(index: Matrix, depth: float | list[float], values: Matrix, *, axis: int = -1) -> Matrix:
+    count = n if isinstance(n := only(depth), int) else int(n)
+    index = index.astype(INT64).unsqueeze(axis)
+    return logic.where(logic.where(index < 0, index + count, index) == parts.along(index, axis, count), *values[::-1])
+
+
+@converts("ReverseSequence")
+def reverse_sequence(x: Matrix, lengths: Matrix, *, batch_axis: int = 1, time_axis: int = 0) -> Matrix:
+    steps, ends = (
+        parts.along(x, time_axis),
+        lengths.reshape(x.shape[batch_axis], *[1] * (x.ndim - 1 - batch_axis % x.ndim)),
+    )
+    return indexing.gather(x, time_axis, logic.where(steps < ends, ends - 1 - steps, steps).expand(x.shape))
+
+
+@converts("Compress")
+def compress(x: Matrix, places: Matrix, *, axis: int | None = None) -> Matrix:
+    """`places` comes from a NonZero of the condition."""
+    if places.shape[0] != 1:
+        raise ValueError(f"the condition must have 1 axis, not {places.shape[0]}")
+    return indexing.index_select(x.flatten() if axis is None else x, axis or 0, places[0])
 
 
 @converts("NonZero")

@@ -1,5 +1,6 @@
 """Products, softmax and normalization."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,13 +8,41 @@ from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Context, converts
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
-from pumice.ml.onnx.nodes.reductions import widened
-from pumice.ml.ops import arithmetic, logic, near_zero, norms, products, softmax
+from pumice.ml.onnx.nodes.reductions import root, widened
+from pumice.ml.ops import arithmetic, contraction, creation, indexing, logic, near_zero, norms, parts, products, softmax
 
 
 @converts("MatMul")
 def matmul(a: Matrix, b: Matrix) -> Matrix:
-    return products.matmul(a, b)
+    return contraction.any_matmul(a, b)
+
+
+def _bad_equation(node: OnnxNode, graph: OnnxGraph) -> str | None:
+    try:
+        contraction.parse(node.attributes.get("equation", "," * (len(node.inputs) - 1)), len(node.inputs))
+    except ValueError as error:
+        return f"with a wrong equation ({str(error).removeprefix('einsum: ')})"
+    return None
+
+
+@converts("Einsum", refuses=_bad_equation)
+def einsum(*operands: Matrix, equation: str) -> Matrix:
+    return contraction.einsum(equation, *operands).astype(operands[0].dtype)
+
+
+@converts("Det")
+def determinant(x: Matrix) -> Matrix:
+    """Gaussian elimination, a column at a time, with the largest element of each as its pivot."""
+    if x.ndim < 2 or x.shape[-1] != x.shape[-2]:
+        raise ValueError(f"x has shape {x.shape}, but must be square in its last two axes")
+    y = creation.ones(x.shape[:-2], x.dtype, engine=x.engine)
+    while x.shape[-1]:
+        best = abs(x[..., :1].detach()).argmax(-2, True)
+        row = indexing.gather(x, -2, best.expand(*x.shape[:-2], 1, x.shape[-1]))
+        others, pivot = logic.where(parts.along(x, -2) == best, x[..., :1, :], x)[..., 1:, :], row[..., :1]
+        y = y * logic.where(best == 0, pivot, -pivot)[..., 0, 0]
+        x = others[..., 1:] - others[..., :1] / logic.where(pivot == 0, 1, pivot) * row[..., 1:]
+    return y
 
 
 @converts("Gemm")
@@ -26,8 +55,13 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
+    broadcast: int = 0,
 ) -> Matrix:
     x, weight = a.transpose(-2, -1) if transA and a.ndim > 1 else a, b if transB else b.T
+    if x.dtype.kind != "f":
+        scale, share = (int(n) if n == int(n) else n for n in (alpha, beta))
+        y = contraction.any_matmul(x, weight.T) * scale
+        return (y if c is None else y + c * share).astype(x.dtype)
     if alpha == beta == 1 and c is not None and c.shape == weight.shape[:1]:
         return products.linear(x, weight, c)
     y = products.linear(x, weight)
@@ -45,7 +79,7 @@ def _softmax(op: str, function: Callable[[Matrix, int], Matrix]) -> None:
         return function(x, -1) if first == x.ndim - 1 else function(x.flatten(first), -1).reshape(x.shape)
 
 
-def _log_softmax(x: Matrix, axis: int) -> Matrix:
+def precise_log_softmax(x: Matrix, axis: int) -> Matrix:
     """ONNX wants a probability near 1 to keep its distance from 1, which is the sum of the others."""
     y = softmax.log_softmax(widened(x), axis)
     likely = y > -0.5
@@ -53,8 +87,13 @@ def _log_softmax(x: Matrix, axis: int) -> Matrix:
     return logic.where(likely, near_zero.log1p(-arithmetic.clamp(others, max=0.5)), y).astype(x.dtype)
 
 
+def _hardmax(x: Matrix, axis: int) -> Matrix:
+    return (x.argmax(axis, True) == parts.along(x, axis)).astype(x.dtype) if x.size else x
+
+
+_softmax("Hardmax", _hardmax)
 _softmax("Softmax", softmax.softmax)
-_softmax("LogSoftmax", _log_softmax)
+_softmax("LogSoftmax", precise_log_softmax)
 
 
 def _old_training(node: OnnxNode, graph: OnnxGraph) -> str | None:
@@ -72,7 +111,13 @@ def batch_normalization(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
+    is_test: int = 1,
+    spatial: int = 1,
 ) -> Any:
+    if x.ndim == 1 or (not spatial and mean.ndim > 1):  # one channel, or each place is a channel
+        flat = x.reshape(x.shape[0], math.prod(x.shape[1:])), *(one.flatten() for one in (scale, bias, mean, variance))
+        y = batch_normalization(*flat, epsilon=epsilon, momentum=momentum, training_mode=training_mode)
+        return (y[0].reshape(x.shape), *y[1:]) if training_mode else y.reshape(x.shape)
     if not training_mode:
         return norms.batch_norm(x, mean.detach(), variance.detach(), scale, bias, eps=epsilon).astype(x.dtype)
     others = [axis for axis in range(x.ndim) if axis != 1]
@@ -87,6 +132,12 @@ def batch_normalization(
 def _moments(x: Matrix, axes: Sequence[int]) -> tuple[Matrix, Matrix]:
     mean = (x := widened(x)).mean(axes, True)
     return mean, ((x - mean) ** 2).mean(axes, True)
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_normalization(x: Matrix, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Matrix:
+    mean, variance = _moments(x, axes or range(x.ndim))
+    return (x - mean) / (root(variance) + epsilon)
 
 
 @converts("InstanceNormalization")

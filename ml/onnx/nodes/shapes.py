@@ -7,12 +7,14 @@ from typing import Any, Literal
 
 import numpy as np
 
-from pumice.engine.ir.sizes import all_same
+from pumice.engine.ir.sizes import all_same, hint
 from pumice.engine.ir.spec import FLOAT32, Array, DType
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Context, Value, converts, shows
-from pumice.ml.ops import copies, logic, sequences
+from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
+from pumice.ml.onnx.nodes.checks import not_positive, only
+from pumice.ml.ops import copies, parts, sequences
 
 Ints = Sequence[int]
 _ZERO = np.zeros(1, FLOAT32)
@@ -79,10 +81,18 @@ def unsqueeze(x: Value, axes: Ints | int) -> Value:
     return x.reshape(shape)
 
 
-@shows("Transpose")
 def transpose(x: Value, *, perm: Ints | None = None) -> Value:
     order = range(x.ndim)[::-1] if perm is None else perm
     return x.permute(order) if isinstance(x, Matrix) else x.transpose(order)
+
+
+def _no_permutation(node: OnnxNode, graph: OnnxGraph) -> str | None:
+    perm = node.attributes.get("perm", [])
+    is_one = sorted(axis + len(perm) * (axis < 0) for axis in perm) == list(range(len(perm)))
+    return None if is_one else f"with perm={perm}, which must name each axis once"
+
+
+converts("Transpose", either=(0,), fold=transpose, is_view=True, refuses=_no_permutation)(transpose)
 
 
 @shows("Expand", sizes=(1,))
@@ -128,13 +138,25 @@ def _filled(shape: Ints, *, value: Array = _ZERO, context: Context) -> Array:
 converts("ConstantOfShape", sizes=(0,), fold=_filled)(_filled)
 
 
+def _joinable(values: Sequence[Value], axis: int) -> list[Any]:
+    """Less the empty ones whose other sizes do not fit, as a cache's may not at the first step."""
+    largest = max(values, key=lambda x: hint(x.size))
+    along = arguments.axis_in("Concat", axis, largest.ndim)
+
+    def others(x: Value) -> tuple[int, ...]:
+        return x.ndim, *x.shape[:along], *x.shape[along + 1 :]
+
+    return [x for x in values if hint(x.size) or others(x) == others(largest) or x.size]
+
+
 def _joined(*arrays: Array, axis: int) -> Array:
-    return np.concatenate(arrays, axis)
+    return np.concatenate(_joinable(arrays, axis), axis)
 
 
 @converts("Concat", fold=_joined, work=lambda *arrays: sum(array.size for array in arrays))
 def concat(*matrices: Matrix, axis: int) -> Matrix:
-    return matrices[0] if len(matrices) == 1 else copies.concat(matrices, axis)
+    kept: list[Matrix] = _joinable(matrices, axis)
+    return kept[0] if len(kept) == 1 else copies.concat(kept, axis)
 
 
 @converts("Tile", sizes=(1,), fold=lambda x, repeats: np.tile(x, repeats), work=lambda x, n: x.size * math.prod(n))
@@ -164,13 +186,18 @@ def range_of(start: Array, limit: Array, delta: Array, *, stash_type: int = 1, c
 
 @converts("Trilu", sizes=(1,))
 def trilu(x: Matrix, k: int | list[int] = 0, *, upper: int = 1) -> Matrix:
-    rows, columns = (sequences.arange(0, 1, n, "int64", x.engine) for n in x.shape[-2:])
-    above = columns - rows.unsqueeze(1)
-    diagonal = k[0] if isinstance(k, list) else k
-    return logic.where(above >= diagonal if upper else above <= diagonal, x, False)
+    return (parts.triu if upper else parts.tril)(x, only(k))
 
 
-@converts("DepthToSpace")
+@converts("EyeLike", either=(0,))
+def eye_like(x: Value, *, dtype: int = 0, k: int = 0, context: Context) -> Matrix:
+    if x.ndim != 2:
+        raise ValueError(f"x has shape {x.shape}, but must have 2 axes")
+    rows, columns = (sequences.arange(0, 1, n, "int64", context.engine) for n in x.shape)
+    return (columns - rows.unsqueeze(1) == k).astype(context.dtype(dtype) if dtype else x.dtype)
+
+
+@converts("DepthToSpace", refuses=not_positive("blocksize"))
 def depth_to_space(x: Matrix, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Matrix:
     n, c, h, w = x.shape
     b, depth = blocksize, c // blocksize**2
@@ -181,7 +208,7 @@ def depth_to_space(x: Matrix, *, blocksize: int, mode: Literal["DCR", "CRD"] = "
     return blocks.reshape(n, h * b, w * b, depth).permute(0, 3, 1, 2)  # channels-last, for the next convolution
 
 
-@converts("SpaceToDepth")
+@converts("SpaceToDepth", refuses=not_positive("blocksize"))
 def space_to_depth(x: Matrix, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Matrix:
     n, c, h, w = x.shape
     b = blocksize

@@ -1,20 +1,20 @@
-"""Nodes that look at neighbourhoods: convolutions, pools, resizing and padding."""
+"""Nodes that look at neighbourhoods: convolutions, resizing and padding."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from fractions import Fraction
 from typing import Any, Literal
 
 import numpy as np
 
 from pumice.engine.ir.sizes import are_zero, hint
-from pumice.engine.ir.spec import FLOAT32, FLOAT64, INT64
+from pumice.engine.ir.spec import FLOAT32, FLOAT64
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Context, converts, upload
-from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
-from pumice.ml.operator import apply
-from pumice.ml.ops import arithmetic, convolution, indexing, padding, pooling, resize, sequences
+from pumice.ml.onnx.nodes.checks import bad_window, not_positive
+from pumice.ml.ops import activations, arithmetic, convolution, copies, indexing, padding, resize, volumes
 
 Ints = Sequence[int]
 Pairs = tuple[tuple[int, int], ...]
@@ -31,42 +31,31 @@ Coordinates = Literal[
 _HALF = Fraction(1, 2)
 
 
-def _too_many_axes(node: OnnxNode, graph: OnnxGraph) -> str | None:
-    counts = [np.size(node.attributes.get(name, ())) for name in ("kernel_shape", "strides", "dilations")]
-    count = max(*counts, *(graph.constants[name].ndim - 2 for name in node.inputs if name in graph.constants))
-    return f"in {count} spatial dimensions" if count > 2 else None
-
-
-def _spatial(x: Matrix) -> int:
-    if x.ndim not in (3, 4):
-        raise ValueError(f"x {x.shape} must be [N, C, L] or [N, C, H, W]: more spatial dimensions are not supported")
-    return x.ndim - 2
-
-
 def _halves(totals: Ints, auto_pad: AutoPad) -> Pairs:
     return tuple((n // 2, n - n // 2) if auto_pad == "SAME_UPPER" else (n - n // 2, n // 2) for n in totals)
 
 
-def _given(pads: Ints | None, spatial: int) -> Pairs:
+def pad_pairs(pads: Ints | None, spatial: int) -> Pairs:
     if pads and len(pads) != 2 * spatial:
         raise ValueError(f"pads {pads} must have two numbers for each of {spatial} axes")
     return tuple(zip(pads[:spatial], pads[spatial:], strict=True)) if pads else ((0, 0),) * spatial
 
 
-def _window(
+def window(
     x: Matrix, kernel: Ints, strides: Ints | None, dilations: Ints | None, pads: Ints | None, auto_pad: AutoPad
 ) -> tuple[Ints, Pairs, Ints]:
     """Strides, padding and dilations, with their defaults filled in."""
-    spatial = _spatial(x)
+    if (spatial := x.ndim - 2) < 1:
+        raise ValueError(f"x has shape {x.shape}, but must be [N, C] and at least one spatial axis")
     strides, dilations = tuple(strides or [1] * spatial), tuple(dilations or [1] * spatial)
     if auto_pad in ("NOTSET", "VALID"):
-        return strides, _given(pads if auto_pad == "NOTSET" else None, spatial), dilations
+        return strides, pad_pairs(pads if auto_pad == "NOTSET" else None, spatial), dilations
     axes = zip(x.shape[2:], kernel, strides, dilations, strict=True)
     totals = [max((-(-n // s) - 1) * s + (k - 1) * d + 1 - n, 0) for n, k, s, d in axes]
     return strides, _halves(totals, auto_pad), dilations
 
 
-@converts("Conv", refuses=_too_many_axes)
+@converts("Conv", refuses=bad_window)
 def conv(
     x: Matrix,
     w: Matrix,
@@ -79,11 +68,10 @@ def conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Matrix:
-    window = _window(x, w.shape[2:], strides, dilations, pads, auto_pad)
-    return (convolution.conv1d if x.ndim == 3 else convolution.conv2d)(x, w, bias, *window, group)
+    return volumes.convolve(x, w, bias, *window(x, w.shape[2:], strides, dilations, pads, auto_pad), group)
 
 
-@converts("ConvTranspose", refuses=_too_many_axes)
+@converts("ConvTranspose", refuses=bad_window)
 def conv_transpose(
     x: Matrix,
     w: Matrix,
@@ -98,7 +86,7 @@ def conv_transpose(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Matrix:
-    strides, pairs, dilations = _window(x, (), strides, dilations, None if auto_pad == "VALID" else pads, "NOTSET")
+    strides, pairs, dilations = window(x, (), strides, dilations, None if auto_pad == "VALID" else pads, "NOTSET")
     extras = output_padding or [0] * len(strides)
     if output_shape or auto_pad.startswith("SAME"):
         sizes = x.shape[2:]
@@ -106,7 +94,7 @@ def conv_transpose(
         axes = zip(sizes, w.shape[2:], strides, dilations, extras, wanted, strict=True)
         totals = [s * (n - 1) + extra + (k - 1) * d + 1 - m for n, k, s, d, extra, m in axes]
         pairs = _halves(totals, auto_pad)
-    run = convolution.conv_transpose1d if x.ndim == 3 else convolution.conv_transpose2d
+    run = volumes.convolve_transposed
     # Output padding is negative padding at the end, and ONNX allows more of either than a convolution can add.
     pairs = tuple((before, after - extra) for (before, after), extra in zip(pairs, extras, strict=True))
     limits = zip(pairs, strides, dilations, strict=True)
@@ -117,49 +105,6 @@ def conv_transpose(
         return run(x, w, bias, strides, cropped, extras, group, dilations)
     y = padding.pad(run(x, w, None, strides, cropped, extras, group, dilations), [n for p in rest[::-1] for n in p])
     return y if bias is None else y + bias.reshape(-1, *[1] * len(strides))
-
-
-@converts("MaxPool", refuses=_too_many_axes)
-def max_pool(
-    x: Matrix,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    storage_order: int = 0,
-    strides: Ints | None = None,
-    context: Context,
-) -> Matrix | tuple[Matrix, Matrix]:
-    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    real, ceil = x if x.dtype.kind == "f" else x.astype(FLOAT32), bool(ceil_mode) and auto_pad == "NOTSET"
-    y = (pooling.max_pool1d if x.ndim == 3 else pooling.max_pool2d)(real, kernel_shape, *window, ceil).astype(x.dtype)
-    if context.outputs == 1:
-        return y
-    within = pooling.max_pool_indices(real, kernel_shape, *window, ceil)
-    if storage_order and x.ndim == 4:
-        within = within % x.shape[3] * x.shape[2] + within // x.shape[3]
-    planes = sequences.arange(0, math.prod(x.shape[2:]), x.shape[0] * x.shape[1], INT64, x.engine)
-    return y, within + planes.reshape(*x.shape[:2], *[1] * (x.ndim - 2))
-
-
-@converts("AveragePool", refuses=_too_many_axes)
-def average_pool(
-    x: Matrix,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Matrix:
-    window = _window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    ceil = bool(ceil_mode) and auto_pad == "NOTSET"
-    geometry = pooling.geometry("AveragePool", x, x.ndim - 2, kernel_shape, *window, ceil)
-    return apply(pooling.AvgPool(*geometry, bool(count_include_pad)), x)
 
 
 def _meant(number: float) -> Fraction:
@@ -224,7 +169,10 @@ def resize_axes(
     keep_aspect_ratio_policy: Literal["stretch", "not_larger", "not_smaller"] = "stretch",
     mode: Literal["nearest", "linear", "cubic"] = "nearest",
     nearest_mode: Literal["round_prefer_floor", "round_prefer_ceil", "floor", "ceil"] = "round_prefer_floor",
+    context: Context,
 ) -> Matrix:
+    if context.opset < 11:  # when the second input was the scales
+        return upsample(x, roi, mode=mode, context=context)
     axes = [arguments.axis_in("Resize", axis, x.ndim) for axis in axes or range(x.ndim)]
     sizes, ratios = _targets([x.shape[axis] for axis in axes], scales or (), sizes or (), keep_aspect_ratio_policy)
     crops = coordinate_transformation_mode == "tf_crop_and_resize"
@@ -257,6 +205,25 @@ def resize_axes(
     return y.astype(x.dtype)
 
 
+@converts("Upsample", sizes=(1,))
+def upsample(
+    x: Matrix,
+    scales: Sequence[float] | None = None,
+    *,
+    mode: Literal["nearest", "linear", "bilinear", "cubic"] = "nearest",
+    height_scale: float = 1.0,
+    width_scale: float = 1.0,
+    context: Context,
+) -> Matrix:
+    """Resize before opset 11. As in onnxruntime, "nearest" rounds down where it enlarges and up where it shrinks."""
+    scales = scales or [1, 1, height_scale, width_scale]
+    how: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "context": replace(context, opset=11)}
+    if mode != "nearest":
+        return resize_axes(x, None, scales, mode="linear" if mode == "bilinear" else mode, **how)
+    x = resize_axes(x, None, [min(scale, 1) for scale in scales], nearest_mode="ceil", **how)
+    return resize_axes(x, None, [max(scale, 1) for scale in scales], nearest_mode="floor", **how)
+
+
 @converts("Pad", sizes=(1, 2, 3))
 def pad(
     x: Matrix,
@@ -265,15 +232,18 @@ def pad(
     axes: Ints | None = None,
     *,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+    value: float = 0.0,
 ) -> Matrix:
+    """`value` is the attribute that opset 11 made an input."""
     named = range(x.ndim) if axes is None else [arguments.axis_in("Pad", axis, x.ndim) for axis in axes]
-    pairs = dict(zip(named, _given(pads, len(named)), strict=True))
+    pairs = dict(zip(named, pad_pairs(pads, len(named)), strict=True))
     amounts = [n for axis in reversed(range(x.ndim)) for n in pairs.get(axis, (0, 0))]
     if are_zero(*amounts):
         return x
     crops = any(n < 0 for n in amounts)
     if mode == "constant":
-        value = next(iter(constant_value), 0) if isinstance(constant_value, list) else constant_value
+        if constant_value is not None:
+            value = next(iter(constant_value), 0) if isinstance(constant_value, list) else constant_value
         if crops and any(n > 0 for n in amounts):  # a crop may reach into what the other side adds
             x = padding.pad(x, [max(n, 0) for n in amounts], value=value)
             amounts = [min(n, 0) for n in amounts]
@@ -290,3 +260,27 @@ def pad(
             x = indexing.index_select(x, axis, upload(x.engine, places))
             amounts[2 * (x.ndim - 1 - axis) : 2 * (x.ndim - axis)] = 0, 0
     return padding.pad(x, amounts, "reflect" if mode == "reflect" else "circular")
+
+
+@converts("CenterCropPad", sizes=(1,))
+def center_crop_pad(x: Matrix, shape: Ints, *, axes: Ints | None = None) -> Matrix:
+    named = range(x.ndim) if axes is None else [arguments.axis_in("CenterCropPad", axis, x.ndim) for axis in axes]
+    totals = [n - x.shape[axis] for axis, n in zip(named, shape, strict=True)]
+    before = [total // 2 if total > 0 else -(-total // 2) for total in totals]
+    return pad(x, [*before, *(total - n for total, n in zip(totals, before, strict=True))], None, named)
+
+
+@converts("CausalConvWithState", refuses=not_positive("dilation"))
+def causal_conv(
+    x: Matrix,
+    w: Matrix,
+    bias: Matrix | None = None,
+    past: Matrix | None = None,
+    *,
+    activation: Literal["none", "silu", "swish"] = "none",
+    dilation: int = 1,
+) -> tuple[Matrix, Matrix]:
+    history, length = (w.shape[-1] - 1) * dilation, x.shape[-1]
+    joined = padding.pad(x, (history, 0)) if past is None else copies.concat([past, x], 2)
+    y = convolution.conv1d(joined, w, bias, dilation=dilation, groups=x.shape[1]) if length else x
+    return y if activation == "none" else activations.silu(y), joined[:, :, length:]

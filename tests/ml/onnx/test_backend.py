@@ -48,7 +48,7 @@ def test_the_host_folds_a_node_to_what_the_device_computes(engine):
 @pytest.mark.host
 def test_cases_that_are_not_claimed_are_refused():
     for case in onnx_backend.cases():
-        if onnx_backend.why_unclaimed(case) not in (None, "a later opset"):
+        if onnx_backend.why_unclaimed(case) not in (None, "a later opset", onnx_backend.RANDOM):
             with pytest.raises(ValueError, match=r"does not support|not supported"):
                 model = pm.load_onnx(case.model.SerializeToString())
                 model.run(

@@ -1,0 +1,176 @@
+"""Pools, and the nodes that put windows back into an image."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pumice.engine.ir.spec import FLOAT32, INT64
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.onnx.converters import Context, converts
+from pumice.ml.onnx.nodes.checks import bad_window, not_positive
+from pumice.ml.onnx.nodes.reductions import powers, root
+from pumice.ml.onnx.nodes.windows import AutoPad, Ints, pad_pairs, window
+from pumice.ml.operator import apply
+from pumice.ml.ops import creation, indexing, pooling, sequences, volumes
+
+Axes = Sequence[Sequence[Any]]  # the kernel, strides, padding and dilations, each with an item for every spatial axis
+_UNCHANGED = 1, 1, (0, 0), 1
+
+
+def _as_images(x: Matrix) -> Matrix:
+    """With the depth as part of the batch."""
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def _as_columns(images: Matrix, x: Matrix) -> Matrix:
+    """What was made of `_as_images(x)`, as [N, C, depth, all else]."""
+    return images.reshape(x.shape[0], x.shape[2], x.shape[1], math.prod(images.shape[2:])).transpose(1, 2)
+
+
+def _split(axes: Axes) -> tuple[Axes, Axes]:
+    """For the images, and for the columns."""
+    return [one[1:] for one in axes], [(one[0], same) for one, same in zip(axes, _UNCHANGED, strict=True)]
+
+
+def _pooled(pool: Callable[..., Matrix], x: Matrix, axes: Axes) -> Matrix:
+    """A mean or a maximum over a box is that over its depth of those over its planes."""
+    if x.ndim <= 4:
+        return pool(x, *axes)
+    planes, depth = _split(axes)
+    images = _pooled(pool, _as_images(x), planes)
+    y = pool(_as_columns(images, x), *depth)
+    return y.reshape(*y.shape[:3], *images.shape[2:])
+
+
+def _largest(x: Matrix, *axes: Any, ceil: bool) -> Matrix:
+    return (pooling.max_pool1d if x.ndim == 3 else pooling.max_pool2d)(x, *axes, ceil_mode=ceil)  # type: ignore[misc]
+
+
+def _mean(x: Matrix, *axes: Any, ceil: bool, counts_padding: bool) -> Matrix:
+    kernel, strides, pairs, dilations = axes
+    geometry = pooling.geometry("AveragePool", x, x.ndim - 2, kernel, strides, pairs, dilations, ceil)
+    return apply(pooling.AvgPool(*geometry, counts_padding), x)
+
+
+def _places_of_largest(x: Matrix, axes: Axes, ceil: bool) -> Matrix:
+    """Counted within each channel."""
+    if x.ndim <= 4:
+        kernel, strides, pairs, dilations = axes
+        return pooling.max_pool_indices(x, kernel, strides, pairs, dilations, ceil)
+    (planes, depth), images = _split(axes), _as_images(x)
+    within = _places_of_largest(images, planes, ceil)
+    chosen = _places_of_largest(
+        _as_columns(_pooled(functools.partial(_largest, ceil=ceil), images, planes), x), depth, ceil
+    )
+    picked = indexing.gather(_as_columns(within, x).flatten(2), 2, chosen.flatten(2)).reshape(chosen.shape)
+    return (chosen // chosen.shape[3] * math.prod(x.shape[3:]) + picked).reshape(*chosen.shape[:3], *within.shape[2:])
+
+
+@converts("MaxPool", refuses=bad_window)
+def max_pool(
+    x: Matrix,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    storage_order: int = 0,
+    strides: Ints | None = None,
+    context: Context,
+) -> Matrix | tuple[Matrix, Matrix]:
+    axes = kernel_shape, *window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    real, ceil = x if x.dtype.kind == "f" else x.astype(FLOAT32), bool(ceil_mode) and auto_pad == "NOTSET"
+    y = _pooled(functools.partial(_largest, ceil=ceil), real, axes).astype(x.dtype)
+    if context.outputs == 1:
+        return y
+    within, sizes = _places_of_largest(real.detach(), axes, ceil), x.shape[2:]
+    if storage_order:  # the first axis counts fastest
+        terms = [within // math.prod(sizes[i + 1 :]) % n * math.prod(sizes[:i]) for i, n in enumerate(sizes)]
+        within = sum(terms[1:], terms[0])
+    planes = sequences.arange(0, math.prod(sizes), x.shape[0] * x.shape[1], INT64, x.engine)
+    return y, within + planes.reshape(*x.shape[:2], *[1] * len(sizes))
+
+
+@converts("AveragePool", refuses=bad_window)
+def average_pool(
+    x: Matrix,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Matrix:
+    mean = functools.partial(
+        _mean, ceil=bool(ceil_mode) and auto_pad == "NOTSET", counts_padding=bool(count_include_pad)
+    )
+    return _pooled(mean, x, (kernel_shape, *window(x, kernel_shape, strides, dilations, pads, auto_pad)))
+
+
+@converts("LpPool", refuses=bad_window)
+def lp_pool(
+    x: Matrix,
+    *,
+    kernel_shape: Ints,
+    auto_pad: AutoPad = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints | None = None,
+    p: int = 2,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Matrix:
+    strides, pairs, dilations = window(x, kernel_shape, strides, dilations, pads, auto_pad)
+    if ceil_mode and auto_pad == "NOTSET":  # padded until the last window is whole, so that all have one divisor
+        spans = [d * (k - 1) + 1 for k, d in zip(kernel_shape, dilations, strict=True)]
+        axes = zip(pairs, strides, spans, strict=True)
+        pairs = tuple((before, max(after, min(after + s, span) - 1)) for (before, after), s, span in axes)
+    mean = functools.partial(_mean, ceil=False, counts_padding=True)
+    return root(_pooled(mean, powers(x, p), (kernel_shape, strides, pairs, dilations)) * math.prod(kernel_shape), p)
+
+
+@converts("LRN", refuses=not_positive("size"))
+def local_response_norm(x: Matrix, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Matrix:
+    squares = (x * x).reshape(x.shape[0], 1, x.shape[1], math.prod(x.shape[2:]))
+    means = pooling.avg_pool2d(squares, (size, 1), 1, (((size - 1) // 2, size // 2), (0, 0)))
+    return x * (means.reshape(x.shape) * alpha + bias) ** -beta
+
+
+@converts("MaxUnpool", sizes=(2,), refuses=bad_window)
+def max_unpool(
+    x: Matrix,
+    indices: Matrix,
+    output_shape: Ints | None = None,
+    *,
+    kernel_shape: Ints,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Matrix:
+    strides, pairs, _ = window(x, kernel_shape, strides, None, pads, "NOTSET")
+    axes = zip(x.shape[2:], kernel_shape, strides, pairs, strict=True)
+    shape = output_shape or (*x.shape[:2], *((n - 1) * s + k - sum(pair) for n, k, s, pair in axes))
+    nothing = creation.zeros((), x.dtype, engine=x.engine).expand(math.prod(shape))
+    return indexing.scatter(nothing, 0, indices.flatten(), x.flatten()).reshape(shape)
+
+
+@converts("Col2Im", sizes=(1, 2), refuses=bad_window)
+def columns_to_image(
+    x: Matrix,
+    sizes: Ints,
+    kernel: Ints,
+    *,
+    dilations: Ints | None = None,
+    pads: Ints | None = None,
+    strides: Ints | None = None,
+) -> Matrix:
+    ones, rank = [1] * len(sizes), len(sizes)
+    axes = list(zip(sizes, kernel, strides or ones, dilations or ones, pad_pairs(pads, rank), strict=True))
+    counts = [volumes.window_count("Col2Im", *axis) for axis in axes]
+    y = x.reshape(x.shape[0], x.shape[1] // math.prod(kernel), *kernel, *counts)
+    y = y.permute(0, 1, *range(2 + rank, y.ndim), *range(2, 2 + rank))
+    for i, (n, _, stride, dilation, (before, _)) in enumerate(axes):
+        y = volumes.fold(y, 2 + i, 2 + rank, n, stride, dilation, before)
+    return y

@@ -1,0 +1,43 @@
+"""Turns a node of the file into the nodes that run, where a converter alone cannot do its job.
+
+An operator whose result has a size that depends on data is split around a NonZero, at which the graph is cut.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from pumice.ml.onnx.node import OnnxNode
+from pumice.ml.ops.noise import Generator
+
+_ONCE_BROADCAST_BY_AXIS = {"Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less"}
+
+
+def rewritten(node: OnnxNode, opset: int) -> list[OnnxNode]:
+    """A node that is not valid stays as it is, to be refused under its own name."""
+    attributes, parts = dict(node.attributes), list[OnnxNode]()
+    node = replace(node, attributes=attributes)
+
+    def part(op: str, *inputs: str, **given: Any) -> str:
+        parts.append(OnnxNode(op, node.name, list(inputs), [f"{node.outputs}\0{len(parts)}"], given))
+        return parts[-1].outputs[0]
+
+    if isinstance(attributes.get("seed"), int | float):
+        attributes["seed"] = Generator(attributes["seed"])
+    if node.op in _ONCE_BROADCAST_BY_AXIS and opset < 7 and len(node.inputs) == 2:
+        broadcasts, axis = attributes.pop("broadcast", 0), attributes.pop("axis", None)
+        if broadcasts and axis is not None:
+            node.inputs = [node.inputs[0], part("pumice.Align", *node.inputs[::-1], axis=axis)]
+    elif node.op == "Compress" and len(node.inputs) == 2:
+        node.inputs = [node.inputs[0], part("NonZero", node.inputs[1])]
+    elif node.op == "Unique" and len(node.inputs) == 1:
+        axis = {name: value for name, value in attributes.items() if name == "axis"}
+        order = part("pumice.SortSlices", *node.inputs, **axis)
+        starts = part("pumice.StartsRun", *node.inputs, order, **axis)
+        node.inputs = [*node.inputs, order, starts, part("NonZero", starts)]
+    elif node.op == "NonMaxSuppression" and len(node.outputs) == 1:
+        rows = part(node.op, *node.inputs, **attributes)
+        places = part("NonZero", part("pumice.IsChosen", rows))
+        node = OnnxNode("Compress", node.name, [rows, places], node.outputs, {"axis": 0})
+    return [*parts, node]

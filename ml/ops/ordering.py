@@ -1,0 +1,105 @@
+"""Sorting along an axis, and picking the largest or smallest elements."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pumice.engine.ir.spec import INT64, Array, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.kernels.selection import select
+from pumice.ml.operator import Operator, apply, apply_all
+from pumice.ml.ops.creation import zeros
+from pumice.ml.ops.indexing import Scatter
+from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image
+
+
+class Sorted(NamedTuple):
+    values: Matrix
+    indices: Matrix
+
+
+def sort(x: Matrix, axis: int = -1, descending: bool = False, stable: bool = True) -> Sorted:
+    """The `values` in order along an axis, and the `indices` that they came from.
+
+    NaN counts as the largest. Equal elements always keep their order, whatever `stable` says.
+
+    >>> [one.tolist() for one in pm.sort(pm.matrix([30, 10, 20]))]
+    [[10, 20, 30], [1, 2, 0]]
+    """
+    return _first("sort", x, None, axis, descending)
+
+
+def topk(x: Matrix, k: int, axis: int = -1, largest: bool = True, sorted: bool = True) -> Sorted:
+    """The k largest or smallest `values` along an axis, and their `indices`.
+
+    They are always in order, whatever `sorted` says. Of equal elements, the earlier comes first.
+
+    >>> [one.tolist() for one in pm.topk(pm.matrix([30, 10, 20]), 2)]
+    [[30, 20], [0, 2]]
+    """
+    return _first("topk", x, arguments.whole("topk", "k", k), axis, largest)
+
+
+def _first(name: str, x: Matrix, k: int | None, axis: int, descending: bool) -> Sorted:
+    arguments.matrices(name, x=x)
+    axis = arguments.axis_in(name, axis, x.ndim)
+    if not x.ndim:
+        return Sorted(*(y.reshape(()) for y in _first(name, x.reshape(1), 1 if k == 0 else k, 0, descending)))
+    return Sorted(*apply_all(Sort(axis, x.shape[axis] if k is None else k, bool(descending)), [x]))
+
+
+@dataclass(frozen=True)
+class Sort(Operator, name="sort"):
+    """The first k elements in sorted order along an axis, and their indices."""
+
+    axis: int
+    k: int
+    descending: bool
+    saves_outputs, survives_writes, tolerance = True, True, 0
+
+    def infer(self, x: Spec) -> tuple[Spec, Spec]:
+        if not 0 <= self.axis < x.rank:
+            raise ValueError(f"sort: x {x.shape} has no axis {self.axis}")
+        if not 0 <= self.k <= (length := x.shape[self.axis]):
+            raise ValueError(f"topk: k must be from 0 to {length} for axis {self.axis} of {x.shape}, not {self.k}")
+        shape = [self.k if axis == self.axis else n for axis, n in enumerate(x.shape)]
+        return Spec.dense(shape, arguments.promote([x.dtype])), Spec.dense(shape, INT64)
+
+    def reference(self, x: Array) -> tuple[Array, Array]:
+        if self.descending:
+            order = x.shape[self.axis] - 1 - np.flip(np.flip(x, self.axis).argsort(self.axis, "stable"), self.axis)
+        else:
+            order = x.argsort(self.axis, "stable")
+        order = order.take(np.arange(self.k), self.axis)
+        return np.take_along_axis(x, order, self.axis), order
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        return [np.zeros(())] * 2
+
+    def backward(self, node: Node) -> list[Matrix]:
+        nothing = zeros((), node.grad.dtype, engine=node.grad.engine).expand(node.specs[0].shape)
+        return [apply(Scatter(self.axis, "none"), nothing, node.output(1).unsqueeze(-1), node.grad)]
+
+    def lower(self, on: Lowering, x: View, values: View, indices: View) -> None:
+        order = [*(axis for axis in range(x.spec.rank) if axis != self.axis), self.axis]
+        select(on, x.permute(order), values.permute(order), indices.permute(order), self.descending)
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(sort, image(2, 4, 19, 3), 2)
+        yield Sample(sort, draw(2, 30, dtype="float32", values=SPECIAL, grad=False), descending=True)
+        yield Sample(sort, draw(37, dtype="int64", low=-(2**40), high=2**40))
+        yield Sample(sort, draw(9, 2, dtype="uint8", high=4), 0)
+        yield Sample(topk, draw(3, 1001, dtype="float32"), 5)
+        yield Sample(topk, draw(21, 2, dtype="float32"), 11, 0, False)
+        yield Sample(topk, draw(3, 4, dtype="float32"), 0)
+        yield BadSample(ValueError, "k must be from 0 to 4", topk, draw(3, 4), 5)
+        yield BadSample(ValueError, "out of range", sort, draw(3, 4), 2)

@@ -1,0 +1,2 @@
+def sort(x, axis=-1, descending=False):
+    return x.sort(dim=axis, descending=descending, stable=True)
