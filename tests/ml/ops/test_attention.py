@@ -89,11 +89,12 @@ def test_drawn_call_matches_pytorch(seed, dtype):
     helpers.check(drawn_call(seed, lengths, widths), dtype)
 
 
-@pytest.mark.host
+@pytest.mark.needs
 def test_pytorchs_own_inputs():
+    """In float64, since their scores saturate the softmax, and its small gradients are then mostly rounding."""
     cases = opinfo.samples("nn.functional.scaled_dot_product_attention")
     for case in helpers.some([case for case in cases if not case.kwargs.get("dropout_p")], 3):
-        case.check(attend)
+        case.check(attend, "float64", tolerance=1e-9)
 
 
 @pytest.mark.parametrize("kernel", ["direct", "few", "shared/16x32-t64-across8-bk16"])
