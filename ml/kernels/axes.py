@@ -7,16 +7,17 @@ import functools
 import math
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from pumice.engine.ir.sizes import apply
+from pumice.engine.ir.sizes import apply, are_known, hint, smallest
 from pumice.engine.ir.spec import Array, ceil_divide
 
 Filter: TypeAlias = Literal["box", "nearest_float32", "linear", "cubic", "lanczos3"]
 Entries: TypeAlias = tuple[Array, Array, Array]  # the output, the input and the weight of each entry
 
+MAX_PERIOD = 8  # inputs or outputs after which weights must repeat, for kernels to have them compiled in
 _RADII = {"linear": 1, "cubic": 2, "lanczos3": 3}
 
 
@@ -35,8 +36,12 @@ class Window:
 
     @property
     def period(self) -> tuple[int, int] | None:
-        """Away from the edges, the weights repeat after this many outputs and inputs."""
-        return 1, self.stride
+        """Away from the edges, the weights repeat after this many outputs and inputs.
+
+        Kernels compile such weights in, so there is no period where the window or its padding follows symbolic sizes.
+        """
+        is_fixed = are_known((self.kernel, self.stride, self.dilation, self.before, self.after))
+        return (1, self.stride) if is_fixed else None
 
     @property
     def width(self) -> int:
@@ -46,8 +51,8 @@ class Window:
     def taps(self, transposed: bool, tile: int = 1) -> int:
         """The most inputs that an output reads; if transposed, the most windows that span an input."""
         if transposed:
-            return min(ceil_divide(self.width, self.stride), self.outputs)
-        return min(self.kernel, ceil_divide(self.inputs, self.dilation))
+            return smallest(ceil_divide(self.width, self.stride), self.outputs)
+        return smallest(self.kernel, ceil_divide(self.inputs, self.dilation))
 
     def sources(self) -> Array:
         """[output, tap]. Those in the padding are out of range."""
@@ -66,6 +71,7 @@ class Sampling:
 
     "box" averages from the floor of the coordinate to the floor of the coordinate plus `extent`.
     "nearest_float32" takes input floor(float32(scale) * (o + offset / scale)), rounded as float32 arithmetic is.
+    Where a resize follows symbolic sizes, its fractions and its stretch are symbolic too.
     """
 
     inputs: int
@@ -86,24 +92,28 @@ class Sampling:
     def width(self) -> int:
         if self.radius:
             return 2 * self.radius
-        return math.floor(self.extent) + 1 if self.scale.denominator == 1 else math.ceil(self.extent) + 1
+        return apply(_box_width, self.scale, self.extent)
 
     @property
     def period(self) -> tuple[int, int] | None:
-        if not self.scale or max(self.scale.as_integer_ratio()) > 8:
+        if not are_known((self.scale, self.offset, self.extent, self.stretch)):
+            return None
+        if not self.scale or max(self.scale.as_integer_ratio()) > MAX_PERIOD:
             return None
         if self.filter == "nearest_float32":
             # Rounding spoils the pattern only on very long axes, and for a few factors.
-            if max(self.inputs, self.outputs) > 1 << 20:
+            if self.inputs > 1 << 20 or self.outputs > 1 << 20:
                 return None
-            o, (p, q) = np.arange(self.outputs), self.scale.as_integer_ratio()
-            exact = (2 * o + (self.offset != 0)) * p // (2 * q)
-            if not np.array_equal(self._float32_sources(o), exact):
+            if not apply(_rounds_exactly, self.scale, self.offset, self.outputs):
                 return None
         return self.scale.denominator, self.scale.numerator
 
     def taps(self, transposed: bool, tile: int = 1) -> int:
         """The most inputs that a tile of outputs reads; if transposed, the most outputs that read a tile of inputs."""
+        numbers = self.inputs, self.outputs, self.filter, self.scale, self.offset, self.extent, self.stretch
+        return apply(_sampling_taps, transposed, tile, *numbers)
+
+    def _count_taps(self, transposed: bool, tile: int) -> int:
         # float32 coordinates stray from the exact ones.
         strays = self.filter == "nearest_float32"
         if not transposed:
@@ -112,8 +122,13 @@ class Sampling:
         if not self.scale:
             return self.outputs
         most = math.ceil((tile - 1 + self.width) / self.scale) + (1 + (self.outputs >> 21) if strays else 0)
-        at_edges: int = apply(_edge_readers, replace(self, inputs=0, outputs=0), self.inputs, self.outputs, tile)
-        return min(max(most, at_edges), self.outputs)
+        return min(max(most, self._edge_readers(tile)), self.outputs)
+
+    def _edge_readers(self, tile: int) -> int:
+        """The outputs that read the first or the last tile of inputs, which may be many where taps are clamped."""
+        every = range(self.outputs)
+        first = bisect.bisect_left(every, tile, key=lambda o: self.reach(o)[0])
+        return max(first, self.outputs - bisect.bisect_left(every, self.inputs - tile, key=lambda o: self.reach(o)[1]))
 
     def reach(self, o: int) -> tuple[int, int]:
         if self.filter == "nearest_float32":
@@ -124,12 +139,12 @@ class Sampling:
         return min(max(first, 0), self.inputs - 1), min(max(last, 0), self.inputs - 1)
 
     @property
-    def float32_terms(self) -> tuple[np.float32, np.float32]:
-        """The scale, and what is added to o before it."""
-        return np.float32(self.scale), np.float32(self.offset / self.scale if self.scale else 0)
+    def float32_terms(self) -> tuple[float, float]:
+        """The scale, and what is added to o before it, each rounded to float32."""
+        return apply(_as_float32, self.scale), apply(_as_float32, self.offset, self.scale)
 
     def _float32_sources(self, o: Array) -> Array:
-        scale, shift = self.float32_terms
+        scale, shift = map(np.float32, self.float32_terms)
         return np.asarray((o.astype(np.float32) + shift) * scale).astype(np.int64)
 
     def _coordinates(self, offset: Fraction) -> tuple[Array, Array]:
@@ -165,12 +180,45 @@ class Sampling:
         return np.where((t < 3) & ((t == 0) | (t % 1 != 0)), np.sinc(t) * np.sinc(t / 3), 0)
 
 
+# The functions below take plain numbers. With symbolic sizes, `apply` calls them again at each launch.
+
+
+@functools.lru_cache(1024)
+def _sampling_taps(transposed: bool, tile: int, *fields: Any) -> int:
+    return Sampling(*fields)._count_taps(transposed, tile)
+
+
 @functools.lru_cache(256)
-def _edge_readers(model: Sampling, inputs: int, outputs: int, tile: int) -> int:
-    """The outputs that read the first or the last tile of inputs, which may be many where taps are clamped."""
-    axis, every = replace(model, inputs=inputs, outputs=outputs), range(outputs)
-    first = bisect.bisect_left(every, tile, key=lambda o: axis.reach(o)[0])
-    return max(first, outputs - bisect.bisect_left(every, inputs - tile, key=lambda o: axis.reach(o)[1]))
+def _rounds_exactly(scale: Fraction, offset: Fraction, outputs: int) -> bool:
+    """Whether "nearest_float32" picks the inputs that exact arithmetic would."""
+    o, (p, q) = np.arange(outputs), scale.as_integer_ratio()
+    exact = (2 * o + (offset != 0)) * p // (2 * q)
+    return np.array_equal(Sampling(0, outputs, "nearest_float32", scale, offset)._float32_sources(o), exact)
+
+
+def _box_width(scale: Fraction, extent: Fraction) -> int:
+    return math.floor(extent) + 1 if scale.denominator == 1 else math.ceil(extent) + 1
+
+
+def _as_float32(top: Fraction, bottom: Fraction | int = 1) -> float:
+    return float(np.float32(top / bottom if bottom else 0))
+
+
+def fraction(top: int, bottom: int) -> Fraction:
+    """top / bottom, which is symbolic if either size is."""
+    return apply(Fraction, top, bottom)
+
+
+def simple_ratio(top: int, bottom: int) -> tuple[int, int]:
+    """Symbolic sizes become plain ones where their ratio is one that has fast kernels, such as 1 to 2.
+
+    That adds a guard on the ratio, but none on the sizes.
+    """
+    if are_known((top, bottom)):
+        return top, bottom
+    p, q = Fraction(hint(top), hint(bottom)).as_integer_ratio()
+    is_simple = max(p, q) <= MAX_PERIOD and not are_known([top]) and not are_known([bottom])
+    return (p, q) if is_simple and top * q == bottom * p else (top, bottom)
 
 
 AxisMap: TypeAlias = Window | Sampling

@@ -28,7 +28,7 @@ from pumice.ml.kernels.formula import Store
 
 MAX_WINDOW = 128  # cells; the kernels unroll it
 MAX_FAN = 16
-MAX_SUMS = 28  # fours, that an invocation of the weight gradient keeps in registers
+MAX_SUMS = 28  # sums of four channels that an invocation of the weight gradient keeps in registers
 MAX_TILES = 256  # that one invocation of the weight gradient sums
 
 
@@ -112,7 +112,7 @@ def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View
 
 
 def _forwards(on: Lowering, x: View) -> View:
-    """With no negative stride, and plain if it has to be copied."""
+    """x itself, or a plain copy if it has a negative stride."""
     if min(x.strides) < 0:
         mapping.copy(on, x, x := on.scratch(Spec.dense(x.shape, x.dtype)))
     return x
@@ -181,7 +181,7 @@ def keeps_planes(x: Spec, channels: int, groups: int, geometry: Geometry) -> boo
 
 
 def _packed(on: Lowering, w: View) -> View:
-    """As [input, height, width, output channel], with the channels padded to fours."""
+    """The weights as [input, height, width, output channel], with the channels padded to a multiple of four."""
     groups, fan_out, fan_in, height, width = w.shape
 
     def pack(on: Lowering, w: View, packed: View) -> None:

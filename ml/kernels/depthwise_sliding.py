@@ -295,7 +295,7 @@ def _strip(on: Lowering, down: Down, tiles: int, height: int, ahead: int, planar
 
 
 def choose(on: Lowering, x: View, y: View, geometry: Geometry, planar: bool, job: Job) -> Slide | None:
-    """By rules that were read off races on an H200. There is always one for planar operands that can_run accepts."""
+    """A shape, by rules fitted to timings on an H200. There is always one for planar operands that can_run accepts."""
     x_spec, y_spec = _operands(x, y, geometry)
     if planar:
         channels, tile, ahead = _planar_shape(on, x_spec, y_spec, geometry, job)

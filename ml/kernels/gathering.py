@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
-from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.sizes import are_known, divides, hint
 from pumice.engine.ir.spec import INT32, MAX_ELEMENTS, Spec, ceil_divide, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
@@ -45,7 +45,8 @@ class Gather:
         reads = _describe(on, launcher, "row", work.rows, self.rows) | _describe(
             on, launcher, "column", work.columns, 1
         )
-        unrolled = 0 if split else next((n for n in _UNROLLED_TAPS if n >= column_taps), 0)
+        # A symbolic count of taps gets one guard, that it is at most the unrolled count.
+        unrolled = 0 if split else next((n for n in _UNROLLED_TAPS if n >= hint(column_taps) and n >= column_taps), 0)
         launcher.defines |= {"ROWS": self.rows, "TAPS": unrolled, "SPLIT": split}
         if split:
             _in_chunks(on, launcher, whole, reads, ceil_divide(row_taps, sizes["chunk_rows"]) * sizes["column_chunks"])
@@ -54,10 +55,10 @@ class Gather:
 
 
 def variants(on: Lowering, work: Work) -> list[Gather]:
-    """The rule's choice first."""
+    """The variants that can do this work, with the rule's choice first."""
     channels = work.y.shape[CHANNEL]
     packed = max(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))
-    lanes = packed if packed >= 4 else next(n for n in (4, 3, 2, 1) if channels % n == 0)
+    lanes = packed if packed >= 4 else next(n for n in (4, 3, 2, 1) if divides(n, channels))
     row_taps, column_taps = work.taps()
     if _chunk(on, work) < row_taps * column_taps:
         return [Gather(min(lanes, 4))]
@@ -69,7 +70,7 @@ def variants(on: Lowering, work: Work) -> list[Gather]:
 
 
 def _busy(on: Lowering) -> int:
-    """Results at a time that keep the device busy."""
+    """How many results must be computed at once to keep the device busy."""
     return on.device.units * (1024 if on.device.kind == "cpu" else 4096)
 
 
@@ -96,7 +97,7 @@ def _describe(on: Lowering, launcher: Launcher, name: str, axis: AxisMap, tile: 
         "after": axis.after if axis.counts_padding and work.operation == "sum" else 0,
     }
     kernel, stride, dilation, before, after = (
-        str(n) if n <= _COMPILED_IN else launcher.parameters.add(f"{name}_{word}", n, "int")
+        str(n) if are_known([n]) and n <= _COMPILED_IN else launcher.parameters.add(f"{name}_{word}", n, "int")
         for word, n in numbers.items()
     )
     inputs = f"{'Y' if work.transposed else 'X'}_{'HEIGHT' if name == 'row' else 'WIDTH'}"

@@ -8,12 +8,12 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.codegen import Parameters, Walk, access, origin
 
-_LEAST_BYTES = 32  # for an invocation to move; with fewer, starting the workgroups takes longer than their work
+_LEAST_BYTES = 32  # that an invocation should move. With fewer, starting workgroups takes longer than their work.
 _MAX_TURNS = 8
 
 
 def _turns(on: Lowering, walk: Walk, views: Iterable[View]) -> int:
-    """The runs for one invocation: more than one only where the device stays full."""
+    """How many runs one invocation computes. It is more than one only if the device would still be full."""
     runs = hint(walk.runs)
     spare = runs // (on.device.units * 8192)
     if spare < 2 or on.device.kind == "cpu":

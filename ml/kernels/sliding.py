@@ -32,7 +32,7 @@ def _grows(band: Band) -> bool:
 
 
 def _kept(band: Band) -> int:
-    """Rows: of x if the image grows, and otherwise of y."""
+    """How many rows stay in registers: rows of x if the image grows, and otherwise rows of y."""
     return band.reach if _grows(band) else _span(band) * band.phases
 
 
@@ -63,7 +63,7 @@ class Sliding:
         return ceil_divide(width, self.tiles * self.columns), ceil_divide(planes, self.depth)
 
     def shared_bytes(self, work: Work) -> int:
-        """Of the shader's `staged` and `table`."""
+        """The bytes of shared memory that the shader's `staged` and `table` take."""
         tile, down, across = self.tile, self.tile.down, self.tile.across
         run = tile.runs(work)[0] // tile.lanes
         own, loads = (
@@ -97,7 +97,7 @@ class Sliding:
 
 
 def _tile(work: Work, down: Band, across: Band) -> Stencil | None:
-    """The largest that fits in registers."""
+    """The largest tile that fits in registers."""
     packed = min(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))
     if work.channels_adjoin:
         columns = 2 if across.phases == 1 else 1
@@ -109,7 +109,7 @@ def _tile(work: Work, down: Band, across: Band) -> Stencil | None:
 
 
 def choose(on: Lowering, work: Work) -> Sliding | None:
-    """By rules that were read off races on an H200."""
+    """The best shape that fits, by rules fitted to timings on an H200."""
     if work.operation != "sum" or work.x.dtype == FLOAT64 or (bands := stencils.bands(work)) is None:
         return None
     down = bands[0]

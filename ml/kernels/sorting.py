@@ -1,5 +1,6 @@
 """A merge sort in which each invocation finds the one element that belongs in its place."""
 
+from pumice.engine.ir.sizes import are_known, hint
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.codegen import Parameters
@@ -24,7 +25,9 @@ y = x_load(first ? a : b);
 def sort(on: Lowering, x: View) -> View:
     """The integers of a dense scratch vector, rising. `x` is overwritten, and may be the result."""
     count, other, width = x.spec.size, on.scratch(x.spec), 1
-    while width < count:
+    # A pass too many only copies, so a count that may change gets spare ones.
+    covered = count if are_known([count]) else 4 * hint(count)
+    while width < covered or width < count:
         parameters = Parameters()
         parameters.add("width", width)
         parameters.add("count", count)

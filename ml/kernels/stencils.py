@@ -102,7 +102,7 @@ def _weights(axis: AxisMap, transposed: bool) -> Band | None:
         return None
     periods = ceil_divide(4 * axis.width, period[1]) + 8 - min(axis.outputs // period[0], axis.inputs // period[1])
     model = axes.resized(axis, periods)
-    model = replace(model, inputs=int(model.inputs), outputs=int(model.outputs))  # one for all symbolic lengths
+    model = replace(model, inputs=int(model.inputs), outputs=int(model.outputs))  # all symbolic lengths share it
     if max(model.inputs, model.outputs) > 1024:  # a crop of a long axis, or wide padding
         return None
     band = _band_of_model(model, period, transposed)
@@ -120,6 +120,8 @@ def _holds(band: Band, model: AxisMap, transposed: bool, inputs: int, outputs: i
 
 def _taps(axis: AxisMap, transposed: bool) -> Band | None:
     assert isinstance(axis, Window)
+    if axis.period is None:
+        return None
     only_padding = axis.before >= axis.kernel or (axis.outputs - 1) * axis.stride - axis.before >= axis.inputs
     if axis.dilation > 1 or only_padding or axis.kernel > _MAX_REACH or axis.stride > _MAX_STEP:
         return None
@@ -180,7 +182,7 @@ class Stencil:
         self.launcher(work).dispatch(on, "stencil")
 
     def launcher(self, work: Work, tiles: tuple[int, int] = (1, 1), reserved: int = 0) -> Launcher:
-        """For a kernel that counts blocks of that many tiles."""
+        """The launcher for a kernel whose unit of work is a block of `tiles` tiles, down and across."""
         tile, runs = (self.rows * self.down.phases, self.columns * self.across.phases), self.runs(work)
         axis = CHANNEL if self.lanes > 1 else COLUMN
         launcher = Launcher(work, self.lanes, (tiles[0] * tile[0], tiles[1] * tile[1]), runs, axis, reserved)
@@ -207,7 +209,7 @@ class Stencil:
 
 
 def bands(work: Work) -> tuple[Band, Band] | None:
-    """Down and across, if the weights repeat along both."""
+    """The bands down the rows and across the columns, if the weights repeat along both."""
     find = _weights if work.operation == "sum" else _taps
     if (across := find(work.columns, work.transposed)) is None or (down := find(work.rows, work.transposed)) is None:
         return None
@@ -221,7 +223,7 @@ def periods_in_a_run(work: Work, across: Band) -> int:
 
 
 def variants(work: Work) -> list[Stencil]:
-    """The likeliest first. None where the weights do not repeat."""
+    """The stencils for this work, with the likely fastest first. There are none unless the weights repeat."""
     if (both := bands(work)) is None:
         return []
     down, across = both

@@ -24,7 +24,8 @@ _THREADS = 128
 
 
 def _unrolled(count: int) -> int:
-    return next((n for n in _UNROLLED if n >= count), count)
+    """A symbolic count gets one guard, that it is at most the result."""
+    return next((n for n in _UNROLLED if n >= hint(count) and n >= count), count)
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Strips:
         return round_up(columns, 4 if self.waiting else 2 if self.lanes == 1 else 1)
 
     def staged_runs(self, work: Work) -> int:
-        """Of one row of one plane."""
+        """How many runs of one row of one plane a workgroup keeps in shared memory."""
         across = self.runs(work)[0] // self.lanes
         columns = work.columns.taps(work.transposed, self.tiles * self.columns) + across - 1
         return ceil_divide(max(min(columns, work.x.shape[COLUMN]), self.window(work)), across)
@@ -97,7 +98,7 @@ class Strips:
         return self.walk.longest + (0 if self.walk.grows else _MAX_OVERLAP) + self.batch
 
     def fits(self, on: Lowering, work: Work) -> bool:
-        """In registers and in shared memory."""
+        """Whether this shape fits in registers and in shared memory."""
         run, items = self.runs(work)[0], self.items(work)
         words = ceil_divide(run * work.x.dtype.itemsize, 4)
         staged = items * self.threads * (self.waiting * run if self.waiting else self.batch * words)
@@ -110,7 +111,7 @@ class Strips:
         )
 
     def steps(self, on: Lowering, work: Work) -> int:
-        """The most in a strip: fewer where the device would not be full."""
+        """The most steps in a strip. Strips are shorter where the device would not otherwise be full."""
         across, deep = hint(self.counts(work))
         height, groups = hint((work.y if self.walk.grows else work.x).shape[2]), 6 if self.walk.grows else 3
         filling = height * across * deep // (on.device.units * groups)
@@ -155,7 +156,7 @@ class Strips:
 
 
 def _shared_out(one: Strips, work: Work, across: int) -> Strips:
-    """With the width in that many equal shares."""
+    """The same shape, with the width divided equally among `across` workgroups."""
     return replace(one, tiles=ceil_divide(hint(work.y.shape[COLUMN]), across * one.columns))
 
 
@@ -191,9 +192,10 @@ def _down_first(one: Strips, work: Work) -> Strips | None:
 
 
 def _scale(work: Work, axis: AxisMap) -> Fraction:
-    """The elements of x for each of y."""
+    """The elements of x for each of y, as a hint."""
     assert isinstance(axis, Sampling)
-    return 1 / axis.scale if work.transposed and axis.scale else axis.scale
+    scale = hint(axis.scale)
+    return 1 / scale if work.transposed and scale else scale
 
 
 def _shape(on: Lowering, work: Work, walk: Walk, most: int) -> Strips | None:
@@ -223,7 +225,7 @@ def _shape(on: Lowering, work: Work, walk: Walk, most: int) -> Strips | None:
 
 
 def choose(on: Lowering, work: Work) -> Strips | None:
-    """By rules that were read off races on an H200."""
+    """The best shape that fits, by rules fitted to timings on an H200."""
     if not isinstance(work.rows, Sampling) or work.x.dtype == FLOAT64:
         return None
     if (walk := Walk.of(work)).kept > _MAX_KEPT or walk.overlap > _MAX_OVERLAP:

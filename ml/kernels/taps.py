@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import math
+import operator
 from fractions import Fraction
 
-from pumice.engine.ir.sizes import are_known
+from pumice.engine.ir.sizes import apply, are_known
 from pumice.engine.ir.spec import ALIGNMENT, INT32, UINT8, DType, Spec, ceil_divide, round_up
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
@@ -18,7 +18,11 @@ _MAX_KEPT_BYTES = 1 << 18
 
 def _fixed_point(value: Fraction) -> tuple[int, ...]:
     """Rounded up, so that a coordinate that should be whole never falls just short."""
-    return tuple(math.ceil(value * 2**64) >> shift & 0xFFFFFFFF for shift in (0, 32, 64))
+    return tuple(apply(_word, value, shift) for shift in (0, 32, 64))
+
+
+def _word(value: Fraction, shift: int) -> int:
+    return -(-(value.numerator << 64) // value.denominator) >> shift & 0xFFFFFFFF
 
 
 def tables(on: Lowering, axis: Sampling, transposed: bool, tile: int, dtype: DType) -> tuple[View, View]:
@@ -34,7 +38,8 @@ def tables(on: Lowering, axis: Sampling, transposed: bool, tile: int, dtype: DTy
     def build(on: Lowering, whole: View) -> None:
         _compute(on, axis, transposed, *apart(whole))
 
-    if are_known((axis.inputs, axis.outputs)) and both.size <= _MAX_KEPT_BYTES and 2 * axis.radius <= _SERIAL_TAPS:
+    is_fixed = are_known((axis.inputs, axis.outputs, axis.scale, axis.offset, axis.stretch))
+    if is_fixed and both.size <= _MAX_KEPT_BYTES and 2 * axis.radius <= _SERIAL_TAPS:
         return apart(on.constant((axis, transposed, tile, dtype), both, build))
     build(on, whole := on.scratch(both))
     return apart(whole)
@@ -48,9 +53,9 @@ def _compute(on: Lowering, axis: Sampling, transposed: bool, spans: View, weight
         "cubic": axis.cubic,
         "scale": _fixed_point(axis.scale),
         "offset": _fixed_point(axis.offset),
-        "last_offset": _fixed_point(axis.offset + axis.extent),
-        "scale32": float(scale32),
-        "offset32": float(offset32),
+        "last_offset": _fixed_point(apply(operator.add, axis.offset, axis.extent)),
+        "scale32": scale32,
+        "offset32": offset32,
         "inputs": axis.inputs,
         "outputs": axis.outputs,
         "radius": axis.radius,

@@ -170,7 +170,7 @@ def _rounds(on: Lowering, x: View, y: View) -> tuple[Pair, list[tuple[int, View,
     room = int(min(max(on.workspace_limit, _LEAST_ROUND * tile_bytes), MAX_SCRATCH))
     count = ceil_divide(tiles, ceil_divide(tiles, ceil_divide(tiles * tile_bytes, room)))
     each = ceil_divide(total, count)
-    if (last := total - (count - 1) * each) < 1:  # only a symbolic size can be, and this guards against that
+    if (last := total - (count - 1) * each) < 1:  # For symbolic sizes, this guards against an empty last round.
         raise ValueError(f"{total} tiles do not fill {count} rounds")
     rooms = [on.scratch(Spec.dense((_PLANES * each * width,), FLOAT32)) for width in widths]
 

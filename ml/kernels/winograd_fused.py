@@ -10,7 +10,7 @@ from pumice.ml.kernels.convolving import CHANNEL, channels_last_copy
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.winograd_direct import MAX_TILE_CHANNELS, Fallback
 
-SIDE, COLUMNS, STEP = 16, 32, 8  # a workgroup's square of pixels, its output channels, and the input's at each step
+SIDE, COLUMNS, STEP = 16, 32, 8  # a workgroup's side in pixels, its output channels, and input channels per step
 _SHARED_BYTES = 31_232
 
 

@@ -380,7 +380,7 @@ class Conv(Convolution):
 
 
 def _would_take_epilogue(node: Node) -> bool:
-    """Whether a capture would put the next step back into the store of x's gradient, which saves more than sharing."""
+    """Whether a capture would fuse the next backward step into x's gradient. That saves more than sharing a read."""
     source = node.sources[0]
     return (
         context.recording is not None
@@ -498,7 +498,7 @@ class WeightGradient(Window, name="conv_weight_gradient"):
 
 @dataclass(frozen=True)
 class DepthwiseGradients(Window, name="depthwise_gradients"):
-    """Those of the input and of the weight of a convolution with a group for each channel, from one reading of grad."""
+    """The input's and the weight's gradients of a depthwise convolution, computed from one reading of grad."""
 
     @property
     def _forward(self) -> Conv:

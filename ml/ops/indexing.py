@@ -8,6 +8,8 @@ the error record that is the last input, so that the next read raises an error.
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -15,7 +17,7 @@ from typing import Literal
 import numpy as np
 
 from pumice.engine.ir.dispatch import SourceLocation
-from pumice.engine.ir.spec import INT32, INT64, Array, Shape, Spec
+from pumice.engine.ir.spec import INT32, INT64, Array, Shape, Spec, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.runtime import device_errors
@@ -48,8 +50,8 @@ def index_select(x: Matrix, axis: int, index: Matrix) -> Matrix:
     arguments.matrices("index_select", x=x, index=index)
     axis = arguments.axis_in("index_select", axis, x.ndim)
     _require_integers("index_select", index._spec)
-    index = index.reshape(*[1] * axis, *index.shape, *[1] * max(x.ndim - axis, 1))
-    return apply(Gather(axis), x, index, index_record("index_select", x))
+    index = index.reshape((1,) * axis + index.shape + (1,) * max(x.ndim - axis, 1))
+    return apply(_gather_along(axis), x, index, index_record("index_select", x))
 
 
 def gather(x: Matrix, axis: int, index: Matrix) -> Matrix:
@@ -135,7 +137,7 @@ class Indexed(Operator):
     axis: int  # the first indexed axis
 
     def around(self, own: Shape, index: Shape, picks: Sequence[int] | None = None) -> Shape:
-        """Sizes or strides of x, as those of what is picked. The axes of the picks get zeros unless given."""
+        """Turn the sizes or strides of x into those of the picked elements. The new axes get `picks`, or zeros."""
         after = own[self.axis + index[-1] :]
         count = len(index) - 1 - self.axis - len(after)
         return (*own[: self.axis], *((0,) * count if picks is None else picks[self.axis :][:count]), *after)
@@ -219,7 +221,11 @@ class Gather(Indexed, name="gather"):
         yield BadSample(ValueError, "from 1 to 2 coordinates", gather_nd, draw(3, 2), draw(3, dtype="int64"))
 
 
-# The pairs are sorted by target, so an element's updates are a run of them. A pass takes `most` after `skipped`.
+_gather_along = functools.lru_cache(maxsize=64)(Gather)  # making a contract takes a share of an eager call's time
+
+
+# The pairs are sorted by target, so an element's updates lie side by side. One pass skips the first `skipped` of them,
+# and combines up to `most`.
 _COMBINE = """
 uint low = 0, high = p.count;
 while (low < high) {{
@@ -340,14 +346,14 @@ class Scatter(Indexed, name="scatter"):
         pairs = self._sorted_pairs(on, targets, index, updates)
         indices = {"target": targets.strides, "rest": [0 if a is None else updates.strides[a] for a in together]}
         count = pairs.spec.size
-        repeats = int(np.prod([index.shape[axis] for axis in range(updates.spec.rank) if axis not in theirs]))
-        most = min(repeats, _MAX_CPU_TERMS) if on.device.kind == "cpu" else repeats
-        passes = range(0, repeats, most)
+        repeats = math.prod(index.shape[axis] for axis in range(updates.spec.rank) if axis not in theirs)
+        most = _MAX_CPU_TERMS if on.device.kind == "cpu" else repeats
+        passes = range(ceil_divide(repeats, most))
         between = y.spec.like(dtype=arguments.sum_dtype(y.dtype) if y.dtype.kind == "f" else y.dtype)
         spare = [on.scratch(between) for _ in passes[1:3]]
-        for number, skipped in enumerate(passes):
-            parameters, result = Parameters(), y if skipped == passes[-1] else spare[number % 2]
-            for name, value in (("count", count), ("skipped", skipped), ("most", most)):
+        for number in passes:
+            parameters, result = Parameters(), y if number == passes[-1] else spare[number % 2]
+            for name, value in (("count", count), ("skipped", number * most), ("most", most)):
                 parameters.add(name, value)
             body = _COMBINE.format(reduction=self.reduction, origin=origin(updates, "updates", parameters))
             mapping.map_elements(

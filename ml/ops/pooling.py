@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from pumice.engine.ir.sizes import largest
 from pumice.engine.ir.spec import INT32, INT64, MAX_ELEMENTS, UINT8, Array, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
@@ -17,7 +18,7 @@ from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node, mode
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import axes, mapping
-from pumice.ml.kernels.axes import Sampling, Window
+from pumice.ml.kernels.axes import Sampling, Window, fraction
 from pumice.ml.kernels.codegen import Parameters
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.reductions import Mean
@@ -63,7 +64,7 @@ class Pooling(Operator):
                     f"padded {word} of {before} + {size} + {after} = {padded}. "
                     + ("Use a smaller kernel_size or more padding." if size else f"The {word} must not be 0.")
                 )
-            if (end := max(padded, (outputs - 1) * stride + width)) > MAX_ELEMENTS:
+            if (end := largest(padded, (outputs - 1) * stride + width)) > MAX_ELEMENTS:
                 raise ValueError(f"{self.name}: the padded {word} is {end:,}, but at most {MAX_ELEMENTS:,} is possible")
             found.append(Window(size, outputs, kernel, stride, dilation, before, after, counts_padding))
         if math.prod(self.kernel) > MAX_ELEMENTS:
@@ -81,7 +82,7 @@ def geometry(
     dilation: Sizes,
     ceil_mode: bool,
 ) -> Geometry:
-    """Checked. An axis's padding is one number, at most half the window, or any (before, after) pair."""
+    """The checked settings. An axis's padding is one number, at most half the window, or any (before, after) pair."""
     arguments.matrices(name, x=x)
     spatial_sizes(name, x.shape, spatial)
     return _geometry(name, spatial, kernel_size, stride, padding, dilation, ceil_mode)
@@ -444,7 +445,7 @@ def _averaging(x: Spec, name: str, output_size: int | Sequence[int | None], spat
     if isinstance(output_size, Sequence) and len(output_size) == spatial:
         output_size = [n if wanted is None else wanted for wanted, n in zip(output_size, sizes, strict=True)]
     size = arguments.per_axis(name, "output_size", output_size, spatial, 0)
-    if set(size) == {1} and all(sizes):
+    if all(n == 1 for n in size) and all(sizes):
         return Mean(tuple(range(x.rank - spatial, x.rank)), True)
     return AdaptiveAvgPool(size)
 
@@ -460,7 +461,7 @@ class AdaptiveAvgPool(Separable, name="adaptive_avg_pool"):
         if not all(sizes):
             raise ValueError(f"{self.name}: x {shape} has a spatial size of 0, so there is nothing to average")
         return [
-            Sampling(n, m, "box", Fraction(n, max(m, 1)), Fraction(0), Fraction(n - 1, max(m, 1)))
+            Sampling(n, m, "box", fraction(n, max(m, 1)), Fraction(0), fraction(n - 1, max(m, 1)))
             for n, m in zip(sizes, self.size, strict=True)
         ]
 

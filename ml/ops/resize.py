@@ -11,10 +11,11 @@ from typing import Any, cast, get_args
 
 import numpy as np
 
+from pumice.engine.ir.sizes import are_known, largest
 from pumice.engine.ir.spec import MAX_ELEMENTS, Shape, Spec
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.kernels.axes import Filter, Sampling
+from pumice.ml.kernels.axes import Filter, Sampling, fraction, simple_ratio
 from pumice.ml.operator import apply
 from pumice.ml.ops import padding, pooling
 from pumice.ml.ops.separable import Separable, Transposed, spatial_sizes
@@ -81,7 +82,7 @@ def _resizing(
     align_corners: bool | None,
     antialias: bool,
 ) -> Resize | Shape:
-    """For "area", just the output's sizes."""
+    """The contract for these settings. The mode "area" is a pooling, so for it this gives just the output's sizes."""
     arguments.one_of("interpolate", "mode", mode, tuple(_FILTERS))
     if (size is None) == (scale_factor is None):
         raise ValueError(f"interpolate: give one of size and scale_factor, not {size!r} and {scale_factor!r}")
@@ -141,11 +142,12 @@ def _axis(n: int, m: int, factor: float | None, mode: str, corners: bool, antial
         top, bottom = n, m
     else:
         bottom, top = factor.as_integer_ratio()
+    top, bottom = simple_ratio(top, bottom)
     if mode == "nearest":
         return _line(top, 0, bottom), 1.0
     if mode == "nearest-exact":
         return _line(2 * top, top, 2 * bottom), 1.0
-    stretch = max(top / bottom, 1.0) if antialias else 1.0
+    stretch = largest(top / bottom, 1.0) if antialias else 1.0
     # With antialias, PyTorch's linear and cubic modes take only their scale from align_corners.
     if corners and not (antialias and mode in ("linear", "bilinear", "bicubic")):
         return _line(top, 0, bottom), stretch
@@ -153,7 +155,7 @@ def _axis(n: int, m: int, factor: float | None, mode: str, corners: bool, antial
 
 
 def _line(a: int, b: int, d: int) -> Shape:
-    common = math.gcd(a, b, d)
+    common = math.gcd(a, b, d) if are_known((a, b, d)) else 1
     return a // common, b // common, d // common
 
 
@@ -230,10 +232,11 @@ class Resize(Separable, name="resize"):
             if m < 0 or d < 1 or not 1 <= stretch < math.inf:
                 raise ValueError(f"{self.name}: {self} has a negative size, or a denominator or stretch below 1")
             axis = Sampling(
-                n, m, self.filter, Fraction(a, d), Fraction(b, d), Fraction(0), stretch, self.cubic, self.clamps
+                n, m, self.filter, fraction(a, d), fraction(b, d), Fraction(0), stretch, self.cubic, self.clamps
             )
-            furthest = max(abs(b), abs(a * max(m - 1, 0) + b)) // d + axis.radius
-            if a < 0 or max(furthest, axis.width) >= MAX_ELEMENTS:
+            last = a * max(m - 1, 0) + b
+            furthest = largest(b, -b, last, -last) // d + axis.radius
+            if a < 0 or largest(furthest, axis.width) >= MAX_ELEMENTS:
                 raise ValueError(
                     f"{self.name}: source coordinates ({a}·o + {b}) / {d} ± {axis.radius} for {m} outputs must not "
                     f"fall, and must stay within ±{MAX_ELEMENTS:,}"

@@ -44,7 +44,7 @@ def lower_planes(
 
 
 def gradient_spec(name: str, grad: Spec, shape: Shape, order: Shape, maps: Sequence[AxisMap]) -> Spec:
-    """Of the input, after checking that `grad` is one of the output."""
+    """The Spec of the input's gradient, after checking that `grad` has the output's shape."""
     if grad.shape != (wanted := (*shape[: -len(maps)], *(axis.outputs for axis in maps))):
         raise ValueError(f"{name}: grad has shape {grad.shape}, but an input of {shape} gives {wanted}")
     return Spec.dense(shape, arguments.floats(name, grad=grad), order)
@@ -63,7 +63,7 @@ class Separable(Operator):
         raise NotImplementedError
 
     def maps_for(self, shape: Shape) -> Sequence[AxisMap]:
-        """For this contract's own operand."""
+        """The maps, given the shape of this contract's own operand. For a gradient that is not the forward input."""
         return self.maps(shape)
 
     def infer(self, x: Spec) -> Spec:
