@@ -1,5 +1,6 @@
 """Reading and writing photos, with their bit depth, transparency and colour profile."""
 
+import dataclasses
 import io
 import os
 import stat
@@ -16,7 +17,7 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from pumice.ml.io.files import atomic_write, why_unwritable
-from pumice.ml.ops.images import orientation_of, upright
+from pumice.ml.ops.images import image_of, orientation_of, upright
 
 MAX_PIXELS = 150_000_000  # That is 1.8 GB of float32 colour before any enlarging.
 JPEG_QUALITY = 95
@@ -48,6 +49,7 @@ class Photo:
     alpha: NDArray[np.float32] | None = None  # [1, H, W]
     bit_depth: int = 8  # 8 or 16
     icc_profile: bytes | None = None
+    webp_bytes_per_pixel: float | None = None  # If it was read from a lossy WebP file, how hard that was compressed.
 
     def __post_init__(self) -> None:
         shape = self.colour.shape
@@ -95,14 +97,14 @@ def write_photo(path: str | os.PathLike[str], photo: Photo) -> None:
         with atomic_write(path) as file:
             if _format_of(path) == "JPEG":
                 # Chroma subsampling would halve the resolution of the colour.
-                image = _to_pillow(_quantize(photo.colour, None, 8))
+                image = to_pillow(photo.colour)
                 image.save(file, "JPEG", quality=JPEG_QUALITY, subsampling=0, icc_profile=photo.icc_profile)
             elif _format_of(path) == "WEBP":
-                image = _to_pillow(_quantize(photo.colour, photo.alpha, 8))
+                image = to_pillow(photo.colour, photo.alpha)
                 profile = photo.icc_profile if len(photo.colour) == 3 else None  # WebP stores grey as RGB.
                 image.save(file, "WEBP", lossless=True, exact=True, icc_profile=profile or b"")
             elif photo.bit_depth == 8:
-                _to_pillow(_quantize(photo.colour, photo.alpha, 8)).save(file, "PNG", icc_profile=photo.icc_profile)
+                to_pillow(photo.colour, photo.alpha).save(file, "PNG", icc_profile=photo.icc_profile)
             else:
                 _write_deep_png(file, _quantize(photo.colour, photo.alpha, 16), photo.icc_profile)
     except OSError as error:
@@ -137,7 +139,10 @@ def _decode(path: str | os.PathLike[str], file: BinaryIO) -> Photo:
             if image.mode == "CMYK":
                 image, profile = _cmyk_to_rgb(image, profile)
             samples = _png_samples(file, image) if image.format == "PNG" else _pillow_samples(image)
-        return _to_photo(upright(samples, orientation), profile)
+        photo = _to_photo(upright(samples, orientation), profile)
+        if image.format == "WEBP" and (size := _lossy_webp_size(file)):
+            photo = dataclasses.replace(photo, webp_bytes_per_pixel=size / (image.width * image.height))
+        return photo
     except Image.DecompressionBombError as error:
         raise PhotoError.about("read", path, too_large) from error
     except MemoryError as error:
@@ -148,6 +153,17 @@ def _decode(path: str | os.PathLike[str], file: BinaryIO) -> Photo:
     except _DAMAGE as error:
         problem = f"it is damaged or cut short ({_reason(error)}). Copy it or export it again."
         raise PhotoError.about("read", path, problem) from error
+
+
+def _lossy_webp_size(file: BinaryIO) -> int:
+    """The bytes in a WebP file's chunk of lossy pixels, or 0 if it has none."""
+    file.seek(12)  # Chunks follow the RIFF header, each with its name and size, and padded to an even length.
+    while len(header := file.read(8)) == 8:
+        size = int.from_bytes(header[4:], "little")
+        if header[:4] == b"VP8 ":
+            return size
+        file.seek(size + size % 2, os.SEEK_CUR)
+    return 0
 
 
 def _cmyk_to_rgb(image: Image.Image, profile: bytes | None) -> tuple[Image.Image, bytes | None]:
@@ -226,8 +242,14 @@ def _quantize(colour: NDArray[np.float32], alpha: NDArray[np.float32] | None, de
     return samples
 
 
-def _to_pillow(samples: _Samples) -> Image.Image:
-    return Image.fromarray(samples[..., 0] if samples.shape[2] == 1 else samples)
+def to_pillow(colour: NDArray[np.float32], alpha: NDArray[np.float32] | None = None) -> Image.Image:
+    """An 8-bit image of planes that run from 0 to 1."""
+    return image_of(_quantize(colour, alpha, 8), None)
+
+
+def from_pillow(image: Image.Image) -> NDArray[np.float32]:
+    """The planes of an 8-bit image, from 0 to 1."""
+    return np.atleast_3d(np.asarray(image, np.float32)).transpose(2, 0, 1) / np.float32(255)
 
 
 def _write_deep_png(file: BinaryIO, samples: _Samples, profile: bytes | None) -> None:

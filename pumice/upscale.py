@@ -1,6 +1,7 @@
 """Zero-shot super-resolution: Lanczos, plus the detail that a small network learns from the photo itself.
 
 The network learns what Lanczos misses when it enlarges a halved copy of the photo, and is then run on the photo.
+The halved copy is given the photo's own noise and compression, so the network also learns to remove those.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from pumice.degradation import Degradation, estimate
 from pumice.engine.ir.spec import Array
 from pumice.engine.runtime.executable import Executable
 from pumice.ml import nn, optim
@@ -34,25 +36,27 @@ from pumice.tiling.tiled import tiled
 
 LEAST_SCALE, MOST_SCALE = 1.5, 4.0
 WIDTH, BATCH, CROP, RATE, WARM_UP = 16, 4, 24, 1e-2, 0.05
-GAIN = 8.0  # detail and residual are near 0.03; this brings them to the size that the initialisation expects
-MIN_STEPS, MAX_STEPS, PIXELS_PER_STEP = 20, 500, 16  # a small photo is learnt by heart if trained for long
-MIN_SIDE = 32  # on a smaller photo the network loses on average, and the held-out blocks cannot tell
-LEAST_GAIN = 0.01  # dB on the held-out blocks; less is rounding, as on a flat photo
-BLOCK = 8  # the side of a held-out block
-PIECE, PIECES = 256, 4  # along a side longer than their product, training sees that many pieces of that length
-STRIP_PIXELS = 1 << 19  # of the photo, on the device at a time
-REACH = 4  # pixels that the network sees on each side: the 3×3 mean, and three 3×3 layers
-FAINT = 1e-3  # alpha below this is not divided by
+GAIN = 8.0  # Detail and residual are near 0.03. This brings them to the size that the initialisation expects.
+MIN_STEPS, MAX_STEPS, PIXELS_PER_STEP = 20, 500, 16  # A small photo gets fewer steps, or the network would overfit.
+MIN_SIDE = 32  # On a smaller photo the network loses on average, and there are too few held-out blocks to tell.
+LEAST_GAIN = 0.01  # In dB on the held-out blocks. A smaller gain is rounding, as on a flat photo.
+BLOCK = 8  # The side of a held-out block.
+PIECE, PIECES = 256, 4  # Along a side longer than their product, training sees that many pieces of that length.
+VARIANTS = 4  # A small degraded photo is trained on with this many draws of its noise.
+STRIP_PIXELS = 1 << 19  # This many of the photo's pixels are resized on the device at a time.
+REACH = 4  # The network sees this many pixels on each side, through the 3×3 mean and three 3×3 layers.
+FAINT = 1e-3  # Colour is not divided by a smaller alpha than this.
 
-# Called with the number of steps, it gives what each step runs inside, in order: for a progress bar or a trace.
+# Takes the number of steps, and gives a context manager for each step to run in: for a progress bar or a trace.
 Steps = Callable[[int], Iterator[contextlib.AbstractContextManager[Any]]]
 
 
 @dataclass(frozen=True)
 class Upscaled:
     photo: Photo
-    held_out: float | None  # the network's gain in dB on blocks that it was not trained on; None if it was not trained
-    step: Executable | None  # the captured training step
+    held_out: float | None  # The network's gain in dB on blocks that it did not train on, if it was trained.
+    step: Executable | None  # The captured training step.
+    degradation: Degradation | None = None  # The noise and compression that were found in the photo.
 
     @property
     def learnt(self) -> bool:
@@ -81,9 +85,8 @@ def upscale(
     steps = steps or min(MAX_STEPS, max(MIN_STEPS, math.prod(photo.size) // 4 // PIXELS_PER_STEP))
     step = _train(network, lesson, steps, np.random.default_rng(seed), watch)
     held_out = lesson.held_out_gain(network)
-    return Upscaled(
-        enlarge(photo, size, network if held_out >= LEAST_GAIN else None, watch is not None), held_out, step
-    )
+    enlarged = enlarge(photo, size, network if held_out >= LEAST_GAIN else None, watch is not None)
+    return Upscaled(enlarged, held_out, step, lesson.degradation)
 
 
 def make_network(channels: int) -> nn.Sequential:
@@ -110,38 +113,47 @@ def _visible(alpha: Matrix, window: int, stride: int) -> Matrix:
     return min_pool2d((alpha > 0).astype("float32"), window, stride, (window - 1) // 2)
 
 
-def _pieces(planes: Array) -> Matrix:
-    """As a batch, with even sides."""
+def _pieces(planes: Array) -> Array:
+    """The parts of the photo that training sees, as a batch with even sides. They lie alike on JPEG's grid."""
 
     def spans(side: int) -> list[slice]:
         if side <= PIECE * PIECES:
             return [slice(side // 2 * 2)]
-        starts = ((2 * i + 1) * side // (2 * PIECES) - PIECE // 2 for i in range(PIECES))
+        starts = (((2 * i + 1) * side // (2 * PIECES) - PIECE // 2) // 8 * 8 for i in range(PIECES))
         return [slice(start, start + PIECE) for start in starts]
 
-    return matrix(np.stack([planes[:, y, x] for y in spans(planes.shape[1]) for x in spans(planes.shape[2])]))
+    return np.stack([planes[:, y, x] for y in spans(planes.shape[1]) for x in spans(planes.shape[2])])
 
 
 class Lesson:
-    """The halved photo's detail, what Lanczos misses in enlarging it, and which of that is held out."""
+    """The training data: the halved photo's detail, what Lanczos misses in enlarging it, and a held-out part."""
 
     def __init__(self, photo: Photo) -> None:
-        whole = _pieces(photo.colour)
-        self.pieces, self.channels, height, width = whole.shape
+        alpha = None if photo.alpha is None else _pieces(photo.alpha)
+        pieces = _pieces(photo.colour) if alpha is None else _pieces(photo.colour) * (alpha > 0)
+        _, self.channels, height, width = pieces.shape
         self.size = height // 2, width // 2
+        whole = matrix(pieces)
         halved = interpolate(whole, self.size, mode="bicubic", antialias=True)
+        self.degradation, variants = estimate(pieces, clean := halved.numpy(), photo.webp_bytes_per_pixel), 1
+        if self.degradation:
+            variants = min(max((PIECE * PIECES) ** 2 // pieces[:, 0].size, 1), VARIANTS)
+            halved = matrix(np.concatenate([self.degradation.apply(clean, variant) for variant in range(variants)]))
+            whole = concat([whole] * variants)
+        self.pieces = len(whole)
         self.source, self.target = _detail(halved), GAIN * (whole - _lanczos(halved, height, width))
-        # One block in eight, in a lattice that reaches every part of the photo.
+        # One block in eight is held out, in a lattice that reaches every part of the photo.
         rows, columns = matrix(np.arange(height)[:, None] // BLOCK), matrix(np.arange(width) // BLOCK)
         self.held = ((3 * rows + columns) % 8 == 0).astype("float32").expand(self.pieces, 1, height, width)
         taught = 1 - self.held
-        if photo.alpha is not None:
-            visible = _visible(_pieces(photo.alpha), 22, 2)  # as far as halving and Lanczos reach together
+        if alpha is not None:
+            # The window is as wide as halving and Lanczos reach together.
+            visible = _visible(matrix(np.concatenate([alpha] * variants)), 22, 2)
             self.source, visible = self.source * visible, upsample2d(visible, 2)
             self.held, taught = self.held * visible, taught * visible
         self.side = min(CROP, *self.size)
         self._along = matrix(np.arange(2 * self.side), "int32")
-        # A row for each pixel, so that a batch of crops is one gather.
+        # These tables have a row for each pixel, so that a batch of crops is one gather.
         self._tables = [
             x.permute(0, 2, 3, 1).reshape(-1, x.shape[1]).contiguous()
             for x in (self.source, concat([self.target, taught], 1))
@@ -175,7 +187,7 @@ class Lesson:
         with no_grad():
             target = self.target * self.held
             before, after = (target * target).mean().item(), mse_loss(network(self.source) * self.held, target).item()
-        floor = (GAIN / 255) ** 2 / 12 / 8  # 8-bit rounding over the held-out eighth: a gain below it cannot be seen
+        floor = (GAIN / 255) ** 2 / 12 / 8  # A gain below 8-bit rounding, over the held-out eighth, is invisible.
         return 10 * math.log10((before + floor) / (after + floor)) if math.isfinite(after) else -math.inf
 
 

@@ -40,6 +40,8 @@ def register(commands: Commands) -> None:
         action="store_true",
         help="write no photo; shrink it, enlarge it again, and compare with Lanczos (default: four samples)",
     )
+    parser.add_argument("--noise", type=float, default=0, help="with --score: add noise of so many levels out of 255")
+    parser.add_argument("--jpeg", type=int, metavar="QUALITY", help="with --score: compress the shrunk photo")
     parser.add_argument("--model", metavar="FILE", help="train nothing, and use this ONNX upscaler")
     parser.add_argument("--blend", action="store_true", help="approximate a --model that cannot be tiled exactly")
     parser.add_argument("--scale", type=float, help="from 1.5 to 4 (default: 2, or the model's own)")
@@ -62,6 +64,8 @@ def _run(options: argparse.Namespace) -> None:
     from pumice.scoring import SAMPLES, sample_photo
     from pumice.upscale import enlarged_size
 
+    if (options.noise or options.jpeg is not None) and not options.score:
+        raise ValueError("--noise and --jpeg spoil the photo for --score. A photo's own flaws are found without them.")
     if options.photo is None:
         photos = {name: sample_photo(name) for name in (SAMPLES if options.score else SAMPLES[:1])}
     else:
@@ -121,6 +125,8 @@ def _write(name: str, photo: Photo, size: tuple[int, int], options: argparse.Nam
     check_destination(path, photo, size)
     result = _upscale(photo, size, options)
     write_photo(path, result.photo)
+    if result.degradation:
+        print(f"Trained to remove {result.degradation}, as estimated from the photo.")
     if options.model is not None:
         print(f"The model enlarges {options.upscaler.scale}×.")
     elif result.held_out is None:
@@ -137,7 +143,7 @@ def _score(photos: dict[str, Photo], options: argparse.Namespace) -> Upscaled:
     from pumice.scoring import score
 
     scores = {
-        name: score(photo, options.scale, functools.partial(_upscale, options=options))
+        name: score(photo, options.scale, functools.partial(_upscale, options=options), options.noise, options.jpeg)
         for name, photo in photos.items()
     }
     width = max(map(len, ("PSNR, dB", *scores)))
