@@ -22,6 +22,8 @@ MOST_BLOCKS = 2048  # The JPEG grid is looked for in about this many blocks of 8
 LEAST_NOISE, MOST_NOISE = 1 / 255, 64 / 255  # These are standard deviations. Fainter noise is left alone.
 QUIET = 0.05  # Noise is measured at this quantile of the blocks, where there is little detail.
 GRAIN_EXCESS = 1.4  # Grain resembles texture, so the photo must have this many times the halved photo's energy.
+TEXTURE = 10 / 255  # More than this in the middle frequencies is taken for a texture that fills the photo, like gravel.
+FADE = 0.6  # A photo's middle frequencies have about this share of the amplitude that they have in the halved photo.
 
 _ROUNDING = 1 / 255**2 / 12  # The energy of rounding to 8 bits.
 _U = np.arange(8)
@@ -64,7 +66,7 @@ class Degradation:
 
     def __str__(self) -> str:
         kinds = {"noise": self.noise, "grain": self.grain}
-        found = [f"{kind} of {255 * np.mean(np.square(one)) ** 0.5:.1f}/255" for kind, one in kinds.items() if one]
+        found = [f"{kind} of {255 * _per_channel(one):.1f}/255" for kind, one in kinds.items() if one]
         if self.compression:
             name = "JPEG" if self.compression.format == "JPEG" else "WebP"
             found.append(f"{name} compression of quality {self.compression.quality}")
@@ -91,10 +93,19 @@ def estimate(photo: Array, halved: Array, webp_bytes_per_pixel: float | None = N
     if compression is None and webp_bytes_per_pixel is not None:
         compression = _estimate_webp(photo, webp_bytes_per_pixel)
     found = Degradation(compression=compression)
-    if compression is not None:  # It removes the highest frequencies, which tell noise from grain.
-        return _with_noise(found, "noise", _FREQUENCY >= 4, photo, halved)
+    if compression is not None:
+        # Compression removes the highest frequencies. In the middle ones, halving has added detail that hides noise.
+        mean, band = halved.mean((2, 3), keepdims=True), _FREQUENCY >= 4
+        noisy = _with_noise(found, "noise", band, photo, mean + (halved - mean) * np.float32(FADE))
+        return noisy if _per_channel(noisy.noise) <= TEXTURE else _with_noise(found, "noise", band, photo, halved)
     found = _with_noise(found, "noise", _FREQUENCY >= 10, photo, halved)
-    return _with_noise(found, "grain", (_FREQUENCY >= 3) & (_FREQUENCY <= 6), photo, halved)
+    grainy = _with_noise(found, "grain", (_FREQUENCY >= 3) & (_FREQUENCY <= 6), photo, halved)
+    return grainy if _per_channel(grainy.grain) <= TEXTURE else found
+
+
+def _per_channel(amounts: tuple[float, ...]) -> float:
+    """The standard deviation in red, green or blue."""
+    return float(np.sqrt(np.mean(np.square(amounts)))) if amounts else 0.0
 
 
 def _with_noise(found: Degradation, kind: str, band: Array, photo: Array, halved: Array) -> Degradation:
@@ -109,12 +120,10 @@ def _with_noise(found: Degradation, kind: str, band: Array, photo: Array, halved
         return dataclasses.replace(found, **change)
 
     wanted = _noise_floor(photo, band, is_compressed) - _ROUNDING
-    is_lacking = wanted > _noise_floor(found.apply(halved), band, is_compressed) * (
-        GRAIN_EXCESS if kind == "grain" else 1
-    )
-    if not is_lacking.any():
+    excess = GRAIN_EXCESS if kind == "grain" else 1
+    if not (wanted > excess * _noise_floor(found.apply(halved), band, is_compressed)).any():
         return found
-    low, high = np.zeros(len(wanted)), np.where(is_lacking | is_compressed, MOST_NOISE, 0)
+    low, high = np.zeros(len(wanted)), np.full(len(wanted), MOST_NOISE)
     for _ in range(8):
         middle = (low + high) / 2
         too_much = _noise_floor(with_amounts(middle).apply(halved), band, is_compressed) > wanted
@@ -129,7 +138,8 @@ def _noise_floor(images: Array, band: Array, is_compressed: bool) -> Array:
     # Borders and burnt-out skies have no noise, whatever the rest has. Blocks that compression flattened do count.
     grey = _blocks(images.mean(1))
     usable = (np.abs(grey.mean((1, 2)) - 0.5) < 0.48) & (is_compressed | (np.ptp(grey, (1, 2)) > 0))
-    if not usable.any():
+    # A drawing has no noise either. It has hard edges, and between them neighbouring pixels are equal.
+    if not usable.any() or (not is_compressed and np.mean(np.diff(grey[usable]) == 0) > 0.5):
         return np.zeros(images.shape[1])
     opponents = np.einsum("ac,nchw->anhw", _axes(images), images)
     energies = [np.square(_transformed(_blocks(planes)[usable])[:, band]).mean(1) for planes in opponents]

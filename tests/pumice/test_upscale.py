@@ -47,6 +47,32 @@ def test_a_short_training_beats_lanczos_on_a_real_photo():
 
 
 @pytest.mark.host
+@pytest.mark.parametrize(("flaw", "least"), [({"noise": 8}, 0.5), ({"jpeg": 75}, 0.1)], ids=["noise", "jpeg"])
+def test_a_flawed_photo_comes_out_closer_to_the_clean_one_than_with_lanczos(flaw, least):
+    pytest.importorskip("skimage")
+    photo = Photo(scoring.sample_photo("coffee").colour[:, :320, 140:460])
+    assert scoring.score(photo, 2, lambda small, size: upscale.upscale(small, size, steps=120), **flaw).gain > least
+
+
+@pytest.mark.host
+def test_the_check_rejects_a_network_that_sharpens_noise():
+    pytest.importorskip("skimage")
+    photo = Photo(scoring.sample_photo("coffee").colour[:, :256, 140:396])
+    pm.manual_seed(0)
+    network = upscale.make_network(3)
+    upscale._train(network, upscale.Lesson(photo), 120, np.random.default_rng(0), None)
+
+    def regardless(small, size):
+        return upscale.Upscaled(
+            upscale.enlarge(small, size, network), upscale.Lesson(small).held_out_gain(network), None
+        )
+
+    clean, noisy = (scoring.score(photo, 2, regardless, noise) for noise in (0, 20))
+    assert (clean.gain > 0, clean.result.learnt) == (True, True)
+    assert (noisy.gain > 0, noisy.result.learnt) == (False, False)
+
+
+@pytest.mark.host
 @pytest.mark.parametrize("scale", [1.5, 2.7])
 def test_strips_leave_no_seams(scale, monkeypatch):
     photo, network = Photo(shapes(37)[:, :, :29]), untrained()
@@ -90,14 +116,18 @@ def test_crops_of_a_big_photo_line_up_under_every_symmetry(monkeypatch):
 
 
 @pytest.mark.host
-def test_the_colour_under_transparent_pixels_has_no_effect():
-    colour, alpha = shapes(96), np.ones((1, 96, 96), np.float32)
+@pytest.mark.parametrize("noise", [0, 0.03])
+def test_the_colour_under_transparent_pixels_has_no_effect(noise, monkeypatch):
+    monkeypatch.setattr(upscale, "LEAST_GAIN", -np.inf)  # So that the network is used, however little it has learnt.
+    colour = shapes(96) + np.random.default_rng(1).standard_normal((3, 96, 96), np.float32) * noise
+    alpha = np.ones((1, 96, 96), np.float32)
     alpha[:, :, 70:] = 0
     first, second = (
         upscale.upscale(Photo(np.where(alpha > 0, colour, np.float32(hidden)), alpha), (192, 192), 30)
         for hidden in (0, 1)
     )
-    assert first.learnt
+    assert bool(first.degradation) == bool(noise)
+    assert np.abs(first.photo.colour - lanczos(colour, (192, 192)))[:, :, :120].max() > 0.02
     helpers.assert_close(first.photo.colour, second.photo.colour)
     helpers.assert_close(first.photo.alpha, lanczos(alpha, (192, 192)))
 
@@ -168,6 +198,8 @@ def test_score_never_shows_training_the_photo_that_it_compares_with(tmp_path, ca
         (["absent.png"], "cannot read"),
         (["in.png", "--scale", "4.5"], "from 1.5 to 4"),
         (["in.png", "--scale", "nan"], "from 1.5 to 4"),
+        (["in.png", "--noise", "8"], "for --score"),
+        (["in.png", "--score", "--jpeg", "0"], "from 1 to 100"),
         (["in.png", "--steps", "0"], "at least 1"),
         (["in.png", "--seed", "-1"], "at least 0"),
         (["in.png", "--device", "no such device"], "no such device"),
