@@ -92,6 +92,8 @@ class CompiledFunction:
             if (view.spec.offset or not view.spec.is_dense) and len(views) not in self._exact:
                 view = x.detach().clone()._view
             views.append(view)
+            if x._base is not None and x._base._node is not x._base_node:
+                x._follow_base()
             key += view.spec, view.storage.engine, x._requires_grad, x._node is None
         try:
             kept = self._fixed.get(signature := tuple(key), ())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -18,6 +19,8 @@ from pumice.engine.runtime.executable import Executable
 from pumice.engine.runtime.region import Sizes
 from pumice.ml.core import autograd, guards
 from pumice.ml.core.matrix import Matrix
+from pumice.ml.ops.views import UNTRACKED, base_of
+from pumice.ml.ops.writes import require_writable
 from pumice.ml.transforms import nests
 from pumice.ml.transforms.pipeline import optimize
 from pumice.ml.transforms.python_state import PythonState
@@ -43,6 +46,8 @@ class Recording:
     numbers: Sequence[Any]  # the symbolic ones in it
     originals: dict[int, Callable[[], Matrix | None] | int]  # results that are an outer Matrix or an argument itself
     differentiable: list[int]  # the results that would have had a gradient history
+    rewritten: list[Owner]  # the arguments and outer Matrices to which a write would have given another history
+    bases: list[tuple[int, int, bool]]  # a result, the output that it is a view of, and whether no_grad() parted them
     grads_read: list[tuple[Owner, Spec | None]]
     grads_set: list[tuple[Owner, int | None]]  # to that output
     left_behind: list[tuple[weakref.ref[Matrix], int]]
@@ -71,6 +76,7 @@ class Replay:
         self._may_alias = bool(self.executable.written_state or self.executable.written_inputs)
         self._is_plain = recording.layout == 0 and len(graph.outputs) == 1 and not recording.originals
         self._is_plain &= not (recording.grads_read or recording.grads_set or recording.differentiable)
+        self._is_plain &= not recording.rewritten
         recording.graph = Graph((), (), ())  # the executable has what is needed of it
 
     def is_stale(self) -> bool:
@@ -111,10 +117,16 @@ class Replay:
         for owner, spec in recording.grads_read:
             if spec is not None:
                 views.append((inputs[owner] if isinstance(owner, int) else owner)._grad._view)  # type: ignore[union-attr]
+        rewritten = [inputs[owner] if isinstance(owner, int) else owner for owner in recording.rewritten]
+        for x in rewritten:
+            require_writable("capture", x)
         owners = [inputs[owner] if isinstance(owner, int) else owner for owner, _ in recording.grads_set]
         for owner in owners:
             owner._grad = None  # so that its memory can be used again, unless the caller has kept it
         outputs = executable.run(views) if sized is None else executable.run(views, sized)
+        if rewritten:
+            autograd.Node(autograd.Captured(), (), [base_of(x) for x in rewritten])
+            guards.changed()
         if self._ends_in_host_step:
             return outputs
         results = list(map(Matrix, outputs))
@@ -129,6 +141,9 @@ class Replay:
                 guards.changed()
         if recording.differentiable:
             autograd.Node(autograd.Captured(), (), [results[i] for i in recording.differentiable])
+        for i, j, is_untracked in recording.bases:
+            y, base = results[i], base_of(results[j])
+            y._base, y._base_node = base, UNTRACKED if is_untracked else base._node
         return nests.rebuild(recording.layout, results, sized.wanted if sized else ())
 
 
@@ -172,6 +187,7 @@ def _call(
         stand_in._requires_grad, stand_in._grad = x._requires_grad, x._grad
         if x._node is not None:
             autograd.Node(autograd.Captured(), (), [stand_in])
+        tracer.note_history(stand_in)
     args, kwargs = nests.rebuild(layout, stand_ins, numbers)
     if state is None:
         result = fn(*args, **kwargs)
@@ -181,6 +197,8 @@ def _call(
     places = {id(stand_in): i for i, stand_in in enumerate(stand_ins)}
     leaves = nests.Leaves(tracer)
     result_layout = leaves.flatten(result)
+    bases = _bases(tracer, leaves)
+    rewritten = [places.get(id(x), x) for x, _, node, _ in tracer.histories.values() if x._node is not node]
     count, grads_read, grads_set = len(leaves.matrices), [], []
     for use in tracer.grads.values():
         owner: Owner = places.get(id(use.matrix), use.matrix)
@@ -198,8 +216,21 @@ def _call(
     graph = Graph((), (), tuple(_compacted(tracer, [y._view for y in leaves.matrices])))
     return Recording(
         graph, tracer.guards, state or None, result_layout, leaves.numbers, originals, differentiable,
-        grads_read, grads_set, [], None,
+        rewritten, bases, grads_read, grads_set, [], None,
     )  # fmt: skip
+
+
+def _bases(tracer: MatrixTracer, leaves: nests.Leaves) -> list[tuple[int, int, bool]]:
+    """Adds to the results each base that the caller can reach in another way than through one view of it."""
+    results = list(leaves.matrices)
+    uses = Counter(id(base_of(y)) for y in results)
+    return [
+        (i, leaves.flatten(base), y._base_node is UNTRACKED)
+        for i, y in enumerate(results)
+        if (base := base_of(y)) is not y
+        and tracer.has_made(y)
+        and (uses[id(base)] > 1 or id(base) in tracer.arguments or not tracer.has_made(base))
+    ]
 
 
 def _compacted(tracer: MatrixTracer, views: Sequence[View]) -> list[View]:

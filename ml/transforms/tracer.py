@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from pumice.engine.passes.tracer import Tracer
 from pumice.ml.core.guards import Guards
@@ -27,6 +28,8 @@ class MatrixTracer(Tracer):
         self.guards = Guards()
         self.grads: dict[int, GradUse] = {}
         self.arguments: dict[int, Matrix] = {}  # by id, the stand-ins that the function is called with
+        # By id, each Matrix from outside that was used, with the gradient history that it came with.
+        self.histories: dict[int, tuple[Matrix, bool, Any, int]] = {}
         self._matrices: weakref.WeakValueDictionary[int, Matrix] = weakref.WeakValueDictionary()
 
     def has_made(self, x: Matrix) -> bool:
@@ -39,7 +42,12 @@ class MatrixTracer(Tracer):
         for x in inputs:
             if id(x) not in self._matrices:
                 self.guards.add(x, "_view")
-                self.guards.add(x, "_requires_grad")
+                self.guards.add(x, "requires_grad")
+                self.note_history(x)
+
+    def note_history(self, x: Matrix) -> None:
+        if x._base is None:  # a view follows its base
+            self.histories.setdefault(id(x), (x, x._requires_grad, x._node, x._which))
 
     def note_grad(self, x: Matrix, read: bool) -> None:
         if id(x) in self.grads or (id(x) in self._matrices and id(x) not in self.arguments):
@@ -49,9 +57,12 @@ class MatrixTracer(Tracer):
             x._grad = use.stand_in = Matrix(self.input(x.engine, x._grad._spec))
 
     def undo_grads(self) -> None:
-        """Recording has no effect on grads: the run that follows it has."""
+        """Recording has no effect on grads and histories: the run that follows it has."""
         for use in self.grads.values():
             use.matrix._grad = use.before
+        for x, *history in self.histories.values():
+            x._requires_grad, x._node, x._which = history  # type: ignore[assignment]
+        self.histories.clear()
         self.grads.clear()
         self.arguments.clear()
 
