@@ -54,7 +54,7 @@ def l1_loss(x: Matrix, target: Matrix, reduction: Reduction = "mean") -> Matrix:
 class Distance(Operator):
     reduction: Reduction
     power: ClassVar[int]
-    saves = (0, 1)
+    saves, survives_writes = (0, 1), True
 
     @classmethod
     def call(cls, x: Matrix, target: Matrix, reduction: Reduction) -> Matrix:
@@ -287,7 +287,7 @@ class _Code:
 
 
 class CrossEntropy(Classes, name="cross_entropy"):
-    saves = (0, 1, 2, 3)
+    saves, survives_writes = (0, 1, 2, 3), True
 
     def infer(self, x: Spec, target: Spec, weight: Spec | None = None, record: Spec | None = None) -> Spec:
         require_record(self.name, record)

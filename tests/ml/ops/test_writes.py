@@ -122,6 +122,13 @@ def the_result_is_written_where_pytorch_saves_the_input(t, a, b):
     return y, z
 
 
+def the_input_of_a_loss_is_written(t, a, b):
+    y = a + 1
+    losses = t.f.l1_loss(y, b), t.f.cross_entropy(y, b)
+    y[0] *= -1
+    return y, *losses
+
+
 def the_target_is_an_unseen_view(t, a, b):
     y = (a * b).reshape(4, 3)
     y *= b.T
@@ -142,6 +149,7 @@ def the_target_is_an_unseen_view(t, a, b):
         a_result_made_under_no_grad_is_written,
         the_source_is_a_sibling,
         the_result_is_written_where_pytorch_saves_the_input,
+        the_input_of_a_loss_is_written,
         the_target_is_an_unseen_view,
     ],
 )
