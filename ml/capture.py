@@ -6,14 +6,13 @@ import functools
 import logging
 import sys
 import types
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from pumice.ml.transforms.function import CompiledFunction
-from pumice.ml.transforms.python_state import PythonState
 from pumice.ml.transforms.recording import Replay
 
-_RECORDINGS_TO_WARN = 8  # of one signature
+_RECORDINGS_TO_WARN = 8  # that changes to Python state have caused
 
 log = logging.getLogger("pumice")
 Arguments = ParamSpec("Arguments")
@@ -23,10 +22,11 @@ Result = TypeVar("Result")
 def capture(fn: Callable[Arguments, Result]) -> Captured[Arguments, Result]:
     """Make `fn` fast by recording it, fusing what it did, and replaying that with no Python for each operator.
 
-    Arguments and results are Matrices and plain values, alone or in tuples, lists and dicts. `fn` is recorded again
-    for new shapes, strides, dtypes or plain values, when grad mode or a module that it uses changes, and when an
-    enclosed or global variable that its own code reads gets a new value. Writes to Matrices and to `grad` happen on
-    every call. Other Python state is read, and other side effects happen, only when it is recorded.
+    A call gives what the eager call would. Arguments and results are Matrices and plain values, alone or in tuples,
+    lists, dicts and dataclasses. `fn` is recorded again for other dtypes or plain values, and when any Python state
+    that it has read changes. Lengths and int arguments that vary become symbolic, so they take few recordings. What a
+    replay cannot follow, such as the host's random numbers, raises CaptureError. Printing, logging and counting the
+    calls happen only when it is recorded.
 
     >>> double = pm.capture(lambda x: x * 2)
     >>> double(pm.matrix([1.0, 2.0])).tolist()
@@ -40,10 +40,12 @@ def capture(fn: Callable[Arguments, Result]) -> Captured[Arguments, Result]:
 class Captured(CompiledFunction, Generic[Arguments, Result]):
     """What `capture` returns."""
 
+    _follows_python = True
+
     def __init__(self, fn: Callable[Arguments, Result]) -> None:
         functools.update_wrapper(self, fn, updated=())
         super().__init__(fn)
-        self._rebindings = 0
+        self._changes = 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a decorator of a method."""
@@ -63,17 +65,14 @@ class Captured(CompiledFunction, Generic[Arguments, Result]):
 
         def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result: ...
 
-    def _watch(self, args: Any) -> PythonState:
-        return PythonState(self._fn)
-
-    def _keep(self, signature: Hashable, replay: Replay) -> None:
-        states = [old.recording.state for old in self._fixed.get(signature, []) if old.recording.state]
-        if states and (names := ", ".join(states[-1].changed())):
-            self._rebindings += 1
-            if self._rebindings == _RECORDINGS_TO_WARN:
+    def _record(self, *arguments: Any) -> Replay | None:
+        recent = [kept[-1] for kept in self._fixed.values()][-1:] + [replay for _, replay in self._dynamic[:1]]
+        if name := next(filter(None, (state.changed() for old in recent if (state := old.recording.state))), ""):
+            self._changes += 1
+            if self._changes == _RECORDINGS_TO_WARN:
                 log.warning(
                     "pm.capture records %s again whenever %s changes, which is slow. Pass the value as an argument.",
                     getattr(self._fn, "__name__", "a function"),
-                    names,
+                    name,
                 )
-        super()._keep(signature, replay)
+        return super()._record(*arguments)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import weakref
+from collections.abc import Callable
+from operator import attrgetter
 from typing import Any
 
 
@@ -18,7 +20,7 @@ def changed(_reference: object = None) -> None:
 
 class Guards:
     def __init__(self) -> None:
-        self._values: dict[tuple[int, str], tuple[weakref.ref[Any], Any]] = {}
+        self._values: dict[tuple[int, str], tuple[weakref.ref[Any], Callable[[Any], Any], Any]] = {}
         self._checked_at = -1
         self._held = True
 
@@ -26,17 +28,26 @@ class Guards:
         """The attribute must keep its value, and its owner must live. Whoever sets it calls `changed`."""
         key = id(owner), attribute
         if key not in self._values:
-            self._values[key] = weakref.ref(owner, changed), getattr(owner, attribute)
+            self._values[key] = weakref.ref(owner, changed), attrgetter(attribute), getattr(owner, attribute)
+
+    def has(self, owner: object, attribute: str) -> bool:
+        return (id(owner), attribute) in self._values
+
+    def narrow(self, attribute: str, applies: Callable[[Any], bool], read: Callable[[Any], Any]) -> None:
+        """For the owners to which it `applies`, guard what `read` gives now, in place of the attribute."""
+        for key, (reference, _, _) in self._values.items():
+            if key[1] == attribute and (owner := reference()) is not None and applies(owner):
+                self._values[key] = reference, read, read(owner)
 
     def lost(self) -> bool:
         """Whether an owner is gone, so that the guards can never hold again."""
-        return any(reference() is None for reference, _ in self._values.values())
+        return any(reference() is None for reference, _, _ in self._values.values())
 
     def hold(self) -> bool:
         if self._checked_at != (count := Changes.count):
             self._held = all(
-                (owner := reference()) is not None and getattr(owner, attribute) == value
-                for (_, attribute), (reference, value) in self._values.items()
+                (owner := reference()) is not None and read(owner) == value
+                for reference, read, value in self._values.values()
             )
             self._checked_at = count
         return self._held

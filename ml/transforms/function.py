@@ -17,11 +17,12 @@ from pumice.engine.runtime.specialization import Specializer, best_fit
 from pumice.ml.core import autograd
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.transforms import nests
-from pumice.ml.transforms.python_state import PythonState
 from pumice.ml.transforms.recording import Replay, dense_spec, record
+from pumice.ml.transforms.state.python_state import NeedsRealInts, PythonState
 
 MAX_SIGNATURES = 16  # with a fixed recording, each of which keeps its memory
-MAX_VARIANTS = 4  # of one signature: train or eval, with or without grads to add to
+MAX_VARIANTS = 8  # of one signature: train or eval, with or without grads to add to, and other Python state
+_FEWEST_VARIANTS = 4  # are kept even when memory is short, since a training loop may go round them
 MAX_DYNAMIC = 8
 _SHARE_OF_MEMORY = 4  # the recordings besides the newest keep at most one part in this many of the device's
 _ONE_MATRIX = tuple, ((tuple, (0,)), (dict, (), ()))
@@ -45,6 +46,8 @@ class _Call(NamedTuple):
 class CompiledFunction:
     """Arguments and results are Matrices and plain values, alone or in containers."""
 
+    _follows_python = False  # whether a recording notes the Python state that it reads and writes
+
     def __init__(self, fn: Callable[..., Any], saves_memory: bool = False) -> None:
         self._fn, self._saves_memory = fn, saves_memory
         self._fixed: dict[Hashable, list[Replay]] = {}  # the oldest first
@@ -52,6 +55,7 @@ class CompiledFunction:
         # The arguments whose own strides and offset are recorded. The others are copied first if they are not dense.
         self._exact: frozenset[int] = frozenset()
         self._specializer = Specializer()
+        self._needs_real_ints = False
         self._lock = threading.RLock()
 
     def graphs(self) -> Iterator[Executable]:
@@ -62,10 +66,6 @@ class CompiledFunction:
     def forget(self) -> None:
         """Drop every recording, with its memory."""
         self._fixed, self._dynamic = {}, []
-
-    def _watch(self, args: Any) -> PythonState | None:
-        """What guards a new recording against changes to Python state."""
-        return None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if recordings and context.recording is not None:
@@ -81,7 +81,7 @@ class CompiledFunction:
             layout, inputs, ints = _ONE_MATRIX, [args[0]], ()
             key: list[Any] = [None, autograd.mode.enabled]  # quicker to hash than its layout
         else:
-            leaves = nests.Leaves()
+            leaves = nests.Leaves(self._follows_python)
             layout, inputs, ints = leaves.flatten((args, kwargs)), leaves.matrices, tuple(leaves.numbers)
             key = [layout, autograd.mode.enabled, ints, None if inputs else context.engine]
         views: list[View] = []
@@ -112,7 +112,7 @@ class CompiledFunction:
             replay, sized = found
         if replay.meets_aliases(inputs):
             return self._fn(*args, **kwargs)
-        return replay.run(inputs, views, sized)
+        return replay.run(inputs, views, sized, args, kwargs)
 
     def _find_or_record(self, call: _Call, signature: Hashable, views: Sequence[View]) -> tuple[Replay, Any] | None:
         """None if an argument that was copied has turned out to be needed as it is, so the call must start again."""
@@ -128,7 +128,9 @@ class CompiledFunction:
         is_hot = fit is not None and self._specializer.is_hot(signature)
         if fit is not None and not is_hot and self._specializer.accepts(fit, numbers):
             return usable[fit.executable], fit.sized
-        if not is_hot and (chosen := self._specializer.symbols_for(key, numbers, len(call.ints))):
+        if not (is_hot or self._needs_real_ints) and (
+            chosen := self._specializer.symbols_for(key, numbers, len(call.ints))
+        ):
             symbols, stand_ins = chosen
             try:
                 ints, symbolic = _stand_ins(specs, len(call.ints), stand_ins, symbols.inputs())
@@ -138,6 +140,8 @@ class CompiledFunction:
                     others = [item for item in self._dynamic if not item[1].is_stale()]
                     self._dynamic = [(key, replay), *others[: MAX_DYNAMIC - 1]]
                     return replay, sized
+            except NeedsRealInts:
+                self._needs_real_ints = True
             except Exception as error:  # One that is not about symbolic sizes comes again below.
                 if os.environ.get("PUMICE_STRICT_SIZES"):
                     raise
@@ -152,21 +156,31 @@ class CompiledFunction:
     def _record(
         self, call: _Call, views: Sequence[View], specs: Sequence[Spec], ints: Sequence[int], symbols: Any
     ) -> Replay | None:
-        state = self._watch(nests.rebuild(call.layout, call.inputs, call.ints))
-        recording = record(self._fn, call.layout, call.inputs, specs, ints, state)
+        state = PythonState() if self._follows_python else None
+        recording = record(self._fn, call.layout, call.inputs, specs, ints, state, symbols is not None)
         seen = {i for i in recording.seen_through() if i < len(views)}
         self._exact |= seen
         if any(views[i] is not call.inputs[i]._view for i in seen):
+            if state is not None and recording.left_behind:
+                state.discard()
             return None
         return Replay(recording, symbols, self._saves_memory)
 
     def _keep(self, signature: Hashable, replay: Replay) -> None:
-        usable = [old for old in self._fixed.get(signature, []) if not old.is_stale()]
-        others = [item for item in self._fixed.items() if item[0] != signature][1 - MAX_SIGNATURES :]
-        sizes = [sum(arena.nbytes for one in kept for arena in one.executable.arenas) for _, kept in others]
-        while sum(sizes) > replay.executable.engine.device.memory // _SHARE_OF_MEMORY:
+        fixed = {key: [old for old in kept if not old.is_stale()] for key, kept in self._fixed.items()}
+        variants = fixed.pop(signature, [])[1 - MAX_VARIANTS :]
+        others = [item for item in fixed.items() if item[1]][1 - MAX_SIGNATURES :]
+        sizes = [_memory(kept) for _, kept in others]
+        budget = replay.executable.engine.device.memory // _SHARE_OF_MEMORY
+        while others and sum(sizes) + _memory(variants) > budget:
             del others[0], sizes[0]
-        self._fixed = dict([*others, (signature, [*usable[1 - MAX_VARIANTS :], replay])])
+        while len(variants) >= _FEWEST_VARIANTS and _memory(variants) > budget:
+            del variants[0]
+        self._fixed = dict([*others, (signature, [*variants, replay])])
+
+
+def _memory(replays: Sequence[Replay]) -> int:
+    return sum(arena.nbytes for replay in replays for arena in replay.executable.arenas)
 
 
 def _stand_ins(

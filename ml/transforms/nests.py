@@ -5,9 +5,12 @@ What is left is a layout of nested tuples, which is hashable if the other values
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import gc
-from collections.abc import Iterable, Iterator, Sequence
+import types
+import weakref
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -24,16 +27,14 @@ _SEARCHED = 10_000  # objects inside a result, for a Matrix
 class Leaves:
     """Collects what `flatten` takes out. A Matrix that is met twice is listed once."""
 
-    __slots__ = ("_places", "_recording", "matrices", "numbers")
+    __slots__ = ("_is_weak", "_places", "matrices", "numbers")
 
-    def __init__(self, recording: object = None) -> None:
-        """For a result, `recording` is the tracer. Then only symbolic numbers are taken out, and any object is opened
-        that holds one of the tracer's Matrices.
-        """
+    def __init__(self, is_weak: bool = False) -> None:
+        """If it `is_weak`, the layout does not keep alive an object that is known by its identity, such as a model."""
         self.matrices: list[Matrix] = []
         self.numbers: list[Any] = []
         self._places: dict[int, int] = {}
-        self._recording = recording
+        self._is_weak = is_weak
 
     def flatten(self, value: Any) -> Layout:
         try:
@@ -53,7 +54,7 @@ class Leaves:
             return kind, tuple([self._flatten(item) for item in value])
         if kind is dict:
             return dict, tuple([self._flatten(item) for item in value.values()]), tuple(map(_constant, value))
-        if (kind is int or kind is Size) if self._recording is None else isinstance(value, Symbolic):
+        if self._is_number(value):
             self.numbers.append(value)
             return NUMBER
         if kind is slice:
@@ -62,31 +63,99 @@ class Leaves:
             make, arguments, *rest = value.__reduce_ex__(4)
             state, items, pairs = (*rest, None, None, None)[:3]
             return object, self._flatten((arguments, state, list(items or ()), list(pairs or ()))), make
+        if self._is_weak and kind.__hash__ is object.__hash__ and kind.__weakrefoffset__:
+            return weakref.ref, weakref.ref(value)
         return None, value, repr(value) if isinstance(value, int | float | np.generic) else ""  # 1.0 is not True
 
+    def _is_number(self, value: Any) -> bool:
+        return type(value) is int or type(value) is Size
+
     def _is_container(self, value: Any) -> bool:
-        if isinstance(value, tuple | list | dict):
+        return isinstance(value, tuple | list | dict) or _is_record(value)
+
+
+class ResultLeaves(Leaves):
+    """For what a function returns or stores. Only symbolic numbers are taken out, and each call gets its own copy of
+    what the function has made.
+    """
+
+    __slots__ = ("_given", "_outer", "_tracer", "kept", "uses_given")
+
+    def __init__(self, tracer: object, outer: Container[int], given: Sequence[Any]) -> None:
+        """The objects with `outer` ids stay as they are. `given` are the containers among the arguments, which are
+        numbered from the end: put the caller's after the Matrices, in reverse.
+        """
+        super().__init__()
+        self._tracer, self._outer = tracer, outer
+        self._given = {id(container): ~i for i, container in enumerate(given)}
+        self.kept: set[int] = set()
+        self.uses_given = False
+
+    def _flatten(self, value: Any) -> Layout:
+        if id(value) in self._given:
+            self.uses_given = True
+            return self._given[id(value)]
+        if id(value) in self._outer:
+            self.kept.add(id(value))
+            return None, value
+        return (copy.copy, value) if type(value) in (np.ndarray, set, bytearray) else super()._flatten(value)
+
+    def _is_number(self, value: Any) -> bool:
+        return isinstance(value, Symbolic)
+
+    def _is_container(self, value: Any) -> bool:
+        if super()._is_container(value) or type(value) is types.SimpleNamespace:
             return True
-        if self._recording is None:  # An argument that has a hash is known by it, as a module is.
-            return dataclasses.is_dataclass(value) and type(value).__hash__ is None
-        if callable(value):
-            return False
-        return any(x._view.storage.recording is self._recording for x in _matrices_inside(value))
+        return not callable(value) and any(
+            not isinstance(x, Matrix) or x._view.storage.recording is self._tracer for x in _leaves_inside(value)
+        )
+
+
+def _is_record(value: Any) -> bool:
+    """An argument that has a hash is known by it, as a module is, and is not opened."""
+    return type(value).__hash__ is None and dataclasses.is_dataclass(value)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    names = (field.name for field in dataclasses.fields(record) if hasattr(record, field.name))
+    return {name: getattr(record, name) for name in names} | getattr(record, "__dict__", {})
+
+
+def parts_of(value: Any) -> Iterator[Any]:
+    """The arguments and everything in their containers, in an order that depends on the layout alone."""
+    yield value
+    if isinstance(value, tuple | list | dict) or _is_record(value):
+        whole = value if isinstance(value, tuple | list | dict) else fields_of(value)
+        for item in whole.values() if isinstance(whole, dict) else whole:
+            yield from parts_of(item)
+
+
+def is_mutable(value: Any) -> bool:
+    """Whether it is a container that a function gets a copy of, and may change."""
+    return isinstance(value, list | dict) or _is_record(value)
+
+
+def matrices_in(value: Any) -> list[Matrix]:
+    return [x for x in _leaves_inside([value]) if isinstance(x, Matrix)]
 
 
 def _constant(key: Any) -> Any:
     return key.specialize() if isinstance(key, Symbolic) else key
 
 
-def _matrices_inside(value: Any) -> Iterator[Matrix]:
+def _leaves_inside(value: Any) -> Iterator[Matrix | Symbolic]:
     waiting, seen = [value], {id(value)}
     while waiting and len(seen) < _SEARCHED:
         for inner in gc.get_referents(waiting.pop()):
-            if isinstance(inner, Matrix):
+            if issubclass(type(inner), Matrix | Symbolic):
                 yield inner
-            elif id(inner) not in seen and gc.is_tracked(inner) and not callable(inner):
+            elif id(inner) not in seen and gc.is_tracked(inner) and not _is_shared(inner):
                 seen.add(id(inner))
                 waiting.append(inner)
+
+
+def _is_shared(value: Any) -> bool:
+    return callable(value) or type(value) is types.ModuleType
 
 
 def rebuild(layout: Layout, matrices: Sequence[Matrix], numbers: Iterable[Any] = ()) -> Any:
@@ -101,6 +170,10 @@ def _rebuild(layout: Layout, matrices: Sequence[Matrix], numbers: Iterator[Any])
     kind, parts = layout[:2]
     if kind is None:
         return parts
+    if kind is weakref.ref:
+        return parts()
+    if kind is copy.copy:
+        return copy.copy(parts)
     if kind is slice:
         return slice(*_rebuild(parts, matrices, numbers))
     if kind is object:

@@ -23,7 +23,8 @@ from pumice.ml.ops.views import UNTRACKED, base_of
 from pumice.ml.ops.writes import require_writable
 from pumice.ml.transforms import nests
 from pumice.ml.transforms.pipeline import optimize
-from pumice.ml.transforms.python_state import PythonState
+from pumice.ml.transforms.state.arguments import Arguments, containers
+from pumice.ml.transforms.state.python_state import KEEPS_STATE, PythonState
 from pumice.ml.transforms.tracer import MatrixTracer
 
 Owner: TypeAlias = Matrix | int  # of a grad: a Matrix, or the number of an argument
@@ -43,7 +44,9 @@ class Recording:
     guards: guards.Guards
     state: PythonState | None
     layout: nests.Layout  # of the result
-    numbers: Sequence[Any]  # the symbolic ones in it
+    has_effects: bool  # Then the layout also has the values that it stores, and its changes to the arguments.
+    uses_containers: bool  # whether the layout has one of the arguments' lists or dicts
+    numbers: Sequence[Any]  # the symbolic ones in the layout
     originals: dict[int, Callable[[], Matrix | None] | int]  # results that are an outer Matrix or an argument itself
     differentiable: list[int]  # the results that would have had a gradient history
     rewritten: list[Owner]  # the arguments and outer Matrices to which a write would have given another history
@@ -72,6 +75,7 @@ class Replay:
         self.executable = Executable(
             recording.engine, optimize(graph), symbols, recording.numbers, direct, saves_memory
         )
+        self._changed = None if recording.state is None or recording.state.is_constant else recording.state.changed
         self._ends_in_host_step = bool(graph.nodes) and getattr(graph.nodes[-1].contract, "is_last", False)
         self._may_alias = bool(self.executable.written_state or self.executable.written_inputs)
         self._is_plain = recording.layout == 0 and len(graph.outputs) == 1 and not recording.originals
@@ -81,13 +85,16 @@ class Replay:
 
     def is_stale(self) -> bool:
         """Whether it can never apply again."""
-        return self.executable.generation != self.executable.engine.generation or self.recording.guards.lost()
+        recording, executable = self.recording, self.executable
+        if recording.state is not None and recording.state.lost():
+            return True
+        return executable.generation != executable.engine.generation or recording.guards.lost()
 
     def applies(self, inputs: Sequence[Matrix]) -> bool:
         recording, executable = self.recording, self.executable
         if executable.generation != executable.engine.generation or not recording.guards.hold():
             return False
-        if recording.state is not None and recording.state.changed():
+        if self._changed is not None and self._changed():
             return False
         for owner, spec in recording.grads_read:
             grad = (inputs[owner] if isinstance(owner, int) else owner)._grad
@@ -109,8 +116,8 @@ class Replay:
             return False
         return any(view.overlaps(other) for i, view in written for j, other in enumerate(views) if i != j)
 
-    def run(self, inputs: list[Matrix], views: list[View], sized: Sizes | None = None) -> Any:
-        """`views` are the inputs', or dense copies of them."""
+    def run(self, inputs: list[Matrix], views: list[View], sized: Sizes | None, args: Any, kwargs: Any) -> Any:
+        """`inputs` are the Matrices among the arguments. `views` are theirs, or dense copies of them."""
         executable, recording = self.executable, self.recording
         if self._is_plain and sized is None:
             return Matrix(executable.run(views)[0])
@@ -144,7 +151,15 @@ class Replay:
         for i, j, is_untracked in recording.bases:
             y, base = results[i], base_of(results[j])
             y._base, y._base_node = base, UNTRACKED if is_untracked else base._node
-        return nests.rebuild(recording.layout, results, sized.wanted if sized else ())
+        if recording.uses_containers:
+            results += containers(args, kwargs)[::-1]
+        result = nests.rebuild(recording.layout, results, sized.wanted if sized else ())
+        if recording.has_effects and recording.state is not None:
+            result, stored, changes = result
+            recording.state.write(stored)
+            for argument, place, value in changes:
+                place.set(argument, value)
+        return result
 
 
 def record(
@@ -154,14 +169,20 @@ def record(
     specs: Sequence[Spec],
     numbers: Sequence[int],
     state: PythonState | None,
+    symbolic: bool = False,
 ) -> Recording:
     """Call `fn` on stand-ins with those Specs. Nothing runs, and no Matrix from outside changes."""
     with MatrixTracer().active() as tracer:
         try:
-            recording = _call(tracer, fn, layout, inputs, specs, numbers, state)
+            recording = _call(tracer, fn, layout, inputs, specs, numbers, state, symbolic)
+        except BaseException as error:
+            if state is not None:  # With symbolic sizes, the call is tried again.
+                state.discard(keeps_appended=isinstance(error, Exception) and not symbolic)
+            raise
         finally:
             tracer.undo_grads()
-        held = _left_behind(tracer)
+        if (held := _left_behind(tracer)) and state is not None:
+            state.use_once("a Matrix that it stores where no replay can")
         outputs = recording.graph.outputs
         recording.left_behind = [(weakref.ref(x), i) for i, x in enumerate(held, len(outputs))]
         recording.graph = tracer.graph([*outputs, *(x._view for x in held)])
@@ -179,6 +200,7 @@ def _call(
     specs: Sequence[Spec],
     numbers: Sequence[int],
     state: PythonState | None,
+    symbolic: bool,
 ) -> Recording:
     """A function of its own, so that the result and its tape are gone when it returns."""
     stand_ins = [Matrix(tracer.input(x.engine, spec)) for x, spec in zip(inputs, specs, strict=True)]
@@ -190,13 +212,16 @@ def _call(
         tracer.note_history(stand_in)
     args, kwargs = nests.rebuild(layout, stand_ins, numbers)
     if state is None:
-        result = fn(*args, **kwargs)
+        leaves = nests.ResultLeaves(tracer, (), ())
+        result_layout, has_effects = leaves.flatten(fn(*args, **kwargs)), False
     else:
-        with state:
-            result = fn(*args, **kwargs)
+        arguments = Arguments(args, kwargs, stand_ins)
+        result = state.call(fn, args, kwargs, arguments.own, symbolic)
+        effects = state.stored(tracer.guards), arguments.changes()
+        leaves, has_effects = nests.ResultLeaves(tracer, state.outer, arguments.containers), any(effects)
+        result_layout = leaves.flatten((result, *effects) if has_effects else result)
+        state.close(tracer.guards, leaves.kept)
     places = {id(stand_in): i for i, stand_in in enumerate(stand_ins)}
-    leaves = nests.Leaves(tracer)
-    result_layout = leaves.flatten(result)
     bases = _bases(tracer, leaves)
     rewritten = [places.get(id(x), x) for x, _, node, _ in tracer.histories.values() if x._node is not node]
     count, grads_read, grads_set = len(leaves.matrices), [], []
@@ -215,8 +240,8 @@ def _call(
     differentiable = [i for i, y in enumerate(leaves.matrices[:count]) if y.requires_grad and i not in originals]
     graph = Graph((), (), tuple(_compacted(tracer, [y._view for y in leaves.matrices])))
     return Recording(
-        graph, tracer.guards, state or None, result_layout, leaves.numbers, originals, differentiable,
-        rewritten, bases, grads_read, grads_set, [], None,
+        graph, tracer.guards, state, result_layout, has_effects, leaves.uses_given, leaves.numbers, originals,
+        differentiable, rewritten, bases, grads_read, grads_set, [], None,
     )  # fmt: skip
 
 
@@ -252,14 +277,11 @@ def _is_part(view: View) -> bool:
 
 
 def _left_behind(tracer: MatrixTracer) -> list[Matrix]:
-    """The Matrices that the function has stored somewhere. After each call they show that call's values."""
+    """The Matrices that the function has stored out of sight, such as in a cache. The replay gives them values."""
     if tracer.survivors():
         gc.collect()
     held, arguments = tracer.survivors(), {view.storage for view in tracer.inputs}
     is_written = any(x._view.storage.version for x in held if x._view.storage not in arguments)
     if held and (is_written or tracer.guards.lost()):
-        raise CaptureError(
-            "capture: the function keeps state in a Matrix that it makes, so every call would start from the same "
-            "values. Make the Matrix outside the function, and update it in place: state.copy_(new) or state += step."
-        )
+        raise CaptureError(KEEPS_STATE)
     return held
