@@ -45,7 +45,7 @@ class Leaves:
             ) from None
 
     def _flatten(self, value: Any) -> Layout:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, Matrix):
             if (place := self._places.setdefault(id(value), len(self.matrices))) == len(self.matrices):
                 self.matrices.append(value)

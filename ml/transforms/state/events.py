@@ -44,7 +44,7 @@ def _traced(listener: Listener, function: Callable[[], Any]) -> Any:
             return None
         return _FrameTracer(listener, frame, None) if listener.enter(frame) else None
 
-    def on_call_with_theirs(frame: FrameType, event: str, argument: Any) -> Any:
+    def on_call_with_theirs(frame: FrameType, event: Any, argument: Any) -> Any:
         ours = sys.gettrace()
         local = theirs(frame, event, argument)  # type: ignore[misc]
         sys.settrace(ours)  # coverage.py installs itself again

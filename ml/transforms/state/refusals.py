@@ -34,7 +34,7 @@ _FUNCTIONS = {
     if hasattr(module, name)
 } | {input: FILE}
 # These read the clock unless they are given a time, as their last argument.
-_TIME_FORMATS = {time.localtime: 1, time.gmtime: 1, time.ctime: 1, time.asctime: 1, time.strftime: 2}
+_TIME_FORMATS: dict[Any, int] = {time.localtime: 1, time.gmtime: 1, time.ctime: 1, time.asctime: 1, time.strftime: 2}
 # Python functions, by their module and name
 PYTHON_FUNCTIONS = {("queue", "get"): ITERATOR, ("queue", "get_nowait"): ITERATOR}
 PYTHON_FUNCTIONS |= {("uuid", f"uuid{n}"): RANDOM for n in (1, 4, 6, 7)}
@@ -44,7 +44,8 @@ def of_call(function: Any, args: list[Any], keywords: dict[str, Any]) -> str | N
     """Why a function that is written in C may not be called."""
     if type(function) is not types.BuiltinFunctionType:
         return None
-    name, owner = function.__name__, function.__self__
+    name = function.__name__
+    owner: Any = function.__self__
     if function is open:
         mode = args[1] if len(args) > 1 else keywords.get("mode", "r")
         return FILE if type(mode) is str and "r" in mode else None
