@@ -20,6 +20,11 @@ from pumice.ml.onnx.support import LAST_OPSET, claimed
 WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 ALWAYS = (*WINDOWED, "Resize", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
 RANDOM = "NumPy's own random numbers"  # these run, but no other generator gives the expected values
+# onnxruntime does not give the expected values of these either. test_backend.py judges them by its values.
+DISPUTED = {
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "counts taps beyond the padding",
+    **dict.fromkeys(("test_dft_inverse", "test_dft_inverse_opset19"), "expects rounding errors where zeros are due"),
+}
 MANUAL = Path(__file__).parents[1] / "docs" / "onnx-operators.md"
 TABLE = re.compile(r"(?<=<!-- scripts/check-nodes -->\n).*?(?=<!-- end -->)", re.DOTALL)
 
@@ -55,6 +60,8 @@ def why_unclaimed(case):
     inputs = case.data_sets[0][0]
     if not _element_types(case) <= ELEMENT_TYPES.keys():
         return "other types"
+    if case.name in DISPUTED:
+        return DISPUTED[case.name]
     if op_of(case) == "Bernoulli" or (op_of(case) == "Dropout" and len(inputs) == 3 and inputs[1] and inputs[2]):
         return RANDOM
     return "a later opset" if case.model.opset_import[0].version > LAST_OPSET else None

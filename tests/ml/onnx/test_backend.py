@@ -1,8 +1,10 @@
 """ONNX's own node tests. scripts/check-nodes runs them all."""
 
+import numpy as np
 import onnx
 import onnx_backend
 import pytest
+from onnx_graphs import compare
 
 import helpers
 import pumice as pm
@@ -28,7 +30,7 @@ def test_case_passes(case):
 @pytest.mark.host
 def test_a_dynamic_graph_gives_the_eager_result_at_other_sizes():
     cases = [one for one in onnx_backend.cases() if not onnx_backend.why_unclaimed(one)]
-    cases = [one for one in cases if "Random" not in onnx_backend.op_of(one) and not onnx_backend.features_of(one)]
+    cases = [one for one in cases if not onnx_backend.features_of(one) and one.data_sets[0][0]]
     assert sum(map(onnx_backend.run_at_other_sizes, helpers.some(cases, 8))) > 40
 
 
@@ -48,12 +50,22 @@ def test_the_host_folds_a_node_to_what_the_device_computes(engine):
 @pytest.mark.host
 def test_cases_that_are_not_claimed_are_refused():
     for case in onnx_backend.cases():
-        if onnx_backend.why_unclaimed(case) not in (None, "a later opset", onnx_backend.RANDOM):
+        if onnx_backend.why_unclaimed(case) not in (
+            None,
+            "a later opset",
+            onnx_backend.RANDOM,
+            *onnx_backend.DISPUTED.values(),
+        ):
             with pytest.raises(ValueError, match=r"does not support|not supported"):
-                model = pm.load_onnx(case.model.SerializeToString())
-                model.run(
-                    None, {value.name: x for value, x in zip(model.get_inputs(), case.data_sets[0][0], strict=True)}
-                )
+                pm.load_onnx(case.model.SerializeToString())
+
+
+@pytest.mark.host
+def test_disputed_cases_give_onnxruntimes_values():
+    for case in onnx_backend.cases():
+        if case.name in onnx_backend.DISPUTED:
+            names = [value.name for value in case.model.graph.input]
+            compare(case.model, dict(zip(names, map(np.asarray, case.data_sets[0][0]), strict=True)))
 
 
 @pytest.mark.host

@@ -16,14 +16,15 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 16\n"
 
 def test_everything_unsupported_is_listed_at_once_with_its_nodes():
     text = """(float[2, 2] x, int8[2] q) => (float[2, 2] y) {
-        a = Det (x) b = Det (x) c = other.Fancy (x) d = Conv <kernel_shape = [1, 1, 1]> (x, x) e = Cast <to = 16> (x)
-        f = Gelu <approximate = "fast"> (x) g = Relu <slope = 1> (x) h = Add (x) y = Relu (x, x) }"""
+        a = ImageDecoder (x) b = ImageDecoder (x) c = other.Fancy (x) d = Conv <strides = [0]> (x, x)
+        e = Cast <to = 16> (x) f = Gelu <approximate = "fast"> (x) g = Relu <slope = 1> (x)
+        h = Add (x) y = Relu (x, x) }"""
     with pytest.raises(ValueError) as error:
         load(text)
     assert [line.strip() for line in str(error.value).splitlines()[1:]] == [
-        "Det: nodes 'Det_0', 'Det_1'",
+        "ImageDecoder: nodes 'ImageDecoder_0', 'ImageDecoder_1'",
         "other::Fancy: node 'Fancy_2'",
-        "Conv in 3 spatial dimensions: node 'Conv_3'",
+        "Conv with strides=[0], which must be positive: node 'Conv_3'",
         "Cast with to=bfloat16: node 'Cast_4'",
         "Gelu with approximate='fast': node 'Gelu_5'",
         "Relu with the attribute slope: node 'Relu_6'",
@@ -33,10 +34,42 @@ def test_everything_unsupported_is_listed_at_once_with_its_nodes():
     ]
 
 
-def test_an_old_opset_is_refused_only_where_it_differs():
-    assert load(ADD, 9, w=W).run(None, {"x": X})[0].tolist() == [W.tolist()]
-    with pytest.raises(ValueError, match=r"Resize in opset 10 .*from 11 to"):
-        load(ADD.replace("Add", "Resize"), 10, w=W)
+def test_an_opset_before_the_first_is_refused_only_where_it_differs():
+    assert load(ADD.replace("Add (x, w)", "Identity (x)"), 3).run(None, {"x": X})[0].tolist() == X.tolist()
+    with pytest.raises(ValueError, match=r"Add in opset 5 .*from 6 to"):
+        load(ADD, 5, w=W)
+
+
+@pytest.mark.parametrize(
+    ("node", "says"),
+    [
+        ("Reshape (x)", "Reshape without its shape"),
+        ("Concat (x, x)", "Concat without its axis"),
+        ("Concat <axis = 0> ()", "Concat with 0 inputs"),
+        ("Softmax <axis = 1.5> (x)", "Softmax with axis=1.5"),
+        ("Flatten <axis = [1]> (x)", r"Flatten with axis=\[1\]"),
+        ('Transpose <perm = "yx"> (x)', "Transpose with perm='yx'"),
+        ("Transpose <perm = [0, 0]> (x)", "must name each axis once"),
+        ("MaxPool <kernel_shape = [2, 2], pads = [1, 1]> (x)", "different numbers of axes"),
+        ("DepthToSpace <blocksize = 0> (x)", "blocksize=0, which must be positive"),
+        ('Einsum <equation = "ij,jk"> (x)', "has 2 terms, but there are 1 operands"),
+        ("NonMaxSuppression (x)", "NonMaxSuppression without its scores"),
+        ("Constant <value = 1> ()", "Constant: node"),
+    ],
+)
+def test_a_node_that_is_not_valid_is_refused_at_load(node, says):
+    with pytest.raises(ValueError, match=says):
+        load(ADD.replace("Add (x, w)", node))
+
+
+def test_a_box_of_an_image_that_is_not_there_or_a_negative_class_is_an_error():
+    text = "(float[1, 1, 2, 2] x, int64[1] i) => (float[1, 1, 1, 1] y) { y = RoiAlign (x, box, i) }"
+    with pytest.raises(IndexError, match="roi_align: index 1 is out of range"):
+        load(text, box=W[None]).run(None, {"x": X.reshape(1, 1, 2, 2), "i": [1]})
+    with pytest.raises(IndexError, match="out of range for an axis of size 4"):
+        load("(float[1, 4] x, int64[1] i) => (float y) { y = SoftmaxCrossEntropyLoss (x, i) }").run(
+            None, {"x": X, "i": [-1]}
+        )
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,61 @@
+"""Operators that are made of others, or that sort or warp, on PyTorch's own sample inputs."""
+
+import numpy as np
+import opinfo
+import pytest
+import torch
+
+import helpers
+import pumice as pm
+
+
+def with_axis(function):
+    return lambda *args, **kwargs: function(*args, **{"axis" if k == "dim" else k: v for k, v in kwargs.items()})
+
+
+@pytest.mark.parametrize(
+    ("name", "variant", "function"),
+    [
+        ("einsum", "", lambda operands, equation: pm.einsum(equation, operands)),
+        ("topk", "", with_axis(pm.topk)),
+        ("tril", "", pm.tril),
+        ("triu", "", pm.triu),
+        ("split", "", with_axis(pm.split)),
+        ("split", "list_args", with_axis(pm.split)),
+        ("nn.functional.conv3d", "", pm.conv3d),
+        ("nn.functional.conv_transpose3d", "", pm.conv_transpose3d),
+        ("nn.functional.grid_sample", "", pm.grid_sample),
+    ],
+)
+def test_values_and_gradients_are_pytorchs(name, variant, function):
+    for case in helpers.some(opinfo.samples(name, variant), 3):
+        case.check(function)
+
+
+@pytest.mark.parametrize("ends", [(5,), (2, -7, -3), (0.5, 2, 0.25), (3, 3), (2**40, 2**40 + 3)])
+def test_arange_is_pytorchs(ends):
+    got, want = pm.arange(*ends).numpy(), torch.arange(*ends).numpy()
+    assert (got.dtype, got.tolist()) == (want.dtype, want.tolist())
+
+
+@pytest.mark.host
+def test_wrong_arguments_say_what_would_work():
+    for call, says in [
+        (lambda: pm.arange(0, 3, 0), "step 0 does not lead"),
+        (lambda: pm.arange(3, 0), "step 1 does not lead"),
+        (lambda: pm.arange(np.inf), "end must be finite"),
+        (lambda: pm.arange(300, dtype="uint8"), "299 does not fit uint8"),
+        (lambda: pm.split(pm.ones(5), [2, 2]), "must add up to 5"),
+        (lambda: pm.split(pm.ones(5), 0), "sizes must be from 1"),
+        (lambda: pm.tril(pm.ones(5)), "at least 2 axes"),
+    ]:
+        with pytest.raises(ValueError, match=says):
+            call()
+
+
+@pytest.mark.host
+def test_a_vocabulary_is_sorted():
+    x = np.random.default_rng(0).integers(0, 1000, 50_257).astype(np.float32)
+    order = np.argsort(-x, kind="stable").tolist()
+    assert pm.sort(pm.matrix(x), descending=True).indices.tolist() == order
+    assert pm.topk(pm.matrix(x), 300).indices.tolist() == order[:300]
