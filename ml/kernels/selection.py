@@ -41,10 +41,10 @@ def select(on: Lowering, x: View, values: View, indices: View, descending: bool)
     precedes = f"op_less({lesser}, {greater})"
     precedes += f" || (isnan({greater}) && !isnan({lesser}))" * (x.dtype.kind == "f")
     dtypes = x.dtype if x.dtype.itemsize > 1 else INT32, INT32  # bytes are slow to write
-    source, spare = ([on.scratch(Spec.dense(x.shape, dtype)) for dtype in dtypes] for _ in range(2))
-    walks = {"place": [0] * len(rows) + [1], "row": [*source[0].strides[:-1], 0]}
-    writes = {"key": source[0], "index": source[1]}
-    map_elements(on, "key = x; index = int(place);", reads={"x": x}, writes=writes, indices={"place": walks["place"]})
+    current, spare = ([on.scratch(Spec.dense(x.shape, dtype)) for dtype in dtypes] for _ in range(2))
+    (keys, origins), place = current, [0] * len(rows) + [1]
+    writes = {"key": keys, "index": origins}
+    map_elements(on, "key = x; index = int(place);", reads={"x": x}, writes=writes, indices={"place": place})
     covered = length if are_known([length]) else 4 * hint(length)  # a pass too many only copies
     width, had, count, is_last = 1, 1, length, False
     while not is_last:
@@ -54,14 +54,15 @@ def select(on: Lowering, x: View, values: View, indices: View, descending: bool)
         for name, value in (("kept", kept), ("had", had), ("count", count)):
             parameters.add(name, value)
         had, count = kept, length // width * kept + smallest(length % width, kept)
-        key, index = (values, indices) if is_last else (view.narrow(len(rows), 0, count) for view in spare)
+        left = Spec.dense((*rows, count), INT32)
+        key, index = (values, indices) if is_last else (view.restride(left.shape, left.strides) for view in spare)
         map_elements(
             on,
             _MERGE.format(precedes=precedes, widen=f"to_{index.dtype.name}"),
             reads={},
             writes={"key": key, "index": index},
             parameters=parameters,
-            indices=walks,
-            tables={"keys": source[0], "indices": source[1]},
+            indices={"place": place, "row": [*keys.strides[:-1], 0]},
+            tables={"keys": keys, "indices": origins},
         )
-        source, spare = spare, source
+        keys, origins, current, spare = key, index, spare, current
