@@ -28,6 +28,7 @@ class Problem:
     scale: float
     causal: bool
     dropout: float
+    nan_if_all_hidden: bool = False
 
     @property
     def sums(self) -> DType:
@@ -108,7 +109,7 @@ def _over_keys(
         Pass.FORWARD,
         Tiling("join", 512 // wide, 1, wide, 128),
         {"n_own": result.shape[-2], "n_other": 1, "n_parts": 1, "n_joined": parts},
-        {"WIDTH_QK": width, "WIDTH_V": width, "RAGGED": width % wide != 0, "CAUSAL": 0},
+        {"WIDTH_QK": width, "WIDTH_V": width, "RAGGED": width % wide != 0, "CAUSAL": 0, **_for_empty_rows(problem)},
         ceil_divide(max(width, 1), wide),
         {"partial": partial, "partial_statistics": partial_statistics},
         {"out_v": result, **kept},
@@ -161,8 +162,14 @@ def _walk(
         "CAUSAL": problem.causal,
         "SAME_BIAS_FOR_ALL_ROWS": not problem.causal and (mask is None or are_zero(mask.strides[-2])),
     }
+    defines |= _for_empty_rows(problem) if parts == 1 else {}
     counts = {"n_own": reads["own_qk"].shape[-2], "n_other": reads["other_v"].shape[-2], "n_parts": parts}
     _dispatch(on, problem, kind, tiling, counts, defines, ceil_divide(work.result_width, tiling.wide), reads, writes)
+
+
+def _for_empty_rows(problem: Problem) -> dict[str, int]:
+    """For the dispatch that stores the result, and not for one that stores a part."""
+    return {"NAN_IF_ALL_HIDDEN": 1} if problem.nan_if_all_hidden and problem.mask is not None else {}
 
 
 def _vector(view: View) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
@@ -251,19 +251,21 @@ class Attending(Operator):
         return problem, [spread(one, one.shape[-2:]) for one in more]
 
 
+@dataclass(frozen=True)
 class Attention(Attending, name="attention"):
     """softmax(q @ k.T * scale + mask) @ v, in the widest dtype of the three.
 
     A pass records `Attention(scale)` on (q, k, v), or `Attention(scale, masked=True)` on (q, k, v, mask). q is
     [..., L, E], k is [..., S, E], not transposed, and v is [..., S, Ev], all with any strides. Their leading axes
     broadcast, and k and v may have a divisor of q's heads on the third axis from the end. The mask broadcasts to
-    [..., L, S], and is a float of any dtype or a bool that is true where a key is seen. Unlike a spelled-out softmax, a
-    row of nothing but minus infinity gives zeros and not NaN. Scores are computed again for every 128 columns of v, so
+    [..., L, S], and is a float of any dtype or a bool that is true where a key is seen. A row of nothing but
+    minus infinity gives zeros. Scores are computed again for every 128 columns of v, so
     heads wider than 256 are faster as two products, if their scores fit in memory.
 
     From four axes on, the result lies in memory as [..., L, heads, Ev], so that merging its heads is a view.
     """
 
+    nan_if_all_hidden: bool = False  # as the spelled-out softmax gives; for a pass, and so with no gradient
     saves, saves_outputs = (0, 1, 2, 3, 4), True
 
     def infer(self, q: Spec, k: Spec, v: Spec, *optional: Spec) -> Spec:
@@ -274,7 +276,8 @@ class Attention(Attending, name="attention"):
 
     def reference(self, *inputs: Array) -> Array:
         s = self.softmax(*inputs)
-        return np.asarray((s.weights * s.kept) @ s.v)
+        is_empty = self.nan_if_all_hidden & ~s.weights.any(-1, keepdims=True)
+        return np.where(is_empty, np.nan, (s.weights * s.kept) @ s.v)
 
     def sizes(self, inputs: Sequence[Array], in_float16: bool) -> Sequence[Array]:
         s = self.softmax(*inputs)
@@ -303,7 +306,7 @@ class Attention(Attending, name="attention"):
             fill_zero(on, y)
             return
         problem, (y,) = self.problem(q, k, v, optional, y)
-        kernels.forward(on, problem, y)
+        kernels.forward(on, replace(problem, nan_if_all_hidden=self.nan_if_all_hidden), y)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

@@ -36,8 +36,11 @@ class Match:
     def __getitem__(self, name: str) -> Any:
         return self._found[name] if name.startswith("#") else self._rewriter.matrix(self._found[name])
 
+    def has(self, name: str) -> bool:
+        return name in self._found
+
     def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self._found else default
+        return self[name] if self.has(name) else default
 
     def contract(self, label: str) -> Any:
         return self._found[label].contract
@@ -163,7 +166,7 @@ class _Search:
 
     def _node(self, pattern: Any, node: SemanticDispatch, found: Found) -> Iterator[Found]:
         name, _, label = pattern[0].partition(":")
-        if found.get(label, node) is not node or node.outputs[0].dtype.kind != "f":
+        if found.get(label, node) is not node or node.outputs[0].dtype.kind not in "fb":
             return
         operands: list[Any] = [self._rewriter.current(view) for view in node.inputs]
         if isinstance(node.contract, Elementwise):

@@ -17,9 +17,11 @@ from pumice.engine.ir.sizes import all_same, are_known
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.operator import apply
 from pumice.ml.ops import activations, norms, row_norms
+from pumice.ml.transforms import attention_patterns
 from pumice.ml.transforms.matcher import Match, Pattern, Rules
 
 _rules = Rules()
+_rules.add(*attention_patterns.spellings())(attention_patterns.attention)
 
 
 def match_patterns(graph: Graph) -> Graph:

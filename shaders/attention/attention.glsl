@@ -31,7 +31,12 @@ real power(real gap) { return op_exp(gap); }
 #define UNIT (FLOAT_MASK != 0 ? 1.0 : 1.442695041)
 real power(real gap) { return exp2(FLOAT_MASK != 0 ? gap * 1.442695041 : gap); }
 #endif
-real inverse_of(real whole) { return whole == 0 ? real(0) : 1 / whole; }  // a query that sees no key gives zeros
+#ifdef NAN_IF_ALL_HIDDEN
+#define FOR_NO_KEY real(uintBitsToFloat(0x7fc00000u))
+#else
+#define FOR_NO_KEY real(0)
+#endif
+real inverse_of(real whole) { return whole == 0 ? FOR_NO_KEY : 1 / whole; }
 
 uint own_first, start, end, part, slice;
 
