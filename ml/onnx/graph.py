@@ -12,7 +12,7 @@ from pumice.ml.onnx.files import ELEMENT_TYPES, ModelFile
 from pumice.ml.onnx.messages import AttributeProto, TensorProto, ValueInfoProto
 from pumice.ml.onnx.node import OnnxNode as OnnxNode
 from pumice.ml.onnx.rewrites import rewritten
-from pumice.ml.onnx.weights import can_be_weight, constant_weights
+from pumice.ml.onnx.weights import attention_scales, can_be_weight, constant_weights
 
 _PLAIN_CONSTANTS = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 
@@ -117,6 +117,7 @@ def read_graph(file: ModelFile) -> OnnxGraph:
         raise file.error(f"nothing makes its outputs {missing_outputs}")
     # Before IR version 4, every initializer had to be listed as an input.
     overridable = [_describe(value) for value in proto.graph.input if value.name in constants and proto.ir_version >= 4]
-    more = frozenset(constant_weights(nodes, constants, weights, {value.name for value in inputs}))
+    scales = attention_scales(nodes, constants)
+    more = frozenset(constant_weights(nodes, constants, weights, {value.name for value in inputs}) - scales)
     results = [value.name for value in outputs]
-    return OnnxGraph(nodes, constants, weights | more, inputs, outputs, results, opset, overridable, more)
+    return OnnxGraph(nodes, constants, (weights | more) - scales, inputs, outputs, results, opset, overridable, more)

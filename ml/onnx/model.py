@@ -101,8 +101,12 @@ class OnnxModel(Module):
         vars(self).update(engine=next(engines, None) or default_engine())
 
     def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
-        """A state of release 0.1 has none of the weights that are in Constant nodes. Those then keep their values."""
-        later = self._graph.constant_weights
+        """A state of release 0.1 lacks the weights of Constant nodes, which then stay, and has attention's scales."""
+        graph, later = self._graph, self._graph.constant_weights
+        if isinstance(state_dict, Mapping):
+            state_dict = {
+                name: x for name, x in state_dict.items() if name in graph.weights or name not in graph.constants
+            }
         if isinstance(state_dict, Mapping) and later.isdisjoint(state_dict):
             state_dict = {**state_dict, **{name: x for name, x in self.state_dict().items() if name in later}}
         return super().load_state_dict(state_dict, strict)

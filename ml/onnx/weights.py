@@ -1,12 +1,13 @@
 """Decides which of a file's constants are weights: those that stay on the device and can be trained.
 
-Every float initializer with an axis is one. A Constant node may hold a weight too, but also a mask, a grid of anchors
-or an epsilon, so it is judged by how it is used.
+Every float initializer with an axis is one, but for attention's scale. A Constant node may hold a weight too, but also
+a mask, a grid of anchors or an epsilon, so it is judged by how it is used.
 """
 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
@@ -24,6 +25,22 @@ _MASK = 1e4  # the least that exporters subtract from a score to hide it
 
 def can_be_weight(array: Array) -> bool:
     return array.dtype.kind == "f" and array.ndim > 0 and array.size > 0
+
+
+def attention_scales(nodes: Sequence[OnnxNode], constants: Mapping[str, Array]) -> set[str]:
+    """Single numbers that scale both factors of a product and nothing else, as PyTorch exports 1 / sqrt(width)."""
+    readers = defaultdict(list)
+    for node in nodes:
+        for name in node.inputs:
+            readers[name].append(node)
+    found = set()
+    for name, array in constants.items():
+        scaled = {node.outputs[0] for node in readers[name] if node.op == "Mul" and array.size == 1}
+        products = [node for value in scaled for node in readers[value]]
+        is_scale = all(node.op == "MatMul" and scaled.issuperset(node.inputs) for node in products)
+        if products and is_scale and len(scaled) == len(readers[name]):
+            found.add(name)
+    return found
 
 
 def constant_weights(

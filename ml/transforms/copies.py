@@ -1,7 +1,7 @@
 """Removes copies that only change a layout.
 
-Such a copy may change nothing, be the first of two in a row, or be made for attention, which reads its operands with any
-strides and shares a head of keys among several of queries.
+Such a copy may change nothing, be the first of two in a row, or be made for attention, which reads its operands with
+any strides and shares a head of keys among several of queries.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def merge_copies(graph: Graph) -> Graph:
 
 def _uncopied(view: View, copies: Copies) -> View:
     whole, source = copies.get(view.storage, (None, view))
-    axes = whole and _permutation(view, whole)
+    axes = None if whole is None else _permutation(view, whole)
     return view if axes is None else source.permute(axes)
 
 

@@ -55,7 +55,7 @@ def _operand(view: View, y: View, made: View) -> View | None:
     if all_same(strides, y.strides):
         return view.restride(made.shape, made.strides)
     if are_zero(*strides):
-        return view.restride(*[(1,) * min(view.spec.rank, 1)] * 2)
+        return view.restride((1,), (0,)) if view.shape else view
     ours, theirs = y.spec.order()[-1], made.spec.order()[-1] if made.shape else 0
     others = (stride for axis, stride in enumerate(strides) if axis != ours)
     if not (made.shape and are_zero(*others) and same(y.shape[ours], made.shape[theirs])):
