@@ -147,7 +147,7 @@ def _axis(n: int, m: int, factor: float | None, mode: str, corners: bool, antial
         return _line(top, 0, bottom), 1.0
     if mode == "nearest-exact":
         return _line(2 * top, top, 2 * bottom), 1.0
-    stretch = largest(top / bottom, 1.0) if antialias else 1.0
+    stretch = largest(top, bottom) / bottom if antialias else 1.0
     # With antialias, PyTorch's linear and cubic modes take only their scale from align_corners.
     if corners and not (antialias and mode in ("linear", "bilinear", "bicubic")):
         return _line(top, 0, bottom), stretch
