@@ -14,7 +14,18 @@ import torch
 
 import pumice as pm
 
-SECTIONS = "inference", "training", "layers", "attention", "bandwidth", "host", "tracing", "imported", "engines"
+SECTIONS = (
+    "inference",
+    "training",
+    "layers",
+    "products",
+    "attention",
+    "bandwidth",
+    "host",
+    "tracing",
+    "imported",
+    "engines",
+)
 
 
 def cell(value):

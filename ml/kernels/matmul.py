@@ -13,13 +13,16 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.binding_packing import MAX_TENSORS
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import gemm, mapping, matmul_tiles, quantized
-from pumice.ml.kernels.codegen import Walk
+from pumice.ml.kernels.codegen import Parameters, Walk, origin
 from pumice.ml.kernels.convolving import Geometry
 from pumice.ml.kernels.formula import Epilogue, Store
 from pumice.ml.kernels.matmul_tiles import Product, Streaming
 from pumice.ml.kernels.tiles import Problem, Tiling
 
 _BATCH_AXES = 3  # that the kernels can walk
+# An operand that cannot be read in vectors is first copied into one that can, if the product has this many
+# multiplications, and this many for each value of the operand.
+_LEAST_PADDED_WORK, _LEAST_PADDED_USES = 1 << 26, 256
 
 
 class Operand(NamedTuple):
@@ -49,17 +52,32 @@ def multiply(on: Lowering, a: View, b: View, y: View, epilogue: Epilogue) -> Non
     if len(_batch_walk(a, b).sizes) > _BATCH_AXES:
         a, b = (_reshaped(on, x, (count, *x.shape[-2:])) for x in (a, b))
     a_axis, b_axis = _line_axis(a, -1), _line_axis(b, -2)
+    problem = _problem(a, y, store, b.dtype == FLOAT16, FLOAT64 in (a.dtype, b.dtype))
+    is_weight = not kept and are_known(b.shape)  # or it looks like one, so a padded copy may serve many launches
+    pads_a = _is_worth_padding(on, problem, a, a_axis, columns)
+    pads_b = _is_worth_padding(on, problem, b, b_axis, math.inf if is_weight else rows)
+    is_aligned = (
+        matmul_tiles.WORKGROUP_FEATURE in on.device.features
+        and (pads_a or _is_plane(a, a_axis))
+        and (pads_b or _is_plane(b, b_axis))
+        and y.spec.is_aligned(8, -1)
+        and all(_fits_one_binding(on, x) for x in (a, b, y))
+    )
     product = Product(
-        _problem(a, y, store, b.dtype == FLOAT16, FLOAT64 in (a.dtype, b.dtype)),
-        b_bits=8 * b.dtype.itemsize,
+        problem,
+        8 * b.dtype.itemsize,
         b_along_depth=b_axis == -2,
-        is_aligned=_is_plane(on, a, a_axis) and _is_plane(on, b, b_axis) and _fits_one_binding(on, y),
-        is_worth_packing=not kept and are_known(b.shape) and not _has_runs(b, b_axis, 16 // b.dtype.itemsize),
+        is_aligned=is_aligned,
+        a_is_transposed=a_axis == -2,
+        b_is_scattered=not _has_runs(b, b_axis, _vector(b)),
     )
     way = matmul_tiles.choose(on, product)
     if isinstance(way, str):
-        _as_convolution(on, *(_reshaped(on, x, (1, count, 1, *x.shape[-2:])) for x in (a, b, y)), store)
+        a, b, y = (_reshaped(on, x, (1, count, 1, *x.shape[-2:])) for x in (a, b, y))
+        _as_convolution(on, a, b, y, store)
         return
+    a = _padded(on, a, a_axis, keep=False) if pads_a else a
+    b = _padded(on, b, b_axis, keep=is_weight) if pads_b else b
 
     def right(run: int) -> Operand:
         reads, defines, push = _operand("b", b, b_axis, run)
@@ -121,24 +139,53 @@ def _has_runs(x: View, axis: int, run: int) -> bool:
 
 def _fits_one_binding(on: Lowering, x: View) -> bool:
     limits = on.device.limits
-    return limits.bindings >= MAX_TENSORS and x.spec.extent + on.red_zone + 4 <= limits.binding_range
+    return limits.bindings >= MAX_TENSORS and x.spec.extent <= limits.binding_range // 2  # padded or not
 
 
-def _is_plane(on: Lowering, x: View, axis: int) -> bool:
+def _is_plane(x: View, axis: int) -> bool:
     """Whether matmul_workgroup.comp can read it."""
-    return (
-        matmul_tiles.WORKGROUP_FEATURE in on.device.features
-        and x.spec.is_aligned(8, axis)
-        and x.strides[-3 - axis] >= x.shape[axis]
-        and x.spec.offset == x.spec.low
-        and _fits_one_binding(on, x)
-    )
+    return x.spec.is_aligned(8, axis) and x.strides[-3 - axis] >= x.shape[axis] and x.spec.offset == x.spec.low
+
+
+def _is_worth_padding(on: Lowering, problem: Problem, x: View, axis: int, uses: float) -> bool:
+    if on.device.kind == "cpu" or problem.rows <= matmul_tiles.FEW_ROWS or _has_runs(x, axis, _vector(x)):
+        return False
+    work = hint(problem.count) * hint(problem.rows) * hint(problem.columns) * hint(problem.depth)
+    has_room = uses == math.inf or hint(x.spec.size) * x.dtype.itemsize <= matmul_tiles.workspace(on)
+    return work >= _LEAST_PADDED_WORK and hint(uses) >= _LEAST_PADDED_USES and hint(x.shape[axis]) >= 8 and has_room
+
+
+def _padded(on: Lowering, x: View, axis: int, keep: bool) -> View:
+    """A copy whose lines along the axis are filled with zeros to a multiple of 8. It may be kept with x."""
+    rank, length = x.spec.rank, x.shape[axis]
+    shape = [*x.shape]
+    shape[axis] = round_up(length, 8)
+    distinct = [n if stride else 1 for n, stride in zip(shape, x.strides[:-2], strict=False)]
+    spec = Spec.dense((*distinct, *shape[-2:]), x.dtype, (*range(rank - 2), rank - 3 - axis, rank + axis))
+
+    def pad(on: Lowering, x: View, padded: View) -> None:
+        parameters = Parameters()
+        body = f"y = i < {parameters.add('live', length)} ? x_load(at{origin(x, 'x', parameters)}) : VALUE(y)(0);"
+        indices = {"at": x.strides, "i": [int(i == rank + axis) for i in range(rank)]}
+        mapping.map_elements(
+            on, body, reads={}, writes={"y": padded}, parameters=parameters, indices=indices, tables={"x": x}
+        )
+
+    if keep:
+        return on.prepacked("padded", x, spec, pad)
+    pad(on, x, copy := on.scratch(spec))
+    return copy.broadcast(tuple(shape))
+
+
+def _vector(x: View) -> int:
+    """The most values that one load moves."""
+    return 8 if x.dtype == FLOAT16 else 4
 
 
 def _operand(name: str, x: View, axis: int, run: int) -> Operand:
     """Read as lines along that axis, `run` values at a time."""
     defines = {
-        "CHUNKED": _has_runs(x, axis, run if x.dtype == FLOAT16 else 4),
+        "CHUNKED": _has_runs(x, axis, min(run, _vector(x))),
         "RAGGED": not divides(run, x.shape[axis]),
         "HALVES": x.dtype == FLOAT16,
     }
@@ -189,8 +236,7 @@ def _dispatch(
     else:
         writes, own, target, push["splits"] = {"y": y}, store, y, 1
     if kernel == "matmul_workgroup":
-        is_aligned = target.spec.is_aligned(8, -1) and divides(8, problem.columns)
-        defines |= {"Y_LANES": 1, "RESULT_RUN": 8 if is_aligned else 1, "RESULT_BYTES": target.dtype.itemsize}
+        defines |= {"Y_LANES": 1, "RESULT_BYTES": target.dtype.itemsize}
     on.dispatch(
         kernel,
         reads={**left.reads, **right.reads, **own.reads},

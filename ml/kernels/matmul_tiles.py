@@ -13,11 +13,12 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from pumice.engine.ir.sizes import are_known, divides, hint
 from pumice.engine.ir.spec import ceil_divide, round_up
 from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.lowering.tuning import bucket
 from pumice.engine.vulkan.devices import Device
 from pumice.ml.kernels import tiles
 from pumice.ml.kernels.tiles import MAX_TERMS, Costs, Patches, Problem, Tile, Tiling
@@ -27,18 +28,20 @@ WORKGROUP_FEATURE = "cooperative_matrix2"
 # A product with few rows and a size that comes at launch reads a cache, which was short when it was recorded and
 # will grow. So the rule takes it to be this long, and a longer sum is split into parts of this length.
 CACHE_LENGTH = 1024
+_LEAST_SPLIT_DEPTH = 256  # a shorter sum takes less time than a second dispatch
 _WORKSPACE_PER_UNIT = 64 << 10  # bytes of partial sums that are always allowed, since without them the device idles
 
 
 @dataclass(frozen=True)
 class Product:
-    """A Problem, with how its B is stored."""
+    """A Problem, with how its operands are stored."""
 
     problem: Problem
-    b_bits: int  # of one value; fewer than 16 means quantized
-    b_along_depth: bool  # its values adjoin along the depth, as those of a linear layer's weights do
+    b_bits: int  # of one value of B; fewer than 16 means quantized
+    b_along_depth: bool  # B's values adjoin along the depth, as those of a linear layer's weights do
     is_aligned: bool = False  # for matmul_workgroup.comp
-    is_worth_packing: bool = False  # it looks like a weight, and cannot be read in vectors where it lies
+    a_is_transposed: bool = False
+    b_is_scattered: bool = False  # B is read a value at a time
 
 
 @dataclass(frozen=True)
@@ -92,34 +95,79 @@ class Streaming:
 
 @dataclass(frozen=True)
 class WorkgroupTile(Tile):
-    """For matmul_workgroup.comp. The driver shares out the sums: `own_rows` and `own_columns` count subgroups."""
+    """For matmul_workgroup.comp.
 
-    steps: int = 1  # that are unrolled
+    The driver shares out the sums, so `own_rows` and `own_columns` only set the number of subgroups. `buffers` is how
+    many steps are unrolled.
+    """
 
     def shared_bytes(self, itemsize: int, patches: Patches | None) -> int:
         return 2 * self.depth * (self.rows + self.columns)
 
     def defines(self, device: Device, patches: Patches | None) -> dict[str, int]:
         sizes = {"BM": self.rows, "BN": self.columns, "BK": self.depth}
-        return sizes | {"STEPS": self.steps, "THREADS": self.threads(device)}
+        return sizes | {"STEPS": self.buffers, "THREADS": self.threads(device)}
 
     def __str__(self) -> str:
-        return f"{super().__str__()}-unroll{self.steps}"
+        return (
+            f"workgroup/{self.rows}x{self.columns}x{self.depth}-{self.own_rows}x{self.own_columns}-unroll{self.buffers}"
+        )
 
 
 Way: TypeAlias = Streaming | Tiling | str
 
 WORKGROUP = [
-    WorkgroupTile("workgroup", *sizes[:5], steps=sizes[5])
+    WorkgroupTile("workgroup", *sizes)
+    for sizes in ((128, 128, 64, 64, 64, 4), (128, 64, 64, 64, 32, 4), (64, 64, 64, 32, 32, 2))
+]  # fmt: skip
+COOPERATIVE = [
+    Tile("cooperative", *sizes)
     for sizes in (
-        (128, 128, 64, 64, 64, 4), (128, 128, 64, 64, 64, 2), (128, 128, 32, 64, 64, 4), (128, 128, 64, 64, 32, 4),
-        (128, 256, 32, 64, 64, 4), (128, 256, 64, 64, 64, 2), (256, 128, 32, 64, 64, 4), (128, 128, 64, 64, 64, 1),
-        (128, 64, 64, 64, 32, 4), (64, 128, 64, 32, 64, 4), (64, 64, 64, 32, 32, 4), (64, 64, 128, 32, 32, 2),
-        (64, 64, 64, 32, 32, 1), (64, 64, 128, 32, 16, 2), (64, 32, 128, 32, 16, 2), (32, 64, 128, 16, 32, 2),
-        (32, 32, 128, 16, 16, 2), (32, 32, 256, 16, 16, 1), (64, 64, 64, 32, 32, 12), (32, 32, 128, 16, 16, 6),
+        (128, 128, 64, 64, 64), (128, 64, 64, 32, 32), (128, 64, 32, 64, 32), (64, 64, 64, 32, 32),
+        (64, 64, 128, 32, 16), (32, 64, 128, 16, 16), (32, 32, 128, 16, 16), (16, 64, 128, 16, 16),
+        (128, 16, 32, 32, 16), (32, 32, 16, 16, 16),
     )
 ]  # fmt: skip
-COSTS = tiles.COSTS | {"workgroup": Costs(0.238, 3.48e-05, 20, 20, 0.3, 0.851, 1.84, 166, 4.62, 0.665, 427, 0.01, 41)}
+SHARED = [
+    Tile("shared", *sizes)
+    for sizes in (
+        (64, 64, 16, 8, 4), (128, 32, 16, 8, 4), (32, 32, 32, 4, 4), (16, 64, 32, 4, 4), (128, 16, 16, 4, 4),
+        (256, 8, 8, 4, 4),
+    )
+]  # fmt: skip
+# Where A is transposed, as in a weight's gradient, it needs no transposing on its way in, and a deeper step pays.
+SHARED_TRANSPOSED = [Tile("shared", 64, 64, 32, 8, 4), *SHARED[1:]]
+# These win or lose up to a third by how their last wave of workgroups falls, so only a timing takes them.
+SHARED_LARGE = [Tile("shared", 128, 128, 32, 8, 8), Tile("shared", 128, 64, 16, 8, 4)]
+ALL_SHARED = [*dict.fromkeys([*SHARED, *SHARED_TRANSPOSED, *SHARED_LARGE])]
+
+
+class StreamingCosts(NamedTuple):
+    """Microseconds on one unit, as those of tiles.Costs are."""
+
+    byte: float  # for each million bytes of B
+    piece: float  # for each million runs of bytes that neighbouring invocations read
+    value: float  # for each million values of B
+    gather: float  # the same again for each column of an invocation, if B is read a value at a time
+    product: float  # for each million multiplications
+    a: float  # for each million values of A that a subgroup does not share
+    hand_in: float  # for each million sums that go through shared memory
+    latency: float  # of one step
+    alone: float  # added to that for each thousand multiplications of an invocation
+    wait: float  # added to it for each value of an invocation, if B is read a value at a time
+    start: float  # of a workgroup
+    finish: float  # the second dispatch of a split
+    split: float  # added to that for each part
+    registers: float  # of an invocation, beyond its sums
+
+
+# From benchmarks/fit_products.py, on an H200. Only the order that they give matters.
+COSTS = {
+    "shared": Costs(0.877, 0.00324, 82.9, 93.7, 0.741, 0.169, 0.1, 188, 1.79, 3.21, 0.01, 0.000696, 74.5),
+    "cooperative": Costs(0.489, 5.63e-05, 2.18, 40.9, 0.658, 0.59, 0.161, 92.4, 4.61, 1.91, 427, 0.00969, 18.7),
+    "workgroup": Costs(0.181, 3.63e-05, 35.8, 10.7, 0.00178, 1.45, 0.982, 272, 3.11, 1.28, 427, 0.0157, 46.1),
+}
+STREAMING_COSTS = StreamingCosts(4.39, 375, 19.2, 2.2, 2.35, 84.3, 284, 0.452, 3.62, 0.0886, 1.68, 4.13, 0.0522, 1.55)
 
 
 def choose(on: Lowering, product: Product) -> Way:
@@ -128,18 +176,29 @@ def choose(on: Lowering, product: Product) -> Way:
         rows = problem.rows if are_known([problem.rows]) else FEW_ROWS // 2
         columns, depth = (n if are_known([n]) else CACHE_LENGTH for n in (problem.columns, problem.depth))
     else:
-        rows, columns, depth = tiles.typical(hint(problem.rows)), hint(problem.columns), hint(problem.depth)
-    # Features come in multiples of 16. Other sizes are mostly lengths, and all those in a bucket get one answer.
-    columns, depth = (tiles.typical(n) if n % 16 else n for n in (columns, depth))
+        rows, columns, depth = rounded(hint(problem.rows)), hint(problem.columns), hint(problem.depth)
+    # Features come in multiples of 16. Other sizes are mostly lengths, and near ones get one answer.
+    columns, depth = (rounded(n) if n % 16 else n for n in (columns, depth))
     usual = replace(
         product, problem=replace(problem, rows=rows, columns=columns, depth=depth, count=hint(problem.count))
     )
     ways = (every if on.tuning.is_steered("matmul") else rank)(usual, on.device)
-    room = max(on.workspace_limit, _WORKSPACE_PER_UNIT * on.device.units)
+    room = workspace(on)
     if room < math.inf and not _is_within(room, ways[0], usual.problem, on.device):
         ways = [way for way in every(usual, on.device) if _is_within(room, way, usual.problem, on.device)] or ways
-    kind = problem.itemsize, problem.halves, problem.residual, product.b_bits, product.b_along_depth
-    return on.choose("matmul", (*kind, usual.problem.count, rows, columns, depth), ways)
+    layout = product.b_bits, product.b_along_depth, product.a_is_transposed
+    sizes = map(bucket, (usual.problem.count, rows, columns, depth))
+    return on.choose("matmul", (problem.itemsize, problem.halves, problem.residual, *layout, *sizes), ways)
+
+
+def rounded(size: int) -> int:
+    """Up, by at most an eighth."""
+    return round_up(size, max(bucket(size) // 16, 1))
+
+
+def workspace(on: Lowering) -> float:
+    """The bytes of scratch memory that a product may take."""
+    return max(on.workspace_limit, _WORKSPACE_PER_UNIT * on.device.units)
 
 
 def _is_within(room: float, way: Way, problem: Problem, device: Device) -> bool:
@@ -150,12 +209,19 @@ def _is_within(room: float, way: Way, problem: Problem, device: Device) -> bool:
 @functools.lru_cache(maxsize=4096)
 def rank(product: Product, device: Device) -> Sequence[Way]:
     """The rule's choice and its near rivals."""
-    if product.problem.rows <= FEW_ROWS:
-        return streaming(product, device)[: tiles.SHORTLIST]
+    problem = product.problem
+    if problem.rows <= FEW_ROWS:
+        # With this much work, cooperative matrices win though most of their rows are empty.
+        is_heavy = problem.rows > FEW_ROWS // 2 and problem.columns * problem.depth >= 1 << 23 and device.kind != "cpu"
+        rivals: Sequence[Way] = tilings(product, device, COOPERATIVE)[:2] if is_heavy else []
+        return [*rivals, *streaming(product, device)][: tiles.SHORTLIST]
     if device.kind == "cpu":
         return ["convolution"] if product.b_bits >= 16 else streaming(product, device)[:1]
-    ranked = tilings(product, device, [*WORKGROUP, *tiles.COOPERATIVE]) or tilings(product, device, tiles.SHARED)
-    return [*["convolution"] * product.is_worth_packing, *ranked[: tiles.SHORTLIST]] or streaming(product, device)[:1]
+    if ranked := tilings(product, device, [*WORKGROUP, *COOPERATIVE]):
+        return ranked[: tiles.SHORTLIST]
+    ranked = tilings(product, device, SHARED_TRANSPOSED if product.a_is_transposed else SHARED)
+    large = [way for tile in SHARED_LARGE for way in tilings(product, device, [tile])[:1]]
+    return [*ranked[: tiles.SHORTLIST - len(large)], *large] or streaming(product, device)[:1]
 
 
 def every(product: Product, device: Device) -> Sequence[Way]:
@@ -163,10 +229,9 @@ def every(product: Product, device: Device) -> Sequence[Way]:
 
     A GPU is offered every tile that it might take at other sizes. A CPU driver never takes those.
     """
-    others = [tilings(product, device, some) for some in ([*WORKGROUP, *tiles.COOPERATIVE], tiles.SHARED)]
-    rest = [
-        way for some in (*others, streaming(product, device)) for way in (some[:1] if device.kind == "cpu" else some)
-    ]
+    kernels: list[Sequence[Way]] = [tilings(product, device, some) for some in ([*WORKGROUP, *COOPERATIVE], ALL_SHARED)]
+    kernels.append(streaming(product, device))
+    rest = [way for ways in kernels for way in ways[: 1 if device.kind == "cpu" else None]]
     return list(dict.fromkeys([*rank(product, device), *rest, *["convolution"] * (product.b_bits >= 16)]))
 
 
@@ -176,19 +241,25 @@ def tilings(product: Product, device: Device, offered: Sequence[Tile]) -> list[T
 
     def fits(tile: Tile) -> bool:
         if tile.core == "workgroup":
-            return product.is_aligned and problem.halves
+            is_full = tile.rows <= problem.rows and tile.columns <= problem.columns  # else every load is checked
+            return product.is_aligned and problem.halves and is_full and "cooperative_matrix" in device.features
         # B's lines are padded differently when they run along the depth.
-        padding = (
-            16 * (tile.columns - tile.depth)
-            if tile.is_cooperative
-            else 4 * tile.buffers * tile.depth * problem.itemsize
-        )
+        padding = 16 * (tile.columns - tile.depth) if tile.is_cooperative else 4 * tile.depth * problem.itemsize
         needed = tile.shared_bytes(problem.itemsize, None) + max(padding, 0) * product.b_along_depth
         return tiles.fits(tile, problem, device) and needed <= device.limits.shared_memory
 
-    every_fill = (Tiling(tile, fill) for tile in offered if fits(tile) for fill in tiles.FILLS[::-1])
+    def is_too_narrow(tile: Tile) -> bool:
+        """Narrow tiles are for narrow products. In float16, 32 columns also suit a small linear layer."""
+        is_small = product.b_along_depth and Tiling(tile, 0).tiles(problem) <= 2 * device.units
+        narrow = 32 if tile.is_cooperative and not is_small else 16
+        return tile.columns <= narrow and problem.columns > 2 * tile.columns
+
+    fills = tiles.FILLS[::-1] if problem.depth >= _LEAST_SPLIT_DEPTH else (0,)
+    every_fill = (Tiling(tile, fill) for tile in offered if fits(tile) for fill in fills)
     distinct = {(tiling.tile, tiling.splits(problem, device)): tiling for tiling in every_fill}
-    return sorted(distinct.values(), key=lambda tiling: tiles.estimate(tiling, problem, device, COSTS))
+    return sorted(
+        distinct.values(), key=lambda way: (is_too_narrow(way.tile), tiles.estimate(way, problem, device, COSTS))
+    )
 
 
 def streaming(product: Product, device: Device) -> list[Streaming]:
@@ -200,9 +271,11 @@ def streaming(product: Product, device: Device) -> list[Streaming]:
         whole = Streaming(min(rows, 4), own_columns, run, 8, 1)
         is_long = problem.columns * problem.depth >= 1 << 20
         return [replace(whole, dispatch_splits=max(2 * device.units // whole.tiles(problem), 1) if is_long else 1)]
+    owned = [(own_columns, run), *[(4, 4)] * (own_columns > 4)]
     ways = [
         way
-        for way in _streaming_shapes(product, rows, own_columns, run)
+        for own in owned
+        for way in _streaming_shapes(product, rows, *own)
         if way.slots * way.parts <= device.limits.invocations
         and way.shared_bytes(problem) <= device.limits.shared_memory
     ]
@@ -211,21 +284,30 @@ def streaming(product: Product, device: Device) -> list[Streaming]:
 
 def _streaming_shapes(product: Product, rows: int, own_columns: int, run: int) -> Iterator[Streaming]:
     runs = ceil_divide(product.problem.depth, run)
-    for threads in (64, 128, 256, 512):
+    for threads in (128, 256, 512):
         for parts in (1 << n for n in range(threads.bit_length())):
-            for splits in (1, 2, 4, 8, 16, 32, 64):
+            # Workgroups share out the depth only once the invocations that read neighbouring memory are many.
+            may_split = threads < 512 and (parts >= 32 or not product.b_along_depth)
+            for splits in (1, 2, 4, 8, 16, 32, 64) if may_split else (1,):
                 if parts * splits < 2 * runs:
                     yield Streaming(rows, own_columns, run, threads // parts, parts, splits)
 
 
-def estimate(way: Streaming, product: Product, device: Device) -> float:
-    """Microseconds on an H100, fitted to benchmarks/products.py. Only the order that they give matters."""
+def estimate(way: Streaming, product: Product, device: Device, costs: StreamingCosts = STREAMING_COSTS) -> float:
     problem, threads = product.problem, way.slots * way.parts
-    splits = way.splits(problem, device)
-    steps = ceil_divide(min(way.split_depth(problem, device), problem.depth), way.parts * way.run)
+    splits, depth = way.splits(problem, device), min(way.split_depth(problem, device), problem.depth)
     per_unit = ceil_divide(way.tiles(problem) * splits, device.units)
-    adjoining = (way.parts if product.b_along_depth else way.slots) * way.run * product.b_bits / 8
-    values = threads * way.own_columns * way.run
-    work = values * (product.b_bits * 5e-6 * (1 + 32 / adjoining) + way.rows * 5e-6)
-    waves = math.ceil(per_unit * threads / 1024)
-    return math.hypot(per_unit * (steps + 0.3) * work, waves * (1 + 0.5 * steps)) + 3 * (splits > 1)
+    size, sums = product.b_bits / 8, way.rows * way.own_columns
+    adjoining = (way.parts if product.b_along_depth else way.slots) * way.run * size
+    a_values = way.rows * depth * threads / way.parts / (1 if product.b_along_depth else min(way.slots, 32))
+    for_each = size * (costs.byte + costs.piece / adjoining) + costs.value + way.rows * costs.product
+    for_each += product.b_is_scattered * way.own_columns * costs.gather
+    work = depth * way.slots * way.own_columns * for_each + a_values * costs.a + threads * sums * costs.hand_in
+    resident = min(max(65536 / (threads * (costs.registers + sums + way.rows * way.run)), 1), per_unit)
+    step = (
+        costs.latency
+        + sums * way.run * 1e-3 * costs.alone
+        + product.b_is_scattered * way.own_columns * way.run * costs.wait
+    )
+    stalled = per_unit / resident * (costs.start + ceil_divide(depth, way.parts * way.run) * step)
+    return math.hypot(per_unit * work * 1e-6, stalled) + (costs.finish + splits * costs.split) * (splits > 1)

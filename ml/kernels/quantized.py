@@ -21,6 +21,10 @@ class Weights(NamedTuple):
     def bits(self) -> int:
         return 4 if self.codes.dtype == UINT4X2 else 8
 
+    @property
+    def block_size(self) -> int:
+        return self.codes.shape[2] * 8 // self.bits
+
 
 def _in_order(on: Lowering, x: View, alignment: int = 1) -> View:
     """Contiguous, and with packed pairs as the bytes that they are."""
@@ -38,11 +42,10 @@ def bound(on: Lowering, weights: Weights) -> tuple[dict[str, View], dict[str, An
     reads = {"codes": words, "scales": _in_order(on, weights.scales)}
     if zeros is not None:
         reads["zeros"] = _in_order(on, zeros)
-    _, blocks, block_bytes = codes.shape
     return (
         reads,
         {"BITS": weights.bits, "FLOAT_ZEROS": zeros is not None and zeros.dtype.kind == "f"},
-        {"blocks": blocks, "block_shift": (block_bytes * 8 // weights.bits).bit_length() - 1},
+        {"blocks": codes.shape[1], "block_shift": weights.block_size.bit_length() - 1},
     )
 
 

@@ -245,7 +245,7 @@ def candidates(product: Problem, device: Device, tiles: Sequence[Tile]) -> list[
     return sorted(distinct.values(), key=lambda tiling: estimate(tiling, product, device))
 
 
-def typical(size: int) -> int:
+def _typical(size: int) -> int:
     return size if size <= 32 else bucket(size) * 7 // 8
 
 
@@ -255,14 +255,14 @@ def rank(product: Problem, device: Device) -> list[Tiling]:
     All numbers of pixels in a bucket get one answer, so that a new image size seldom needs a new kernel.
     """
     if product.by_pixels:
-        return _rank(replace(product, depth=typical(product.depth)), device)
+        return _rank(replace(product, depth=_typical(product.depth)), device)
     if patches := product.patches:
-        images, height, width = map(typical, (patches.images, patches.height, patches.width))
+        images, height, width = map(_typical, (patches.images, patches.height, patches.width))
         patches = Patches(images, height, width, patches.taps, patches.reach)
         return _rank(replace(product, rows=images * height * width, patches=patches), device)
     # Channels come in multiples of 16. Other columns and depths are mostly lengths, as in attention.
-    columns, depth = (typical(n) if n % 16 else n for n in (product.columns, product.depth))
-    return _rank(replace(product, rows=typical(product.rows), columns=columns, depth=depth), device)
+    columns, depth = (_typical(n) if n % 16 else n for n in (product.columns, product.depth))
+    return _rank(replace(product, rows=_typical(product.rows), columns=columns, depth=depth), device)
 
 
 def _direct(product: Problem, device: Device) -> list[Tiling]:

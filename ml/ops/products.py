@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -42,7 +43,8 @@ def linear(x: Matrix, w: Matrix, bias: Matrix | None = None) -> Matrix:
 
 @dataclass(frozen=True)
 class Product(Operator):
-    fusion, saves, multilinear = "root", (0, 1), True
+    fusion, multilinear = "root", True
+    saves: ClassVar[tuple[int, ...]] = 0, 1
 
     def terms(self, *inputs: Spec) -> int:
         return inputs[0].shape[-1]

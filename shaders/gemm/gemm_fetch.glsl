@@ -12,17 +12,13 @@ const uint A_LOADS = (A_LINES * A_LINE + THREADS - 1) / THREADS, B_LOADS = (B_LI
 #define EACH_A(load) UNROLLED(load, A_LOADS) if (A_LINES * A_LINE % THREADS == 0 || a_line(load) < A_LINES)
 #define EACH_B(load) UNROLLED(load, B_LOADS) if (B_LINES * B_LINE % THREADS == 0 || b_line(load) < B_LINES)
 
+#ifdef MATMUL
+#include "chunks.glsl"
+#endif
 Chunk a_next[A_LOADS], b_next[B_LOADS];
 
 #ifdef MATMUL
-void prepare(Tile tile) {}
-
-void fetch(Tile tile, uint k) {
-    uvec2 a = A_ALONG_DEPTH != 0 ? uvec2(tile.row, k) : uvec2(k, tile.row);
-    uvec2 b = B_ALONG_DEPTH != 0 ? uvec2(tile.column, k) : uvec2(k, tile.column);
-    EACH_A(load) a_next[load] = a_chunk(a.x + a_line(load), a.y + a_place * V);
-    EACH_B(load) b_next[load] = b_chunk(b.x + b_line(load), b.y + b_place * V);
-}
+#include "matmul_fetch.glsl"
 #else
 #if WEIGHT_GRADIENT
 Taps own_taps;

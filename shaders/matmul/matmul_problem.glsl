@@ -35,18 +35,10 @@ void begin(uint product) {
 }
 
 #ifdef V
-#include "chunks.glsl"
 struct Run { real4 fours[V / 4]; };
 
-Chunk chunk_of(Run run) {
-    real values[V];
-    UNROLLED(i, V) values[i] = run.fours[i / 4][i % 4];
-    return chunk_of(values);
-}
-
 // x_run gives the V values from a position in a line. Only the first `count` are read, and the rest are zero.
-// x_chunk does the same for shared memory, with zeros wherever the operand has ended.
-#define READERS(t, lines, positions) \
+#define RUN_READER(t) \
     INPUT(t) \
     uint t##_at(uint line, uint position) { \
         return t##_start + line * p.t##_pitch + position * (t##_CHUNKED != 0 ? 1 : p.t##_step); \
@@ -59,25 +51,18 @@ Chunk chunk_of(Run run) {
                 real value = real(t##_load(mix(0u, at + i * p.t##_step, i < count))); \
                 run.fours[i / 4][i % 4] = mix(real(0), value, i < count); \
             } \
-        } else if (V == 8 && t##_HALVES != 0) { \
-            uvec4 bits = t##_bits(at / 8); \
-            UNROLLED(i, V / 4) run.fours[i] = real4(unpackHalf2x16(bits[2 * i]), unpackHalf2x16(bits[2 * i + 1])); \
+        } else if (V >= 8 && t##_HALVES != 0) { \
+            uvec4 bits; \
+            UNROLLED(i, V / 4) { \
+                if (i % 2 == 0) bits = t##_bits(at / 8 + i / 2); \
+                run.fours[i] = real4(unpackHalf2x16(bits[i % 2 * 2]), unpackHalf2x16(bits[i % 2 * 2 + 1])); \
+            } \
         } else { \
             UNROLLED(i, V / 4) run.fours[i] = real4(t##_load4(at / 4 + i)); \
         } \
         return run; \
-    } \
-    Chunk t##_chunk(uint line, uint position) { \
-        bool exists = all(bvec2(line < (lines), position < (positions))); \
-        if (t##_CHUNKED != 0 && t##_RAGGED == 0) return exists ? LOAD_CHUNK(t, t##_at(line, position)) : Chunk(0); \
-        uint count = exists ? (positions) - position : 0; \
-        if (t##_CHUNKED != 0 && count >= V) return LOAD_CHUNK(t, t##_at(line, position)); \
-        return chunk_of(t##_run(line, position, count)); \
     }
-
-#define B_LINE_COUNT (B_ALONG_DEPTH != 0 ? p.columns : p.depth)
-#define B_LINE_LENGTH (B_ALONG_DEPTH != 0 ? p.depth : p.columns)
-READERS(a, A_ALONG_DEPTH != 0 ? p.rows : p.depth, A_ALONG_DEPTH != 0 ? p.depth : p.rows)
+RUN_READER(a)
 
 // The values of a run of B are still to be multiplied by its b_scale.
 #ifdef BITS
@@ -90,17 +75,8 @@ Run b_run(uint line, uint position, uint count) {
     codes_at(line, position, run.fours);
     return run;
 }
-
-Chunk b_chunk(uint line, uint position) {
-    bool exists = all(bvec2(line < B_LINE_COUNT, position < B_LINE_LENGTH));
-    line = mix(0u, line, exists), position = mix(0u, position, exists);
-    Run run = b_run(line, position, V);
-    real scale = mix(real(0), b_scale(line, position), exists);
-    UNROLLED(i, V / 4) run.fours[i] *= scale;
-    return chunk_of(run);
-}
 #else
-READERS(b, B_LINE_COUNT, B_LINE_LENGTH)
+RUN_READER(b)
 #define b_scale(line, position) real(1)
 #endif
 #endif

@@ -1,7 +1,8 @@
 #version 460
 // A float16 product on GL_NV_cooperative_matrix2, whose matrices belong to a whole workgroup. The driver moves the
 // tiles through shared memory itself, and overlaps the loads of the STEPS steps that are unrolled.
-// Every line of A and B starts on a multiple of 8 values, and is a multiple of 8 long.
+// Every line of A and B starts on a multiple of 8 values, and is filled with zeros to a multiple of 8.
+// The rows of Y are aligned as well, and the number of columns is a multiple of 8.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_NV_cooperative_matrix2 : require
 #extension GL_KHR_memory_scope_semantics : require
@@ -30,13 +31,14 @@ layout(binding = b_BINDING) readonly buffer Right { float16_t right[]; };
 #define PLANE(mode, lines, length, pitch) \
     setTensorLayoutStrideNV(setTensorLayoutDimensionNV(createTensorLayoutNV(2, mode), lines, length), pitch, 1)
 // The driver moves 16 bytes at a time only where it can see that addresses are aligned.
-#define ALIGNED(n, count) ((n) & ~uint(count - 1))
+#define ALIGNED(n) ((n) & ~7u)
+#define PADDED(n) ALIGNED((n) + 7)
 #define LOAD_STRAIGHT(mode, into, t, memory, rows, columns, row, height, column, width) \
-    coopMatLoadTensorNV(into, memory, ALIGNED(t##_start + SHIFT(t) / 2, 8), sliceTensorLayoutNV( \
-        PLANE(mode, rows, ALIGNED(columns, 8), ALIGNED(p.t##_pitch, 8)), row, height, ALIGNED(column, 8), width))
+    coopMatLoadTensorNV(into, memory, ALIGNED(t##_start + SHIFT(t) / 2), sliceTensorLayoutNV( \
+        PLANE(mode, rows, PADDED(columns), ALIGNED(p.t##_pitch)), row, height, ALIGNED(column), width))
 #define LOAD_TRANSPOSED(mode, into, t, memory, rows, columns, row, height, column, width) \
-    coopMatLoadTensorNV(into, memory, ALIGNED(t##_start + SHIFT(t) / 2, 8), sliceTensorLayoutNV( \
-        PLANE(mode, columns, ALIGNED(rows, 8), ALIGNED(p.t##_pitch, 8)), column, width, ALIGNED(row, 8), height), \
+    coopMatLoadTensorNV(into, memory, ALIGNED(t##_start + SHIFT(t) / 2), sliceTensorLayoutNV( \
+        PLANE(mode, columns, PADDED(rows), ALIGNED(p.t##_pitch)), column, width, ALIGNED(row), height), \
         createTensorViewNV(2, false, 1, 0))
 #if A_ALONG_DEPTH
 #define LOAD_A LOAD_STRAIGHT
@@ -71,11 +73,12 @@ void main() {
     Tile tile = begin_tile();
     Sums(float) sums = Sums(float)(0);
     uint k = tile.start;
-    bool is_inside = p.rows >= BM && p.columns >= BN;
-    if (is_inside) {
+    uint height = A_ALONG_DEPTH != 0 ? p.rows : PADDED(p.rows);
+    if (height >= BM && p.columns >= BN) {
         // The last tiles move back until they need no checks. Where two overlap, they store the same values.
-        tile.row = min(tile.row, p.rows - BM), tile.column = min(tile.column, p.columns - BN);
+        tile.row = min(tile.row, height - BM), tile.column = min(tile.column, p.columns - BN);
         [[dont_unroll]] while (k + STEPS * BK <= tile.end) UNROLLED(step, STEPS) STEP(UNCHECKED)
+        if (STEPS > 1) [[dont_unroll]] while (k + BK <= tile.end) STEP(UNCHECKED)
     }
     [[dont_unroll]] while (k < tile.end) STEP(CHECKED)
 
@@ -84,12 +87,12 @@ void main() {
     coopMatPerElementNV(sums, sums, finish_one, start, tile.row, tile.column);
     start += SHIFT(y) / RESULT_BYTES;
 #else
-    uint start = partial_at(tile.split, tile.product, 0, 0) * 4, pitch = ceil_divide(p.columns, 4) * 4;
+    uint start = partial_at(tile.split, tile.product, 0, 0) * 4, pitch = p.columns;
 #endif
 #define STORE(mode) \
-    coopMatStoreTensorNV(Sums(Result)(sums), results, ALIGNED(start, RESULT_RUN), sliceTensorLayoutNV( \
-        PLANE(mode, p.rows, ALIGNED(p.columns, RESULT_RUN), ALIGNED(pitch, RESULT_RUN)), \
-        tile.row, BM, ALIGNED(tile.column, RESULT_RUN), BN))
-    if (is_inside) STORE(UNCHECKED);
+    coopMatStoreTensorNV(Sums(Result)(sums), results, ALIGNED(start), sliceTensorLayoutNV( \
+        PLANE(mode, p.rows, ALIGNED(p.columns), ALIGNED(pitch)), \
+        tile.row, BM, ALIGNED(tile.column), BN))
+    if (tile.row + BM <= p.rows && tile.column + BN <= p.columns) STORE(UNCHECKED);
     else STORE(CHECKED);
 }

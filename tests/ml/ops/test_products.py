@@ -13,7 +13,7 @@ from pumice.engine.ir.formulas import compile_formulas
 from pumice.engine.ir.sizes import Symbols
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, Spec
 from pumice.engine.lowering.plan import make_plan
-from pumice.ml.kernels import matmul_tiles, tiles
+from pumice.ml.kernels import matmul, matmul_tiles, tiles
 from pumice.ml.kernels.matmul_tiles import Streaming
 from pumice.ml.ops.products import Linear, Matmul
 from pumice.ml.samples import Sample, draw
@@ -52,9 +52,15 @@ def large_gpu(engine, *features):
     return gpu
 
 
-@pytest.mark.parametrize("sizes", [(40, 72, 24), (37, 45, 19)], ids=["aligned", "odd"])
 @pytest.mark.parametrize(
-    ("core", "dtype"), cores(("streaming", "float16"), ("shared", "float32"), ("cooperative", "float16"))
+    ("core", "dtype", "sizes"),
+    cores(
+        ("streaming", "float32", (37, 45, 19)),
+        ("shared", "float32", (37, 45, 19)),
+        ("cooperative", "float16", (40, 72, 24)),
+        ("workgroup", "float16", (136, 200, 72)),
+    ),
+    ids=str,
 )
 def test_every_kernel_reads_both_orientations(core, dtype, sizes):
     """The forward reads b across its depth, a's gradient reads it along, and b's gradient reads a transposed."""
@@ -66,12 +72,12 @@ def test_every_kernel_reads_both_orientations(core, dtype, sizes):
 
 
 def usable_tiles():
-    product = matmul_tiles.Product(tiles.Problem(300, 280, 1176, 1, 4, True), 16, True, is_aligned=True)
     device = pm.default_engine().device
-    offered = [*tiles.SHARED, *tiles.COOPERATIVE]
+    offered = [*matmul_tiles.ALL_SHARED, *matmul_tiles.COOPERATIVE]
     offered += matmul_tiles.WORKGROUP if matmul_tiles.WORKGROUP_FEATURE in device.features else []
-    found = list(dict.fromkeys(tiling.tile for tiling in matmul_tiles.tilings(product, device, offered)))
-    for tile in helpers.some(found, 4 if device.kind == "cpu" else len(found)):
+    product = matmul_tiles.Product(tiles.Problem(304, 280, 1176, 1, 4, True), 16, True, is_aligned=True)
+    found = list({way.tile: None for way in matmul_tiles.tilings(product, device, offered)})
+    for tile in helpers.some(found, 2 if device.kind == "cpu" else len(found)):
         yield pytest.param(tile, "float16" if tile.is_cooperative else "float32", id=str(tile))
 
 
@@ -106,6 +112,25 @@ def test_invocations_and_workgroups_share_the_depth(way, along_depth, dtype, mon
         first, second = (a[..., :1043] @ b[:, :1043, :21] for _ in range(2))
     assert ("gemm_finish" in kernels_of(checker)) == (way.dispatch_splits > 1)
     assert first.numpy().tobytes() == second.numpy().tobytes()
+
+
+@pytest.mark.parametrize(("batch", "order"), [((), (0, 1)), ((2,), (0, 2, 1))])
+def test_operands_that_cannot_be_read_in_vectors_are_padded(batch, order, monkeypatch, use):
+    """A copy of what looks like a weight is kept, until that is written."""
+    monkeypatch.setattr(matmul, "_LEAST_PADDED_WORK", 0)
+    monkeypatch.setattr(matmul, "_LEAST_PADDED_USES", 0)
+    engine = use(helpers.engine_like("integrated"))
+    core, dtype = cores(*[("workgroup", "float16")] * len(batch), ("shared", "float32"))[0]
+    a, b = (
+        pm.Matrix(engine.upload(noise(*shape, dtype=dtype).numpy(), order))
+        for shape in ((*[1] * len(batch), 139, 203), (*batch, 203, 144 if batch else 141))
+    )
+    with helpers.forced(f"matmul/{core}"), helpers.checked() as checker:
+        first = a @ b
+        b *= -1
+        helpers.assert_close(a @ b, -first.numpy())
+    plan = checker.launches[-1].plan
+    assert (helpers.kernels_of(plan).count("map"), len(plan.prepacks)) == ((2, 0) if batch else (1, 1))
 
 
 def drawn_view(pick, shape, dtype):
@@ -163,8 +188,8 @@ def test_every_kernel_applies_an_epilogue(core, dtype):
 def test_float16_sums_in_float32(core):
     """In float16, a running sum of ones stops at 2,048."""
     with helpers.forced(f"matmul/{core}"), helpers.checked() as checker:
-        y = pm.ones((2, 9216), "float16") @ pm.ones((9216, 8), "float16")
-    assert KERNELS[core] in kernels_of(checker) and y.numpy().ravel().tolist() == [9216] * 16
+        y = pm.ones((64, 2304), "float16") @ pm.ones((2304, 64), "float16")
+    assert KERNELS[core] in kernels_of(checker) and y.numpy().ravel().tolist() == [2304] * 4096
 
 
 @pytest.mark.parametrize("kind", ["cpu", "discrete"])

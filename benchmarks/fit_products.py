@@ -1,0 +1,107 @@
+"""Fits the costs in ml/kernels/matmul_tiles.py to the output of sweep_products.py, and prints them.
+
+Usage: fit_products.py SWEEP.json
+"""
+
+import dataclasses
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from pumice.ml.kernels import matmul_tiles, tiles
+
+LAUNCH = 3.5  # microseconds that every variant pays
+TRIALS = 800
+
+
+def fit(cases, start, estimate):
+    """The costs, and for each case the time of the way that they choose as a share of the best."""
+
+    def guesses(values):
+        for _, product, timed in cases:
+            yield np.array(list(timed.values())), np.array([LAUNCH + estimate(way, product, values) for way in timed])
+
+    def misfit(logs):
+        errors = [0.01 * (logs - np.log(start))]
+        for took, guess in guesses(np.exp(logs).tolist()):
+            # What matters is the order of the variants that are, or are thought to be, among the best.
+            weight = np.maximum(took.min() / took, guess.min() / guess) ** 4
+            error = np.log(guess / took)
+            errors.append(weight * (error - 0.9 * np.average(error, weights=weight)) / np.sqrt(weight.sum()))
+        return np.concatenate(errors)
+
+    def regret(logs):
+        """The time that the rule loses, with ways that it thinks nearly as good taking a share of the choice."""
+        total = 0.04 * np.sum((logs - fitted) ** 2)  # costs that stray far would not hold at other sizes
+        for took, guess in guesses(np.exp(logs).tolist()):
+            loss = np.log(took / took.min())
+            total += np.average(loss + 5 * loss**2, weights=(guess.min() / guess) ** 80)
+        return total
+
+    logs = fitted = least_squares(misfit, np.log(start), max_nfev=8).x
+    random = np.random.default_rng(0)
+    least = regret(logs)
+    for _ in range(TRIALS):  # the number of workgroups that fit a unit moves in steps, which no gradient shows
+        trial = logs + random.normal(0, 0.4, len(logs)) * (random.random(len(logs)) < 3 / len(logs))
+        if (found := regret(trial)) < least * 0.997:
+            logs, least = trial, found
+    values = np.exp(logs).tolist()
+    losses = [took[guess.argmin()] / took.min() for took, guess in guesses(values)]
+    print(f"# the rule's choice takes {np.exp(np.mean(np.log(losses))):.3f} of the best time")
+    print("#", {case[0]: round(float(loss), 2) for case, loss in zip(cases, losses, strict=True) if loss > 1.12})
+    return values
+
+
+def shown(values):
+    return ", ".join(f"{value:.3g}" for value in values)
+
+
+def main(path):
+    sweep = json.loads(Path(path).read_text())
+    limits = SimpleNamespace(shared_memory=48 << 10, invocations=1024)
+    device = SimpleNamespace(units=sweep["units"], subgroup=32, kind="discrete", limits=limits)
+    offered = (*matmul_tiles.SHARED, *matmul_tiles.COOPERATIVE, *matmul_tiles.WORKGROUP)
+    tilings = [tiles.Tiling(tile, fill) for tile in offered for fill in tiles.FILLS]
+    groups = {"streaming": [], ("shared",): [], ("cooperative", "workgroup"): []}
+    for row in sweep["rows"]:
+        problem = tiles.Problem(**row["product"]["problem"])
+        product = matmul_tiles.Product(**row["product"] | {"problem": problem})
+        times, old = row["times"], row["times"].get("convolution", np.inf)
+        if problem.rows <= matmul_tiles.FEW_ROWS:
+            group, ways = "streaming", matmul_tiles.streaming(product, device)
+            timed = {way: times[str(way)] for way in ways if str(way) in times}
+        else:
+            _, rows, depth, columns, *_ = row["case"]
+            exact = dataclasses.replace(problem, rows=rows, depth=depth, columns=columns)
+            product = dataclasses.replace(exact, rows=matmul_tiles.rounded(rows))
+            group = ("cooperative", "workgroup") if problem.halves else ("shared",)
+            # Fills that come to the same number of splits were timed once.
+            runs = {way: (way.tile, way.splits(exact, device)) for way in tilings if way.tile.columns > 16}
+            seen = {run: times[str(way)] for way, run in runs.items() if str(way) in times}
+            timed = {way: seen[run] for way, run in runs.items() if run in seen}
+        # Losing to the convolution kernels counts twice, and hopeless ways are left out to save time.
+        timed = {way: max(took, 2 * took - old) for way, took in timed.items() if took < 3 * min(timed.values())}
+        groups[group].append((row["name"], product, timed))
+
+    def streaming(way, product, values):
+        return matmul_tiles.estimate(way, product, device, matmul_tiles.StreamingCosts(*values))
+
+    print(f"StreamingCosts({shown(fit(groups.pop('streaming'), matmul_tiles.STREAMING_COSTS, streaming))})")
+    count = len(tiles.Costs._fields)
+    for cores, cases in groups.items():
+
+        def tiled(way, problem, values, cores=cores):
+            first = cores.index(way.tile.core) * count
+            return tiles.estimate(way, problem, device, {way.tile.core: tiles.Costs(*values[first : first + count])})
+
+        values = fit(cases, [value for core in cores for value in matmul_tiles.COSTS[core]], tiled)
+        for i, core in enumerate(cores):
+            print(f'"{core}": Costs({shown(values[i * count : (i + 1) * count])}),')
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
