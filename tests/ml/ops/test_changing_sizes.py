@@ -35,8 +35,8 @@ def operands(sample, added):
 
 
 def call(sample, *inputs):
-    given = iter(inputs)
-    args, kwargs = sample.arguments(lambda _: next(given))
+    given = list(inputs)
+    args, kwargs = sample.arguments(lambda _: given.pop(0))
     result = sample.function(*args, **kwargs)
     results = [y for y in (result if isinstance(result, tuple | list) else [result]) if y is not None]
     if results and results[0].requires_grad:
