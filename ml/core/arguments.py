@@ -11,7 +11,7 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from pumice.engine.ir.dtypes import require_unpacked
+from pumice.engine.ir.dtypes import UINT4X2, require_unpacked
 from pumice.engine.ir.sizes import Size
 from pumice.engine.ir.spec import DTYPES, MAX_ELEMENTS, DType, Shape, Spec
 from pumice.engine.ir.spec import sum_dtype as sum_dtype
@@ -127,6 +127,8 @@ def as_dtype(name: str, given: Any) -> DType:
         dtype: DType | None = np.dtype(given).newbyteorder("=")
     except (TypeError, ValueError, RecursionError):
         dtype = None
+    if isinstance(given, str) and given == UINT4X2.name:  # NumPy's name for it, as when it is to be copied
+        require_unpacked(UINT4X2)
     if given is None or dtype is None or dtype not in DTYPES:
         named = given if dtype is None or given is None else str(dtype)
         raise TypeError(f"{name}: dtype must be one of {', '.join(map(str, DTYPES))}, not {shown(named)}")

@@ -207,6 +207,22 @@ def test_a_cache_is_read_where_it_lies(kind, use):
     helpers.assert_close(y, q.numpy() @ rows.swapaxes(2, 3) @ rows)
 
 
+def test_a_captured_step_splits_a_cache_that_has_grown_long(use):
+    use(helpers.engine_like("discrete"))
+    q, cache, recordings = noise(2, 1, 16), noise(2, 4096, 16), []
+
+    @pm.capture
+    def step(n):
+        recordings.append(None)
+        return q @ cache[:, :n].transpose(1, 2) @ cache[:, :n]
+
+    lengths = 3, 4, 5, 6, 8, 17, 500, 1024, 1025, 1500, 2049, 3000, 4001
+    for n in lengths:
+        rows = cache.numpy()[:, :n].astype("float64")
+        helpers.assert_close(step(n), q.numpy() @ rows.swapaxes(1, 2) @ rows)
+    assert len(recordings) <= 5
+
+
 @pytest.mark.host
 @pytest.mark.parametrize("product", ["keys", "values"])
 @pytest.mark.parametrize(("recorded", "lengths"), [(3, (2, 8, 17, 1000)), (2000, (1025, 4095))])

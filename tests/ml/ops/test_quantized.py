@@ -111,6 +111,7 @@ def test_a_number_takes_half_a_byte(engine):
         lambda w: w == w,
         lambda w: w @ w,
         lambda w: w.astype("float32"),
+        lambda w: w.clone(),
         lambda w: w.sum(),
         pm.relu,
         pm.exp,
