@@ -24,6 +24,8 @@ SECTIONS = (
     "host",
     "tracing",
     "imported",
+    "dynamic",
+    "published",
     "engines",
 )
 

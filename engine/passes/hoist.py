@@ -12,28 +12,33 @@ from pumice.engine.ir.spec import FLOAT16
 from pumice.engine.ir.storage import NOWHERE, Storage, View
 
 _SMALL = 1 << 14  # bytes: a result this small is worth keeping, whatever it was made from
+_LARGEST_GRID = 1 << 22  # and one this large, if all that it was made from is small, as a mask's coordinates are
 
 
 def hoist_constants(graph: Graph) -> Graph:
-    """A result is kept only if it is no larger than an operand, so a quantized weight is never kept unpacked."""
+    """A result is kept only if it is no larger than its weights, so a quantized weight is never kept unpacked."""
     unfit = graph.kept() | graph.written()
     hoisted: list[SemanticDispatch] = []
     nodes: list[SemanticDispatch] = []
-    constant: set[Storage] = set()
+    sources: dict[Storage, int] = {}  # for each hoisted result, the bytes of the largest weight that it came from
     for node in graph.nodes:
         views = (*node.inputs, *node.outputs)
         is_constant = (
             node.contract.fusion == "pointwise"
-            and all(view.storage.address != NOWHERE or view.storage in constant for view in node.inputs)
+            and all(view.storage.address != NOWHERE or view.storage in sources for view in node.inputs)
             and not any(view.storage in unfit for view in views)
             and all(map(has_fixed_size, views))
             and is_fixed(node.contract)
             and (node.narrowing is None or node.outputs[0].dtype != FLOAT16)  # only the graph watches for overflow
-            and _bytes(node.outputs[0]) <= max([_SMALL, *map(_bytes, node.inputs)])
         )
-        (hoisted if is_constant else nodes).append(node)
         if is_constant:
-            constant.update(view.storage for view in node.outputs)
+            source = max((sources.get(view.storage, _bytes(view)) for view in node.inputs), default=0)
+            is_grid = 0 < source <= _SMALL
+            if _bytes(node.outputs[0]) <= (_LARGEST_GRID if is_grid else max(source, _SMALL)):
+                hoisted.append(node)
+                sources.update({view.storage: source for view in node.outputs})
+                continue
+        nodes.append(node)
     return replace(graph, nodes=tuple(nodes), hoisted=tuple(hoisted))
 
 

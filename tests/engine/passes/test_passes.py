@@ -53,6 +53,12 @@ def test_work_on_weights_is_hoisted_unless_it_unpacks_them():
     )
 
 
+def test_a_mask_that_follows_from_small_constants_is_hoisted():
+    places = pm.matrix(list(range(256)))
+    graph = hoist_constants(traced(lambda x: x + pm.where(places[:, None] < places, -100.0, 0.0), (N, 256, 256)))
+    assert ([node.contract.name for node in graph.hoisted], names(graph)) == (["less", "where"], ["add"])
+
+
 def test_pointwise_nodes_become_an_epilogue_but_a_value_that_is_returned_reaches_memory():
     w = pm.ones((4, 3))
     assert_text(
