@@ -27,7 +27,7 @@ import onnxruntime
 import torch
 
 import pumice as pm
-from pumice.ml.onnx.replays import SIGHTINGS_TO_CAPTURE
+from pumice.engine.runtime.specialization import HOT
 
 sys.path.insert(0, str(Path(__file__).parent))
 
@@ -91,12 +91,12 @@ def require_close(got: np.ndarray, want: np.ndarray, tolerance: float = 1e-3) ->
 def memory_row(name: str, model: Any) -> Row:
     """The live set counts the tensors that launches pass to each other. The arenas hold kernels' scratch too."""
     *_, graph = model.graphs()
-    spans = {slot.storage: [0, 0] for slot in graph.slots}
-    for i, launch in enumerate(graph.launches):
+    spans, launches = {}, graph.launches
+    for i, launch in enumerate(launches):
         for view in (*launch.inputs, *launch.outputs):
-            if not view.storage.pooled:
+            if any(0 <= view.storage.address - arena.address < arena.nbytes for arena in graph.arenas):
                 spans.setdefault(view.storage, [i, i])[1] = i
-    live = max(sum(s.nbytes for s, (a, b) in spans.items() if a <= i <= b) for i in range(len(graph.launches)))
+    live = max(sum(s.nbytes for s, (a, b) in spans.items() if a <= i <= b) for i in range(len(launches)))
     held = sum(arena.nbytes for arena in graph.arenas)
     return row(f"{name}, activation memory / largest live set", held / live, "x", 1.3, f"{held / 2**20:.1f} MiB")
 
@@ -136,7 +136,7 @@ def start_rows(path: Path, small: bool) -> Iterator[Row]:
 
 
 def warmed(model: Any, feeds: Sequence[Feed]) -> str:
-    """The first shape is captured, and the second records the templates. Both compile, unless the caches are warm."""
+    """The first shape gets a fixed executable, and the second a dynamic one. Both compile, unless the caches are warm."""
     return "the first calls took " + ", ".join(f"{seconds_of(model.run, None, feed):.3f}" for feed in feeds) + " s"
 
 
@@ -153,7 +153,7 @@ def replayed_seconds(model: Any, feeds: Sequence[Feed]) -> float:
     samples = sorted(feeds, key=lambda feed: sum(x.size for x in feed.values()))[step // 2 :: step]
     for feed in samples:
         before = set(model.graphs())
-        for _ in range(SIGHTINGS_TO_CAPTURE):
+        for _ in range(HOT):
             model.run(None, feed)
         if before.issuperset(model.graphs()):
             raise RuntimeError("a repeated shape was not captured")

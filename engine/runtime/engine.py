@@ -35,7 +35,7 @@ from pumice.engine.vulkan.pool import Memory, Pool, footprint
 from pumice.engine.vulkan.queue import Queue
 from pumice.engine.vulkan.transfers import Transfers
 
-MAX_PLANS = 16384
+MAX_PLANS = 4096
 MAX_PREPACKED = 4  # kept with one storage
 MAX_CONSTANTS = 64
 _NONE: dict[Hashable, Prepacked] = {}
