@@ -25,7 +25,7 @@ MAX_VARIANTS = 8  # of one signature: train or eval, with or without grads to ad
 _FEWEST_VARIANTS = 4  # are kept even when memory is short, since a training loop may go round them
 MAX_DYNAMIC = 8
 _SHARE_OF_MEMORY = 4  # the recordings besides the newest keep at most one part in this many of the device's
-_ONE_MATRIX = tuple, ((tuple, (0,)), (dict, (), ()))
+_MATRIX = frozenset((Matrix,))
 
 log = logging.getLogger("pumice.compiler")
 
@@ -39,7 +39,7 @@ class Continuation(NamedTuple):
 
 class _Call(NamedTuple):
     layout: nests.Layout
-    inputs: list[Matrix]
+    inputs: Sequence[Matrix]
     ints: Sequence[int]
 
 
@@ -77,12 +77,13 @@ class CompiledFunction:
 
     def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         layout: nests.Layout
-        if len(args) == 1 and not kwargs and args[0].__class__ is Matrix:
-            layout, inputs, ints = _ONE_MATRIX, [args[0]], ()
-            key: list[Any] = [None, autograd.mode.enabled]  # quicker to hash than its layout
+        inputs: Sequence[Matrix]
+        if not kwargs and (args[0].__class__ is Matrix if len(args) == 1 else _are_distinct_matrices(args)):
+            layout, inputs, ints = None, args, ()  # None is quicker to make and to hash than their layout
+            key: list[Any] = [autograd.mode.enabled]
         else:
             leaves = nests.Leaves(self._follows_python)
-            layout, inputs, ints = leaves.flatten((args, kwargs)), leaves.matrices, tuple(leaves.numbers)
+            layout, inputs, ints = leaves.flatten_call(args, kwargs), leaves.matrices, tuple(leaves.numbers)
             key = [layout, autograd.mode.enabled, ints, None if inputs else context.engine]
         views: list[View] = []
         for x in inputs:
@@ -106,11 +107,12 @@ class CompiledFunction:
             if replay.applies(inputs):
                 break
         else:
+            layout = layout or nests.Leaves().flatten_call(args, kwargs)
             with self._lock:
                 if (found := self._find_or_record(_Call(layout, inputs, ints), signature, views)) is None:
                     return self._run(args, kwargs)
             replay, sized = found
-        if replay.meets_aliases(inputs):
+        if replay.writes and replay.meets_aliases(inputs):
             return self._fn(*args, **kwargs)
         return replay.run(inputs, views, sized, args, kwargs)
 
@@ -177,6 +179,10 @@ class CompiledFunction:
         while len(variants) >= _FEWEST_VARIANTS and _memory(variants) > budget:
             del variants[0]
         self._fixed = dict([*others, (signature, [*variants, replay])])
+
+
+def _are_distinct_matrices(args: Sequence[Any]) -> bool:
+    return _MATRIX.issuperset(map(type, args)) and len(set(map(id, args))) == len(args) > 0
 
 
 def _memory(replays: Sequence[Replay]) -> int:

@@ -21,6 +21,7 @@ from pumice.ml.core.matrix import Matrix
 Layout: TypeAlias = Any
 
 NUMBER = ("number",)
+_NO_KEYWORDS = dict, (), ()
 _SEARCHED = 10_000  # objects inside a result, for a Matrix
 
 
@@ -44,19 +45,25 @@ class Leaves:
                 f"capture: this {type(value).__name__} is nested too deeply, or holds itself. Use a flatter one."
             ) from None
 
+    def flatten_call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Layout:
+        """As `flatten((args, kwargs))`, but quicker."""
+        return tuple, (self.flatten(args), self.flatten(kwargs) if kwargs else _NO_KEYWORDS)
+
     def _flatten(self, value: Any) -> Layout:
         kind: Any = type(value)
         if isinstance(value, Matrix):
             if (place := self._places.setdefault(id(value), len(self.matrices))) == len(self.matrices):
                 self.matrices.append(value)
             return place
-        if kind is tuple or kind is list or (hasattr(kind, "_make") and isinstance(value, tuple)):
+        if kind is tuple or kind is list or (isinstance(value, tuple) and hasattr(kind, "_make")):
             return kind, tuple([self._flatten(item) for item in value])
         if kind is dict:
             return dict, tuple([self._flatten(item) for item in value.values()]), tuple(map(_constant, value))
         if self._is_number(value):
             self.numbers.append(value)
             return NUMBER
+        if value is None or kind is str:
+            return None, value
         if kind is slice:
             return slice, self._flatten((value.start, value.stop, value.step))
         if self._is_container(value):

@@ -47,7 +47,7 @@ class Recording:
     has_effects: bool  # Then the layout also has the values that it stores, and its changes to the arguments.
     uses_containers: bool  # whether the layout has one of the arguments' lists or dicts
     numbers: Sequence[Any]  # the symbolic ones in the layout
-    originals: dict[int, Callable[[], Matrix | None] | int]  # results that are an outer Matrix or an argument itself
+    originals: dict[int, Callable[[], Matrix | None] | int]  # results that are an outer Matrix or an input itself
     differentiable: list[int]  # the results that would have had a gradient history
     rewritten: list[Owner]  # the arguments and outer Matrices to which a write would have given another history
     bases: list[tuple[int, int, bool]]  # a result, the output that it is a view of, and whether no_grad() parted them
@@ -77,7 +77,7 @@ class Replay:
         )
         self._changed = None if recording.state is None or recording.state.is_constant else recording.state.changed
         self._ends_in_host_step = bool(graph.nodes) and getattr(graph.nodes[-1].contract, "is_last", False)
-        self._may_alias = bool(self.executable.written_state or self.executable.written_inputs)
+        self.writes = bool(self.executable.written_state or self.executable.written_inputs)
         self._is_plain = recording.layout == 0 and len(graph.outputs) == 1 and not recording.originals
         self._is_plain &= not (recording.grads_read or recording.grads_set or recording.differentiable)
         self._is_plain &= not recording.rewritten
@@ -104,32 +104,41 @@ class Replay:
 
     def meets_aliases(self, inputs: Sequence[Matrix]) -> bool:
         """Whether the graph writes memory that it also knows under another name, where it would not see the write."""
-        if not self._may_alias:
+        executable = self.executable
+        if self.recording.grads_read:
+            inputs = [*inputs, *self._grads(inputs)]
+        for x in inputs:
+            if x._view.storage in executable.written_state:
+                return True
+        if not executable.written_inputs:
             return False
-        executable, views = self.executable, [x._view for x in inputs]
-        if any(view.storage in executable.written_state for view in views):
-            return True
-        written = [(i, views[i]) for i in executable.written_inputs if i < len(views)]
+        views = [x._view for x in inputs]
+        written = [(i, views[i]) for i in executable.written_inputs]
         if any(view.storage in executable.read_state for _, view in written):
             return True
-        if not written or len({view.storage for view in views}) == len(views):
+        if len({view.storage for view in views}) == len(views):
             return False
         return any(view.overlaps(other) for i, view in written for j, other in enumerate(views) if i != j)
 
-    def run(self, inputs: list[Matrix], views: list[View], sized: Sizes | None, args: Any, kwargs: Any) -> Any:
+    def _grads(self, inputs: Sequence[Matrix]) -> list[Matrix]:
+        """Those that are inputs of the graph."""
+        owners = [inputs[owner] if isinstance(owner, int) else owner for owner, _ in self.recording.grads_read]
+        return [owner._grad for owner in owners if owner._grad is not None]
+
+    def run(self, inputs: Sequence[Matrix], views: list[View], sized: Sizes | None, args: Any, kwargs: Any) -> Any:
         """`inputs` are the Matrices among the arguments. `views` are theirs, or dense copies of them."""
         executable, recording = self.executable, self.recording
         if self._is_plain and sized is None:
             return Matrix(executable.run(views)[0])
-        for owner, spec in recording.grads_read:
-            if spec is not None:
-                views.append((inputs[owner] if isinstance(owner, int) else owner)._grad._view)  # type: ignore[union-attr]
-        rewritten = [inputs[owner] if isinstance(owner, int) else owner for owner in recording.rewritten]
-        for x in rewritten:
-            require_writable("capture", x)
-        owners = [inputs[owner] if isinstance(owner, int) else owner for owner, _ in recording.grads_set]
-        for owner in owners:
-            owner._grad = None  # so that its memory can be used again, unless the caller has kept it
+        if recording.grads_read:
+            inputs = [*inputs, *self._grads(inputs)]
+            views += [grad._view for grad in inputs[len(views) :]]
+        rewritten = []
+        for owner in recording.rewritten:
+            rewritten.append(inputs[owner] if isinstance(owner, int) else owner)
+            require_writable("capture", rewritten[-1])
+        for owner, _ in recording.grads_set:  # Its memory can then be used again, unless the caller has kept it.
+            (inputs[owner] if isinstance(owner, int) else owner)._grad = None
         outputs = executable.run(views) if sized is None else executable.run(views, sized)
         if rewritten:
             autograd.Node(autograd.Captured(), (), [base_of(x) for x in rewritten])
@@ -140,8 +149,8 @@ class Replay:
         for i, original in recording.originals.items():
             found = inputs[original] if isinstance(original, int) else original()
             results[i] = results[i] if found is None else found
-        for owner, (_, place) in zip(owners, recording.grads_set, strict=True):
-            owner._grad = None if place is None else results[place]
+        for owner, place in recording.grads_set:
+            (inputs[owner] if isinstance(owner, int) else owner)._grad = None if place is None else results[place]
         for reference, i in recording.left_behind:
             if (held := reference()) is not None:
                 held._view = outputs[i]
@@ -231,6 +240,8 @@ def _call(
             grads_read.append((owner, None if use.before is None else use.before._spec))
         if not (use.was_read and use.matrix._grad is use.stand_in):
             grads_set.append((owner, None if use.matrix._grad is None else leaves.flatten(use.matrix._grad)))
+    given = (use.stand_in for use in tracer.grads.values() if use.stand_in is not None)
+    places |= {id(grad): i for i, grad in enumerate(given, len(stand_ins))}
     originals: dict[int, Callable[[], Matrix | None] | int] = {}
     for i, y in enumerate(leaves.matrices):
         require_values(y._view.storage)

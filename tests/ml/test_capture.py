@@ -1,9 +1,11 @@
 """pm.capture does what the function does, on every call, or says why it cannot."""
 
 import collections
+import concurrent.futures
 import dataclasses
 import functools
 import gc
+import types
 
 import numpy as np
 import pytest
@@ -391,3 +393,169 @@ def test_graphs_are_bounded_and_give_their_memory_back(engine):
     assert len(list(fast.graphs())) == 16
     del fast
     assert engine.memory().used == before
+
+
+def both(program):
+    """What `program(wrap)` gives eagerly must be what it gives with pm.capture."""
+    runs = []
+    for wrap in (lambda fn: fn, pm.capture):
+        pm.manual_seed(0)
+        runs.append([np.asarray(value) for value in program(wrap)])
+    for eager, captured in zip(*runs, strict=True):
+        np.testing.assert_allclose(captured, eager, rtol=1e-4, atol=1e-6)
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("freezes", [False, True])
+def test_a_gan_trains_as_it_does_eagerly(freezes):
+    def program(wrap):
+        maker, judge, recordings = pm.nn.Linear(2, 2), pm.nn.Linear(2, 1), []
+        first, second = (pm.optim.SGD(model.parameters(), lr=0.1, momentum=0.5) for model in (judge, maker))
+
+        @wrap
+        def step(real):
+            recordings.append(None)
+            fake = maker(pm.randn(real.shape))
+            first.zero_grad()
+            (judge(real) - judge(fake.detach())).mean().backward()
+            first.step()
+            judge.requires_grad_(not freezes)
+            second.zero_grad()
+            (loss := judge(fake).mean()).backward()
+            second.step()
+            judge.requires_grad_(True)
+            return loss.detach()
+
+        for _ in range(4):
+            yield from (step(pm.ones((3, 2))), judge.weight.grad, maker.weight.detach())
+        assert len(recordings) == (1 if wrap is pm.capture else 4)
+
+    both(program)
+
+
+@pytest.mark.host
+def test_gradients_accumulate_between_steps_as_they_do_eagerly():
+    def program(wrap):
+        model, kept = pm.nn.Linear(2, 1), []
+        optimizer = pm.optim.SGD(model.parameters(), lr=0.1)
+        micro, update = wrap(lambda x: model(x).sum().backward()), wrap(optimizer.step)
+        for i in range(9):
+            micro(pm.randn((2 + i % 2, 2)))
+            kept.append(model.weight.grad)  # which later calls add to, until it is dropped
+            if i % 3 == 2:
+                update()
+                optimizer.zero_grad(set_to_none=i != 5)
+        return [*kept, model.weight.detach(), kept[0] is kept[1]]
+
+    both(program)
+
+
+@pytest.mark.host
+def test_a_grad_that_is_shared_or_assigned_stays_so():
+    def program(wrap):
+        w, buffer = vector(1, 2, requires_grad=True), vector(0, 0)
+
+        @wrap
+        def step(x, seed):
+            w.grad = buffer
+            (w * x).backward(seed)
+            return w.grad
+
+        for i in range(3):
+            yield step(vector(i, 1), vector(1, i)) is buffer is w.grad
+            yield buffer
+        doubled = wrap(lambda x: ((w * x).sum().backward(), x * 1, w.grad)[1:])
+        for _ in range(3):
+            y, grad = doubled(w.grad)
+            yield from (y, grad, grad is buffer is w.grad)
+
+    both(program)
+
+
+VIEWS = {
+    "strided": lambda z: z[:, ::2],
+    "offset": lambda z: z[1:, 1:3],
+    "transposed": lambda z: z[:2].T,
+    "flipped": lambda z: z.flip(0)[:, :2],
+    "expanded": lambda z: z[:1, :2].expand(3, 2),
+}
+
+
+@pytest.mark.host
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_views_as_arguments_behave_as_they_do_eagerly(view):
+    def program(wrap):
+        z, counts = pm.randn((4, 4)), types.SimpleNamespace(rows=0)
+
+        @wrap
+        def write(a, b):
+            counts.rows += a.shape[0]
+            a[0] += 1
+            return b * 2
+
+        @wrap
+        def copy(a):
+            y = a.contiguous()
+            y += 1
+            return a.reshape(-1)
+
+        for other in (z.clone(), z, z.clone()):
+            yield from (write(view(z), view(other)), z, counts.rows)
+            yield from (copy(view(z)).copy_(5), z)
+
+    both(program)
+
+
+@pytest.mark.host
+def test_results_have_the_eager_types():
+    @dataclasses.dataclass(frozen=True)
+    class Size:
+        rows: int
+
+    def fn(x, flag):
+        n = x.shape[0]
+        return n, n / 2, n > 2, x.shape, [n], Size(n), {n}, range(n), f"{n}", np.arange(n).tolist(), flag
+
+    def lengths(x):
+        return Size(x.shape[0]), x.shape, x.shape[0] / 2, collections.deque([x.shape[0]])
+
+    fast, few = pm.capture(fn), pm.capture(lengths)
+    for n, flag in ((2, 1), (3, True), (4, 1.0), (5, 1), (6, 1)):
+        for found, wanted in ((fast(pm.ones(n), flag), fn(pm.ones(n), flag)), (few(pm.ones(n)), lengths(pm.ones(n)))):
+            assert list(map(type, found)) == list(map(type, wanted))
+            assert found == wanted
+        assert type(found[0].rows) is type(found[3][0]) is int
+
+
+@pytest.mark.host
+def test_threads_share_a_captured_function():
+    fast, recordings = counted(lambda x, n: x * n)
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(lambda n: fast(pm.ones(2 + n % 5), n).sum().item(), range(40))) == [
+            n * (2 + n % 5) for n in range(40)
+        ]
+    assert len(recordings) < 8
+
+
+@pytest.mark.host
+def test_a_training_step_gives_its_memory_back_with_no_collection(engine):
+    model, x = pm.nn.Sequential(pm.nn.Linear(2, 2), pm.nn.ReLU()), [pm.ones((n, 2)) for n in (2, 3, 4)]
+    optimizer = pm.optim.Adam(model.parameters())
+
+    def step(x):
+        model(x).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step(x[0])
+    gc.collect()
+    before = engine.memory().used
+    try:
+        gc.disable()
+        fast = pm.capture(step)
+        for one in x:
+            fast(one)
+        del fast
+        assert engine.memory().used == before
+    finally:
+        gc.enable()
