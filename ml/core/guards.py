@@ -22,7 +22,7 @@ class Guards:
     def __init__(self) -> None:
         self._values: dict[tuple[int, str], tuple[weakref.ref[Any], Callable[[Any], Any], Any]] = {}
         self._checked_at = -1
-        self._held = True
+        self.held_at = -1  # the latest count of changes at which they held
 
     def add(self, owner: object, attribute: str) -> None:
         """The attribute must keep its value, and its owner must live. Whoever sets it calls `changed`."""
@@ -45,9 +45,9 @@ class Guards:
 
     def hold(self) -> bool:
         if self._checked_at != (count := Changes.count):
-            self._held = all(
+            held = all(
                 (owner := reference()) is not None and read(owner) == value
                 for reference, read, value in self._values.values()
             )
-            self._checked_at = count
-        return self._held
+            self.held_at, self._checked_at = count if held else -1, count
+        return self.held_at == count

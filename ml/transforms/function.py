@@ -50,7 +50,7 @@ class CompiledFunction:
 
     def __init__(self, fn: Callable[..., Any], saves_memory: bool = False) -> None:
         self._fn, self._saves_memory = fn, saves_memory
-        self._fixed: dict[Hashable, list[Replay]] = {}  # the oldest first
+        self._fixed: dict[Hashable, list[Replay]] = {}  # the oldest signature first, each with its newest first
         self._dynamic: list[tuple[Hashable, Replay]] = []  # the newest first
         # The arguments whose own strides and offset are recorded. The others are copied first if they are not dense.
         self._exact: frozenset[int] = frozenset()
@@ -61,7 +61,7 @@ class CompiledFunction:
     def graphs(self) -> Iterator[Executable]:
         """The executables that are kept: the dynamic ones, then the fixed ones, each with the newest last."""
         replays = [replay for _, replay in reversed(self._dynamic)]
-        return (one.executable for one in (*replays, *(one for kept in self._fixed.values() for one in kept)))
+        return (one.executable for one in (*replays, *(one for kept in self._fixed.values() for one in kept[::-1])))
 
     def forget(self) -> None:
         """Drop every recording, with its memory."""
@@ -71,11 +71,14 @@ class CompiledFunction:
         if recordings and context.recording is not None:
             return self._fn(*args, **kwargs)
         function = self
-        while type(result := function._run(args, kwargs)) is Continuation:
+        while type(result := function._run(*args, **kwargs)) is Continuation:
             function, args, kwargs = result.function, result.args, {}
         return result
 
-    def _run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
+        """One graph's part of a call."""
+        if recordings and context.recording is not None:
+            return self._fn(*args, **kwargs)
         layout: nests.Layout
         inputs: Sequence[Matrix]
         if not kwargs and (args[0].__class__ is Matrix if len(args) == 1 else _are_distinct_matrices(args)):
@@ -88,14 +91,16 @@ class CompiledFunction:
         views: list[View] = []
         for x in inputs:
             view = x._view
-            if view.storage.address == NOWHERE:
-                require_values(view.storage)
-            if (view.spec.offset or not view.spec.is_dense) and len(views) not in self._exact:
+            spec, storage = view.spec, view.storage
+            if storage.address == NOWHERE:
+                require_values(storage)
+            if (spec.offset or not spec.is_dense) and len(views) not in self._exact:
                 view = x.detach().clone()._view
+                spec = view.spec
             views.append(view)
             if x._base is not None and x._base._node is not x._base_node:
                 x._follow_base()
-            key += view.spec, view.storage.engine, x._requires_grad, x._node is None
+            key += spec, storage.engine, x._requires_grad, x._node is None
         try:
             kept = self._fixed.get(signature := tuple(key), ())
         except TypeError as error:
@@ -110,10 +115,12 @@ class CompiledFunction:
             layout = layout or nests.Leaves().flatten_call(args, kwargs)
             with self._lock:
                 if (found := self._find_or_record(_Call(layout, inputs, ints), signature, views)) is None:
-                    return self._run(args, kwargs)
+                    return self._run(*args, **kwargs)
             replay, sized = found
         if replay.writes and replay.meets_aliases(inputs):
             return self._fn(*args, **kwargs)
+        if replay.is_plain and sized is None:
+            return Matrix(replay.executable.run(views)[0])
         return replay.run(inputs, views, sized, args, kwargs)
 
     def _find_or_record(self, call: _Call, signature: Hashable, views: Sequence[View]) -> tuple[Replay, Any] | None:
@@ -170,15 +177,15 @@ class CompiledFunction:
 
     def _keep(self, signature: Hashable, replay: Replay) -> None:
         fixed = {key: [old for old in kept if not old.is_stale()] for key, kept in self._fixed.items()}
-        variants = fixed.pop(signature, [])[1 - MAX_VARIANTS :]
+        variants = fixed.pop(signature, [])[: MAX_VARIANTS - 1]
         others = [item for item in fixed.items() if item[1]][1 - MAX_SIGNATURES :]
         sizes = [_memory(kept) for _, kept in others]
         budget = replay.executable.engine.device.memory // _SHARE_OF_MEMORY
         while others and sum(sizes) + _memory(variants) > budget:
             del others[0], sizes[0]
         while len(variants) >= _FEWEST_VARIANTS and _memory(variants) > budget:
-            del variants[0]
-        self._fixed = dict([*others, (signature, [*variants, replay])])
+            del variants[-1]
+        self._fixed = dict([*others, (signature, [replay, *variants])])
 
 
 def _are_distinct_matrices(args: Sequence[Any]) -> bool:

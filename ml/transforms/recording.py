@@ -6,7 +6,7 @@ import gc
 import weakref
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from pumice.engine.ir.errors import CaptureError
@@ -72,15 +72,17 @@ class Replay:
         graph = recording.graph
         direct = {graph.outputs[i].storage for _, i in recording.grads_set if i is not None}
         self.recording = recording
-        self.executable = Executable(
-            recording.engine, optimize(graph), symbols, recording.numbers, direct, saves_memory
-        )
+        optimized, self._picks = _with_region_outputs(optimize(graph), symbols)
+        self.executable = Executable(recording.engine, optimized, symbols, recording.numbers, direct, saves_memory)
         self._changed = None if recording.state is None or recording.state.is_constant else recording.state.changed
+        is_outer = all(isinstance(owner, Matrix) for owner, _ in recording.grads_set)
+        self._outer_grads_set: Any = recording.grads_set if is_outer else None
         self._ends_in_host_step = bool(graph.nodes) and getattr(graph.nodes[-1].contract, "is_last", False)
         self.writes = bool(self.executable.written_state or self.executable.written_inputs)
-        self._is_plain = recording.layout == 0 and len(graph.outputs) == 1 and not recording.originals
-        self._is_plain &= not (recording.grads_read or recording.grads_set or recording.differentiable)
-        self._is_plain &= not recording.rewritten
+        # whether the executable's one output is the result, and all that a call does
+        self.is_plain = recording.layout == 0 and len(graph.outputs) == 1 and not recording.originals
+        self.is_plain &= not (recording.grads_read or recording.grads_set or recording.differentiable)
+        self.is_plain &= not recording.rewritten and self._picks is None
         recording.graph = Graph((), (), ())  # the executable has what is needed of it
 
     def is_stale(self) -> bool:
@@ -92,7 +94,9 @@ class Replay:
 
     def applies(self, inputs: Sequence[Matrix]) -> bool:
         recording, executable = self.recording, self.executable
-        if executable.generation != executable.engine.generation or not recording.guards.hold():
+        if executable.generation != executable.engine.generation:
+            return False
+        if recording.guards.held_at != guards.Changes.count and not recording.guards.hold():
             return False
         if self._changed is not None and self._changed():
             return False
@@ -128,8 +132,6 @@ class Replay:
     def run(self, inputs: Sequence[Matrix], views: list[View], sized: Sizes | None, args: Any, kwargs: Any) -> Any:
         """`inputs` are the Matrices among the arguments. `views` are theirs, or dense copies of them."""
         executable, recording = self.executable, self.recording
-        if self._is_plain and sized is None:
-            return Matrix(executable.run(views)[0])
         if recording.grads_read:
             inputs = [*inputs, *self._grads(inputs)]
             views += [grad._view for grad in inputs[len(views) :]]
@@ -137,9 +139,17 @@ class Replay:
         for owner in recording.rewritten:
             rewritten.append(inputs[owner] if isinstance(owner, int) else owner)
             require_writable("capture", rewritten[-1])
-        for owner, _ in recording.grads_set:  # Its memory can then be used again, unless the caller has kept it.
-            (inputs[owner] if isinstance(owner, int) else owner)._grad = None
+        grads_set = self._outer_grads_set
+        if grads_set is None:
+            grads_set = [(inputs[one] if isinstance(one, int) else one, i) for one, i in recording.grads_set]
+        for x, _ in grads_set:
+            x._grad = None  # so that its memory can be used again, unless the caller has kept it
         outputs = executable.run(views) if sized is None else executable.run(views, sized)
+        if self._picks is not None:
+            whole, outputs = outputs, []
+            for i, spec in self._picks:
+                view = whole[i]
+                outputs.append(view if view.spec is spec else View(view.storage, spec, view.base))
         if rewritten:
             autograd.Node(autograd.Captured(), (), [base_of(x) for x in rewritten])
             guards.changed()
@@ -149,8 +159,8 @@ class Replay:
         for i, original in recording.originals.items():
             found = inputs[original] if isinstance(original, int) else original()
             results[i] = results[i] if found is None else found
-        for owner, place in recording.grads_set:
-            (inputs[owner] if isinstance(owner, int) else owner)._grad = None if place is None else results[place]
+        for x, place in grads_set:
+            x._grad = None if place is None else results[place]
         for reference, i in recording.left_behind:
             if (held := reference()) is not None:
                 held._view = outputs[i]
@@ -160,6 +170,8 @@ class Replay:
         for i, j, is_untracked in recording.bases:
             y, base = results[i], base_of(results[j])
             y._base, y._base_node = base, UNTRACKED if is_untracked else base._node
+        if recording.layout == 0:
+            return results[0]
         if recording.uses_containers:
             results += containers(args, kwargs)[::-1]
         result = nests.rebuild(recording.layout, results, sized.wanted if sized else ())
@@ -169,6 +181,22 @@ class Replay:
             for argument, place, value in changes:
                 place.set(argument, value)
         return result
+
+
+def _with_region_outputs(graph: Graph, symbols: Symbols | None) -> tuple[Graph, list[tuple[int, Spec]] | None]:
+    """A graph with fixed sizes launches quickest if its outputs are those of its only region.
+
+    Returns such a graph if it can, and for each of the old outputs the number of a new one and its own Spec.
+    """
+    if symbols is not None or len(graph.nodes) != 1 or isinstance(graph.nodes[0].contract, HostStep):
+        return graph, None
+    made = graph.nodes[0].outputs
+    numbers = {view.storage: i for i, view in enumerate(made)}
+    if any(view.base or view.storage not in numbers for view in graph.outputs):
+        return graph, None
+    picks = [(numbers[view.storage], view.spec) for view in graph.outputs]
+    is_same = picks == [(i, view.spec) for i, view in enumerate(made)]
+    return replace(graph, outputs=tuple(made)), None if is_same else picks
 
 
 def record(

@@ -16,6 +16,9 @@ class Listener(Protocol):
     def ignores(frame: FrameType) -> bool:
         """Whether `enter` would never want this frame's code."""
 
+    def ignores_callees(self, frame: FrameType) -> bool:
+        """Whether it wants neither this frame nor any that it calls."""
+
     def enter(self, frame: FrameType) -> bool:
         """A frame starts or resumes. Returns whether to report its instructions."""
 
@@ -33,15 +36,13 @@ def run(listener: Listener, function: Callable[[], Any]) -> Any:
 
 def _traced(listener: Listener, function: Callable[[], Any]) -> Any:
     """With sys.settrace. A thread has one trace function, so ours passes the events on to the one that it replaces."""
-    theirs, ignored = sys.gettrace(), set[str]()
+    theirs, pauses = sys.gettrace(), list[Any]()
 
     def on_call(frame: FrameType, event: str, argument: Any) -> Any:
-        if frame.f_code.co_filename in ignored:
-            return None
         if listener.ignores(frame):
-            if not frame.f_code.co_filename.startswith("<"):
-                ignored.add(frame.f_code.co_filename)
             return None
+        if listener.ignores_callees(frame):
+            return _Pause(listener, frame, pauses)
         return _FrameTracer(listener, frame, None) if listener.enter(frame) else None
 
     def on_call_with_theirs(frame: FrameType, event: Any, argument: Any) -> Any:
@@ -56,10 +57,32 @@ def _traced(listener: Listener, function: Callable[[], Any]) -> Any:
         sys.settrace(ours)
         return function()
     finally:
+        pauses.clear()
         now = sys.gettrace()
         if now is ours or now is None:  # otherwise a debugger has started, and stays
             sys.settrace(theirs)
         listener.is_complete &= now is ours
+
+
+class _Pause:
+    """Turns tracing off, since it slows all code. As a frame's trace function, it dies when that frame has returned."""
+
+    def __init__(self, listener: Listener, frame: FrameType, pauses: list[Any]) -> None:
+        """`pauses` holds the trace function in the meantime. Once it is emptied, tracing stays off."""
+        self._listener, self._pauses = listener, pauses
+        self._caller: Any = frame.f_back
+        self._offset = self._caller.f_lasti
+        pauses.append(sys.gettrace())
+        sys.settrace(None)
+
+    def __call__(self, *event: Any) -> None:
+        pass
+
+    def __del__(self) -> None:
+        if self._pauses and sys.gettrace() is None:
+            # The traceback of an exception keeps the frame alive while its caller goes on.
+            self._listener.is_complete &= sys._getframe(1) is self._caller and self._caller.f_lasti == self._offset
+            sys.settrace(self._pauses.pop())
 
 
 class _FrameTracer:

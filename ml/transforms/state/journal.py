@@ -184,20 +184,29 @@ class Journal:
             self._accesses.pop(owner, None)
         for held in (self.made, self.functions, self._loose_objects):
             held.clear()
-        while unheld := [key for key in self._accesses if key not in self.outer and self._is_unheld(key)]:
-            for key in unheld:
-                del self._accesses[key]
+        if self._drop_unheld():
+            stored = (_stored(access) for places in self._accesses.values() for access in places.values())
+            for key in self._inside([results, *stored]):
+                self._accesses.pop(key, None)
+        if self._drop_unheld():
+            gc.collect()  # A frame that has caught an exception may be in a cycle, with all its variables.
+            self._drop_unheld()
         accesses = [access for places in self._accesses.values() for access in places.values()]
-        if any(id(access.owner) not in self.outer for access in accesses):
-            new = self._inside([results, *(_stored(access) for access in accesses)])
-            accesses = [access for access in accesses if id(access.owner) not in new]
         self._accesses.clear()
         return sorted(accesses, key=lambda access: access.number)
 
+    def _drop_unheld(self) -> bool:
+        """Returns whether an owner is left whose age is not known."""
+        while unheld := [key for key in self._accesses if key not in self.outer and self._is_unheld(key)]:
+            for key in unheld:
+                del self._accesses[key]
+        return any(key not in self.outer for key in self._accesses)
+
     def _is_unheld(self, key: int) -> bool:
         """Whether nothing but the journal refers to that owner."""
-        places = self._accesses[key]
-        return not places or sys.getrefcount(next(iter(places.values())).owner) == len(places) + 1
+        if not (places := self._accesses[key]) or is_a(next(iter(places.values())).owner, BaseException):
+            return True  # An exception is held by the frames that it holds.
+        return sys.getrefcount(next(iter(places.values())).owner) == len(places) + 1
 
     def _inside(self, waiting: list[Any]) -> set[int]:
         """The ids of these objects and those in them, as far as they are not known to be older than the call."""

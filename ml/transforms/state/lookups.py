@@ -6,8 +6,10 @@ No code of the user's runs here. Where Python would run some, such as a property
 from __future__ import annotations
 
 import collections
+import enum
 import functools
 import os
+import pathlib
 import threading
 import types
 import weakref
@@ -67,7 +69,7 @@ def is_key(value: Any) -> bool:
     if value is UNKNOWN or type(value) is slice or is_a(value, Matrix | Symbolic):
         return False
     hashed: Any = type(value).__hash__
-    return is_plain(value) or hashed is object.__hash__ or getattr(hashed, "__module__", "") == "enum"
+    return is_plain(value) or hashed is object.__hash__ or is_a(value, enum.Enum | pathlib.PurePath)
 
 
 class Lookups:
@@ -115,6 +117,8 @@ class Lookups:
         elif type(shared := _static(kind, name)) in _SLOTS:
             return self._slot(owner, name)
         elif not _is_data(shared) and _has_namespace(owner):
+            if kind is types.ModuleType and owner.__name__ in ("pumice", "numpy") and name not in vars(owner):
+                getattr(owner, name, None)  # They import some names at the first use, which is no change.
             if is_module(owner) and shared is ABSENT:
                 for table in ("_modules", "_parameters", "_buffers"):  # which Pumice's own guards watch
                     if name in vars(owner).get(table, ()):
@@ -138,7 +142,8 @@ class Lookups:
         is_fixed = is_a(owner, (type, types.CodeType, types.FrameType, types.MethodType)) or is_plain(owner)
         try:
             value = getattr(owner, name, ABSENT)
-            if is_fixed or is_same(value, getattr(owner, name, ABSENT)):
+            is_view = is_a(owner, np.ndarray) and not is_plain(value)
+            if is_fixed or (not is_view and is_same(value, getattr(owner, name, ABSENT))):
                 return value if is_fixed else self.read(owner, Slot(name))
         except Exception:  # The user's own instruction raises it.
             return UNKNOWN
@@ -200,7 +205,8 @@ class Lookups:
             return Item(key) if is_key(key) and type(_static(type(owner), "get")) is not types.FunctionType else None
         if is_a(owner, SEQUENCES):
             return Element(key) if type(key) is int else None
-        is_read = method == "__getitem__" and is_a(owner, np.ndarray)
+        # A view would keep alive an array that the function has made, so such an array counts as read whole.
+        is_read = method == "__getitem__" and is_a(owner, np.ndarray) and id(owner) in self._journal.outer
         return Element(index_key(key)) if is_read and _is_index(key) else None
 
 

@@ -9,6 +9,7 @@ import array
 import collections
 import contextlib
 import enum
+import sys
 import types
 from typing import Any, ClassVar
 
@@ -56,7 +57,8 @@ def is_same(a: Any, b: Any) -> bool:
 
 def is_module(value: Any) -> bool:
     """Whether it is an nn.Module, whose package is above this one."""
-    return any(kind.__module__ == "pumice.ml.nn.module" for kind in type(value).__mro__)
+    nn = sys.modules.get("pumice.ml.nn.module")
+    return issubclass(type(value), getattr(nn, "Module", ()))
 
 
 class Place:

@@ -58,7 +58,8 @@ class PythonState:
         result = None
         try:
             follower.callee(fn, [], {})
-            result = events.run(follower, functools.partial(_call_from_root, follower, fn, args, kwargs))
+            call = functools.partial(_call_from_root, follower, fn, args, kwargs)
+            result = call() if is_module(fn) and follower.is_all_ours(fn) else events.run(follower, call)
         finally:
             follower.close()
             self._accesses = journal.close((result, args, kwargs))
@@ -74,7 +75,7 @@ class PythonState:
         if symbolic and follower.needs_real_ints:
             raise NeedsRealInts
         if not follower.is_complete:
-            self.use_once("a debugger's place in it")
+            self.use_once("something that it cannot follow")
         return result
 
     def stored(self, guards: Guards) -> list[Any]:

@@ -534,3 +534,24 @@ def test_modes_that_the_function_sets_are_set_by_each_call():
         assert x.requires_grad and x.grad.item() == model[0].weight.item()
         assert not model.training and model[0].weight.requires_grad and model[0].weight.grad is None
     assert len(recordings) == 1
+
+
+def test_numpy_and_handled_errors_inside_do_not_record_again(tmp_path):
+    array, flag, layer = np.arange(4.0), tmp_path / "flag", nn.ReLU()
+    fast, recordings = counted(lambda x: layer(x) * float(np.unique(np.pad(array, 1))[-1]) + flag.exists())
+    assert [fast(one()).item() for _ in range(3)] == [3] * 3 and len(recordings) == 1
+    flag.touch()
+    assert fast(one()).item() == 4
+
+
+def test_state_that_is_read_after_a_layer_has_raised_is_followed():
+    box, layer = Box(), nn.Linear(3, 1)
+
+    @pm.capture
+    def fast(x):
+        try:
+            return layer(x)
+        except ValueError:
+            return x * box.k
+
+    assert [fast(one()).item() for box.k in (2, 3, 2)] == [2, 3, 2]
