@@ -65,9 +65,6 @@ class Captured(CompiledFunction, Generic[Arguments, Result]):
 
         def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result: ...
 
-    else:
-        __call__ = CompiledFunction._run  # Only an ONNX model's graphs have continuations.
-
     def _record(self, *arguments: Any) -> Replay | None:
         recent = [kept[0] for kept in self._fixed.values()][-1:] + [replay for _, replay in self._dynamic[:1]]
         if name := next(filter(None, (state.changed() for old in recent if (state := old.recording.state))), ""):

@@ -46,6 +46,7 @@ class _Call(NamedTuple):
 class CompiledFunction:
     """Arguments and results are Matrices and plain values, alone or in containers."""
 
+    is_continuation = False  # Then it returns its own Continuation, so that a long chain of them needs no recursion.
     _follows_python = False  # whether a recording notes the Python state that it reads and writes
 
     def __init__(self, fn: Callable[..., Any], saves_memory: bool = False) -> None:
@@ -68,15 +69,6 @@ class CompiledFunction:
         self._fixed, self._dynamic = {}, []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if recordings and context.recording is not None:
-            return self._fn(*args, **kwargs)
-        function = self
-        while type(result := function._run(*args, **kwargs)) is Continuation:
-            function, args, kwargs = result.function, result.args, {}
-        return result
-
-    def _run(self, /, *args: Any, **kwargs: Any) -> Any:
-        """One graph's part of a call."""
         if recordings and context.recording is not None:
             return self._fn(*args, **kwargs)
         layout: nests.Layout
@@ -115,13 +107,17 @@ class CompiledFunction:
             layout = layout or nests.Leaves().flatten_call(args, kwargs)
             with self._lock:
                 if (found := self._find_or_record(_Call(layout, inputs, ints), signature, views)) is None:
-                    return self._run(*args, **kwargs)
+                    return self(*args, **kwargs)
             replay, sized = found
         if replay.writes and replay.meets_aliases(inputs):
             return self._fn(*args, **kwargs)
         if replay.is_plain and sized is None:
             return Matrix(replay.executable.run(views)[0])
-        return replay.run(inputs, views, sized, args, kwargs)
+        result = replay.run(inputs, views, sized, args, kwargs)
+        while type(result) is Continuation and not self.is_continuation:
+            result.function.is_continuation = True
+            result = result.function(*result.args)
+        return result
 
     def _find_or_record(self, call: _Call, signature: Hashable, views: Sequence[View]) -> tuple[Replay, Any] | None:
         """None if an argument that was copied has turned out to be needed as it is, so the call must start again."""
