@@ -25,6 +25,11 @@ DISPUTED = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "counts taps beyond the padding",
     **dict.fromkeys(("test_dft_inverse", "test_dft_inverse_opset19"), "expects rounding errors where zeros are due"),
 }
+if tuple(map(int, onnx.__version__.split(".")[:2])) < (1, 24):
+    DISPUTED |= {
+        f"test_resize_downsample_scales_{mode}_align_corners": "does not align the last corner"
+        for mode in ("linear", "cubic")
+    }
 MANUAL = Path(__file__).parents[1] / "docs" / "onnx-operators.md"
 TABLE = re.compile(r"(?<=<!-- scripts/check-nodes -->\n).*?(?=<!-- end -->)", re.DOTALL)
 

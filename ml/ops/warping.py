@@ -153,7 +153,7 @@ class GridSample(Sampling, name="grid_sample"):
         index, weight = self.taps(grid, x.shape[2:], self.slope)
         planes = np.pad(x.reshape(*x.shape[:2], math.prod(x.shape[2:])), ((0, 0), (0, 0), (0, 1)))
         batch = np.arange(len(x)).reshape(-1, *[1] * (index.ndim - 1))
-        return np.moveaxis((planes[batch, :, index] * weight[..., None]).sum(-2), -1, 1)
+        return np.asarray(np.moveaxis((planes[batch, :, index] * weight[..., None]).sum(-2), -1, 1))
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
         """A coordinate is rounded at the scale of the image's size."""

@@ -72,9 +72,8 @@ def _cosines(factors: Sequence[float], size: int | list[int], periodic: int, to:
     n, dtype = only(size), context.dtype(to)
     period = max(n - (not periodic), 1)
     angles = sequences.arange(0, 1, n, FLOAT64 if dtype == FLOAT64 else FLOAT32, context.engine) * (math.tau / period)
-    terms: Any = (arithmetic.cos(angles * k) * factor for k, factor in enumerate(factors) if k)
-    window: Matrix = sum(terms) + factors[0]
-    return window.astype(dtype)
+    terms = [arithmetic.cos(angles * k) * factor for k, factor in enumerate(factors) if k]
+    return (sum(terms[1:], terms[0]) + factors[0]).astype(dtype)
 
 
 @converts("HannWindow", sizes=(0,))
