@@ -77,7 +77,7 @@ class Degradation:
         random = np.random.default_rng(variant)
         for amounts, blurred_axes in ((self.noise, ()), (self.grain, (2, 3))):
             if amounts:
-                noise = random.standard_normal(images.shape, np.float32)
+                noise: Array = random.standard_normal(images.shape, np.float32)
                 for axis in blurred_axes:
                     noise = (np.roll(noise, 1, axis) + 2 * noise + np.roll(noise, -1, axis)) / np.float32(6**0.5)
                 mixture = _axes(images).T * np.array(amounts, np.float32)
@@ -93,14 +93,22 @@ def estimate(photo: Array, halved: Array, webp_bytes_per_pixel: float | None = N
     if compression is None and webp_bytes_per_pixel is not None:
         compression = _estimate_webp(photo, webp_bytes_per_pixel)
     found = Degradation(compression=compression)
-    if compression is not None:
-        # Compression removes the highest frequencies. In the middle ones, halving has added detail that hides noise.
-        mean, band = halved.mean((2, 3), keepdims=True), _FREQUENCY >= 4
-        noisy = _with_noise(found, "noise", band, photo, mean + (halved - mean) * np.float32(FADE))
-        return noisy if _per_channel(noisy.noise) <= TEXTURE else _with_noise(found, "noise", band, photo, halved)
-    found = _with_noise(found, "noise", _FREQUENCY >= 10, photo, halved)
+    # Halving packs more detail into each pixel, which would hide the noise. So noise is fitted to a fainter copy.
+    middle, mean = _FREQUENCY >= 4, halved.mean((2, 3), keepdims=True)
+    alike = mean + (halved - mean) * np.float32(_relative_detail(photo, halved))
+    if compression is not None:  # It removes the highest frequencies, so the middle ones have to do.
+        noisy = _with_noise(found, "noise", middle, photo, mean + (halved - mean) * np.float32(FADE))
+        return noisy if _per_channel(noisy.noise) <= TEXTURE else _with_noise(found, "noise", middle, photo, alike)
+    found = _with_noise(found, "noise", _FREQUENCY >= 10, photo, alike)
     grainy = _with_noise(found, "grain", (_FREQUENCY >= 3) & (_FREQUENCY <= 6), photo, halved)
     return grainy if _per_channel(grainy.grain) <= TEXTURE else found
+
+
+def _relative_detail(photo: Array, halved: Array) -> float:
+    """The amplitude of the photo's middle frequencies over that of the halved photo's, up to 1."""
+    band = (_FREQUENCY >= 4) & (_FREQUENCY <= 7)
+    ours, theirs = (np.square(_transformed(_blocks(one.mean(1)))[:, band]).mean() for one in (photo, halved))
+    return float(np.sqrt(ours / theirs)) if ours < theirs else 1.0
 
 
 def _per_channel(amounts: tuple[float, ...]) -> float:
@@ -171,11 +179,10 @@ def _estimate_jpeg(photo: Array) -> Compression | None:
 
 def _rounding_steps(blocks: Array) -> dict[int, int]:
     """For each of the lower frequencies whose coefficients are plainly multiples of some step, that step."""
-    # A drawing repeats its blocks, so each is counted once.
-    coefficients = np.abs(_transformed(np.unique(np.rint(blocks), axis=0)))
+    coefficients = np.abs(_transformed(blocks))
     steps, found = np.arange(2, 256, dtype=np.float32)[:, None], {}
     for index in np.flatnonzero((_FREQUENCY > 0) & (_FREQUENCY <= 6)):
-        multiples = coefficients[:, index] / steps
+        multiples = np.unique(coefficients[:, index].round(3)) / steps  # A drawing repeats values, so each counts once.
         counted = multiples > 0.5
         count = np.maximum(counted.sum(1), 1)
         # The mean cosine is 1 if all are whole multiples, and within about 1 / sqrt(count) of 0 by chance.

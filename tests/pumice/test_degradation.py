@@ -62,3 +62,7 @@ def test_the_hard_edges_of_a_drawing_are_no_noise():
     for x, y, *colour in random.integers(0, 64, (60, 5)).tolist():
         ImageDraw.Draw(image).ellipse((x - 8, y - 8, x + 8, y + 8), tuple(4 * one for one in colour))
     assert found(image) == Degradation()
+
+
+def test_a_regular_pattern_is_no_jpeg():
+    assert found(Image.fromarray(data.checkerboard()).resize((66, 66), Image.Resampling.BICUBIC)) == Degradation()
