@@ -136,7 +136,7 @@ def start_rows(path: Path, small: bool) -> Iterator[Row]:
 
 
 def warmed(model: Any, feeds: Sequence[Feed]) -> str:
-    """The first shape gets a fixed executable, and the second a dynamic one. Both compile, unless the caches are warm."""
+    """The first shape gets a fixed executable, and the second a dynamic one. With cold caches both compile."""
     return "the first calls took " + ", ".join(f"{seconds_of(model.run, None, feed):.3f}" for feed in feeds) + " s"
 
 

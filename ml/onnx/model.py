@@ -23,6 +23,7 @@ from pumice.ml.onnx.converters import Context
 from pumice.ml.onnx.files import ModelFile
 from pumice.ml.onnx.folding import fold_constants
 from pumice.ml.onnx.graph import NodeArg, OnnxGraph, read_graph
+from pumice.ml.onnx.known_shapes import share_shapes
 from pumice.ml.onnx.program import Program
 
 
@@ -52,7 +53,7 @@ class OnnxModel(Module):
         if problems := support.unsupported(self._graph):
             raise file.error("it uses what Pumice does not support:\n  " + "\n  ".join(problems))
         try:
-            folded = fold_constants(self._graph, self._context)
+            folded = self._folded(self._graph)
         except (ValueError, TypeError) as error:
             raise file.error(str(error)) from None
         self._upload_weights(folded)
@@ -66,6 +67,10 @@ class OnnxModel(Module):
     @property
     def _context(self) -> Context:
         return Context(self.engine, self._graph.opset, 1, self._dtype)
+
+    def _folded(self, graph: OnnxGraph) -> OnnxGraph:
+        shared = share_shapes(graph := fold_constants(graph, self._context))
+        return graph if shared is None else fold_constants(shared, self._context)
 
     def _upload_weights(self, graph: OnnxGraph) -> None:
         for name in graph.weights:
@@ -89,7 +94,7 @@ class OnnxModel(Module):
             graph = replace(
                 graph, inputs=[*graph.inputs, *overrides], constants=constants, weights=graph.weights - names
             )
-            program = self._programs[names] = Program(fold_constants(graph, self._context), self.engine, self._dtype)
+            program = self._programs[names] = Program(self._folded(graph), self.engine, self._dtype)
         return program
 
     def __getstate__(self) -> dict[str, Any]:

@@ -159,6 +159,7 @@ def test_piper_matches_onnxruntime_captured_and_from_dynamic_graphs(monkeypatch)
         slow = runs.slow
         assert zoo.error_of(runs.model.run(None, feed), runs.session.run(None, feed)) < 1e-3
         assert (runs.slow == slow) == (i > 1)
+    assert len(kept(runs.model)) == 5  # stages
 
 
 @pytest.mark.host

@@ -221,6 +221,7 @@ GELU = f"""
         (GELU, (), "erf"),
         ("s = Sigmoid (x) y = Mul (s, x)", (), "sigmoid"),
         (f"{ints('p', 0, 0, 1, 0, 0, 0, 2, 1)} q = Pad (x, p) y = Conv <pads = [1, 0, 0, 0]> (q, w)", (), "pad"),
+        ("s = Shape (x) z = ConstantOfShape (s) r = Relu (x) y = Add (r, z)", (), "add"),
     ],
 )
 def test_spelled_out_operator_becomes_one(body, shape, gone):
@@ -229,12 +230,6 @@ def test_spelled_out_operator_becomes_one(body, shape, gone):
     with helpers.checked() as checker:
         model.run(None, feed)
     assert gone not in labels(checker)
-
-
-def test_adding_zeros_of_a_values_own_shape_costs_no_launch():
-    body = "s = Shape (x) z = ConstantOfShape (s) r = Relu (x) y = Add (r, z)"
-    (graph,) = compare(proto(f"{IMAGE} {{ {body} }}", 13), {"x": images(2, 4, 3, 8)}).graphs()
-    assert len(graph.launches) == 1
 
 
 @pytest.mark.parametrize(
