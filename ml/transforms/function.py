@@ -112,7 +112,10 @@ class CompiledFunction:
         if replay.writes and replay.meets_aliases(inputs):
             return self._fn(*args, **kwargs)
         if replay.is_plain and sized is None:
-            return Matrix(replay.executable.run(views)[0])
+            y = Matrix(replay.executable.run(views)[0])
+            if replay.recording.differentiable:
+                autograd.Node(autograd.Captured(), (), (y,))
+            return y
         result = replay.run(inputs, views, sized, args, kwargs)
         while type(result) is Continuation and not self.is_continuation:
             result.function.is_continuation = True

@@ -79,9 +79,9 @@ class Replay:
         self._outer_grads_set: Any = recording.grads_set if is_outer else None
         self._ends_in_host_step = bool(graph.nodes) and getattr(graph.nodes[-1].contract, "is_last", False)
         self.writes = bool(self.executable.written_state or self.executable.written_inputs)
-        # whether the executable's one output is the result, and all that a call does
+        # whether the executable's one output is the result, and the call has no other effect
         self.is_plain = recording.layout == 0 and len(graph.outputs) == 1 and not recording.originals
-        self.is_plain &= not (recording.grads_read or recording.grads_set or recording.differentiable)
+        self.is_plain &= not (recording.grads_read or recording.grads_set)
         self.is_plain &= not recording.rewritten and self._picks is None
         recording.graph = Graph((), (), ())  # the executable has what is needed of it
 

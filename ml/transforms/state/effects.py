@@ -53,7 +53,7 @@ class Notes:
         """What a call comes down to. The arguments that are bound on the way are added to the given ones."""
         journal = self.journal
         while True:
-            if type(function) is types.MethodType and type(function.__func__) in (types.FunctionType, CACHED):
+            if type(function) is types.MethodType and _is_python(function.__func__):
                 args.insert(0, function.__self__)
                 function = function.__func__
             elif is_a(function, functools.partial):
@@ -62,6 +62,8 @@ class Notes:
                 keywords.update(function.keywords | keywords)
                 function = function.func
             elif type(function) is types.FunctionType:
+                if not is_followed(function):  # as when it is under `no_grad`
+                    self.callee(vars(function).get("__wrapped__"), [], {})
                 if is_followed(function) and id(function) in journal.outer:
                     journal.read(function, Slot("__code__"))
                     if function.__defaults__:
@@ -70,6 +72,10 @@ class Notes:
                         journal.expose(journal.read(function, Slot("__kwdefaults__")).before)
                 return function
             elif type(inspect.getattr_static(type(function), "__call__", None)) is types.FunctionType:
+                if type(function).__module__ == "pumice.ml.capture":  # which calls its function as it is
+                    journal.meet(inner := function._fn, is_outer=id(function) in journal.outer)
+                    function = inner
+                    continue
                 if is_module(function):
                     journal.meet(vars(function).get("forward"), is_outer=True)
                     return inspect.getattr_static(type(function), "forward")
@@ -202,6 +208,10 @@ class Effects:
         if function is isinstance or function is issubclass or function is callable or function is id:
             return UNKNOWN
         return NotImplemented
+
+
+def _is_python(function: Any) -> bool:
+    return type(function) is CACHED or types.FunctionType in (type(function), type(type(function).__call__))
 
 
 def super_of(kind: Any, instance: Any) -> Any:

@@ -30,8 +30,8 @@ class Listener(Protocol):
 
 
 def run(listener: Listener, function: Callable[[], Any]) -> Any:
-    # Python reports nothing while a debugger has stopped the program, except inside `call_tracing`.
-    return sys.call_tracing(_traced if sys.version_info < (3, 12) else _monitored, (listener, function))
+    """Python reports nothing for a call that is made at a debugger's prompt."""
+    return (_traced if sys.version_info < (3, 12) else _monitored)(listener, function)
 
 
 def _traced(listener: Listener, function: Callable[[], Any]) -> Any:
@@ -70,8 +70,8 @@ class _Pause:
     def __init__(self, listener: Listener, frame: FrameType, pauses: list[Any]) -> None:
         """`pauses` holds the trace function in the meantime. Once it is emptied, tracing stays off."""
         self._listener, self._pauses = listener, pauses
-        self._caller: Any = frame.f_back
-        self._offset = self._caller.f_lasti
+        caller: Any = frame.f_back
+        self._caller, self._offset = caller, caller.f_lasti
         pauses.append(sys.gettrace())
         sys.settrace(None)
 

@@ -9,6 +9,7 @@ import logging
 import operator
 import sys
 import types
+from collections.abc import Sequence
 from typing import Any
 
 from pumice.engine.ir.errors import CaptureError
@@ -33,7 +34,8 @@ _FLAGS = {
     ("pumice.ml.nn.module", "training"): "_training",
 }
 _MODULE_CALL = "pumice.ml.nn.module", "__call__"
-_NOTICED = frozenset((*_FLAGS, _MODULE_CALL))
+_ROOT = __name__, "call_from_root"
+_NOTICED = frozenset((*_FLAGS, _MODULE_CALL, _ROOT))
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -49,6 +51,10 @@ class Follower(Notes):
         self.frames: dict[types.FrameType, Frame] = {}
         self._all_ours: dict[int, tuple[Any, bool]] = {}  # by a module's id
         self._enclosing: dict[int, Frame] = {}  # by the id of a nested function's code
+
+    def call_from_root(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        self.is_complete &= self.root is not None  # or else the start of this very frame was not reported
+        return fn(*args, **kwargs)
 
     def close(self) -> None:
         self.root = self.lookups.latest = None
@@ -82,8 +88,10 @@ class Follower(Notes):
         return known[1]
 
     def enter(self, frame: types.FrameType) -> bool:
-        code, module = frame.f_code, frame.f_globals.get("__name__")
+        code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if (module, code.co_name) in _NOTICED:
+            if (module, code.co_name) == _ROOT:
+                self.root = frame
             if code.co_argcount == 2 and (name := _FLAGS.get((module, code.co_name))):
                 self._set_flag(frame.f_locals["self"], name)
             return False

@@ -58,8 +58,10 @@ class PythonState:
         result = None
         try:
             follower.callee(fn, [], {})
-            call = functools.partial(_call_from_root, follower, fn, args, kwargs)
-            result = call() if is_module(fn) and follower.is_all_ours(fn) else events.run(follower, call)
+            if is_module(fn) and follower.is_all_ours(fn):
+                result = fn(*args, **kwargs)
+            else:
+                result = events.run(follower, functools.partial(follower.call_from_root, fn, args, kwargs))
         finally:
             follower.close()
             self._accesses = journal.close((result, args, kwargs))
@@ -143,11 +145,6 @@ class PythonState:
         for (held, place), value in zip(self._writes, values, strict=True):
             if (owner := held()) is not None:
                 place.set(owner, value)
-
-
-def _call_from_root(follower: Follower, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    follower.root = sys._getframe()
-    return fn(*args, **kwargs)
 
 
 def _held(owner: Any) -> Callable[[], Any]:

@@ -148,6 +148,8 @@ def state_cases():
         "attrgetter": (lambda: operator.attrgetter("k")(box), attribute(box)),
         "vars": (lambda: default(**vars(box)), attribute(box)),
         "default": (default, lambda k: setattr(default, "__defaults__", (k,))),
+        "decorated": (pm.no_grad()(default), lambda k: setattr(default, "__defaults__", (k,))),
+        "captured": (pm.capture(lambda: box.k), attribute(box)),
         "keyword default": (lambda: default(), item(default.__kwdefaults__, "more")),
         "partial": (lambda: partial(), item(partial.keywords, "more")),
         "dict": (lambda: table["k"], item(table, "k")),
