@@ -44,7 +44,7 @@ def number(name, value):
         (13, f'{floats("s", 2, 1, 1, 2)} y = Resize <mode = "nearest"> (x, , s)'),
         (13, f"{ints('a', -99)} {ints('e', -100)} {ints('k', 2)} {ints('s', -1)} y = Slice (x, a, e, k, s)"),
         (13, f"{ints('i', 1, 2)} {ints('j', -1, 0)} g = Gather <axis = 1> (x, i) y = Gather <axis = 3> (g, j)"),
-        (19, f'{ints("p", 0, 0, 12, -1, 0, 0, 1, 2)} y = Pad <mode = "wrap"> (x, p)'),
+        (19, f'{ints("p", 0, 0, 3, 1, 0, 0, 1, 2)} y = Pad <mode = "wrap"> (x, p)'),
         (18, f"{number('m', 0.7)} y = Mod <fmod = 1> (x, m)"),
         (18, f"{number('m', 0.5)} y = Max (m, m, x)"),
         (7, 'c = Conv (x, w) y = Upsample <scales = [1.0, 1.0, 2.0, 1.5], mode = "linear"> (c)'),
@@ -64,6 +64,13 @@ def number(name, value):
 )
 def test_node_matches_onnxruntime(opset, body):
     compare(proto(f"{IMAGE} {{ {body} }}", opset, **WEIGHTS), {"x": images(2, 4, 10, 9)})
+
+
+def test_padding_crops_first_and_wraps_more_than_once():
+    """Against NumPy, since onnxruntime 1.30 gives other values here than later releases do."""
+    x, body = images(2, 4, 10, 9), f'{ints("p", 0, 0, 12, -1, 0, 0, 1, 2)} y = Pad <mode = "wrap"> (x, p)'
+    (y,) = load(f"{IMAGE} {{ {body} }}", 19).run(None, {"x": x})
+    np.testing.assert_array_equal(y, np.pad(x[..., 1:], ((0, 0), (0, 0), (12, 1), (0, 2)), "wrap"))
 
 
 def feed_of(**shapes):
