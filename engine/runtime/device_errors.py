@@ -17,9 +17,9 @@ To add a kind of error:
 4. In the lowering, list it among the dispatch's `writes`. In GLSL, declare it with prelude.glsl's `ERROR_RECORD(name)`,
    and call `name_note(uvec3(details))` on a fault.
 
-An error from an eager call goes to the thread that made the call. If that thread has ended, or only hands its results
-to others, the next thread that reads is told. A captured graph has one record for all its callers, so its error goes to
-the next thread that reads.
+An error goes to the thread that made the call. If that thread has ended, or only hands its results to others, the next
+thread that reads is told. A compiled graph binds each calling thread's own records in place of those that it
+was traced with.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ from __future__ import annotations
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -61,7 +61,7 @@ def is_record(spec: Spec) -> bool:
 
 
 def new_record(engine: Engine, handler: Handler, identity: object) -> View:
-    """A record whose errors go to the next thread that reads."""
+    """A record for a compiled graph to trace with."""
     with engine.queue.lock:
         return _table(engine).allocate(engine, _Entry(handler, identity))
 
@@ -77,6 +77,20 @@ def record_here(engine: Engine, handler: Handler, name: str) -> View:
                 del table.by_site[next(iter(table.by_site))]
             record = table.by_site[key] = table.allocate(engine, _Entry(*key))
     return record
+
+
+class ThreadRecords(threading.local):
+    """Each thread's own records, in place of those of the storages that are error records."""
+
+    def __init__(self, engine: Engine, shared: Sequence[Storage]) -> None:
+        table, thread = _table(engine), threading.current_thread()
+        with engine.queue.lock:
+            self._records = [table.allocate(engine, replace(table.by_storage[one], thread=thread)) for one in shared]
+        self.addresses = tuple(record.address for record in self._records)
+
+
+def is_record_storage(engine: Engine, storage: Storage) -> bool:
+    return _STATE_KEY in engine.state and storage in engine.state[_STATE_KEY].by_storage
 
 
 def describe_site(site: SourceLocation) -> str:
@@ -117,6 +131,7 @@ class _Table:
 
     def __init__(self, engine: Engine) -> None:
         self.by_site: dict[Hashable, View] = {}
+        self.by_storage: weakref.WeakKeyDictionary[Storage, _Entry] = weakref.WeakKeyDictionary()
         self._queue = engine.queue
         self._entries: list[_Entry] = []
         self._blocks: list[HostBlock] = []
@@ -141,6 +156,7 @@ class _Table:
         block, place = divmod(number, _RECORDS_PER_BLOCK)
         storage = Storage(engine, RECORD.extent, self._blocks[block].address + place * ALIGNMENT)
         weakref.finalize(storage, lambda: retired.append((number, queue.submitted + 1))).atexit = False
+        self.by_storage[storage] = entry
         return View(storage, RECORD)
 
     def _append(self, entry: _Entry, red_zone: int) -> int:
@@ -207,4 +223,4 @@ class _Table:
 
         It is not if that thread reads for itself, or if both run the same line, as the threads of a server do.
         """
-        return entry.thread not in self._readers and (entry.handler, entry.identity, reader) not in self.by_site
+        return entry.thread not in self._readers and replace(entry, thread=reader) not in self._entries

@@ -34,7 +34,7 @@ from pumice.engine.passes import memory
 from pumice.engine.passes.schedule import Step, schedule
 from pumice.engine.runtime.commands import Commands, Location, Table
 from pumice.engine.runtime.constants import Constants
-from pumice.engine.runtime.device_errors import new_record
+from pumice.engine.runtime.device_errors import ThreadRecords, is_record_storage, new_record
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.runtime.timing import program_of
 from pumice.engine.vulkan.queue import SUBMIT_SECONDS
@@ -70,11 +70,15 @@ class CompiledRegion:
         self._bound_inputs = used if table else _worth_binding(graph, used, written)
         self._bound_outputs = [i for i in range(len(graph.outputs)) if table or i in direct]
         bound = [*(graph.inputs[i] for i in self._bound_inputs), *(graph.outputs[i] for i in self._bound_outputs)]
-        self._locations = {view.storage: Location(base) for base, view in enumerate(bound)}
+        records = {node: new_record(engine, _overflowed, _narrowings(node)) for node in graph.nodes if _narrows(node)}
+        shared = [*(one.storage for one in records.values()), *(s for s in self.read if is_record_storage(engine, s))]
+        self._records = ThreadRecords(engine, shared) if shared else None
+        # A call gives these addresses in order: the calling thread's error records, the bound tensors, and the arenas.
+        given = [*shared, *(view.storage for view in bound)]
+        self._locations = {storage: Location(base) for base, storage in enumerate(given)}
 
         edge = [graph.inputs[i].storage for i in used]
         boundary = memory.Boundary(edge, graph.kept() | written.intersection(edge), frozenset())
-        records = {node: new_record(engine, _overflowed, _narrowings(node)) for node in graph.nodes if _narrows(node)}
         plan = functools.cache(functools.partial(_symbolic_plan, engine)) if table else engine.plan
         plans = {n: plan(n.contract, tuple([view.spec for view in n.inputs]), n in records) for n in graph.nodes}
         budget = math.inf
@@ -86,7 +90,7 @@ class CompiledRegion:
         budget -= sum(sizes.hint(view.storage.nbytes) for view in bound)
         boundary = replace(boundary, elsewhere=self._locations.keys())
         arenas, places = memory.plan_memory(engine, scheduled.steps, boundary, budget)
-        self._locations |= {storage: Location(len(bound) + at[0], at[1]) for storage, at in places.items()}
+        self._locations |= {storage: Location(len(given) + at[0], at[1]) for storage, at in places.items()}
 
         self.arenas: tuple[Storage, ...] = ()
         self._commands: Commands | None = None
@@ -103,7 +107,7 @@ class CompiledRegion:
         else:
             engine.link([*self._constants.plans(), *(step.plan for step in self._steps)])
             self.arenas = tuple(map(engine.allocate, arenas))
-            self._plan_copies(len(bound))
+            self._plan_copies(len(given))
 
     def _plan_copies(self, bound: int) -> None:
         def copies(views: Sequence[View]) -> list[tuple[int, int, int]]:
@@ -174,7 +178,7 @@ class CompiledRegion:
             else:
                 previous[i] = self.engine.allocate(self._specs[i].extent)
         outputs = [View(previous[i], s) if i in previous else self.engine.output(s) for i, s in enumerate(self._specs)]
-        bases = (*[inputs[i].address for i in self._bound_inputs], *[one.address for one in previous.values()])
+        bases = (*self._addresses(inputs), *[one.address for one in previous.values()])
         if (parts := self._recorded.get(bases)) is not None:
             return outputs, parts
         if len(self._seen) >= 16 * MAX_RECORDED:
@@ -189,6 +193,10 @@ class CompiledRegion:
         launches = self._launches(addresses, self._steps, _itself) if hooked and context.hooks else []
         programs = self._commands.programs((), seconds, len(addresses))
         return outputs, [GraphPart(program, [0, *addresses], launches[steps]) for program, steps in programs]
+
+    def _addresses(self, inputs: Sequence[View]) -> tuple[int, ...]:
+        addresses = tuple([inputs[i].address for i in self._bound_inputs])
+        return self._records.addresses + addresses if self._records else addresses
 
     def _record(self, bases: tuple[int, ...]) -> list[GraphPart]:
         launches = self._launches([*bases, *(arena.address for arena in self.arenas)], self._steps, _itself)
@@ -224,7 +232,7 @@ class CompiledRegion:
                 self._constants.refresh()
             self._reserve(max([numbers[i] for i in self._new], default=0))
             new = [engine.allocate(numbers[i]) for i in self._new]
-            bases = [*[inputs[i].address for i in self._bound_inputs], *[storage.address for storage in new]]
+            bases = [*self._addresses(inputs), *[storage.address for storage in new]]
             programs = self._commands.programs(numbers, seconds, len(bases))
             try:
                 queue.submit()  # barriers cost more in a batch that has copies
@@ -270,9 +278,9 @@ class CompiledRegion:
 
         @functools.cache
         def placed(storage: Storage) -> Storage:
-            if storage.address != NOWHERE and storage.engine is not None:
-                return storage
             at = self._locations.get(storage)
+            if at is None and storage.address != NOWHERE and storage.engine is not None:
+                return storage
             address = storage.address if at is None else bases[at.base] + value_of(at.offset)
             return Storage(self.engine, value_of(storage.nbytes), address)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pumice.engine.runtime.device_errors import IndexOutOfRangeError
 from pumice.ml.onnx.converters import CONVERTERS, Context
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 
@@ -49,7 +50,13 @@ def _blamed(node: OnnxNode) -> Iterator[None]:
 
 
 def blame(node: OnnxNode, error: Exception) -> Exception:
-    kind = TypeError if isinstance(error, TypeError) else ValueError
+    kind = (
+        TypeError
+        if isinstance(error, TypeError)
+        else IndexOutOfRangeError
+        if isinstance(error, IndexError)
+        else ValueError
+    )
     return kind(f"node {node.name!r} ({node.op.removeprefix('pumice.')}): {error}")
 
 

@@ -239,3 +239,21 @@ def test_a_pool_whose_padding_follows_the_size_holds_at_any_size():
         y = AveragePool <kernel_shape = [3, 3], strides = [2, 2], auto_pad = "SAME_UPPER"> (x) }"""
     sizes = (23, 27), (14, 33), (38, 17), (15, 16), (40, 41), (21, 20)
     compare(proto(text), *({"x": zoo.images(1, 2, *size)} for size in sizes))
+
+
+@pytest.mark.host
+def test_a_bad_index_is_raised_in_the_thread_that_gave_it_and_in_no_other():
+    model = load("(int64[N] ids) => (float[N] y) { y = Gather (w, ids) }", w=W)
+    model.run(None, {"ids": [0, 1]})
+
+    def work(number):
+        for turn in range(30):
+            ids = [9 if number == 0 else number] * (2 + turn % 3)
+            if number:
+                assert model.run(None, {"ids": ids})[0][0] == W[number]
+            else:
+                with pytest.raises(IndexError, match="index 9"):
+                    model.run(None, {"ids": ids})
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
