@@ -162,7 +162,9 @@ class Lowering:
             tensors.append(Tensor("overflow", self.overflow, "write", self._size(self.overflow)))
             unmoved = (*unmoved, "overflow")
         crowd = binding_packing.crowd(self, tensors, unmoved)
-        if crowd is None or len(tensors) > MAX_TENSORS:
+        if len(tensors) > MAX_TENSORS:
+            raise ValueError(f"{kernel}: a dispatch can have {MAX_TENSORS} operands, not {len(tensors)}")
+        if crowd is None:
             sizes = ", ".join(f"{one.size:,}" for one in tensors)
             raise ValueError(
                 f"{kernel}: operands of {sizes} bytes do not fit the {limits.bindings} bindings of "

@@ -13,7 +13,7 @@ from pumice.ml.nn import init
 from pumice.ml.nn.module import Layer
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.ops.creation import ones, zeros
-from pumice.ml.ops.indexing import index_select, scatter_nd
+from pumice.ml.ops.indexing import embedding, index_select, scatter_nd
 from pumice.ml.ops.logic import where
 
 
@@ -59,13 +59,13 @@ class Embedding(Layer):
         arguments.matrices("Embedding", index=index)
         if self.max_norm is not None:
             self._limit_norms(index.reshape(-1), self.max_norm)
-        y = index_select(self.weight, 0, index)
+        y = embedding(index, self.weight)
         if y.requires_grad and self.scale_grad_by_freq:
             none, each = zeros(self.num_embeddings, engine=y.engine), ones(index.size, engine=y.engine)
             counts = index_select(scatter_nd(none, index.reshape(-1, 1), each, "add"), 0, index).unsqueeze(-1)
             y = y.detach() + ((y - y.detach()) / counts).astype(y.dtype)
         if y.requires_grad and self.padding_idx is not None:
-            y = where((index % self.num_embeddings == self.padding_idx).unsqueeze(-1), y.detach(), y)
+            y = where((index == self.padding_idx).unsqueeze(-1), y.detach(), y)
         return y
 
     def _limit_norms(self, index: Matrix, most: float) -> None:

@@ -12,7 +12,7 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -96,6 +96,8 @@ def _index_error(identity: tuple[str, SourceLocation], details: device_errors.De
     index = (high << 32 | low) - (high >> 31 << 64)
     if name == "cross_entropy":
         problem = f"for {size} classes. A target must be from 0 to {size - 1}, or ignore_index"
+    elif name == "embedding":
+        problem = f"for a table of {size} rows. It must be from 0 to {size - 1}"
     else:
         problem = f"for an axis of size {size}. " + (f"It must be from {-size} to {size - 1}" if size else "None fits")
     return device_errors.IndexOutOfRangeError(
@@ -158,9 +160,11 @@ class Indexed(Operator):
         own = [grid[inside] for grid in np.indices(shape)]
         return inside, (*own[: self.axis], *index[inside].T, *own[len(own) - (x.ndim - self.axis - count) :])
 
+    wraps: ClassVar[bool] = True  # a negative index counts from the end, and is no error
+
     def check(self, on: Lowering, x: View, index: View, records: Sequence[View]) -> None:
         for record in records:
-            check_indices(on, index, x.shape[self.axis :][: index.shape[-1]], record, wraps=True)
+            check_indices(on, index, x.shape[self.axis :][: index.shape[-1]], record, wraps=self.wraps)
 
     def follow(self, x: Spec, index: View, parameters: Parameters) -> str:
         """GLSL that reads the coordinates at `entry`, and gives `inside` and the element's `place` in x from `base`."""
@@ -219,6 +223,20 @@ class Gather(Indexed, name="gather"):
         yield BadSample(ValueError, "out of range", index_select, draw(3), 1, draw(2, dtype="int64"))
         yield BadSample(ValueError, "as many axes", gather, draw(3, 2), 0, draw(2, dtype="int64"))
         yield BadSample(ValueError, "from 1 to 2 coordinates", gather_nd, draw(3, 2), draw(3, dtype="int64"))
+
+
+def embedding(index: Matrix, weight: Matrix) -> Matrix:
+    """As index_select along the rows, but a negative index is an error, as in PyTorch."""
+    _require_integers("embedding", index._spec)
+    return apply(Embedding(0), weight, index.reshape(*index.shape, 1, 1), index_record("embedding", weight))
+
+
+class Embedding(Gather, name="embedding"):
+    wraps = False
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(embedding, draw(3, 5, dtype="int64", low=0, high=6), draw(7, 8))
 
 
 _gather_along = functools.lru_cache(maxsize=64)(Gather)  # making a contract takes a share of an eager call's time

@@ -116,6 +116,7 @@ def attend(**options):
     [
         (lambda: nn.MultiheadAttention(8, 3), "must divide"),
         (lambda: nn.Embedding(4, 2, 4), "padding_idx must be from -4 to 3"),
+        (lambda: nn.Embedding(4, 2)(pm.matrix([-1])).numpy(), "index -1 is out of range for a table of 4 rows"),
         (lambda: nn.Embedding(4, 2)(pm.zeros(3)), "int32 or int64"),
         (lambda: nn.TransformerEncoderLayer(8, 2, activation="tanh"), "activation must be one of"),
         (lambda: attend(key=pm.zeros((4, 2, 8))), r"must be \[L, N, 8\]"),
