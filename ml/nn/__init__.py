@@ -25,6 +25,7 @@ from pumice.ml.nn.losses import CrossEntropyLoss, L1Loss, MSELoss
 from pumice.ml.nn.module import Module
 from pumice.ml.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm, RMSNorm
 from pumice.ml.nn.parameter import Parameter
+from pumice.ml.nn.recurrent import GRU, LSTM
 from pumice.ml.nn.shapes import (
     AdaptiveAvgPool1d,
     AdaptiveAvgPool2d,
@@ -52,6 +53,8 @@ from pumice.ml.nn.weighted import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
     "AdaptiveAvgPool1d",
     "AdaptiveAvgPool2d",
     "AvgPool1d",

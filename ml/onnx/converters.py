@@ -24,6 +24,7 @@ from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 Value: TypeAlias = Matrix | Array  # on the device, or on the host
 Operand: TypeAlias = Matrix | float
 Function = TypeVar("Function", bound=Callable[..., Any])
+UNTAKEN = object()  # in place of each value on the side of an If that its condition has not chosen
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType
+from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType, ceil_divide
 from pumice.ml.onnx.messages import ModelProto, TensorProto
 
 ELEMENT_TYPES: dict[int, DType] = {
@@ -20,6 +20,7 @@ ELEMENT_TYPES: dict[int, DType] = {
     TensorProto.UINT8: UINT8,
     TensorProto.BOOL: BOOL,
 }
+_NARROW_BITS = {21: 4, 22: 4, 25: 2, 26: 2}  # of uint4, int4, uint2 and int2, which older releases of onnx cannot name
 _LFS_POINTER = b"version https://git-lfs"
 _PULL = "is a Git LFS pointer, not the data. Fetch it with `git lfs pull`."
 
@@ -76,7 +77,8 @@ class ModelFile:
         path = self._beside(location, subject)
         try:
             dtype = _dtype_of(tensor)
-            size = int(np.prod(tensor.dims, dtype=object)) * dtype.itemsize
+            bits = _NARROW_BITS.get(tensor.data_type, 8 * dtype.itemsize)
+            size = ceil_divide(int(np.prod(tensor.dims, dtype=object)) * bits, 8)
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", size))
         except (ValueError, KeyError):
             raise self.error(f"{subject} is described wrongly: {entries}") from None
@@ -88,6 +90,8 @@ class ModelFile:
             if offset + size > (present := os.fstat(file.fileno()).st_size):
                 raise self.error(f"{subject} is truncated: it has {present:,} bytes, and {offset + size:,} are needed")
             file.seek(offset)
+            if bits < 8:
+                return self.array(TensorProto(dims=tensor.dims, data_type=tensor.data_type, raw_data=file.read(size)))
             return np.fromfile(file, dtype, size // dtype.itemsize).reshape(tuple(tensor.dims))
 
     def _beside(self, location: str, subject: str) -> Path:

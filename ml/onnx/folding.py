@@ -13,10 +13,13 @@ from typing import Any
 import numpy as np
 
 from pumice.engine.runtime.device_errors import IndexOutOfRangeError
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import CONVERTERS, Context
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
+from pumice.ml.onnx.subgraphs import MERGE, SWITCH
 
-SHAPE_READERS = ("Shape", "Size")
+HOST_READ = "pumice.HostRead"
+SHAPE_READERS = ("Shape", "Size", "SequenceLength")
 _SMALL = 64  # elements: equal constants up to this size are merged
 _MAX_FOLDED = 1 << 24  # elements that one node may compute at load
 
@@ -26,7 +29,7 @@ def static_values(graph: OnnxGraph, constants: Set[str]) -> set[str]:
     static = {"", *constants}
     for node in graph.nodes:
         foldable = CONVERTERS[node.op].fold is not None and static.issuperset(node.inputs)
-        if foldable or node.op in (*SHAPE_READERS, "pumice.HostRead"):
+        if foldable or node.op in (*SHAPE_READERS, HOST_READ):
             static.update(node.outputs)
     return static
 
@@ -77,13 +80,29 @@ def _folded(node: OnnxNode, graph: OnnxGraph, context: Context) -> tuple[Any, ..
     return results if isinstance(results, tuple) else (results,)
 
 
+def _passed_on(node: OnnxNode, graph: OnnxGraph) -> str | None:
+    """The input that is the node's result, if that is known at load."""
+    constants = graph.constants
+    with _blamed(node) if node.op in (SWITCH, MERGE) else contextlib.nullcontext():
+        if node.op == MERGE and node.inputs[0] in constants:
+            return node.inputs[1 if constants[node.inputs[0]].item() else 2]
+        if node.op == SWITCH:
+            x, condition = node.inputs
+            is_taken = condition in constants and bool(constants[condition].item()) == node.attributes["when"]
+            return x if is_taken or x in constants else None
+    return node.inputs[0] if node.op == "Identity" else None
+
+
 def _frozen(value: Any) -> Hashable:
     return (value.dtype, value.shape, value.tobytes()) if isinstance(value, np.ndarray) else repr(value)
 
 
 def fold_constants(graph: OnnxGraph, context: Context) -> OnnxGraph:
     graph = replace(graph, nodes=[replace(node) for node in graph.nodes], constants=dict(graph.constants))
-    graph.weights = graph.weights - size_values(graph, static_values(graph, graph.constants.keys()))
+    deciding = graph.weights & size_values(graph, static_values(graph, graph.constants.keys()))
+    graph.weights = graph.weights - deciding
+    # The weights of a loop's body are on the device by now.
+    graph.constants.update({name: x.numpy() for name in deciding if isinstance(x := graph.constants[name], Matrix)})
     same: dict[str, str] = {}  # for a value's name, the earlier value that it equals
     first_constants: dict[Hashable, str] = {}
     first_nodes: dict[Hashable, OnnxNode] = {}
@@ -96,8 +115,8 @@ def fold_constants(graph: OnnxGraph, context: Context) -> OnnxGraph:
         note_constant(name)
     for node in graph.nodes:
         node.inputs = [same.get(name, name) for name in node.inputs]
-        if node.op == "Identity" and node.outputs:
-            same[node.outputs[0]] = node.inputs[0]
+        if node.outputs and (passed := _passed_on(node, graph)):
+            same[node.outputs[0]] = passed
         elif (results := _folded(node, graph, context)) is not None:
             for name, result in zip(node.outputs, results, strict=False):
                 if name:

@@ -19,10 +19,11 @@ from pumice.engine.ir.spec import FLOAT16, FLOAT32, INT64
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx import shape_arithmetic
-from pumice.ml.onnx.converters import Step, upload
+from pumice.ml.onnx.converters import UNTAKEN, Step, upload
 from pumice.ml.onnx.folding import blame
 from pumice.ml.onnx.graph import OnnxNode
 from pumice.ml.onnx.shape_arithmetic import SymbolicArray, array_of
+from pumice.ml.onnx.subgraphs import MERGE, SWITCH
 from pumice.ml.ops import creation
 
 MAX_HOST_WORK = 8192  # elements. What follows from sizes alone, such as a mask, is a tensor when it is larger.
@@ -59,12 +60,24 @@ class Interpreter:
                         values.pop(name, None)
         except (ValueError, TypeError, IndexError, ArithmeticError) as error:
             raise blame(step.node, error) from error
+        except AttributeError as error:
+            if not any(isinstance(known.get(name), list) for name in step.node.inputs):
+                raise
+            raise blame(step.node, TypeError("it needs a tensor, not a sequence")) from error
         finally:
             if tracer is not None:
                 tracer.narrowing = None
 
     def _evaluate(self, step: Step, given: list[Any]) -> Any:
         op, converter = step.node.op, step.converter
+        if op == MERGE:
+            chosen = step.run(*given)
+            is_placed = chosen is UNTAKEN or step.fold is not None
+            return chosen if is_placed else self._operand(step, 1 if chosen is given[1] else 2, given)
+        if any(x is UNTAKEN for x in given):
+            return (UNTAKEN,) * len(step.node.outputs)
+        if op == SWITCH:
+            return step.run(*given)
         if op == "Shape":
             shape = given[0].shape[step.node.attributes.get("start", 0) : step.node.attributes.get("end")]
             return array_of((len(shape),), INT64, *shape)
@@ -91,7 +104,7 @@ class Interpreter:
     def _operand(self, step: Step, place: int, given: Sequence[Any]) -> Any:
         """As a Matrix, or as a number where the converter takes one."""
         x, name, first = given[place], step.node.inputs[place], step.converter.numbers_from
-        if x is None or isinstance(x, Matrix):
+        if x is None or isinstance(x, Matrix | list):
             return x
         if first is not None and place >= first and x.size == 1:
             # A number has no dtype and no axes, so another operand must bring both.

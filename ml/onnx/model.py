@@ -22,9 +22,10 @@ from pumice.ml.onnx import feeds, pickles, precision, support
 from pumice.ml.onnx.converters import Context
 from pumice.ml.onnx.files import ModelFile
 from pumice.ml.onnx.folding import fold_constants
-from pumice.ml.onnx.graph import NodeArg, OnnxGraph, read_graph
+from pumice.ml.onnx.graph import NodeArg, OnnxGraph
 from pumice.ml.onnx.known_shapes import share_shapes
 from pumice.ml.onnx.program import Program
+from pumice.ml.onnx.reading import read_graph
 
 
 def _chosen_dtype(dtype: DTypeLike | None) -> DType | None:

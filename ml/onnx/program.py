@@ -14,40 +14,47 @@ from pumice.engine.ir.spec import FLOAT16, Array, DType
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.runtime.executable import Executable
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx import precision, stages
-from pumice.ml.onnx.converters import CONVERTERS, Context, Step
-from pumice.ml.onnx.folding import size_values, static_values
+from pumice.ml.onnx import loops, precision, stages
+from pumice.ml.onnx.converters import CONVERTERS, UNTAKEN, Context, Step
+from pumice.ml.onnx.folding import HOST_READ, size_values, static_values
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.onnx.interpreter import Interpreter
 from pumice.ml.onnx.overflow import NodeNarrowing, Repairs
 from pumice.ml.onnx.shape_arithmetic import as_argument, from_argument
+from pumice.ml.onnx.subgraphs import LOOP
 from pumice.ml.transforms import control
 from pumice.ml.transforms.function import CompiledFunction
 
 
 @dataclass(eq=False)
 class _Stage:
-    reads: list[tuple[str, str]]  # before it starts: the name of a Matrix that the host reads, and of its array
+    on_host: list[OnnxNode]  # the reads and loops that come before it starts
     inputs: list[str]  # what it is given, for its own use or a later stage's
     steps: list[Step]
 
 
 class Program:
-    def __init__(self, graph: OnnxGraph, engine: Engine, dtype: DType | None) -> None:
-        """The graph's weights are Matrices. `dtype` is load_onnx's."""
+    def __init__(self, graph: OnnxGraph, engine: Engine, dtype: DType | None, outer: Program | None = None) -> None:
+        """The graph's weights are Matrices. `dtype` is load_onnx's. With `outer`, it is the body of a loop in that."""
         self._engine, self._uploaded = engine, dict[str, Matrix]()
         self._inputs = [value.name for value in graph.inputs]
-        setting = Context(engine, graph.opset, 1, dtype)
+        self._setting = setting = Context(engine, graph.opset, 1, dtype)
         self._constants = {
             name: x if isinstance(x, Matrix) else x.astype(setting.traced(x.dtype), copy=False)
             for name, x in graph.constants.items()
         }
-        graph = stages.with_host_reads(graph)
+        graph, self._is_body = stages.with_host_reads(graph, setting), outer is not None
+        graph = graph if self._is_body else stages.with_outputs(graph)
         narrow = set(graph.nodes) if dtype == FLOAT16 else precision.declared_half(graph) if dtype is None else set()
         for node in narrow if dtype is None else ():
             if node.op == "pumice.Output":  # whose type the file may have left unsaid
                 node.attributes["declared"] = FLOAT16
-        self._results, self._narrows, self._repairs, self._revision = graph.results, bool(narrow), Repairs(), 0
+        self._results, self._revision = graph.results, 0
+        self._repairs: Repairs = Repairs() if outer is None else outer._repairs
+        self._bodies = {
+            node: Program(node.attributes["body"], engine, dtype, self) for node in graph.nodes if node.op == LOOP
+        }
+        self._narrows: bool = bool(narrow) or any(body._narrows for body in self._bodies.values())
         self._stages = _stages(graph, setting, narrow)
         self._functions = [
             CompiledFunction(functools.partial(self._trace, number), saves_memory=True)
@@ -55,7 +62,10 @@ class Program:
         ]
 
     def graphs(self) -> Iterator[Executable]:
-        return (graph for function in self._functions for graph in function.graphs())
+        return (graph for one in self._programs() for function in one._functions for graph in function.graphs())
+
+    def _programs(self) -> list[Program]:
+        return [self, *(inner for body in self._bodies.values() for inner in body._programs())]
 
     def run(self, inputs: Sequence[Matrix]) -> list[Matrix]:
         """Compiled, with no gradients. It does not wait, so an overflow is raised at the next read."""
@@ -81,25 +91,48 @@ class Program:
                 if repairs.revision == revision:
                     raise
 
-    def _run(self, inputs: Sequence[Matrix], arrays: Sequence[Array] = ()) -> list[Matrix]:
-        values, fed, first = dict(zip(self._inputs, inputs, strict=True)), {}, self._stages[0]
-        if first.reads:
-            fed = dict(zip(self._inputs, arrays, strict=False))
-        read = [as_argument(fed[name] if name in fed else values[name].numpy()) for name, _ in first.reads]
+    def _run(self, inputs: Sequence[Any], arrays: Sequence[Array] = ()) -> list[Any]:
+        values, first, read = dict(zip(self._inputs, inputs, strict=True)), self._stages[0], []
+        if first.on_host:
+            fed = values | dict(zip(self._inputs, arrays, strict=False))
+            read = [as_argument(_read(fed[node.inputs[0]])) for node in first.on_host]
         try:
-            results: list[Matrix] = self._functions[0](read, *[values[name] for name in first.inputs])
-            return results
+            results: list[Any] = self._functions[0](read, *[values[name] for name in first.inputs])
+            return list(map(_unpacked, results)) if self._is_body else results
         except OutOfMemoryError:
             self._forget()
         return self.run_eagerly(inputs)
 
-    def run_eagerly(self, inputs: Sequence[Matrix]) -> list[Matrix]:
+    def run_eagerly(self, inputs: Sequence[Any]) -> list[Any]:
         """Node by node, on the autograd tape or into the caller's capture."""
         values: dict[str, Any] = dict(zip(self._inputs, inputs, strict=True))
         for stage in self._stages:
-            values.update({target: values[source].numpy() for source, target in stage.reads})
+            made = self._host_work(stage, self._host_inputs(stage, values), is_eager=True)
+            values.update(zip((name for node in stage.on_host for name in node.outputs), made, strict=True))
             self._interpret(stage, values, always_raises=True)
-        return _own([values[name] for name in self._results], [*inputs, *self._on_device()])
+        return self._returned(values, inputs)
+
+    def _returned(self, values: dict[str, Any], given: Sequence[Any]) -> list[Any]:
+        results = [values[name] for name in self._results]
+        if self._is_body:  # Nothing writes its results, so they may share memory.
+            return results
+        others = [x for one in given for x in (one if isinstance(one, list) else [one]) if isinstance(x, Matrix)]
+        return _own(results, [*others, *self._on_device()])
+
+    def _host_inputs(self, stage: _Stage, values: dict[str, Any]) -> list[list[Any]]:
+        return [[values.get(name, self._constants.get(name)) for name in node.inputs] for node in stage.on_host]
+
+    def _host_work(self, stage: _Stage, inputs: Sequence[Sequence[Any]], is_eager: bool) -> list[Any]:
+        """The outputs of its reads and loops, in one list."""
+        made = []
+        for node, given in zip(stage.on_host, inputs, strict=True):
+            if node.op == HOST_READ:
+                made.append(_read(given[0]))
+                continue
+            # A sequence has another length in each turn, and each length would be another recording.
+            body, has_sequence = self._bodies[node], any(isinstance(x, list) for x in given)
+            made += loops.run(node, body.run_eagerly if is_eager or has_sequence else body._run, given, self._setting)
+        return made
 
     def _interpret(self, stage: _Stage, values: dict[str, Any], always_raises: bool) -> None:
         def narrowing(node: OnnxNode) -> NodeNarrowing:
@@ -117,28 +150,45 @@ class Program:
             self._forget()
 
     def _forget(self) -> None:
-        for function in self._functions:
-            function.forget()
+        for one in self._programs():
+            for function in one._functions:
+                function.forget()
 
     def _on_device(self) -> list[Matrix]:
-        return [x for x in (*self._constants.values(), *self._uploaded.values()) if isinstance(x, Matrix)]
+        held = (x for one in self._programs() for x in (*one._constants.values(), *one._uploaded.values()))
+        return [x for x in held if isinstance(x, Matrix)]
 
-    def _trace(self, number: int, read: Sequence[Any], *given: Any) -> list[Matrix] | None:
+    def _trace(self, number: int, made: Sequence[Any], *given: Any) -> list[Any] | None:
         stage = self._stages[number]
-        names = [*(target for _, target in stage.reads), *stage.inputs]
-        values = {
-            name: x if isinstance(x, Matrix) else from_argument(x)
-            for name, x in zip(names, (*read, *given), strict=True)
-        }
+        names = [*(name for node in stage.on_host for name in node.outputs), *stage.inputs]
+        values = dict(zip(names, map(_unpacked, (*made, *given)), strict=True))
         self._interpret(stage, values, always_raises=False)
         if number + 1 == len(self._stages):
-            others = [x for x in (*given, *self._on_device()) if isinstance(x, Matrix)]
-            return _own([values[name] for name in self._results], others)
+            results = self._returned(values, (*made, *given))
+            return list(map(_packed, results)) if self._is_body else results
         following = self._stages[number + 1]
-        reads = [values[name] if name in values else self._constants[name] for name, _ in following.reads]
-        operands = [_dense(x) if isinstance(x := values[name], Matrix) else as_argument(x) for name in following.inputs]
-        control.with_sizes(reads, as_argument, self._functions[number + 1], *operands)
+
+        def work(inputs: Sequence[Sequence[Any]]) -> list[Any]:
+            unpacked = [list(map(_unpacked, one)) for one in inputs]
+            return list(map(_packed, self._host_work(following, unpacked, is_eager=False)))
+
+        inputs = [list(map(_packed, one)) for one in self._host_inputs(following, values)]
+        operands = [_packed(_dense(x) if isinstance(x := values[name], Matrix) else x) for name in following.inputs]
+        control.with_host_work(work, inputs, self._functions[number + 1], *operands)
         return None
+
+
+def _read(x: Any) -> Any:
+    return x.numpy() if isinstance(x, Matrix) else x
+
+
+def _packed(x: Any) -> Any:
+    """A value as a compiled function takes and gives it."""
+    return x if x is UNTAKEN or isinstance(x, Matrix | list) else as_argument(x)
+
+
+def _unpacked(x: Any) -> Any:
+    return from_argument(x) if isinstance(x, tuple) else x
 
 
 def _dense(x: Matrix) -> Matrix:
@@ -169,12 +219,12 @@ def _stages(graph: OnnxGraph, setting: Context, narrow: Set[OnnxNode]) -> list[_
     cut: list[_Stage] = []
     needed = set(graph.results)
     for nodes in reversed(stages.cut(graph, static)):
-        reads = [(node.inputs[0], node.outputs[0]) for node in nodes if node.op == stages.HOST_READ]
-        steps = [step(node) for node in nodes if node.op != stages.HOST_READ]
+        on_host = [node for node in nodes if node.op in stages.ON_HOST]
+        steps = [step(node) for node in nodes if node.op not in stages.ON_HOST]
         for one in reversed(steps):
             one.frees = tuple({*one.node.inputs, *one.node.outputs} - needed)
             needed.update(one.node.inputs)
         needed.difference_update(name for node in nodes for name in node.outputs)
-        cut.append(_Stage(reads, sorted(name for name in needed if name and name not in graph.constants), steps))
-        needed.update(source for source, _ in reads)
+        cut.append(_Stage(on_host, sorted(name for name in needed if name and name not in graph.constants), steps))
+        needed.update(name for node in on_host for name in node.inputs)
     return cut[::-1]

@@ -1,4 +1,4 @@
-"""Cuts a graph into stages. Between two stages the host reads the sizes that depend on data."""
+"""Cuts a graph into stages. Between two stages the host reads the sizes that depend on data, and runs loops."""
 
 from __future__ import annotations
 
@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Set
 from dataclasses import replace
 
-from pumice.ml.onnx.converters import CONVERTERS
-from pumice.ml.onnx.folding import SHAPE_READERS
+from pumice.ml.onnx import loops
+from pumice.ml.onnx.converters import CONVERTERS, Context
+from pumice.ml.onnx.folding import HOST_READ, SHAPE_READERS
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
+from pumice.ml.onnx.subgraphs import LOOP
 
-HOST_READ = "pumice.HostRead"
+ON_HOST = (HOST_READ, LOOP)  # before their stage starts
 
 
 def _in_parts(node: OnnxNode) -> list[OnnxNode]:
@@ -25,8 +27,8 @@ def _in_parts(node: OnnxNode) -> list[OnnxNode]:
     ]
 
 
-def with_host_reads(graph: OnnxGraph) -> OnnxGraph:
-    """With a HostRead before each size that the host cannot work out, and an Output after each result."""
+def with_host_reads(graph: OnnxGraph, context: Context) -> OnnxGraph:
+    """With a HostRead before each size that the host cannot work out."""
     static, nodes = {"", *(graph.constants.keys() - graph.weights)}, []
     for node in (replace(part) for whole in graph.nodes for part in _in_parts(whole)):
         converter = CONVERTERS[node.op]
@@ -36,9 +38,14 @@ def with_host_reads(graph: OnnxGraph) -> OnnxGraph:
                     nodes.append(OnnxNode(HOST_READ, node.name, [node.inputs[i]], [read]))
                     static.add(read)
                 node.inputs = [*node.inputs[:i], read, *node.inputs[i + 1 :]]
-        if node.op in SHAPE_READERS or (converter.fold is not None and static.issuperset(node.inputs)):
+        if node.op in (*SHAPE_READERS, HOST_READ) or (converter.fold is not None and static.issuperset(node.inputs)):
             static.update(node.outputs)
-        nodes.append(node)
+        nodes += loops.prepared(node, graph, static, context) if node.op == LOOP else [node]
+    return replace(graph, nodes=nodes)
+
+
+def with_outputs(graph: OnnxGraph) -> OnnxGraph:
+    nodes = list(graph.nodes)
     results = [f"{i}\0result" for i in range(len(graph.results))]
     for source, result, output in zip(graph.results, results, graph.outputs, strict=True):
         nodes.append(OnnxNode("pumice.Output", output.name, [source], [result], {"declared": output.dtype}))
@@ -46,7 +53,7 @@ def with_host_reads(graph: OnnxGraph) -> OnnxGraph:
 
 
 def cut(graph: OnnxGraph, static: Set[str]) -> list[list[OnnxNode]]:
-    """Each stage starts with its HostReads. Those of the first stage read the model's own inputs.
+    """Each stage starts with its HostReads and Loops. The first stage has no Loops, and reads the model's own inputs.
 
     Reads come as early as they can, so that several share a wait, and so do shapes, so that no tensor is kept only to
     be measured. Other nodes come as late as they can, so that work on weights stays in the stage that uses it.
@@ -56,7 +63,7 @@ def cut(graph: OnnxGraph, static: Set[str]) -> list[list[OnnxNode]]:
     ready: dict[str, int] = {}
     earliest: dict[OnnxNode, int] = {}
     for node in graph.nodes:
-        waits = node.op == HOST_READ and node.inputs[0] not in inputs
+        waits = node.op == LOOP or (node.op == HOST_READ and node.inputs[0] not in inputs)
         earliest[node] = max((ready.get(name, 0) for name in node.inputs if name), default=0) + waits
         ready.update(dict.fromkeys(node.outputs, earliest[node]))
     last = max(earliest.values())
@@ -69,10 +76,10 @@ def cut(graph: OnnxGraph, static: Set[str]) -> list[list[OnnxNode]]:
         made_at.update(dict.fromkeys(node.outputs, places[node]))
     for node in reversed(graph.nodes):
         users = {stage for name in node.outputs if name for stage in wanted[name]} or {last}
-        if node.op in (HOST_READ, *SHAPE_READERS):
+        if node.op in (*ON_HOST, *SHAPE_READERS):
             users = {earliest[node]}
         for stage in users if all(name in static for name in node.outputs) else [min(users)]:
             stages[stage].append(node)
             for name in node.inputs:
-                wanted[name].add(stage - (node.op == HOST_READ))
-    return [sorted(nodes, key=lambda node: (node.op != HOST_READ, places[node])) for nodes in stages]
+                wanted[name].add(stage - (node.op in ON_HOST))
+    return [sorted(nodes, key=lambda node: (node.op not in ON_HOST, places[node])) for nodes in stages]

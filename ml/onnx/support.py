@@ -13,19 +13,34 @@ from pumice.ml.onnx import nodes as nodes
 from pumice.ml.onnx.converters import CONVERTERS, parameters
 from pumice.ml.onnx.files import ELEMENT_TYPES
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode, type_name
+from pumice.ml.onnx.subgraphs import all_nodes
 
 FIRST_OPSET, LAST_OPSET = 6, 29
 _NAMED = 5  # nodes, for each problem
 _MOST_OUTPUTS = {
+    "Attention": 4,
     "BatchNormalization": 3,
     "CausalConvWithState": 2,
     "Dropout": 2,
+    "DynamicQuantizeLinear": 3,
+    "GRU": 2,
+    "LSTM": 3,
     "LayerNormalization": 3,
     "MaxPool": 2,
+    "RNN": 2,
+    "SimplifiedLayerNormalization": 2,
     "SoftmaxCrossEntropyLoss": 2,
     "Split": 2**31,
     "TopK": 2,
     "Unique": 4,
+    "com.microsoft::Attention": 2,
+    "com.microsoft::EmbedLayerNormalization": 3,
+    "com.microsoft::GroupQueryAttention": 3,
+    "com.microsoft::MultiHeadAttention": 3,
+    "com.microsoft::SimplifiedLayerNormalization": 2,
+    "com.microsoft::SkipLayerNormalization": 4,
+    "com.microsoft::SkipSimplifiedLayerNormalization": 4,
+    "pumice.Loop": 2**31,
 }
 
 
@@ -37,7 +52,7 @@ def claimed() -> list[str]:
 def _opset_problem(op: str, opset: int) -> str | None:
     """Outside the known opsets, an operator runs if its definition is that of a known one."""
     nearest = min(max(opset, FIRST_OPSET), LAST_OPSET)
-    if nearest == opset:
+    if nearest == opset or "::" in op or op.startswith("pumice."):  # another domain has versions of its own
         return None
     import onnx
 
@@ -105,7 +120,7 @@ def _problems(node: OnnxNode, graph: OnnxGraph) -> Iterator[str]:
 def unsupported(graph: OnnxGraph) -> list[str]:
     """A line for each kind of problem."""
     found: dict[str, list[str]] = defaultdict(list)
-    for node in graph.nodes:
+    for node in all_nodes(graph):
         for problem in dict.fromkeys(_problems(node, graph)):
             found[f"{node.op} {problem}".strip()].append(repr(node.name))
     lines = [

@@ -15,7 +15,7 @@ from pumice.engine.hooks.context import context
 from pumice.engine.hooks.locations import new_origin
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.graph import HostStep
-from pumice.engine.ir.spec import Array, Spec
+from pumice.engine.ir.spec import Spec
 from pumice.engine.ir.storage import View
 from pumice.ml.core import autograd
 from pumice.ml.core.matrix import Matrix
@@ -54,14 +54,13 @@ def branch(condition: Matrix, then: Body, otherwise: Body, *operands: Any) -> li
     return _add(_Branch, (condition, operands), like, (then, otherwise))
 
 
-def with_sizes(
-    sizes: Sequence[Matrix], convert: Callable[[Array], Any], rest: CompiledFunction, *operands: Any
-) -> None:
-    """End the graph: read `sizes` on the host, and give the result of `rest(converted arrays, *operands)`.
+def with_host_work(work: Callable[[Any], Any], given: Any, rest: CompiledFunction, *operands: Any) -> None:
+    """End the graph: call `work(given)` on the host, and give the result of `rest(what that returns, *operands)`.
 
-    The ints that `convert` gives are arguments of `rest`, so those that vary become its symbolic sizes.
+    The work may read Matrices, and call compiled functions whose results have sizes that nothing could foresee. The
+    ints that it returns are arguments of `rest`, so those that vary become its symbolic sizes.
     """
-    _add(_ReadSizes, (list(sizes), operands), (), (rest,), convert)
+    _add(_ReadSizes, (given, operands), (), (rest,), work)
 
 
 def _loop(body: Body, while_first: bool, count: int, carried: Sequence[Matrix], operands: Any) -> list[Matrix]:
@@ -106,8 +105,8 @@ class _ReadSizes(_Step):
     name, is_last = "read_sizes", True
 
     def run(self, inputs: Sequence[View], numbers: Sequence[int], like: Sequence[Spec]) -> Continuation:
-        sizes, operands = self.operands(inputs, numbers)
-        return Continuation(self.functions[0], ([self.setting(x.numpy()) for x in sizes], *operands))
+        given, operands = self.operands(inputs, numbers)
+        return Continuation(self.functions[0], (self.setting(given), *operands))
 
 
 def _as_outputs(results: Sequence[Matrix], like: Sequence[Spec], inputs: Sequence[View]) -> list[View]:

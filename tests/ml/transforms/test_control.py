@@ -81,7 +81,7 @@ def test_a_size_that_is_read_from_the_data_is_a_symbol_of_the_rest():
 
     def places(x):
         counts, count = sequences.count_nonzero_so_far(x)
-        return control.with_sizes([count], np.ndarray.item, rest, counts, x.shape)
+        return control.with_host_work(lambda count: [count.item()], count, rest, counts, x.shape)
 
     fast = pm.capture(places)
     for count in range(2, 9):

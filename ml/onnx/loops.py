@@ -1,0 +1,104 @@
+"""A Loop runs between two stages, and its body is a program of its own, with its own recordings.
+
+So what it carries may change shape from turn to turn, and its results need no shapes in advance. The turn's number,
+and the counters and conditions that follow from it and from shapes, stay on the host, which then never waits.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence, Set
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pumice.engine.ir.spec import FLOAT32, INT64
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.onnx.converters import UNTAKEN, Context, upload
+from pumice.ml.onnx.folding import HOST_READ, blame, fold_constants, size_values, static_values
+from pumice.ml.onnx.graph import NodeArg, OnnxGraph, OnnxNode
+from pumice.ml.onnx.subgraphs import untyped
+from pumice.ml.ops import copies, creation
+
+
+def _placed(node: OnnxNode, source: str, target: str, on_host: bool) -> OnnxNode:
+    return OnnxNode("pumice.OnHost" if on_host else "pumice.OnDevice", node.name, [source], [target])
+
+
+def _is_counter(value: NodeArg) -> bool:
+    return value.dtype is not None and value.dtype.kind in "ib" and value.has_rank and value.shape in ([], [1])
+
+
+def prepared(node: OnnxNode, outer: OnnxGraph, static: Set[str], context: Context) -> list[OnnxNode]:
+    """The Loop with a folded body, after the nodes that put each of its inputs where the body wants it.
+
+    `static` has the outer values that the host knows. The body takes the turn's number, and then the node's inputs
+    from the third on. The outer constants that it reads become its own.
+    """
+    body, count = node.attributes["body"], node.attributes["carried"]
+    turn, condition, *rest = body.inputs
+    sources = dict(zip((value.name for value in rest), node.inputs[2:], strict=True))
+    fixed = {value.name: sources[value.name] for value in rest[count:] if sources[value.name] in outer.constants}
+    constants = {name: outer.constants[source] for name, source in fixed.items()}
+    constants[condition.name] = np.ones([1] * len(condition.shape), np.bool_)
+    weights = {name for name, source in fixed.items() if source in outer.weights}
+    given = [value for value in rest if value.name not in fixed]
+    body = fold_constants(replace(body, constants=constants, weights=weights), context)
+
+    known = {turn.name, *(value.name for value in given if sources[value.name] in static)}
+    known -= {value.name for value in rest[:count] if not _is_counter(value)}
+    while True:  # A counter stays on the host only if the next turn's does.
+        inner = static_values(body, known | (body.constants.keys() - body.weights))
+        lost = {value.name for value, y in zip(rest[:count], body.results[1:], strict=False) if y not in inner}
+        if known.isdisjoint(lost):
+            break
+        known -= lost
+    on_host = [body.results[0] in inner, *(value.name in known for value in rest[:count])]
+    results = [f"{i}\0result" for i in range(len(body.results))]
+    ends = [_placed(node, y, results[i], i <= count and on_host[i]) for i, y in enumerate(body.results)]
+    body = replace(body, nodes=[*body.nodes, *ends], results=results)
+    known -= {value.name for value in given[count:]} - size_values(body, inner)
+
+    used = {name for one in body.nodes for name in one.inputs}
+    reads = [OnnxNode(HOST_READ, node.name, [f"{name}\0given"], [name]) for name in sorted(known & used)]
+    inputs = [untyped(f"{value.name}\0given") if value.name in known else value for value in (turn, *given)]
+    body = replace(body, nodes=[*reads, *body.nodes], inputs=inputs)
+    places = [(node.inputs[1], node.inputs[1] in static), *((sources[v.name], v.name in known) for v in given)]
+    moves = [_placed(node, source, f"{node.outputs}\0in{i}", host) for i, (source, host) in enumerate(places)]
+    names = [node.inputs[0], *(move.outputs[0] for move in moves)]
+    return [*moves, replace(node, inputs=names, attributes={**node.attributes, "body": body})]
+
+
+def run(
+    node: OnnxNode, body: Callable[[Sequence[Any]], Sequence[Any]], given: Sequence[Any], context: Context
+) -> list[Any]:
+    """The outputs of a prepared Loop."""
+    if any(x is UNTAKEN for x in given):
+        return [UNTAKEN] * len(node.outputs)
+    count, (turns, condition, *rest) = node.attributes["carried"], given
+    carried, declared = rest[:count], node.attributes["body"].outputs[1 + count :]
+    scanned: list[list[Matrix]] = [[] for _ in declared]
+    try:
+        for turn in range(turns.item()):
+            if not condition.item():
+                break
+            condition, *results = body([np.array(turn, INT64), *carried, *rest[count:]])
+            carried = results[:count]
+            for rows, row in zip(scanned, results[count:], strict=True):
+                rows.append(row)
+        axes, directions = (node.attributes.get(name, [0] * len(declared)) for name in ("axes", "directions"))
+        stacked = [
+            copies.stack(rows[::-1] if reverse else rows, axis) if rows else _no_rows(value, axis, context)
+            for rows, value, axis, reverse in zip(scanned, declared, axes, directions, strict=True)
+        ]
+    except (ValueError, TypeError) as error:
+        raise blame(node, error) from error
+    last = [upload(context.engine, x) if isinstance(x, np.ndarray) else x for x in carried]
+    return [*last, *stacked][: len(node.outputs)]
+
+
+def _no_rows(declared: NodeArg, axis: int, context: Context) -> Matrix:
+    shape = [size if isinstance(size, int) else 0 for size in declared.shape]
+    shape.insert(axis % (len(shape) + 1), 0)
+    dtype = FLOAT32 if declared.dtype is None else context.traced(declared.dtype)
+    return creation.zeros(shape, dtype, engine=context.engine)

@@ -1,0 +1,342 @@
+"""Attention and rotary embeddings, in ONNX's form and in those of onnxruntime's optimizers.
+
+Heads are split and merged by views, and the scores reach memory only where a node caps them or gives them out.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pumice.engine.ir import sizes
+from pumice.engine.ir.spec import BOOL, INT32
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.onnx.converters import Context, converts
+from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
+from pumice.ml.ops import activations, copies, creation, indexing, logic, padding, products, sequences, softmax
+from pumice.ml.ops.attention import scaled_dot_product_attention
+
+Flag = Literal[0, 1]
+
+
+def _split_heads(x: Matrix, heads: int) -> Matrix:
+    """[batch, length, heads * size] as [batch, heads, length, size]."""
+    if x.ndim != 3 or heads < 1 or x.shape[2] % heads:
+        raise ValueError(f"{x.shape} must be [batch, length, heads * size], with {heads} heads")
+    return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).transpose(1, 2)
+
+
+def _merge_heads(x: Matrix) -> Matrix:
+    return x.transpose(1, 2).flatten(2)
+
+
+def _places(count: int, like: Matrix) -> Matrix:
+    return sequences.arange(0, 1, count, INT32, like.engine)
+
+
+def _per_batch(x: Matrix) -> Matrix:
+    """A number for each entry of the batch, to broadcast against the scores."""
+    return x.astype(INT32).reshape(-1, 1, 1, 1)
+
+
+def _appended(past: Matrix | None, x: Matrix) -> Matrix:
+    return x if past is None else copies.concat([past, x], 2)
+
+
+def _band(q: Matrix, k: Matrix, first: Matrix | int, before: int = -1, after: int = -1) -> Matrix | None:
+    """Whether a key lies within so many places of a query. The queries start at place `first`, and -1 is no limit."""
+    if before < 0 and (after < 0 or (not isinstance(first, Matrix) and sizes.same(first + 1, k.shape[2]))):
+        return None
+    ahead = _places(k.shape[2], q) - (_places(q.shape[2], q).unsqueeze(1) + first)
+    return ahead <= after if before < 0 else ahead >= -before if after < 0 else (ahead >= -before) & (ahead <= after)
+
+
+def _joined(*masks: Matrix | None) -> Matrix | None:
+    """Each is added to the scores or, as bools, is true for the keys that are seen."""
+    seen = added = None
+    for mask in masks:
+        if mask is not None and mask.dtype == BOOL:
+            seen = mask if seen is None else seen & mask
+        elif mask is not None:
+            added = mask if added is None else added + mask
+    return seen if added is None else added if seen is None else logic.where(seen, added, -math.inf)
+
+
+def _attend(
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    masks: Sequence[Matrix | None],
+    *,
+    scale: float | None,
+    first: Matrix | int = 0,
+    before: int = -1,
+    after: int = -1,
+    softcap: float = 0.0,
+    with_scores: bool = False,
+) -> tuple[Matrix, Sequence[Matrix]]:
+    """The result, and if they are asked for the scores: plain, capped, masked, and as probabilities."""
+    is_fused = softcap <= 0 and not with_scores
+    is_causal = is_fused and (before, after) == (-1, 0) and not isinstance(first, Matrix) and sizes.are_zero(first)
+    mask = _joined(*masks, None if is_causal else _band(q, k, first, before, after))
+    if is_fused:
+        return scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=True), ()
+
+    def times(x: Matrix, shared: Matrix) -> Matrix:
+        batch, heads, rows, columns = x.shape
+        grouped = x.reshape(batch, shared.shape[1], heads // shared.shape[1], rows, columns)
+        return (grouped @ shared.unsqueeze(2)).flatten(1, 2)
+
+    plain = times(q, k.transpose(2, 3)) * (1 / math.sqrt(q.shape[3]) if scale is None else scale)
+    masked = capped = activations.tanh(plain / softcap) * softcap if softcap > 0 else plain
+    if mask is None:
+        weights = softmax.softmax(masked)
+    else:
+        masked = logic.where(mask, capped, -math.inf) if mask.dtype == BOOL else capped + mask
+        weights = logic.where(masked.max(-1, True) == -math.inf, 0, softmax.softmax(masked))
+    return times(weights, v), (plain, capped, masked, weights)
+
+
+def _bad_attention(node: OnnxNode, graph: OnnxGraph) -> str | None:
+    past_key, past_value, lengths = (*node.inputs, *[""] * 7)[4:7]
+    if bool(past_key) != bool(past_value):
+        return "with only one of past_key and past_value"
+    return "with both a past and nonpad_kv_seqlen" if past_key and lengths else None
+
+
+@converts("Attention", refuses=_bad_attention)
+def attention(
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    attn_mask: Matrix | None = None,
+    past_key: Matrix | None = None,
+    past_value: Matrix | None = None,
+    nonpad_kv_seqlen: Matrix | None = None,
+    *,
+    is_causal: Flag = 0,
+    kv_num_heads: int = 0,
+    q_num_heads: int = 0,
+    qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int = 1,
+    left_window_size: int = -1,
+    right_window_size: int = -1,
+    context: Context,
+) -> Any:
+    if is_merged := q.ndim == 3:
+        q, k, v = _split_heads(q, q_num_heads), _split_heads(k, kv_num_heads), _split_heads(v, kv_num_heads)
+    k, v = _appended(past_key, k), _appended(past_value, v)
+    first: Matrix | int = 0 if past_key is None else past_key.shape[2]
+    if attn_mask is not None:
+        attn_mask = attn_mask if attn_mask.dtype.kind in "bf" else attn_mask.astype(q.dtype)
+        if attn_mask.ndim and attn_mask.shape[-1] < k.shape[2]:
+            hidden = False if attn_mask.dtype == BOOL else -math.inf
+            attn_mask = padding.pad(attn_mask, (0, k.shape[2] - attn_mask.shape[-1]), value=hidden)
+    masks = [attn_mask]
+    if nonpad_kv_seqlen is not None:
+        lengths = _per_batch(nonpad_kv_seqlen)
+        first = lengths - q.shape[2]
+        masks.append(_places(k.shape[2], q) < lengths)
+    y, scores = _attend(
+        q, k, v, masks, scale=scale, first=first, before=left_window_size, after=0 if is_causal else right_window_size,
+        softcap=softcap, with_scores=context.outputs == 4,
+    )  # fmt: skip
+    return _merge_heads(y) if is_merged else y, k, v, scores[qk_matmul_output_mode] if scores else None
+
+
+def _padding_mask(mask: Matrix | None, k: Matrix, hidden: float) -> Matrix | None:
+    """From the keys' lengths, their ends and then their starts, or a number for each key that is 0 for padding."""
+    if mask is None:
+        return None
+    if mask.ndim == 1:
+        batch, places = k.shape[0], _places(k.shape[2], k)
+        seen = places < _per_batch(mask[:batch])
+        if mask.size == 2 * batch:
+            seen = seen & (places >= _per_batch(mask[batch:]))
+    elif mask.ndim in (2, 3):
+        seen = (mask[:, None, None] if mask.ndim == 2 else mask[:, None]) > 0
+    else:
+        raise ValueError(f"the mask must have 1, 2 or 3 axes, not shape {mask.shape}")
+    return logic.where(seen, 0.0, creation.full((), hidden, k.dtype, engine=k.engine))
+
+
+@converts("com.microsoft::MultiHeadAttention")
+def multi_head_attention(
+    query: Matrix,
+    key: Matrix | None = None,
+    value: Matrix | None = None,
+    bias: Matrix | None = None,
+    key_padding_mask: Matrix | None = None,
+    attention_bias: Matrix | None = None,
+    past_key: Matrix | None = None,
+    past_value: Matrix | None = None,
+    *,
+    num_heads: int,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: Flag = 0,
+) -> tuple[Matrix, Matrix, Matrix]:
+    if key is None:  # [batch, length, heads, 3, size]
+        query, key, value = (query[:, :, :, i].flatten(2) for i in range(3))
+    elif value is None:
+        key, value = (key[:, :, :, i].flatten(2) for i in range(2))
+    width = query.shape[-1]
+    parts = slice(width), slice(width, 2 * width), slice(2 * width, None)
+    # Keys and values that come with their heads split have had their bias.
+    q, k, v = (
+        x if x.ndim == 4 else _split_heads(x if bias is None else x + bias[part], num_heads)
+        for x, part in zip((query, key, value), parts, strict=True)
+    )
+    k, v = _appended(past_key, k), _appended(past_value, v)
+    masks = _padding_mask(key_padding_mask, k, mask_filter_value), attention_bias
+    first, after = 0 if past_key is None else past_key.shape[2], 0 if unidirectional and q.shape[2] != 1 else -1
+    return _merge_heads(_attend(q, k, v, masks, scale=scale or None, first=first, after=after)[0]), k, v
+
+
+@converts("com.microsoft::Attention")
+def projected_attention(
+    x: Matrix,
+    weights: Matrix,
+    bias: Matrix | None = None,
+    mask_index: Matrix | None = None,
+    past: Matrix | None = None,
+    attention_bias: Matrix | None = None,
+    *,
+    num_heads: int,
+    do_rotary: Literal[0] = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: Literal[0] = 0,
+    qkv_hidden_sizes: Sequence[int] | None = None,
+    rotary_embedding_dim: int = 0,
+    scale: float = 0.0,
+    unidirectional: Flag = 0,
+    context: Context,
+) -> Any:
+    all_three = products.linear(x, weights.T, bias)
+    q, k, _ = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
+    y, *present = multi_head_attention(
+        all_three[..., :q], all_three[..., q : q + k], all_three[..., q + k :], None, mask_index, attention_bias,
+        *(() if past is None else (past[0], past[1])),
+        num_heads=num_heads, mask_filter_value=mask_filter_value, scale=scale, unidirectional=unidirectional,
+    )  # fmt: skip
+    return y if context.outputs == 1 else (y, copies.stack(present))
+
+
+def _cached(past: Matrix | None, x: Matrix, first: Matrix | int, total: int) -> Matrix:
+    """The past up to place `first`, then x, then zeros, in a cache as long as the past's or as `total`."""
+    batch, heads, length, size = x.shape
+    kept = 0 if past is None else past.shape[2]
+    zeros = creation.zeros((batch, heads, 1, size), x.dtype, engine=x.engine)
+    rows = copies.concat([x, zeros] if past is None else [past, x, zeros], 2)
+    places = _places(count := sizes.largest(kept, total), x).reshape(1, 1, count, 1)
+    sources = logic.where(places < first, places, logic.where(places - first < length, places - first, length) + kept)
+    return indexing.gather(rows, 2, sources.expand(batch, heads, count, size))
+
+
+def _lacks_angles(node: OnnxNode, graph: OnnxGraph) -> str | None:
+    has_angles = len(node.inputs) > 8 and all(node.inputs[7:9])
+    return (
+        "with do_rotary but no cos_cache and sin_cache" if node.attributes.get("do_rotary") and not has_angles else None
+    )
+
+
+@converts("com.microsoft::GroupQueryAttention", sizes=(6,), refuses=_lacks_angles)
+def group_query_attention(
+    query: Matrix,
+    key: Matrix | None = None,
+    value: Matrix | None = None,
+    past_key: Matrix | None = None,
+    past_value: Matrix | None = None,
+    seqlens_k: Matrix | None = None,
+    total_sequence_length: int | list[int] = 0,
+    cos_cache: Matrix | None = None,
+    sin_cache: Matrix | None = None,
+    position_ids: Matrix | None = None,
+    attention_bias: Matrix | None = None,
+    *,
+    num_heads: int,
+    kv_num_heads: int,
+    causal: Literal[1] = 1,
+    do_rotary: Flag = 0,
+    local_window_size: int = -1,
+    qk_output: Literal[0] = 0,
+    rotary_interleaved: Flag = 0,
+    scale: float = 0.0,
+    smooth_softmax: Literal[-1, 0] = 0,
+    softcap: float = 0.0,
+) -> tuple[Matrix, Matrix, Matrix]:
+    if seqlens_k is None or total_sequence_length is None:
+        raise ValueError("seqlens_k and total_sequence_length must be given")
+    if key is None or value is None:
+        heads, middle = _split_heads(query, num_heads + 2 * kv_num_heads), num_heads + kv_num_heads
+        q, k, v = heads[:, :num_heads], heads[:, num_heads:middle], heads[:, middle:]
+    else:
+        q, k, v = _split_heads(query, num_heads), _split_heads(key, kv_num_heads), _split_heads(value, kv_num_heads)
+    length = q.shape[2]
+    total = total_sequence_length[0] if isinstance(total_sequence_length, list) else total_sequence_length
+    # A prompt is padded at its end, where causality hides the padding. Later tokens follow their own row's last one.
+    first = 0 if length == total else _per_batch(seqlens_k) + (1 - length)
+    if do_rotary and cos_cache is not None and sin_cache is not None:
+        places = _places(length, q).reshape(1, 1, 1, length) + first
+        angles = _rows(cos_cache, sin_cache, places[:, 0, 0] if position_ids is None else position_ids)
+        q, k = (_rotated(x, *angles, 2 * cos_cache.shape[1], rotary_interleaved) for x in (q, k))
+    k, v = _cached(past_key, k, first, total), _cached(past_value, v, first, total)
+    y, _ = _attend(
+        q, k[:, :, :total], v[:, :, :total], [None if attention_bias is None else attention_bias[..., :total]],
+        scale=scale or None, first=first, before=max(local_window_size - 1, -1), after=0, softcap=softcap,
+    )  # fmt: skip
+    return _merge_heads(y), k, v
+
+
+def _rows(cos: Matrix, sin: Matrix, places: Matrix) -> tuple[Matrix, Matrix]:
+    return indexing.index_select(cos, 0, places), indexing.index_select(sin, 0, places)
+
+
+def _rotated(x: Matrix, cos: Matrix, sin: Matrix, width: int, interleaved: int) -> Matrix:
+    """Turns pairs of the first `width` features of x [batch, heads, length, size] by angles [batch, length, pair]."""
+    half, axis = width // 2, -1 if interleaved else -2
+    pairs = x[..., :width].reshape(*x.shape[:3], *((half, 2) if interleaved else (2, half)))
+    cos, sin = (one[:, None, :, :half].unsqueeze(axis) for one in (cos, sin))
+    signs = sequences.arange(-1, 2, 2, x.dtype, x.engine)
+    turned = (pairs * cos + pairs.flip(axis) * sin * (signs if interleaved else signs.unsqueeze(1))).flatten(3)
+    return turned if width == x.shape[3] else copies.concat([turned, x[..., width:]], 3)
+
+
+@converts("RotaryEmbedding")
+def rotary_embedding(
+    x: Matrix,
+    cos_cache: Matrix,
+    sin_cache: Matrix,
+    position_ids: Matrix | None = None,
+    *,
+    interleaved: Flag = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Matrix:
+    heads = x if x.ndim == 4 else _split_heads(x, num_heads)
+    cos, sin = (cos_cache, sin_cache) if position_ids is None else _rows(cos_cache, sin_cache, position_ids)
+    y = _rotated(heads, cos, sin, rotary_embedding_dim or heads.shape[3], interleaved)
+    return y if x.ndim == 4 else _merge_heads(y)
+
+
+@converts("com.microsoft::RotaryEmbedding")
+def microsoft_rotary_embedding(
+    x: Matrix,
+    position_ids: Matrix,
+    cos_cache: Matrix,
+    sin_cache: Matrix,
+    *,
+    interleaved: Flag = 0,
+    is_packed_batching: Literal[0] = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Matrix:
+    """`scale` has no effect in onnxruntime either."""
+    if position_ids.ndim < 2:  # the place of the first token
+        position_ids = _places(x.shape[-2], x).unsqueeze(0) + position_ids
+    return rotary_embedding(
+        x, cos_cache, sin_cache, position_ids, interleaved=interleaved, rotary_embedding_dim=rotary_embedding_dim,
+        num_heads=num_heads or x.shape[-1] // (2 * cos_cache.shape[1]),
+    )  # fmt: skip

@@ -1,0 +1,221 @@
+"""The cells of recurrent layers: all that one step does after its two products, in one dispatch.
+
+A cell is given the gates' sums from the input and from the hidden state, each [batch, gates * hidden], and the state
+that it updates, [batch, hidden]. `order` has a letter for each gate, as they lie side by side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from pumice.engine.ir.contract import finite
+from pumice.engine.ir.spec import Array, Spec
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.kernels import mapping
+from pumice.ml.kernels.codegen import Parameters
+from pumice.ml.operator import Operator, apply, apply_all
+from pumice.ml.ops import creation
+from pumice.ml.samples import BadSample, Sample, draw
+
+
+def lstm_cell(from_input: Matrix, from_hidden: Matrix, c: Matrix, order: str = "ifgo") -> list[Matrix]:
+    """The next hidden state and cell state. The gates are input, forget, candidate (g) and output."""
+    return apply_all(LSTMCell(order), [from_input, from_hidden, c])
+
+
+def gru_cell(from_input: Matrix, from_hidden: Matrix, h: Matrix, order: str = "rzn") -> Matrix:
+    """The next hidden state. The gates are reset, update (z) and candidate (n), whose hidden part is reset."""
+    return apply(GRUCell(order), from_input, from_hidden, h)
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
+
+
+@dataclass(frozen=True)
+class Cell(Operator):
+    """What the cells and their gradients share. A gradient is also given that of each result."""
+
+    order: str
+    tolerance = 32
+    gates: ClassVar[str]
+    # Statements that read a_x and a_h for each gate a, `state`, and the results' gradients `grad0` and `grad1`.
+    glsl: ClassVar[str]
+
+    def result(self, from_input: Spec, from_hidden: Spec, state: Spec, *grads: Spec) -> Spec:
+        dtype = arguments.floats(self.name, from_input=from_input, from_hidden=from_hidden, state=state)
+        if sorted(self.order) != sorted(self.gates):
+            raise ValueError(f"{self.name}: order must have each of the letters {self.gates!r}, not {self.order!r}")
+        wanted = (state.shape[0], len(self.gates) * state.shape[1]) if state.rank == 2 else None
+        if from_input.shape != wanted or from_hidden.shape != wanted or any(g.shape != state.shape for g in grads):
+            raise ValueError(
+                f"{self.name}: the gates {from_input.shape} and {from_hidden.shape} must be "
+                f"[batch, {len(self.gates)} * hidden], for a state {state.shape} that is [batch, hidden]"
+            )
+        return Spec.dense(state.shape, dtype)
+
+    def split(self, sums: Array) -> list[Array]:
+        """In the order of `gates`."""
+        parts = np.split(sums, len(self.gates), 1)
+        return [parts[self.order.index(gate)] for gate in self.gates]
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        """A gate is good to a part of 1, however near 0 it is."""
+        largest = [np.abs(finite(x)).max(initial=0) for x in inputs]
+        return [np.asarray((1 + max(largest[:3])) * max(largest[3:], default=1))] * len(expected)
+
+    def _map(self, on: Lowering, inputs: Sequence[View], results: str, writes: dict[str, View]) -> None:
+        """The views that are written are [batch, parts, hidden], and `results` may read the number of the `part`."""
+        tables, (_, width) = {}, inputs[2].shape
+        for name, view in zip(("xs", "hs"), inputs, strict=False):
+            if not view.spec.is_contiguous:
+                mapping.copy(on, view, view := on.scratch(Spec.dense(view.shape, view.dtype)))
+            tables[name] = view
+        parameters = Parameters()
+        pitch = parameters.add("width", width, "uint")
+        loads = [
+            f"real {gate}_{side} = real({side}s_load(first + {place}u * {pitch}));"
+            for place, gate in enumerate(self.order)
+            for side in "xh"
+        ]
+        names = ("state", "grad0", "grad1")[: len(inputs) - 2]
+        reads = {f"{name}In": _as_parts(view) for name, view in zip(names, inputs[2:], strict=True)}
+        mapping.map_elements(
+            on,
+            " ".join([*loads, *(f"real {name} = real({name}In);" for name in names), self.glsl, results]),
+            reads=reads,
+            writes=writes,
+            parameters=parameters,
+            indices={"first": (len(self.gates) * width, 0, 1), "part": (0, 1, 0)},
+            tables=tables,
+        )
+
+
+def _as_parts(x: View) -> View:
+    return x.restride((x.shape[0], 1, x.shape[1]), (x.strides[0], 0, x.strides[1]))
+
+
+def _chosen(parts: Sequence[str]) -> str:
+    return "y = " + "".join(f"part == {i}u ? {part} : " for i, part in enumerate(parts[:-1])) + f"{parts[-1]};"
+
+
+class LSTMCell(Cell, name="lstm_cell"):
+    gates, saves = "ifgo", (0, 1, 2)
+    glsl = (
+        "real i = op_sigmoid(i_x + i_h), f = op_sigmoid(f_x + f_h), g = op_tanh(g_x + g_h), o = op_sigmoid(o_x + o_h);"
+        "real c = f * state + i * g, shown = op_tanh(c);"
+    )
+
+    def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
+        return (result := self.result(*inputs)), result
+
+    def opened(self, sums: Array) -> list[Array]:
+        i, f, g, o = self.split(sums)
+        return [_sigmoid(i), _sigmoid(f), np.tanh(g), _sigmoid(o)]
+
+    def reference(self, from_input: Array, from_hidden: Array, c: Array) -> tuple[Array, Array]:
+        i, f, g, o = self.opened(from_input + from_hidden)
+        return o * np.tanh(c := f * c + i * g), c
+
+    def backward(self, node: Node) -> list[Matrix]:
+        grads = [creation.zeros_like(node.input(2)) if grad is None else grad for grad in node.grads]
+        parts = apply(LSTMCellBackward(self.order), *map(node.input, range(3)), *grads)
+        return [for_gates := parts[:, :4].flatten(1), for_gates, parts[:, 4]]
+
+    def lower(self, on: Lowering, *operands: View) -> None:
+        *inputs, h, c = operands
+        self._map(on, inputs, "hidden = o * shown; cell = c;", {"hidden": _as_parts(h), "cell": _as_parts(c)})
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(lstm_cell, draw(3, 20), draw(3, 20), draw(3, 5))
+        yield Sample(lstm_cell, draw(2, 32, order=(1, 0)), draw(2, 32), draw(2, 8), "iofg")
+        yield BadSample(ValueError, r"must be \[batch, 4 \* hidden\]", lstm_cell, draw(3, 15), draw(3, 15), draw(3, 5))
+        yield BadSample(ValueError, "order must have", lstm_cell, draw(3, 20), draw(3, 20), draw(3, 5), "iiii")
+
+
+class LSTMCellBackward(Cell, name="lstm_cell_backward"):
+    """[batch, 5, hidden]: the gradients of the gates' sums, and then of the cell state."""
+
+    gates, glsl = LSTMCell.gates, LSTMCell.glsl + "real dc = grad1 + grad0 * o * (1 - shown * shown);"
+
+    def infer(self, from_input: Spec, from_hidden: Spec, c: Spec, for_h: Spec, for_c: Spec) -> Spec:
+        dtype = self.result(from_input, from_hidden, c, for_h, for_c).dtype
+        return Spec.dense((c.shape[0], 5, c.shape[1]), dtype)
+
+    def reference(self, from_input: Array, from_hidden: Array, c: Array, for_h: Array, for_c: Array) -> Array:
+        i, f, g, o = LSTMCell(self.order).opened(from_input + from_hidden)
+        shown = np.tanh(f * c + i * g)
+        dc = for_c + for_h * o * (1 - shown**2)
+        parts = dc * g * i * (1 - i), dc * c * f * (1 - f), dc * i * (1 - g**2), for_h * shown * o * (1 - o)
+        return np.stack([*(parts[self.gates.index(gate)] for gate in self.order), dc * f], 1)
+
+    def lower(self, on: Lowering, *operands: View) -> None:
+        *inputs, y = operands
+        parts = (
+            "dc * g * i * (1 - i)",
+            "dc * state * f * (1 - f)",
+            "dc * i * (1 - g * g)",
+            "grad0 * shown * o * (1 - o)",
+        )
+        self._map(on, inputs, _chosen([*(parts[self.gates.index(gate)] for gate in self.order), "dc * f"]), {"y": y})
+
+
+class GRUCell(Cell, name="gru_cell"):
+    gates, saves = "rzn", (0, 1, 2)
+    glsl = "real r = op_sigmoid(r_x + r_h), z = op_sigmoid(z_x + z_h), n = op_tanh(n_x + r * n_h);"
+
+    def infer(self, *inputs: Spec) -> Spec:
+        return self.result(*inputs)
+
+    def opened(self, from_input: Array, from_hidden: Array) -> list[Array]:
+        r, z, _ = map(_sigmoid, self.split(from_input + from_hidden))
+        return [r, z, np.tanh(self.split(from_input)[2] + r * self.split(from_hidden)[2])]
+
+    def reference(self, from_input: Array, from_hidden: Array, h: Array) -> Array:
+        _, z, n = self.opened(from_input, from_hidden)
+        return np.asarray(n + z * (h - n))
+
+    def backward(self, node: Node) -> list[Matrix]:
+        parts = apply(GRUCellBackward(self.order), *map(node.input, range(3)), node.grad)
+        return [parts[:, :3].flatten(1), parts[:, 3:6].flatten(1), parts[:, 6]]
+
+    def lower(self, on: Lowering, *operands: View) -> None:
+        *inputs, h = operands
+        self._map(on, inputs, "hidden = n + z * (state - n);", {"hidden": _as_parts(h)})
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(gru_cell, draw(3, 15), draw(3, 15), draw(3, 5))
+        yield Sample(gru_cell, draw(1, 24), draw(1, 24), draw(1, 8), "zrn")
+        yield BadSample(TypeError, "float dtype", gru_cell, draw(3, 15), draw(3, 15), draw(3, 5, dtype="int32"))
+
+
+class GRUCellBackward(Cell, name="gru_cell_backward"):
+    """[batch, 7, hidden]: the gradients of the sums from the input, of those from the hidden state, and of that."""
+
+    gates, glsl = GRUCell.gates, GRUCell.glsl + "real dn = grad0 * (1 - z) * (1 - n * n);"
+
+    def infer(self, from_input: Spec, from_hidden: Spec, h: Spec, grad: Spec) -> Spec:
+        dtype = self.result(from_input, from_hidden, h, grad).dtype
+        return Spec.dense((h.shape[0], 7, h.shape[1]), dtype)
+
+    def reference(self, from_input: Array, from_hidden: Array, h: Array, grad: Array) -> Array:
+        r, z, n = GRUCell(self.order).opened(from_input, from_hidden)
+        dn = grad * (1 - z) * (1 - n**2)
+        both = {"r": dn * self.split(from_hidden)[2] * r * (1 - r), "z": grad * (h - n) * z * (1 - z)}
+        return np.stack([*(both.get(gate, own) for own in (dn, dn * r) for gate in self.order), grad * z], 1)
+
+    def lower(self, on: Lowering, *operands: View) -> None:
+        *inputs, y = operands
+        both = {"r": "dn * n_h * r * (1 - r)", "z": "grad0 * (state - n) * z * (1 - z)"}
+        parts = [both.get(gate, own) for own in ("dn", "dn * r") for gate in self.order]
+        self._map(on, inputs, _chosen([*parts, "grad0 * z"]), {"y": y})
