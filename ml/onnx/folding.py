@@ -14,6 +14,7 @@ import numpy as np
 
 from pumice.engine.runtime.device_errors import IndexOutOfRangeError
 from pumice.ml.core.matrix import Matrix
+from pumice.ml.onnx import nodes
 from pumice.ml.onnx.converters import CONVERTERS, Context
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.onnx.subgraphs import MERGE, SWITCH
@@ -98,6 +99,7 @@ def _frozen(value: Any) -> Hashable:
 
 
 def fold_constants(graph: OnnxGraph, context: Context) -> OnnxGraph:
+    nodes.register(node.op for node in graph.nodes)  # for a model from a pickle
     graph = replace(graph, nodes=[replace(node) for node in graph.nodes], constants=dict(graph.constants))
     deciding = graph.weights & size_values(graph, static_values(graph, graph.constants.keys()))
     graph.weights = graph.weights - deciding

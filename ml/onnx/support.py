@@ -9,7 +9,7 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from pumice.engine.ir.spec import DTYPES
-from pumice.ml.onnx import nodes as nodes
+from pumice.ml.onnx import nodes
 from pumice.ml.onnx.converters import CONVERTERS, parameters
 from pumice.ml.onnx.files import ELEMENT_TYPES
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode, type_name
@@ -46,6 +46,7 @@ _MOST_OUTPUTS = {
 
 def claimed() -> list[str]:
     """The operators of ONNX that are supported."""
+    nodes.register()
     return sorted({"Constant", *(op for op in CONVERTERS if not op.startswith("pumice."))})
 
 
@@ -120,6 +121,7 @@ def _problems(node: OnnxNode, graph: OnnxGraph) -> Iterator[str]:
 def unsupported(graph: OnnxGraph) -> list[str]:
     """A line for each kind of problem."""
     found: dict[str, list[str]] = defaultdict(list)
+    nodes.register(node.op for node in graph.nodes)
     for node in all_nodes(graph):
         for problem in dict.fromkeys(_problems(node, graph)):
             found[f"{node.op} {problem}".strip()].append(repr(node.name))

@@ -11,7 +11,6 @@ from pumice.engine.ir import sizes
 from pumice.ml.core import autograd
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import copies, creation
-from pumice.ml.transforms import control
 
 Step = Callable[..., Sequence[Matrix]]
 STEPS_IN_A_TURN = 16  # of the loop. The host's work for a turn is about the device's for this many small steps.
@@ -31,6 +30,8 @@ def recur(
     learns = autograd.mode.enabled and any(x is not None and x.requires_grad for x in (*state, *sequences, *weights))
     if learns or context.recording is None or (sizes.are_known([length]) and length <= MAX_UNROLLED):
         return _unrolled(step, state, sequences, weights, reverse)
+    from pumice.ml.transforms import control  # so that a program which only uses nn does not load the compiler
+
     results = creation.zeros((length, *first.shape), first.dtype, engine=first.engine)
     turns, rest = divmod(length, STEPS_IN_A_TURN)
     for count, width, done in ((turns, STEPS_IN_A_TURN, 0), (rest, 1, length - rest)):
