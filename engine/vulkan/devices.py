@@ -65,7 +65,10 @@ class Limits:
 
 @dataclass(frozen=True)
 class Device:
-    """One Vulkan device. `features` holds those of float16, float64, storage8 and cooperative_matrix that it has."""
+    """One Vulkan device.
+
+    `features` holds those of float16, float64, storage8, cooperative_matrix and cooperative_matrix2 that it has.
+    """
 
     index: int
     name: str
@@ -115,6 +118,7 @@ def _device(index: int, raw: dict[str, Any]) -> Device:
         "float64": raw["float64"],
         "storage8": raw["storage8"],
         "cooperative_matrix": fragment and raw["storage16"],
+        "cooperative_matrix2": fragment and raw["storage16"] and raw["workgroup_matrices"],
     }
     return Device(
         index=index,

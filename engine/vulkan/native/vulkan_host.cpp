@@ -31,6 +31,30 @@ bool lists(const std::vector<Properties>& extensions, const char* name) {
                        [&](auto& e) { return std::string(e.extensionName.data()) == name; });
 }
 
+// Whether GL_NV_cooperative_matrix2 can multiply float16 tiles with float32 sums, for workgroups of 128 and of 256
+// invocations and for sides that are any multiple of 32 up to 256. Some drivers list the extension and cannot.
+bool multipliesByWorkgroup(vk::PhysicalDevice physical) {
+    vk::PhysicalDeviceCooperativeMatrix2FeaturesNV has;
+    vk::PhysicalDeviceFeatures2 features({}, &has);
+    physical.getFeatures2(&features);
+    if (!(has.cooperativeMatrixWorkgroupScope && has.cooperativeMatrixFlexibleDimensions &&
+          has.cooperativeMatrixTensorAddressing && has.cooperativeMatrixPerElementOperations))
+        return false;
+    vk::PhysicalDeviceCooperativeMatrix2PropertiesNV limits;
+    vk::PhysicalDeviceProperties2 properties({}, &limits);
+    physical.getProperties2(&properties);
+    auto shapes = physical.getCooperativeMatrixFlexibleDimensionsPropertiesNV();
+    auto serves = [&](uint32_t invocations) {
+        return std::any_of(shapes.begin(), shapes.end(), [&](auto& m) {
+            auto half = vk::ComponentTypeKHR::eFloat16, single = vk::ComponentTypeKHR::eFloat32;
+            return m.AType == half && m.BType == half && m.CType == single && m.ResultType == single &&
+                   m.scope == vk::ScopeKHR::eWorkgroup && m.workgroupInvocations == invocations &&
+                   32 % m.MGranularity == 0 && 32 % m.NGranularity == 0 && 32 % m.KGranularity == 0;
+        });
+    };
+    return limits.cooperativeMatrixFlexibleDimensionsMaxDimension >= 256 && serves(128) && serves(256);
+}
+
 // The optional features that kernels use, as far as one device has them, chained for vkCreateDevice.
 struct Features {
     vk::PhysicalDeviceFeatures2 core;
@@ -41,6 +65,7 @@ struct Features {
     vk::PhysicalDeviceSubgroupSizeControlFeatures sizeControl;
     vk::PhysicalDeviceMaintenance4Features maintenance4;
     vk::PhysicalDeviceCooperativeMatrixFeaturesKHR matrices;
+    vk::PhysicalDeviceCooperativeMatrix2FeaturesNV matrices2;
     std::vector<const char*> extensions;
 
     explicit Features(vk::PhysicalDevice physical) {
@@ -54,8 +79,11 @@ struct Features {
         use("VK_KHR_portability_subset");
         if (use("VK_KHR_8bit_storage")) chain(storage8);
         if (use("VK_KHR_shader_float16_int8")) chain(arithmetic);
-        if (version >= VK_API_VERSION_1_3 && use("VK_KHR_cooperative_matrix"))
+        if (version >= VK_API_VERSION_1_3 && use("VK_KHR_cooperative_matrix")) {
             chain(memoryModel), chain(sizeControl), chain(maintenance4), chain(matrices);
+            const char* second = "VK_NV_cooperative_matrix2";
+            if (lists(available, second) && multipliesByWorkgroup(physical) && use(second)) chain(matrices2);
+        }
         physical.getFeatures2(&core);
         // Bounds checks cost speed, and no kernel relies on them.
         auto all = std::exchange(core.features, vk::PhysicalDeviceFeatures());
@@ -140,6 +168,7 @@ std::string describe(vk::PhysicalDevice physical) {
     field("tick_ns", std::isfinite(limits.timestampPeriod) ? std::max(limits.timestampPeriod, 0.0f) : 0);
     field("tick_bits", timestampBits(physical));
     field("lists_matrices", matrices), field("driver_id", int(driver.driverID));
+    field("workgroup_matrices", f.matrices2.cooperativeMatrixWorkgroupScope);
     field("mixed_dot", dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated);
     return out.str() + "}";
 }
