@@ -21,10 +21,10 @@ def _path(kind: str, key: str) -> Path:
 
 
 def load(kind: str, key: str) -> bytes | None:
-    """What was stored under the key, if it is still whole. Drivers crash on damaged SPIR-V or pipelines."""
+    """Return what was stored under the key, if its checksum holds. Drivers crash on damaged SPIR-V or pipelines."""
     try:
         stored = _path(kind, key).read_bytes()
-    except (OSError, RuntimeError):  # the second where there is no home folder
+    except (OSError, RuntimeError):  # RuntimeError means that there is no home folder
         return None
     digest, data = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
     return data if hashlib.sha256(data).digest() == digest else None

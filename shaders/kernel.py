@@ -14,7 +14,7 @@ GENERATED = "generated.glsl"
 
 @dataclass(frozen=True)
 class Kernel:
-    name: str  # of a .comp file in a folder beside this module
+    name: str  # the stem of a .comp file in a folder beside this module
     defines: tuple[tuple[str, str], ...] = ()
     generated: str = ""  # fused elementwise code, which the shader includes as generated.glsl
     subgroup: int = 0  # the subgroup size that a cooperative-matrix kernel requires
@@ -35,7 +35,8 @@ class Kernel:
         return files
 
     def follows_a_line(self) -> bool:
-        """Whether it finds its place by prelude.glsl's group_index() alone, so that any grid of rows will do."""
+        """Whether the kernel finds its work through prelude.glsl's group_index() alone, so that its workgroups may
+        be laid out in any grid."""
         files = self.files()
         return files.pop("prelude.glsl", None) is not None and not any(map(_GRID.search, files.values()))
 

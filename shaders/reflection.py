@@ -36,8 +36,8 @@ class Resource:
     is_buffer: bool  # one storage buffer, and not a uniform block, an image or an array of buffers
     readable: bool
     writable: bool
-    fixed: str = ""  # the members that have a size
-    repeated: str = ""  # one element of the last member, if that is an array with no size
+    fixed: str = ""  # the format of the members that have a fixed size
+    repeated: str = ""  # the format of one element of the last member, if that is an unsized array
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,7 @@ class Interface:
     shared_bytes: int
 
     def pack(self, values: Mapping[str, Any]) -> bytes:
-        """The push constants, laid out as the shader has them. Values that it does not declare are left out."""
+        """Lay out the push constants as the shader has them. Values that it does not declare are left out."""
         packed = bytearray(PUSH_BYTES)
         for field in self.push:
             if field.name not in values:
@@ -123,7 +123,8 @@ class _Module:
         return _padded(self.format(self.types[array][1][0], owner), self.number(array, None, _ARRAY_STRIDE))
 
     def format(self, type_id: int, owner: tuple[int, int] = (0, 0)) -> str:
-        """`owner` is the struct and the member that have this type; a matrix's layout is marked there."""
+        """A type's format for the struct module. `owner` is the struct and the member that have this type, since
+        SPIR-V marks a matrix's layout there."""
         opcode, words = self.types.get(type_id, (_BOOL, ()))
         if opcode == _INT:
             return {8: "Bb", 16: "Hh", 32: "Ii", 64: "Qq"}[words[0]][words[1]]

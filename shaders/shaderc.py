@@ -38,13 +38,13 @@ _Resolve = ct.CFUNCTYPE(ct.c_void_p, ct.py_object, ct.c_char_p)
 _Release = ct.CFUNCTYPE(None, ct.c_void_p)
 _CALLBACKS = _Resolve(operator.getitem), _Release(id)
 _NOT_FOUND = _Included(b"", 0, b"no such file", 12)  # an empty name makes the text an error message
-_compiling: set[int] = set()  # threads
+_compiling: set[int] = set()  # the threads that are inside shaderc
 _exiting = threading.Event()
 
 
 @atexit.register
 def _wait_for_compilers() -> None:
-    """The process must not destroy shaderc's tables under a daemon thread."""
+    """Keep the exiting process from destroying shaderc's tables while a daemon thread still uses them."""
     _exiting.set()
     while _compiling:
         time.sleep(0.001)
@@ -56,7 +56,7 @@ if hasattr(os, "register_at_fork"):
 
 @functools.cache
 def version() -> str:
-    """Tells one build of the compiler from another without loading it, which a warm start need not do."""
+    """Identify the compiler's build without loading it, so that a start with a warm cache never has to."""
     parts = [path for path in sorted(LIBRARIES.glob("*.*")) if "bridge" not in path.name and path.name[0] != "."]
     return " ".join(f"{path.name}:{path.stat().st_size}" for path in parts)
 

@@ -1,4 +1,4 @@
-"""A user's own shader: compiled, and held to what pm.Kernel can bind."""
+"""Compiles a user's own shader, and checks that pm.Kernel can bind it."""
 
 import functools
 import re
@@ -9,7 +9,7 @@ from pumice.shaders.kernel import Kernel
 from pumice.shaders.reflection import PUSH_BYTES, Interface, Resource, reflect, requirements
 from pumice.shaders.shaderc import ShaderError
 
-# SPIR-V's numbers. Shader, Matrix and the subgroup operations need no feature to be enabled.
+# These are SPIR-V's capability numbers. Shader, Matrix and the subgroup operations need no device feature.
 _FREE = {0, 1, *range(61, 69)}
 _FEATURES = {10: "float64", 4433: "float16", 4434: "float16", 4448: "storage8", 4449: "storage8"}
 _ADVICE = {
@@ -18,7 +18,7 @@ _ADVICE = {
     22: "16-bit integer arithmetic. Compute in int",
     39: "8-bit integer arithmetic. Load uint8_t with GL_EXT_shader_8bit_storage, and compute in uint",
 }
-# By a buffer's scalar type: its name, and the dtypes that it takes. An output gets the first.
+# For each scalar type of a buffer, this gives its GLSL name and the dtypes that it takes. An output gets the first.
 _SCALARS = {
     "e": ("float16_t", ("float16",)),
     "f": ("float", ("float32",)),
@@ -31,7 +31,7 @@ _SCALARS = {
 
 @dataclass(frozen=True)
 class UserKernel(Kernel):
-    """All of its text is in `generated`."""
+    """A kernel with no file, whose whole source is in `generated`."""
 
     def files(self) -> dict[str, str]:
         return {f"{self.name}.comp": self.generated}
@@ -42,7 +42,7 @@ class Buffer:
     name: str
     readable: bool
     writable: bool
-    scalar: str  # in GLSL
+    scalar: str  # the GLSL type
     dtypes: tuple[str, ...]
     fixed_bytes: int
     repeated_bytes: int
@@ -50,7 +50,7 @@ class Buffer:
 
 @dataclass(frozen=True)
 class UserShader:
-    buffers: tuple[Buffer, ...]  # by binding
+    buffers: tuple[Buffer, ...]  # in the order of their bindings
     interface: Interface
     features: frozenset[str]
 
@@ -93,7 +93,7 @@ def examine(name: str, source: str) -> UserShader:
 
 
 def _with_lines(message: str, name: str, source: str) -> str:
-    """Each complaint, followed by the line that it is about."""
+    """Add to each of the compiler's errors the source line that it is about."""
     lines, told = source.split("\n"), []
     for complaint in message.splitlines():
         told.append(complaint)

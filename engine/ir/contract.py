@@ -25,10 +25,11 @@ class Contract:
     name: ClassVar[str]
     version: ClassVar[int]
     writes: ClassVar[tuple[int, ...]] = ()
-    # "pointwise" contracts fuse with each other; an "root" takes those that follow it into its store, and
-    # may read the inputs of a "join" in place of its result.
+    # "pointwise" contracts fuse with each other. A "root" applies those that follow it as it stores (its epilogue), and
+    # may read the inputs of a "join" in place of its result (its prologue).
     fusion: ClassVar[Literal["pointwise", "root", "join"] | None] = None
-    # The result is a sum of products of the inputs, so the reference on magnitudes bounds what may cancel.
+    # Whether the result is a sum of products of the inputs. If so, the reference run on their absolute values bounds
+    # how much may cancel.
     multilinear: ClassVar[bool] = False
     # The error allowed in each output, in units of the working precision's epsilon times the output's magnitude.
     tolerance: ClassVar[float] = 8
@@ -36,11 +37,12 @@ class Contract:
     if TYPE_CHECKING:
         # Checks the inputs, and returns the Spec of each new output (dense, with no offset).
         infer: ClassVar[Callable[..., Spec | tuple[Spec, ...]]]
-        # Slow and obvious, in NumPy. Floats arrive as float64. Returns the outputs, or the written inputs' new values.
+        # The definition in NumPy, slow and obvious. Floats arrive as float64. It returns the outputs, or the new values
+        # of the written inputs.
         reference: ClassVar[Callable[..., Array | tuple[Array, ...]]]
         # lower(on: Lowering, *inputs, *outputs) adds the ComputeDispatches. Not called when the outputs are empty.
         lower: ClassVar[Callable[..., None]]
-        # Of a pointwise contract: lower_fused(on, fused, *operands) lowers the Fused contract that it ends.
+        # Only pointwise contracts have this. lower_fused(on, fused, *operands) lowers a Fused whose last part it is.
         lower_fused: ClassVar[Callable[..., None]]
 
     def __init_subclass__(cls, name: str | None = None, version: int = 1) -> None:
@@ -66,11 +68,12 @@ class Contract:
         return self.terms(*inputs) * sum(output.size for output in outputs) * (2 if self.multilinear else 1)
 
     def takes_epilogue(self, output: Spec, operands: Sequence[Spec]) -> bool:
-        """For a fusion root: whether its store can apply pointwise code that also reads these operands."""
+        """Whether this fusion root can apply, as it stores, pointwise code that also reads these operands."""
         return False
 
     def takes_prologue(self, parts: Sequence[Spec], *inputs: Spec) -> bool:
-        """For a fusion root: whether its first input may be left in these parts, whose storage is then `Unjoined`."""
+        """Whether this fusion root can read its first input from these parts, without joining them. If so, `lower`
+        gets that input on an `Unjoined` storage."""
         return False
 
     def expected(self, specs: Sequence[Spec], inputs: Sequence[Array]) -> tuple[Array, ...]:
@@ -116,5 +119,5 @@ def widen(array: Array) -> Array:
 
 
 def finite(array: Array) -> Array:
-    """As float64, with zero for NaN and the infinities."""
+    """Convert to float64, with zero in place of NaN and the infinities."""
     return np.nan_to_num(np.asarray(array, np.float64), nan=0.0, posinf=0.0, neginf=0.0)

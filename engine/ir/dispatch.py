@@ -8,20 +8,21 @@ from typing import Any, Protocol, TypeAlias
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.storage import View
 
-# Plain tuples, since a traced eager call makes one.
+# These are plain tuples for speed, since every traced eager call makes one.
 SourceLocation: TypeAlias = tuple[str, int, str, str]  # the user's file, line and function, and the module path
-Origin: TypeAlias = tuple[SourceLocation, int, int]  # with a serial number, and that of the forward or -1
+# Adds the dispatch's serial number, and that of its forward dispatch or -1.
+Origin: TypeAlias = tuple[SourceLocation, int, int]
 
 
 class Narrowing(Protocol):
-    """A front end's leave to run a node in float16, and its way to hear that this went wrong."""
+    """A front end's permission to run a node in float16, through which it also hears of an overflow."""
 
     @property
     def is_wide(self) -> bool:
-        """Whether the node must store float32 all the same."""
+        """Whether the node must store float32 despite the permission."""
 
     def overflowed(self) -> Exception | None:
-        """A finite value did not fit a store. Returns the error, if any, that the next read is to raise."""
+        """Report that a finite value overflowed a store. Returns the error, if any, that the next read must raise."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,9 +32,9 @@ class SemanticDispatch:
     contract: Contract
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
-    origin: Origin | None = None  # noted under a capture or a trace
-    narrowing: Narrowing | None = None  # if the precision pass may run it in float16
-    parts: tuple[SemanticDispatch, ...] = ()  # those that were fused into this one
+    origin: Origin | None = None  # set only under a capture or a trace
+    narrowing: Narrowing | None = None  # set if the precision pass may run it in float16
+    parts: tuple[SemanticDispatch, ...] = ()  # the dispatches that were fused into this one
 
     @property
     def results(self) -> tuple[View, ...]:

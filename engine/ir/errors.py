@@ -10,7 +10,7 @@ class DeviceLostError(RuntimeError):
 
 
 class OutOfMemoryError(MemoryError):
-    """The device, or the engine's memory limit, has no room. The engine stays usable."""
+    """The device's memory, or the engine's memory limit, is used up. The engine stays usable."""
 
 
 class CaptureError(RuntimeError):

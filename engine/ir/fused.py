@@ -18,7 +18,7 @@ MAX_PARTS = 32
 @dataclass(frozen=True)
 class Part:
     contract: Contract
-    operands: tuple[int, ...]  # counted through the group's inputs, then through the results of earlier parts
+    operands: tuple[int, ...]  # indices into the Fused's inputs followed by the results of the earlier parts
 
 
 class Unjoined(Storage):
@@ -33,7 +33,7 @@ class Unjoined(Storage):
 
 @dataclass(frozen=True)
 class Fused(Contract):
-    """Contracts composed: perhaps a join, perhaps a root, then pointwise ones. Only the last result is stored."""
+    """A chain of an optional join, an optional root, and pointwise contracts. Only the last result is stored."""
 
     parts: tuple[Part, ...]
 
@@ -46,7 +46,7 @@ class Fused(Contract):
         return tuple(self.parts[-1].operands[i] for i in self.parts[-1].contract.writes)
 
     def specs(self, inputs: Sequence[Spec]) -> list[Spec]:
-        """Of the inputs, then of each part's results."""
+        """The Specs of the inputs, followed by those of each part's results."""
         specs = list(inputs)
         for part in self.parts:
             specs += infer(part.contract, [specs[i] for i in part.operands])
@@ -68,7 +68,7 @@ class Fused(Contract):
         return rest[0].contract.lower(on, *(inputs[i] for i in rest[0].operands), y)
 
     def is_possible(self, inputs: Sequence[Spec]) -> bool:
-        """Whether `fuse` could have made it. One from a trace may be anything."""
+        """Whether the `fuse` pass could have made this chain. One that was read from a trace may hold anything."""
         roles = [part.contract.fusion for part in self.parts]
         joins = int(roles[:2] == ["join", "root"])
         parts, pointwise = self.parts[joins:], roles[joins + (roles[joins] == "root") :]
@@ -97,7 +97,7 @@ class Fused(Contract):
     def allowed_errors(
         self, specs: Sequence[Spec], inputs: Sequence[Array], expected: Sequence[Array], dtypes: Sequence[DType]
     ) -> list[Array]:
-        """Each part's own allowance, and what it makes of the errors allowed to the parts before it."""
+        """Add to each part's own error bound how far the errors of the earlier parts can move its result."""
         specs, values = self.specs(specs), list(inputs)
         errors: list[Array | None] = [None] * len(inputs)
         for part in self.parts:

@@ -36,7 +36,7 @@ def ceil_divide(n: int, d: int) -> int:
 
 
 def sum_dtype(*dtypes: DType) -> DType:
-    """What sums of floats accumulate in."""
+    """The dtype in which a sum of these floats accumulates."""
     return FLOAT64 if FLOAT64 in dtypes else FLOAT32
 
 
@@ -91,7 +91,7 @@ class Spec:
 
     @staticmethod
     def dense(shape: Sequence[int], dtype: DType, order: Sequence[int] | None = None) -> Spec:
-        """With no gaps, and the axes in `order`, slowest first."""
+        """A Spec with no gaps, whose axes lie in memory in `order`, slowest first."""
         strides, stride = [0] * len(shape), 1
         for axis in reversed(range(len(shape)) if order is None else order):
             strides[axis], stride = stride, stride * shape[axis]
@@ -115,7 +115,7 @@ class Spec:
         return True
 
     def order(self) -> Shape:
-        """The axes from slowest to fastest. Where that is open, plain order is preferred, then channels-last."""
+        """The axes from slowest to fastest. Where several orders fit, plain order is preferred, then channels-last."""
         moving = sorted((axis for axis in range(self.rank) if self.strides[axis]), key=lambda a: -abs(self.strides[a]))
         for usual in (tuple(range(self.rank)), channels_last(self.rank)):
             if [axis for axis in usual if self.strides[axis]] == moving:
@@ -135,7 +135,7 @@ class Spec:
         if self.size <= 1:
             return tuple(strides)
         old = [(n, stride) for n, stride in zip(self.shape, self.strides, strict=True) if n > 1]
-        left, stride = 1, 0  # of the run of merged old axes that is being dealt out
+        left, stride = 1, 0  # the size and stride of the merged old axes that no new axis has covered yet
         for axis in reversed(range(len(shape))):
             if shape[axis] == 1:
                 continue
@@ -157,7 +157,7 @@ class Spec:
         )
 
     def show(self, memory: Array) -> Array:
-        """The tensor that this Spec picks out of bytes."""
+        """View a buffer of bytes as the array that this Spec describes."""
         size = self.dtype.itemsize
         return np.ndarray(self.shape, self.dtype, memory, self.offset * size, tuple(s * size for s in self.strides))
 
@@ -167,6 +167,6 @@ class Spec:
 
 
 _specs: weakref.WeakValueDictionary[tuple[Shape, Shape, DType, int], Spec] = weakref.WeakValueDictionary()
-# Quicker than interning, and it keeps the Specs of short-lived views from being built again.
+# This cache is quicker than interning, and keeps the Specs of short-lived views from being built again.
 _spec = functools.lru_cache(maxsize=8192)(Spec._intern)
 _interning = threading.RLock()

@@ -35,7 +35,7 @@ class Storage:
         self.address = address
         self._pooled = pooled
         self.version = 0
-        self.watched = False  # a captured graph keeps something that it computed from these values
+        self.watched = False  # whether an executable keeps something that it computed from these values
         self.recording: object = None  # the unfinished capture that will produce the values
         self.prepacked: dict[Hashable, Prepacked] | None = None
 
@@ -63,7 +63,7 @@ class Prepacked:
 
     def __init__(self, storage: Storage) -> None:
         self.storage = storage
-        self.version = -1  # of the source, when it was computed
+        self.version = -1  # the source's version when this was computed
 
 
 class View:
@@ -103,7 +103,7 @@ class View:
         )
 
     def restride(self, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> View:
-        """Another view, whose first element is `offset` elements past this one's."""
+        """Make another view of the storage, whose first element is `offset` elements past this one's."""
         itemsize = self.dtype.itemsize
         if 0 in shape:
             return View(self.storage, Spec(tuple(shape), tuple(strides), self.dtype))
@@ -124,7 +124,7 @@ class View:
         return self.restride(shape, self.spec.broadcast_strides(shape))
 
     def reshape(self, shape: Sequence[int]) -> View | None:
-        """None where only a copy would do."""
+        """A view with that shape, or None if the strides do not allow one."""
         strides = self.spec.reshaped_strides(tuple(shape))
         return None if strides is None else self.restride(shape, strides)
 

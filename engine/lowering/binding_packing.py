@@ -1,7 +1,7 @@
 """Runs a kernel that has more tensors than the device has bindings, of which Vulkan promises four.
 
-The smallest tensors are copied into one piece of scratch memory, the bundle, which takes a single binding. Its first
-words say where each of them starts, and prelude.glsl's accessors look that up.
+The smallest tensors are copied into one piece of scratch memory, which takes a single binding. Its first words say
+where each of them starts, and prelude.glsl's accessors look that up.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from pumice.engine.vulkan import splitter
 
 MAX_TENSORS = 12  # in one dispatch: prelude.glsl's HEADER has a shift for each
 NAME = "bundle"
-_COST = {"read": 1, "write": 3}  # copies
+_COST = {"read": 1, "write": 3}  # how many times packing copies a tensor
 
 
 class Tensor(NamedTuple):
@@ -27,7 +27,8 @@ class Tensor(NamedTuple):
 
 
 def crowd(on: Any, tensors: Collection[Tensor], unmoved: Collection[str]) -> list[Tensor] | None:
-    """The cheapest tensors to bundle so that the rest fit: none if all fit as they are, and None if nothing helps."""
+    """Pick the cheapest tensors to pack so that the rest fit. Returns [] if all fit already, and None if no choice
+    does. The tensors named in `unmoved` keep their own bindings."""
     limits = on.device.limits
     apart = sum([splitter.page_count(one.size, limits) for one in tensors])
     if apart <= limits.bindings:
@@ -49,7 +50,7 @@ def _words(view: View, offset: int, size: int) -> View:
 
 
 class Bundle:
-    """Making one adds the dispatches that fill it."""
+    """Several tensors in one binding. The constructor adds the dispatches that copy them in."""
 
     def __init__(self, on: Any, members: list[Tensor]) -> None:
         self.members = members
@@ -72,12 +73,12 @@ class Bundle:
                 self._returns.append(({"source": inside, "before": before, "present": one.view}, one.view, size))
 
     def give_back(self) -> None:
-        """After the kernel: what it wrote goes to where it belongs."""
+        """Add the dispatches that copy what the kernel wrote back to the original tensors."""
         for arguments in self._returns:
             self._move(*arguments)
 
     def _move(self, reads: Mapping[str, View], target: View, size: int) -> None:
-        """Half a page at a time, so that each operand takes one binding even with a red zone."""
+        """Copy half a page at a time, so that each operand takes one binding even with a red zone."""
         step = splitter.page_bytes(self._on.device.limits) // 2
         for offset in range(0, int(ceil_divide(size, step)) * step, step):
             part = min(step, size - offset)

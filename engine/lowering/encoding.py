@@ -22,11 +22,11 @@ from pumice.engine.vulkan.pipelines import Pipelines
 from pumice.engine.vulkan.queue import SUBMIT_SECONDS, Program
 from pumice.shaders.reflection import Interface, magic
 
-# For a slot of a plan: the slot of the program that holds it, and the block and byte offset to add to that address.
+# Maps a plan's slot to the program's slot that holds it, and the block and byte offset to add to that address.
 Locate: TypeAlias = Callable[[int], tuple[int, int, int]]
 
-_MAX_CUT_TENSORS = 8  # a cut dispatch keeps its first workgroup where the shifts of any more would be
-_GROUPS_PER_UNIT = 8  # in one part of a cut dispatch; fewer would leave the device idle
+_MAX_CUT_TENSORS = 8  # a cut dispatch stores its first workgroup's index where further tensors' shifts would be
+_GROUPS_PER_UNIT = 8  # the least workgroups per compute unit in one part of a cut dispatch, to keep the device busy
 _RANGES = {"I": (0, 2**32), "i": (-(2**31), 2**31)}
 
 
@@ -70,7 +70,7 @@ def _cut(dispatch: ComputeDispatch, seconds: float, device: Device) -> tuple[Com
     rows = ceil_divide(groups, across)
     if at_once >= groups or rows > device.limits.grid:
         return dispatch, 0
-    # A kernel of its own, so that dispatches that are not cut pay nothing for it.
+    # The cut kernel is compiled separately, so that dispatches that are not cut pay nothing for the feature.
     kernel = replace(dispatch.kernel, defines=(*dispatch.kernel.defines, ("IN_PARTS", "1")))
     return replace(dispatch, kernel=kernel, workgroups=(across, rows, 1)), at_once // across
 
@@ -91,7 +91,7 @@ def _push(interface: Interface, values: Mapping[str, Any]) -> list[Any]:
 
 
 def _words(form: str, parts: Sequence[Any]) -> Iterator[tuple[int, Any]]:
-    """The offset and the formula of each 32 bits that vary."""
+    """Yield the byte offset and the formula of each 32-bit word that depends on a symbolic size."""
     offsets = [(struct.calcsize("<" + form[:i]), code) for i, code in enumerate(form) if code != "x"]
     for (offset, code), part in zip(offsets, parts, strict=True):
         if code in "fd":

@@ -21,8 +21,8 @@ from pumice.engine.vulkan.dispatch import BufferBinding, ComputeDispatch
 from pumice.shaders.kernel import Kernel
 
 MAX_RECIPES = 1024
-_NAMES = {dtype: dtype.name for dtype in DTYPES}  # NumPy works a name out each time
-PUSH_WORDS = 28  # left for a kernel after the HEADER
+_NAMES = {dtype: dtype.name for dtype in DTYPES}  # cached, since NumPy computes a dtype's name on each access
+PUSH_WORDS = 28  # the 32-bit push constants that a kernel has left after prelude.glsl's HEADER
 
 Variant = TypeVar("Variant")
 
@@ -32,9 +32,9 @@ class PackingRecipe:
     """How to compute a slot that is kept with one of the inputs, such as packed weights."""
 
     key: Hashable
-    source: int  # which input
+    source: int  # the index of the input
     spec: Spec
-    lowering: Lowering  # its slots are that input, unless the result is a constant, and the result
+    lowering: Lowering  # its slots are that input (which a constant lacks) and the result
 
 
 class Target(Protocol):
@@ -49,7 +49,10 @@ class Target(Protocol):
 
 
 class Lowering:
-    """Collects dispatches. Their bindings name slots: the operands, then scratch and prepacked tensors as they come."""
+    """Collects the ComputeDispatches of one contract.
+
+    Their bindings name slots. The operands have the first slots, and each scratch or prepacked tensor gets the next.
+    """
 
     def __init__(
         self,
@@ -77,7 +80,7 @@ class Lowering:
         return View(storage, spec)
 
     def scratch(self, spec: Spec) -> View:
-        """Memory for the length of this launch."""
+        """Reserve temporary memory that lasts for this launch."""
         self.extras.append(spec)
         return self._new_slot(spec)
 
@@ -105,7 +108,7 @@ class Lowering:
         )
 
     def constant(self, how: Hashable, spec: Spec, build: Callable[[Lowering, View], None]) -> View:
-        """As `prepacked`, for a small tensor that depends on `how` alone. The engine keeps the latest few."""
+        """A small tensor that `build` computes from no input. `how` names it, and the engine keeps the latest few."""
         return self._prepacked((how, spec), 0, (spec,), build)
 
     def _prepacked(self, key: Hashable, slot: int, specs: tuple[Spec, ...], build: Callable[..., None]) -> View:
@@ -121,7 +124,8 @@ class Lowering:
         return self._new_slot(spec)
 
     def choose(self, family: str, bucket: Hashable, variants: Sequence[Variant]) -> Variant:
-        """One of several ways to the same result, each named by its str(). The first is the rule's choice."""
+        """Pick one of several variants that give the same result. Each is named by its str(), and the first is the
+        default."""
         names = tuple(map(str, variants))
         key = f"{family} {hint(bucket)}"
         chosen = self._prefer.get(key) or self.tuning.pick(family, key, names)
@@ -157,7 +161,7 @@ class Lowering:
             return
         tensors = [Tensor(name, view, "read", self._size(view)) for name, view in reads.items()]
         tensors += [Tensor(name, view, "write", self._size(view)) for name, view in writes.items()]
-        # Only a kernel that joins many pieces could have no binding to spare, and that computes nothing.
+        # Only a concat of many pieces can have no binding left for the record, and a copy cannot overflow.
         if self.overflow and len(tensors) < MAX_TENSORS and any(view.dtype == FLOAT16 for view in writes.values()):
             tensors.append(Tensor("overflow", self.overflow, "write", self._size(self.overflow)))
             unmoved = (*unmoved, "overflow")
@@ -211,7 +215,7 @@ class Lowering:
             bundle.give_back()
 
     def plain_binding(self, name: str, view: View, access: Literal["read", "write"]) -> BufferBinding:
-        """For a shader that has no prelude.glsl: just the bytes of a dense view that starts on an aligned address."""
+        """Bind a dense view that starts on an aligned address, for a shader that does not use prelude.glsl."""
         size, reach = round_up(view.spec.extent, 4), self.device.limits.binding_range
         if size > reach:
             raise ValueError(

@@ -21,17 +21,19 @@ from pumice.engine.vulkan.dispatch import ComputeDispatch
 from pumice.engine.vulkan.pool import footprint
 from pumice.engine.vulkan.queue import Program
 
-# What one unit of a slow device of each kind manages, to keep a submit far below the watchdog's two seconds.
+# What one compute unit of a slow device of each kind does in a second. Estimates made with it keep a submit far below
+# the two seconds after which a driver's watchdog resets the device.
 _FLOPS_PER_UNIT = {"discrete": 40e9, "cpu": 2e9}
 _FLOPS_PER_BYTE = 16
 
 
 class Plan:
-    """Its slots are the inputs, the new outputs, then `extras`: scratch memory, and prepacked weights."""
+    """The dispatches of one contract. Its slots are the inputs, the new outputs, then `extras`, which are scratch
+    and prepacked tensors."""
 
     def __init__(self, lowering: Lowering, contract: Contract | None, inputs: int, label: str) -> None:
         specs = tuple(view.spec for view in lowering.operands)
-        self.contract = contract  # none for the packing of a weight
+        self.contract = contract  # None if the plan packs a weight
         self.label = label
         self.watches_overflow = lowering.overflow is not None
         self.inputs, self.outputs = specs[:inputs], specs[inputs:]
@@ -51,7 +53,7 @@ class Plan:
 
     @staticmethod
     def rate(device: Device) -> float:
-        """The work that the device surely does in a second."""
+        """A low estimate of the work that the device does in a second."""
         return device.units * _FLOPS_PER_UNIT.get(device.kind, 10e9)
 
     @property
@@ -59,7 +61,7 @@ class Plan:
         return self.work / self._rate
 
     def specialized(self, value_of: Callable[[Any], Any]) -> Plan:
-        """The same kernels, with a value for each symbolic size. It is not linked."""
+        """Copy the plan with a value for each symbolic size. The copy has the same kernels, and is not linked."""
         plan = copy.copy(self)
         for name in ("contract", "inputs", "outputs", "extras", "flops", "bytes", "work"):
             setattr(plan, name, substitute(getattr(self, name), value_of))
@@ -78,7 +80,7 @@ class Plan:
 
     @functools.cached_property
     def scratch(self) -> tuple[int, tuple[int | None, ...]]:
-        """The bytes of its scratch tensors end to end, and where each extra starts: None for a prepacked one."""
+        """The total bytes of the scratch tensors, and the offset of each extra in them (None for a prepacked one)."""
         size, starts = 0, []
         for extra in self.extras:
             starts.append(size if isinstance(extra, Spec) else None)
@@ -92,7 +94,7 @@ class Prepack:
     def __init__(self, recipe: PackingRecipe, label: str) -> None:
         self.key, self.source, self.spec = recipe.key, recipe.source, recipe.spec
         self.plan = Plan(recipe.lowering, None, len(recipe.lowering.operands) - 1, label)
-        self.is_constant = not self.plan.inputs  # and then `source` means nothing
+        self.is_constant = not self.plan.inputs  # if so, `source` is unused
 
     def specialized(self, value_of: Callable[[Any], Any]) -> Prepack:
         prepack = copy.copy(self)
@@ -112,7 +114,7 @@ class Launch:
 
 
 def check(target: Target, contract: Contract, inputs: Sequence[Spec]) -> tuple[Spec, ...]:
-    """The new outputs' Specs, or the error that the inputs deserve."""
+    """Check the inputs and the device's dtypes, and return the Specs of the new outputs."""
     outputs = infer(contract, inputs)
     for spec in outputs:
         target.require_dtype(spec.dtype)
@@ -127,7 +129,7 @@ def make_plan(
     workspace_limit: float = math.inf,
     watches_overflow: bool = False,
 ) -> Plan:
-    """If it `watches_overflow`, its first extra is not scratch memory but an error record."""
+    """Lower a contract. With `watches_overflow`, the plan's first extra is an error record, not scratch memory."""
     outputs = check(target, contract, inputs)
     lowering = Lowering(target, (*inputs, *outputs), len(inputs), prefer or {}, workspace_limit)
     if watches_overflow:

@@ -1,4 +1,4 @@
-"""Which variant of a kernel runs: a forced one, else the one that was timed fastest, else the rule's."""
+"""Picks a kernel's variant: a forced one, else the one that was timed fastest, else the lowering's default."""
 
 import json
 import os
@@ -42,7 +42,7 @@ class Tuning:
         cache.store("tuning", self._key, json.dumps(self._load() | self.timed).encode())
 
     def is_steered(self, family: str) -> bool:
-        """Whether a variant is forced or disabled, so that a lowering should offer more than its best few."""
+        """Whether the user forces or disables variants. If so, a lowering should offer more than its best few."""
         return bool(self.forced) or any(name.partition("/")[0] == family for name in self.disabled)
 
     def allowed(self, family: str, variants: Sequence[str]) -> list[str]:
