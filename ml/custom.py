@@ -27,7 +27,7 @@ from pumice.shaders.user import Buffer, UserKernel, examine
 
 __all__ = ["Kernel"]
 
-MAX_BLOCKS = 256  # dispatches for one call; each is compiled apart
+MAX_BLOCKS = 256  # the most dispatches that one call is split into; each is compiled separately
 _OPTIONS = ("output_shape", "threads")
 _DEEPEST = 64  # the least that Vulkan promises for local_size_z
 
@@ -149,7 +149,8 @@ def _sizes(name: str, argument: str, given: Any) -> Shape:
 
 
 def _numbers(name: str, field: PushField, value: Any) -> tuple[str, ...]:
-    """As text, since 0.0 equals -0.0 and NaN equals nothing, and a contract is a key."""
+    """Check a push constant's numbers, and return them as text. A contract is a cache key, and as numbers 0.0 would
+    equal -0.0, and NaN nothing."""
     letters, subject = field.format.replace("divisor", "I").replace("x", ""), f"{name}: push constant {field.name!r}"
     if isinstance(value, Matrix):
         raise TypeError(f"{subject} must be a number, not a Matrix. Bind a Matrix as a readonly buffer.")
@@ -263,7 +264,7 @@ class RunKernel(Operator, name="kernel"):
             raise ValueError(f"{subject} holds runs of {buffer.repeated_bytes // width} elements, unlike {spec}")
 
     def _moved(self, start: Shape, local_size: Shape) -> tuple[tuple[str, str], ...]:
-        """Macros that show a block of the grid to the shader as if the whole had been dispatched at once."""
+        """Macros that shift the built-in IDs, so that one block of a split grid sees itself as a part of the whole."""
         values = {
             "gl_WorkGroupID": f"(gl_WorkGroupID + uvec3{start})",
             "gl_GlobalInvocationID": f"(gl_GlobalInvocationID + uvec3{start} * uvec3{local_size})",

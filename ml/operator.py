@@ -20,7 +20,7 @@ class Operator(Contract, Rule):
 
 
 def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | None = None) -> list[Matrix]:
-    """The operator's new outputs. `engine` is needed only by an operator with no inputs."""
+    """Run an operator, and return its new outputs. `engine` is needed only by an operator with no inputs."""
     views, needs_grad = [], False
     for x in inputs:
         if not isinstance(x, Matrix):

@@ -31,7 +31,7 @@ _NUDGE = 1e-7
 
 
 def broadcast_spec(name: str, inputs: Sequence[Spec], dtype: DType) -> Spec:
-    """With the layout of the first input that has a say in it."""
+    """The Spec of the inputs broadcast together. It has the layout of the first input with the most strided axes."""
     shape = arguments.broadcast_shape(name, *(spec.shape for spec in inputs))
     leader = max(inputs, key=lambda spec: sum(map(bool, spec.strides)))
     return Spec.dense(shape, dtype, Spec(shape, leader.broadcast_strides(shape), BOOL).order())
@@ -43,7 +43,7 @@ class Pointwise(Operator):
 
     fusion = "pointwise"
     tolerance = 16
-    results: ClassVar[int] = 1  # new outputs, unless it writes
+    results: ClassVar[int] = 1  # the number of new outputs, unless it writes in place
 
     if TYPE_CHECKING:
         # formula(f: Formula, *inputs: Value) gives GLSL for each output, of that output's VALUE type.
@@ -84,18 +84,21 @@ class Pointwise(Operator):
 class Elementwise(Pointwise):
     """A function of Matrices and Python numbers, with PyTorch's type promotion.
 
-    Subclasses give `glsl`, a template with a place for each operand, and `numpy`, the same for the reference.
+    Subclasses give `glsl`, a format string with a field for each operand, and `numpy`, the same function for the
+    reference.
     """
 
-    # For each operand, None for a Matrix or the number as text, so that -0.0, NaN and 1 == 1.0 confuse no cache.
+    # This has None for each Matrix operand, and the text of each number. As numbers they would confuse caches, since
+    # -0.0 equals 0.0, 1 equals 1.0, and NaN equals nothing.
     scalars: tuple[str | None, ...]
 
     glsl: ClassVar[str]
     numpy: ClassVar[Callable[..., Any]]
-    # What it computes in: any dtype; any but bool; floats, to which integers are converted; or no floats.
+    # The dtypes that it computes in. "numbers" excludes bool, "floats" converts integers to floats, and "integers"
+    # takes integers and bools.
     domain: ClassVar[Literal["any", "numbers", "floats", "integers"]] = "any"
     compares: ClassVar[bool] = False  # the GLSL gives a bool
-    cancels: ClassVar[bool] = False  # it subtracts numbers near 1, so a small result has no small error
+    cancels: ClassVar[bool] = False  # it subtracts numbers near 1, so its error does not shrink with its result
 
     @classmethod
     def call(cls, *operands: Operand) -> Matrix:
@@ -116,7 +119,8 @@ class Elementwise(Pointwise):
         return [scalar_value(text) for text in self.scalars if text is not None]
 
     def working_dtype(self, inputs: Sequence[Spec]) -> DType:
-        """Matrices with axes decide; those without, and then Python numbers, count only if of a higher kind."""
+        """The dtype to compute in. Matrices with axes decide it; those without, and then Python numbers, count only
+        if they are of a higher kind."""
         tiers = (
             [spec.dtype for spec in inputs if spec.rank],
             [spec.dtype for spec in inputs if not spec.rank],
@@ -141,7 +145,7 @@ class Elementwise(Pointwise):
         return rounded(number, FLOAT32 if dtype == FLOAT16 and not self.compares else dtype)
 
     def merge(self, matrices: Sequence[Any], number: Callable[[Number], Any]) -> list[Any]:
-        """All the operands, in order."""
+        """Interleave the Matrix operands and the numbers, in the order of the call."""
         rest = iter(matrices)
         return [next(rest) if text is None else number(scalar_value(text)) for text in self.scalars]
 
@@ -163,7 +167,7 @@ class Elementwise(Pointwise):
             return (result.astype(BOOL if self.compares else wide),)
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        """The result, and how much a rounding of each operand moves it."""
+        """The result's magnitude, plus how much a rounding of each operand moves it."""
         if expected[0].dtype.kind != "f":
             return [np.zeros(())]
         operands = self.merge([x.astype(FLOAT64) for x in inputs], lambda n: np.asarray(n, FLOAT64))
@@ -184,7 +188,7 @@ class Elementwise(Pointwise):
         ]
 
     def gradient(self, saved: Saved, place: int) -> Matrix | None:
-        """With respect to the operand at that place."""
+        """The gradient with respect to the operand at index `place`."""
         raise NotImplementedError(f"{self.name} has no gradient. Call it under no_grad(), or on detach()ed inputs.")
 
 
@@ -224,7 +228,7 @@ def scalar_value(text: str) -> Number:
 
 
 def rounded(number: Number, dtype: DType) -> Number:
-    """To the nearest value of a float dtype, or toward zero for an integer one."""
+    """Round to the nearest value of a float dtype, or toward zero for an integer one."""
     return number if dtype.kind in "iu" and isinstance(number, Size) else sizes.apply(_rounded, number, dtype)
 
 

@@ -22,7 +22,7 @@ class Draw:
     low: float = -2.0
     high: float = 2.0
     values: tuple[float, ...] = ()  # repeated to fill the shape, in place of random ones
-    order: tuple[int, ...] | None = None  # of the axes in memory, slowest first
+    order: tuple[int, ...] | None = None  # the order of the axes in memory, slowest first
     grad: bool = True
 
     def array(self, random: np.random.Generator, floats: DType) -> Array:
@@ -41,7 +41,7 @@ def draw(*shape: int, **details: Any) -> Draw:
 
 
 def image(*shape: int, **details: Any) -> Draw:
-    """Channels-last in memory, as a convolution leaves it."""
+    """A Draw that is channels-last in memory, as a convolution's result is."""
     return Draw(shape, order=(0, *range(2, len(shape)), 1), **details)
 
 

@@ -15,7 +15,7 @@ from pumice.engine.ir.storage import View
 from pumice.engine.vulkan import splitter
 
 MAX_TENSORS = 12  # in one dispatch: prelude.glsl's HEADER has a shift for each
-NAME = "bundle"
+NAME = "bundle"  # what the shared binding is called in GLSL and in traces
 _COST = {"read": 1, "write": 3}  # how many times packing copies a tensor
 
 

@@ -19,8 +19,8 @@ from pumice.ml.core.matrix import Matrix
 
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
 _USUAL_DTYPES = {key: dtype for dtype in DTYPES for key in (dtype, dtype.name)}
-_MAX_REMEMBERED = 1024  # calls of one function
-_MAX_DEPTH = 8  # of the nested settings that are remembered
+_MAX_REMEMBERED = 1024  # the most calls that `remembered` keeps for one function
+_MAX_DEPTH = 8  # settings that nest deeper are not remembered
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -29,12 +29,12 @@ _brief.maxlevel, _brief.maxtuple, _brief.maxlist, _brief.maxstring, _brief.maxot
 
 
 def shown(value: object) -> str:
-    """For an error's message: the repr, cut short where it is long or deeply nested."""
+    """A value's repr for an error message, cut short where it is long or deeply nested."""
     return _brief.repr(value)
 
 
 def remembered(function: Function) -> Function:
-    """For checks that take longer than a launch: keeps the results of a pure function of a hashable and of settings.
+    """Cache a pure function of one hashable and of plain settings. It is for checks that take longer than a launch.
 
     Unlike lru_cache it takes lists, and tells (1, 1) from (1.0, 1), which may be an error.
     """
@@ -43,7 +43,8 @@ def remembered(function: Function) -> Function:
     @functools.wraps(function)
     def recall(subject: Any, *settings: Any) -> Any:
         try:
-            return known[subject, marshal.dumps(settings, 2)]  # later versions also depend on reference counts
+            # Marshal's later versions also depend on reference counts.
+            return known[subject, marshal.dumps(settings, 2)]
         except (KeyError, ValueError):
             pass
         result = function(subject, *settings)
@@ -91,7 +92,7 @@ def real(name: str, argument: str, value: Any, least: float = 0, most: float = m
 
 
 def per_axis(name: str, argument: str, value: Any, count: int, least: int) -> Shape:
-    """One whole number for all spatial axes, or one for each."""
+    """Check one whole number for all spatial axes, or one for each, and return one for each."""
     values = tuple(value) if isinstance(value, Sequence) and not isinstance(value, str) else (value,)
     if len(values) not in (1, count):
         raise ValueError(f"{name}: {argument} must be a whole number or {count} of them, not {shown(value)}")
@@ -106,7 +107,7 @@ def axis_in(name: str, axis: Any, rank: int) -> int:
 
 
 def axes_in(name: str, axes: Any, rank: int) -> Shape:
-    """Sorted. None means all of them."""
+    """Check axes, and return them non-negative and sorted. None means all of them."""
     if axes is None:
         return tuple(range(rank))
     found = sorted(axis_in(name, axis, rank) for axis in (axes if isinstance(axes, Sequence) else [axes]))
@@ -127,7 +128,7 @@ def as_dtype(name: str, given: Any) -> DType:
         dtype: DType | None = np.dtype(given).newbyteorder("=")
     except (TypeError, ValueError, RecursionError):
         dtype = None
-    if isinstance(given, str) and given == UINT4X2.name:  # NumPy's name for it, as when it is to be copied
+    if isinstance(given, str) and given == UINT4X2.name:  # a copy passes this dtype by its NumPy name
         require_unpacked(UINT4X2)
     if given is None or dtype is None or dtype not in DTYPES:
         named = given if dtype is None or given is None else str(dtype)
@@ -147,7 +148,7 @@ def floats(name: str, **given: Spec | None) -> DType:
 
 
 def promote(dtypes: Sequence[DType]) -> DType:
-    """As PyTorch: the highest kind (bool, integer, float) wins, and within it the widest."""
+    """Promote as PyTorch does: the highest kind (bool, integer, float) wins, and within it the widest dtype."""
     return max(dtypes, key=lambda dtype: (_kind(dtype), dtype.itemsize))
 
 

@@ -1,4 +1,4 @@
-"""The autograd recorder: operators leave Nodes, and `propagate` walks them from the newest to the oldest."""
+"""The autograd tape: operators leave Nodes, and `propagate` walks them from the newest to the oldest."""
 
 from __future__ import annotations
 
@@ -49,9 +49,9 @@ class Rule:
     survives_writes: ClassVar[bool] = False
 
     def backward(self, node: Node) -> Gradients:
-        """A gradient for each input that `node.needs`, computed with other operators.
+        """Return a gradient for each input that `node.needs`, computed with other operators.
 
-        Each may be broadcast to a larger shape, or have another float dtype; the recorder sums and converts it.
+        Each may be broadcast to a larger shape, or have another float dtype; `propagate` sums and converts it.
         """
         raise NotImplementedError(f"{self.name} has no gradient. Call it under no_grad(), or on detach()ed inputs.")
 
@@ -62,12 +62,13 @@ class Node:
     def __init__(self, rule: Rule, inputs: Sequence[Matrix], outputs: Sequence[Matrix]) -> None:
         self.rule = rule
         self.number = next(_numbers)
-        self.origin: Origin | None = None  # of the forward's dispatch, under a capture or a trace
+        self.origin: Origin | None = None  # that of the forward dispatch; set under a capture or a trace
         self.specs: list[Spec] = []
         self.needs: list[bool] = []
-        # For each input, a leaf, or the node that made it: never the input itself, whose memory may be freed.
+        # For each input, this is the input if it is a leaf, or else the node that made it. Holding other inputs would
+        # keep their memory from being freed.
         self.sources: list[Matrix | tuple[Node, int] | None] = []
-        self.grads: list[Matrix | None] = [None] * len(outputs)  # of the outputs, during `backward`
+        self.grads: list[Matrix | None] = [None] * len(outputs)  # the outputs' gradients, set during `backward`
         saved: dict[int, tuple[Matrix, int]] = {}
         for i, x in enumerate(inputs):
             self.specs.append(x._view.spec)
@@ -87,7 +88,7 @@ class Node:
 
     @property
     def grad(self) -> Matrix:
-        """Of the first output."""
+        """The gradient of the first output."""
         assert self.grads[0] is not None
         return self.grads[0]
 
@@ -116,14 +117,14 @@ class Node:
                     self._saved[i] = value, -1
 
     def move_output(self, target: Matrix) -> None:
-        """The only output has been written into `target`, so a later write to that is a write to the output."""
+        """Note that the only output was written into `target`, so that a later write there changes the output."""
         if self._saved and self.rule.saves_outputs:
             self._saved[~0] = Matrix(target._view), target._view.storage.version
             if self.rule.survives_writes:
                 spared.add(self._saved[~0][0])
 
     def free(self) -> None:
-        """A node that has saved nothing stays usable, as a view of a weight must for the next step."""
+        """Drop the saved values. A node that saved none stays usable, as a view of a weight must for the next step."""
         if self._saved:
             self._saved, self.sources = None, []
 
@@ -141,7 +142,7 @@ class Captured(Rule):
 
 
 def _fitted(grad: Matrix, spec: Spec) -> Matrix:
-    """Summed over the axes that were broadcast, and in the input's dtype."""
+    """Sum a gradient over the axes that were broadcast, and convert it to the input's dtype."""
     if grad.shape != spec.shape:
         padded = (1,) * (grad.ndim - spec.rank) + spec.shape
         if axes := [axis for axis, n in enumerate(padded) if n != grad.shape[axis]]:
@@ -151,7 +152,7 @@ def _fitted(grad: Matrix, spec: Spec) -> Matrix:
 
 
 def propagate(result: Matrix, grad: Matrix, retain_graph: bool) -> list[tuple[Matrix, Matrix]]:
-    """Each leaf that the result came from, with its gradient."""
+    """Run the backward pass, and return each leaf that the result came from with its gradient."""
     waiting: list[tuple[int, Node]] = []
     arrived: dict[Node, list[Matrix | None]] = {}
     leaves: dict[int, tuple[Matrix, Matrix]] = {}

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Changes:
-    """Counts changes to anything that may be guarded, so that a call with none since the last need check nothing."""
+    """Counts changes to anything that may be guarded. While the count stands still, no guard needs checking."""
 
     count = 0
 
@@ -25,7 +25,7 @@ class Guards:
         self.held_at = -1  # the latest count of changes at which they held
 
     def add(self, owner: object, attribute: str) -> None:
-        """The attribute must keep its value, and its owner must live. Whoever sets it calls `changed`."""
+        """Require that the attribute keeps its value, and its owner lives. Whoever sets it must call `changed`."""
         key = id(owner), attribute
         if key not in self._values:
             self._values[key] = weakref.ref(owner, changed), attrgetter(attribute), getattr(owner, attribute)

@@ -1,6 +1,6 @@
-"""Which Matrices can see the results of the operators that a capture has recorded.
+"""Tracks which Matrices refer to the result of each operator that a capture has recorded.
 
-Eagerly, reference counts say that. A recording refers to every storage itself, so there the Matrices are listed.
+In eager code, reference counts tell that. A recording holds every storage itself, so here the Matrices are listed.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def add(x: Holder) -> None:
 
 
 def count(storage: Storage) -> int | None:
-    """None for memory that the caller can see too, such as an argument or a weight."""
+    """How many Matrices refer to a storage, or None if the caller can see it too, as with an argument or a weight."""
     if storage.recording is not context.recording or (known := _holders.get(storage)) is None:
         return None
     known[:] = [one for one in known if (x := one()) is not None and x._view.storage is storage]

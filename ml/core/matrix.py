@@ -37,7 +37,7 @@ class Recorder(Protocol):
 
 
 def recorder() -> Recorder | None:
-    """Of the capture that this thread is recording."""
+    """The capture that this thread is recording, if any."""
     return cast("Recorder | None", context.recording)
 
 
@@ -46,7 +46,7 @@ class Matrix:
 
     __slots__ = ("__weakref__", "_base", "_base_node", "_grad", "_node", "_requires_grad", "_view", "_which")
     __array_ufunc__ = None  # so that NumPy leaves `array + matrix` to us
-    # Of a view: its base's `_node` when the view's own history was made. A write to the base gives it another.
+    # A view keeps here what its base's `_node` was when the view's history was made. A write to the base changes that.
     _base_node: Any
 
     def __init__(self, view: View) -> None:
@@ -57,7 +57,7 @@ class Matrix:
         self._grad: Matrix | None = None
         self._node: Any = None  # the autograd Node that made it, and which of that node's outputs it is
         self._which = 0
-        self._base: Matrix | None = None  # of a view: the Matrix, itself no view, whose memory it shows
+        self._base: Matrix | None = None  # for a view, the Matrix that owns the memory, itself never a view
         if recordings and context.recording is not None:
             cast("Recorder", context.recording).note_made(self)
             holders.add(self)
@@ -138,7 +138,7 @@ class Matrix:
         return self.engine.download(view)
 
     async def numpy_async(self) -> Array:
-        """As `numpy`, for asyncio: the event loop goes on while the device works."""
+        """Like `numpy`, but the asyncio event loop goes on while the device works."""
         import asyncio  # slow to import
 
         if context.recording is not None:
@@ -161,7 +161,7 @@ class Matrix:
         return np.asarray(self.numpy(), dtype)
 
     def __array_function__(self, function: Any, types: object, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """NumPy's functions work on a copy. Left alone, np.mean would call our `mean` with NumPy's arguments."""
+        """Run NumPy's functions on a host copy. Otherwise np.mean would call our `mean` with NumPy's arguments."""
         if function in (np.shape, np.ndim, np.size):
             return function.__wrapped__(*args, **kwargs)
         return function.__wrapped__(*_on_host(args), **{name: _on_host(value) for name, value in kwargs.items()})
@@ -237,10 +237,10 @@ class Matrix:
     def unsqueeze(self, axis: int) -> Matrix: ...
 
     def flip(self, axis: int | Sequence[int]) -> Matrix:
-        """A view."""
+        """A view with these axes reversed."""
 
     def astype(self, dtype: DTypeLike) -> Matrix:
-        """Itself, if it has that dtype."""
+        """A copy with that dtype, or the Matrix itself if it has the dtype already."""
 
     def clone(self) -> Matrix: ...
 
@@ -280,7 +280,7 @@ class Matrix:
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Matrix: ...
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Matrix:
-        """The values alone, as in NumPy."""
+        """The largest values, without their indices, as in NumPy."""
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> Matrix: ...
 

@@ -1,4 +1,4 @@
-"""Gives each call of a module its Scope, whose path is such as ResNet.layer1.0.conv1. Traces file dispatches under it.
+"""Gives each call of a module its Scope, whose path is such as ResNet.layer1.0.conv1. Traces group dispatches by it.
 
 Modules are looked up by id, since a module need not be hashable. Each entry is removed when its module dies, before
 another module can get the same id.
@@ -50,5 +50,6 @@ def _scopes_in(model: Any, outer: str) -> dict[int, Scope]:
 
 
 def _remove_on_death(module: Any, table: dict[Any, Any], key: object) -> object:
-    """The result must be kept. Its callback runs no Python code, because Ctrl-C inside one would be lost."""
+    """Remove the entry when the module dies. The caller must keep the returned weak reference. Its callback runs no
+    Python code, because Ctrl-C inside one would be lost."""
     return weakref.ref(module, functools.partial(table.pop, key))

@@ -19,7 +19,7 @@ def add(value: Matrix) -> None:
 
 
 def take(storage: Storage) -> list[Matrix]:
-    """Those in a storage that is about to be written."""
+    """Remove and return the saved values that lie in a storage that is about to be written."""
     if not _unsorted and not _by_storage:
         return []
     with _sorting:

@@ -1,4 +1,7 @@
-"""How pooling and resizing join inputs to outputs along one axis. Each way is a sparse matrix of weights."""
+"""Axis maps: how pooling and resizing take inputs to outputs along one axis. Each is a sparse matrix of weights.
+
+A tap is one input that an output reads, with its weight.
+"""
 
 from __future__ import annotations
 
@@ -17,13 +20,13 @@ from pumice.engine.ir.spec import Array, ceil_divide
 Filter: TypeAlias = Literal["box", "nearest_float32", "linear", "cubic", "lanczos3"]
 Entries: TypeAlias = tuple[Array, Array, Array]  # the output, the input and the weight of each entry
 
-MAX_PERIOD = 8  # inputs or outputs after which weights must repeat, for kernels to have them compiled in
+MAX_PERIOD = 8  # kernels compile weights in only if they repeat within this many inputs and outputs
 _RADII = {"linear": 1, "cubic": 2, "lanczos3": 3}
 
 
 @dataclass(frozen=True)
 class Window:
-    """A sliding window. As a matrix, it averages."""
+    """A sliding window along one axis. Its matrix of weights averages the window."""
 
     inputs: int
     outputs: int
@@ -45,7 +48,7 @@ class Window:
 
     @property
     def width(self) -> int:
-        """From the first input that an output reads to the last."""
+        """The distance from the first input that an output reads to the last, counting both."""
         return (self.kernel - 1) * self.dilation + 1
 
     def taps(self, transposed: bool, tile: int = 1) -> int:
@@ -55,7 +58,7 @@ class Window:
         return smallest(self.kernel, ceil_divide(self.inputs, self.dilation))
 
     def sources(self) -> Array:
-        """[output, tap]. Those in the padding are out of range."""
+        """The input that each tap reads, as [output, tap]. Taps in the padding are out of range."""
         return np.arange(self.outputs)[:, None] * self.stride - self.before + np.arange(self.kernel) * self.dilation
 
     def entries(self) -> Entries:
@@ -114,7 +117,7 @@ class Sampling:
         return apply(_sampling_taps, transposed, tile, *numbers)
 
     def _count_taps(self, transposed: bool, tile: int) -> int:
-        # float32 coordinates stray from the exact ones.
+        # float32 coordinates can differ from the exact ones, by more on a longer axis.
         strays = self.filter == "nearest_float32"
         if not transposed:
             slack = 1 + (self.inputs >> 21) if strays and tile > 1 else 0
@@ -140,7 +143,7 @@ class Sampling:
 
     @property
     def float32_terms(self) -> tuple[float, float]:
-        """The scale, and what is added to o before it, each rounded to float32."""
+        """The scale, and the shift that is added to an output's index before scaling, each rounded to float32."""
         return apply(_as_float32, self.scale), apply(_as_float32, self.offset, self.scale)
 
     def _float32_sources(self, o: Array) -> Array:
@@ -148,7 +151,7 @@ class Sampling:
         return np.asarray((o.astype(np.float32) + shift) * scale).astype(np.int64)
 
     def _coordinates(self, offset: Fraction) -> tuple[Array, Array]:
-        """The whole parts and the fractions, as columns. Python's integers keep them exact."""
+        """Each output's coordinate, as columns of whole parts and of fractions. Python's integers keep them exact."""
         denominator = math.lcm(self.scale.denominator, offset.denominator)
         tops = np.arange(self.outputs).astype(object) * int(self.scale * denominator) + int(offset * denominator)
         return (tops // denominator).astype(np.int64)[:, None], (tops % denominator / denominator).astype(float)[
@@ -210,7 +213,7 @@ def fraction(top: int, bottom: int) -> Fraction:
 
 
 def simple_ratio(top: int, bottom: int) -> tuple[int, int]:
-    """Symbolic sizes become plain ones where their ratio is one that has fast kernels, such as 1 to 2.
+    """Reduce a ratio of symbolic sizes to plain ints, if it is one that has fast kernels, such as 1 to 2.
 
     That adds a guard on the ratio, but none on the sizes.
     """
@@ -222,7 +225,7 @@ def simple_ratio(top: int, bottom: int) -> tuple[int, int]:
 
 
 AxisMap: TypeAlias = Window | Sampling
-UNCHANGED = Window(1, 1)  # the height of a 1-D operator
+UNCHANGED = Window(1, 1)  # the map along the height of a 1-D operator
 
 
 def _entries(sources: Array, weights: Array) -> Entries:
@@ -237,7 +240,8 @@ def resized(axis: AxisMap, periods: int) -> AxisMap:
 
 
 def multiply(x: Array, along: int, axis: AxisMap, transposed: bool, bound: bool = False) -> Array:
-    """The map, or its transpose, applied in NumPy. With `bound`, each weight is its magnitude plus a typical one."""
+    """Apply the map, or its transpose, in NumPy. `bound` is for error bounds: each weight is then replaced by its
+    magnitude plus the mean weight of its output."""
     size = axis.inputs if transposed else axis.outputs
     result = np.zeros((size, *np.moveaxis(x, along, 0).shape[1:]))
     if x.size and size:

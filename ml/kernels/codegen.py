@@ -1,4 +1,4 @@
-"""The pieces of generated GLSL: values, push constants, and walking several strided tensors together."""
+"""The pieces of generated GLSL: literals, push constants, and loop nests over several strided tensors."""
 
 import math
 import struct
@@ -19,7 +19,7 @@ _REQUIRED_WORDS = 6  # kept free for what map.comp and reduce.comp read by name
 
 
 def glsl_type(dtype: DType) -> str:
-    """What prelude.glsl computes that dtype in."""
+    """The GLSL type in which prelude.glsl computes that dtype."""
     return "double" if dtype == FLOAT64 else "uvec2" if dtype == INT64 else "float" if dtype.kind == "f" else "int"
 
 
@@ -35,7 +35,7 @@ def _raw(value: Any, kind: str) -> Any:
 
 
 def literal(value: Number, kind: str) -> str:
-    """Floats are written as their bits, which keeps NaN, the infinities and negative zero."""
+    """GLSL for a number. Floats are written as their bits, which keeps NaN, the infinities and negative zero."""
     raw = _raw(value.specialize() if isinstance(value, Symbolic) else value, kind)
     if kind == "float":
         return f"uintBitsToFloat({struct.unpack('I', struct.pack('f', raw))[0]:#x}u)"
@@ -45,7 +45,7 @@ def literal(value: Number, kind: str) -> str:
 
 
 class Parameters:
-    """Numbers that generated code needs. They are push constants while there is room, and compiled in after that."""
+    """Numbers that generated code needs. They are push constants until `words` are used up, and literals after that."""
 
     def __init__(self, room: int = PUSH_WORDS - _REQUIRED_WORDS) -> None:
         self.values: dict[str, Any] = {}
@@ -53,7 +53,7 @@ class Parameters:
         self._room = room
 
     def add(self, name: str, value: Number, kind: str = "uint") -> str:
-        """Returns the GLSL for the value."""
+        """Add a number, and return the GLSL expression that reads it."""
         if _WORDS.get(kind, 1) > self._room:
             return literal(value, kind)
         self._room -= _WORDS.get(kind, 1)
@@ -81,11 +81,11 @@ class Walk:
     name: str
     sizes: list[int] = field(default_factory=list)  # fastest first
     strides: dict[str, list[int]] = field(default_factory=dict)
-    lanes: int = 1  # elements of the fastest axis that make one run
+    lanes: int = 1  # how many elements of the fastest axis make one run, which is moved together
 
     @staticmethod
     def over(name: str, shape: Shape, axes: Sequence[int], strides: Mapping[str, Sequence[int]]) -> "Walk":
-        """`axes` are given slowest first."""
+        """Build the loop nest over `axes` of `shape`, which are given slowest first."""
         walk = Walk(name, [], {tensor: [] for tensor in strides})
         for axis in reversed([axis for axis in axes if shape[axis] != 1]):
             if walk.sizes and all(same(own[axis], walk.strides[t][-1] * walk.sizes[-1]) for t, own in strides.items()):
@@ -106,7 +106,10 @@ class Walk:
         return math.prod(self.sizes) // self.lanes
 
     def code(self, parameters: Parameters) -> tuple[str, dict[str, str], dict[str, str]]:
-        """For a run numbered by the variable `name`: statements, then each tensor's offset and its step along lanes."""
+        """Generate GLSL that locates the run whose number is in the variable `name`.
+
+        Returns the statements, each tensor's offset, and each tensor's step from one lane to the next.
+        """
         name, last = self.name, len(self.sizes) - 1
         dense = [math.prod(self.sizes[:i]) for i in range(last + 1)]
         known = {tuple(dense): (f"{name} * {self.lanes}u", "1u"), (0,) * (last + 1): ("0u", "0u")}
@@ -134,7 +137,7 @@ class Walk:
 
 
 def access(view: View, name: str, walk: Walk, *others: Walk) -> str:
-    """Which of lanes.glsl's ways moves a run of this tensor."""
+    """The suffix of the macros in lanes.glsl that move a run of this tensor."""
     step, *outer = walk.strides[name]
     outer += [stride for other in others for stride in other.strides.get(name, ())]
     aligned = all(divides(4, n) for n in (*outer, view.spec.offset, view.spec.low))
@@ -144,6 +147,7 @@ def access(view: View, name: str, walk: Walk, *others: Walk) -> str:
 
 
 def origin(view: View, name: str, parameters: Parameters) -> str:
-    """A binding starts at the lowest address, which a negative stride makes different from the first element's."""
+    """GLSL that adds the index of the view's first element. That is not 0 if a stride is negative, since a binding
+    starts at the lowest address."""
     distance = view.spec.offset - view.spec.low
     return f" + {parameters.add(f'{name}_origin', distance)}" if distance else ""

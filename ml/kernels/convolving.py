@@ -20,7 +20,7 @@ class Geometry:
     kernel: Pair = 1, 1
     stride: Pair = 1, 1
     dilation: Pair = 1, 1
-    before: Pair = 0, 0  # padding; what comes after follows from the output's size
+    before: Pair = 0, 0  # the padding before the image; that after it follows from the output's size
     transposed: bool = False
 
     @property
@@ -39,7 +39,7 @@ def per_axis(name: str, pair: Pair) -> dict[str, int]:
 
 
 def grouped(view: View, groups: int, axis: int = 1) -> View:
-    """A tensor with one or two spatial axes as five, with `axis` split by group."""
+    """View a tensor with one or two spatial axes as five axes, by splitting `axis` into groups."""
     shape, strides = list(view.shape), list(view.strides)
     if len(shape) == 3:
         shape.insert(2, 1)
@@ -55,7 +55,8 @@ def channels_last_copy(on: Lowering, x: View) -> View:
 
 
 def readable(on: Lowering, x: View, channels: int) -> View:
-    """Kernels read a few channels through any positive strides. For more, a channels-last copy pays for itself."""
+    """Return x, or a channels-last copy. Kernels read a few channels through any positive strides, but for more the
+    copy pays for itself."""
     step = x.strides[CHANNEL] or x.strides[GROUP]
     return channels_last_copy(on, x) if min(x.strides) < 0 or (channels > 4 and step != 1) else x
 

@@ -26,10 +26,10 @@ from pumice.ml.kernels.convolving import (
 from pumice.ml.kernels.depthwise_sliding import Slide
 from pumice.ml.kernels.formula import Store
 
-MAX_WINDOW = 128  # cells; the kernels unroll it
+MAX_WINDOW = 128  # the most inputs under one invocation's outputs, since the kernels unroll the window
 MAX_FAN = 16
 MAX_SUMS = 28  # sums of four channels that an invocation of the weight gradient keeps in registers
-MAX_TILES = 256  # that one invocation of the weight gradient sums
+MAX_TILES = 256  # the most tiles that one invocation of the weight gradient sums
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ def _is_large(on: Lowering, y: View) -> bool:
 
 
 def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View, slide: Slide | None) -> Run | Slide:
-    """Large runs load less, and small ones keep a device busy with a small image."""
+    """Choose a variant. Large runs load less in all, but on a small image only small ones keep the device busy."""
     quads, weights = ceil_divide(hint(y.spec.size), 4), family == "depthwise_weights"
     wanted = [(1, 8), (1, 4), (1, 2)] if y.shape[HEIGHT] == 1 else [(2, 4), (4, 2), (2, 2), (4, 4), (1, 4), (1, 2)]
     if on.device.kind == "cpu" or geometry.transposed:  # compilers give up on unrolling a large transposed run
@@ -105,14 +105,15 @@ def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View
     )
     variants: list[Run | Slide] = [] if slide and slide.planar else [*runs]
     if slide:
-        # Sliding repays the loading of its weights on large images. Along one axis, runs already share all they can.
+        # The sliding kernel repays the loading of its weights on large images. It gains nothing with a filter along one
+        # axis, where runs already share all the inputs that they can.
         pays = _is_large(on, y) and (min(kernel) > 1 or weights)
         variants.insert(0 if pays and on.device.kind != "cpu" else len(variants), slide)
     return on.choose(family, key, variants)
 
 
 def _forwards(on: Lowering, x: View) -> View:
-    """x itself, or a plain copy if it has a negative stride."""
+    """Return x, or a plain copy if it has a negative stride."""
     if min(x.strides) < 0:
         mapping.copy(on, x, x := on.scratch(Spec.dense(x.shape, x.dtype)))
     return x
@@ -162,7 +163,7 @@ def _defines(x: View, y: View, geometry: Geometry, run: Run) -> dict[str, int]:
 
 
 def _flipped(geometry: Geometry) -> Geometry:
-    """A transposed convolution with stride 1 is a plain one with the taps reversed. Its padding may be negative."""
+    """Turn a transposed convolution with stride 1 into a plain one, for reversed taps. Its padding may be negative."""
     if not geometry.transposed or geometry.stride != (1, 1):
         return geometry
     y_pad, x_pad = (
@@ -173,7 +174,7 @@ def _flipped(geometry: Geometry) -> Geometry:
 
 
 def keeps_planes(x: Spec, channels: int, groups: int, geometry: Geometry) -> bool:
-    """Whether the result has x's plain layout: changing it would cost more than the convolution does."""
+    """Whether the result keeps x's plain layout, because changing it would cost more than the convolution does."""
     if groups == 1 or x.strides[-1] != 1:
         return False
     fan_in, fan_out = x.shape[1] // groups, channels // groups
@@ -181,7 +182,7 @@ def keeps_planes(x: Spec, channels: int, groups: int, geometry: Geometry) -> boo
 
 
 def _packed(on: Lowering, w: View) -> View:
-    """The weights as [input, height, width, output channel], with the channels padded to a multiple of four."""
+    """Prepack the weights as [input, height, width, output channel], with the channels padded to a multiple of 4."""
     groups, fan_out, fan_in, height, width = w.shape
 
     def pack(on: Lowering, w: View, packed: View) -> None:
@@ -211,7 +212,7 @@ def _prepared(on: Lowering, x: View, w: View, y: View, geometry: Geometry) -> tu
 
 
 def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store) -> None:
-    """y is dense: plain where keeps_planes says so, and channels-last otherwise."""
+    """Lower a depthwise convolution. y is dense: plain where `keeps_planes` says so, and channels-last otherwise."""
     x, packed, geometry, planar = _prepared(on, x, w, y, geometry)
     slide = depthwise_sliding.choose(on, x, y, geometry, planar, "result")
     run = _choose(on, "depthwise", geometry, geometry.kernel, y, slide)
@@ -252,7 +253,8 @@ def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometr
 
 
 def _arrange(on: Lowering, tiles: int, quads: int, bands: int) -> tuple[int, int]:
-    """The fours of channels in a workgroup, and the parts of the sums. One part saves a dispatch, so it may be long."""
+    """Choose how many quads of channels a workgroup takes, and into how many parts the sums are cut. A single part
+    saves a dispatch, so it is allowed to be long."""
     threads, units = on.device.threads, on.device.units
     across = 8 if quads > 4 else 2
     groups = ceil_divide(quads, across) * bands
@@ -285,7 +287,7 @@ def _sum_runs(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry, run
 
 
 def both_gradients(on: Lowering, geometry: Geometry, dy: View, x: View, dx: View, w: View, dw: View) -> bool:
-    """In one kernel, which reads dy once. Returns False, having done nothing, if two kernels are the better way.
+    """Compute dx and dw in one kernel, which reads dy once. Returns False, having done nothing, if two are better.
 
     `geometry` is the transposed one that gives dx, and each group has one channel in and one out.
     """
@@ -294,7 +296,7 @@ def both_gradients(on: Lowering, geometry: Geometry, dy: View, x: View, dx: View
         return False
     if (slide := depthwise_sliding.choose(on, dy, dx, plain, planar, "both")) is None:
         return False
-    # A large window has too few registers for both. Channels-last, a small image has faster kernels than these.
+    # A large window leaves too few registers for both gradients. A small channels-last image has faster kernels.
     cells = geometry.taps * min(geometry.dilation[0], 2)
     pays = cells <= 49 if planar else cells <= 25 and _is_large(on, dx) and on.device.kind != "cpu"
     key = dx.dtype.name, geometry.kernel, geometry.stride, geometry.dilation, planar, bucket(dx.spec.size)

@@ -22,19 +22,20 @@ from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS
 Job: TypeAlias = Literal["result", "gradient", "both"]
 
 _THREADS = 128
-_ACROSS = 32, 24, 16, 8, 4, 2  # invocations side by side along the channels
-_BUSY = 1024  # invocations that sum a weight gradient, for each unit of the device
+_ACROSS = 32, 24, 16, 8, 4, 2  # the choices for how many invocations stand side by side along the channels
+_BUSY = 1024  # how many invocations of a weight gradient keep one compute unit busy
 _MAX_WEIGHTS = 128
-_MAX_KEPT = 16  # rows of y
+_MAX_KEPT = 16  # the most unfinished rows of y in registers
 _MAX_PHASES = 8
-_FAR = 6  # steps ahead
-_MAX_CELLS = 256  # columns of a tile times taps across
-_MAX_SOURCES = 12  # rows that a step loads: what runs.glsl can write out
+_FAR = 6  # the longest prefetch distance, in steps
+_MAX_CELLS = 256  # the limit on a tile's columns times the filter's width
+_MAX_SOURCES = 12  # the most rows that a step loads, which is as far as TIMES in runs.glsl goes
 
 
 @dataclass(frozen=True)
 class Down:
-    """Step n loads the rows n * advance + top + offsets of x, and ends the rows of y from n * phases + y_top on."""
+    """How the kernel steps down the rows. Step n loads the rows n * advance + top + offsets of x, and finishes the
+    rows of y from n * phases + y_top on."""
 
     offsets: tuple[int, ...]
     slots: tuple[tuple[int, ...], ...]  # for each of those rows and each tap: the unfinished row of y, or -1
@@ -50,7 +51,7 @@ class Down:
 
 @dataclass(frozen=True)
 class Across:
-    """One row of a tile. Tile n loads the runs n * advance + left + offsets of x."""
+    """How the kernel reads one row of a tile. Tile n loads the runs n * advance + left + offsets of x."""
 
     offsets: tuple[int, ...]
     cells: tuple[tuple[int, ...], ...]  # for each column of y and each tap: the loaded column, or -1
@@ -103,7 +104,8 @@ def can_run(geometry: Geometry, fan_in: int) -> bool:
 
 
 def _planes(view: View, batch_as_rows: bool) -> Spec:
-    """As [N, C, H, W]. The groups and their channels come from one axis, or from a dense copy."""
+    """A five-axis view as [N, C, H, W]. Its groups and channels merge, since they come from one axis or a dense
+    copy."""
     n, groups, each, height, width = view.shape
     image, group, channel, row, column = view.strides
     if batch_as_rows:
@@ -117,7 +119,8 @@ def _planes(view: View, batch_as_rows: bool) -> Spec:
 
 
 def _operands(x: View, y: View, geometry: Geometry) -> tuple[Spec, Spec]:
-    """With no height to walk down, a kernel walks down the batch, and so loads its weights less often."""
+    """The Specs of x and y as the kernel sees them. If there is no height, it walks down the batch in its place, and
+    so loads its weights less often."""
     flat = (
         x.shape[HEIGHT] == y.shape[HEIGHT] == geometry.kernel[0] == geometry.stride[0] == 1 and not geometry.before[0]
     )
@@ -134,7 +137,7 @@ class Slide:
     channels: int
     tile: int  # columns of y
     ahead: int  # steps between a load and its use
-    steps: int  # the most in a strip
+    steps: int  # the most steps in a strip
 
     def __str__(self) -> str:
         return f"sliding/{self.channels}x{self.tile}x{self.ahead}"
@@ -223,9 +226,12 @@ class Slide:
         result: tuple[View, View] | None = None,
         flipped: bool = False,
     ) -> None:
-        """Each tap's products of x with z. `result` is packed weights and a y like z, to convolve x into meanwhile."""
+        """Sum each tap's products of x with z into dw.
+
+        If `result` is given, it is the packed weights and a y laid out like z, and the same kernel convolves x into y.
+        """
         push, defines = self._describe(x, z, geometry, "both" if result else "gradient")
-        widths = (n for n in _ACROSS if push["channels"] >= 0.85 * round_up(push["channels"], n))  # few stay idle
+        widths = (n for n in _ACROSS if push["channels"] >= 0.85 * round_up(push["channels"], n))  # at most 15% idle
         across = 1 if self.planar and on.device.kind != "cpu" else next(widths, 1)
         blocks, along = ceil_divide(push["channels"], across), depthwise_sums.depth(on, across, _THREADS)
         busy = on.device.units * (_THREADS if on.device.kind == "cpu" else _BUSY * (2 if result else 1))
@@ -246,7 +252,8 @@ class Slide:
 
 
 def _planar_shape(on: Lowering, x: Spec, y: Spec, geometry: Geometry, job: Job) -> Shape:
-    """A tile is one run of the wider tensor: several side by side would leave gaps in each access."""
+    """The channels, tile and prefetch distance for plain operands. A tile is one run of the wider tensor, since
+    several side by side would leave gaps in each access."""
     stride, width = geometry.stride[1], geometry.kernel[1]
     if geometry.transposed:
         tile = run if (run := longest_run(y, 3)) % stride == 0 else stride
@@ -278,9 +285,10 @@ def _channels_last_shape(y: Spec, geometry: Geometry, job: Job) -> Shape:
 
 
 def _strip(on: Lowering, down: Down, tiles: int, height: int, ahead: int, planar: bool, job: Job) -> int:
-    """A strip loads again the last rows of the one above it. Short ones find those in the cache, and fill a device."""
+    """Choose the steps in a strip. Each strip loads the last rows of the one above it again, but short strips find
+    those in the cache, and fill the device."""
     repeated = down.kept // down.phases - 1
-    if job == "gradient" and not planar:  # so few invocations fit on a unit that one strip too many makes a second wave
+    if job == "gradient" and not planar:  # few invocations fit on a unit, so one strip too many makes a second wave
         return min(max(ceil_divide(height, max(on.device.units * 256 * height // tiles, 1)), 8), 64)
     if job != "result":
         few = planar and repeated <= 2 and job == "gradient"
@@ -295,7 +303,8 @@ def _strip(on: Lowering, down: Down, tiles: int, height: int, ahead: int, planar
 
 
 def choose(on: Lowering, x: View, y: View, geometry: Geometry, planar: bool, job: Job) -> Slide | None:
-    """A shape, by rules fitted to timings on an H200. There is always one for planar operands that can_run accepts."""
+    """Choose the kernel's shape, by rules fitted to timings on an H200, or return None if it cannot run. Planar
+    operands that `can_run` accepts always get one."""
     x_spec, y_spec = _operands(x, y, geometry)
     if planar:
         channels, tile, ahead = _planar_shape(on, x_spec, y_spec, geometry, job)

@@ -10,16 +10,16 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.reducing import Total, reduce_elements
 
-_SHARED_BYTES = 100  # for each invocation; with more, fewer workgroups would run at once
+_SHARED_BYTES = 100  # the most shared memory for each invocation; with more, fewer workgroups would run at once
 
 
 def depth(on: Lowering, across: int, threads: int) -> int:
-    """The invocations of a workgroup that share channels. On a CPU driver, barriers would double the time."""
+    """How many invocations of a workgroup sum the same channels. On a CPU driver, barriers would double the time."""
     return 1 if on.device.kind == "cpu" else threads // across
 
 
 def defines(on: Lowering, sums: int, across: int, threads: int, dtype: DType) -> dict[str, int]:
-    """For invocations that each have that many sums of that dtype."""
+    """The macros of depthwise_sums.glsl, for invocations that each have `sums` sums of that dtype."""
     threads = across if depth(on, across, threads) == 1 else threads
     most = min(_SHARED_BYTES, on.device.limits.shared_memory // (threads + 1)) // dtype.itemsize
     return {"THREADS": threads, "ACROSS": across, "SUMS": sums, "ROUND": ceil_divide(sums, ceil_divide(sums, most))}
@@ -27,7 +27,8 @@ def defines(on: Lowering, sums: int, across: int, threads: int, dtype: DType) ->
 
 @contextlib.contextmanager
 def partial(on: Lowering, dw: View, parts: int, dtype: DType) -> Iterator[View]:
-    """What a kernel inside the block writes its parts to. One part needs no second dispatch."""
+    """Yield the tensor for a kernel's partial sums, and add them into dw after the block. With one part, that tensor
+    is dw itself if its layout allows."""
     if parts == 1 and dw.spec.is_in_order(range(dw.spec.rank)):
         yield dw
         return

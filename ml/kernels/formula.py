@@ -35,7 +35,7 @@ class Formula:
         return self.parameters.add(f"constant{self._constants}", value, glsl_type(dtype))
 
     def cast(self, value: Value, dtype: DType) -> str:
-        """As the dtype's VALUE type. Nothing is rounded to float16, which is computed in float32."""
+        """GLSL for the value in the dtype's VALUE type. Nothing is rounded to float16, which is computed in float32."""
         if glsl_type(value.spec.dtype) == glsl_type(dtype):
             return value.code
         return f"to_{'float32' if glsl_type(dtype) == 'float' else dtype.name}({value})"
@@ -62,7 +62,7 @@ class Epilogue:
     reads: dict[str, View] = field(default_factory=dict)
 
     def with_bias(self, on: Lowering, bias: View | None) -> Epilogue:
-        """The bias must broadcast against the output, along its channels."""
+        """Add a bias before the rest of the epilogue. It must broadcast against the output, along its channels."""
         if bias is None:
             return self
         if not bias.spec.is_dense:
@@ -70,7 +70,7 @@ class Epilogue:
         return Epilogue(f"value += real(bias); {self.body}", {"bias": bias, **self.reads})
 
     def generate(self, output: Spec, axis: int) -> Store:
-        """`axis` is the output's channels."""
+        """Generate the GLSL for an output whose channels lie along `axis`."""
         if not self.body:
             return Store()
         fetches = []
@@ -91,7 +91,7 @@ class Epilogue:
 
 
 def operand_index(operand: Spec, output: Spec, axis: int) -> str | None:
-    """How an epilogue finds its element of an operand: by the output's index, by its channel, or not at all."""
+    """The GLSL index of an operand in an epilogue: 0, the output's index or its channel. None if none of them fits."""
     strides = operand.broadcast_strides(output.shape)
     if not any(strides):
         return "0u"
@@ -101,7 +101,7 @@ def operand_index(operand: Spec, output: Spec, axis: int) -> str | None:
 
 
 def can_be_epilogue(output: Spec, operands: Sequence[Spec], axis: int) -> bool:
-    """For Contract.takes_epilogue."""
+    """Whether an epilogue can read these operands. Fusion roots answer Contract.takes_epilogue with this."""
     # A kernel has one type for its sums, which float64 anywhere in it would change.
     return all(
         operand_index(operand, output, axis) is not None and (operand.dtype != FLOAT64 or output.dtype == FLOAT64)

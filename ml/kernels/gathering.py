@@ -13,7 +13,7 @@ from pumice.ml.kernels.axes import AxisMap, Sampling, Window
 from pumice.ml.kernels.planes import CHANNEL, Launcher, Work, longest_run
 from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS, Total, reduce_elements
 
-_UNROLLED_TAPS = (1, 2, 3, 4, 6, 8, 12)  # few, so that a new scale seldom compiles
+_UNROLLED_TAPS = (1, 2, 3, 4, 6, 8, 12)  # only a few counts, so that a new scale seldom needs a new kernel
 _LEAST_CHUNK = 128
 _COMPILED_IN = 8  # larger windows and strides often follow the input's size, so they are push constants
 
@@ -55,7 +55,7 @@ class Gather:
 
 
 def variants(on: Lowering, work: Work) -> list[Gather]:
-    """The variants that can do this work, with the rule's choice first."""
+    """The variants that can do this work, with the default first."""
     channels = work.y.shape[CHANNEL]
     packed = max(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))
     lanes = packed if packed >= 4 else next(n for n in (4, 3, 2, 1) if divides(n, channels))
@@ -75,7 +75,7 @@ def _busy(on: Lowering) -> int:
 
 
 def _chunk(on: Lowering, work: Work) -> int:
-    """The most terms for one invocation: fewer where the results alone would leave the device idle."""
+    """The most terms that one invocation sums. It is lower where the results alone would leave the device idle."""
     row_taps, column_taps = work.taps()
     if on.device.kind == "cpu":
         return MAX_SERIAL_TERMS
@@ -108,7 +108,8 @@ def _describe(on: Lowering, launcher: Launcher, name: str, axis: AxisMap, tile: 
 
 
 def _in_chunks(on: Lowering, launcher: Launcher, work: Work, reads: dict[str, View], chunks: int) -> None:
-    """The partial results take no more memory than y or a fixed amount, however long the window is."""
+    """Reduce a long window in chunks. The partial results take no more memory than y or a fixed amount, however long
+    the window is."""
     y, dtype = work.y, sum_dtype(work.y.dtype)
     parts = min(chunks, max(2 * _busy(on) // y.spec.size, 1))
     shape, order = (parts, *y.shape), (0, *(axis + 1 for axis in y.spec.order()))

@@ -9,12 +9,13 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import mapping
 
-MAX_INPUTS = 6  # of shaders/pointwise/concat.comp
+MAX_INPUTS = 6  # as many as shaders/pointwise/concat.comp takes
 _CHUNK = 16
 
 
 def join(on: Lowering, inputs: Sequence[View], y: View, axis: int) -> None:
-    """Copies into neighbouring slices of y need a barrier between them, so where layouts allow there is one kernel."""
+    """Concatenate the inputs into y. Where layouts allow, one kernel does it, since separate copies into
+    neighbouring slices of y would need barriers between them."""
     inputs, order = [x for x in inputs if x.spec.size], y.spec.order()
     inner = math.prod(y.shape[i] for i in order[order.index(axis) + 1 :]) * y.dtype.itemsize
     if y.dtype.kind != "f" or not all(

@@ -8,7 +8,7 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.codegen import Parameters, Walk, access, origin
 
-_LEAST_BYTES = 32  # that an invocation should move. With fewer, starting workgroups takes longer than their work.
+_LEAST_BYTES = 32  # An invocation should move this much. With less, starting workgroups takes longer than their work.
 _MAX_TURNS = 8
 
 
@@ -85,7 +85,7 @@ def map_elements(
 
 
 def copy(on: Lowering, source: View, target: View) -> None:
-    """With broadcasting, and conversion to the target's dtype."""
+    """Copy with broadcasting, converting to the target's dtype."""
     value = "x" if source.dtype == target.dtype else f"to_{target.dtype.name}(x)"
     map_elements(on, f"y = {value};", reads={"x": source}, writes={"y": target})
 

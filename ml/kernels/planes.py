@@ -19,7 +19,8 @@ _REQUIRED_WORDS = 7  # the count of invocations, and three Divisors
 
 @dataclass(frozen=True)
 class Work:
-    """y from x, both [N, C, H, W]. If `transposed`, x is the gradient of the maps' outputs and y of their inputs."""
+    """One pooling or resize, which computes y from x, both [N, C, H, W]. If it is `transposed`, x is the gradient of
+    the maps' outputs, and y that of their inputs."""
 
     operation: Operation
     rows: AxisMap
@@ -38,7 +39,7 @@ class Work:
 
 
 def as_planes(view: View, spatial: int) -> View:
-    """As [N, C, H, W], with 1 for what it lacks."""
+    """View as [N, C, H, W], with size 1 for the axes that it lacks."""
     shape, strides = list(view.shape), list(view.strides)
     if spatial == 1:
         shape.insert(-1, 1)

@@ -13,13 +13,15 @@ from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels.codegen import Number, Parameters, Walk, access, glsl_type, literal, origin
 
-MAX_SERIAL_TERMS = 2048  # for accuracy, and since lavapipe silently ends an invocation's loops after 65,535 iterations
+# This is the most terms that one invocation adds in a row. More would lose accuracy, and lavapipe silently ends an
+# invocation's loops after 65,535 iterations.
+MAX_SERIAL_TERMS = 2048
 
 
 @dataclass(frozen=True)
 class Total:
     combine: Literal["add", "mul", "max", "min"]
-    term: str  # GLSL, of the dtype's VALUE type
+    term: str  # a GLSL expression, of the dtype's VALUE type
     dtype: DType  # float32 or float64 for floats
 
     @property
@@ -98,7 +100,7 @@ def _arrange(on: Lowering, results: int, terms: int, terms_adjoin: bool) -> tupl
         along = threads if terms >= 2 * threads and results < 64 * device.units else 32 if terms >= 32 else 4
     else:
         along = threads // (32 if results > 16 and terms < 4096 else 8 if results > 2 else 1)
-    # With two narrower workgroups for each unit, the device is busy enough, and a second dispatch would only cost.
+    # With two narrower workgroups for each unit the device is busy enough, and a second dispatch would only add time.
     if fills := not terms_adjoin and terms >= 1024 and results >= 2 * 16 * device.units:
         along = threads // 16
     serial_is_best = device.kind == "cpu" or terms <= 8 or (not terms_adjoin and results >= 1024 * device.units)

@@ -12,14 +12,14 @@ from pumice.ml.kernels import stencils
 from pumice.ml.kernels.planes import CHANNEL, Work, longest_run
 from pumice.ml.kernels.stencils import Band, Stencil
 
-_MAX_PERIODS = 64  # in a strip
-_MAX_KEPT = 100  # elements, in an invocation's registers
+_MAX_PERIODS = 64  # the most periods in a strip
+_MAX_KEPT = 100  # the most elements that an invocation keeps in registers
 _MAX_SHARED = 32 << 10  # bytes; with more, too few workgroups run at once
 _MAX_BATCH = 7
 
 
 def _span(band: Band) -> int:
-    """The periods that read one row."""
+    """How many periods read one row."""
     return ceil_divide(band.reach, band.step)
 
 
@@ -38,11 +38,11 @@ def _kept(band: Band) -> int:
 
 @dataclass(frozen=True)
 class Sliding:
-    tile: Stencil  # of one period, which moves down a strip
-    batch: int  # periods in shared memory
-    tiles: int  # across a workgroup
+    tile: Stencil  # one period's tile, which moves down a strip
+    batch: int  # the periods that shared memory holds at once
+    tiles: int  # the tiles across a workgroup
     depth: int  # planes in a workgroup
-    periods: int  # the most in a strip
+    periods: int  # the most periods in a strip
 
     def __str__(self) -> str:
         return f"sliding/{self.tile.lanes}x{self.columns}x{self.batch}/{self.tiles}x{self.depth}"
@@ -52,12 +52,13 @@ class Sliding:
         return self.tile.columns * self.tile.across.phases
 
     def pays(self, work: Work) -> bool:
-        """A stencil is as fast with a short filter, unless it enlarges float16, which leaves it half the time."""
+        """Whether this beats a stencil. With a short filter a stencil is as fast, unless it enlarges float16, where
+        memory leaves it half the time for arithmetic."""
         down = self.tile.down
         return _taps(down) > 6 or (_grows(down) and (_taps(down) > 4 or work.x.dtype == FLOAT16))
 
     def counts(self, work: Work) -> tuple[int, int]:
-        """The workgroups across the width, and through the planes."""
+        """The number of workgroups across the width, and through the planes."""
         images, channels, _, width = work.y.shape
         planes = images * (channels // self.tile.lanes)
         return ceil_divide(width, self.tiles * self.columns), ceil_divide(planes, self.depth)

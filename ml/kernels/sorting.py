@@ -23,9 +23,9 @@ y = x_load(first ? a : b);
 
 
 def sort(on: Lowering, x: View) -> View:
-    """The integers of a dense scratch vector, rising. `x` is overwritten, and may be the result."""
+    """Sort the integers of a dense scratch vector in ascending order. `x` is overwritten, and may be the result."""
     count, other, width = x.spec.size, on.scratch(x.spec), 1
-    # A pass too many only copies, so a count that may change gets spare ones.
+    # An extra pass only copies, so a symbolic count gets enough passes to grow fourfold.
     covered = count if are_known([count]) else 4 * hint(count)
     while width < covered or width < count:
         parameters = Parameters()

@@ -26,7 +26,7 @@ _LONG = 2600  # a Stencil.length above which kernels ran at a third of the speed
 
 @dataclass(frozen=True)
 class Band:
-    """One axis's weights as stencil.comp takes them, which is the same for axes of every length."""
+    """One axis's repeating weights, in the form that bands.glsl describes. They do not depend on the axis's length."""
 
     phases: int
     step: int
@@ -43,7 +43,7 @@ class Band:
         return (periods - 1) * self.step + self.reach
 
     def matrix(self, targets: int, sources: int) -> Array:
-        """What the kernel would compute on an axis of that length."""
+        """The matrix of weights that the kernel would apply on an axis of that length."""
         matrix = np.zeros((targets, sources))
         for target in range(targets):
             row = target % self.phases
@@ -71,7 +71,7 @@ def _same(a: Array, b: Array) -> bool:
 
 @functools.lru_cache(256)
 def _band_of_model(model: AxisMap, period: tuple[int, int], transposed: bool) -> Band | None:
-    """Read off the matrix of an axis that is just long enough for its two edges not to meet."""
+    """Read the Band off the matrix of `model`, an axis that is just long enough for its two edges not to meet."""
     matrix = _matrix(model, transposed)
     (targets, sources), (phases, step) = matrix.shape, period[::-1] if transposed else period
     middle = targets // phases // 2
@@ -111,7 +111,7 @@ def _weights(axis: AxisMap, transposed: bool) -> Band | None:
 
 @functools.lru_cache(256)
 def _holds(band: Band, model: AxisMap, transposed: bool, inputs: int, outputs: int) -> bool:
-    """On an axis that is shorter than the model, the edges may meet."""
+    """Whether the band is right for this length. On an axis that is shorter than the model, the edges may meet."""
     if inputs >= model.inputs:
         return True
     matrix = _matrix(replace(model, inputs=inputs, outputs=outputs), transposed)
@@ -156,12 +156,12 @@ class Stencil:
 
     @property
     def owned(self) -> int:
-        """The elements of x that a tile advances by."""
+        """How many elements of x a tile advances by."""
         return self.lanes * self.rows * self.down.step * self.columns * self.across.step
 
     @property
     def length(self) -> int:
-        """A measure of the unrolled code."""
+        """An estimate of the length of the unrolled code."""
         return self.down.patch(self.rows) * self.down.reach * self.totals
 
     def runs(self, work: Work) -> tuple[int, int]:
@@ -217,7 +217,7 @@ def bands(work: Work) -> tuple[Band, Band] | None:
 
 
 def periods_in_a_run(work: Work, across: Band) -> int:
-    """The fewest that make a whole run along the rows of the side that has more elements."""
+    """The fewest periods that fill a whole run along a row, in whichever of x and y has more elements."""
     run: int = 16 // work.x.dtype.itemsize
     return run // math.gcd(run, max(across.phases, across.step))
 
@@ -242,14 +242,15 @@ def variants(work: Work) -> list[Stencil]:
 
 
 def _cost(one: Stencil, work: Work) -> float:
-    """Accesses for each byte moved, with penalties that were fitted to timings on an H200."""
+    """Estimate a stencil's cost: its accesses for each byte moved, with penalties fitted to timings on an H200."""
     x_run, y_run = one.runs(work)
     cost = (one.loaded / x_run + one.totals / y_run + 4) / (one.owned + one.totals)
-    cost *= 1 + (one.totals + one.loaded / 2) / 96  # large tiles leave room for few invocations
+    cost *= 1 + (one.totals + one.loaded / 2) / 96  # large tiles leave registers for few invocations
     if one.across.reach > 4 and one.down.phases > 1:
         cost *= math.sqrt(one.down.patch(one.rows) / one.rows)  # each row is filtered across, so tall is cheaper
     if work.places is not None and work.operation != "route" and one.down.reach > one.down.step:
-        # One row compares the shared inputs twice, and NVIDIA's compiler spills the comparisons of a line of eight.
+        # A tile of one row compares the shared inputs twice, and with a line of eight NVIDIA's compiler spills
+        # registers.
         cost *= 1.5 if one.rows == 1 or one.lanes * one.columns == 8 else 1
     longest = _LONG // 2 if work.operation != "sum" else _LONG if one.down.phases == 1 else 7 * _LONG // 4
     return cost * (3 if one.scatters(work) else 1) * (3 if one.length > longest else 1)

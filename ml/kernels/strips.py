@@ -13,29 +13,30 @@ from pumice.ml.kernels import taps
 from pumice.ml.kernels.axes import AxisMap, Sampling
 from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, Work, longest_run
 
-_OWN_WORDS = 8  # of push constants
-_UNROLLED = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48)  # few, so that a new scale seldom compiles
-_MAX_WEIGHTS = 48  # of a tile, in registers
-_MAX_KEPT = 8  # rows
+_OWN_WORDS = 8  # the words of push constants that strips.comp adds to the Launcher's
+# There are few counts, so that a new scale seldom needs a new kernel.
+_UNROLLED = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48)
+_MAX_WEIGHTS = 48  # the most weights of a tile in registers
+_MAX_KEPT = 8  # the most rows in registers
 _MAX_OVERLAP = 48
-_MAX_LOADS = 48  # words in flight for an invocation
+_MAX_LOADS = 48  # the most words in flight for an invocation
 _MAX_SHARED = 32 << 10  # bytes; with more, too few workgroups run at once
 _THREADS = 128
 
 
 def _unrolled(count: int) -> int:
-    """A symbolic count gets one guard, that it is at most the result."""
+    """Round a count up to one that is compiled. A symbolic count gets one guard, that it is at most the result."""
     return next((n for n in _UNROLLED if n >= hint(count) and n >= count), count)
 
 
 @dataclass(frozen=True)
 class Walk:
-    """What the filter down the rows asks of a strip."""
+    """What the vertical filter needs of a strip. A step is one row of the taller of x and y."""
 
     grows: bool
-    kept: int  # rows in registers: the most that one row of the taller side meets
-    overlap: int  # steps that a strip takes before its own
-    longest: int  # steps
+    kept: int  # the rows in registers: the most that one row of the taller side meets
+    overlap: int  # the steps of the strip above that a strip must repeat
+    longest: int  # the most steps in a strip
 
     @staticmethod
     def of(work: Work) -> Walk:
@@ -52,8 +53,8 @@ class Walk:
 class Strips:
     walk: Walk
     lanes: int
-    columns: int  # of y, in a tile
-    planes: int  # for an invocation
+    columns: int  # the columns of y in a tile
+    planes: int  # the planes that one invocation computes
     cell: int  # elements that one access to shared memory reads
     batch: int  # rows of x that load together
     waiting: int = 0  # rows of y in shared memory, if the rows are filtered down first
@@ -81,14 +82,14 @@ class Strips:
         return ceil_divide(max(min(columns, work.x.shape[COLUMN]), self.window(work)), across)
 
     def items(self, work: Work) -> int:
-        """The runs of each row that an invocation loads."""
+        """How many runs of each row an invocation loads."""
         if self.waiting:
             return ceil_divide(4, self.runs(work)[0])
         count = ceil_divide(self.staged_runs(work) * self.depth * self.planes, self.threads)
         return _unrolled(count) if self.lanes > 1 else next((n for n in (1, 2, 4, 8, 16) if n >= count), count)
 
     def counts(self, work: Work) -> tuple[int, int]:
-        """The workgroups across the width, and through the planes."""
+        """The number of workgroups across the width, and through the planes."""
         images, channels, _, width = work.y.shape
         planes = images * (channels // self.lanes)
         return ceil_divide(width, self.tiles * self.columns), ceil_divide(planes, self.depth * self.planes)
@@ -161,7 +162,8 @@ def _shared_out(one: Strips, work: Work, across: int) -> Strips:
 
 
 def _fewest(shapes: list[Strips], work: Work) -> Strips:
-    """Wide strips load the fewest columns twice, but narrower ones may leave fewer invocations idle."""
+    """Pick the widest shape that has nearly the fewest workgroups. Wide strips load the fewest columns twice, but
+    narrower ones may leave fewer invocations idle."""
     groups = [across * deep for across, deep in (hint(one.counts(work)) for one in shapes)]
     return next(one for one, count in zip(shapes, groups, strict=True) if count <= 1.1 * min(groups))
 
@@ -179,7 +181,7 @@ def _across_first(one: Strips, work: Work) -> Strips:
 
 
 def _down_first(one: Strips, work: Work) -> Strips | None:
-    """Here it is the runs of x that must fill the workgroup."""
+    """Shape a strip that filters down first. There the runs of x, and not the tiles of y, must fill the workgroup."""
     slots, (x_width, y_width) = one.items(work) * one.threads, hint((work.x.shape[COLUMN], work.y.shape[COLUMN]))
     least = max(ceil_divide(x_width, slots * one.runs(work)[0]), ceil_divide(y_width, one.threads * one.columns))
     shapes = []
@@ -192,14 +194,14 @@ def _down_first(one: Strips, work: Work) -> Strips | None:
 
 
 def _scale(work: Work, axis: AxisMap) -> Fraction:
-    """The elements of x for each of y, as a hint."""
+    """How many elements of x there are for each of y, at the sizes' hints."""
     assert isinstance(axis, Sampling)
     scale = hint(axis.scale)
     return 1 / scale if work.transposed and scale else scale
 
 
 def _shape(on: Lowering, work: Work, walk: Walk, most: int) -> Strips | None:
-    """`most` limits the size of an invocation's tile."""
+    """Choose the kernel's shape for x's layout. `most` limits the size of an invocation's tile."""
     half = work.x.dtype == FLOAT16
     # After whole turns, the kept rows of x are back in the registers where they began.
     batch = walk.kept if walk.kept > 2 else 4
@@ -218,7 +220,7 @@ def _shape(on: Lowering, work: Work, walk: Walk, most: int) -> Strips | None:
     if walk.grows:
         planes = min((8 if half else 4) // columns, most)
         return _across_first(Strips(walk, 1, columns, planes, min(run, 2), batch), work)
-    # Down first, there are fewer rows to filter across, but they are staged in float32.
+    # Filtering down first leaves fewer rows to filter across, but they lie in shared memory as float32.
     if half and run > 1 and walk.kept > 1 and _scale(work, work.columns) < 2.2:
         return _across_first(Strips(walk, 1, min(columns, 2), 4, 2, 2), work)
     return _down_first(Strips(walk, 1, min(columns, 2), 1, min(run, 4), 4, waiting=2), work)

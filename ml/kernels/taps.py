@@ -12,12 +12,12 @@ from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.axes import Sampling
 from pumice.ml.kernels.reducing import Total, reduce_elements
 
-_SERIAL_TAPS = 128  # each tap of a narrower filter sums the filter for itself
+_SERIAL_TAPS = 128  # up to this width, each tap's invocation sums the whole filter for itself
 _MAX_KEPT_BYTES = 1 << 18
 
 
 def _fixed_point(value: Fraction) -> tuple[int, ...]:
-    """Rounded up, so that a coordinate that should be whole never falls just short."""
+    """The three words of a fixed-point number. It is rounded up, so that a whole coordinate never falls just short."""
     return tuple(apply(_word, value, shift) for shift in (0, 32, 64))
 
 
@@ -26,7 +26,8 @@ def _word(value: Fraction, shift: int) -> int:
 
 
 def tables(on: Lowering, axis: Sampling, transposed: bool, tile: int, dtype: DType) -> tuple[View, View]:
-    """The spans and the weights. Small ones are kept, since making them can take as long as the resize."""
+    """Return the tables of spans and of weights. Small ones are kept, since making them can take as long as the
+    resize."""
     tiles = ceil_divide(axis.inputs if transposed else axis.outputs, tile)
     spans, weights = Spec.dense((tiles, 2), INT32), Spec.dense((axis.taps(transposed, tile), tiles, tile), dtype)
     base = round_up(spans.extent + on.red_zone, ALIGNMENT)

@@ -20,7 +20,7 @@ from pumice.ml.kernels.convolving import BATCH, CHANNEL, GROUP, HEIGHT, WIDTH, G
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.pieces import Source
 
-MAX_SCRATCH = 128 << 20  # bytes of transformed tiles; a larger image goes through in several rounds
+MAX_SCRATCH = 128 << 20  # the most bytes of transformed tiles; a larger image goes through in several rounds
 LEAST_CHANNELS, LEAST_TILES = 16, 16  # below these the transforms cost more than they save
 FUSED, STAGED = "winograd/fused", "winograd/staged"
 _PLANES = 36
@@ -33,7 +33,8 @@ def may_run(geometry: Geometry, groups: int, channels: int, columns: int) -> boo
 
 
 def spread(magnitudes: Array) -> Array:
-    """For error bounds. The transforms mix a tile's inputs, so an output's error follows the largest near it."""
+    """Widen magnitudes for an error bound. The transforms mix a tile's inputs, so an output's error follows the
+    largest magnitude near it."""
     magnitudes = finite(magnitudes)  # a tile with a NaN or an infinity is computed directly
     for axis in (2, 3):
         padded = np.pad(magnitudes, [(4, 4) if i == axis else (0, 0) for i in range(4)])
@@ -79,7 +80,7 @@ def _choose(on: Lowering, family: str, x: View, y: View, variants: list[str]) ->
 
 
 def method(on: Lowering, x: View, y: View, w: View, geometry: Geometry) -> str | None:
-    """FUSED or STAGED, or None to leave the convolution to the GEMM."""
+    """Choose FUSED or STAGED, or None to leave the convolution to the GEMM."""
     if not _can_run(x, y, w, geometry):
         return None
     device, tiles, (channels, columns) = on.device, _tiles(y), hint((x.shape[CHANNEL], y.shape[CHANNEL]))
@@ -163,7 +164,7 @@ def _to_planes(
 
 
 def _rounds(on: Lowering, x: View, y: View) -> tuple[Pair, list[tuple[int, View, View]]]:
-    """The grid of tiles, and for each round its first tile and room for the planes of x and of y."""
+    """The grid of tiles, and for each round its first tile and scratch memory for the planes of x and of y."""
     grid = ceil_divide(y.shape[HEIGHT], 4), ceil_divide(y.shape[WIDTH], 4)
     total, widths = y.shape[BATCH] * grid[0] * grid[1], (x.shape[CHANNEL], y.shape[CHANNEL])
     tiles, tile_bytes = hint((total, sum(widths) * _PLANES * 4))
@@ -181,7 +182,7 @@ def _rounds(on: Lowering, x: View, y: View) -> tuple[Pair, list[tuple[int, View,
 
 
 def _as_image(planes: View) -> View:
-    """Each plane is a group of a 1×1 convolution, and each tile a pixel."""
+    """View the planes as the image of a 1×1 convolution, with each plane a group and each tile a pixel."""
     (count, tiles, channels), (plane, tile, _) = planes.shape, planes.strides
     return planes.restride((1, count, channels, 1, tiles), (0, plane, 1, 0, tile))
 
@@ -191,7 +192,7 @@ def _as_weights(planes: View) -> View:
 
 
 def _taps_as_image(on: Lowering, w: View) -> Source:
-    """Each input channel is an image of one tile."""
+    """View the weights as images of one tile, one image for each input channel."""
     return pieces.joined(on, w.permute((2, 0, 1, 3, 4)))
 
 
@@ -238,7 +239,7 @@ def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometr
     images, outputs = (pieces.joined(on, readable(on, one, one.shape[CHANNEL])) for one in (x, dy))
     grid, rounds = _rounds(on, x, dy)
     shape = len(rounds), _PLANES, x.shape[CHANNEL], dy.shape[CHANNEL]
-    # The direct sums use the products' memory after them.
+    # The direct sums reuse the products' memory afterwards, so it must hold either.
     planes = largest(len(rounds) * _PLANES, 9 * winograd_direct.chunks_of(dy))
     products = View(on.scratch(Spec.dense((planes, *shape[2:]), FLOAT32)).storage, Spec.dense(shape, FLOAT32))
     for i, (first, inputs, grads) in enumerate(rounds):

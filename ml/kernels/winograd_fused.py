@@ -20,7 +20,8 @@ def can_run(device: Device, channels: int) -> bool:
 
 
 def suits(device: Device) -> bool:
-    """An invocation needs some 250 registers. Where that has not been measured, only timing chooses this kernel."""
+    """Whether to prefer this kernel by default. An invocation needs some 250 registers, so on devices where that has
+    not been measured only tuning chooses it."""
     return device.vendor == "NVIDIA"
 
 
@@ -36,7 +37,7 @@ def estimate(device: Device, channels: int, y: Shape) -> float:
 
 
 def convolve(on: Lowering, x: View, w: View, y: View, fallback: Fallback, store: Store) -> None:
-    """w is transformed already, as [column / 32, channel, plane, 32]."""
+    """Lower the convolution. w is transformed already, and laid out as [column / 32, channel, plane, 32]."""
     x = x if x.spec.is_aligned(4, CHANNEL) else channels_last_copy(on, x)
     x, reads, defines = pieces.apart(on, x, 3 + len(store.reads))
     *_, columns, height, width = y.shape

@@ -43,7 +43,7 @@ def check_dtype(value: NodeArg, dtype: DType) -> None:
 
 
 def as_array(value: NodeArg, given: Any) -> Array:
-    """Lists and numbers take the input's dtype, as in onnxruntime. Arrays must have it."""
+    """Check an input. Lists and numbers are converted to its dtype, as in onnxruntime, but arrays must have it."""
     try:
         array = np.asarray(given)
         if type(given) in (list, tuple, bool, int, float) and value.dtype is not None:

@@ -20,7 +20,8 @@ ELEMENT_TYPES: dict[int, DType] = {
     TensorProto.UINT8: UINT8,
     TensorProto.BOOL: BOOL,
 }
-_NARROW_BITS = {21: 4, 22: 4, 25: 2, 26: 2}  # of uint4, int4, uint2 and int2, which older releases of onnx cannot name
+# The bits of uint4, int4, uint2 and int2, whose names older onnx releases lack.
+_NARROW_BITS = {21: 4, 22: 4, 25: 2, 26: 2}
 _LFS_POINTER = b"version https://git-lfs"
 _PULL = "is a Git LFS pointer, not the data. Fetch it with `git lfs pull`."
 

@@ -1,4 +1,4 @@
-"""The onnx package's protobuf classes, without the rest of it.
+"""Loads the onnx package's protobuf classes without the rest of it.
 
 Importing the whole package can take longer than loading and running a model, and most files need none of the rest.
 """

@@ -1,5 +1,6 @@
 #version 460
-// Fills and empties the bundles of engine/lowering/binding_packing.py, a word at a time. With no source, it writes a bundle's header.
+// Copies tensors into and out of a shared binding, a word at a time, for engine/lowering/binding_packing.py. With no
+// source, it writes the header that says where each tensor starts.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 layout(push_constant) uniform Push {

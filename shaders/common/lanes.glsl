@@ -1,4 +1,5 @@
-// How generated code moves a run of LANES neighbouring elements between a tensor and an array.
+// These macros move a run of LANES neighbouring elements between a tensor and an array, for generated code. PACKED is
+// one vector access, ONE broadcasts a single element, and EACH moves the elements one by one.
 #define FETCH_PACKED(t, into, at, step) { VALUE4(t) four = t##_load4((at) / 4); UNROLLED(lane, 4) into[lane] = four[lane]; }
 #define FETCH_ONE(t, into, at, step) { VALUE(t) one = t##_load(at); UNROLLED(lane, LANES) into[lane] = one; }
 #define FETCH_EACH(t, into, at, step) UNROLLED(lane, LANES) into[lane] = t##_load((at) + lane * (step));

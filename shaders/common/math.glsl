@@ -13,7 +13,7 @@ ATANH_SERIES(float, 4)
 float exp_of(float a) { return a > 88.7228 ? INFINITY : a < -87.4 ? 0.0 : exp(a); }
 float log_of(float a) { return abs(a - 1) < 0.25 ? 2 * atanh_series((a - 1) / (a + 1)) : log(a); }
 
-// The Taylor series near zero, and beyond it Abramowitz and Stegun's 7.1.26.
+// This uses the Taylor series near zero, and beyond it Abramowitz and Stegun's formula 7.1.26.
 float erf_of(float a) {
     float s = a * a, t = 1 / (1 + 0.3275911 * a);
     if (a < 0.5) return 1.128379167 * a * (1 - s * (1.0 / 3 - s * (0.1 - s * (1.0 / 42 - s * (1.0 / 216 - s / 1320)))));
@@ -47,7 +47,7 @@ float to_float32(uvec2 a) {
 float round_to_half(float a) {
     uint bits = floatBitsToUint(a), magnitude = bits & 0x7fffffffu;
 #ifdef overflow_BINDING
-    if (magnitude >= 0x477ff000u) return a;  // for the store to notice
+    if (magnitude >= 0x477ff000u) return a;  // left too large, so that the store reports the overflow
 #endif
     if (magnitude < 0x38800000u) return roundEven(a * 16777216.0) / 16777216.0;
     uint rounded = magnitude + 0xfffu + (magnitude >> 13 & 1u) & ~0x1fffu;
@@ -81,7 +81,7 @@ double log_of(double a) {
     return n * LN2_HIGH + (n * LN2_LOW + 2 * atanh_series((m - 1) / (m + 1)));
 }
 
-// Abramowitz and Stegun's 7.1.6, whose terms are all positive.
+// This is Abramowitz and Stegun's series 7.1.6, whose terms are all positive.
 double erf_of(double a) {
     if (a > 6) return 1.0lf;
     double term = a, sum = a;

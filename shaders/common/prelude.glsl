@@ -42,7 +42,7 @@ uint grid_index() {
 #endif
 #define thread_index() (group_index() * gl_WorkGroupSize.x + gl_LocalInvocationID.x)
 
-// Python gives the value, and the magic number is filled in. Dividends must be below 2^31.
+// A divisor, with the multiplier that replaces the division, which the engine fills in. Dividends must be below 2^31.
 struct Divisor { uint value, magic; };
 
 uint divide(uint n, Divisor d) {
@@ -51,7 +51,7 @@ uint divide(uint n, Divisor d) {
     return (high + n) >> (findMSB(d.value - 1) + 1);
 }
 
-// Takes the fastest-moving coordinate off an index.
+// Returns n % d and leaves n / d in n, which takes the fastest-moving coordinate off an index.
 uint peel(inout uint n, Divisor d) {
     uint before = n;
     n = divide(n, d);
@@ -191,7 +191,8 @@ void watch_half(vec4 v) {
 #define NAN uintBitsToFloat(0x7fc00000u)
 bool is_not_finite(float a) { return (floatBitsToUint(a) & 0x7f800000u) == 0x7f800000u; }
 
-// Where bindings are few, several tensors share one, whose first words say where each starts. See engine/lowering/binding_packing.py.
+// Where bindings are few, several tensors share one, named `bundle`, whose first words say where each starts. See
+// engine/lowering/binding_packing.py.
 #ifdef bundle_DTYPE
 #undef SHIFT
 #define SHIFT(t) 0u

@@ -5,7 +5,7 @@
 //
 // Nothing waits for a load until ELEMENT reads its words, so a kernel can load them well ahead.
 #define EACH(i, count) [[unroll]] for (int i = 0; i < (count); i++)
-// f(0); f(1); and so on. Drivers give up unrolling a large nest, so its outer loops are written out.
+// TIMES writes out f(0); f(1); and so on. It is for the outer loops of a large nest, which drivers give up unrolling.
 #define TIMES(count, f) { JOIN(TIMES_, count)(f) }
 #define TIMES_1(f) f(0);
 #define TIMES_2(f) TIMES_1(f) f(1);

@@ -15,9 +15,9 @@ layout(local_size_x = THREADS) in;
 #include "runs.glsl"
 layout(push_constant) uniform Push {
     HEADER;
-    Divisor blocks, tiles, strips;  // blocks of ACROSS invocations with channels of their own
+    Divisor blocks, tiles, strips;  // a block is ACROSS invocations, each with channels of its own
     uint channels, items, parts;
-    int steps;  // in a strip
+    int steps;  // the steps in a strip
     uint x_image, x_channel, x_row, x_column, x_width, y_image, y_channel, y_row, y_column, y_width;
     int x_height, x_top, x_left, y_height, y_top;
     uint w_tap;
@@ -27,7 +27,7 @@ RUN_INPUT(x, X_RUN_BYTES)
 
 const int X_ACROSS = X_RUN / CHANNELS, Y_ACROSS = Y_RUN / CHANNELS;  // columns in a run
 const int LINE = TILE * CHANNELS, Y_RUNS = TILE / Y_ACROSS;
-const int ROWS = SOURCES / FAN_IN;  // of each input channel
+const int ROWS = SOURCES / FAN_IN;  // the rows that a step loads of each input channel
 const int EARLY = KEPT / PHASES - 1;  // steps before the first rows are complete
 #define X_COLUMN (X_ACROSS > 1 ? 1u : p.x_column)
 #define Y_COLUMN (Y_ACROSS > 1 ? 1u : p.y_column)
@@ -89,7 +89,7 @@ uvec4 z_ring[AHEAD][PHASES][Y_RUNS];
 real factors[KEPT][LINE], sums[SUMS];
 uint block, part;
 
-// The rows that this step is the first to meet. Those of other strips count as zero.
+// Loads the rows of z that this step is the first to meet. Rows of other strips count as zero.
 void load_z(int turn, int at_step) {
     EACH(phase, PHASES) EACH(run, Y_RUNS) {
         uint row = (at_step + EARLY) * PHASES + p.y_top + phase;

@@ -1,11 +1,12 @@
-// Ends a depthwise weight gradient. A workgroup is ACROSS invocations wide, each with channels of its own, and ALONG
-// deep. The SUMS sums of each column are added in a fixed order, ROUND of them at a time, for the kernel's put_sum.
+// Adds up a depthwise weight gradient across a workgroup. The workgroup is ACROSS invocations wide, each with channels
+// of its own, and ALONG deep. The SUMS sums of each column are added in a fixed order, ROUND of them at a time, and
+// handed to the kernel's put_sum.
 #define ALONG (THREADS / ACROSS)
 OUTPUT(partial)
 
 void put_sum(uint across, uint index, real total);
 
-// As [channel][tap][part], which with one part is the weight's own layout.
+// Stores a partial sum at [channel][tap][part]. With one part, that is the weight's own layout.
 void put_tap(uint channel, uint tap, uint part, real total) {
     partial_store((channel * (KERNEL_Y * KERNEL_X) + tap) * p.parts + part, VALUE(partial)(total));
 }

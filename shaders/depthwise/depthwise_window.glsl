@@ -2,16 +2,16 @@
 // each element of the WINDOW_Y×WINDOW_X inputs under it once. Window cells are PITCH apart in x.
 layout(push_constant) uniform Push {
     HEADER;
-    Divisor quads, tiles_x, tiles_y;  // fours of channels, and tiles in an image
+    Divisor quads, tiles_x, tiles_y;  // the counts of quads (four channels each), and of an image's tiles
     uint tiles, channels, y_height, y_width, parts;
     uint x_height, x_width, x_image, x_row, x_column, x_channel, pad_y, pad_x;
     uint dy_image, dy_row, dy_column, dy_channel;
 } p;
 INPUT(x)
 
-// Output channels c to c + 3 read the `input`th channels of their groups. Outside the image is zero.
+// Loads what output channels c to c + 3 read from channel `input_` of their groups. Outside the image it is zero.
 real4 cell(uint image, uint y, uint x, uint c, uint input_) {
-    // With no branch, so that all the loads of a window are in flight together.
+    // There is no branch, so that all the loads of a window are in flight together.
     bool exists = all(bvec2(y < p.x_height, x < p.x_width));
     uint at = mix(0u, image * p.x_image + y * p.x_row + x * p.x_column, exists);
     real4 four;

@@ -1,5 +1,5 @@
 #version 460
-// Joins up to six dense tensors, 16 bytes for each invocation. A line of y is a line of each, side by side.
+// Joins up to six dense tensors, 16 bytes for each invocation. A line of y is a line of each input, side by side.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 layout(push_constant) uniform Push { HEADER; Divisor line; uint lines, pitch, first, starts[7]; } p;

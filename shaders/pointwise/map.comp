@@ -1,7 +1,7 @@
 #version 460
-// Any elementwise expression over views of any strides. A run is LANES neighbouring elements. An invocation computes
-// one, or IN_TURNS its part of the p.share runs of its workgroup.
-// generated.glsl declares the operands and the push constants, and defines compute(first element).
+// Computes any elementwise expression over views of any strides. A run is LANES neighbouring elements. An invocation
+// computes one run, or with IN_TURNS its part of the p.share runs of its workgroup. generated.glsl declares the
+// operands and the push constants, and defines compute(run).
 #include "prelude.glsl"
 #include "math.glsl"
 #include "lanes.glsl"

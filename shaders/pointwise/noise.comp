@@ -27,7 +27,7 @@ void main() {
 #if defined(MASK)
     ivec4 values = ivec4(greaterThanEqual(bits >> 8, uvec4(p.threshold)));
 #else
-    // Only as many bits as the dtype holds, so that nothing rounds up to 1.
+    // Only as many bits are used as the dtype holds, so that nothing rounds up to 1.
     real4 values = real4(bits >> (32 - min(BITS, 24))) / real(1u << min(BITS, 24));
 #if BITS > 24
     values += real4(philox(uvec4(run, 1, draw), seed) >> 3) / 9007199254740992.0lf;
@@ -35,7 +35,7 @@ void main() {
 #endif
 
 #if defined(NORMAL)
-    UNROLLED(pair, 2) {  // Box and Muller
+    UNROLLED(pair, 2) {  // the Box-Muller transform
         real radius = op_sqrt(-2 * op_log(1 - values[2 * pair])), angle = real(6.283185307179586lf) * values[2 * pair + 1];
         values[2 * pair] = radius * op_cos(angle);
         values[2 * pair + 1] = radius * op_sin(angle);

@@ -22,7 +22,7 @@ void main() {
 #if ALONG > 1
     uint result = peel(group, p.tiles) * ACROSS + across, part = group;
 #else
-    // With no workgroup to fill, invocations go on to the next part as soon as the results run out.
+    // Invocations do not cooperate here, so the next part starts right after the last result, with none left idle.
     uint part = thread_index(), result = peel(part, p.tiles);
     if (part >= p.parts) return;
 #endif

@@ -1,15 +1,15 @@
-// Weights that repeat along an axis A, which is ROW or COLUMN.
+// Weights that repeat along an axis A, which is ROW or COLUMN. Targets are elements of y, and sources those of x.
 //
-// PHASES targets advance by STEP sources and read REACH of them, from FIRST on. BAND has REACH numbers for each phase,
-// then for the LEAD first targets and the TRAIL last ones, which the edges make different. The numbers are weights
-// for SUM, and one more than the tap of the window for the rest. Zero means unused.
-// Every loop unrolls, so the band ends up in the instructions and unused taps cost nothing.
+// One period has PHASES targets, and advances by STEP sources. Each target reads REACH sources, from FIRST on. BAND has
+// REACH numbers for each phase, then for the LEAD first targets and the TRAIL last ones, which differ because of the
+// edges. For SUM the numbers are weights, and otherwise the window's tap plus one. Zero means unused. Every loop
+// unrolls, so the band ends up in the instructions and unused taps cost nothing.
 #define PATCH(A) ((A##_TILE / A##_PHASES - 1) * A##_STEP + A##_REACH)
 #define START(A, tile) ((tile) * (A##_TILE / A##_PHASES * A##_STEP) + (A##_FIRST))
 #define SOURCE(A, j, k) ((j) / A##_PHASES * A##_STEP + (k))
 #define EACH_TAP(A, j, k) EACH(k, A##_REACH) if (A##_band[j % A##_PHASES * A##_REACH + k] != 0)
 
-// Whether the eth of the targets that differ can be the jth of a tile, and which target it is.
+// EDGE_FITS says whether edge target number e can be target j of a tile, and EDGE_TARGET where it is on the axis.
 #define FROM_END(A, e) (A##_LEAD + A##_TRAIL - e)
 #define EDGE_FITS(A, e, j) (e < A##_LEAD ? e % A##_TILE == j : (j + FROM_END(A, e)) % A##_PHASES == A##_LAST_PHASE)
 #define EDGE_TARGET(A, e, size) (e < A##_LEAD ? e : size - FROM_END(A, e))

@@ -31,7 +31,7 @@ RUN_OUTPUT(y, Y_RUN_BYTES)
 #define PEEL_COLUMN(n) peel(n, p.columns)
 #endif
 
-// Rows and columns count tiles. The bases are the addresses of the first lane's plane.
+// `row` and `column` count tiles. The bases are the addresses of the first lane's plane.
 struct Place { uint x_base, y_base; int row, column; };
 
 Place locate(uint n) {
@@ -44,7 +44,7 @@ Place locate(uint n) {
     return Place(X_ORIGIN + n * X_IMAGE + channel * X_CHANNEL, n * Y_IMAGE + channel * Y_CHANNEL, int(row), int(column));
 }
 
-// Elements `at` and on, or NOTHING if they are not wanted.
+// Loads the run that starts at element `at`, or gives NOTHING if it is not wanted.
 void fetch(bool wanted, uint at, out real values[X_RUN]) {
 #if X_RUN == 1
     values[0] = NOTHING;

@@ -10,10 +10,11 @@ layout(local_size_x = THREADS) in;
 #include "bands.glsl"
 
 const int SPAN = (ROW_REACH + ROW_STEP - 1) / ROW_STEP;  // periods that read one row
-// The tap that the rth new row of a period is, for the period that comes `later`.
+// NEW_TAP is which tap a period's new row number r is, for the period that comes `later` periods after it.
 #define NEW_TAP(r, later) (ROW_REACH - ROW_STEP + (r) - (later) * ROW_STEP)
 
-// A tile advances by OWN runs. `staged` is [row][run of those][tile and plane], so that neighbours read neighbours.
+// A tile advances by OWN runs. `staged` is [row][run of the OWN][tile and plane], so that neighbouring invocations read
+// neighbouring cells.
 const int OWN = COLUMN_TILE / COLUMN_PHASES * COLUMN_STEP / X_ACROSS, WIDTH = TILES + (LOADS - 1) / OWN;
 const int PITCH = WIDTH * DEPTH, CELLS = BATCH * ROW_STEP * OWN * PITCH;
 const int ITEMS = (CELLS / JOINED + THREADS - 1) / THREADS;  // loads for an invocation, of JOINED planes each
@@ -26,7 +27,7 @@ shared Cell staged[CELLS];
 const int KEPT = ROW_REACH, WEIGHTS = ROW_PHASES * ROW_REACH;
 #define LATER(w) 0
 #define OWN_TAP(w) ((w) / ROW_PHASES)
-#else  // the unfinished rows of y are
+#else  // otherwise the unfinished rows of y are kept
 const int KEPT = SPAN * ROW_PHASES, WEIGHTS = ROW_STEP * KEPT;
 #define LATER(w) ((w) % KEPT / ROW_PHASES)
 #define OWN_TAP(w) NEW_TAP((w) / KEPT, LATER(w))

@@ -7,7 +7,7 @@ layout(local_size_x = THREADS) in;
 #include "planes.glsl"
 #include "bands.glsl"
 
-// A loop over taps that all but one skip would be simpler, but drivers give up unrolling a body that large.
+// It would be simpler to loop over the taps and skip all but one, but drivers give up unrolling a body that large.
 #define TAP_OF(j) clamp(r - SOURCE(ROW, j, 0), 0, ROW_REACH - 1)
 #define EACH_READER(j) \
     EACH(j, ROW_TILE) if (all(bvec2(SOURCE(ROW, j, TAP_OF(j)) == r, ROW_band[j % ROW_PHASES * ROW_REACH + TAP_OF(j)] != 0)))
@@ -90,7 +90,7 @@ void main() {
         }
 #endif
 
-        // A row leaves as soon as it is complete, which frees its registers.
+        // A row is stored as soon as it is complete, which frees its registers.
         int past = r - (ROW_REACH - 1);
         if (past >= 0 && past % ROW_STEP == 0) EACH(phase, ROW_PHASES) EACH(store, COLUMN_TILE / Y_ACROSS) {
             int j = max(past, 0) / ROW_STEP * ROW_PHASES + phase;

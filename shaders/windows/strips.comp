@@ -42,11 +42,11 @@ shared int firsts[MAX_STEPS];  // for each step, the first row of the other side
 float weights[COLUMNS][WINDOW], kept[TAPS][KEPT_LINE], alarm = 0;
 uvec4 coming[BATCH][ITEMS];
 uint sources[ITEMS], targets[PLANES], first_cell, own_plane, tile;
-int start, source, end, top, row, bottom;  // the strip's rows of x, and of y, each with the next one between
+int start, source, end, top, row, bottom;  // the strip's first, next and end row of x, then the same of y
 bool has_tile;
 const uint UNWANTED = ~0u;
 
-// Unfinished rows of y stay where they are, at their number modulo TAPS, so their weights are turned to match.
+// An unfinished row of y stays in `kept` at its number modulo TAPS, so the weights are rotated to match.
 void fill_table(int from, int to, int beyond) {
     for (int step = int(gl_LocalInvocationID.x); step < to - from + BATCH; step += THREADS) {
         int at = from + step, first = beyond, count = 0;
@@ -89,7 +89,8 @@ float column_weight(int c, uint tap) {
     return column_weights_load((tap * ceil_divide(Y_WIDTH, COLUMNS) + tile) * COLUMNS + c);
 }
 
-// One that is past the end stands in for the first, which is stored last. That is quicker than a test at each store.
+// A plane past the end is replaced by the invocation's first, whose right values are stored last. That is quicker than
+// a test at each store.
 uint plane_of(int i) {
     return own_plane + i * DEPTH < p.planes ? own_plane + i * DEPTH : own_plane;
 }
@@ -127,7 +128,7 @@ void store(int to_row, float line[LINE]) {
 }
 
 // Taps with no weight are multiplied like the rest, since testing each would halve the speed. An infinity or a NaN may
-// then spread too far, so an invocation that has met one computes its results again, with care.
+// then spread too far, so an invocation that has met one computes its results again, skipping those taps.
 void watch(float line[LINE]) {
     EACH(plane, PLANES) EACH(lane, LANES) alarm += line[plane * OWN + lane];  // each column has met the whole window
 }

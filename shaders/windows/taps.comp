@@ -38,7 +38,7 @@ uvec3 coordinate(int o, uint offset[3]) {
     return c;
 }
 
-// The first and last input that an output reads. Neither falls as the output rises.
+// Returns the first and last input that an output reads. Neither falls as the output rises.
 ivec2 reach(int o) {
 #if FILTER == NEAREST_FLOAT32
     precise float source = (float(o) + p.offset32) * p.scale32;
@@ -59,7 +59,7 @@ const float PI = 3.14159265358979323846;
 #endif
 real sinc(real t) { return t < 1e-9 ? real(1) : t == floor(t) ? real(0) : op_sin(PI * t) / (PI * t); }
 
-// The filter at `tap` inputs past the whole part of the coordinate.
+// Returns the filter's value at `tap` inputs past the whole part of the coordinate.
 real raw_weight(uvec3 c, int tap) {
     const real WORD = real(1.0 / 4294967296.0);
     real t = abs(tap - (real(c.y) + real(c.x) * WORD) * WORD) * p.narrowing;
@@ -72,7 +72,7 @@ real raw_weight(uvec3 c, int tap) {
 #endif
 }
 
-// Of the taps that fall before the image, in it, and after it.
+// Returns three sums of weights: of the taps that fall before the image, in it, and after it.
 real4 sums_between(uvec3 c, int from, int to) {
     real4 sums = real4(0);
     for (int tap = from; tap < to; tap++) {
@@ -118,7 +118,7 @@ real weight(int o, int i) {
 #endif
 }
 
-// The first output for which that end of its reach is at least `least`.
+// Finds the first output whose first (end 0) or last (end 1) input is at least `least`.
 int search(int end, int least) {
     int low = 0, high = p.outputs;
     while (low < high) {

@@ -47,7 +47,7 @@ Span span_of(Axis a, int at) {
     return Span(first, 1, min(int(uint(at + a.before) / uint(a.stride)) + 1, a.sources) - first);
 }
 
-// Which tap of its window joins the two, or -1 if dilation steps over it.
+// Returns which tap of the window joins `at` and `source`, or -1 if dilation steps over it.
 int tap_of(Axis a, int at, int source) {
     uint distance = uint(a.before + (a.kind == WINDOW ? source - at * a.stride : at - source * a.stride));
     return distance % uint(a.dilation) == 0 ? int(distance / uint(a.dilation)) : -1;

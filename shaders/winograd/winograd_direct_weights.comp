@@ -14,7 +14,7 @@ layout(push_constant) uniform Push {
 INPUT(x)
 INPUT(dy)
 INPUT(given)
-OUTPUT(sums)  // for each chunk, laid out as `given` is
+OUTPUT(sums)  // one gradient for each chunk, laid out as `given` is
 
 #define TAP(k) (at + k / 3 * p.w_tap_y + k % 3 * p.w_tap_x)
 

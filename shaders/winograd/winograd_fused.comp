@@ -24,8 +24,8 @@ INPUT(w)
 #include "winograd_direct.glsl"
 
 const uint BN = 32, BK = 8, AHEAD = 2, PATCH = 18;
-// Memory holds the transformed tiles, [channel][tile y][plane][tile x], and after them the patch, [y][x][channel]. As
-// the sums leave, it holds [plane][tile y][column]. All are padded to spread over the banks.
+// `memory` holds the transformed tiles, [channel][tile y][plane][tile x], and after them the patch, [y][x][channel].
+// While the sums are stored, it holds [plane][tile y][column]. All are padded to avoid bank conflicts.
 const uint PITCH = 4 * 36 + 1, START = BK * PITCH, ROW = (PATCH + PATCH / 4) * 2, PLANE = BN + 1;
 shared vec4 memory[START + PATCH * ROW];
 
@@ -68,8 +68,8 @@ void transform() {
     UNROLLED(i, 6) UNROLLED(j, 6) memory[channel * PITCH + number / 4 * 36 + i * 6 + j][number % 4] = tile[i][j];
 }
 
-// Where an invocation's sums are. Columns count in fours, and neighbouring planes take their two in turn, so that they
-// load from different banks.
+// These say where an invocation's sums are. Columns count in fours. Neighbouring planes take their two fours in
+// opposite order, so that they load from different banks.
 #define main_plane (own / 4)
 #define main_four(j) (own % 4 + (j ^ main_plane % 2) * 4)
 #define rest_plane (32 + own / 32)

@@ -1,5 +1,5 @@
 #version 460
-// From SIDE×SIDE elements of x to a tile's 36.
+// Transforms SIDE×SIDE elements of x into the 36 of a Winograd tile.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 #include "winograd_planes.glsl"
@@ -24,7 +24,7 @@ void main() {
     UNROLLED(i, SIDE) UNROLLED(j, SIDE) tile[i][j] = inside(corner, i, j) ? t##_load(element(corner, i, j) * unit + (unit > 1 ? corner.channel - start : 0)) : 0.0;
     IN_PIECE(corner.channel, READ)
     TRANSFORM(tile, from_given)
-#if IN_BLOCKS  // as winograd_fused.comp reads weights
+#if IN_BLOCKS  // the layout in which winograd_fused.comp reads weights
     uint at = (corner.channel / 32 * p.tiles + divide(thread_index(), p.channels)) * 36 * 32 + corner.channel % 32;
     UNROLLED(i, 6) UNROLLED(j, 6) y_store(at + (i * 6 + j) * 32, tile[i][j]);
 #else

@@ -1,5 +1,5 @@
 #version 460
-// From a tile's 36 products to SIDE×SIDE elements of y. A weight gradient comes in p.parts, which are added first.
+// Transforms a tile's 36 products into SIDE×SIDE elements of y. A weight gradient has p.parts, which are added first.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 #include "winograd_planes.glsl"

@@ -13,10 +13,10 @@ layout(push_constant) uniform Push {
 #endif
 } p;
 
-// The first element of an invocation's tile, and its index in the image.
+// A Corner is the first element of an invocation's tile, with its index in the image.
 struct Corner { uint image, channel, y, x, at; };
 
-// Returns false past the last tile.
+// Finds the invocation's Corner. Returns false past the last tile.
 bool locate(out Corner corner) {
     uint tile = thread_index();
     corner.channel = peel(tile, p.channels);
