@@ -42,7 +42,7 @@ def relu(x: Matrix, inplace: bool = False) -> Matrix:
 
 class Relu(Elementwise, name="relu"):
     glsl, numpy, domain = "op_max({0}, {T}(0))", staticmethod(lambda x: np.maximum(x, 0)), "numbers"
-    saves_outputs = True  # not its input, which fusion can then keep out of memory
+    saves_outputs = True  # so that the input is not saved, and fusion can keep it out of memory
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return ReluSlope.call(saved.grad, saved.result)
@@ -85,7 +85,7 @@ def leaky_relu(x: Matrix, negative_slope: float = 0.01, inplace: bool = False) -
 
 
 def prelu(x: Matrix, weight: Matrix) -> Matrix:
-    """Leaky ReLU with a learned slope: one in all, or one for each channel (axis 1)."""
+    """Leaky ReLU with a learned slope: a single one, or one for each channel (axis 1)."""
     arguments.matrices("prelu", x=x, weight=weight)
     channels = x.shape[1] if x.ndim > 1 else 1
     if weight.ndim > 1 or weight.size not in (1, channels):
@@ -112,7 +112,7 @@ class LeakyRelu(Activation, name="prelu"):
 
 
 class RisingRelu(LeakyRelu, name="leaky_relu"):
-    """With a slope that is not negative the result has its input's sign, so fusion need not keep the input."""
+    """Leaky ReLU with a slope that is not negative. Its result has its input's sign, so the input is not saved."""
 
     saves: ClassVar[tuple[int, ...]] = ()
     saves_outputs = survives_writes = True

@@ -129,7 +129,7 @@ class Div(Elementwise, name="div"):
 
 
 class Stepwise(Elementwise):
-    """Flat between its steps."""
+    """A function that is flat between its steps, so that its gradient is zero."""
 
     domain = "numbers"
 
@@ -138,7 +138,7 @@ class Stepwise(Elementwise):
 
 
 class Division(Elementwise):
-    """A division that keeps integers, which have no infinity or NaN to give for a divisor of zero."""
+    """A division whose result may be an integer. Integers have no infinity or NaN, so a Python 0 is refused."""
 
     def infer(self, *inputs: Spec) -> Spec:
         result = super().infer(*inputs)

@@ -28,7 +28,7 @@ from pumice.ml.samples import BadSample, Sample, draw, image
 Sizes = int | Sequence[int]
 Padding = int | Sequence[int | Sequence[int]]
 Pads = tuple[tuple[int, int], ...]
-MAX_LENGTH = 2**29  # with padding: the kernels keep room above it to mark what is outside
+MAX_LENGTH = 2**29  # the longest padded axis; the kernels use larger coordinates to mark what is outside
 
 
 def conv1d(
@@ -42,7 +42,7 @@ def conv1d(
     *,
     channels_last: bool = False,
 ) -> Matrix:
-    """As conv2d, of x [N, C, L] with w [C_out, C / groups, K].
+    """Like conv2d, for x [N, C, L] and w [C_out, C / groups, K].
 
     With `channels_last`, x is [N, L, C], w is [C_out, K, C / groups], and the result is [N, L_out, C_out].
 
@@ -84,7 +84,7 @@ def conv_transpose1d(
     groups: int = 1,
     dilation: Sizes = 1,
 ) -> Matrix:
-    """As conv_transpose2d, of x [N, C, L] with w [C, C_out / groups, K]."""
+    """Like conv_transpose2d, for x [N, C, L] and w [C, C_out / groups, K]."""
     return _transpose(ConvTranspose1d, x, w, bias, stride, padding, output_padding, groups, dilation)
 
 
@@ -184,7 +184,7 @@ def _transposed_operator(
 
 
 def _require_ranks(kind: type[Convolution], x: Matrix, w: Matrix, bias: Matrix | None) -> bool:
-    """Returns whether x is unbatched."""
+    """Check the operands' types and ranks, and return whether x is unbatched."""
     if not (isinstance(x, Matrix) and isinstance(w, Matrix) and (bias is None or isinstance(bias, Matrix))):
         arguments.matrices(kind.name, x=x, w=w, bias=bias)
     rank = kind.axes + 2
@@ -215,7 +215,7 @@ _HINT = " If x is "
 
 @dataclass(frozen=True)
 class Window(Operator):
-    """A kernel that slides over a padded image."""
+    """The settings that a convolution and its gradients share: how a kernel slides over a padded image."""
 
     stride: Shape
     padding: Pads
@@ -231,7 +231,7 @@ class Window(Operator):
         return Geometry(pair(kernel, 1), pair(self.stride, 1), pair(self.dilation, 1), pair(before, 0), transposed)
 
     def taps(self, kernel: Shape, outputs: Shape) -> Iterator[tuple[Any, Any]]:
-        """For the references: the index of each tap, and the slice of the padded image that it meets."""
+        """Yield the index of each tap, and the slice of the padded image that it meets. The references use this."""
         for tap in itertools.product(*map(range, kernel)):
             axes = zip(tap, self.dilation, self.stride, outputs, strict=True)
             yield (..., *tap), (..., *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes))
@@ -240,7 +240,7 @@ class Window(Operator):
         return np.pad(x, [(0, 0), (0, 0), *((before, max(after, 0)) for before, after in self.padding)])
 
     def by_group(self, x: Array) -> Array:
-        """[N, C, ...] as [N, groups, C / groups, pixels]."""
+        """Reshape [N, C, ...] to [N, groups, C / groups, pixels]."""
         return x.reshape(len(x), self.groups, x.shape[1] // self.groups, math.prod(x.shape[2:]))
 
 
@@ -449,7 +449,7 @@ class ConvTranspose(Convolution):
 
 @dataclass(frozen=True)
 class WeightGradient(Window, name="conv_weight_gradient"):
-    """From a convolution's input and its output's gradient, in the weight's dtype and layout."""
+    """The weight's gradient, from a convolution's input and its output's gradient, in the weight's dtype and layout."""
 
     kernel: Shape
     dtype: str

@@ -1,4 +1,4 @@
-"""Copies: to another dtype or layout, and side by side."""
+"""Copies: conversion to another dtype or layout, and concatenation."""
 
 from __future__ import annotations
 
@@ -48,7 +48,7 @@ def contiguous(x: Matrix) -> Matrix:
 
 
 def in_order(x: Matrix, order: Shape, copy: bool = False) -> Matrix:
-    """Dense, with the axes in that order in memory."""
+    """Return x, copied if needed so that it is dense with its axes in that order in memory."""
     return apply(_conversion(x._spec, x.dtype, order), x) if copy or not x._spec.is_in_order(order) else x
 
 

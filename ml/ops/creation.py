@@ -47,7 +47,8 @@ def matrix(
 
 
 def _from_sizes(numbers: Any, like: Array, engine: Engine | None) -> Matrix:
-    """Of a symbolic size, or a flat list with some. The device is given their values at each launch."""
+    """Make a Matrix from a symbolic size, or from a flat list with some. Each launch passes their values to the
+    device."""
     if like.size == 1:
         return full(like.shape, numbers[0] if like.ndim else numbers, like.dtype, engine=engine)
     made = zeros(like.shape, like.dtype, engine=engine)
@@ -87,7 +88,7 @@ def _host_values(given: Any, dtype: DTypeLike | None) -> Array:
 
 
 def widened(given: Any, dtype: DTypeLike | None) -> Any:
-    """NumPy lacks the narrow floats of other libraries, so those convert them to float32, which holds them exactly."""
+    """Have another library convert its bfloat16 or float8, which NumPy lacks, to float32, which holds them exactly."""
     name = str(getattr(given, "dtype", "")).rpartition(".")[2]
     if not name.startswith(("bfloat16", "float8")):
         return given

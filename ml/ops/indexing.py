@@ -136,7 +136,7 @@ def _over_slices(name: str, x: Matrix, index: Matrix, batch_axes: int) -> Matrix
 
 @dataclass(frozen=True)
 class Indexed(Operator):
-    axis: int  # the first indexed axis
+    axis: int  # the first of the indexed axes
 
     def around(self, own: Shape, index: Shape, picks: Sequence[int] | None = None) -> Shape:
         """Turn the sizes or strides of x into those of the picked elements. The new axes get `picks`, or zeros."""
@@ -153,7 +153,7 @@ class Indexed(Operator):
         raise ValueError(f"{self.name}: index {index.shape} does not fit x {x.shape} at axis {self.axis}")
 
     def places(self, x: Array, index: Array) -> tuple[Array, tuple[Array, ...]]:
-        """For the references: which of the picked elements lie in x, and the coordinates of those."""
+        """Which of the picked elements lie in x, and the coordinates of those. The references use this."""
         shape, count = self.around(x.shape, index.shape, index.shape), index.shape[-1]
         index, sizes = np.broadcast_to(index, (*shape, count)), np.array(x.shape[self.axis :][:count])
         inside = np.asarray(((index >= -sizes) & (index < sizes)).all(-1))
@@ -167,7 +167,8 @@ class Indexed(Operator):
             check_indices(on, index, x.shape[self.axis :][: index.shape[-1]], record, wraps=self.wraps)
 
     def follow(self, x: Spec, index: View, parameters: Parameters) -> str:
-        """GLSL that reads the coordinates at `entry`, and gives `inside` and the element's `place` in x from `base`."""
+        """GLSL that reads the coordinates at `entry` of the index. It sets `inside`, and sets `place` to the
+        element's position in x, counted from `base`."""
         lines = ["bool inside = true; uint place = base; uvec2 wide; int i;"]
         first = f"entry{origin(index, 'index', parameters)}"
         step = parameters.add("step", index.strides[-1] % 2**32) if index.shape[-1] > 1 else "0u"
@@ -226,7 +227,7 @@ class Gather(Indexed, name="gather"):
 
 
 def embedding(index: Matrix, weight: Matrix) -> Matrix:
-    """As index_select along the rows, but a negative index is an error, as in PyTorch."""
+    """Like index_select along the rows, except that a negative index is an error, as in PyTorch."""
     _require_integers("embedding", index._spec)
     return apply(Embedding(0), weight, index.reshape(*index.shape, 1, 1), index_record("embedding", weight))
 
@@ -239,7 +240,8 @@ class Embedding(Gather, name="embedding"):
         yield Sample(embedding, draw(3, 5, dtype="int64", low=0, high=6), draw(7, 8))
 
 
-_gather_along = functools.lru_cache(maxsize=64)(Gather)  # making a contract takes a share of an eager call's time
+# Making a contract is a noticeable part of an eager call's time.
+_gather_along = functools.lru_cache(maxsize=64)(Gather)
 
 
 # The pairs are sorted by target, so an element's updates lie side by side. One pass skips the first `skipped` of them,
@@ -262,7 +264,7 @@ for (high = min(p.count, low + p.most); low < high; low++) {{
 
 @dataclass(frozen=True)
 class Scatter(Indexed, name="scatter"):
-    """With the reduction "none", an element that is named twice gets either update."""
+    """A copy of x with updates. With the reduction "none", an element that is named twice gets either update."""
 
     reduction: Reduction
     saves = (1, 3)
@@ -337,7 +339,8 @@ class Scatter(Indexed, name="scatter"):
         )
 
     def _sorted_pairs(self, on: Lowering, targets: Spec, index: View, updates: View) -> View:
-        """For each entry of the index, its place in `targets` as the high word and in `updates` as the low one."""
+        """Sort one int64 for each entry of the index: its place in `targets` is the high word, and its place in
+        `updates` the low one."""
         entries, parameters = index.shape[:-1], Parameters()
         pairs = on.scratch(Spec.dense([index.spec.size // index.shape[-1]], INT64))
         shaped = pairs.reshape(entries)
@@ -356,7 +359,8 @@ class Scatter(Indexed, name="scatter"):
         return sort(on, pairs)
 
     def _combine(self, on: Lowering, x: View, index: View, updates: View, y: View) -> None:
-        """Each element collects its own updates in a fixed order. Slices that move together are sorted as one."""
+        """Lower a reduction, in which each element collects its own updates in a fixed order. The elements of a
+        slice that share an index entry are sorted as one."""
         shift, indexed = updates.spec.rank - x.spec.rank, range(self.axis, self.axis + index.shape[-1])
         theirs = [None if axis in indexed else axis + shift * (axis > self.axis) for axis in range(x.spec.rank)]
         together = [axis if axis is not None and index.shape[axis] == 1 else None for axis in theirs]

@@ -197,7 +197,7 @@ class Classes(Operator):
         return tuple(n for axis, n in enumerate(shape) if axis != self.axis(len(shape)))
 
     def dtype(self, x: Spec, target: Spec, weight: Spec | None = None) -> DType:
-        """Class weights do not widen the result."""
+        """Check the dtypes and return the result's. Class weights do not widen it."""
         arguments.floats("cross_entropy", weight=weight or x)
         return arguments.floats("cross_entropy", x=x, target=target if target.dtype.kind == "f" else None)
 
@@ -257,14 +257,15 @@ class _Code:
             self.term = f"(op_equal({self.share}, {self.kind}(0)) ? 0 : {self.share} * (top - x))"
 
     def per_item(self, view: View) -> View:
-        """With an axis of size 1 for the classes."""
+        """View a tensor of items with an axis of size 1 where x has its classes."""
         return view.restride(self.item_shape, (*view.strides[: self.axis], 0, *view.strides[self.axis :]))
 
     def scratch(self) -> View:
         return self.on.scratch(self.x.spec.like(self.item_shape, self.dtype))
 
     def sum_classes(self, finish: str, writes: dict[str, View], **terms: str) -> None:
-        """Besides the given terms, `finish` sees the sums `whole` of exp(x - top), `mass` of shares, and `tally`."""
+        """Sum over the classes, and run `finish`. Besides the given terms, it sees `whole`, the sum of exp(x - top),
+        `mass`, that of the shares, and `tally`, that of what a mean divides by."""
         terms |= {"whole": f"op_exp({self.kind}(x) - top)", "mass": self.share, "tally": self.counted}
         reduce_elements(
             self.on,
@@ -279,7 +280,7 @@ class _Code:
         )
 
     def sum_items(self, finish: str, y: View, **reads: View) -> None:
-        """`finish` sees the sum of each of `reads`, under its name with "all" before it."""
+        """Sum each of `reads` over the items, and run `finish`, which sees each sum as "all" followed by its name."""
         totals = {f"all{name}": Total("add", name, self.dtype) for name in reads}
         rank = len(self.item_shape)
         writes = {"y": y.broadcast((1,) * rank)}

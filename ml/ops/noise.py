@@ -33,7 +33,7 @@ Distribution = Literal["uniform", "normal", "mask"]  # a mask is bools that are 
 
 
 class _Generators:
-    """Each engine keeps two int64: the seed, and how many draws there have been since it was set."""
+    """The default generators. Each engine keeps two int64: the seed, and the number of draws since it was set."""
 
     seed = int.from_bytes(os.urandom(8), "little")
     engines: ClassVar[weakref.WeakSet[Engine]] = weakref.WeakSet()
@@ -53,11 +53,11 @@ class _Generators:
 
 
 class Generator:
-    """A sequence of draws of its own, which `manual_seed` does not touch."""
+    """A separate sequence of random draws, which `manual_seed` does not touch."""
 
     def __init__(self, seed: float) -> None:
         self._start = np.array([np.float64(seed).view(np.int64), 0])
-        self._state: View | None = None  # on the device, from the first draw on
+        self._state: View | None = None  # uploaded at the first draw
 
     def __getstate__(self) -> dict[str, object]:
         return {"_start": self._start if self._state is None else Matrix(self._state).numpy(), "_state": None}
@@ -77,7 +77,7 @@ def _advance(view: View, noise: Noise) -> Matrix:
 
 
 def draw_from(generator: Generator | None, engine: Engine, noise: Noise) -> Matrix:
-    """With no generator, from the engine's."""
+    """Draw from a generator, or from the engine's if it is None."""
     return (generator or _Generators).draw(engine, noise)
 
 

@@ -28,7 +28,8 @@ from pumice.ml.ops.standardize import StandardizeSums, narrowed, present, standa
 from pumice.ml.pointwise import Pointwise
 from pumice.ml.samples import BadSample, Draw, Sample, draw, image
 
-_FEW_ELEMENTS = 1 << 23  # for which a GPU folds batch norm at each element in less time than a dispatch takes
+# Below this size, a GPU computes batch norm's scale and shift at each element in less time than a dispatch takes.
+_FEW_ELEMENTS = 1 << 23
 
 
 def batch_norm(
@@ -48,7 +49,7 @@ def batch_norm(
     >>> pm.batch_norm(pm.matrix([[1.0], [3.0]]), None, None, training=True, eps=0).tolist()
     [[-1.0], [1.0]]
     """
-    # Eager inference takes one call. A capture wants two, so that it can move the first out of its graph.
+    # Eager inference is one operator. A capture records two, so that the fold of the statistics can be hoisted out.
     if not training and type(eps) is float and (not recordings or context.recording is None):
         inputs = []
         for one in (x, running_mean, running_var, weight, bias):
@@ -61,7 +62,8 @@ def batch_norm(
 
 
 def _suits_one_step(x: Matrix, mean: Matrix, variance: Matrix, *affine: Matrix) -> bool:
-    """Its gradient reads the statistics, which may have moved by then. In two steps, that of x alone does not."""
+    """Whether the single operator will do. Its gradient reads the running statistics, which may have been updated by
+    then. With two operators, the gradient of x alone does not read them."""
     learns = [one._requires_grad for one in affine]
     return not (mean._requires_grad or variance._requires_grad) and (any(learns) or not x._requires_grad)
 
@@ -352,7 +354,7 @@ class ScaleShift(Pointwise, name="scale_shift"):
 
 @dataclass(frozen=True)
 class Normalize(Operator, name="batch_norm"):
-    """fold_batch_norm and scale_shift in one call, of x [N, C, ...] and a mean, variance, weight and bias, each [C]."""
+    """fold_batch_norm and scale_shift in one call. x is [N, C, ...]; the mean, variance, weight and bias are [C]."""
 
     eps: float
     weighted: bool
@@ -426,7 +428,7 @@ def _normalize(eps: float, weighted: bool, biased: bool) -> Normalize:
 
 
 def normalize(x: Matrix, mean: Matrix, variance: Matrix, weight: Matrix | None, bias: Matrix | None) -> Matrix:
-    """For the samples, since batch_norm takes another way under a capture."""
+    """Apply Normalize directly. The samples need this, since batch_norm does not use it under a capture."""
     return apply(_normalize(1e-5, weight is not None, bias is not None), x, mean, variance, *present(weight, bias))
 
 

@@ -83,7 +83,7 @@ class Padding(Operator):
         return tuple(n + before + after for n, (before, after) in zip(shape, self.amounts, strict=True))
 
     def sources(self, shape: Shape) -> Iterator[tuple[int, Array]]:
-        """For each padded axis, the input that each output shows. Out of range for the constant."""
+        """For each padded axis, yield the input index that each output shows. It is out of range for the constant."""
         for axis, (before, after) in self.changed():
             n = shape[axis]
             i = np.arange(-before, n + after)
@@ -100,7 +100,8 @@ class Padding(Operator):
         return [(axis, pair) for axis, pair in enumerate(self.amounts) if not are_zero(*pair)]
 
     def indices(self, source: View) -> dict[str, Sequence[int]]:
-        """For map_elements: the coordinate along each padded axis, and the offset in the source along the others."""
+        """The indices for map_elements: the coordinate along each padded axis, and the source's offset along the
+        others."""
         rank, changed = source.spec.rank, dict(self.changed())
         coordinates = {f"at{axis}": [int(axis == other) for other in range(rank)] for axis in changed}
         return {"base": [0 if axis in changed else s for axis, s in enumerate(source.strides)], **coordinates}
@@ -206,7 +207,7 @@ class PadBackward(Padding, name="pad_backward"):
         for axis, (before, after) in self.changed():
             n, m = p.add(f"size{axis}", self.shape[axis], "int"), p.add(f"padded{axis}", grad.shape[axis], "int")
             b, i, o, k = p.add(f"before{axis}", before, "int"), f"int(at{axis})", f"o{axis}", f"k{axis}"
-            # Each opens a block in which o is one output that shows this input.
+            # Each mode opens a block in which o is one of the outputs that show this input.
             if self.mode == "constant":
                 lines.append(f"{{ int {o} = {i} + {b}; bool shows = true;")
             elif self.mode == "replicate":
@@ -237,7 +238,8 @@ class PadBackward(Padding, name="pad_backward"):
         )
 
     def _fold_edges(self, on: Lowering, grad: View, dx: View) -> None:
-        """For replicated edges too long for one invocation: an axis at a time, with each edge a reduction."""
+        """Sum replicated edges that are too long for one invocation: one axis at a time, with a reduction for each
+        edge."""
         dtype = arguments.sum_dtype(grad.dtype)
         for axis, (before, _) in self.changed():
             n, m = self.shape[axis], grad.shape[axis]
@@ -277,7 +279,9 @@ def pixel_unshuffle(x: Matrix, downscale_factor: int) -> Matrix:
 @dataclass(frozen=True)
 class Shuffle(Operator):
     factor: int
-    order: Shape  # of the output's axes in memory; a gradient takes its input's, whatever the incoming one has
+    # The order of the output's axes in memory. A gradient has that of the forward's input, whatever the incoming one
+    # has.
+    order: Shape
     tolerance = 0
 
     def planes(self, x: Spec) -> Shape:
@@ -289,7 +293,7 @@ class Shuffle(Operator):
         return [np.zeros(())]
 
     def blocks(self, deep: View, wide: View) -> tuple[View, View]:
-        """Both as [..., C, H, r, W, r]."""
+        """View both tensors as [..., C, H, r, W, r]."""
         r, (c, h, w), (sc, sh, sw) = self.factor, deep.shape[-3:], deep.strides[-3:]
         shape, (tc, th, tw) = (*deep.shape[:-3], c // r**2, h, r, w, r), wide.strides[-3:]
         return (

@@ -29,12 +29,12 @@ Sizes: TypeAlias = int | Sequence[int]
 Padding: TypeAlias = int | Sequence[int | Sequence[int]]
 Geometry: TypeAlias = tuple[Shape, Shape, tuple[Shape, ...], Shape, bool]
 
-_BYTE_PLACES = 255  # taps that a byte can tell apart, with one value left for a window that holds only padding
+_BYTE_PLACES = 255  # the taps that a byte can tell apart, with one value left for a window of only padding
 
 
 @dataclass(frozen=True)
 class Pooling(Operator):
-    """Each tuple has an item for each spatial axis: the last one or two."""
+    """The settings of a pooling. Each tuple has an item for each spatial axis, which are the last one or two."""
 
     kernel: Shape
     stride: Shape
@@ -82,7 +82,7 @@ def geometry(
     dilation: Sizes,
     ceil_mode: bool,
 ) -> Geometry:
-    """The checked settings. An axis's padding is one number, at most half the window, or any (before, after) pair."""
+    """Check a pooling's settings. An axis's padding is one number, at most half the window, or any (before, after)."""
     arguments.matrices(name, x=x)
     spatial_sizes(name, x.shape, spatial)
     return _geometry(name, spatial, kernel_size, stride, padding, dilation, ceil_mode)
@@ -209,7 +209,7 @@ def min_pool2d(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> Matrix:
-    """As max_pool2d, with the smallest element."""
+    """Like max_pool2d, with the smallest element."""
     return _extreme(x, geometry("min_pool2d", x, 2, kernel_size, stride, padding, dilation, ceil_mode), True)
 
 
@@ -221,7 +221,7 @@ def min_pool1d(
     dilation: Sizes = 1,
     ceil_mode: bool = False,
 ) -> Matrix:
-    """As max_pool1d, with the smallest element."""
+    """Like max_pool1d, with the smallest element."""
     return _extreme(x, geometry("min_pool1d", x, 1, kernel_size, stride, padding, dilation, ceil_mode), True)
 
 
@@ -240,7 +240,8 @@ class Picking(Pooling):
         return x.like((*x.shape[: -len(sizes)], *sizes), arguments.floats(self.name, x=x))
 
     def picked(self, x: Array) -> tuple[Array, Array, Array]:
-        """Each window's value, its tap, and its index in the plane. Both are -1 where a window holds only padding."""
+        """Each window's value, winning tap, and index in the plane. The last two are -1 for a window of only
+        padding."""
         indices = _plane_indices(self.windows(x.shape))
         sign, inside = -1 if self.smallest else 1, indices >= 0
         planes = x.reshape(*x.shape[: -len(self.kernel)], math.prod(x.shape[-len(self.kernel) :]))
@@ -267,7 +268,7 @@ class Picking(Pooling):
 
 
 def _plane_indices(windows: Sequence[Window]) -> Array:
-    """[*outputs, tap]: where each tap lies in the flattened plane, or -1 for padding."""
+    """Where each tap lies in the flattened plane, or -1 for padding, as [*outputs, tap]."""
     down, across = (axes.UNCHANGED, *windows)[-2:]
     rows, columns = down.sources()[:, None, :, None], across.sources()[None, :, None, :]
     inside = (rows >= 0) & (rows < down.inputs) & (columns >= 0) & (columns < across.inputs)
@@ -304,7 +305,7 @@ class MaxPool(Picking, name="max_pool"):
 
 @dataclass(frozen=True)
 class MaxPoolPlaces(Picking, name="max_pool_places"):
-    """As max_pool, and for the gradient which tap of each window won: a byte, in windows of up to 255 elements."""
+    """max_pool that also gives which tap of each window won, for the gradient. That is a byte up to 255 taps."""
 
     saves_outputs = True
 
@@ -452,7 +453,7 @@ def _averaging(x: Spec, name: str, output_size: int | Sequence[int | None], spat
 
 @dataclass(frozen=True)
 class AdaptiveAvgPool(Separable, name="adaptive_avg_pool"):
-    """Output o of m averages inputs floor(o·n/m) up to ceil((o + 1)·n/m) of n."""
+    """Of n inputs and m outputs, output o averages the inputs from floor(o·n/m) up to ceil((o + 1)·n/m)."""
 
     size: Shape
 

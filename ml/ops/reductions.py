@@ -52,14 +52,14 @@ class Reduction(Operator):
         return Spec(tuple(y.shape[axis] for axis in left), tuple(y.strides[axis] for axis in left), y.dtype)
 
     def with_axes(self, y: View, x: View) -> View:
-        """The output, with the reduced axes in place."""
+        """View the output with the reduced axes kept, at size 1."""
         kept = y.reshape(self.kept_shape(x.spec))
         assert kept is not None
         return kept
 
 
 def sum(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
-    """Integers and bools give int64."""
+    """The sum along the axes. Integers and bools give int64."""
     return Sum.call(x, axis, keepdims)
 
 
@@ -158,7 +158,7 @@ class Extreme(Reduction):
         return [np.zeros(())]
 
     def backward(self, node: Node) -> list[Matrix]:
-        """Shared evenly among ties."""
+        """The gradient is shared evenly among ties."""
         shape = self.kept_shape(node.specs[0])
         hit = node.input(0) == node.output().reshape(shape)
         return [where(hit, node.grad.reshape(shape) / hit.sum(self.axes, keepdims=True), 0)]
@@ -170,7 +170,7 @@ class Extreme(Reduction):
 
 
 def amax(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
-    """NaN wins."""
+    """The largest values along the axes. NaN wins."""
     return Max.call(x, axis, keepdims)
 
 
@@ -201,7 +201,7 @@ class Min(Extreme, name="min"):
 
 @dataclass(frozen=True)
 class ExtremeIndex(Extreme):
-    """The first place of the extreme, along one axis or in the flattened Matrix."""
+    """The index of the first extreme, along one axis or in the flattened Matrix."""
 
     saves, saves_outputs = (), False
 

@@ -68,7 +68,7 @@ class Arange(Operator, name="arange"):
 
 
 def cumsum(x: Matrix, axis: int, exclusive: bool = False) -> Matrix:
-    """Each element's sum with those before it, or of those alone. Integers and bools give int64."""
+    """Each element's sum with those before it, or if `exclusive` of just those. Integers and bools give int64."""
     arguments.matrices("cumsum", x=x)
     return apply(CumulativeSum(arguments.axis_in("cumsum", axis, x.ndim), exclusive), x)
 
@@ -96,11 +96,11 @@ class CumulativeSum(Operator, name="cumsum"):
         return [apply(self, node.grad.flip(self.axis)).flip(self.axis)]
 
     def lower(self, on: Lowering, x: View, y: View) -> None:
-        """After the pass with gap g, each element holds the sum of the g × radix elements that end with it."""
+        """Sum in passes. After the one with gap g, each element holds the sum of the g × radix that end with it."""
         dtype, gap, skipped = _working(x.dtype), 1, int(self.exclusive)
         along = [int(axis == self.axis) for axis in range(y.spec.rank)]
         length = y.shape[self.axis]
-        covered = length if are_known([length]) else 4 * hint(length)  # a pass too many only copies
+        covered = length if are_known([length]) else 4 * hint(length)  # an extra pass only copies
         while x is not y:
             result = y if gap * _RADIX >= covered and gap * _RADIX >= length else on.scratch(y.spec.like(dtype=dtype))
             parameters = Parameters()
@@ -126,7 +126,7 @@ class CumulativeSum(Operator, name="cumsum"):
 
 
 def prod(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
-    """Integers and bools give int64."""
+    """The product along the axes. Integers and bools give int64."""
     return Prod.call(x, axis, keepdims)
 
 
@@ -151,7 +151,7 @@ class Prod(Reduction, name="prod"):
 
 
 def count_nonzero_so_far(x: Matrix) -> tuple[Matrix, Matrix]:
-    """The running count over the flattened x, which `nonzero_places` needs, and the count in all."""
+    """The running count of nonzero elements of the flattened x, which `nonzero_places` needs, and the total."""
     counts = cumsum((x if x.dtype == BOOL else x != 0).reshape(-1), 0)
     return counts, counts[-1] if counts.size else counts.sum()
 

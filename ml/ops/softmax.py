@@ -55,14 +55,14 @@ class AlongAxis(Operator):
         return 8 * inputs[0].size
 
     def lower_gradient(self, on: Lowering, term: str, result: str, y: View, grad: View, dx: View) -> None:
-        """`result` may name `whole`, the sum of `term`."""
+        """Compute dx from the GLSL `result`, which may use `whole`, the sum of `term` along the axis."""
         stages = [Stage("add", {"total": term}, {"whole": "total"})]
         map_rows(on, RowProgram(self.axes(y.spec.rank), stages, f"value = {result};", {"y": y, "grad": grad}), dx)
 
 
 @dataclass(frozen=True)
 class Exponential(AlongAxis):
-    row_glsl: ClassVar[str]  # `factor`, from `whole`, the sum of exp(x - top), where `top` is the greatest x
+    row_glsl: ClassVar[str]  # computes `factor` from `whole`, the sum of exp(x - top); `top` is the largest x
     glsl: ClassVar[str]  # assigns `value`, from x, `top` and `factor`
     fusion, saves_outputs = "root", True
 
