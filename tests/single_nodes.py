@@ -27,7 +27,7 @@ def feed_of(inputs):
     return {f"x{i}": np.asarray(x) for i, x in enumerate(inputs) if x is not None and not isinstance(x, Stored)}
 
 
-def model_of(op, inputs, outputs=1, opset=21, **attributes):
+def model_of(op, inputs, outputs=1, **attributes):
     """`outputs` is their number, or a flag for each."""
     domain, _, name = op.rpartition("::")
     wanted = [f"y{i}" if on else "" for i, on in enumerate([1] * outputs if isinstance(outputs, int) else outputs)]
@@ -42,7 +42,7 @@ def model_of(op, inputs, outputs=1, opset=21, **attributes):
         [helper.make_empty_tensor_value_info(name) for name in wanted if name],
         [onnx.numpy_helper.from_array(x.array, f"x{i}") for i, x in enumerate(inputs) if isinstance(x, Stored)],
     )
-    opsets = [helper.make_opsetid("", opset), helper.make_opsetid("com.microsoft", 1)]
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
 
 

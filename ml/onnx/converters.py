@@ -35,6 +35,7 @@ class Context:
     opset: int
     outputs: int
     precision: DType | None  # load_onnx's dtype
+    omitted: frozenset[int] = frozenset()  # the outputs that have no name, and so need no value
 
     def stored(self, dtype: DType) -> DType:
         """Of a model's input or output that the file declares so."""

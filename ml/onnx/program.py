@@ -209,7 +209,10 @@ def _stages(graph: OnnxGraph, setting: Context, narrow: Set[OnnxNode]) -> list[_
     deciding = size_values(graph, static)
 
     def step(node: OnnxNode) -> Step:
-        converter, own = CONVERTERS[node.op], replace(setting, outputs=len(node.outputs))
+        omitted = (
+            frozenset(i for i, name in enumerate(node.outputs) if not name) if "" in node.outputs else setting.omitted
+        )
+        converter, own = CONVERTERS[node.op], replace(setting, outputs=len(node.outputs), omitted=omitted)
         made = Step(node, converter, converter.bound(converter.run, node, own), may_narrow=node in narrow)
         if converter.fold is not None and static.issuperset(node.inputs):
             made.fold = converter.bound(converter.fold, node, own)

@@ -19,7 +19,7 @@ from pumice.ml.onnx.nodes import (  # noqa: F401
     windows,
 )
 
-_RARE = ("attention", "control", "microsoft", "quantized", "recurrent")
+_RARE = ("attention", "control", "microsoft", "qlinear", "quantized", "recurrent")
 
 
 def register(operators: Iterable[str] | None = None) -> None:

@@ -227,8 +227,7 @@ def _cached(past: Matrix | None, x: Matrix, first: Matrix | int, total: int) -> 
     """The past up to place `first`, then x, then zeros, in a cache as long as the past's or as `total`."""
     batch, heads, length, size = x.shape
     kept = 0 if past is None else past.shape[2]
-    zeros = creation.zeros((batch, heads, 1, size), x.dtype, engine=x.engine)
-    rows = copies.concat([x, zeros] if past is None else [past, x, zeros], 2)
+    rows = _appended(past, padding.pad(x, (0, 0, 0, 1)))
     places = _places(count := sizes.largest(kept, total), x).reshape(1, 1, count, 1)
     sources = logic.where(places < first, places, logic.where(places - first < length, places - first, length) + kept)
     return indexing.gather(rows, 2, sources.expand(batch, heads, count, size))
@@ -298,7 +297,7 @@ def _rotated(x: Matrix, cos: Matrix, sin: Matrix, width: int, interleaved: int) 
     half, axis = width // 2, -1 if interleaved else -2
     pairs = x[..., :width].reshape(*x.shape[:3], *((half, 2) if interleaved else (2, half)))
     cos, sin = (one[:, None, :, :half].unsqueeze(axis) for one in (cos, sin))
-    signs = sequences.arange(-1, 2, 2, x.dtype, x.engine)
+    signs = sequences.arange(-1, 2, 2, INT32, x.engine)  # floats would keep the product from running in float16
     turned = (pairs * cos + pairs.flip(axis) * sin * (signs if interleaved else signs.unsqueeze(1))).flatten(3)
     return turned if width == x.shape[3] else copies.concat([turned, x[..., width:]], 3)
 

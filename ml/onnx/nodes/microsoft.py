@@ -107,11 +107,15 @@ def simplified_layer_normalization(
     return y if context.outputs == 1 else (y, arithmetic.rsqrt((x * x).mean(range(axis, x.ndim), True) + epsilon))
 
 
-def _gives_statistics(node: OnnxNode, graph: OnnxGraph) -> str | None:
-    return "with statistics as outputs" if any(node.outputs[1:3]) else None
+def _statistics(x: Matrix, is_centred: bool, epsilon: float, context: Context) -> tuple[Matrix | None, Matrix | None]:
+    """The mean that a norm subtracts and the factor that follows, if the node gives either as an output."""
+    if context.omitted.issuperset(range(1, min(context.outputs, 3))):
+        return None, None
+    mean = x.mean(-1, True) if is_centred else creation.zeros_like(x[..., :1])
+    return mean, arithmetic.rsqrt(((x - mean) ** 2).mean(-1, True) + epsilon)
 
 
-@converts("com.microsoft::SkipLayerNormalization", refuses=_gives_statistics)
+@converts("com.microsoft::SkipLayerNormalization")
 def skip_layer_normalization(
     x: Matrix,
     skip: Matrix,
@@ -120,17 +124,19 @@ def skip_layer_normalization(
     bias: Matrix | None = None,
     *,
     epsilon: float = 1e-12,
-) -> tuple[Matrix, None, None, Matrix]:
+    context: Context,
+) -> tuple[Matrix | None, ...]:
     total = _plus(x, bias) + skip
-    return norms.layer_norm(total, total.shape[-1], gamma, beta, epsilon), None, None, total
+    y = norms.layer_norm(total, total.shape[-1], gamma, beta, epsilon)
+    return y, *_statistics(total, True, epsilon, context), total
 
 
-@converts("com.microsoft::SkipSimplifiedLayerNormalization", refuses=_gives_statistics)
+@converts("com.microsoft::SkipSimplifiedLayerNormalization")
 def skip_simplified_layer_normalization(
-    x: Matrix, skip: Matrix, gamma: Matrix, bias: Matrix | None = None, *, epsilon: float = 1e-12
-) -> tuple[Matrix, None, None, Matrix]:
+    x: Matrix, skip: Matrix, gamma: Matrix, bias: Matrix | None = None, *, epsilon: float = 1e-12, context: Context
+) -> tuple[Matrix | None, ...]:
     total = _plus(x, bias) + skip
-    return norms.rms_norm(total, total.shape[-1], gamma, epsilon), None, None, total
+    return norms.rms_norm(total, total.shape[-1], gamma, epsilon), *_statistics(total, False, epsilon, context), total
 
 
 @converts("com.microsoft::EmbedLayerNormalization")

@@ -20,7 +20,7 @@ Bits = Literal[4, 8]
 Ints = Sequence[int]
 
 
-def _spread(parameter: Matrix, x: Matrix, axis: int, block_size: int) -> Matrix:
+def spread(parameter: Matrix, x: Matrix, axis: int, block_size: int) -> Matrix:
     """A scale or zero point for the whole of x, for each place along an axis, or for each block along it."""
     if parameter.size == 1 and (not block_size or parameter.ndim != x.ndim):
         return parameter.reshape(())
@@ -40,7 +40,7 @@ def _spread(parameter: Matrix, x: Matrix, axis: int, block_size: int) -> Matrix:
     return repeated[(*[slice(None)] * axis, slice(x.shape[axis]))]
 
 
-def _rounded(steps: Matrix, zero_point: Matrix | None, dtype: DType) -> Matrix:
+def to_codes(steps: Matrix, zero_point: Matrix | None, dtype: DType) -> Matrix:
     steps, limits = arithmetic.round(steps), np.iinfo(dtype)
     return arithmetic.clamp(steps if zero_point is None else steps + zero_point, limits.min, limits.max).astype(dtype)
 
@@ -65,8 +65,8 @@ def quantize_linear(
     saturate: int = 1,
 ) -> Matrix:
     dtype = ELEMENT_TYPES.get(output_dtype, UINT8) if zero_point is None else zero_point.dtype
-    zeros = None if zero_point is None else _spread(zero_point, x, axis, block_size)
-    return _rounded(x / _spread(scale, x, axis, block_size), zeros, dtype)
+    zeros = None if zero_point is None else spread(zero_point, x, axis, block_size)
+    return to_codes(x / spread(scale, x, axis, block_size), zeros, dtype)
 
 
 @converts("DequantizeLinear", refuses=_bad_dtype)
@@ -79,8 +79,8 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Matrix:
-    steps = x if zero_point is None else x.astype(INT32) - _spread(zero_point, x, axis, block_size)
-    return steps.astype(FLOAT32) * _spread(scale, x, axis, block_size)
+    steps = x if zero_point is None else x.astype(INT32) - spread(zero_point, x, axis, block_size)
+    return steps.astype(FLOAT32) * spread(scale, x, axis, block_size)
 
 
 @converts("DynamicQuantizeLinear")
@@ -88,8 +88,8 @@ def dynamic_quantize_linear(x: Matrix) -> tuple[Matrix, Matrix, Matrix]:
     zero = creation.zeros((), x.dtype, engine=x.engine)
     low, high = (arithmetic.minimum(x.min(), 0), arithmetic.maximum(x.max(), 0)) if x.size else (zero, zero)
     scale = logic.where(high == low, 1, (high - low) / 255)
-    zero_point = _rounded(-low / scale, None, UINT8)
-    return _rounded(x / scale, zero_point, UINT8), scale, zero_point
+    zero_point = to_codes(-low / scale, None, UINT8)
+    return to_codes(x / scale, zero_point, UINT8), scale, zero_point
 
 
 def _zero_point(given: Matrix | None, x: Matrix) -> Matrix:
@@ -127,7 +127,7 @@ def qlinear_matmul(
 ) -> Matrix:
     scale = _for_rows(a_scale) * _zero_point(b_scale, b) / _for_rows(y_scale)
     sums = matmul_integer(a, b, a_zero_point, b_zero_point)
-    return _rounded(sums.astype(FLOAT32) * scale, _for_rows(y_zero_point), y_zero_point.dtype)
+    return to_codes(sums.astype(FLOAT32) * scale, _for_rows(y_zero_point), y_zero_point.dtype)
 
 
 @converts("ConvInteger", refuses=bad_window)
@@ -178,9 +178,9 @@ def qlinear_conv(
         pads=pads,
         strides=strides,
     )
-    sums = sums if bias is None else sums + _spread(bias, sums, 1, 0)
-    scale = x_scale.reshape(()) * _spread(w_scale, sums, 1, 0) / y_scale.reshape(())
-    return _rounded(sums.astype(FLOAT32) * scale, y_zero_point.reshape(()), y_zero_point.dtype)
+    sums = sums if bias is None else sums + spread(bias, sums, 1, 0)
+    scale = x_scale.reshape(()) * spread(w_scale, sums, 1, 0) / y_scale.reshape(())
+    return to_codes(sums.astype(FLOAT32) * scale, y_zero_point.reshape(()), y_zero_point.dtype)
 
 
 def _bad_blocks(node: OnnxNode, graph: OnnxGraph) -> str | None:

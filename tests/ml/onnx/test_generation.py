@@ -40,6 +40,8 @@ ANGLES = [Stored(turn(floats(20, 8))) for turn in (np.cos, np.sin)]
         ("SimplifiedLayerNormalization", [GAMMA], {"outputs": 2}),
         (f"{MS}SkipLayerNormalization", [..., GAMMA, BETA, GAMMA], {"outputs": [1, 0, 0, 1]}),
         (f"{MS}SkipSimplifiedLayerNormalization", [..., GAMMA], {"outputs": [1, 0, 0, 1], "epsilon": 0.1}),
+        (f"{MS}SkipLayerNormalization", [..., GAMMA], {"outputs": 3}),
+        (f"{MS}SkipSimplifiedLayerNormalization", [..., GAMMA], {"outputs": [1, 0, 1]}),
         (f"{MS}FusedConv", [Stored(floats(3, 1, 3))], {"activation": "Clip", "activation_params": [-0.5, 0.5]}),
     ],
 )
@@ -115,6 +117,16 @@ def test_a_growing_cache_needs_no_new_recording():
     assert len(list(model.graphs())) == 2
 
 
+@pytest.mark.needs
+def test_a_float16_cache_is_never_widened():
+    x, cache = floats(1, 1, 32).astype(np.float16), floats(1, 1, 4, 16).astype(np.float16)
+    angles = [Stored(one.array.astype(np.float16)) for one in ANGLES]
+    inputs = [x, x[..., :16], x[..., 16:], cache, -cache, ints(4), np.int32(5), *angles]
+    details = {"outputs": 3, "num_heads": 2, "kv_num_heads": 1, "do_rotary": 1}
+    (executable,) = agree(f"{MS}GroupQueryAttention", inputs, tolerance=4e-3, **details).graphs()
+    assert "float32" not in str(executable.graph)
+
+
 def test_rotary_embedding():
     op = f"{MS}RotaryEmbedding"
     agree(op, *([floats(2, n, 32), np.array([n]), *ANGLES] for n in LENGTHS))
@@ -145,7 +157,6 @@ def test_rows_of_a_packed_table(bits, zeros):
         ("MatMulNBits", 3, {"K": 32, "N": 2, "block_size": 32, "bits": 2}, "with bits=2"),
         ("MatMulNBits", 5, {"K": 32, "N": 2, "block_size": 32}, "with g_idx"),
         ("GroupQueryAttention", 12, {"num_heads": 2, "kv_num_heads": 1}, "with 12 inputs"),
-        ("SkipLayerNormalization", 3, {"outputs": 2}, "with statistics as outputs"),
         ("FusedConv", 2, {"activation": "Clip"}, "with activation='Clip'"),
     ],
 )
