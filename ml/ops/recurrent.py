@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal, get_args
 
 import numpy as np
 
@@ -25,13 +25,15 @@ from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops import creation
 from pumice.ml.samples import BadSample, Sample, draw
 
+Order = Literal["ifgo", "iofg", "rzn", "zrn"]  # for each cell, PyTorch's and then ONNX's
 
-def lstm_cell(from_input: Matrix, from_hidden: Matrix, c: Matrix, order: str = "ifgo") -> list[Matrix]:
+
+def lstm_cell(from_input: Matrix, from_hidden: Matrix, c: Matrix, order: Order = "ifgo") -> list[Matrix]:
     """The next hidden state and cell state. The gates are input, forget, candidate (g) and output."""
     return apply_all(LSTMCell(order), [from_input, from_hidden, c])
 
 
-def gru_cell(from_input: Matrix, from_hidden: Matrix, h: Matrix, order: str = "rzn") -> Matrix:
+def gru_cell(from_input: Matrix, from_hidden: Matrix, h: Matrix, order: Order = "rzn") -> Matrix:
     """The next hidden state. The gates are reset, update (z) and candidate (n), whose hidden part is reset."""
     return apply(GRUCell(order), from_input, from_hidden, h)
 
@@ -44,7 +46,7 @@ def _sigmoid(x: Array) -> Array:
 class Cell(Operator):
     """What the cells and their gradients share. A gradient is also given that of each result."""
 
-    order: str
+    order: Order
     tolerance = 32
     gates: ClassVar[str]
     # Statements that read a_x and a_h for each gate a, `state`, and the results' gradients `grad0` and `grad1`.
@@ -52,8 +54,7 @@ class Cell(Operator):
 
     def result(self, from_input: Spec, from_hidden: Spec, state: Spec, *grads: Spec) -> Spec:
         dtype = arguments.floats(self.name, from_input=from_input, from_hidden=from_hidden, state=state)
-        if sorted(self.order) != sorted(self.gates):
-            raise ValueError(f"{self.name}: order must have each of the letters {self.gates!r}, not {self.order!r}")
+        arguments.one_of(self.name, "order", self.order, [one for one in get_args(Order) if self.gates[0] in one])
         wanted = (state.shape[0], len(self.gates) * state.shape[1]) if state.rank == 2 else None
         if from_input.shape != wanted or from_hidden.shape != wanted or any(g.shape != state.shape for g in grads):
             raise ValueError(
@@ -139,7 +140,7 @@ class LSTMCell(Cell, name="lstm_cell"):
         yield Sample(lstm_cell, draw(3, 20), draw(3, 20), draw(3, 5))
         yield Sample(lstm_cell, draw(2, 32, order=(1, 0)), draw(2, 32), draw(2, 8), "iofg")
         yield BadSample(ValueError, r"must be \[batch, 4 \* hidden\]", lstm_cell, draw(3, 15), draw(3, 15), draw(3, 5))
-        yield BadSample(ValueError, "order must have", lstm_cell, draw(3, 20), draw(3, 20), draw(3, 5), "iiii")
+        yield BadSample(ValueError, "order must be", lstm_cell, draw(3, 20), draw(3, 20), draw(3, 5), "iiii")
 
 
 class LSTMCellBackward(Cell, name="lstm_cell_backward"):
