@@ -15,12 +15,19 @@ from pumice.engine.ir.spec import BOOL, FLOAT64, INT32, Array, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
+from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import mapping
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.index_check import check_indices
-from pumice.ml.operator import Operator, apply
-from pumice.ml.ops.indexing import index_record, require_record
+from pumice.ml.operator import Operator, apply, apply_all
+from pumice.ml.ops.arithmetic import clamp
+from pumice.ml.ops.copies import stack
+from pumice.ml.ops.creation import zeros
+from pumice.ml.ops.indexing import Scatter, index_record, require_record
+from pumice.ml.ops.logic import where
+from pumice.ml.ops.sequences import arange
+from pumice.ml.ops.warping import GridTaps
 from pumice.ml.samples import BadSample, Sample, draw, image
 
 _BLOCK = 128  # boxes that one pass settles: a bit for each in a uvec4
@@ -216,6 +223,7 @@ class RoiAlign(Operator, name="roi_align"):
     sampling: int
     aligned: bool
     largest: bool
+    saves = (1, 2)
 
     def infer(self, x: Spec, boxes: Spec, images: Spec, record: Spec | None = None) -> Spec:
         require_record(self.name, record)
@@ -258,6 +266,28 @@ class RoiAlign(Operator, name="roi_align"):
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
         """A coordinate is rounded at the scale of the image's size."""
         return [np.abs(finite(inputs[0])).max(initial=0) * max(inputs[0].shape[2:])]
+
+    def backward(self, node: Node) -> list[Matrix]:
+        if self.largest or not self.sampling:
+            raise NotImplementedError("roi_align has a gradient only for the mean of a fixed number of samples")
+        (n, channels, height, width), grad, each = node.specs[0].shape, node.grad, self.sampling
+        box, lines = node.input(1).astype(arguments.sum_dtype(grad.dtype)) * self.scale - 0.5 * self.aligned, []
+        for i, bins in enumerate(self.size):
+            start, side = box[:, 1 - i, None], box[:, 3 - i, None] - box[:, 1 - i, None]
+            middles = arange(0.5 / (bins * each), 1 / (bins * each), bins * each, box.dtype, box.engine)
+            lines.append(start + middles * (side if self.aligned else clamp(side, 1)))
+        shape = box.shape[0], self.size[0], each, self.size[1], each
+        down = lines[0].reshape(*shape[:3], 1, 1).expand(shape)
+        across = lines[1].reshape(shape[0], 1, 1, *shape[3:]).expand(shape)
+        taps = GridTaps("bilinear", "border", "pixels", (height, width))
+        index, weight = apply_all(taps, [stack([across, down], -1)])
+        inside = (down >= -1) & (down <= height) & (across >= -1) & (across <= width)
+        weight = where(inside.unsqueeze(-1), weight / each**2, 0)
+        shares = (grad.transpose(0, 1)[:, :, :, None, :, None, None] * weight).flatten(1)
+        index = index + node.input(2).reshape(shape[0], 1, 1, 1, 1, 1) * (height * width)
+        nothing = zeros((), shares.dtype, engine=grad.engine).expand(channels, n * height * width)
+        sums = apply(Scatter(1, "add"), nothing, index.reshape(1, index.size, 1), shares)
+        return [sums.reshape(channels, n, height, width).transpose(0, 1)]
 
     def lower(self, on: Lowering, x: View, boxes: View, images: View, *rest: View) -> None:
         *records, y = rest
@@ -305,6 +335,6 @@ class RoiAlign(Operator, name="roi_align"):
         corners = (0.3, 1.1, 7.2, 6.4, -3.3, -2.2, 4.1, 3.7, 2.2, 2.1, 2.6, 2.4, -40.3, -30.1, 50.2, 60.4)
         boxes, images = draw(4, 4, dtype="float32", values=corners, grad=False), draw(4, dtype="int64", values=(1, 0))
         yield Sample(roi_align, image(2, 4, 7, 9, grad=False), boxes, images, (2, 3))
-        yield Sample(roi_align, draw(2, 3, 7, 9, dtype="float32", grad=False), boxes, images, (3, 2), 0.5, 2, False)
+        yield Sample(roi_align, draw(2, 3, 7, 9, dtype="float32"), boxes, images, (3, 2), 0.5, 2, False)
         yield Sample(roi_align, draw(2, 1, 150, 140, dtype="float32", grad=False), boxes, images, (1, 1), 19.7)
         yield BadSample(ValueError, r"\[R, 4\]", roi_align, draw(2, 3, 7, 9), draw(4, 5), images, (3, 2))

@@ -318,3 +318,16 @@ def test_dropout_bernoulli_and_multinomial_have_their_distributions():
     counts = np.bincount(c[0], minlength=5)
     np.testing.assert_allclose([mask.mean(), b.mean(), *counts / c.size], [0.75, 0.3, *shares], atol=0.0125)
     assert counts[1] == counts[4] == 0
+
+
+@pytest.mark.needs
+def test_volumes_warping_and_sorting_run_in_float16():
+    text = f"""(float[1, 4, 3, 5, 5] x, float[1, 2, 2, 2, 3] grid) => (float[1, 4, 2] y, float[1, 4, 4] z) {{
+        c = Conv <pads = [1, 1, 1, 1, 1, 1]> (x, w) t = ConvTranspose <strides = [2, 1, 1]> (c, w)
+        p = MaxPool <kernel_shape = [2, 2, 2]> (t) g = GridSample (p, grid) {ints("s", 1, 4, 8)} r = Reshape (g, s)
+        {ints("k", 2)} y, i = TopK (r, k) z = Einsum <equation = "bik,bjk->bij"> (r, r) }}"""
+    feed, w = feed_of(x=(1, 4, 3, 5, 5), grid=(1, 2, 2, 2, 3)), images(4, 4, 3, 3, 3) / 10
+    half, full = (load(text, 20, dtype, w=w) for dtype in ("float16", None))
+    assert [x.dtype for x in half.parameters()] == [np.float16]
+    for got, want in zip(half.run(None, feed), full.run(None, feed), strict=True):
+        helpers.assert_close(got, want, 4e-3)
