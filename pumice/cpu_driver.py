@@ -26,7 +26,7 @@ class _Part:
 
     name: str
     specs: tuple[str, ...]
-    packaged_manifest: str  # a pattern
+    packaged_manifest: str  # a glob pattern
     section: str  # the manifest's key for the library's description
     manifest: Path
     other_files: tuple[Path, ...] = ()
@@ -117,7 +117,7 @@ def _fetch(specs: tuple[str, ...], prefix: Path, final_prefix: Path) -> None:
         )
 
     try:
-        # In a thread, because the caller's may be running an event loop already, as a notebook's is.
+        # This runs in a new thread, because the caller's may be running an event loop already, as a notebook's is.
         with ThreadPoolExecutor(1) as pool:
             pool.submit(asyncio.run, fetch()).result()
     except Exception as error:  # py-rattler's errors share no narrower base
@@ -187,7 +187,7 @@ def _allow_older_libstdcxx(library: Path) -> None:
                     if names(version + 8, strings, b"CXXABI_1.3.15"):
                         elf[version + 4] |= _VER_FLG_WEAK
 
-    # A new file, because the old one may be a hard link into a package cache.
+    # Write a new file, because the old one may be a hard link into a package cache.
     patched = library.with_suffix(".patched")
     patched.write_bytes(elf)
     shutil.copymode(library, patched)

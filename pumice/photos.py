@@ -188,7 +188,8 @@ def _pillow_samples(image: Image.Image) -> _Samples:
 
 
 def _png_samples(file: BinaryIO, image: Image.Image) -> _Samples:
-    """Pillow drops the low byte of 16-bit colour and alpha, and misreads the colour key of grey below 8 bits."""
+    """Read a PNG's samples, with pypng where Pillow falls short: it drops the low byte of 16-bit colour and alpha,
+    and misreads the colour key of grey below 8 bits."""
     file.seek(24)  # the header chunk comes first, so its fields are at fixed places
     depth, colour_type = file.read(2)
     key = image.info.get("transparency")

@@ -58,7 +58,8 @@ class Tracking(Norm):
         self.register_buffer("num_batches_tracked", zeros((), "int64", engine=engine) if tracks else None)
 
     def _stored_dtype(self, dtype: DType) -> DType:
-        """In float16, a running average would lose its small steps, and a variance could overflow."""
+        """Keep at least float32. In float16, a running average would lose its small steps, and a variance could
+        overflow."""
         return arguments.sum_dtype(dtype) if dtype.kind == "f" else dtype
 
     def reset_running_stats(self) -> None:

@@ -33,7 +33,7 @@ class Weighted(Layer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        """PyTorch's default: uniform within one over the root of the fan-in."""
+        """Initialize as PyTorch does: uniformly, within one over the root of the fan-in."""
         fan_in = math.prod(self.weight.shape[1:])
         bound = 1 / math.sqrt(fan_in) if fan_in else 0
         for parameter in self.parameters(recurse=False):

@@ -89,7 +89,8 @@ METHODS: dict[str, Callable[..., Any]] = {
 
 
 def bind() -> None:
-    """A method is a copy of its function under the declared name and docstring. A wrapper would cost one more call."""
+    """Give Matrix its methods. Each is a copy of its function under the declared name and docstring, since a wrapper
+    would cost one more call."""
     for name, function in METHODS.items():
         method = types.FunctionType(
             function.__code__, function.__globals__, name, function.__defaults__, function.__closure__

@@ -59,11 +59,11 @@ class Separable(Operator):
     gradient: ClassVar[Any]
 
     def maps(self, shape: Shape) -> Sequence[AxisMap]:
-        """One for each spatial axis of an input of that shape. Raises if the geometry is impossible."""
+        """The map of each spatial axis, for an input of that shape. Raises if the geometry is impossible."""
         raise NotImplementedError
 
     def maps_for(self, shape: Shape) -> Sequence[AxisMap]:
-        """The maps, given the shape of this contract's own operand. For a gradient that is not the forward input."""
+        """The maps, given the shape of this contract's own operand, which for a gradient is not the forward's input."""
         return self.maps(shape)
 
     def infer(self, x: Spec) -> Spec:
@@ -77,7 +77,7 @@ class Separable(Operator):
         return x
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        # A weight's error is a share of the typical weight, however small the weight itself is.
+        # A weight's error is a fraction of the typical weight, however small the weight itself is.
         return [self.reference(np.abs(inputs[0]), bound=True)]
 
     def terms(self, *inputs: Spec) -> int:
@@ -93,8 +93,8 @@ class Separable(Operator):
 
 @dataclass(frozen=True)
 class Transposed(Separable):
-    shape: Shape  # of the forward input
-    order: Shape  # of its axes in memory
+    shape: Shape  # the shape of the forward's input
+    order: Shape  # the order of that input's axes in memory
     transposed = True
 
     def __init_subclass__(cls, name: str, version: int = 1) -> None:

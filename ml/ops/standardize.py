@@ -30,7 +30,8 @@ PILOT_TERMS = 64
 def standardize(
     x: Matrix, axes: Shape, weight: Matrix | None, bias: Matrix | None, eps: float
 ) -> tuple[Matrix, Matrix, Matrix]:
-    """The result, and the mean and variance, which have no gradient. Weight and bias broadcast against x."""
+    """Return the normalized x, and its mean and variance, which have no gradient. Weight and bias broadcast against
+    x."""
     mean, variance, rstd = apply_all(Moments(axes, eps), [x.detach()])
     y = apply(Standardize(axes, weight is not None, bias is not None), x, mean, rstd, *present(weight, bias))
     return y, mean, variance
@@ -41,7 +42,7 @@ def present(*operands: Matrix | None) -> list[Matrix]:
 
 
 def working(f: Formula, *values: Value) -> tuple[DType, list[str]]:
-    """The dtype that a formula of these values computes in, and each of them in it."""
+    """The dtype that a formula of these values computes in, and the GLSL of each value in that dtype."""
     dtype = arguments.sum_dtype(*(value.spec.dtype for value in values))
     return dtype, [f.cast(value, dtype) for value in values]
 
@@ -84,7 +85,8 @@ class Moments(AlongAxes, name="moments"):
         return [np.abs(mean) + np.sqrt(variance), variance + np.square(1e-6 * mean), rstd]
 
     def lower(self, on: Lowering, x: View, mean: View, variance: View, rstd: View) -> None:
-        """Squares are taken about the mean of a few elements, so that one pass cancels next to nothing."""
+        """Take the squares about a pilot, the mean of a few elements, so that a single pass loses little to
+        cancellation."""
         dtype, few, pilot = mean.dtype, self._spread_sample(x), on.scratch(mean.spec)
         parameters = Parameters()
         count = parameters.add("count", self.terms(few.spec), glsl_type(dtype))
@@ -104,7 +106,7 @@ class Moments(AlongAxes, name="moments"):
         totals = {
             "gap": Total("add", "x - pilot", dtype),
             "square": Total("add", "(x - pilot) * (x - pilot)", dtype),
-            "centre": Total("max", "pilot", dtype),  # only totals reach the finish
+            "centre": Total("max", "pilot", dtype),  # a total, because `finish` sees nothing else
         }
         finish = (
             f"gap = op_div(gap, {count}); mean = centre + gap; "
@@ -127,7 +129,8 @@ class Moments(AlongAxes, name="moments"):
 
 @dataclass(frozen=True)
 class Standardize(Pointwise, name="standardize"):
-    """(x - mean) * rstd * weight + bias, in x's dtype. Its gradient takes mean and rstd to be x's, along the axes."""
+    """(x - mean) * rstd * weight + bias, in x's dtype. Its gradient assumes that mean and rstd were computed from x
+    along the axes."""
 
     axes: Shape
     weighted: bool

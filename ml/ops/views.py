@@ -43,7 +43,8 @@ def _shown(x: Matrix, view: View, rule: Rule) -> Matrix:
 
 
 def base_of(x: Matrix) -> Matrix:
-    """The Matrix that x is a view of, or x. `Module.astype` moves a base to other memory, and so ends its views."""
+    """The Matrix that x is a view of, or else x. `Module.astype` moves a base to other memory, after which its views
+    are views no longer."""
     base = x._base
     return x if base is None or base._view.storage is not x._view.storage else base
 
@@ -62,7 +63,7 @@ def expanded_axes(x: Spec) -> list[int]:
 
 @dataclass(frozen=True)
 class Region(Rule):
-    """Where a view lies in its base, whichever steps led to it."""
+    """Where a view lies in its base, however the view was made."""
 
     name = "view"
     whole: Spec
@@ -78,7 +79,7 @@ class Region(Rule):
         return Matrix(View(x._view.storage, self.spec, x._view.base + self.start))
 
     def zeros(self, engine: Engine) -> Matrix:
-        """With the base's Spec, gaps included."""
+        """Zeros with the base's Spec, gaps included."""
         whole = self.whole
         if whole.is_dense and not whole.offset:
             return filled(whole, 0, engine)
@@ -104,7 +105,7 @@ class Region(Rule):
 
 
 def _rearranged(x: Matrix, spec: Spec, rule: Rule) -> Matrix:
-    """The same elements, which therefore start where they did."""
+    """Make a view of all the same elements, which therefore starts at the same address."""
     return _shown(x, View(x._view.storage, spec, x._view.base), rule)
 
 
@@ -125,7 +126,7 @@ def reshape(x: Matrix, shape: Sequence[int]) -> Matrix:
 
 @arguments.remembered
 def _reshaped(x: Spec, shape: Sequence[int]) -> Spec | None:
-    """None where only a copy would do."""
+    """The Spec of a reshaped view, or None if the strides do not allow one."""
     sizes = [arguments.whole("reshape", "a size", n) for n in shape]
     known = math.prod(n for n in sizes if n != -1)
     if sizes.count(-1) == 1 and known:
@@ -196,7 +197,7 @@ class _Expand(Rule):
 
 
 def expand(x: Matrix, shape: Sequence[int]) -> Matrix:
-    """A size of -1 keeps the axis as it is."""
+    """Broadcast x to a shape. A size of -1 keeps the axis as it is."""
     old = (1,) * (len(shape) - x.ndim) + x.shape
     if -1 in shape[: max(len(shape) - x.ndim, 0)]:
         given = arguments.shown(tuple(shape))
@@ -223,7 +224,7 @@ class _Select(Rule):
 
 
 def _sliced(n: int, item: slice) -> tuple[int, int, int]:
-    """The first index, how many there are, and the step."""
+    """A slice's first index, length and step."""
     if are_known((n, item.start, item.stop)):
         try:
             picked = range(n)[item]

@@ -59,13 +59,13 @@ def set_item(x: Matrix, key: Any, source: Operand | Array) -> None:
 
 
 def update(name: str, function: Callable[..., Matrix], target: Matrix, *operands: Any) -> Matrix:
-    """Give the target the values and the history of `function(target, *operands)`, which runs one operator."""
+    """Give the target the values and the history of `function(target, *operands)`, which must run a single operator."""
     if not isinstance(target, Matrix):
         arguments.matrices(name, x=target)
     if target._base is not None or (target._requires_grad and target._node is None):
         require_writable(name, target)
     result = function(target, *operands) if operands else function(target)  # a call with no star is quicker
-    if (  # the usual eager case of `_is_alone`, without the call
+    if (  # this is the usual eager case of `_is_alone`, inlined for speed
         not recordings
         and getrefcount(target._view) == getrefcount(target._view.storage) == _ONE_OWNER
         and result._view.spec is target._view.spec
@@ -117,7 +117,7 @@ def _store(name: str, target: Matrix, result: Matrix) -> Matrix:
 def _is_alone(target: Matrix, operands: list[Matrix], outputs: int) -> bool:
     """Whether only the target can see its memory.
 
-    Apart from it there may be these saved operands, so many saved outputs, and a base that nothing else refers to.
+    The saved `operands` do not count, nor do `outputs` saved outputs, nor a base that nothing else refers to.
     """
     is_view = views.base_of(target) is not target
     if is_view and getrefcount(target._base) != _ONE_OWNER:
@@ -125,7 +125,7 @@ def _is_alone(target: Matrix, operands: list[Matrix], outputs: int) -> bool:
     own = sum(x._view is target._view for x in operands)
     if context.recording is not None:
         return holders.count(target._view.storage) == 1 + is_view + own + outputs
-    # Counting references also finds the holders that are no Matrices, such as a captured graph that reads a weight.
+    # Reference counts also find holders that are not Matrices, such as an executable that reads a weight.
     if getrefcount(target._view.storage) != _ONE_OWNER + is_view:
         return False
     if not is_view:
@@ -219,7 +219,8 @@ def _overwrite_history(target: Matrix, source: Matrix) -> None:
 
 @dataclass(frozen=True)
 class _Overwrite(Rule):
-    """From a base as it was and a source, to the base with the source in a region of it."""
+    """The gradient of a write. Its inputs are the base as it was and the source, and its output is the base with the
+    source written into a region of it."""
 
     name = "copy_"
     region: Region

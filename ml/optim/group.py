@@ -16,7 +16,7 @@ from pumice.ml.ops.creation import zeros
 
 
 class Group(MutableMapping[str, Any]):
-    """One of an optimizer's `param_groups`. `accept` checks settings, and makes the state that they need."""
+    """One of an optimizer's `param_groups`. The callback `accept` checks settings, and makes the state they need."""
 
     def __init__(self, params: list[Matrix], accept: Callable[[Group, dict[str, Any]], dict[str, Any]]) -> None:
         engine = params[0].engine
@@ -42,7 +42,7 @@ class Group(MutableMapping[str, Any]):
         return self._counts
 
     def watch(self) -> None:
-        """Have the function that is being captured recorded again when a setting changes."""
+        """Make the function that is being captured record again whenever a setting changes."""
         if (capture := recorder()) is not None:
             capture.guards.add(self, "revision")
 
@@ -89,7 +89,7 @@ class Group(MutableMapping[str, Any]):
                 "same one. Set it outside the captured function, or to a Matrix that the function computes."
             )
         number = real("optimizer", "lr", value)
-        self.rate.copy_(np.asarray(number))  # Each new Python number would be planned anew; an array is not.
+        self.rate.copy_(np.asarray(number))  # Each new Python number would need a new plan, but an array does not.
         self._given = number, self.rate._view.storage.version
 
     def __iter__(self) -> Iterator[str]:

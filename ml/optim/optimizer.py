@@ -172,7 +172,8 @@ class Optimizer:
         return {i: {"step": step, **self.state[x]} for i, (x, step) in enumerate(pairs)}
 
     def state_dict(self) -> dict[str, Any]:
-        """In PyTorch's form: "state" by the parameters' numbers, and "param_groups". It shares the state's memory."""
+        """The state in PyTorch's form: "state" by the parameters' numbers, and "param_groups". It shares its memory
+        with the optimizer."""
         numbers = itertools.count()
         groups = [{**group, "params": [next(numbers) for _ in group.params]} for group in self.param_groups]
         return {"state": self._saved_state(), "param_groups": groups}

@@ -46,7 +46,7 @@ class GradScaler:
 
     # The optimizers between their `unscale_` and their `step`, by id.
     _unscaled: Mapping[int, _Unscaled] = MappingProxyType({})
-    _unscaled_eagerly = False  # A captured step is guarded by this, since it would divide by the scale again.
+    _unscaled_eagerly = False  # A captured step has a guard on this, or it would divide by the scale again.
 
     def __init__(
         self,
@@ -114,7 +114,7 @@ class GradScaler:
             drop_unrounded(x)
 
     def _check_grads(self, optimizer: Optimizer) -> Matrix | None:
-        """Whether any gradient is not finite, which `update` is told too. None if there are no gradients."""
+        """Whether any gradient is not finite, or None if there are none. This is also noted for `update`."""
         flags = [any_not_finite(x.grad) for x in optimizer._parameters() if x.grad is not None]
         if not flags:
             return None
