@@ -59,7 +59,7 @@ class Pointwise(Operator):
         specs = fused.specs([view.spec for view in inputs])
         values = [Value(f"x{i}", spec) for i, spec in enumerate(specs[:count])]
         root = fused.parts[0] if fused.parts[0].contract.fusion == "root" else None
-        f = Formula(Parameters() if root is None else Parameters(room=0))
+        f = Formula(Parameters() if root is None else Parameters(words=0))
         for part in fused.parts:
             if isinstance(part.contract, Pointwise):
                 made = part.contract.formula(f, *(values[i] for i in part.operands))

@@ -13,7 +13,7 @@ GENERATED = "generated.glsl"
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelVariant:
     name: str  # the stem of a .comp file in a folder beside this module
     defines: tuple[tuple[str, str], ...] = ()
     generated: str = ""  # fused elementwise code, which the shader includes as generated.glsl
@@ -34,7 +34,7 @@ class Kernel:
                 wanted += _INCLUDE.findall(files[name])
         return files
 
-    def follows_a_line(self) -> bool:
+    def takes_any_grid(self) -> bool:
         """Whether the kernel finds its work through prelude.glsl's group_index() alone, so that its workgroups may
         be laid out in any grid."""
         files = self.files()

@@ -1,11 +1,11 @@
-"""Compiles a user's own shader, and checks that pm.Kernel can bind it."""
+"""Compiles a user's own shader, and checks that pm.KernelVariant can bind it."""
 
 import functools
 import re
 import struct
 from dataclasses import dataclass
 
-from pumice.shaders.kernel import Kernel
+from pumice.shaders.kernel import KernelVariant
 from pumice.shaders.reflection import PUSH_BYTES, Interface, Resource, reflect, requirements
 from pumice.shaders.shaderc import ShaderError
 
@@ -30,7 +30,7 @@ _SCALARS = {
 
 
 @dataclass(frozen=True)
-class UserKernel(Kernel):
+class UserKernel(KernelVariant):
     """A kernel with no file, whose whole source is in `generated`."""
 
     def files(self) -> dict[str, str]:

@@ -34,7 +34,7 @@ def _in_generated(old, new):
     def patch(files):
         return files | {kernel.GENERATED: files[kernel.GENERATED].replace(old, new)}
 
-    return _planted(kernel.Kernel, "files", patch)
+    return _planted(kernel.KernelVariant, "files", patch)
 
 
 def edge(where="WEIGHT_GRADIENT == 0 && TRANSPOSED == 0 && STRIDE_X == 2 && KERNEL_X == 3"):

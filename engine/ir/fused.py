@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -55,7 +54,7 @@ class Fused(Contract):
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
         return tuple(self.specs(inputs)[len(inputs) + len(self.parts) - 1 :])
 
-    def lower(self, on: Any, *operands: View) -> None:
+    def lower(self, on: object, *operands: View) -> None:
         first, *rest = self.parts
         if first.contract.fusion != "join":
             return self.parts[-1].contract.lower_fused(on, self, *operands)

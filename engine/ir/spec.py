@@ -156,7 +156,7 @@ class Spec:
             divides(elements, n) for n in (self.shape[axis], self.offset, self.low, *others)
         )
 
-    def show(self, memory: Array) -> Array:
+    def as_array(self, memory: Array) -> Array:
         """View a buffer of bytes as the array that this Spec describes."""
         size = self.dtype.itemsize
         return np.ndarray(self.shape, self.dtype, memory, self.offset * size, tuple(s * size for s in self.strides))

@@ -16,10 +16,10 @@ class Storage:
     __slots__ = (
         "__del__",
         "__weakref__",
-        "_pooled",
         "address",
         "engine",
         "nbytes",
+        "pooled",
         "prepacked",
         "recording",
         "version",
@@ -33,7 +33,7 @@ class Storage:
         self.engine = engine  # the Engine whose memory it is; None for a slot of a lowering
         self.nbytes = nbytes
         self.address = address
-        self._pooled = pooled
+        self.pooled = pooled  # the bytes that go back to the pool when this dies
         self.version = 0
         self.watched = False  # whether an executable keeps something that it computed from these values
         self.recording: object = None  # the unfinished capture that will produce the values
@@ -44,16 +44,6 @@ class Storage:
         self.version += 1
         if self.watched:
             self.engine.epoch += 1
-
-    @property
-    def pooled(self) -> int:
-        """The bytes that go back to the pool when this dies. To hand memory to a storage, set `address` first."""
-        return self._pooled
-
-    @pooled.setter
-    def pooled(self, size: int) -> None:
-        self.__del__ = MethodType(self.engine.release, (self.address, size)) if size else _do_nothing
-        self._pooled = size
 
 
 class Prepacked:

@@ -6,17 +6,30 @@ where each of them starts, and prelude.glsl's accessors look that up.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from typing import Any, Literal, NamedTuple
+from collections.abc import Callable, Collection, Mapping
+from typing import Literal, NamedTuple, Protocol
 
 from pumice.engine.ir.sizes import hint
 from pumice.engine.ir.spec import ALIGNMENT, INT32, Spec, ceil_divide, round_up
 from pumice.engine.ir.storage import View
 from pumice.engine.vulkan import splitter
+from pumice.engine.vulkan.devices import Device
 
 MAX_TENSORS = 12  # in one dispatch: prelude.glsl's HEADER has a shift for each
 NAME = "bundle"  # what the shared binding is called in GLSL and in traces
 _COST = {"read": 1, "write": 3}  # how many times packing copies a tensor
+
+
+class Dispatcher(Protocol):
+    """What packing needs of a Lowering."""
+
+    device: Device
+    red_zone: int
+
+    def scratch(self, spec: Spec) -> View: ...
+
+    @property
+    def dispatch(self) -> Callable[..., None]: ...
 
 
 class Tensor(NamedTuple):
@@ -26,7 +39,7 @@ class Tensor(NamedTuple):
     size: int  # bytes from the view's base
 
 
-def crowd(on: Any, tensors: Collection[Tensor], unmoved: Collection[str]) -> list[Tensor] | None:
+def tensors_to_pack(on: Dispatcher, tensors: Collection[Tensor], unmoved: Collection[str]) -> list[Tensor] | None:
     """Pick the cheapest tensors to pack so that the rest fit. Returns [] if all fit already, and None if no choice
     does. The tensors named in `unmoved` keep their own bindings."""
     limits = on.device.limits
@@ -49,11 +62,10 @@ def _words(view: View, offset: int, size: int) -> View:
     return View(view.storage, Spec.dense((size // 4,), INT32), view.base + offset)
 
 
-class Bundle:
+class PackedBinding:
     """Several tensors in one binding. The constructor adds the dispatches that copy them in."""
 
-    def __init__(self, on: Any, members: list[Tensor]) -> None:
-        self.members = members
+    def __init__(self, on: Dispatcher, members: list[Tensor]) -> None:
         self._on = on
         starts = [ALIGNMENT]
         for one in members:
@@ -72,7 +84,7 @@ class Bundle:
                 self._move({"source": one.view}, before := on.scratch(inside.spec), size)
                 self._returns.append(({"source": inside, "before": before, "present": one.view}, one.view, size))
 
-    def give_back(self) -> None:
+    def copy_back(self) -> None:
         """Add the dispatches that copy what the kernel wrote back to the original tensors."""
         for arguments in self._returns:
             self._move(*arguments)

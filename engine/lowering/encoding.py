@@ -62,7 +62,7 @@ def command(pipelines: Pipelines, dispatch: ComputeDispatch, locate: Locate, row
 
 def _cut(dispatch: ComputeDispatch, seconds: float, device: Device) -> tuple[ComputeDispatch, int]:
     """Lay out a long dispatch as rows of workgroups, and say how many rows one submit may run; 0 means all."""
-    if seconds <= SUBMIT_SECONDS or not dispatch.kernel.follows_a_line() or len(dispatch.bindings) > _MAX_CUT_TENSORS:
+    if seconds <= SUBMIT_SECONDS or not dispatch.kernel.takes_any_grid() or len(dispatch.bindings) > _MAX_CUT_TENSORS:
         return dispatch, 0
     groups = dispatch.push_constants.get("groups", 0)
     at_once = max(int(groups * SUBMIT_SECONDS / seconds), _GROUPS_PER_UNIT * device.units)

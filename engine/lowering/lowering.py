@@ -18,7 +18,7 @@ from pumice.engine.lowering.tuning import Choice, Tuning
 from pumice.engine.vulkan import splitter
 from pumice.engine.vulkan.devices import Device
 from pumice.engine.vulkan.dispatch import BufferBinding, ComputeDispatch
-from pumice.shaders.kernel import Kernel
+from pumice.shaders.kernel import KernelVariant
 
 MAX_RECIPES = 1024
 _NAMES = {dtype: dtype.name for dtype in DTYPES}  # cached, since NumPy computes a dtype's name on each access
@@ -165,10 +165,10 @@ class Lowering:
         if self.overflow and len(tensors) < MAX_TENSORS and any(view.dtype == FLOAT16 for view in writes.values()):
             tensors.append(Tensor("overflow", self.overflow, "write", self._size(self.overflow)))
             unmoved = (*unmoved, "overflow")
-        crowd = binding_packing.crowd(self, tensors, unmoved)
+        to_pack = binding_packing.tensors_to_pack(self, tensors, unmoved)
         if len(tensors) > MAX_TENSORS:
             raise ValueError(f"{kernel}: a dispatch can have {MAX_TENSORS} operands, not {len(tensors)}")
-        if crowd is None:
+        if to_pack is None:
             sizes = ", ".join(f"{one.size:,}" for one in tensors)
             raise ValueError(
                 f"{kernel}: operands of {sizes} bytes do not fit the {limits.bindings} bindings of "
@@ -183,16 +183,16 @@ class Lowering:
                 macros["STORAGE8"] = 1
         if "double" in generated or "float64" in generated:  # fused code may compute in a dtype that no tensor has
             macros["DOUBLES"] = 1
-        if bundle := binding_packing.Bundle(self, crowd) if crowd else None:
-            places = {one.name: place for place, one in enumerate(crowd)}
+        if packed := binding_packing.PackedBinding(self, to_pack) if to_pack else None:
+            places = {one.name: place for place, one in enumerate(to_pack)}
             macros |= {f"{one.name}_PLACE": places.get(one.name, 0) for one in tensors}
             macros[f"{binding_packing.NAME}_DTYPE"] = "int32"
-            tensors = [*(one for one in tensors if one.name not in places), bundle.tensor]
+            tensors = [*(one for one in tensors if one.name not in places), packed.tensor]
         bindings: list[BufferBinding] = []
         shifts = 0
         for number, one in enumerate(tensors):
             view, pages = one.view, splitter.page_count(one.size, limits)
-            for name, *_ in (one, *crowd) if bundle and one is bundle.tensor else (one,):
+            for name, *_ in (one, *to_pack) if packed and one is packed.tensor else (one,):
                 macros |= {f"{name}_BINDING": number, f"{name}_REACH": "DIRECT"}
                 if pages > 1:
                     macros |= {f"{name}_REACH": "PAGED", f"{name}_PAGES": pages}
@@ -202,7 +202,7 @@ class Lowering:
         if not are_zero(shifts):
             macros["SHIFTED"] = 1
         header = {"groups": groups, "shifts": tuple(shifts >> 32 * word & 0xFFFFFFFF for word in range(3))}
-        variant = Kernel(
+        variant = KernelVariant(
             kernel,
             tuple((key, str(int(v) if isinstance(v, bool) else v)) for key, v in macros.items()),
             generated,
@@ -211,8 +211,8 @@ class Lowering:
         self.dispatches.append(
             ComputeDispatch(variant, tuple(bindings), {**header, **push}, splitter.fold(groups, limits))
         )
-        if bundle:
-            bundle.give_back()
+        if packed:
+            packed.copy_back()
 
     def plain_binding(self, name: str, view: View, access: Literal["read", "write"]) -> BufferBinding:
         """Bind a dense view that starts on an aligned address, for a shader that does not use prelude.glsl."""

@@ -207,7 +207,7 @@ class Engine:
             data = self._retry(f"a download of {view.spec.extent:,} bytes", self.transfers.download, *span)
         for check in self.after_wait:
             check()
-        return view.spec.show(data)
+        return view.spec.as_array(data)
 
     def plan(self, contract: Contract, inputs: Sequence[Spec], watches_overflow: bool = False) -> Plan:
         """The cached plan for a signature. It may not be linked yet."""

@@ -92,7 +92,7 @@ class Checker(Hook):
         if any(not np.array_equal(memory[storage], self._memory[storage]) for storage in memory):
             self.findings.append((launch, "wrote outside its output"))
         if (contract := launch.plan.contract) is not None and has_reference(contract):
-            outputs = [view.spec.show(memory[view.storage][view.base :]) for view in launch.outputs]
+            outputs = [view.spec.as_array(memory[view.storage][view.base :]) for view in launch.outputs]
             if error := find_error(contract, launch.plan.inputs, self._inputs, outputs):
                 self.findings.append((launch, error))
 
@@ -103,4 +103,4 @@ def _bytes_of(storage: Storage) -> Array:
 
 def _bytes_in(view: View, memory: Array) -> Array:
     """The bytes of the view's elements, within those of its storage."""
-    return view.spec.show(memory[view.base :])[..., None].view(np.uint8)
+    return view.spec.as_array(memory[view.base :])[..., None].view(np.uint8)

@@ -16,7 +16,7 @@ from pumice.engine.traces.privacy import relative_path, without_home
 from pumice.engine.traces.records import Layout
 from pumice.engine.traces.schema import plain
 from pumice.engine.vulkan.devices import Device
-from pumice.shaders.kernel import Kernel
+from pumice.shaders.kernel import KernelVariant
 
 _MAX_KNOWN = 2048  # of each kind. Past that all are forgotten, and defined again under new numbers when they come back.
 
@@ -92,7 +92,7 @@ def describe_device(device: Device) -> records.DeviceRecord:
     )
 
 
-def _describe_kernel(kernel: Kernel) -> records.KernelRecord:
+def _describe_kernel(kernel: KernelVariant) -> records.KernelRecord:
     return records.KernelRecord(kernel.name, dict(kernel.defines), kernel.generated, kernel.subgroup)
 
 

@@ -102,7 +102,7 @@ class Contents:
     def values(self, layouts: Sequence[Layout], stored: Sequence[Stored]) -> list[Array]:
         """Read-only, with the strides that they had on the device."""
         specs = [layout.spec() for layout in layouts]
-        return [spec.show(memory) for spec, memory in zip(specs, self.memories(specs, stored), strict=True)]
+        return [spec.as_array(memory) for spec, memory in zip(specs, self.memories(specs, stored), strict=True)]
 
     def memories(self, specs: Sequence[Spec], stored: Sequence[Stored]) -> list[Array]:
         self.require(sum(self.archive.tensors[name][1] for name, _ in stored) * 2, "a dispatch's tensors")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from pumice.shaders.kernel import Kernel
+from pumice.shaders.kernel import KernelVariant
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class BufferBinding:
 
 @dataclass(frozen=True)
 class ComputeDispatch:
-    kernel: Kernel
+    kernel: KernelVariant
     bindings: tuple[BufferBinding, ...]
     push_constants: Mapping[str, Any]
     workgroups: tuple[int, int, int]

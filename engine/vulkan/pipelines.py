@@ -15,7 +15,7 @@ from pumice.engine.vulkan.devices import Device
 from pumice.engine.vulkan.dispatch import ComputeDispatch
 from pumice.engine.vulkan.queue import Queue
 from pumice.shaders import cache
-from pumice.shaders.kernel import Kernel
+from pumice.shaders.kernel import KernelVariant
 from pumice.shaders.reflection import Interface, reflect
 from pumice.shaders.shaderc import ShaderError
 
@@ -40,8 +40,8 @@ def saved_pipelines(device: Device) -> bytes:
 
 class Pipelines:
     def __init__(self, queue: Queue, saved_bytes: int) -> None:
-        self.built: dict[Kernel, Pipeline] = {}
-        self._building: dict[Kernel, threading.Lock] = {}
+        self.built: dict[KernelVariant, Pipeline] = {}
+        self._building: dict[KernelVariant, threading.Lock] = {}
         self.queue = queue
         self._saved_bytes = saved_bytes
 

@@ -86,8 +86,8 @@ def real(name: str, argument: str, value: Any, least: float = 0, most: float = m
         raise TypeError(f"{name}: {argument} must be a number, not {shown(value)}")
     if not (least <= float(value) <= most and math.isfinite(value)):
         floor = f" and at least {least:g}" if math.isfinite(least) else ""
-        room = f"from {least:g} to {most:g}" if math.isfinite(most) else f"finite{floor}"
-        raise ValueError(f"{name}: {argument} must be {room}, not {shown(value)}")
+        allowed = f"from {least:g} to {most:g}" if math.isfinite(most) else f"finite{floor}"
+        raise ValueError(f"{name}: {argument} must be {allowed}, not {shown(value)}")
     return float(value)
 
 
@@ -100,10 +100,10 @@ def per_axis(name: str, argument: str, value: Any, count: int, least: int) -> Sh
 
 
 def axis_in(name: str, axis: Any, rank: int) -> int:
-    number, room = whole(name, "axis", axis), max(rank, 1)
-    if not -room <= number < room:
-        raise ValueError(f"{name}: axis {number} is out of range for {rank} axes; use {-room} to {room - 1}")
-    return number % room
+    number, count = whole(name, "axis", axis), max(rank, 1)
+    if not -count <= number < count:
+        raise ValueError(f"{name}: axis {number} is out of range for {rank} axes; use {-count} to {count - 1}")
+    return number % count
 
 
 def axes_in(name: str, axes: Any, rank: int) -> Shape:

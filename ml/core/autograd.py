@@ -14,7 +14,7 @@ from pumice.engine.hooks.locations import scope_named
 from pumice.engine.ir.dispatch import Origin
 from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import Spec
-from pumice.ml.core import spared
+from pumice.ml.core import copy_on_write
 from pumice.ml.core.matrix import Matrix
 
 Gradients = Sequence[Matrix | None]
@@ -84,7 +84,7 @@ class Node:
         self._saved: dict[int, tuple[Matrix, int]] | None = saved
         if rule.survives_writes:
             for value, _ in saved.values():
-                spared.add(value)
+                copy_on_write.add(value)
 
     @property
     def grad(self) -> Matrix:
@@ -121,7 +121,7 @@ class Node:
         if self._saved and self.rule.saves_outputs:
             self._saved[~0] = Matrix(target._view), target._view.storage.version
             if self.rule.survives_writes:
-                spared.add(self._saved[~0][0])
+                copy_on_write.add(self._saved[~0][0])
 
     def free(self) -> None:
         """Drop the saved values. A node that saved none stays usable, as a view of a weight must for the next step."""
@@ -129,7 +129,7 @@ class Node:
             self._saved, self.sources = None, []
 
 
-class Captured(Rule):
+class CaptureBoundary(Rule):
     """Marks a captured function's results, whose history stayed inside it."""
 
     name = "capture"

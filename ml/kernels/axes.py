@@ -69,7 +69,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class Resampling:
     """Output o is a filter's average of the inputs around the coordinate scale * o + offset.
 
     "box" averages from the floor of the coordinate to the floor of the coordinate plus `extent`.
@@ -114,14 +114,14 @@ class Sampling:
     def taps(self, transposed: bool, tile: int = 1) -> int:
         """The most inputs that a tile of outputs reads; if transposed, the most outputs that read a tile of inputs."""
         numbers = self.inputs, self.outputs, self.filter, self.scale, self.offset, self.extent, self.stretch
-        return apply(_sampling_taps, transposed, tile, *numbers)
+        return apply(_resampling_taps, transposed, tile, *numbers)
 
     def _count_taps(self, transposed: bool, tile: int) -> int:
         # float32 coordinates can differ from the exact ones, by more on a longer axis.
         strays = self.filter == "nearest_float32"
         if not transposed:
-            slack = 1 + (self.inputs >> 21) if strays and tile > 1 else 0
-            return min(math.ceil((tile - 1) * self.scale) + self.width + slack, self.inputs)
+            margin = 1 + (self.inputs >> 21) if strays and tile > 1 else 0
+            return min(math.ceil((tile - 1) * self.scale) + self.width + margin, self.inputs)
         if not self.scale:
             return self.outputs
         most = math.ceil((tile - 1 + self.width) / self.scale) + (1 + (self.outputs >> 21) if strays else 0)
@@ -187,8 +187,8 @@ class Sampling:
 
 
 @functools.lru_cache(1024)
-def _sampling_taps(transposed: bool, tile: int, *fields: Any) -> int:
-    return Sampling(*fields)._count_taps(transposed, tile)
+def _resampling_taps(transposed: bool, tile: int, *fields: Any) -> int:
+    return Resampling(*fields)._count_taps(transposed, tile)
 
 
 @functools.lru_cache(256)
@@ -196,7 +196,7 @@ def _rounds_exactly(scale: Fraction, offset: Fraction, outputs: int) -> bool:
     """Whether "nearest_float32" picks the inputs that exact arithmetic would."""
     o, (p, q) = np.arange(outputs), scale.as_integer_ratio()
     exact = (2 * o + (offset != 0)) * p // (2 * q)
-    return np.array_equal(Sampling(0, outputs, "nearest_float32", scale, offset)._float32_sources(o), exact)
+    return np.array_equal(Resampling(0, outputs, "nearest_float32", scale, offset)._float32_sources(o), exact)
 
 
 def _box_width(scale: Fraction, extent: Fraction) -> int:
@@ -224,7 +224,7 @@ def simple_ratio(top: int, bottom: int) -> tuple[int, int]:
     return (p, q) if is_simple and top * q == bottom * p else (top, bottom)
 
 
-AxisMap: TypeAlias = Window | Sampling
+AxisMap: TypeAlias = Window | Resampling
 UNCHANGED = Window(1, 1)  # the map along the height of a 1-D operator
 
 

@@ -47,16 +47,16 @@ def literal(value: Number, kind: str) -> str:
 class Parameters:
     """Numbers that generated code needs. They are push constants until `words` are used up, and literals after that."""
 
-    def __init__(self, room: int = PUSH_WORDS - _REQUIRED_WORDS) -> None:
+    def __init__(self, words: int = PUSH_WORDS - _REQUIRED_WORDS) -> None:
         self.values: dict[str, Any] = {}
         self._kinds: dict[str, str] = {}
-        self._room = room
+        self._words_left = words
 
     def add(self, name: str, value: Number, kind: str = "uint") -> str:
         """Add a number, and return the GLSL expression that reads it."""
-        if _WORDS.get(kind, 1) > self._room:
+        if _WORDS.get(kind, 1) > self._words_left:
             return literal(value, kind)
-        self._room -= _WORDS.get(kind, 1)
+        self._words_left -= _WORDS.get(kind, 1)
         self.require(name, value, kind)
         return f"p.{name}"
 
@@ -64,7 +64,7 @@ class Parameters:
         self.values[name], self._kinds[name] = _raw(value, kind), kind
 
     def copy(self) -> "Parameters":
-        other = Parameters(self._room)
+        other = Parameters(self._words_left)
         other.values, other._kinds = dict(self.values), dict(self._kinds)
         return other
 

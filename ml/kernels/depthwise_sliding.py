@@ -33,7 +33,7 @@ _MAX_SOURCES = 12  # the most rows that a step loads, which is as far as TIMES i
 
 
 @dataclass(frozen=True)
-class Down:
+class RowSteps:
     """How the kernel steps down the rows. Step n loads the rows n * advance + top + offsets of x, and finishes the
     rows of y from n * phases + y_top on."""
 
@@ -50,7 +50,7 @@ class Down:
 
 
 @dataclass(frozen=True)
-class Across:
+class TileColumns:
     """How the kernel reads one row of a tile. Tile n loads the runs n * advance + left + offsets of x."""
 
     offsets: tuple[int, ...]
@@ -60,23 +60,23 @@ class Across:
 
 
 @functools.lru_cache(256)
-def _down(geometry: Geometry) -> Down:
+def _down(geometry: Geometry) -> RowSteps:
     stride, dilation, pad = geometry.stride[0], geometry.dilation[0], geometry.before[0]
     taps = tuple(range(0, geometry.kernel[0] * dilation, dilation))
     if geometry.transposed:
-        return Down((0,), (taps,), 1, pad // stride, stride, -(pad % stride))
+        return RowSteps((0,), (taps,), 1, pad // stride, stride, -(pad % stride))
     if taps[-1] < stride or dilation > 2:  # neighbouring outputs share no rows, or too few
-        return Down(taps, tuple(tuple(-(tap != row) for tap in taps) for row in taps), stride, -pad)
+        return RowSteps(taps, tuple(tuple(-(tap != row) for tap in taps) for row in taps), stride, -pad)
     rows = {
         row: tuple((row - tap) // stride if (row - tap) % stride == 0 else -1 for tap in taps)
         for row in range(taps[-1] - stride + 1, taps[-1] + 1)
     }
     rows = {row: slots for row, slots in rows.items() if max(slots) >= 0}
-    return Down(tuple(rows), tuple(rows.values()), stride, -pad)
+    return RowSteps(tuple(rows), tuple(rows.values()), stride, -pad)
 
 
 @functools.lru_cache(1024)
-def _across(geometry: Geometry, tile: int, run: int) -> Across:
+def _across(geometry: Geometry, tile: int, run: int) -> TileColumns:
     stride, dilation, pad = geometry.stride[1], geometry.dilation[1], geometry.before[1]
 
     def source(column: int, tap: int) -> int | None:
@@ -88,7 +88,7 @@ def _across(geometry: Geometry, tile: int, run: int) -> Across:
     sources = [[source(column, tap) for tap in range(geometry.kernel[1])] for column in range(tile)]
     runs = sorted({at // run for row in sources for at in row if at is not None})
     cells = tuple(tuple(-1 if at is None else runs.index(at // run) * run + at % run for at in row) for row in sources)
-    return Across(tuple(one - runs[0] for one in runs), cells, _advance(geometry, tile) // run, runs[0])
+    return TileColumns(tuple(one - runs[0] for one in runs), cells, _advance(geometry, tile) // run, runs[0])
 
 
 def _advance(geometry: Geometry, tile: int) -> int:
@@ -284,7 +284,7 @@ def _channels_last_shape(y: Spec, geometry: Geometry, job: Job) -> Shape:
     return (4, 1, 3) if strided else (4, 2, 2)
 
 
-def _strip(on: Lowering, down: Down, tiles: int, height: int, ahead: int, planar: bool, job: Job) -> int:
+def _strip(on: Lowering, down: RowSteps, tiles: int, height: int, ahead: int, planar: bool, job: Job) -> int:
     """Choose the steps in a strip. Each strip loads the last rows of the one above it again, but short strips find
     those in the cache, and fill the device."""
     repeated = down.kept // down.phases - 1

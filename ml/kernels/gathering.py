@@ -9,8 +9,8 @@ from pumice.engine.ir.spec import INT32, MAX_ELEMENTS, Spec, ceil_divide, sum_dt
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import taps
-from pumice.ml.kernels.axes import AxisMap, Sampling, Window
-from pumice.ml.kernels.planes import CHANNEL, Launcher, Work, longest_run
+from pumice.ml.kernels.axes import AxisMap, Resampling, Window
+from pumice.ml.kernels.planes import CHANNEL, Launcher, WindowWork, longest_run
 from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS, Total, reduce_elements
 
 _UNROLLED_TAPS = (1, 2, 3, 4, 6, 8, 12)  # only a few counts, so that a new scale seldom needs a new kernel
@@ -19,14 +19,14 @@ _COMPILED_IN = 8  # larger windows and strides often follow the input's size, so
 
 
 @dataclass(frozen=True)
-class Gather:
+class Gathering:
     lanes: int
     rows: int = 1
 
     def __str__(self) -> str:
         return f"gather/{self.lanes}x{self.rows}"
 
-    def lower(self, on: Lowering, work: Work) -> None:
+    def lower(self, on: Lowering, work: WindowWork) -> None:
         row_taps, column_taps = work.taps(self.rows)
         chunk = _chunk(on, work)
         split = chunk < work.taps()[0] * column_taps
@@ -54,18 +54,20 @@ class Gather:
             launcher.dispatch(on, "window", reads)
 
 
-def variants(on: Lowering, work: Work) -> list[Gather]:
+def variants(on: Lowering, work: WindowWork) -> list[Gathering]:
     """The variants that can do this work, with the default first."""
     channels = work.y.shape[CHANNEL]
     packed = max(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))
     lanes = packed if packed >= 4 else next(n for n in (4, 3, 2, 1) if divides(n, channels))
     row_taps, column_taps = work.taps()
     if _chunk(on, work) < row_taps * column_taps:
-        return [Gather(min(lanes, 4))]
+        return [Gathering(min(lanes, 4))]
     if isinstance(work.rows, Window):
-        return [Gather(lanes)]
+        return [Gathering(lanes)]
     return [
-        Gather(lanes, rows) for rows in (4, 8, 1) if rows == 1 or work.taps(rows)[0] * column_taps <= MAX_SERIAL_TERMS
+        Gathering(lanes, rows)
+        for rows in (4, 8, 1)
+        if rows == 1 or work.taps(rows)[0] * column_taps <= MAX_SERIAL_TERMS
     ]
 
 
@@ -74,7 +76,7 @@ def _busy(on: Lowering) -> int:
     return on.device.units * (1024 if on.device.kind == "cpu" else 4096)
 
 
-def _chunk(on: Lowering, work: Work) -> int:
+def _chunk(on: Lowering, work: WindowWork) -> int:
     """The most terms that one invocation sums. It is lower where the results alone would leave the device idle."""
     row_taps, column_taps = work.taps()
     if on.device.kind == "cpu":
@@ -85,7 +87,7 @@ def _chunk(on: Lowering, work: Work) -> int:
 def _describe(on: Lowering, launcher: Launcher, name: str, axis: AxisMap, tile: int) -> dict[str, View]:
     """Tell the kernel about one axis. Returns the tables that it must read."""
     work, key = launcher.work, name.upper()
-    if isinstance(axis, Sampling):
+    if isinstance(axis, Resampling):
         spans, weights = taps.tables(on, axis, work.transposed, tile, sum_dtype(work.x.dtype))
         launcher.defines |= {f"{key}_KIND": "TABLE", f"{key}_WINDOW": "1, 1, 1, 0, 0, 0"}
         return {f"{name}_spans": spans, f"{name}_weights": weights}
@@ -107,7 +109,7 @@ def _describe(on: Lowering, launcher: Launcher, name: str, axis: AxisMap, tile: 
     return {}
 
 
-def _in_chunks(on: Lowering, launcher: Launcher, work: Work, reads: dict[str, View], chunks: int) -> None:
+def _in_chunks(on: Lowering, launcher: Launcher, work: WindowWork, reads: dict[str, View], chunks: int) -> None:
     """Reduce a long window in chunks. The partial results take no more memory than y or a fixed amount, however long
     the window is."""
     y, dtype = work.y, sum_dtype(work.y.dtype)

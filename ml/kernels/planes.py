@@ -18,7 +18,7 @@ _REQUIRED_WORDS = 7  # the count of invocations, and three Divisors
 
 
 @dataclass(frozen=True)
-class Work:
+class WindowWork:
     """One pooling or resize, which computes y from x, both [N, C, H, W]. If it is `transposed`, x is the gradient of
     the maps' outputs, and y that of their inputs."""
 
@@ -58,7 +58,7 @@ class Launcher:
 
     def __init__(
         self,
-        work: Work,
+        work: WindowWork,
         lanes: int,
         tile: tuple[int, int],
         runs: tuple[int, int],

@@ -9,7 +9,7 @@ from pumice.engine.ir.spec import FLOAT16, FLOAT64, ceil_divide, round_up
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import stencils
-from pumice.ml.kernels.planes import CHANNEL, Work, longest_run
+from pumice.ml.kernels.planes import CHANNEL, WindowWork, longest_run
 from pumice.ml.kernels.stencils import Band, Stencil
 
 _MAX_PERIODS = 64  # the most periods in a strip
@@ -51,19 +51,19 @@ class Sliding:
     def columns(self) -> int:
         return self.tile.columns * self.tile.across.phases
 
-    def pays(self, work: Work) -> bool:
+    def pays(self, work: WindowWork) -> bool:
         """Whether this beats a stencil. With a short filter a stencil is as fast, unless it enlarges float16, where
         memory leaves it half the time for arithmetic."""
         down = self.tile.down
         return _taps(down) > 6 or (_grows(down) and (_taps(down) > 4 or work.x.dtype == FLOAT16))
 
-    def counts(self, work: Work) -> tuple[int, int]:
+    def counts(self, work: WindowWork) -> tuple[int, int]:
         """The number of workgroups across the width, and through the planes."""
         images, channels, _, width = work.y.shape
         planes = images * (channels // self.tile.lanes)
         return ceil_divide(width, self.tiles * self.columns), ceil_divide(planes, self.depth)
 
-    def shared_bytes(self, work: Work) -> int:
+    def shared_bytes(self, work: WindowWork) -> int:
         """The bytes of shared memory that the shader's `staged` and `table` take."""
         tile, down, across = self.tile, self.tile.down, self.tile.across
         run = tile.runs(work)[0] // tile.lanes
@@ -76,7 +76,7 @@ class Sliding:
         steps = round_up(_MAX_PERIODS + _span(down) - 1, self.batch)
         return round_up(cells * max(run * tile.lanes * work.x.dtype.itemsize, 4), 16) + steps * round_up(weights, 4) * 4
 
-    def lower(self, on: Lowering, work: Work) -> None:
+    def lower(self, on: Lowering, work: WindowWork) -> None:
         tile, (images, channels, height, _) = self.tile, work.y.shape
         whole = ceil_divide(height, tile.down.phases)
         periods = ceil_divide(whole, ceil_divide(whole, self.periods))
@@ -97,7 +97,7 @@ class Sliding:
         launcher.dispatch(on, "sliding", groups=across * ceil_divide(whole, periods) * deep)
 
 
-def _tile(work: Work, down: Band, across: Band) -> Stencil | None:
+def _tile(work: WindowWork, down: Band, across: Band) -> Stencil | None:
     """The largest tile that fits in registers."""
     packed = min(longest_run(view.spec, CHANNEL) for view in (work.x, work.y))
     if work.channels_adjoin:
@@ -109,7 +109,7 @@ def _tile(work: Work, down: Band, across: Band) -> Stencil | None:
     return next((one for one in tiles if _kept(down) * one.totals // down.phases <= _MAX_KEPT), None)
 
 
-def choose(on: Lowering, work: Work) -> Sliding | None:
+def choose(on: Lowering, work: WindowWork) -> Sliding | None:
     """The best shape that fits, by rules fitted to timings on an H200."""
     if work.operation != "sum" or work.x.dtype == FLOAT64 or (bands := stencils.bands(work)) is None:
         return None

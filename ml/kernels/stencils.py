@@ -14,7 +14,7 @@ from pumice.engine.ir.spec import FLOAT64, Array, ceil_divide
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import axes
 from pumice.ml.kernels.axes import AxisMap, Window
-from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, Work, longest_run
+from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, WindowWork, longest_run
 
 # Beyond these a kernel runs out of registers, or takes seconds to compile.
 _MAX_REACH = 24
@@ -164,7 +164,7 @@ class Stencil:
         """An estimate of the length of the unrolled code."""
         return self.down.patch(self.rows) * self.down.reach * self.totals
 
-    def runs(self, work: Work) -> tuple[int, int]:
+    def runs(self, work: WindowWork) -> tuple[int, int]:
         if self.lanes > 1:
             return self.lanes, self.lanes
         return (
@@ -172,16 +172,16 @@ class Stencil:
             longest_run(work.y.spec, COLUMN, self.columns * self.across.phases),
         )
 
-    def scatters(self, work: Work) -> bool:
+    def scatters(self, work: WindowWork) -> bool:
         """Whether an invocation stores several runs side by side: the gaps in each store halve the speed."""
         return (
             not work.channels_adjoin and self.lanes == 1 and self.columns * self.across.phases > self.runs(work)[1] > 1
         )
 
-    def lower(self, on: Lowering, work: Work) -> None:
+    def lower(self, on: Lowering, work: WindowWork) -> None:
         self.launcher(work).dispatch(on, "stencil")
 
-    def launcher(self, work: Work, tiles: tuple[int, int] = (1, 1), reserved: int = 0) -> Launcher:
+    def launcher(self, work: WindowWork, tiles: tuple[int, int] = (1, 1), reserved: int = 0) -> Launcher:
         """The launcher for a kernel whose unit of work is a block of `tiles` tiles, down and across."""
         tile, runs = (self.rows * self.down.phases, self.columns * self.across.phases), self.runs(work)
         axis = CHANNEL if self.lanes > 1 else COLUMN
@@ -208,7 +208,7 @@ class Stencil:
         return launcher
 
 
-def bands(work: Work) -> tuple[Band, Band] | None:
+def bands(work: WindowWork) -> tuple[Band, Band] | None:
     """The bands down the rows and across the columns, if the weights repeat along both."""
     find = _weights if work.operation == "sum" else _taps
     if (across := find(work.columns, work.transposed)) is None or (down := find(work.rows, work.transposed)) is None:
@@ -216,13 +216,13 @@ def bands(work: Work) -> tuple[Band, Band] | None:
     return down, across
 
 
-def periods_in_a_run(work: Work, across: Band) -> int:
+def periods_in_a_run(work: WindowWork, across: Band) -> int:
     """The fewest periods that fill a whole run along a row, in whichever of x and y has more elements."""
     run: int = 16 // work.x.dtype.itemsize
     return run // math.gcd(run, max(across.phases, across.step))
 
 
-def variants(work: Work) -> list[Stencil]:
+def variants(work: WindowWork) -> list[Stencil]:
     """The stencils for this work, with the likely fastest first. There are none unless the weights repeat."""
     if (both := bands(work)) is None:
         return []
@@ -241,7 +241,7 @@ def variants(work: Work) -> list[Stencil]:
     )
 
 
-def _cost(one: Stencil, work: Work) -> float:
+def _cost(one: Stencil, work: WindowWork) -> float:
     """Estimate a stencil's cost: its accesses for each byte moved, with penalties fitted to timings on an H200."""
     x_run, y_run = one.runs(work)
     cost = (one.loaded / x_run + one.totals / y_run + 4) / (one.owned + one.totals)
@@ -256,7 +256,7 @@ def _cost(one: Stencil, work: Work) -> float:
     return cost * (3 if one.scatters(work) else 1) * (3 if one.length > longest else 1)
 
 
-def suits(one: Stencil, work: Work) -> bool:
+def suits(one: Stencil, work: WindowWork) -> bool:
     """Whether it is likely to beat the kernels that read their taps from tables."""
     wide = min(one.down.reach, one.across.reach) > 8
     singly = not work.channels_adjoin and one.lanes == 1 and one.across.phases > 2 * one.runs(work)[1]

@@ -10,8 +10,8 @@ from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, ceil_divide, round_
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import taps
-from pumice.ml.kernels.axes import AxisMap, Sampling
-from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, Work, longest_run
+from pumice.ml.kernels.axes import AxisMap, Resampling
+from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, WindowWork, longest_run
 
 _OWN_WORDS = 8  # the words of push constants that strips.comp adds to the Launcher's
 # There are few counts, so that a new scale seldom needs a new kernel.
@@ -30,7 +30,7 @@ def _unrolled(count: int) -> int:
 
 
 @dataclass(frozen=True)
-class Walk:
+class RowWalk:
     """What the vertical filter needs of a strip. A step is one row of the taller of x and y."""
 
     grows: bool
@@ -39,19 +39,19 @@ class Walk:
     longest: int  # the most steps in a strip
 
     @staticmethod
-    def of(work: Work) -> Walk:
-        assert isinstance(work.rows, Sampling)
+    def of(work: WindowWork) -> RowWalk:
+        assert isinstance(work.rows, Resampling)
         grows = work.rows.scale >= 1 if work.transposed else work.rows.scale <= 1
         kept = _unrolled(work.rows.taps(work.transposed == grows))
         if not grows:
-            return Walk(grows, kept, work.rows.taps(work.transposed) - 1, 128)
+            return RowWalk(grows, kept, work.rows.taps(work.transposed) - 1, 128)
         # Short strips are written in the order of memory, and long ones filter fewer rows twice.
-        return Walk(grows, kept, 0, min(bucket(kept * (8 if work.channels_adjoin else 16)), 64) if kept > 1 else 32)
+        return RowWalk(grows, kept, 0, min(bucket(kept * (8 if work.channels_adjoin else 16)), 64) if kept > 1 else 32)
 
 
 @dataclass(frozen=True)
 class Strips:
-    walk: Walk
+    walk: RowWalk
     lanes: int
     columns: int  # the columns of y in a tile
     planes: int  # the planes that one invocation computes
@@ -65,30 +65,30 @@ class Strips:
     def __str__(self) -> str:
         return f"strips/{self.lanes}x{self.columns}x{self.planes}/{self.batch}x{self.threads}"
 
-    def runs(self, work: Work) -> tuple[int, int]:
+    def runs(self, work: WindowWork) -> tuple[int, int]:
         if self.lanes > 1:
             return self.lanes, self.lanes
         return longest_run(work.x.spec, COLUMN), longest_run(work.y.spec, COLUMN, self.columns)
 
-    def window(self, work: Work) -> int:
+    def window(self, work: WindowWork) -> int:
         """The columns of x, in whole cells, that a tile reads."""
         columns = _unrolled(work.columns.taps(work.transposed, self.columns) + self.cell // self.lanes - 1)
         return round_up(columns, 4 if self.waiting else 2 if self.lanes == 1 else 1)
 
-    def staged_runs(self, work: Work) -> int:
+    def staged_runs(self, work: WindowWork) -> int:
         """How many runs of one row of one plane a workgroup keeps in shared memory."""
         across = self.runs(work)[0] // self.lanes
         columns = work.columns.taps(work.transposed, self.tiles * self.columns) + across - 1
         return ceil_divide(max(min(columns, work.x.shape[COLUMN]), self.window(work)), across)
 
-    def items(self, work: Work) -> int:
+    def items(self, work: WindowWork) -> int:
         """How many runs of each row an invocation loads."""
         if self.waiting:
             return ceil_divide(4, self.runs(work)[0])
         count = ceil_divide(self.staged_runs(work) * self.depth * self.planes, self.threads)
         return _unrolled(count) if self.lanes > 1 else next((n for n in (1, 2, 4, 8, 16) if n >= count), count)
 
-    def counts(self, work: Work) -> tuple[int, int]:
+    def counts(self, work: WindowWork) -> tuple[int, int]:
         """The number of workgroups across the width, and through the planes."""
         images, channels, _, width = work.y.shape
         planes = images * (channels // self.lanes)
@@ -98,7 +98,7 @@ class Strips:
     def table_steps(self) -> int:
         return self.walk.longest + (0 if self.walk.grows else _MAX_OVERLAP) + self.batch
 
-    def fits(self, on: Lowering, work: Work) -> bool:
+    def fits(self, on: Lowering, work: WindowWork) -> bool:
         """Whether this shape fits in registers and in shared memory."""
         run, items = self.runs(work)[0], self.items(work)
         words = ceil_divide(run * work.x.dtype.itemsize, 4)
@@ -111,15 +111,15 @@ class Strips:
             and self.columns * self.window(work) <= _MAX_WEIGHTS
         )
 
-    def steps(self, on: Lowering, work: Work) -> int:
+    def steps(self, on: Lowering, work: WindowWork) -> int:
         """The most steps in a strip. Strips are shorter where the device would not otherwise be full."""
         across, deep = hint(self.counts(work))
         height, groups = hint((work.y if self.walk.grows else work.x).shape[2]), 6 if self.walk.grows else 3
         filling = height * across * deep // (on.device.units * groups)
         return min(max(bucket(filling + 1) // 2, 2 * hint(self.walk.overlap), 4), self.walk.longest)
 
-    def lower(self, on: Lowering, work: Work) -> None:
-        assert isinstance(work.rows, Sampling) and isinstance(work.columns, Sampling)
+    def lower(self, on: Lowering, work: WindowWork) -> None:
+        assert isinstance(work.rows, Resampling) and isinstance(work.columns, Resampling)
         walk, (across, deep) = self.walk, self.counts(work)
         images, channels, height, _ = (work.y if walk.grows else work.x).shape
         strips = ceil_divide(height, self.steps(on, work))
@@ -156,31 +156,31 @@ class Strips:
         launcher.dispatch(on, "strips", reads, groups=across * strips * deep)
 
 
-def _shared_out(one: Strips, work: Work, across: int) -> Strips:
+def _shared_out(one: Strips, work: WindowWork, across: int) -> Strips:
     """The same shape, with the width divided equally among `across` workgroups."""
     return replace(one, tiles=ceil_divide(hint(work.y.shape[COLUMN]), across * one.columns))
 
 
-def _fewest(shapes: list[Strips], work: Work) -> Strips:
+def _fewest(shapes: list[Strips], work: WindowWork) -> Strips:
     """Pick the widest shape that has nearly the fewest workgroups. Wide strips load the fewest columns twice, but
     narrower ones may leave fewer invocations idle."""
     groups = [across * deep for across, deep in (hint(one.counts(work)) for one in shapes)]
     return next(one for one, count in zip(shapes, groups, strict=True) if count <= 1.1 * min(groups))
 
 
-def _channels_last(one: Strips, work: Work, depth: int) -> Strips:
+def _channels_last(one: Strips, work: WindowWork, depth: int) -> Strips:
     depth = min(depth, bucket(work.y.shape[CHANNEL] // one.lanes))
     across = ceil_divide(hint(work.y.shape[COLUMN]), one.threads // depth * one.columns)
     return _shared_out(replace(one, depth=depth), work, across)
 
 
-def _across_first(one: Strips, work: Work) -> Strips:
+def _across_first(one: Strips, work: WindowWork) -> Strips:
     least = ceil_divide(hint(work.y.shape[COLUMN]), one.threads * one.columns)
     shapes = [_shared_out(one, work, across) for across in range(least, least + 4)]
     return _fewest([replace(shape, depth=one.threads // shape.tiles) for shape in shapes], work)
 
 
-def _down_first(one: Strips, work: Work) -> Strips | None:
+def _down_first(one: Strips, work: WindowWork) -> Strips | None:
     """Shape a strip that filters down first. There the runs of x, and not the tiles of y, must fill the workgroup."""
     slots, (x_width, y_width) = one.items(work) * one.threads, hint((work.x.shape[COLUMN], work.y.shape[COLUMN]))
     least = max(ceil_divide(x_width, slots * one.runs(work)[0]), ceil_divide(y_width, one.threads * one.columns))
@@ -193,14 +193,14 @@ def _down_first(one: Strips, work: Work) -> Strips | None:
     return _fewest(shapes, work) if shapes else None
 
 
-def _scale(work: Work, axis: AxisMap) -> Fraction:
+def _scale(work: WindowWork, axis: AxisMap) -> Fraction:
     """How many elements of x there are for each of y, at the sizes' hints."""
-    assert isinstance(axis, Sampling)
+    assert isinstance(axis, Resampling)
     scale = hint(axis.scale)
     return 1 / scale if work.transposed and scale else scale
 
 
-def _shape(on: Lowering, work: Work, walk: Walk, most: int) -> Strips | None:
+def _shape(on: Lowering, work: WindowWork, walk: RowWalk, most: int) -> Strips | None:
     """Choose the kernel's shape for x's layout. `most` limits the size of an invocation's tile."""
     half = work.x.dtype == FLOAT16
     # After whole turns, the kept rows of x are back in the registers where they began.
@@ -226,11 +226,11 @@ def _shape(on: Lowering, work: Work, walk: Walk, most: int) -> Strips | None:
     return _down_first(Strips(walk, 1, min(columns, 2), 1, min(run, 4), 4, waiting=2), work)
 
 
-def choose(on: Lowering, work: Work) -> Strips | None:
+def choose(on: Lowering, work: WindowWork) -> Strips | None:
     """The best shape that fits, by rules fitted to timings on an H200."""
-    if not isinstance(work.rows, Sampling) or work.x.dtype == FLOAT64:
+    if not isinstance(work.rows, Resampling) or work.x.dtype == FLOAT64:
         return None
-    if (walk := Walk.of(work)).kept > _MAX_KEPT or walk.overlap > _MAX_OVERLAP:
+    if (walk := RowWalk.of(work)).kept > _MAX_KEPT or walk.overlap > _MAX_OVERLAP:
         return None
     for most in (4, 2, 1):
         if one := _shape(on, work, walk, most):
@@ -240,7 +240,7 @@ def choose(on: Lowering, work: Work) -> Strips | None:
     return None
 
 
-def pays(work: Work) -> bool:
+def pays(work: WindowWork) -> bool:
     """Whether it is likely to beat gathering, which does well with short filters where there is little to share."""
     taps_down, scale = hint(work.taps()[0]), _scale(work, work.rows)
     if work.channels_adjoin:

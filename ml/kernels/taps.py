@@ -1,4 +1,4 @@
-"""Lowers a Sampling to tables of taps, which shaders/windows/taps.comp computes."""
+"""Lowers a Resampling to tables of taps, which shaders/windows/taps.comp computes."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from pumice.engine.ir.sizes import apply, are_known
 from pumice.engine.ir.spec import ALIGNMENT, INT32, UINT8, DType, Spec, ceil_divide, round_up
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
-from pumice.ml.kernels.axes import Sampling
+from pumice.ml.kernels.axes import Resampling
 from pumice.ml.kernels.reducing import Total, reduce_elements
 
 _SERIAL_TAPS = 128  # up to this width, each tap's invocation sums the whole filter for itself
@@ -25,7 +25,7 @@ def _word(value: Fraction, shift: int) -> int:
     return -(-(value.numerator << 64) // value.denominator) >> shift & 0xFFFFFFFF
 
 
-def tables(on: Lowering, axis: Sampling, transposed: bool, tile: int, dtype: DType) -> tuple[View, View]:
+def tables(on: Lowering, axis: Resampling, transposed: bool, tile: int, dtype: DType) -> tuple[View, View]:
     """Return the tables of spans and of weights. Small ones are kept, since making them can take as long as the
     resize."""
     tiles = ceil_divide(axis.inputs if transposed else axis.outputs, tile)
@@ -46,7 +46,7 @@ def tables(on: Lowering, axis: Sampling, transposed: bool, tile: int, dtype: DTy
     return apart(whole)
 
 
-def _compute(on: Lowering, axis: Sampling, transposed: bool, spans: View, weights: View) -> None:
+def _compute(on: Lowering, axis: Resampling, transposed: bool, spans: View, weights: View) -> None:
     (_, tiles, tile), dtype = weights.shape, weights.dtype
     scale32, offset32 = axis.float32_terms
     push = {

@@ -8,7 +8,7 @@ from pumice.engine.ir.sizes import hint
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import gathering, mapping, sliding, stencils, strips
-from pumice.ml.kernels.planes import Work
+from pumice.ml.kernels.planes import WindowWork
 
 _TIMED_STENCILS = 8
 # A stencil runs two to five times as fast on a CPU driver, but one that is long takes seconds to compile there.
@@ -16,10 +16,10 @@ _CPU_STENCIL_LENGTH = 600
 _CPU_STENCIL_ELEMENTS = 1 << 16
 
 
-Variant: TypeAlias = gathering.Gather | sliding.Sliding | stencils.Stencil | strips.Strips
+Variant: TypeAlias = gathering.Gathering | sliding.Sliding | stencils.Stencil | strips.Strips
 
 
-def _variants(on: Lowering, work: Work) -> list[Variant]:
+def _variants(on: Lowering, work: WindowWork) -> list[Variant]:
     general, unrolled = gathering.variants(on, work), stencils.variants(work)
     if on.device.kind != "cpu":
         variants: list[Variant] = [*general]
@@ -36,7 +36,7 @@ def _variants(on: Lowering, work: Work) -> list[Variant]:
     return [*general, *(short or unrolled)[:1]]
 
 
-def lower(on: Lowering, work: Work) -> None:
+def lower(on: Lowering, work: WindowWork) -> None:
     if not work.x.spec.size:
         mapping.fill_zero(on, work.y)
         return

@@ -168,15 +168,17 @@ def _rounds(on: Lowering, x: View, y: View) -> tuple[Pair, list[tuple[int, View,
     grid = ceil_divide(y.shape[HEIGHT], 4), ceil_divide(y.shape[WIDTH], 4)
     total, widths = y.shape[BATCH] * grid[0] * grid[1], (x.shape[CHANNEL], y.shape[CHANNEL])
     tiles, tile_bytes = hint((total, sum(widths) * _PLANES * 4))
-    room = int(min(max(on.workspace_limit, _LEAST_ROUND * tile_bytes), MAX_SCRATCH))
-    count = ceil_divide(tiles, ceil_divide(tiles, ceil_divide(tiles * tile_bytes, room)))
+    limit = int(min(max(on.workspace_limit, _LEAST_ROUND * tile_bytes), MAX_SCRATCH))
+    count = ceil_divide(tiles, ceil_divide(tiles, ceil_divide(tiles * tile_bytes, limit)))
     each = ceil_divide(total, count)
     if (last := total - (count - 1) * each) < 1:  # For symbolic sizes, this guards against an empty last round.
         raise ValueError(f"{total} tiles do not fill {count} rounds")
-    rooms = [on.scratch(Spec.dense((_PLANES * each * width,), FLOAT32)) for width in widths]
+    buffers = [on.scratch(Spec.dense((_PLANES * each * width,), FLOAT32)) for width in widths]
 
     def planes(tiles: int) -> Iterator[View]:
-        return (room.restride((_PLANES, tiles, n), (tiles * n, n, 1)) for room, n in zip(rooms, widths, strict=True))
+        return (
+            buffer.restride((_PLANES, tiles, n), (tiles * n, n, 1)) for buffer, n in zip(buffers, widths, strict=True)
+        )
 
     return grid, [(i * each, *planes(each if i < count - 1 else last)) for i in range(count)]  # type: ignore[misc]
 

@@ -16,7 +16,7 @@ from pumice.ml.ops.noise import dropout
 from pumice.ml.ops.softmax import log_softmax, softmax
 
 
-class Plain(Layer):
+class InPlaceLayer(Layer):
     """A layer that can write its result into its input."""
 
     inplace = False
@@ -27,14 +27,14 @@ class Plain(Layer):
             self.inplace = True
 
 
-class ReLU(Plain):
+class ReLU(InPlaceLayer):
     """See `pm.relu`."""
 
     def forward(self, x: Matrix) -> Matrix:
         return activations.relu(x, self.inplace)
 
 
-class ReLU6(Plain):
+class ReLU6(InPlaceLayer):
     """See `pm.relu6`."""
 
     def forward(self, x: Matrix) -> Matrix:
@@ -55,21 +55,21 @@ class Tanh(Layer):
         return activations.tanh(x)
 
 
-class SiLU(Plain):
+class SiLU(InPlaceLayer):
     """See `pm.silu`."""
 
     def forward(self, x: Matrix) -> Matrix:
         return activations.silu(x, self.inplace)
 
 
-class Hardsigmoid(Plain):
+class Hardsigmoid(InPlaceLayer):
     """See `pm.hardsigmoid`."""
 
     def forward(self, x: Matrix) -> Matrix:
         return activations.hardsigmoid(x, self.inplace)
 
 
-class Hardswish(Plain):
+class Hardswish(InPlaceLayer):
     """See `pm.hardswish`."""
 
     def forward(self, x: Matrix) -> Matrix:
@@ -83,7 +83,7 @@ class Softplus(Layer):
         return activations.softplus(x)
 
 
-class LeakyReLU(Plain):
+class LeakyReLU(InPlaceLayer):
     """See `pm.leaky_relu`."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
@@ -94,7 +94,7 @@ class LeakyReLU(Plain):
         return activations.leaky_relu(x, self.negative_slope, self.inplace)
 
 
-class ELU(Plain):
+class ELU(InPlaceLayer):
     """See `pm.elu`."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
@@ -131,27 +131,27 @@ class PReLU(Layer):
         return activations.prelu(x, self.weight)
 
 
-class AlongAxis(Layer):
+class AxisLayer(Layer):
     def __init__(self, axis: int = -1) -> None:
         super().__init__()
         self.axis = arguments.whole(type(self).__name__, "axis", axis)
 
 
-class Softmax(AlongAxis):
+class Softmax(AxisLayer):
     """See `pm.softmax`."""
 
     def forward(self, x: Matrix) -> Matrix:
         return softmax(x, self.axis)
 
 
-class LogSoftmax(AlongAxis):
+class LogSoftmax(AxisLayer):
     """See `pm.log_softmax`."""
 
     def forward(self, x: Matrix) -> Matrix:
         return log_softmax(x, self.axis)
 
 
-class Dropout(Plain):
+class Dropout(InPlaceLayer):
     """See `pm.dropout`. It does nothing in eval mode."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:

@@ -27,7 +27,7 @@ class Norm(Layer):
         self.register_parameter("bias", Parameter(zeros(shape, dtype, engine=engine)) if weight and bias else None)
 
 
-class Tracking(Norm):
+class RunningStatsNorm(Norm):
     ranks: ClassVar[tuple[int, ...]]
     layouts: ClassVar[str]
     running_mean: Matrix | None
@@ -73,7 +73,7 @@ class Tracking(Norm):
             raise ValueError(f"{type(self).__name__}: x must be {self.layouts}, not {x.shape}")
 
 
-class BatchNorm(Tracking):
+class BatchNorm(RunningStatsNorm):
     def forward(self, x: Matrix) -> Matrix:
         self._check(x)
         weight, bias = self._pair(self._parameters, "weight", "bias")
@@ -104,7 +104,7 @@ class BatchNorm2d(BatchNorm):
     ranks, layouts = (4,), "[N, C, H, W]"
 
 
-class InstanceNorm(Tracking):
+class InstanceNorm(RunningStatsNorm):
     def __init__(
         self,
         num_features: int,

@@ -36,11 +36,11 @@ class Flatten(Layer):
         return x.flatten(self.start, self.end)
 
 
-class Pool(Layer):
+class PoolLayer(Layer):
     function: ClassVar[Callable[..., Matrix]]
 
 
-class ExtremePool(Pool):
+class ExtremePool(PoolLayer):
     def __init__(
         self,
         kernel_size: Sizes,
@@ -58,7 +58,7 @@ class ExtremePool(Pool):
         return type(self).function(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
 
 
-class AveragePool(Pool):
+class AveragePool(PoolLayer):
     def __init__(
         self,
         kernel_size: Sizes,
@@ -76,7 +76,7 @@ class AveragePool(Pool):
         return type(self).function(x, *settings)
 
 
-class AdaptivePool(Pool):
+class AdaptivePool(PoolLayer):
     def __init__(self, output_size: int | Sequence[int | None]) -> None:
         super().__init__()
         self.output_size = output_size
@@ -164,7 +164,7 @@ class PixelShuffle(Layer):
         return pads.pixel_shuffle(x, self.upscale_factor)
 
 
-class Pad(Layer):
+class PadLayer(Layer):
     sides: ClassVar[int]
     mode: ClassVar[str] = "constant"
 
@@ -181,7 +181,7 @@ class Pad(Layer):
         return pads.pad(x, self.padding, self.mode)
 
 
-class ConstantPad(Pad):
+class ConstantPad(PadLayer):
     def __init__(self, padding: Sizes, value: float) -> None:
         super().__init__(padding)
         self.value = value
@@ -190,13 +190,13 @@ class ConstantPad(Pad):
         return pads.pad(x, self.padding, self.mode, self.value)
 
 
-class ZeroPad1d(Pad):
+class ZeroPad1d(PadLayer):
     """See `pm.pad`."""
 
     sides = 2
 
 
-class ZeroPad2d(Pad):
+class ZeroPad2d(PadLayer):
     """See `pm.pad`."""
 
     sides = 4
@@ -214,25 +214,25 @@ class ConstantPad2d(ConstantPad):
     sides = 4
 
 
-class ReflectionPad1d(Pad):
+class ReflectionPad1d(PadLayer):
     """See `pm.pad`."""
 
     sides, mode = 2, "reflect"
 
 
-class ReflectionPad2d(Pad):
+class ReflectionPad2d(PadLayer):
     """See `pm.pad`."""
 
     sides, mode = 4, "reflect"
 
 
-class ReplicationPad1d(Pad):
+class ReplicationPad1d(PadLayer):
     """See `pm.pad`."""
 
     sides, mode = 2, "replicate"
 
 
-class ReplicationPad2d(Pad):
+class ReplicationPad2d(PadLayer):
     """See `pm.pad`."""
 
     sides, mode = 4, "replicate"

@@ -96,7 +96,7 @@ class Windowed(Weighted):
         return [(n, n) if isinstance(n, int) else n for n in self._checked_padding(self.padding)]
 
 
-class Convolution(Windowed):
+class ConvLayer(Windowed):
     def __init__(
         self,
         in_channels: int,
@@ -145,19 +145,19 @@ class Convolution(Windowed):
         )
 
 
-class Conv1d(Convolution):
+class Conv1d(ConvLayer):
     """See `pm.conv1d`."""
 
     axes = 1
 
 
-class Conv2d(Convolution):
+class Conv2d(ConvLayer):
     """See `pm.conv2d`."""
 
     axes = 2
 
 
-class TransposedConvolution(Windowed):
+class ConvTransposeLayer(Windowed):
     def __init__(
         self,
         in_channels: int,
@@ -197,13 +197,13 @@ class TransposedConvolution(Windowed):
         )
 
 
-class ConvTranspose1d(TransposedConvolution):
+class ConvTranspose1d(ConvTransposeLayer):
     """See `pm.conv_transpose1d`."""
 
     axes = 1
 
 
-class ConvTranspose2d(TransposedConvolution):
+class ConvTranspose2d(ConvTransposeLayer):
     """See `pm.conv_transpose2d`."""
 
     axes = 2

@@ -129,7 +129,9 @@ def _convolve(
         y = apply(operator, x, w) if bias is None else apply(operator, x, w, bias)
     except ValueError as error:
         if last:
-            raise ValueError(f"{str(error).partition(_HINT)[0]} (Shapes are shown with the channels second.)") from None
+            raise ValueError(
+                f"{str(error).partition(_LAYOUT_ADVICE)[0]} (Shapes are shown with the channels second.)"
+            ) from None
         raise
     y = y.permute(channels_last(axes + 2)) if last else y
     return y.squeeze(0) if unbatched else y
@@ -210,11 +212,11 @@ def _pads(name: str, padding: Any, axes: int) -> Pads:
     return tuple((before, after) for before, after in pairs)
 
 
-_HINT = " If x is "
+_LAYOUT_ADVICE = " If x is "
 
 
 @dataclass(frozen=True)
-class Window(Operator):
+class ConvSettings(Operator):
     """The settings that a convolution and its gradients share: how a kernel slides over a padded image."""
 
     stride: Shape
@@ -245,7 +247,7 @@ class Window(Operator):
 
 
 @dataclass(frozen=True)
-class Convolution(Window):
+class Convolution(ConvSettings):
     axes: ClassVar[int]
     transposed: ClassVar[bool]
     fusion, saves = "root", (0, 1)
@@ -337,7 +339,7 @@ class Conv(Convolution):
             raise ValueError(
                 f"{self.name}: weight {w.shape} with groups={self.groups} expects {expected} input channels, "
                 f"but x {x.shape} has {x.shape[1]}."
-                + f"{_HINT}{layout}, pass channels_last=True."
+                + f"{_LAYOUT_ADVICE}{layout}, pass channels_last=True."
                 * (x.shape[-1] in (expected, w.shape[-1] * self.groups))
             )
         lengths = []
@@ -448,7 +450,7 @@ class ConvTranspose(Convolution):
 
 
 @dataclass(frozen=True)
-class WeightGradient(Window, name="conv_weight_gradient"):
+class WeightGradient(ConvSettings, name="conv_weight_gradient"):
     """The weight's gradient, from a convolution's input and its output's gradient, in the weight's dtype and layout."""
 
     kernel: Shape
@@ -497,7 +499,7 @@ class WeightGradient(Window, name="conv_weight_gradient"):
 
 
 @dataclass(frozen=True)
-class DepthwiseGradients(Window, name="depthwise_gradients"):
+class DepthwiseGradients(ConvSettings, name="depthwise_gradients"):
     """The input's and the weight's gradients of a depthwise convolution, computed from one reading of grad."""
 
     @property

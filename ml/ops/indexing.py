@@ -400,7 +400,7 @@ class Scatter(Indexed, name="scatter"):
         yield Sample(scatter, draw(3, 4, **full), 1, index, draw(2, 9, **full), "add")
         for reduction in ("mul", "max", "min"):
             yield Sample(scatter, draw(2, 4, grad=False, **full), 1, index, draw(2, 9, grad=False, **full), reduction)
-        crowd = draw(70_001, 1, dtype="int32", values=(1,))
-        yield Sample(scatter_nd, draw(4, dtype="int32"), crowd, draw(70_001, dtype="int32", high=9), "add")
+        repeated = draw(70_001, 1, dtype="int32", values=(1,))
+        yield Sample(scatter_nd, draw(4, dtype="int32"), repeated, draw(70_001, dtype="int32", high=9), "add")
         yield BadSample(ValueError, "the index picks", scatter_nd, draw(3, 4, 5), rows, draw(3, 4))
         yield BadSample(ValueError, "reduction must be one of", scatter_nd, draw(3, 4), rows, draw(3), "sum")

@@ -177,7 +177,7 @@ def cross_entropy(
 
 
 @dataclass(frozen=True)
-class Classes(Operator):
+class ClassLoss(Operator):
     """An item's loss is the sum over classes of -share * log_softmax(x).
 
     Kernels compare an index with each class in turn, and never use it as an address. An index that is no class makes
@@ -220,10 +220,10 @@ class Classes(Operator):
         return smoothed * weights * kept, np.float64(counted if self.reduction == "mean" else 1)
 
 
-class _Code:
+class _ClassLossCode:
     """The GLSL and the per-item sums that the forward and the backward share."""
 
-    def __init__(self, on: Lowering, contract: Classes, x: View, target: View, optional: Sequence[View]) -> None:
+    def __init__(self, on: Lowering, contract: ClassLoss, x: View, target: View, optional: Sequence[View]) -> None:
         weight = [view for view in optional if not is_record(view.spec)]
         self.on, self.contract, self.x = on, contract, x
         self.axis, rank = contract.axis(x.spec.rank), x.spec.rank
@@ -287,7 +287,7 @@ class _Code:
         reduce_elements(self.on, self.item_shape, range(rank), totals, finish, reads=reads, writes=writes)
 
 
-class CrossEntropy(Classes, name="cross_entropy"):
+class CrossEntropy(ClassLoss, name="cross_entropy"):
     saves, survives_writes = (0, 1, 2, 3), True
 
     def infer(self, x: Spec, target: Spec, weight: Spec | None = None, record: Spec | None = None) -> Spec:
@@ -324,7 +324,7 @@ class CrossEntropy(Classes, name="cross_entropy"):
 
     def lower(self, on: Lowering, x: View, target: View, *rest: View) -> None:
         *optional, y = rest
-        code = _Code(on, self, x, target, optional)
+        code = _ClassLossCode(on, self, x, target, optional)
         loss, count = code.per_item(y) if self.reduction == "none" else code.scratch(), code.scratch()
         finish = "loss = VALUE(loss)(skipped > 0 ? 0 : gap + mass * op_log(whole)); count = tally;"
         code.sum_classes(finish, {"loss": loss, "count": count}, gap=code.term, skipped=f"{code.kind}({code.ignored})")
@@ -359,7 +359,7 @@ class CrossEntropy(Classes, name="cross_entropy"):
         yield BadSample(ValueError, "needs class indices", cross_entropy, draw(3, 4), draw(3, 4), ignore_index=1)
 
 
-class CrossEntropyBackward(Classes, name="cross_entropy_backward"):
+class CrossEntropyBackward(ClassLoss, name="cross_entropy_backward"):
     def infer(self, x: Spec, *others: Spec) -> Spec:
         return x.like()
 
@@ -378,7 +378,7 @@ class CrossEntropyBackward(Classes, name="cross_entropy_backward"):
 
     def lower(self, on: Lowering, x: View, target: View, grad: View, *rest: View) -> None:
         *optional, dx = rest
-        code = _Code(on, self, x, target, optional)
+        code = _ClassLossCode(on, self, x, target, optional)
         ratio, count = code.scratch(), code.scratch()
         code.sum_classes("ratio = op_div(mass, whole); count = tally;", {"ratio": ratio, "count": count})
         reads = code.reads | {"ratio": ratio, "grad": code.per_item(grad) if self.reduction == "none" else grad}

@@ -18,7 +18,7 @@ from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node, mode
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import axes, mapping
-from pumice.ml.kernels.axes import Sampling, Window, fraction
+from pumice.ml.kernels.axes import Resampling, Window, fraction
 from pumice.ml.kernels.codegen import Parameters
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.reductions import Mean
@@ -231,7 +231,7 @@ def _extreme(x: Matrix, shape: Geometry, smallest: bool) -> Matrix:
 
 
 @dataclass(frozen=True)
-class Picking(Pooling):
+class ExtremePooling(Pooling):
     smallest: bool
     tolerance = 0
 
@@ -276,7 +276,7 @@ def _plane_indices(windows: Sequence[Window]) -> Array:
 
 
 @dataclass(frozen=True)
-class MaxPool(Picking, name="max_pool"):
+class MaxPool(ExtremePooling, name="max_pool"):
     """The largest, or the smallest, element of each window."""
 
     saves = (0,)
@@ -304,7 +304,7 @@ class MaxPool(Picking, name="max_pool"):
 
 
 @dataclass(frozen=True)
-class MaxPoolPlaces(Picking, name="max_pool_places"):
+class MaxPoolPlaces(ExtremePooling, name="max_pool_places"):
     """max_pool that also gives which tap of each window won, for the gradient. That is a byte up to 255 taps."""
 
     saves_outputs = True
@@ -374,7 +374,7 @@ def max_pool_indices(
 
 
 @dataclass(frozen=True)
-class MaxPoolIndices(Picking, name="max_pool_indices"):
+class MaxPoolIndices(ExtremePooling, name="max_pool_indices"):
     """The index of each window's maximum in its flattened plane, as int64."""
 
     def infer(self, x: Spec) -> Spec:
@@ -457,12 +457,12 @@ class AdaptiveAvgPool(Separable, name="adaptive_avg_pool"):
 
     size: Shape
 
-    def maps(self, shape: Shape) -> list[Sampling]:
+    def maps(self, shape: Shape) -> list[Resampling]:
         sizes = spatial_sizes(self.name, shape, len(self.size))
         if not all(sizes):
             raise ValueError(f"{self.name}: x {shape} has a spatial size of 0, so there is nothing to average")
         return [
-            Sampling(n, m, "box", fraction(n, max(m, 1)), Fraction(0), fraction(n - 1, max(m, 1)))
+            Resampling(n, m, "box", fraction(n, max(m, 1)), Fraction(0), fraction(n - 1, max(m, 1)))
             for n, m in zip(sizes, self.size, strict=True)
         ]
 

@@ -15,7 +15,7 @@ from pumice.engine.ir.sizes import are_known, largest
 from pumice.engine.ir.spec import MAX_ELEMENTS, Shape, Spec
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.kernels.axes import Filter, Sampling, fraction, simple_ratio
+from pumice.ml.kernels.axes import Filter, Resampling, fraction, simple_ratio
 from pumice.ml.operator import apply
 from pumice.ml.ops import padding, pooling
 from pumice.ml.ops.separable import Separable, Transposed, spatial_sizes
@@ -223,7 +223,7 @@ class Resize(Separable, name="resize"):
     cubic: float  # the coefficient of Keys's kernel
     clamps: bool  # taps outside the image read its edge; otherwise they are dropped and the rest renormalised
 
-    def maps(self, shape: Shape) -> list[Sampling]:
+    def maps(self, shape: Shape) -> list[Resampling]:
         arguments.one_of(self.name, "filter", self.filter, get_args(Filter))
         inputs, found = spatial_sizes(self.name, shape, len(self.size)), []
         if not all(inputs) and all(self.size):
@@ -231,7 +231,7 @@ class Resize(Separable, name="resize"):
         for n, m, (a, b, d), stretch in zip(inputs, self.size, self.coordinates, self.stretch, strict=True):
             if m < 0 or d < 1 or not 1 <= stretch < math.inf:
                 raise ValueError(f"{self.name}: {self} has a negative size, or a denominator or stretch below 1")
-            axis = Sampling(
+            axis = Resampling(
                 n, m, self.filter, fraction(a, d), fraction(b, d), Fraction(0), stretch, self.cubic, self.clamps
             )
             last = a * max(m - 1, 0) + b

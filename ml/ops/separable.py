@@ -17,7 +17,7 @@ from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import axes, windows
 from pumice.ml.kernels.axes import AxisMap
-from pumice.ml.kernels.planes import Operation, Work, as_planes
+from pumice.ml.kernels.planes import Operation, WindowWork, as_planes
 from pumice.ml.operator import Operator, apply
 
 
@@ -40,7 +40,7 @@ def lower_planes(
 ) -> None:
     rows, columns = (axes.UNCHANGED, *maps)[-2:]
     x, y, places = as_planes(x, len(maps)), as_planes(y, len(maps)), places and as_planes(places, len(maps))
-    windows.lower(on, Work(operation, rows, columns, transposed, x, y, places))
+    windows.lower(on, WindowWork(operation, rows, columns, transposed, x, y, places))
 
 
 def gradient_spec(name: str, grad: Spec, shape: Shape, order: Shape, maps: Sequence[AxisMap]) -> Spec:

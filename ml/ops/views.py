@@ -24,7 +24,7 @@ _INDEX = slice, int, np.integer, Size
 UNTRACKED = object()  # the `_base_node` of a view that no_grad() cut off from its base's history
 
 
-def _shown(x: Matrix, view: View, rule: Rule) -> Matrix:
+def _make_view(x: Matrix, view: View, rule: Rule) -> Matrix:
     if recordings and context.recording is not None:
         cast("Recorder", context.recording).note_used([x])
     y = Matrix(view)
@@ -54,7 +54,7 @@ def follow_base(x: Matrix) -> None:
     if base is not x and x._base_node is not UNTRACKED:
         x._base_node = base._node
         if base._node is not None:
-            Node(Region.of(x._view, base._view), (base,), (x,))
+            Node(ViewRegion.of(x._view, base._view), (base,), (x,))
 
 
 def expanded_axes(x: Spec) -> list[int]:
@@ -62,7 +62,7 @@ def expanded_axes(x: Spec) -> list[int]:
 
 
 @dataclass(frozen=True)
-class Region(Rule):
+class ViewRegion(Rule):
     """Where a view lies in its base, however the view was made."""
 
     name = "view"
@@ -71,7 +71,7 @@ class Region(Rule):
     start: int  # bytes from the base's aligned address to the view's
 
     @classmethod
-    def of(cls, view: View, base: View) -> Region:
+    def of(cls, view: View, base: View) -> ViewRegion:
         return cls(base.spec, view.spec, view.base - base.base if view.spec.size else 0)
 
     def pick(self, x: Matrix) -> Matrix:
@@ -106,7 +106,7 @@ class Region(Rule):
 
 def _rearranged(x: Matrix, spec: Spec, rule: Rule) -> Matrix:
     """Make a view of all the same elements, which therefore starts at the same address."""
-    return _shown(x, View(x._view.storage, spec, x._view.base), rule)
+    return _make_view(x, View(x._view.storage, spec, x._view.base), rule)
 
 
 class _Reshape(Rule):
@@ -209,7 +209,7 @@ def expand(x: Matrix, shape: Sequence[int]) -> Matrix:
     if len(new) != len(old) or any(n not in (1, wanted) for wanted, n in zip(new, old, strict=True)):
         given = arguments.shown(tuple(shape))
         raise ValueError(f"expand: {x.shape} cannot become {given}; only axes of size 1 and new leading axes can grow")
-    return _shown(x, x._view.broadcast(new), _Expand())
+    return _make_view(x, x._view.broadcast(new), _Expand())
 
 
 @dataclass(frozen=True)
@@ -278,7 +278,7 @@ def index(x: Matrix, key: Any) -> Matrix:
             axis += 1
         return view.restride(shape, strides, offset)
 
-    return _shown(x, pick(x._view), _Select(pick))
+    return _make_view(x, pick(x._view), _Select(pick))
 
 
 def narrow(x: Matrix, axis: int, start: int, length: int) -> Matrix:

@@ -18,13 +18,13 @@ from pumice.engine.hooks.context import context, recordings
 from pumice.engine.ir.sizes import all_same
 from pumice.engine.ir.spec import BOOL, Array, Spec
 from pumice.engine.ir.storage import Storage, View
-from pumice.ml.core import arguments, guards, holders, spared
+from pumice.ml.core import arguments, copy_on_write, guards, holders
 from pumice.ml.core.autograd import Node, Rule, mode, no_grad
 from pumice.ml.core.matrix import Matrix, Operand, recorder
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.operator import apply_all
 from pumice.ml.ops import copies, creation, views
-from pumice.ml.ops.views import UNTRACKED, Region
+from pumice.ml.ops.views import UNTRACKED, ViewRegion
 from pumice.ml.pointwise import Pointwise
 from pumice.ml.samples import BadSample, Sample, draw, image
 
@@ -157,7 +157,7 @@ def _write(target: Matrix, source: Matrix, is_tracked: bool) -> None:
     _ASSIGN.infer(target._spec, source._spec)
     if is_tracked and views.expanded_axes(base := views.base_of(target)._spec):
         raise ValueError(f"copy_: the target is part of {base}, whose elements share memory. Write to a clone().")
-    _preserve(spared.take(target._view.storage))
+    _preserve(copy_on_write.take(target._view.storage))
     apply_all(_ASSIGN, [target, source.detach().clone() if source._view.overlaps(target._view) else source])
 
 
@@ -214,7 +214,7 @@ def _overwrite_history(target: Matrix, source: Matrix) -> None:
         capture.note_used([base])
     if not base._requires_grad:
         guards.changed()
-    Node(_Overwrite(Region.of(target._view, base._view)), (base, source), (base,))
+    Node(_Overwrite(ViewRegion.of(target._view, base._view)), (base, source), (base,))
 
 
 @dataclass(frozen=True)
@@ -223,7 +223,7 @@ class _Overwrite(Rule):
     source written into a region of it."""
 
     name = "copy_"
-    region: Region
+    region: ViewRegion
 
     def backward(self, node: Node) -> list[Matrix | None]:
         region, grad = self.region, node.grad

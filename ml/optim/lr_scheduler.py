@@ -15,7 +15,7 @@ from pumice.ml.optim.optimizer import Optimizer
 __all__ = ["CosineAnnealingLR", "LambdaLR", "StepLR"]
 
 
-class Schedule:
+class LRScheduler:
     """Computes each group's next learning rate from its present one, so that schedules on one optimizer multiply."""
 
     def __init__(self, optimizer: Optimizer) -> None:
@@ -79,7 +79,7 @@ class Schedule:
         self._set(epoch, rates)
 
 
-class LambdaLR(Schedule):
+class LambdaLR(LRScheduler):
     """The starting rate times `lr_lambda(step)`: one function, or one for each group.
 
     As in PyTorch, this sets the rate afresh at each step, so step it before another schedule on the same optimizer.
@@ -100,7 +100,7 @@ class LambdaLR(Schedule):
         return self.base_lrs[group] * self.lr_lambdas[group](epoch)
 
 
-class StepLR(Schedule):
+class StepLR(LRScheduler):
     """Multiplies the rate by `gamma` every `step_size` steps."""
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1) -> None:
@@ -114,7 +114,7 @@ class StepLR(Schedule):
         return rate * self.gamma if epoch and epoch % self.step_size == 0 else rate
 
 
-class CosineAnnealingLR(Schedule):
+class CosineAnnealingLR(LRScheduler):
     """Falls from the starting rate to `eta_min` along half a cosine, in `T_max` steps."""
 
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0) -> None:

@@ -114,7 +114,7 @@ class CompiledFunction:
         if replay.is_plain and sized is None:
             y = Matrix(replay.executable.run(views)[0])
             if replay.recording.differentiable:
-                autograd.Node(autograd.Captured(), (), (y,))
+                autograd.Node(autograd.CaptureBoundary(), (), (y,))
             return y
         result = replay.run(inputs, views, sized, args, kwargs)
         while type(result) is Continuation and not self.is_continuation:

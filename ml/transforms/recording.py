@@ -151,7 +151,7 @@ class Replay:
                 view = whole[i]
                 outputs.append(view if view.spec is spec else View(view.storage, spec, view.base))
         if rewritten:
-            autograd.Node(autograd.Captured(), (), [base_of(x) for x in rewritten])
+            autograd.Node(autograd.CaptureBoundary(), (), [base_of(x) for x in rewritten])
             guards.changed()
         if self._ends_in_host_step:
             return outputs
@@ -166,7 +166,7 @@ class Replay:
                 held._view = outputs[i]
                 guards.changed()
         if recording.differentiable:
-            autograd.Node(autograd.Captured(), (), [results[i] for i in recording.differentiable])
+            autograd.Node(autograd.CaptureBoundary(), (), [results[i] for i in recording.differentiable])
         for i, j, is_untracked in recording.bases:
             y, base = results[i], base_of(results[j])
             y._base, y._base_node = base, UNTRACKED if is_untracked else base._node
@@ -245,7 +245,7 @@ def _call(
         tracer.arguments[id(stand_in)] = stand_in
         stand_in._requires_grad, stand_in._grad = x._requires_grad, x._grad
         if x._node is not None:
-            autograd.Node(autograd.Captured(), (), [stand_in])
+            autograd.Node(autograd.CaptureBoundary(), (), [stand_in])
         tracer.note_history(stand_in)
     args, kwargs = nests.rebuild(layout, stand_ins, numbers)
     if state is None:

@@ -13,7 +13,7 @@ from pumice.engine.traces.checking import Checker
 from pumice.engine.vulkan import bridge
 from pumice.engine.vulkan.dispatch import ComputeDispatch
 from pumice.engine.vulkan.queue import Program
-from pumice.shaders.kernel import Kernel
+from pumice.shaders.kernel import KernelVariant
 
 
 class DryChecker(Checker):
@@ -32,7 +32,7 @@ class DryEngine(Engine):
     def __init__(self, real: Engine) -> None:
         super().__init__(real.device)
         self._real = real
-        self._seen: set[Kernel] = set()
+        self._seen: set[KernelVariant] = set()
         self._workers = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
 
     def link(self, plans: Collection[Plan]) -> None:

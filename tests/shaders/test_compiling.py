@@ -39,7 +39,7 @@ def compiles(monkeypatch):
 
 
 def probe(width=8):
-    return kernel.Kernel("probe", (("WIDTH", str(width)),)).spirv()
+    return kernel.KernelVariant("probe", (("WIDTH", str(width)),)).spirv()
 
 
 def test_reflection_reads_the_interface_and_packs_by_it(files):
