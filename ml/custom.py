@@ -21,6 +21,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import mapping
 from pumice.ml.operator import Operator, apply_all
 from pumice.ml.ops.creation import Fill, zeros_like
+from pumice.ml.pointwise import scalar_value
 from pumice.shaders.reflection import PushField
 from pumice.shaders.shaderc import ShaderError
 from pumice.shaders.user import Buffer, UserKernel, examine
@@ -90,7 +91,7 @@ class Kernel:
         _check_count(name, shader.inputs, len(inputs))
         arguments.matrices(name, **{f"input {i}": x for i, x in enumerate(inputs)})
         shapes = self._shapes(output_shape, inputs)
-        counts = _sizes(name, "threads", math.prod(shapes[0]) if threads is None else threads)
+        counts = arguments.as_shape(name, "threads", math.prod(shapes[0]) if threads is None else threads)
         if not 1 <= len(counts) <= 3:
             raise ValueError(f"{name}: threads must be one to three numbers, not {threads!r}")
         contract = RunKernel(
@@ -112,10 +113,10 @@ class Kernel:
         if given is None and not inputs:
             raise TypeError(f"{self.name} has no input to take a shape from. Give output_shape.")
         if not (isinstance(given, Sequence) and given and all(isinstance(one, list | tuple) for one in given)):
-            return [inputs[0].shape if given is None else _sizes(self.name, "output_shape", given)] * count
+            return [inputs[0].shape if given is None else arguments.as_shape(self.name, "output_shape", given)] * count
         if len(given) != count:
             raise ValueError(f"{self.name} has {count} outputs, but output_shape has {len(given)} shapes")
-        return [_sizes(self.name, "output_shape", one) for one in given]
+        return [arguments.as_shape(self.name, "output_shape", one) for one in given]
 
     def _push(self, given: Mapping[str, Any]) -> tuple[tuple[str, tuple[str, ...]], ...]:
         fields = self._shader.interface.push
@@ -142,10 +143,6 @@ def _check_count(name: str, buffers: Sequence[Buffer], given: int) -> None:
             f"{name} takes a Matrix for each readonly buffer ({', '.join(one.name for one in buffers) or 'none'}), "
             f"but got {given}. A buffer that is not readonly is an output."
         )
-
-
-def _sizes(name: str, argument: str, given: Any) -> Shape:
-    return tuple(arguments.whole(name, argument, n, 0) for n in (given if isinstance(given, Sequence) else [given]))
 
 
 def _numbers(name: str, field: PushField, value: Any) -> tuple[str, ...]:
@@ -242,7 +239,9 @@ class RunKernel(Operator, name="kernel"):
                 f"{self.label}: {self.workgroups} workgroups are too many for {device.name}, which runs "
                 f"{device.limits.grid:,} along an axis. Use a larger local size, or spread threads over two axes."
             )
-        push = {name: [*map(_parsed, texts)] if len(texts) > 1 else _parsed(texts[0]) for name, texts in self.push}
+        push = {
+            name: [*map(scalar_value, texts)] if len(texts) > 1 else scalar_value(texts[0]) for name, texts in self.push
+        }
         shader.interface.pack(push)  # refuses what does not fit before a pipeline is built
         blocks = splitter.blocks(self.workgroups, device.limits)
         for start, (x, y, z) in blocks:
@@ -271,7 +270,3 @@ class RunKernel(Operator, name="kernel"):
             "gl_NumWorkGroups": f"uvec3{self.workgroups}",
         }
         return tuple((name, value) for name, value in values.items() if name in self.source)
-
-
-def _parsed(text: str) -> int | float:
-    return int(text) if text.lstrip("-").isdigit() else float(text)

@@ -1,4 +1,4 @@
-"""Compiles a user's own shader, and checks that pm.KernelVariant can bind it."""
+"""Compiles a user's own shader, and checks that pm.Kernel can bind it."""
 
 import functools
 import re

@@ -31,6 +31,8 @@ class Contract:
     # Whether the result is a sum of products of the inputs. If so, the reference run on their absolute values bounds
     # how much may cancel.
     multilinear: ClassVar[bool] = False
+    # Whether the outputs only pick or move input values, so that their one error is the rounding on store.
+    exact: ClassVar[bool] = False
     # The error allowed in each output, in units of the working precision's epsilon times the output's magnitude.
     tolerance: ClassVar[float] = 8
 
@@ -84,6 +86,8 @@ class Contract:
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
         """For each output, the size of the numbers that it was computed from; rounding errors scale with it."""
+        if self.exact:
+            return [np.zeros(())] * len(expected)
         if self.multilinear:
             sizes = self.reference(*(np.abs(x) if x.dtype.kind == "f" else x for x in inputs))
             return [np.abs(size) for size in (sizes if isinstance(sizes, tuple) else (sizes,))]

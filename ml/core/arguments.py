@@ -14,7 +14,6 @@ import numpy as np
 from pumice.engine.ir.dtypes import UINT4X2, require_unpacked
 from pumice.engine.ir.sizes import Size
 from pumice.engine.ir.spec import DTYPES, MAX_ELEMENTS, DType, Shape, Spec
-from pumice.engine.ir.spec import sum_dtype as sum_dtype
 from pumice.ml.core.matrix import Matrix
 
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
@@ -79,6 +78,11 @@ def whole(name: str, argument: str, value: Any, least: int | None = None) -> int
     if least is not None and not least <= number <= MAX_ELEMENTS:
         raise ValueError(f"{name}: {argument} must be from {least} to {MAX_ELEMENTS:,}, not {shown(value)}")
     return number
+
+
+def as_shape(name: str, argument: str, value: Any) -> Shape:
+    """Check one size or a sequence of sizes, and return them as a tuple."""
+    return tuple([whole(name, argument, n, 0) for n in (value if isinstance(value, Sequence) else [value])])
 
 
 def real(name: str, argument: str, value: Any, least: float = 0, most: float = math.inf) -> float:

@@ -2,6 +2,7 @@
 
 import math
 
+from pumice.engine.ir.spec import sum_dtype
 from pumice.ml.core import arguments
 from pumice.ml.core.arguments import real
 from pumice.ml.core.matrix import Matrix
@@ -33,7 +34,7 @@ def uniform_(x: Matrix, a: float = 0.0, b: float = 1.0) -> Matrix:
     arguments.matrices("uniform_", x=x)
     a = real("uniform_", "a", a, -math.inf)
     width = real("uniform_", "b", b, a) - a
-    dtype = arguments.sum_dtype(arguments.floats("uniform_", x=x._spec))
+    dtype = sum_dtype(arguments.floats("uniform_", x=x._spec))
     x.detach().copy_(multiply_add(rand(x.shape, dtype, engine=x.engine), width, a))
     return x
 
@@ -42,6 +43,6 @@ def normal_(x: Matrix, mean: float = 0.0, std: float = 1.0) -> Matrix:
     """Fill x with normal random numbers."""
     arguments.matrices("normal_", x=x)
     mean, std = real("normal_", "mean", mean, -math.inf), real("normal_", "std", std)
-    dtype = arguments.sum_dtype(arguments.floats("normal_", x=x._spec))
+    dtype = sum_dtype(arguments.floats("normal_", x=x._spec))
     x.detach().copy_(multiply_add(randn(x.shape, dtype, engine=x.engine), std, mean))
     return x

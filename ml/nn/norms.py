@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from numpy.typing import DTypeLike
 
-from pumice.engine.ir.spec import DType, Shape
+from pumice.engine.ir.spec import DType, Shape, sum_dtype
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import arguments
 from pumice.ml.core.arguments import real
@@ -60,7 +60,7 @@ class RunningStatsNorm(Norm):
     def _stored_dtype(self, dtype: DType) -> DType:
         """Keep at least float32. In float16, a running average would lose its small steps, and a variance could
         overflow."""
-        return arguments.sum_dtype(dtype) if dtype.kind == "f" else dtype
+        return sum_dtype(dtype) if dtype.kind == "f" else dtype
 
     def reset_running_stats(self) -> None:
         for buffer, value in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
@@ -177,8 +177,7 @@ class LayerNorm(Norm):
         engine: Engine | None = None,
     ) -> None:
         super().__init__()
-        sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
-        self.normalized_shape = tuple(arguments.whole("LayerNorm", "normalized_shape", n, 0) for n in sizes)
+        self.normalized_shape = arguments.as_shape("LayerNorm", "normalized_shape", normalized_shape)
         self.eps, self.elementwise_affine = real("LayerNorm", "eps", eps), elementwise_affine
         self._make(self.normalized_shape, elementwise_affine, bias, dtype, engine)
 
@@ -199,8 +198,7 @@ class RMSNorm(Norm):
         engine: Engine | None = None,
     ) -> None:
         super().__init__()
-        sizes = normalized_shape if isinstance(normalized_shape, Sequence) else [normalized_shape]
-        self.normalized_shape = tuple(arguments.whole("RMSNorm", "normalized_shape", n, 0) for n in sizes)
+        self.normalized_shape = arguments.as_shape("RMSNorm", "normalized_shape", normalized_shape)
         self.eps, self.elementwise_affine = None if eps is None else real("RMSNorm", "eps", eps), elementwise_affine
         weight = Parameter(ones(self.normalized_shape, dtype, engine=engine)) if elementwise_affine else None
         self.register_parameter("weight", weight)

@@ -6,8 +6,7 @@ is what the scale was there to prevent. So the quotient is also kept in float32,
 
 from __future__ import annotations
 
-from pumice.engine.ir.spec import FLOAT16
-from pumice.ml.core import arguments
+from pumice.engine.ir.spec import FLOAT16, sum_dtype
 from pumice.ml.core.matrix import Matrix
 
 
@@ -28,7 +27,7 @@ def unrounded(grad: Matrix) -> Matrix:
 
 def widened(grad: Matrix) -> Matrix:
     """The gradient's values in float32 or wider."""
-    return unrounded(grad).detach().astype(arguments.sum_dtype(grad.dtype))
+    return unrounded(grad).detach().astype(sum_dtype(grad.dtype))
 
 
 def write_grad(parameter: Matrix, values: Matrix, keep_unrounded: bool = False) -> None:

@@ -23,8 +23,8 @@ def unary_samples(function: Callable[..., Matrix], low: float = -4, high: float 
     yield Sample(function, draw(1, 4, 3, 1, values=SPECIAL, grad=False))
 
 
-def _binary_samples(function: Callable[..., Matrix], low: float = -4) -> Iterator[Sample]:
-    yield Sample(function, image(2, 4, 3, 5, low=low), draw(4, 1, 1, low=0.5))
+def _binary_samples(function: Callable[..., Matrix]) -> Iterator[Sample]:
+    yield Sample(function, image(2, 4, 3, 5, low=-4), draw(4, 1, 1, low=0.5))
     yield Sample(
         function, draw(len(SPECIAL), 1, values=SPECIAL, grad=False), draw(len(SPECIAL), values=SPECIAL, grad=False)
     )

@@ -11,7 +11,7 @@ import numpy as np
 
 from pumice.engine.ir.contract import finite, widen
 from pumice.engine.ir.sizes import hint
-from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, Array, DType, Shape, Spec
+from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, Array, DType, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -353,7 +353,7 @@ class AttentionBackward(Attending, name="attention_backward"):
         heads = result.shape[:-2]
         grads = [x.like() if x.shape[:-2] == heads else Spec.dense((*heads, *x.shape[-2:]), x.dtype) for x in (q, k, v)]
         if self.for_mask:
-            dtype = arguments.sum_dtype(result.dtype, *(one.dtype for one in optional))
+            dtype = sum_dtype(result.dtype, *(one.dtype for one in optional))
             grads.append(Spec.dense((*heads, q.shape[-2], k.shape[-2]), dtype))
         return tuple(grads)
 

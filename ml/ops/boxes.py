@@ -11,7 +11,7 @@ import numpy as np
 
 from pumice.engine.ir.contract import finite
 from pumice.engine.ir.sizes import are_known, hint, smallest
-from pumice.engine.ir.spec import BOOL, FLOAT64, INT32, Array, Shape, Spec
+from pumice.engine.ir.spec import BOOL, FLOAT64, INT32, Array, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -298,7 +298,7 @@ class RoiAlign(Operator, name="roi_align"):
         # Where a bin has more samples than the image has pixels, they are at least half a pixel apart.
         most = self.sampling**2 or 4 * (x.shape[2] + 4) * (x.shape[3] + 4)
         each = _MAX_CPU_SAMPLES if on.device.kind == "cpu" else 2**31
-        working, skipped, sofar, is_last = arguments.sum_dtype(x.dtype, boxes.dtype), 0, None, False
+        working, skipped, sofar, is_last = sum_dtype(x.dtype, boxes.dtype), 0, None, False
         while not is_last:
             is_last, parameters = skipped + each >= most, Parameters()
             result = y if is_last else sofar or on.scratch(y.spec.like(dtype=working))

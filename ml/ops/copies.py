@@ -63,7 +63,7 @@ class Convert(Pointwise, name="convert"):
 
     dtype: str
     order: Shape
-    tolerance = 1
+    exact, tolerance = True, 1
 
     def infer(self, x: Spec) -> Spec:
         if sorted(self.order) != list(range(x.rank)):
@@ -72,9 +72,6 @@ class Convert(Pointwise, name="convert"):
 
     def reference(self, x: Array) -> Array:
         return converted_reference(x, np.dtype(self.dtype))
-
-    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        return [np.zeros(())]
 
     def formula(self, f: Formula, x: Value) -> str:
         return converted(x, np.dtype(self.dtype))

@@ -107,7 +107,7 @@ def full(
     shape: int | Sequence[int], value: Scalar, dtype: DTypeLike | None = None, *, engine: Engine | None = None
 ) -> Matrix:
     """A Matrix with one value everywhere. Without a dtype, a float gives float32 and an integer int64."""
-    lengths = [arguments.whole("full", "a size", n, 0) for n in (shape if isinstance(shape, Sequence) else [shape])]
+    lengths = arguments.as_shape("full", "a size", shape)
     chosen = (
         default_dtype(scalar_value(scalar_text("full", value))) if dtype is None else arguments.as_dtype("full", dtype)
     )

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pumice.engine.ir.spec import FLOAT32, INT32, UINT8, Array, DType
+from pumice.engine.ir.spec import FLOAT32, INT32, UINT8, Array, DType, sum_dtype
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
@@ -108,7 +108,7 @@ def to_floats(samples: Array, dtype: DType, engine: Engine | None) -> Matrix:
     if samples.dtype.kind != "u":
         return creation.matrix(samples, dtype, engine=engine)
     whole = creation.matrix(samples, UINT8 if samples.itemsize == 1 else "int32", engine=engine)
-    return (whole.astype(arguments.sum_dtype(dtype)) / np.iinfo(samples.dtype).max).astype(dtype)
+    return (whole.astype(sum_dtype(dtype)) / np.iinfo(samples.dtype).max).astype(dtype)
 
 
 def result_mode(mode: str, channels: int) -> str | None:
@@ -144,7 +144,7 @@ def to_samples(name: str, planes: Matrix, mode: str | None) -> Matrix:
     is_deep = mode in _DEEP_MODES
     if planes.dtype == UINT8:
         return planes.astype(INT32) * 257 if is_deep else planes
-    values = planes.astype(arguments.sum_dtype(planes.dtype))
+    values = planes.astype(sum_dtype(planes.dtype))
     values = logic.where(logic.isnan(values), 0.0, values)
     if mode == "I":
         largest = 2**31 - (128 if values.dtype == FLOAT32 else 1)  # The largest int32 that the floats can hold.

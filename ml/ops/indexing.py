@@ -17,7 +17,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from pumice.engine.ir.dispatch import SourceLocation
-from pumice.engine.ir.spec import INT32, INT64, Array, Shape, Spec, ceil_divide
+from pumice.engine.ir.spec import INT32, INT64, Array, Shape, Spec, ceil_divide, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.runtime import device_errors
@@ -371,7 +371,7 @@ class Scatter(Indexed, name="scatter"):
         repeats = math.prod(index.shape[axis] for axis in range(updates.spec.rank) if axis not in theirs)
         most = _MAX_CPU_TERMS if on.device.kind == "cpu" else repeats
         passes = range(ceil_divide(repeats, most))
-        between = y.spec.like(dtype=arguments.sum_dtype(y.dtype) if y.dtype.kind == "f" else y.dtype)
+        between = y.spec.like(dtype=sum_dtype(y.dtype) if y.dtype.kind == "f" else y.dtype)
         spare = [on.scratch(between) for _ in passes[1:3]]
         for number in passes:
             parameters, result = Parameters(), y if number == passes[-1] else spare[number % 2]

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, Literal, get_args
 import numpy as np
 
 from pumice.engine.ir.contract import finite
-from pumice.engine.ir.spec import INT64, Array, DType, Shape, Spec
+from pumice.engine.ir.spec import INT64, Array, DType, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.runtime.device_errors import is_record
@@ -92,7 +92,7 @@ class Distance(Operator):
         if self.reduction == "none":
             map_elements(on, f"y = {term};", reads=reads, writes={"y": y})
             return
-        shape, dtype = arguments.broadcast_shape(self.name, x.shape, target.shape), arguments.sum_dtype(y.dtype)
+        shape, dtype = arguments.broadcast_shape(self.name, x.shape, target.shape), sum_dtype(y.dtype)
         parameters = Parameters()
         divisor = parameters.add("divisor", self._divisor(math.prod(shape)), glsl_type(dtype))
         reduce_elements(
@@ -228,7 +228,7 @@ class _ClassLossCode:
         self.on, self.contract, self.x = on, contract, x
         self.axis, rank = contract.axis(x.spec.rank), x.spec.rank
         self.item_shape = tuple(1 if axis == self.axis else n for axis, n in enumerate(x.shape))
-        self.dtype = arguments.sum_dtype(x.dtype, target.dtype, *(view.dtype for view in weight))
+        self.dtype = sum_dtype(x.dtype, target.dtype, *(view.dtype for view in weight))
         self.parameters, self.kind = Parameters(), glsl_type(self.dtype)
         self.indices = {"category": [int(axis == self.axis) for axis in range(rank)]}
         classes, indexed = x.shape[self.axis], target.dtype.kind != "f"
@@ -340,7 +340,7 @@ class CrossEntropy(ClassLoss, name="cross_entropy"):
         if node.needs[1]:
             axis, items = self.axis(x.ndim), math.prod(self.items(x.shape))
             grad = node.grad.unsqueeze(axis) if self.reduction == "none" else node.grad
-            dtarget = log_softmax(x.astype(arguments.sum_dtype(grad.dtype)), axis) * grad
+            dtarget = log_softmax(x.astype(sum_dtype(grad.dtype)), axis) * grad
             dtarget = dtarget * ((self.label_smoothing - 1) / (max(items, 1) if self.reduction == "mean" else 1))
             for factor in optional:  # probabilities have no error record
                 dtarget = dtarget * factor.reshape(-1, *[1] * (x.ndim - axis - 1))

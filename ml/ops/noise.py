@@ -106,7 +106,7 @@ def randn(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, engine: E
 
 
 def _floats(name: str, shape: int | Sequence[int], dtype: DTypeLike, distribution: Distribution) -> Noise:
-    sizes = tuple(arguments.whole(name, "a size", n, 0) for n in (shape if isinstance(shape, Sequence) else [shape]))
+    sizes = arguments.as_shape(name, "a size", shape)
     if (chosen := arguments.as_dtype(name, dtype)).kind != "f":
         raise TypeError(f"{name}: dtype must be a float dtype, not {chosen}")
     return Noise(distribution, sizes, chosen.name, tuple(range(len(sizes))))

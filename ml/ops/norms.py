@@ -6,12 +6,11 @@ import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from pumice.engine.hooks.context import context, recordings
-from pumice.engine.ir.spec import FLOAT64, Array, Shape, Spec
+from pumice.engine.ir.spec import FLOAT64, Array, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -24,7 +23,7 @@ from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.arithmetic import rsqrt
 from pumice.ml.ops.row_norms import LayerNormBackward, RMSNormBackward, RowNorm
-from pumice.ml.ops.standardize import StandardizeSums, narrowed, present, standardize, working
+from pumice.ml.ops.standardize import StandardizeSums, narrowed, present, standardize, weight_and_bias, working
 from pumice.ml.pointwise import Pointwise
 from pumice.ml.samples import BadSample, Draw, Sample, draw, image
 
@@ -136,8 +135,7 @@ def _over_last_axes(
     subject: tuple[type[RowNorm], Spec], sizes: int | Sequence[int], eps: float, weighted: bool, biased: bool
 ) -> RowNorm:
     kind, x = subject
-    sizes = sizes if isinstance(sizes, Sequence) else [sizes]
-    shape = tuple(arguments.whole(kind.name, "normalized_shape", n, 0) for n in sizes)
+    shape = arguments.as_shape(kind.name, "normalized_shape", sizes)
     if not shape or x.shape[-len(shape) :] != shape:
         raise ValueError(f"{kind.name}: normalized_shape {shape} must be the last one or more sizes of x {x.shape}")
     return kind(tuple(range(x.rank - len(shape), x.rank)), real(kind.name, "eps", eps, -math.inf), weighted, biased)
@@ -296,13 +294,10 @@ class FoldNorm(Pointwise, name="fold_batch_norm"):
     results, saves = 2, (0, 1)
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return (inputs[0].like(dtype=arguments.sum_dtype(*(x.dtype for x in inputs))),) * 2
-
-    def _affine(self, given: Sequence[Any], one: Any, zero: Any) -> tuple[Any, Any]:
-        return given[0] if self.weighted else one, given[-1] if self.biased else zero
+        return (inputs[0].like(dtype=sum_dtype(*(x.dtype for x in inputs))),) * 2
 
     def reference(self, mean: Array, variance: Array, *affine: Array) -> tuple[Array, Array]:
-        weight, bias = self._affine(affine, 1, 0)
+        weight, bias = weight_and_bias(self.weighted, self.biased, affine)
         scale = weight / np.sqrt(variance + self.eps)
         return scale, bias - mean * scale
 
@@ -312,7 +307,7 @@ class FoldNorm(Pointwise, name="fold_batch_norm"):
 
     def formula(self, f: Formula, *inputs: Value) -> tuple[str, str]:
         dtype, (mean, variance, *affine) = working(f, *inputs)
-        weight, bias = self._affine(affine, "1", "0")
+        weight, bias = weight_and_bias(self.weighted, self.biased, affine)
         scale = f.let(f"{weight} * op_rsqrt({variance} + {f.constant(self.eps, dtype)})", dtype)
         return scale, f"{bias} - {mean} * {scale}"
 
@@ -383,7 +378,7 @@ class Normalize(Operator, name="batch_norm"):
         return [np.abs(x) * scale + shift]
 
     def backward(self, node: Node) -> list[Matrix | None]:
-        x, wide = node.input(0), arguments.sum_dtype(*(spec.dtype for spec in node.specs))
+        x, wide = node.input(0), sum_dtype(*(spec.dtype for spec in node.specs))
         mean, variance, *weight = (
             node.input(i).astype(wide).reshape(x.shape[1], *[1] * (x.ndim - 2)) for i in range(1, 3 + self.weighted)
         )
@@ -399,7 +394,7 @@ class Normalize(Operator, name="batch_norm"):
         spatial = len(x.shape) - 2
         others = [one.restride((*one.shape, *[1] * spatial), (*one.strides, *[0] * spatial)) for one in others]
         folded = self._fold.infer(*(one.spec for one in others))[0]
-        wide = folded.like(dtype=arguments.sum_dtype(x.dtype, folded.dtype))
+        wide = folded.like(dtype=sum_dtype(x.dtype, folded.dtype))
         if wide.dtype == folded.dtype:  # otherwise the folded values would be too coarse for x
             is_small = x.spec.size < _FEW_ELEMENTS and on.device.kind != "cpu"
             variants = ("whole", "folded") if is_small else ("folded", "whole")

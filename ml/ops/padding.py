@@ -10,7 +10,7 @@ from typing import Literal, TypeAlias, cast, get_args
 import numpy as np
 
 from pumice.engine.ir.sizes import are_zero, smallest
-from pumice.engine.ir.spec import Array, Shape, Spec
+from pumice.engine.ir.spec import Array, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -112,7 +112,7 @@ class Pad(Padding, name="pad"):
     """Extends or crops any axes."""
 
     value: int | float
-    tolerance = 1
+    exact, tolerance = True, 1
 
     def infer(self, x: Spec) -> Spec:
         return x.like(self.padded(x.shape))
@@ -123,9 +123,6 @@ class Pad(Padding, name="pad"):
             filler = np.full([1 if a == axis else m for a, m in enumerate(x.shape)], self.value, x.dtype)
             x = np.concatenate([x, filler], axis).take(np.where((i < 0) | (i >= n), n, i), axis)
         return x
-
-    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        return [np.zeros(())]
 
     def backward(self, node: Node) -> list[Matrix]:
         x = node.specs[0]
@@ -240,7 +237,7 @@ class PadBackward(Padding, name="pad_backward"):
     def _fold_edges(self, on: Lowering, grad: View, dx: View) -> None:
         """Sum replicated edges that are too long for one invocation: one axis at a time, with a reduction for each
         edge."""
-        dtype = arguments.sum_dtype(grad.dtype)
+        dtype = sum_dtype(grad.dtype)
         for axis, (before, _) in self.changed():
             n, m = self.shape[axis], grad.shape[axis]
             folded = on.scratch(grad.spec.like([n if a == axis else k for a, k in enumerate(grad.shape)], dtype))
@@ -282,15 +279,12 @@ class Shuffle(Operator):
     # The order of the output's axes in memory. A gradient has that of the forward's input, whatever the incoming one
     # has.
     order: Shape
-    tolerance = 0
+    exact, tolerance = True, 0
 
     def planes(self, x: Spec) -> Shape:
         if x.rank < 3:
             raise ValueError(f"{self.name}: x must be [..., C, H, W], but has shape {x.shape}")
         return x.shape[-3:]
-
-    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        return [np.zeros(())]
 
     def blocks(self, deep: View, wide: View) -> tuple[View, View]:
         """View both tensors as [..., C, H, r, W, r]."""

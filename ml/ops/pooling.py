@@ -233,7 +233,7 @@ def _extreme(x: Matrix, shape: Geometry, smallest: bool) -> Matrix:
 @dataclass(frozen=True)
 class ExtremePooling(Pooling):
     smallest: bool
-    tolerance = 0
+    exact, tolerance = True, 0
 
     def pooled(self, x: Spec) -> Spec:
         sizes = [window.outputs for window in self.windows(x.shape)]
@@ -252,9 +252,6 @@ class ExtremePooling(Pooling):
         taps = np.where(np.isnan(best[..., 0]), last_nan, first)
         found = np.take_along_axis(np.broadcast_to(indices, values.shape), taps[..., None], -1)[..., 0]
         return sign * best[..., 0], np.where(found < 0, -1, taps), found
-
-    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        return [np.zeros(())] * len(expected)
 
     def terms(self, *inputs: Spec) -> int:
         return math.prod(self.kernel)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
 
-from pumice.engine.ir.spec import INT32, INT64, Array, DType, Shape, Spec
+from pumice.engine.ir.spec import INT32, INT64, Array, DType, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -63,25 +63,35 @@ def sum(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
     return Sum.call(x, axis, keepdims)
 
 
+def accumulator_dtype(dtype: DType) -> DType:
+    """The dtype in which a sum or a product is computed."""
+    return sum_dtype(dtype) if dtype.kind == "f" else INT64
+
+
 @dataclass(frozen=True)
-class Sum(Reduction, name="sum"):
-    multilinear = True
+class Accumulation(Reduction):
+    """A sum or a product. Integers and bools give int64."""
+
+    combine: ClassVar[Literal["add", "mul"]]
 
     def dtype(self, x: Spec) -> DType:
         return x.dtype if x.dtype.kind == "f" else INT64
+
+    def lower(self, on: Lowering, x: View, y: View) -> None:
+        dtype = accumulator_dtype(x.dtype)
+        totals, writes = {"total": Total(self.combine, f"to_{dtype.name}(x)", dtype)}, {"y": self.with_axes(y, x)}
+        reduce_elements(on, x.shape, self.axes, totals, "y = total;", reads={"x": x}, writes=writes)
+
+
+@dataclass(frozen=True)
+class Sum(Accumulation, name="sum"):
+    combine, multilinear = "add", True
 
     def reference(self, x: Array) -> Array:
         return np.asarray(x.sum(self.axes, x.dtype if x.dtype.kind == "f" else np.int64, keepdims=self.keepdims))
 
     def backward(self, node: Node) -> list[Matrix]:
         return [node.grad.reshape(self.kept_shape(node.specs[0])).expand(node.specs[0].shape)]
-
-    def lower(self, on: Lowering, x: View, y: View) -> None:
-        dtype = arguments.sum_dtype(x.dtype) if x.dtype.kind == "f" else INT64
-        totals = {"total": Total("add", f"to_{dtype.name}(x)", dtype)}
-        reduce_elements(
-            on, x.shape, self.axes, totals, "y = total;", reads={"x": x}, writes={"y": self.with_axes(y, x)}
-        )
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
@@ -117,7 +127,7 @@ class Mean(Reduction, name="mean"):
         return [(node.grad / max(self.terms(x), 1)).reshape(self.kept_shape(x)).expand(x.shape)]
 
     def lower(self, on: Lowering, x: View, y: View) -> None:
-        dtype, parameters = arguments.sum_dtype(x.dtype), Parameters()
+        dtype, parameters = sum_dtype(x.dtype), Parameters()
         count = parameters.add("count", self.terms(x.spec), glsl_type(dtype))
         reduce_elements(
             on,
@@ -142,7 +152,7 @@ class Mean(Reduction, name="mean"):
 class Extreme(Reduction):
     combine: ClassVar[Literal["max", "min"]]
     saves: ClassVar[tuple[int, ...]] = (0,)
-    saves_outputs, tolerance = True, 0
+    saves_outputs, exact, tolerance = True, True, 0
 
     def infer(self, x: Spec) -> Spec:
         if not self.terms(x):
@@ -154,9 +164,6 @@ class Extreme(Reduction):
     def reference(self, x: Array) -> Array:
         return np.asarray(getattr(x, self.combine)(self.axes, keepdims=self.keepdims))
 
-    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        return [np.zeros(())]
-
     def backward(self, node: Node) -> list[Matrix]:
         """The gradient is shared evenly among ties."""
         shape = self.kept_shape(node.specs[0])
@@ -164,7 +171,7 @@ class Extreme(Reduction):
         return [where(hit, node.grad.reshape(shape) / hit.sum(self.axes, keepdims=True), 0)]
 
     def lower(self, on: Lowering, x: View, y: View) -> None:
-        dtype = arguments.sum_dtype(x.dtype) if x.dtype.kind == "f" else INT64 if x.dtype == INT64 else INT32
+        dtype = sum_dtype(x.dtype) if x.dtype.kind == "f" else INT64 if x.dtype == INT64 else INT32
         totals = {"best": Total(self.combine, "x", dtype)}
         reduce_elements(on, x.shape, self.axes, totals, "y = best;", reads={"x": x}, writes={"y": self.with_axes(y, x)})
 

@@ -10,7 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from pumice.engine.ir.contract import finite
-from pumice.engine.ir.spec import Array, DType, Shape, Spec
+from pumice.engine.ir.spec import Array, DType, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -133,7 +133,7 @@ class RowNorm(RowStatistics):
         *affine, y = operands
         names, parameters = ["weight"] * self.weighted + ["shift"] * self.biased, Parameters()
         reads = {"x": x, **{name: self.along_rows(one, x) for name, one in zip(names, affine, strict=True)}}
-        stages = self.stages(x.spec, arguments.sum_dtype(*(one.dtype for one in reads.values())), parameters, {}, {})
+        stages = self.stages(x.spec, sum_dtype(*(one.dtype for one in reads.values())), parameters, {}, {})
         result = f"op_mul({'x - mean' if self.centred else 'real(x)'}, rstd)"
         result += " * weight" * self.weighted + " + shift" * self.biased
         map_rows(on, RowProgram(self.axes, stages, f"value = {result};", reads, parameters), y, epilogue)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pumice.engine.ir.sizes import are_known, hint
-from pumice.engine.ir.spec import BOOL, INT64, Array, DType, Shape, Spec, ceil_divide
+from pumice.engine.ir.spec import BOOL, INT64, Array, Shape, Spec, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.runtime.engine import Engine, default_engine
@@ -19,16 +19,11 @@ from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Axes, Matrix
 from pumice.ml.kernels.codegen import Parameters, glsl_type, origin
 from pumice.ml.kernels.mapping import map_elements
-from pumice.ml.kernels.reducing import Total, reduce_elements
 from pumice.ml.operator import Operator, apply, apply_all
-from pumice.ml.ops.reductions import Reduction
+from pumice.ml.ops.reductions import Accumulation, accumulator_dtype
 from pumice.ml.samples import BadSample, Sample, draw, image
 
 _RADIX = 16  # terms that one pass of a running sum adds
-
-
-def _working(dtype: DType) -> DType:
-    return arguments.sum_dtype(dtype) if dtype.kind == "f" else INT64
 
 
 def arange(start: float, step: float, count: int, dtype: DTypeLike, engine: Engine | None = None) -> Matrix:
@@ -54,7 +49,7 @@ class Arange(Operator, name="arange"):
         return values.astype(np.float64 if np.dtype(self.dtype).kind == "f" else self.dtype)
 
     def lower(self, on: Lowering, y: View) -> None:
-        dtype, parameters = _working(y.dtype), Parameters()
+        dtype, parameters = accumulator_dtype(y.dtype), Parameters()
         parameters.add("start", self.start, glsl_type(dtype))
         parameters.add("step", self.step, glsl_type(dtype))
         body = f"y = to_{y.dtype.name}(op_add(p.start, op_mul(p.step, to_{dtype.name}(int(place)))));"
@@ -97,7 +92,7 @@ class CumulativeSum(Operator, name="cumsum"):
 
     def lower(self, on: Lowering, x: View, y: View) -> None:
         """Sum in passes. After the one with gap g, each element holds the sum of the g × radix that end with it."""
-        dtype, gap, skipped = _working(x.dtype), 1, int(self.exclusive)
+        dtype, gap, skipped = accumulator_dtype(x.dtype), 1, int(self.exclusive)
         along = [int(axis == self.axis) for axis in range(y.spec.rank)]
         length = y.shape[self.axis]
         covered = length if are_known([length]) else 4 * hint(length)  # an extra pass only copies
@@ -131,18 +126,11 @@ def prod(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
 
 
 @dataclass(frozen=True)
-class Prod(Reduction, name="prod"):
-    def dtype(self, x: Spec) -> DType:
-        return x.dtype if x.dtype.kind == "f" else INT64
+class Prod(Accumulation, name="prod"):
+    combine = "mul"
 
     def reference(self, x: Array) -> Array:
         return np.asarray(x.prod(self.axes, x.dtype if x.dtype.kind == "f" else np.int64, keepdims=self.keepdims))
-
-    def lower(self, on: Lowering, x: View, y: View) -> None:
-        dtype = _working(x.dtype)
-        totals = {"total": Total("mul", f"to_{dtype.name}(x)", dtype)}
-        writes = {"y": self.with_axes(y, x)}
-        reduce_elements(on, x.shape, self.axes, totals, "y = total;", reads={"x": x}, writes=writes)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

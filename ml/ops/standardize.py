@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.ir.spec import Array, DType, Shape, Spec
+from pumice.engine.ir.spec import Array, DType, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -41,9 +41,14 @@ def present(*operands: Matrix | None) -> list[Matrix]:
     return [x for x in operands if x is not None]
 
 
+def weight_and_bias(weighted: bool, biased: bool, given: Sequence[Any]) -> tuple[Any, Any]:
+    """Pick both out of a norm's optional inputs, which are arrays or GLSL. A missing weight is 1, and a bias 0."""
+    return given[0] if weighted else 1, given[-1] if biased else 0
+
+
 def working(f: Formula, *values: Value) -> tuple[DType, list[str]]:
     """The dtype that a formula of these values computes in, and the GLSL of each value in that dtype."""
-    dtype = arguments.sum_dtype(*(value.spec.dtype for value in values))
+    dtype = sum_dtype(*(value.spec.dtype for value in values))
     return dtype, [f.cast(value, dtype) for value in values]
 
 
@@ -60,7 +65,7 @@ class AlongAxes(Operator):
 
     def statistic(self, x: Spec, *others: Spec) -> Spec:
         shape = [1 if axis in self.axes else n for axis, n in enumerate(x.shape)]
-        return x.like(shape, arguments.sum_dtype(*(spec.dtype for spec in (x, *others))))
+        return x.like(shape, sum_dtype(*(spec.dtype for spec in (x, *others))))
 
 
 @dataclass(frozen=True)
@@ -140,19 +145,16 @@ class Standardize(Pointwise, name="standardize"):
     def infer(self, x: Spec, *others: Spec) -> Spec:
         return x.like()
 
-    def _affine(self, given: Sequence[Any], one: Any, zero: Any) -> tuple[Any, Any]:
-        return given[0] if self.weighted else one, given[-1] if self.biased else zero
-
     def reference(self, x: Array, mean: Array, rstd: Array, *affine: Array) -> Array:
-        weight, bias = self._affine(affine, 1, 0)
+        weight, bias = weight_and_bias(self.weighted, self.biased, affine)
         return np.asarray((x - mean) * rstd * weight + bias)
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        return [np.abs(expected[0]) + np.abs(self._affine(inputs[3:], 1, 0)[1])]
+        return [np.abs(expected[0]) + np.abs(weight_and_bias(self.weighted, self.biased, inputs[3:])[1])]
 
     def formula(self, f: Formula, *inputs: Value) -> str:
         _, (x, mean, rstd, *affine) = working(f, *inputs)
-        weight, bias = self._affine(affine, "1", "0")
+        weight, bias = weight_and_bias(self.weighted, self.biased, affine)
         return narrowed(f"op_mul({x} - {mean}, {rstd}) * {weight} + {bias}", inputs[0].spec.dtype)
 
     def backward(self, node: Node) -> list[Matrix | None]:

@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args
 import numpy as np
 
 from pumice.engine.ir.contract import finite
-from pumice.engine.ir.spec import INT32, Array, Shape, Spec
+from pumice.engine.ir.spec import INT32, Array, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -214,7 +214,7 @@ class GridTaps(Sampling, name="grid_taps"):
 
     def infer(self, grid: Spec) -> tuple[Spec, Spec]:
         shape = (*grid.shape[:-1], self.width ** len(self.sizes))
-        return Spec.dense(shape, INT32), Spec.dense(shape, arguments.sum_dtype(grid.dtype))
+        return Spec.dense(shape, INT32), Spec.dense(shape, sum_dtype(grid.dtype))
 
     def reference(self, grid: Array) -> tuple[Array, Array]:
         return self.taps(grid, self.sizes)

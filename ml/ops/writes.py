@@ -7,7 +7,7 @@ is not copied into it: the target takes the result's memory. That saves a dispat
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from sys import getrefcount
 from typing import Any
@@ -166,7 +166,7 @@ class Assign(Pointwise, name="assign"):
     """Writes the second input, broadcast and converted, into the first."""
 
     writes = (0,)
-    tolerance = 1
+    exact, tolerance = True, 1
 
     def infer(self, target: Spec, source: Spec) -> tuple[()]:
         if arguments.broadcast_shape("copy_", target.shape, source.shape) != target.shape:
@@ -181,9 +181,6 @@ class Assign(Pointwise, name="assign"):
 
     def reference(self, target: Array, source: Array) -> Array:
         return np.broadcast_to(copies.converted_reference(source, target.dtype), target.shape)
-
-    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        return [np.zeros(())]
 
     def formula(self, f: Formula, target: Value, source: Value) -> str:
         return copies.converted(source, target.spec.dtype)

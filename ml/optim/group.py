@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 
 from pumice.engine.ir.errors import CaptureError
-from pumice.ml.core import arguments, guards
+from pumice.engine.ir.spec import sum_dtype
+from pumice.ml.core import guards
 from pumice.ml.core.arguments import real
 from pumice.ml.core.matrix import Matrix, recorder
 from pumice.ml.core.state import refuse_in_capture
@@ -22,7 +23,7 @@ class Group(MutableMapping[str, Any]):
         engine = params[0].engine
         self.params = tuple(params)
         self.dtypes = [x.dtype for x in params]
-        self.rate = zeros((), arguments.sum_dtype(*self.dtypes), engine=engine)
+        self.rate = zeros((), sum_dtype(*self.dtypes), engine=engine)
         self.steps = zeros(len(params), "int32", engine=engine)  # A parameter with no grad skips a step.
         self.settings: dict[str, Any] = {}  # Everything but "params" and "lr".
         self.revision = 0

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.engine.ir.spec import FLOAT16
+from pumice.engine.ir.spec import FLOAT16, sum_dtype
 from pumice.ml.core import arguments, guards
 from pumice.ml.core.arguments import real
 from pumice.ml.core.autograd import no_grad
@@ -119,7 +119,7 @@ class Optimizer:
     def _accept(self, group: Group, settings: dict[str, Any]) -> dict[str, Any]:
         settings = self._supported(settings)
         for x in group.params:
-            state, dtype = self.state.setdefault(x, {}), arguments.sum_dtype(x.dtype)
+            state, dtype = self.state.setdefault(x, {}), sum_dtype(x.dtype)
             if x.dtype == FLOAT16 and "master" not in state:
                 state["master"] = x.detach().astype(dtype)
             for name in self._buffers(settings):

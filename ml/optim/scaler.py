@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from pumice.engine.ir.errors import CaptureError
-from pumice.engine.ir.spec import BOOL, FLOAT32, INT32, Array, Spec
+from pumice.engine.ir.spec import BOOL, FLOAT32, INT32, Array, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.runtime.engine import Engine
@@ -71,7 +71,7 @@ class GradScaler:
     def scale(self, loss: Matrix) -> Matrix:
         """The loss times the scale, in float32 or wider."""
         arguments.matrices("GradScaler.scale", loss=loss)
-        return loss.astype(arguments.sum_dtype(loss.dtype)) * self._scale if self._enabled else loss
+        return loss.astype(sum_dtype(loss.dtype)) * self._scale if self._enabled else loss
 
     def unscale_(self, optimizer: Optimizer) -> None:
         """Divide the optimizer's gradients by the scale now, in place, so that they can be clipped before `step`."""

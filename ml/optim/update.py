@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType, Spec
-from pumice.ml.core import arguments
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType, Spec, sum_dtype
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.operator import apply_all
@@ -53,7 +52,7 @@ class Update(Pointwise):
 
     def tried_on(self, parameter: Matrix, buffers: Sequence[Matrix], *others: Matrix) -> list[Matrix]:
         """Step copies of the parameter and its buffers, and return them. The samples use this."""
-        mastered, dtype = parameter.dtype == FLOAT16, arguments.sum_dtype(parameter.dtype)
+        mastered, dtype = parameter.dtype == FLOAT16, sum_dtype(parameter.dtype)
         kept = [x.astype(dtype).clone() for x in (*[parameter] * mastered, *buffers)]
         apply_all(dataclasses.replace(self, mastered=mastered), [parameter := parameter.clone(), *kept, *others])
         return [parameter, *kept[mastered:]]
@@ -82,7 +81,7 @@ class Update(Pointwise):
         return [a + b for a, b in zip(before, after, strict=True)]
 
     def formula(self, f: Formula, *inputs: Value) -> tuple[str, ...]:
-        dtype: DType = arguments.sum_dtype(inputs[0].spec.dtype)
+        dtype: DType = sum_dtype(inputs[0].spec.dtype)
         parameter, master, buffers, grad, rate, step = self._split([f.cast(x, dtype) for x in inputs])
         weights = parameter
         if self.mastered:
