@@ -271,7 +271,7 @@ class RoiAlign(Operator, name="roi_align"):
         if self.largest or not self.sampling:
             raise NotImplementedError("roi_align has a gradient only for the mean of a fixed number of samples")
         (n, channels, height, width), grad, each = node.specs[0].shape, node.grad, self.sampling
-        box, lines = node.input(1).astype(arguments.sum_dtype(grad.dtype)) * self.scale - 0.5 * self.aligned, []
+        box, lines = node.input(1).astype(sum_dtype(grad.dtype)) * self.scale - 0.5 * self.aligned, []
         for i, bins in enumerate(self.size):
             start, side = box[:, 1 - i, None], box[:, 3 - i, None] - box[:, 1 - i, None]
             middles = arange(0.5 / (bins * each), 1 / (bins * each), bins * each, box.dtype, box.engine)
