@@ -15,7 +15,8 @@ from pumice.ml.transforms.precision import LARGEST, LEAVE_RANGE, PRODUCTS, Flow,
 
 # The contract that an operator mostly becomes, where that is not its name in lower case.
 _CONTRACTS = {
-    "Conv": "conv2d", "ConvTranspose": "conv_transpose2d", "Gemm": "linear", "LogSoftmax": "log_softmax",
+    "Conv": "conv2d", "ConvTranspose": "conv_transpose2d", "Gemm": "linear", "Einsum": "matmul",
+    "LogSoftmax": "log_softmax",
     "Max": "maximum", "Min": "minimum", "Clip": "clamp", "Cast": "convert", "Reciprocal": "pow", "Sum": "add",
     "ReduceSum": "sum", "ReduceMean": "mean", "ReduceL2": "sum", "ReduceSumSquare": "sum", "ReduceProd": "prod",
 }  # fmt: skip

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -43,13 +44,18 @@ class Optimizer:
                 f"{self._name}: params must be Matrices in a list, such as model.parameters(), "
                 f"not a {type(params).__name__}"
             )
-        given: list[Any] = list(params)
+        given = self._listed(params)
         for group in given if given and all(isinstance(one, Mapping) for one in given) else [{"params": given}]:
             self.add_param_group(group)
 
     @property
     def _name(self) -> str:
         return type(self).__name__
+
+    def _listed(self, params: Iterable[Any]) -> list[Any]:
+        if inspect.isgenerator(params) and inspect.getgeneratorstate(params) == inspect.GEN_CLOSED:
+            raise ValueError(f"{self._name}: params is empty. A generator such as model.parameters() runs only once.")
+        return list(params)
 
     def _checked(self, settings: dict[str, Any]) -> dict[str, Any]:
         """Check the settings, and return them as plain Python values."""
@@ -89,9 +95,11 @@ class Optimizer:
             raise TypeError(f"{self._name}: a group must be a dict with 'params' in it, not {param_group!r}")
         settings = {**self.defaults, **param_group}
         given, rate = settings.pop("params"), settings.pop("lr")
-        params = [given] if isinstance(given, Matrix) else list(given)
+        params = [given] if isinstance(given, Matrix) else self._listed(given)
         if not params:
-            raise ValueError(f"{self._name}: params is empty. A generator such as model.parameters() runs only once.")
+            raise ValueError(
+                f"{self._name}: params is empty. The model has no parameters, so there is nothing to train."
+            )
         arguments.matrices(self._name, **{f"params[{i}]": x for i, x in enumerate(params)})
         arguments.floats(self._name, **{f"params[{i}]": x._spec for i, x in enumerate(params)})
         seen = set(map(id, self._parameters()))

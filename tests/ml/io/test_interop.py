@@ -44,7 +44,13 @@ def test_numpy_cannot_write_a_matrix_or_mix_with_it():
 
 class OnlyDLPack:
     def __init__(self, array):
-        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+        self._array = array
+
+    def __dlpack__(self, **options):  # NumPy 1 looks for these on the class
+        return self._array.__dlpack__(**options)
+
+    def __dlpack_device__(self):
+        return self._array.__dlpack_device__()
 
 
 @pytest.mark.parametrize("dtype_name", ["float32", "int32", "int64", "uint8", "bool"])

@@ -67,3 +67,12 @@ def test_a_state_without_the_constant_weights_loads_but_one_with_some_of_them_do
     assert (state["head"].tolist(), state["bias"].tolist()) == ((2 * VALUES["head"]).tolist(), VALUES["bias"].tolist())
     with pytest.raises(ValueError, match=r"lacks .*'kernel'"):
         model.load_state_dict({name: VALUES[name] for name in ("head", "bias")})
+
+
+def test_an_optimizer_tells_a_model_with_no_parameters_from_a_used_generator():
+    model = pm.load_onnx(proto("(float[2] x) => (float[2] y) { y = Relu (x) }").SerializeToString())
+    with pytest.raises(ValueError, match="The model has no parameters"):
+        pm.optim.SGD(model.parameters(), lr=0.1)
+    list(used := pm.nn.Linear(1, 1).parameters())
+    with pytest.raises(ValueError, match="runs only once"):
+        pm.optim.SGD(used, lr=0.1)
