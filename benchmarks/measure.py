@@ -1,5 +1,6 @@
 """What the benchmarks share: timing, PyTorch's best settings, and the networks with the same weights in both."""
 
+import contextlib
 import copy
 import functools
 import math
@@ -142,6 +143,8 @@ def profile(captured):
     launches = [(launch.plan, launch.addresses) for launch in graph.launches]
     repeats = min(max(2000 // len(launches), 2), 20) if not is_small() else 1
     timings = timing.time_launches(graph.engine, launches * repeats)[-len(launches) :]
+    with contextlib.suppress(IndexError, OverflowError):  # The launches ran on whatever the arena held.
+        graph.engine.synchronize()
     return [
         f"{1e6 * sum(t.seconds for t in times):8.1f} µs {plan.label} {list(plan.inputs[:2])} "
         + " ".join(f"{d.kernel.name}={1e6 * t.seconds:.1f}" for d, t in zip(plan.dispatches, times, strict=True))

@@ -12,6 +12,7 @@ import numpy as np
 
 from pumice.engine.ir import sizes
 from pumice.engine.ir.contract import finite
+from pumice.engine.ir.dtypes import require_unpacked
 from pumice.engine.ir.fused import Fused, Part
 from pumice.engine.ir.sizes import Size, Term
 from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, Array, DType, Spec
@@ -242,6 +243,7 @@ def default_dtype(number: Number) -> DType:
 
 
 def require_fits(name: str, number: Number, dtype: DType) -> None:
+    require_unpacked(dtype)
     if dtype.kind in "iu" and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
         info = np.iinfo(dtype)
         raise ValueError(

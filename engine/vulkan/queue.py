@@ -16,6 +16,7 @@ from pumice.engine.vulkan import bridge
 from pumice.engine.vulkan.devices import FORKED, Device
 
 MAX_BATCH = 48  # entries: enough to hide the cost of a submit, and few enough to keep the GPU fed
+_LOOP_BATCH = 128  # entries in a loop that never waits, where nobody is waiting for the first results
 MAX_RUNNING = 16
 KEPT_BATCHES = 64  # A trace remembers so many, and the bridge caches so many command buffers (its KEPT_RECORDINGS).
 SUBMIT_SECONDS = 0.25  # of estimated work; desktop drivers reset a GPU that is busy for two
@@ -80,6 +81,7 @@ class Queue:
         self._timing = bridge.AFTER_BARRIERS if device.vendor == "NVIDIA" else bridge.AFTER_COMMANDS
         self._words = array(_WORD)
         self._seconds = 0.0
+        self._limit = MAX_BATCH
         self._marked: Program | None = None  # the program of `_mark`, unless a submit has been asked for since
         self._mark = _Mark()
         self._latest: deque[list[Program]] = deque(maxlen=2)
@@ -144,7 +146,7 @@ class Queue:
     def launch(self, program: Program, addresses: Sequence[int] = ()) -> None:
         if self.failure is not None:
             self.require_open()
-        is_full = len(self.programs) >= MAX_BATCH or self._seconds + program.seconds > SUBMIT_SECONDS
+        is_full = len(self.programs) >= self._limit or self._seconds + program.seconds > SUBMIT_SECONDS
         if is_full or program is self._marked:
             self._cut(program, tuple(addresses), is_full)
         self._seconds += program.seconds
@@ -158,15 +160,16 @@ class Queue:
         repeat, and the bridge can reuse their command buffers.
         """
         marked, mark, now = self._marked, self._mark, self._launched + len(self.programs)
+        limit = self._limit
         if program is marked and addresses == mark.addresses:
             if now - mark.seen >= KEPT_BATCHES:  # All the different batches of a shorter loop fit in the cache.
-                is_full, mark.used = True, now
+                is_full, mark.used, limit = True, now, _LOOP_BATCH
             mark.seen = now
         if is_full:
             self.submit()
             if marked is None or now - mark.used > KEPT_BATCHES * MAX_BATCH:
                 marked, mark.addresses, mark.seen, mark.used = program, addresses, now, now
-            self._marked = marked
+            self._marked, self._limit = marked, limit
 
     def copy(self, source: int, target: int, size: int) -> None:
         if self.failure is not None:
@@ -184,7 +187,7 @@ class Queue:
         """Send the batch. Returns the id of the submission to wait for, for everything so far to be done."""
         if self.failure is not None:
             self.require_open()
-        self._marked = None
+        self._marked, self._limit = None, MAX_BATCH
         if self._words:
             if self.tap is None:
                 self.send()
