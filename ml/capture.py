@@ -66,6 +66,10 @@ class Captured(CompiledFunction, Generic[Arguments, Result]):
         def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result: ...
 
     def _record(self, *arguments: Any) -> Replay | None:
+        self._count_change()
+        return super()._record(*arguments)
+
+    def _count_change(self) -> None:
         recent = [kept[0] for kept in self._fixed.values()][-1:] + [replay for _, replay in self._dynamic[:1]]
         if name := next(filter(None, (state.changed() for old in recent if (state := old.recording.state))), ""):
             self._changes += 1
@@ -75,4 +79,3 @@ class Captured(CompiledFunction, Generic[Arguments, Result]):
                     getattr(self._fn, "__name__", "a function"),
                     name,
                 )
-        return super()._record(*arguments)

@@ -24,6 +24,8 @@ def compile_formulas(symbols: Symbols, wanted: Sequence[Any]) -> Formulas:
             writer.lines.append(f"if {failures}: return None")
     for term in symbols.specialized:
         writer.lines.append(f"if {writer.name(term)} != {writer.name(term.hint)}: return None")
+    for term in filter(_may_surprise, symbols.terms):
+        writer.lines.append(f"if type({writer.name(term)}) is not {writer.name(type(term.hint))}: return None")
     results = "".join(f"{writer.name(value)}, " for value in wanted)
     unknowns = ", ".join(f"t{term.number}" for term in symbols.unknowns)
     source = [
@@ -38,6 +40,12 @@ def compile_formulas(symbols: Symbols, wanted: Sequence[Any]) -> Formulas:
     exec(compile("\n".join(source), "<the formulas of an executable>", "exec"), writer.objects)
     formulas: Formulas = writer.objects.pop("formulas")
     return formulas
+
+
+def _may_surprise(term: Term) -> bool:
+    """Whether at other sizes it may raise, as `1 / n` does, or have another type, as `2**n` does for a negative n."""
+    is_quotient = term.function is operator.truediv and isinstance(term.arguments[1], Symbolic)
+    return is_quotient or term.function is operator.pow
 
 
 def _failures(name: str, bounds: Bounds) -> Iterator[str]:

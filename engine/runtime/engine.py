@@ -12,7 +12,7 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Collection, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -47,6 +47,12 @@ Copy = tuple[int, int, int]  # the source address, the target address, and the b
 _plain = functools.lru_cache(maxsize=256)(Spec.dense)
 
 
+class Spare(Protocol):
+    """Something that keeps device memory only to save time."""
+
+    def give_up_memory(self) -> None: ...
+
+
 class Engine:
     """One open device.
 
@@ -76,7 +82,9 @@ class Engine:
         self.epoch = 0  # rises when something that a captured graph folded may have changed
         self.generation = 0  # rises when plans must be made again
         self.red_zone = 0  # bytes bound and allocated past each tensor, where a checker can see stray writes
+        self.capacity = min(memory_limit or self.device.memory, self.device.memory)  # bytes
         self._memory_limit = memory_limit
+        self._spares: set[weakref.ref[Spare]] = set()
         self._holders: set[weakref.ref[Storage]] = set()  # the storages that keep prepacked weights
         self._closer = weakref.finalize(self, _close, self.queue, self.pipelines)
         _engines.add(self)
@@ -163,9 +171,21 @@ class Engine:
         except OutOfMemoryError:
             return Storage(self, nbytes, self._retry(f"{size:,} bytes", self.pool.take, size), size)
 
+    def add_spare(self, spare: Spare) -> None:
+        """It is asked for its memory once, before anything fails for want of some."""
+        self._spares.add(weakref.ref(spare, self._spares.discard))
+
     def _retry(self, what: str, attempt: Callable[..., Made], *arguments: object) -> Made:
-        """Free the caches, and try once more something that ran out of memory."""
+        """Free the caches, then the spares, and after each try again something that ran out of memory."""
         log.info("no room for %s on %s; freeing the caches", what, self.device.name)
+        if self._spares:
+            with contextlib.suppress(OutOfMemoryError):
+                self.trim()
+                return attempt(*arguments)
+            for held in list(self._spares):
+                self._spares.discard(held)
+                if (spare := held()) is not None:
+                    spare.give_up_memory()
         try:
             self.trim()
             return attempt(*arguments)

@@ -121,7 +121,11 @@ class CompiledRegion:
         self._copies_in, self._copies_out = copies(self.graph.inputs), copies(self.graph.outputs)
         self._copies_back = [copy for copy in self._copies_in if copy[0] in self.written_inputs]
         self._specs = [view.spec for view in self.graph.outputs]
-        self._previous: dict[int, Storage] = {}  # the memory of the direct outputs of the last call
+        # The direct outputs of the last call, then their storages; and their addresses.
+        self._direct: list[Any] = []
+        self._direct_addresses: tuple[int, ...] = ()
+        self._unshared = [_UNSHARED] * len(self._bound_outputs) + [_UNSHARED + 1] * len(self._bound_outputs)
+        self._copied_outputs = [(i, spec) for i, spec in enumerate(self._specs) if i not in self._bound_outputs]
         self._seen: Counter[tuple[int, ...]] = Counter()
         self._parts = None if bound else self._record(())
 
@@ -171,14 +175,15 @@ class CompiledRegion:
 
     def _bind(self, inputs: Sequence[View]) -> tuple[list[View], list[GraphPart]]:
         """The outputs of a call with fixed sizes, and the command buffers for its addresses."""
-        previous = self._previous
-        for i in self._bound_outputs:
-            if i in previous and _references(previous, i) == _UNSHARED:
-                previous[i].touch()
-            else:
-                previous[i] = self.engine.allocate(self._specs[i].extent)
-        outputs = [View(previous[i], s) if i in previous else self.engine.output(s) for i, s in enumerate(self._specs)]
-        bases = (*self._addresses(inputs), *[one.address for one in previous.values()])
+        count = len(self._bound_outputs)
+        if (references := list(map(sys.getrefcount, self._direct))) != self._unshared:
+            self._renew_direct(references)
+        outputs = self._direct[:count]
+        for view in outputs:
+            view.storage.version += 1  # Nothing else holds it, so no graph watches it.
+        for i, spec in self._copied_outputs:
+            outputs.insert(i, self.engine.output(spec))
+        bases = self._addresses(inputs) + self._direct_addresses
         if (parts := self._recorded.get(bases)) is not None:
             return outputs, parts
         if len(self._seen) >= 16 * MAX_RECORDED:
@@ -193,6 +198,15 @@ class CompiledRegion:
         launches = self._launches(addresses, self._steps, _itself) if hooked and context.hooks else []
         programs = self._commands.programs((), seconds, len(addresses))
         return outputs, [GraphPart(program, [0, *addresses], launches[steps]) for program, steps in programs]
+
+    def _renew_direct(self, references: Sequence[int]) -> None:
+        """Give new memory to each direct output that something still holds."""
+        views, count = [], len(self._bound_outputs)
+        for k, i in enumerate(self._bound_outputs):
+            is_free = references[k::count] == self._unshared[k::count]
+            views.append(self._direct[k] if is_free else self.engine.output(self._specs[i]))
+        storages = [view.storage for view in views]
+        self._direct, self._direct_addresses = [*views, *storages], tuple([one.address for one in storages])
 
     def _addresses(self, inputs: Sequence[View]) -> tuple[int, ...]:
         addresses = tuple([inputs[i].address for i in self._bound_inputs])
@@ -329,11 +343,7 @@ def _itself(value: Any) -> Any:
     return value
 
 
-def _references(held: dict[int, Any], key: int) -> int:
-    return sys.getrefcount(held[key])
-
-
-_UNSHARED = _references({0: object()}, 0)  # for what the dict alone holds
+(_UNSHARED,) = map(sys.getrefcount, [object()])  # for what a list alone holds
 
 
 def _worth_binding(graph: Graph, used: Sequence[int], written: Collection[Storage]) -> list[int]:

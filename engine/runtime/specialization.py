@@ -66,6 +66,11 @@ class Specializer:
                 del self._counts[oldest]
         return self._counts[signature] >= HOT
 
+    def cool(self) -> None:
+        """Let all sizes earn a fixed recording anew."""
+        self._recent.clear()
+        self._counts.clear()
+
     def accepts(self, fit: Fit, numbers: tuple[int, ...]) -> bool:
         """Whether to run the fit, and not to record for these sizes."""
         if self._useless and numbers not in self._tried:

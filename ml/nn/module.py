@@ -118,7 +118,8 @@ class Module:
         home = self._home(name)
         if name not in home:
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-        self._refuse_rebinding(name, home[name], None)
+        if home is not vars(self):
+            self._refuse_rebinding(name, home[name], None)
         self._changed(moves=_is_structure(name, home.pop(name)))
 
     def _home(self, name: str) -> dict[str, Any]:
@@ -140,7 +141,8 @@ class Module:
         old = home.get(name, _ABSENT)
         if home is target and (old is value or (_is_plain(old) and _is_plain(value) and repr(old) == repr(value))):
             return
-        self._refuse_rebinding(name, old, value)
+        if home is not own or target is not own:  # A replay repeats a write to a plain attribute.
+            self._refuse_rebinding(name, old, value)
         if home is not target:
             home.pop(name, None)
         target[name] = value

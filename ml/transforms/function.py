@@ -9,6 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pumice.engine.hooks.context import context, recordings
+from pumice.engine.ir.errors import OutOfMemoryError
 from pumice.engine.ir.spec import Spec
 from pumice.engine.ir.storage import NOWHERE, View
 from pumice.engine.runtime.engine import require_values
@@ -68,6 +69,10 @@ class CompiledFunction:
         """Drop every recording, with its memory."""
         self._fixed, self._dynamic = {}, []
 
+    def give_up_memory(self) -> None:
+        """Drop the recordings that keep arenas."""
+        self._fixed = {}
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if recordings and context.recording is not None:
             return self._fn(*args, **kwargs)
@@ -104,6 +109,8 @@ class CompiledFunction:
             if replay.applies(inputs):
                 break
         else:
+            if kept:
+                del kept, replay  # so that their memory can be given up
             layout = layout or nests.Leaves().flatten_call(args, kwargs)
             with self._lock:
                 if (found := self._find_or_record(_Call(layout, inputs, ints), signature, views)) is None:
@@ -124,9 +131,8 @@ class CompiledFunction:
 
     def _find_or_record(self, call: _Call, signature: Hashable, views: Sequence[View]) -> tuple[Replay, Any] | None:
         """None if an argument that was copied has turned out to be needed as it is, so the call must start again."""
-        for kept in self._fixed.get(signature, ()):  # another thread may have just recorded it
-            if kept.applies(call.inputs):
-                return kept, None
+        if kept := next((one for one in self._fixed.get(signature, ()) if one.applies(call.inputs)), None):
+            return kept, None  # Another thread has just recorded it.
         specs = [view.spec for view in views]
         kinds = [(x.dtype, x.ndim, x.engine, x._requires_grad, x._node is None) for x in call.inputs]
         key = call.layout, autograd.mode.enabled, None if kinds else context.engine, *kinds
@@ -156,7 +162,14 @@ class CompiledFunction:
                 log.debug("a call is recorded with fixed sizes, since symbolic ones failed", exc_info=error)
             finally:
                 symbols.close()
-        if (replay := self._record(call, views, specs, call.ints, None)) is None:
+        try:
+            replay = self._record(call, views, specs, call.ints, None)
+        except OutOfMemoryError:
+            if fit is None:
+                raise
+            self._specializer.cool()
+            return usable[fit.executable], fit.sized  # which needs less, since it copies no argument or result
+        if replay is None:
             return None
         self._keep(signature, replay)
         return replay, None
@@ -168,23 +181,27 @@ class CompiledFunction:
         recording = record(self._fn, call.layout, call.inputs, specs, ints, state, symbols is not None)
         seen = {i for i in recording.seen_through() if i < len(views)}
         self._exact |= seen
-        if any(views[i] is not call.inputs[i]._view for i in seen):
-            if state is not None and recording.left_behind:
+        replay = None
+        try:
+            if all(views[i] is call.inputs[i]._view for i in seen):
+                replay = Replay(recording, symbols, self._saves_memory)
+            return replay
+        finally:
+            if replay is None and state is not None and recording.left_behind:
                 state.discard()
-            return None
-        return Replay(recording, symbols, self._saves_memory)
 
     def _keep(self, signature: Hashable, replay: Replay) -> None:
         fixed = {key: [old for old in kept if not old.is_stale()] for key, kept in self._fixed.items()}
         variants = fixed.pop(signature, [])[: MAX_VARIANTS - 1]
         others = [item for item in fixed.items() if item[1]][1 - MAX_SIGNATURES :]
         sizes = [_memory(kept) for _, kept in others]
-        budget = replay.executable.engine.device.memory // _SHARE_OF_MEMORY
+        budget = replay.executable.engine.capacity // _SHARE_OF_MEMORY
         while others and sum(sizes) + _memory(variants) > budget:
             del others[0], sizes[0]
         while len(variants) >= _FEWEST_VARIANTS and _memory(variants) > budget:
             del variants[-1]
         self._fixed = dict([*others, (signature, [replay, *variants])])
+        replay.executable.engine.add_spare(self)
 
 
 def _are_distinct_matrices(args: Sequence[Any]) -> bool:

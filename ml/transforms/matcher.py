@@ -57,7 +57,7 @@ class Rules:
         self._by_root: dict[str, list[tuple[Pattern, Rule, set[str]]]] = defaultdict(list)
 
     def add(self, *patterns: Any) -> Callable[[Rule], Rule]:
-        """A rule calls operators and returns their result, or returns None before it has called any."""
+        """A rule calls operators and returns their result, or None. If an operator refuses, the nodes stay."""
 
         def register(rule: Rule) -> Rule:
             for pattern in patterns:
@@ -123,7 +123,10 @@ class _Search:
     def _replace(self, node: SemanticDispatch, rule: Rule, found: Found, matched: list[SemanticDispatch]) -> bool:
         rewriter, old, count = self._rewriter, node.outputs[0], len(self._rewriter.nodes)
         rewriter.speak_for(node)
-        made = rule(Match(found, rewriter))
+        try:
+            made = rule(Match(found, rewriter))
+        except (TypeError, ValueError):  # The one operator refuses what the several took, such as ints.
+            made = None
         if made is None or made.dtype != old.dtype or not all_same(made.shape, old.shape):
             del rewriter.nodes[count:]
             return False

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.graph import Graph, moved
-from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.sizes import are_zero, hint
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, DType
 from pumice.engine.ir.storage import NOWHERE, Storage, View
 from pumice.ml.ops.copies import Convert
@@ -106,7 +106,7 @@ class _Narrower(Rewriter):
             return view
         whole = self._wholes.get(view.storage)
         # Converting the whole result, and not a view of it, fuses into the kernel that computes it.
-        if whole is None or not whole.spec.is_dense or view.storage in self._written or _is_small_part(view, whole):
+        if whole is None or view.storage in self._written or not _is_worth_converting(whole, view):
             return self.emit(Convert(dtype.name, view.spec.order()), view)[0]
         if view.storage not in self._converted:
             (self._converted[view.storage],) = self.emit(Convert(dtype.name, whole.spec.order()), whole)
@@ -150,5 +150,6 @@ class _Narrower(Rewriter):
         return bool(wide) or is_square or is_reciprocal or not all(fits(abs(hint(n))) for n in contract.numbers())
 
 
-def _is_small_part(view: View, whole: View) -> bool:
-    return 4 * hint(view.spec.size) < hint(whole.spec.size)
+def _is_worth_converting(whole: View, view: View) -> bool:
+    """Whether each element keeps its place in a converted copy of `whole`, and the view is no small part of it."""
+    return whole.spec.is_dense and are_zero(whole.spec.offset) and 4 * hint(view.spec.size) >= hint(whole.spec.size)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from pumice.engine.ir.errors import CaptureError
-from pumice.engine.ir.graph import Graph, HostStep
+from pumice.engine.ir.graph import Graph, HostStep, Region
 from pumice.engine.ir.sizes import Symbols, hint
 from pumice.engine.ir.spec import Spec
 from pumice.engine.ir.storage import Storage, View
@@ -195,8 +195,14 @@ def _with_region_outputs(graph: Graph, symbols: Symbols | None) -> tuple[Graph, 
     if any(view.base or view.storage not in numbers for view in graph.outputs):
         return graph, None
     picks = [(numbers[view.storage], view.spec) for view in graph.outputs]
-    is_same = picks == [(i, view.spec) for i, view in enumerate(made)]
-    return replace(graph, outputs=tuple(made)), None if is_same else picks
+    if len(picks) > len(made) or any(spec.extent != made[i].spec.extent for i, spec in picks):
+        return replace(graph, outputs=tuple(made)), picks
+    # Each output is a whole result, perhaps transposed or reshaped, so the region can give it as it is.
+    (node,) = graph.nodes
+    assert isinstance(node.contract, Region)
+    inner = node.contract.graph
+    region = Region(replace(inner, outputs=tuple(View(inner.outputs[i].storage, spec) for i, spec in picks)))
+    return replace(graph, nodes=(replace(node, contract=region, outputs=graph.outputs),)), None
 
 
 def record(

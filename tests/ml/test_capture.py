@@ -559,3 +559,45 @@ def test_a_training_step_gives_its_memory_back_with_no_collection(engine):
         assert engine.memory().used == before
     finally:
         gc.enable()
+
+
+def test_kept_recordings_give_way_when_memory_runs_out():
+    with pm.Engine(memory_limit=16 << 20):
+        fast = pm.capture(lambda x: (x[:, None] @ x[None, :]).sum())
+        for n in (1536, 1540):  # Each takes over half of the memory.
+            assert fast(pm.ones((n,))).item() == n * n
+        fast = pm.capture(lambda x: (x[:, None] @ x[None, :]).sum())
+        fast(pm.ones((1536,)))
+        assert pm.ones((3 << 20,))[-1].item() == 1
+        assert fast(pm.ones((1536,))).item() == 1536**2
+
+
+def test_sizes_that_keep_coming_still_run_where_a_fixed_recording_has_no_room():
+    with pm.Engine(memory_limit=16 << 20):
+        fast, x = pm.capture(lambda x: x.sum()), pm.ones((5 << 19,))
+        for n in (2, 3):
+            fast(x[: n << 18])
+        assert {fast(x).item() for _ in range(40)} == {5 << 19}
+
+
+def test_a_module_keeps_the_latest_result_in_a_plain_attribute():
+    class Remembering(pm.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", vector(0))
+
+        def forward(self, x):
+            self.last = x * 2
+            return self.last + 1
+
+    module, kept = Remembering(), []
+    fast, recordings = counted(module)
+    for n in range(5):
+        assert fast(vector(n)).item() == 2 * n + 1
+        kept.append(module.last)
+    assert [x.item() for x in kept] == [0, 2, 4, 6, 8] and len(recordings) <= 2
+    with pytest.raises(pm.CaptureError, match="in place"):
+        pm.capture(lambda x: setattr(module, "last", module.last + x))(vector(1))
+    with pytest.raises(pm.CaptureError, match="cannot be bound"):
+        pm.capture(lambda x: setattr(module, "total", x * 2))(vector(1))
+    assert module.last.item() == 8

@@ -287,7 +287,7 @@ def test_switching_between_train_and_eval_records_each_once():
     "act",
     [
         lambda norm, x: setattr(norm, "running_mean", norm.running_mean + x),
-        lambda norm, x: setattr(norm, "memory", x),
+        lambda norm, x: norm.register_buffer("memory", x),
         lambda norm, x: norm.load_state_dict(norm.state_dict()),
         lambda norm, x: norm.float(),
         lambda norm, x: nn.PReLU(),

@@ -124,3 +124,11 @@ def test_an_infinity_that_the_model_means_is_no_overflow():
     with pm.no_grad():
         y, z = load(text, 20)(pm.matrix([1e6, 1.0]))
     assert (y.tolist(), z.tolist()) == ([np.inf, 1], [True, False])
+
+
+def test_an_input_that_starts_inside_its_storage_is_narrowed_from_its_own_start():
+    model = load("(float[n,4] x) => (y) { y = MatMul (x, w) }", dtype="float16", w=np.eye(4, dtype="float32"))
+    x, fast = pm.matrix(np.arange(24, dtype="float32").reshape(6, 4)), pm.capture(lambda x: (model(x), x))
+    with pm.no_grad():
+        for start in (1, 2, 3):
+            assert fast(x[start:])[0].tolist() == x[start:].tolist()

@@ -153,3 +153,18 @@ def test_a_trace_records_the_dynamic_graph_that_runs_without_one(tmp_path):
     assert trace.check().ok
     assert [launch.plan.label for launch in next(fast.graphs()).launches] == ["matmul+add+relu", "sum"]
     assert len(launches(fast)) == 2
+
+
+def test_a_formula_that_changes_its_type_or_raises_does_so_in_a_replay_too():
+    x, fast = pm.matrix([1, 2]), pm.capture(lambda x, n: x + 2**n)
+    assert [fast(x, n).tolist() for n in (1, 2, 3, -1)] == [[3, 4], [5, 6], [9, 10], [1.5, 2.5]]
+
+    def guarded(x, n):
+        try:
+            1 / n
+        except ZeroDivisionError:
+            return x * 0
+        return x * 2
+
+    fast = pm.capture(guarded)
+    assert [fast(x, n).tolist() for n in (2, 3, 0)] == [[2, 4], [2, 4], [0, 0]]

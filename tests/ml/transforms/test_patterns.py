@@ -98,3 +98,15 @@ def test_zero_padding_joins_its_convolution():
     assert names(matched(padded, (1, 3, N, 6))) == ["conv2d"]
     assert names(matched(lambda x: padded(x, 1.0), (1, 3, N, 6))) == ["pad", "conv2d"]
     helpers.assert_close(pm.capture(padded)(x), padded(x).numpy())
+
+
+def test_nodes_stay_apart_where_the_one_operator_would_refuse_their_operands():
+    def rms(x):
+        return x / pm.sqrt((x**2.0).mean(-1, keepdims=True) + 1e-5)
+
+    def padded(x):
+        return pm.conv2d(pm.pad(x, (2, 2, 2, 2)), weight)
+
+    weight = pm.ones((2, 3, 3, 3))
+    for fn, x in (rms, pm.matrix([[1, 2, 3]])), (padded, pm.ones((1, 3, 0, 5))):
+        helpers.assert_close(pm.capture(fn)(x), fn(x).numpy())
