@@ -19,8 +19,8 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
-DTYPES = FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, BOOL = tuple(
-    np.dtype(name) for name in ("float16", "float32", "float64", "int32", "int64", "uint8", "bool")
+DTYPES = FLOAT16, FLOAT32, FLOAT64, INT32, INT64, INT8, UINT8, BOOL = tuple(
+    np.dtype(name) for name in ("float16", "float32", "float64", "int32", "int64", "int8", "uint8", "bool")
 )
 ALIGNMENT = 256  # the most that any device asks of a binding's offset
 MAX_ELEMENTS = 2**31 - 1  # kernels index with 32 bits

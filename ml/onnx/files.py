@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT32, INT64, UINT8, Array, DType, ceil_divide
+from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, Array, DType, ceil_divide
 from pumice.ml.onnx.messages import ModelProto, TensorProto
 
 ELEMENT_TYPES: dict[int, DType] = {
@@ -17,6 +17,7 @@ ELEMENT_TYPES: dict[int, DType] = {
     TensorProto.DOUBLE: FLOAT64,
     TensorProto.INT32: INT32,
     TensorProto.INT64: INT64,
+    TensorProto.INT8: INT8,
     TensorProto.UINT8: UINT8,
     TensorProto.BOOL: BOOL,
 }

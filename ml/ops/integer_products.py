@@ -92,7 +92,7 @@ class IntegerMatmul(Operator, name="integer_matmul"):
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         zero, largest = _bytes(), draw(7, 700, dtype="uint8", values=(255, 255, 253))
-        yield Sample(integer_matmul, _bytes(2, 35, 21), _bytes(21, 70), zero, _bytes(70))
+        yield Sample(integer_matmul, _bytes(2, 35, 21), _bytes(21, 70, dtype="int8"), zero, _bytes(70, dtype="int8"))
         yield Sample(integer_matmul, _bytes(3, 2, 9), _bytes(3, 9, 5, order=(0, 2, 1)), _bytes(3, 2, 1), zero)
         nothing = draw(dtype="uint8", values=(0,))
         yield Sample(

@@ -128,12 +128,14 @@ void watch_half(vec4 v) {
 #define OUTPUT_int64(t) STORER(t, t##_store, uvec2, uvec2, 8)
 
 // Bytes are read from words. Without 8-bit storage they are written by integer atomics, whose order cannot matter.
-#define INPUT_uint8(t) \
+#define INPUT_uint8(t) INPUT_byte(t, uint)
+#define INPUT_int8(t) INPUT_byte(t, int)
+#define INPUT_byte(t, Word) \
     MEMORY(t, t##_load, readonly, uint) \
     int t##_load(uint i) { \
         uint v = 0, byte = i + SHIFT(t), word = byte / 4; \
         FIND(t, word, 4) v = AT(t, t##_load, word, 4); \
-        return int(v >> byte % 4 * 8 & 255u); \
+        return int(Word(v << 24 - byte % 4 * 8) >> 24); \
     }
 #ifdef STORAGE8
 #define OUTPUT_uint8(t) \
@@ -152,6 +154,8 @@ void watch_half(vec4 v) {
 #endif
 #define INPUT_bool(t) INPUT_uint8(t)
 #define OUTPUT_bool(t) OUTPUT_uint8(t)
+#define OUTPUT_int8(t) OUTPUT_uint8(t)
+#define to_int8(a) (to_int32(a) << 24 >> 24)
 
 // A record of engine/runtime/device_errors.py. The first invocation to call t_note sets the flag and keeps its details.
 // The others only read the flag, since an atomic operation on host memory is slow.
@@ -168,6 +172,7 @@ void watch_half(vec4 v) {
 #define VALUE_float64 double
 #define VALUE_int32 int
 #define VALUE_int64 uvec2
+#define VALUE_int8 int
 #define VALUE_uint8 int
 #define VALUE_bool int
 #define VALUE4_float16 vec4

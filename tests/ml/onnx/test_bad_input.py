@@ -15,7 +15,7 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 16\n"
 
 
 def test_everything_unsupported_is_listed_at_once_with_its_nodes():
-    text = """(float[2, 2] x, int8[2] q) => (float[2, 2] y) {
+    text = """(float[2, 2] x, int16[2] q) => (float[2, 2] y) {
         a = ImageDecoder (x) b = ImageDecoder (x) c = other.Fancy (x) d = Conv <strides = [0]> (x, x)
         e = Cast <to = 16> (x) f = Gelu <approximate = "fast"> (x) g = Relu <slope = 1> (x)
         h = Add (x) y = Relu (x, x) }"""
@@ -30,7 +30,7 @@ def test_everything_unsupported_is_listed_at_once_with_its_nodes():
         "Relu with the attribute slope: node 'Relu_6'",
         "Add without its b: node 'Add_7'",
         "Relu with 2 inputs: node 'Relu_8'",
-        "tensor(int8): input 'q'",
+        "tensor(int16): input 'q'",
     ]
 
 
