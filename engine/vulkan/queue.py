@@ -16,7 +16,7 @@ from pumice.engine.vulkan import bridge
 from pumice.engine.vulkan.devices import FORKED, Device
 
 MAX_BATCH = 48  # entries: enough to hide the cost of a submit, and few enough to keep the GPU fed
-_LOOP_BATCH = 128  # entries in a loop that never waits, where nobody is waiting for the first results
+_LOOP_BATCH, _LOOP_TURNS = 128, 4  # A loop that has gone so many turns without a wait gets longer batches.
 MAX_RUNNING = 16
 KEPT_BATCHES = 64  # A trace remembers so many, and the bridge caches so many command buffers (its KEPT_RECORDINGS).
 SUBMIT_SECONDS = 0.25  # of estimated work; desktop drivers reset a GPU that is busy for two
@@ -45,11 +45,11 @@ class Program:
 
 
 class _Mark:
-    """The launch at which a loop's batches are cut. `seen` and `used` count launches, like `Queue._launched`."""
+    """The launch at which a loop's batches are cut."""
 
     addresses: tuple[int, ...] = ()
-    seen = 0  # when it last ran
-    used = 0  # when it last started a batch
+    used = 0  # how many launches had been made when it last started a batch
+    turns = 0  # how often it has come round
 
 
 class Tap(Protocol):
@@ -160,16 +160,14 @@ class Queue:
         repeat, and the bridge can reuse their command buffers.
         """
         marked, mark, now = self._marked, self._mark, self._launched + len(self.programs)
-        limit = self._limit
-        if program is marked and addresses == mark.addresses:
-            if now - mark.seen >= KEPT_BATCHES:  # All the different batches of a shorter loop fit in the cache.
-                is_full, mark.used, limit = True, now, _LOOP_BATCH
-            mark.seen = now
+        if program is marked and addresses == mark.addresses and now - mark.used >= MAX_BATCH:
+            is_full, mark.used = True, now
+            mark.turns += 1
         if is_full:
             self.submit()
             if marked is None or now - mark.used > KEPT_BATCHES * MAX_BATCH:
-                marked, mark.addresses, mark.seen, mark.used = program, addresses, now, now
-            self._marked, self._limit = marked, limit
+                marked, mark.addresses, mark.used, mark.turns = program, addresses, now, 0
+            self._marked, self._limit = marked, _LOOP_BATCH if mark.turns >= _LOOP_TURNS else MAX_BATCH
 
     def copy(self, source: int, target: int, size: int) -> None:
         if self.failure is not None:
