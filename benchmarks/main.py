@@ -1,4 +1,4 @@
-"""Runs the benchmarks and prints a table for each. docs/performance.md has the method and the current figures."""
+"""Runs the benchmarks and prints a table for each. docs/benchmarks.md has the method, and performance.md the figures."""
 
 import argparse
 import gc
