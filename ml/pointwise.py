@@ -15,7 +15,7 @@ from pumice.engine.ir.contract import finite
 from pumice.engine.ir.dtypes import require_unpacked
 from pumice.engine.ir.fused import Fused, Part
 from pumice.engine.ir.sizes import Size, Term
-from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, UINT8, Array, DType, Spec
+from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, Array, DType, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -154,7 +154,7 @@ class Elementwise(Pointwise):
         dtype = self.working_dtype([x.spec for x in inputs])
         operands = self.merge([f.cast(x, dtype) for x in inputs], lambda n: f.constant(self._rounded(n, dtype), dtype))
         code = self.glsl.format(*operands, T=f"VALUE_{dtype.name}")
-        return f"int({code})" if self.compares else f"to_{dtype.name}({code})" if dtype in (UINT8, BOOL) else code
+        return f"int({code})" if self.compares else f"to_{dtype.name}({code})" if dtype.itemsize == 1 else code
 
     def reference(self, *operands: Array) -> Array:
         return np.asarray(type(self).numpy(*operands))

@@ -41,7 +41,7 @@ def op_of(case):
 @functools.cache
 def cases():
     """Importing a module of cases computes them, and the modules that we need are a small part of the time."""
-    names_one = re.compile(rf"[\"']({'|'.join(claimed())})[\"']")
+    names_one = re.compile(rf"[\"']({'|'.join(claimed())})[\"']|= Scan \(")
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for path in sorted(Path(node_cases.__file__).parent.glob("[a-z]*.py")):

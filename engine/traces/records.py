@@ -38,7 +38,7 @@ class DeviceRecord:
 class Layout:
     """A tensor without its values. Strides and the offset count elements."""
 
-    dtype: Literal["float16", "float32", "float64", "int32", "int64", "uint8", "bool", "uint4x2"]
+    dtype: Literal["float16", "float32", "float64", "int32", "int64", "int8", "uint8", "bool", "uint4x2"]
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int

@@ -13,7 +13,7 @@ import numpy as np
 
 from pumice.engine.ir.dtypes import UINT4X2, require_unpacked
 from pumice.engine.ir.sizes import Size
-from pumice.engine.ir.spec import DTYPES, MAX_ELEMENTS, DType, Shape, Spec
+from pumice.engine.ir.spec import DTYPES, INT8, INT32, MAX_ELEMENTS, UINT8, DType, Shape, Spec
 from pumice.ml.core.matrix import Matrix
 
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
@@ -153,7 +153,9 @@ def floats(name: str, **given: Spec | None) -> DType:
 
 def promote(dtypes: Sequence[DType]) -> DType:
     """Promote as PyTorch does: the highest kind (bool, integer, float) wins, and within it the widest dtype."""
-    return max(dtypes, key=lambda dtype: (_kind(dtype), dtype.itemsize))
+    widest = max(dtypes, key=lambda dtype: (_kind(dtype), dtype.itemsize))
+    # PyTorch's int16 holds both kinds of byte. Here the next integer does.
+    return INT32 if widest.itemsize == 1 and INT8 in dtypes and UINT8 in dtypes else widest
 
 
 def _kind(dtype: DType) -> int:
