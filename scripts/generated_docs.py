@@ -22,10 +22,10 @@ NOTICE = "<!-- Made by scripts/update-docs. Edit the source, not this page. -->"
 # Each section of the reference, with the modules that define what is in it.
 SECTIONS = {
     "Devices and errors": "devices engine errors shaderc",
-    "Matrices": "matrix creation noise copies indexing images",
+    "Matrices": "matrix creation noise copies parts indexing ordering sequences images",
     "Gradients and capture": "autograd capture",
-    "Convolutions and products": "convolution products",
-    "Pooling, resizing and padding": "pooling resize padding",
+    "Convolutions and products": "convolution volumes products contraction attention",
+    "Pooling, resizing and padding": "pooling resize warping padding",
     "Elementwise": "arithmetic logic activations",
     "Norms and losses": "norms softmax losses",
     "Models and kernels": "weights onnx from_torch tiled custom",
