@@ -20,15 +20,15 @@ def main(path: str, shared: str = "") -> None:
     sweep = json.loads(Path(path).read_text())
     device = SimpleNamespace(units=sweep["units"], subgroup=32)
     every = (*tiles.SHARED, *tiles.COOPERATIVE, *tiles.PATCH)
-    named = {str(tiling): tiling for tile in every for tiling in (tiles.Tiling(tile, fill) for fill in tiles.FILLS)}
+    named = {str(tiling): tiling for tile in every for tiling in (tiles.GemmTiling(tile, fill) for fill in tiles.FILLS)}
     cases = []
     for row in sweep["rows"]:
         patches = row["product"]["patches"]
-        product = tiles.Problem(**row["product"] | {"patches": patches and tiles.Patches(**patches)})
+        product = tiles.GemmProblem(**row["product"] | {"patches": patches and tiles.Patches(**patches)})
         timed = {named[name]: 1e6 * seconds for name, seconds in row["seconds"].items() if name in named}
         cases.append((row["name"], product, timed))
 
-    def guesses(product: tiles.Problem, timed: dict) -> np.ndarray:
+    def guesses(product: tiles.GemmProblem, timed: dict) -> np.ndarray:
         return np.array([LAUNCH + tiles.estimate(tiling, product, device) for tiling in timed])
 
     tiles.SHARED_PER_UNIT = int(shared) if shared else tiles.SHARED_PER_UNIT

@@ -65,10 +65,10 @@ def main(path):
     limits = SimpleNamespace(shared_memory=48 << 10, invocations=1024)
     device = SimpleNamespace(units=sweep["units"], subgroup=32, kind="discrete", limits=limits)
     offered = (*matmul_tiles.SHARED, *matmul_tiles.COOPERATIVE, *matmul_tiles.WORKGROUP)
-    tilings = [tiles.Tiling(tile, fill) for tile in offered for fill in tiles.FILLS]
+    tilings = [tiles.GemmTiling(tile, fill) for tile in offered for fill in tiles.FILLS]
     groups = {"streaming": [], ("shared",): [], ("cooperative", "workgroup"): []}
     for row in sweep["rows"]:
-        problem = tiles.Problem(**row["product"]["problem"])
+        problem = tiles.GemmProblem(**row["product"]["problem"])
         product = matmul_tiles.Product(**row["product"] | {"problem": problem})
         times, old = row["times"], row["times"].get("convolution", np.inf)
         if problem.rows <= matmul_tiles.FEW_ROWS:

@@ -55,7 +55,7 @@ def main(path: str, *wanted: str) -> None:
     engine, started = pm.default_engine(), time.perf_counter()
     products = []
 
-    def every_tiling(product: tiles.Problem, device: object) -> list[tiles.Tiling]:
+    def every_tiling(product: tiles.GemmProblem, device: object) -> list[tiles.GemmTiling]:
         products.append(product)
         return tiles.candidates(
             product, engine.device, [*tiles.PATCH, *tiles.COOPERATIVE] if product.halves else tiles.SHARED

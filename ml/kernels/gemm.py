@@ -27,13 +27,14 @@ from pumice.ml.kernels.convolving import (
 )  # fmt: skip
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.mapping import map_elements
-from pumice.ml.kernels.tiles import Patches, Problem, Tiling
+from pumice.ml.kernels.tiles import GemmProblem, GemmTiling, Patches
 
 
 def convolve(
     on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store, shared_channels: bool = False
 ) -> None:
-    """y's channels adjoin and its pixels are evenly spaced. With `shared_channels`, all groups have one bias."""
+    """Lower a convolution. y's channels must adjoin, and its pixels be evenly spaced. With `shared_channels`, all
+    groups have one bias."""
     x = readable(on, x, x.shape[CHANNEL])
     if _is_one_to_one(geometry, x, y.shape[HEIGHT:]) and _pixel_stride(x) is not None:
         x, y = _in_one_line(x), _in_one_line(y)
@@ -88,7 +89,7 @@ def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometr
     batch, groups, columns, height, width = dy.shape
     channels, pixels = x.shape[CHANNEL], batch * height * width
     if geometry.taps == 1 and _is_one_to_one(geometry, x, (height, width)) and dw.strides[1] > dw.strides[2] == 1:
-        # The operands can trade places, and results then leave along the axis that adjoins in memory.
+        # Swap the operands, so that the results are stored along the axis that adjoins in memory.
         return weight_gradient(on, dy, x, dw.permute((0, 2, 1, 3, 4)), geometry)
     x = readable(on, x, channels)
     product = replace(_product(channels * geometry.taps, columns, pixels, groups, x, dy, dw), by_pixels=True)
@@ -106,8 +107,8 @@ def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometr
     _multiply(on, x, dy, dw, geometry, (height, width), product, tiling, defines, push, Store())
 
 
-def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, c: View) -> Problem:
-    return Problem(
+def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, c: View) -> GemmProblem:
+    return GemmProblem(
         rows,
         columns,
         depth,
@@ -117,7 +118,9 @@ def _product(rows: int, columns: int, depth: int, count: int, a: View, b: View, 
     )
 
 
-def _choose(on: Lowering, family: str, product: Problem, geometry: Geometry, x: View, sizes: tuple[int, ...]) -> Tiling:
+def _choose(
+    on: Lowering, family: str, product: GemmProblem, geometry: Geometry, x: View, sizes: tuple[int, ...]
+) -> GemmTiling:
     key = x.dtype.name, geometry.kernel, geometry.stride, geometry.transposed, product.count, product.residual, *sizes
     product = hint(product)
     ranked = (tiles.every if on.tuning.is_steered(family) else tiles.rank)(product, on.device)
@@ -128,7 +131,7 @@ def _choose(on: Lowering, family: str, product: Problem, geometry: Geometry, x: 
     )
 
 
-def _chunk(tiling: Tiling) -> int:
+def _chunk(tiling: GemmTiling) -> int:
     return 8 if tiling.tile.is_cooperative else 4
 
 
@@ -143,7 +146,7 @@ def _in_one_line(x: View) -> View:
 
 
 def _pixel_stride(x: View) -> int | None:
-    """If the pixels of all images are evenly spaced."""
+    """The distance between pixels, if those of all images are evenly spaced, and otherwise None."""
     pixels = Spec(x.shape[:1] + x.shape[HEIGHT:], x.strides[:1] + x.strides[HEIGHT:], x.dtype)
     strides = pixels.reshaped_strides((pixels.size,))
     return None if strides is None else strides[0]
@@ -156,8 +159,8 @@ def _multiply(
     y: View,
     geometry: Geometry,
     grid: Pair,
-    product: Problem,
-    tiling: Tiling,
+    product: GemmProblem,
+    tiling: GemmTiling,
     defines: Mapping[str, int],
     push: Mapping[str, int],
     store: Store,
@@ -197,7 +200,7 @@ def _multiply(
         subgroup=device.subgroup if tile.is_cooperative else 0,
         unmoved=("w",) if tile.core == "patch" else (),
     )
-    # A tile's stores into large weights land a few bytes at a time, which costs more than a second pass in order.
+    # A tile stores into large weights a few bytes at a time. That costs more than a second pass that writes in order.
     scatters = (
         product.by_pixels and y.strides[1] > 1 and y.spec.size >= 1 << 18 and splits <= 8 and device.kind != "cpu"
     )
@@ -228,7 +231,8 @@ def _periods(geometry: Geometry) -> Pair:
 
 
 def _packed(on: Lowering, w: View, periods: Pair) -> View:
-    """[group, first tap y, first tap x, tap, input channel, output channel padded to 8], with zeros to fill."""
+    """Prepack the weights as [group, first tap y, first tap x, tap, input channel, output channel padded to 8], with
+    zeros in the gaps."""
     groups, columns, channels, *kernel = w.shape
     firsts = [min(period, size) for period, size in zip(periods, kernel, strict=True)]
     taps = math.prod(ceil_divide(size, period) for size, period in zip(kernel, periods, strict=True))
@@ -265,7 +269,8 @@ def _fragments_shape(w: View, fragment: tuple[int, ...]) -> tuple[int, ...]:
 
 
 def _fragments(on: Lowering, w: View) -> View:
-    """Each cooperative matrix of weights in one piece, and those that a subgroup reads in turn side by side."""
+    """Prepack the weights so that each cooperative matrix is contiguous, and those that a subgroup reads in turn lie
+    side by side."""
     _, across, deep = on.device.fragment
 
     def pack(on: Lowering, w: View, packed: View) -> None:

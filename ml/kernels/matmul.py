@@ -17,7 +17,7 @@ from pumice.ml.kernels.codegen import Parameters, Walk, origin
 from pumice.ml.kernels.convolving import Geometry
 from pumice.ml.kernels.formula import Epilogue, Store
 from pumice.ml.kernels.matmul_tiles import Product, Streaming
-from pumice.ml.kernels.tiles import Problem, Tiling
+from pumice.ml.kernels.tiles import GemmProblem, GemmTiling
 
 _BATCH_AXES = 3  # that the kernels can walk
 # An operand that cannot be read in vectors is first copied into one that can, if the product has this many
@@ -117,12 +117,12 @@ def _batch_walk(a: View, b: View) -> Walk:
     return Walk.over("product", a.shape, range(a.spec.rank - 2), {"a": a.strides, "b": b.strides})
 
 
-def _problem(a: View, y: View, store: Store, b_is_half: bool, reads_float64: bool) -> Problem:
+def _problem(a: View, y: View, store: Store, b_is_half: bool, reads_float64: bool) -> GemmProblem:
     count, rows, columns = y.shape
     itemsize = 8 if reads_float64 else sum_dtype(y.dtype).itemsize
     halves = a.dtype == FLOAT16 and b_is_half and itemsize == 4
     residual = any(sum(map(bool, view.strides)) > 1 for view in store.reads.values())
-    return Problem(rows, columns, a.shape[-1], count, itemsize, halves, residual=halves and residual)
+    return GemmProblem(rows, columns, a.shape[-1], count, itemsize, halves, residual=halves and residual)
 
 
 def _line_axis(x: View, depth_axis: int) -> int:
@@ -147,7 +147,7 @@ def _is_plane(x: View, axis: int) -> bool:
     return x.spec.is_aligned(8, axis) and x.strides[-3 - axis] >= x.shape[axis] and x.spec.offset == x.spec.low
 
 
-def _is_worth_padding(on: Lowering, problem: Problem, x: View, axis: int, uses: float) -> bool:
+def _is_worth_padding(on: Lowering, problem: GemmProblem, x: View, axis: int, uses: float) -> bool:
     if on.device.kind == "cpu" or problem.rows <= matmul_tiles.FEW_ROWS or _has_runs(x, axis, _vector(x)):
         return False
     work = hint(problem.count) * hint(problem.rows) * hint(problem.columns) * hint(problem.depth)
@@ -200,7 +200,7 @@ def _operand(name: str, x: View, axis: int, run: int) -> Operand:
 def _dispatch(
     on: Lowering,
     product: Product,
-    way: Streaming | Tiling,
+    way: Streaming | GemmTiling,
     a: View,
     read_b: Callable[[int], Operand],
     y: View,

@@ -21,7 +21,7 @@ from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.engine.vulkan.devices import Device
 from pumice.ml.kernels import tiles
-from pumice.ml.kernels.tiles import MAX_TERMS, Costs, Patches, Problem, Tile, Tiling
+from pumice.ml.kernels.tiles import MAX_TERMS, Costs, GemmProblem, GemmTiling, Patches, Tile
 
 FEW_ROWS = 8
 WORKGROUP_FEATURE = "cooperative_matrix2"
@@ -34,9 +34,9 @@ _WORKSPACE_PER_UNIT = 64 << 10  # bytes of partial sums that are always allowed,
 
 @dataclass(frozen=True)
 class Product:
-    """A Problem, with how its operands are stored."""
+    """A GemmProblem, with how its operands are stored."""
 
-    problem: Problem
+    problem: GemmProblem
     b_bits: int  # of one value of B; fewer than 16 means quantized
     b_along_depth: bool  # B's values adjoin along the depth, as those of a linear layer's weights do
     is_aligned: bool = False  # for matmul_workgroup.comp
@@ -55,17 +55,17 @@ class Streaming:
     parts: int  # invocations that share out the depth
     dispatch_splits: int = 1  # workgroups that share it out
 
-    def tiles(self, problem: Problem) -> int:
+    def tiles(self, problem: GemmProblem) -> int:
         across = ceil_divide(problem.columns, self.slots * self.own_columns)
         return ceil_divide(problem.rows, self.rows) * across * problem.count
 
-    def split_depth(self, problem: Problem, device: Device) -> int:
+    def split_depth(self, problem: GemmProblem, device: Device) -> int:
         step = self.parts * self.run
         if not are_known([problem.depth]):
             return MAX_TERMS if device.kind == "cpu" else round_up(CACHE_LENGTH, step)
         return min(round_up(ceil_divide(problem.depth, self.dispatch_splits), step), MAX_TERMS * self.parts)
 
-    def splits(self, problem: Problem, device: Device) -> int:
+    def splits(self, problem: GemmProblem, device: Device) -> int:
         return ceil_divide(problem.depth, self.split_depth(problem, device))
 
     def defines(self, product: Product, device: Device) -> dict[str, int]:
@@ -84,7 +84,7 @@ class Streaming:
             "RAGGED": not (whole_columns and divides(self.run, problem.depth)),
         }
 
-    def shared_bytes(self, problem: Problem, at_once: int = 1) -> int:
+    def shared_bytes(self, problem: GemmProblem, at_once: int = 1) -> int:
         return self.parts * (at_once * self.slots + 1) * 4 * problem.itemsize
 
     def __str__(self) -> str:
@@ -114,7 +114,7 @@ class WorkgroupTile(Tile):
         )
 
 
-Way: TypeAlias = Streaming | Tiling | str
+Way: TypeAlias = Streaming | GemmTiling | str
 
 WORKGROUP = [
     WorkgroupTile("workgroup", *sizes)
@@ -201,7 +201,7 @@ def workspace(on: Lowering) -> float:
     return max(on.workspace_limit, _WORKSPACE_PER_UNIT * on.device.units)
 
 
-def _is_within(room: float, way: Way, problem: Problem, device: Device) -> bool:
+def _is_within(room: float, way: Way, problem: GemmProblem, device: Device) -> bool:
     splits = 1 if isinstance(way, str) else way.splits(problem, device)
     return splits == 1 or splits * problem.count * problem.rows * problem.columns * problem.itemsize <= room
 
@@ -235,7 +235,7 @@ def every(product: Product, device: Device) -> Sequence[Way]:
     return list(dict.fromkeys([*rank(product, device), *rest, *["convolution"] * (product.b_bits >= 16)]))
 
 
-def tilings(product: Product, device: Device, offered: Sequence[Tile]) -> list[Tiling]:
+def tilings(product: Product, device: Device, offered: Sequence[Tile]) -> list[GemmTiling]:
     """Those that can run, best first."""
     problem = product.problem
 
@@ -250,12 +250,12 @@ def tilings(product: Product, device: Device, offered: Sequence[Tile]) -> list[T
 
     def is_too_narrow(tile: Tile) -> bool:
         """Narrow tiles are for narrow products. In float16, 32 columns also suit a small linear layer."""
-        is_small = product.b_along_depth and Tiling(tile, 0).tiles(problem) <= 2 * device.units
+        is_small = product.b_along_depth and GemmTiling(tile, 0).tiles(problem) <= 2 * device.units
         narrow = 32 if tile.is_cooperative and not is_small else 16
         return tile.columns <= narrow and problem.columns > 2 * tile.columns
 
     fills = tiles.FILLS[::-1] if problem.depth >= _LEAST_SPLIT_DEPTH else (0,)
-    every_fill = (Tiling(tile, fill) for tile in offered if fits(tile) for fill in fills)
+    every_fill = (GemmTiling(tile, fill) for tile in offered if fits(tile) for fill in fills)
     distinct = {(tiling.tile, tiling.splits(problem, device)): tiling for tiling in every_fill}
     return sorted(
         distinct.values(), key=lambda way: (is_too_narrow(way.tile), tiles.estimate(way, problem, device, COSTS))

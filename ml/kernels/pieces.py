@@ -14,11 +14,11 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.binding_packing import MAX_TENSORS
 from pumice.engine.lowering.lowering import Lowering
 
-MAX_PIECES = 6  # of shaders/gemm/pieces.glsl
+MAX_PIECES = 6  # as many as shaders/gemm/pieces.glsl reads
 
 
 def are_readable(pieces: Sequence[Spec], whole: Spec) -> bool:
-    """Whether each is a dense channels-last image, with some of the channels, in chunks of 8."""
+    """Whether each piece is a dense channels-last image that holds some of the channels, in chunks of 8."""
     order = channels_last(whole.rank)
     return (
         1 < len(pieces) <= MAX_PIECES
@@ -33,27 +33,27 @@ def are_readable(pieces: Sequence[Spec], whole: Spec) -> bool:
     )
 
 
-class Source(NamedTuple):
+class ConvInput(NamedTuple):
     """What a dispatch needs in order to read x."""
 
-    x: View  # for its sizes and strides; those of pieces count pixels
+    x: View  # gives the sizes and strides; if x is in pieces, the strides count pixels
     reads: dict[str, View]
     defines: dict[str, int]
 
 
-def joined(on: Lowering, x: View) -> Source:
+def joined(on: Lowering, x: View) -> ConvInput:
     if isinstance(x.storage, Unjoined):
         x = View(on.run(x.storage.contract, *x.storage.pieces)[0].storage, x.spec, x.base)
-    return Source(x, {"x": x}, {})
+    return ConvInput(x, {"x": x}, {})
 
 
-def apart(on: Lowering, x: View, others: int) -> Source:
-    """For a kernel that includes pieces.glsl, and has so many other tensors."""
+def apart(on: Lowering, x: View, others: int) -> ConvInput:
+    """Leave x in pieces if possible, for a kernel that includes pieces.glsl and has `others` other tensors."""
     if not isinstance(x.storage, Unjoined) or len(x.storage.pieces) + others > MAX_TENSORS:
         return joined(on, x)
     pieces = x.storage.pieces
     ends = list(itertools.accumulate(piece.shape[1] for piece in pieces))
-    return Source(
+    return ConvInput(
         x.restride(x.shape, [stride // ends[-1] for stride in x.strides]),
         {f"piece{i}" if i else "x": piece for i, piece in enumerate(pieces)},
         {"PIECES": len(pieces), "PIECE_STEP": math.gcd(*ends)} | {f"END_{i}": end for i, end in enumerate(ends)},

@@ -1,5 +1,7 @@
-"""Lowers a convolution with a few output channels, such as a picture's three, of which a GEMM's tile would be mostly
-padding. One 1×1 product gives every tap's share for each input pixel, and shaders/gemm/thin.comp adds the shares up.
+"""Lowers a convolution with few output channels, such as a picture's three, which would leave a GEMM's tile mostly
+padding.
+
+One 1×1 product gives every tap's share for each input pixel, and shaders/gemm/thin.comp adds the shares up.
 """
 
 import math
@@ -31,8 +33,11 @@ def is_chosen(on: Lowering, x: View, y: View, w: View, geometry: Geometry) -> bo
         return False
     if columns > MOST_COLUMNS or channels < LEAST_CHANNELS:
         return False
-    scratch, room = _shares(x, y, w, geometry).extent, min(max(hint(x.spec.extent), _SMALL_SCRATCH), on.workspace_limit)
-    if hint(scratch) > room or scratch > on.device.limits.binding_range // 2:
+    scratch, limit = (
+        _shares(x, y, w, geometry).extent,
+        min(max(hint(x.spec.extent), _SMALL_SCRATCH), on.workspace_limit),
+    )
+    if hint(scratch) > limit or scratch > on.device.limits.binding_range // 2:
         return False
     pixels = hint(x.shape[BATCH] * math.prod(x.shape[HEIGHT:]))
     cooperates = x.dtype == w.dtype == FLOAT16 and "cooperative_matrix" in on.device.features  # padding is then cheap
@@ -42,7 +47,8 @@ def is_chosen(on: Lowering, x: View, y: View, w: View, geometry: Geometry) -> bo
 
 
 def _by_taps(on: Lowering, w: View) -> View:
-    """As the weights of a 1×1 convolution, with an output channel for each tap and column, and zeros to fill."""
+    """Prepack the weights as those of a 1×1 convolution, with an output channel for each tap and column, padded with
+    zeros."""
     _, columns, channels, height, width = w.shape
     live = height * width * columns
 

@@ -13,19 +13,19 @@ from pumice.engine.ir.spec import ceil_divide, round_up
 from pumice.engine.lowering.tuning import bucket
 from pumice.engine.vulkan.devices import Device
 
-# Of one running sum. Tensor cores truncate as they add, so a longer one drifts; and lavapipe silently ends an
-# invocation's loops after 65,535 iterations in all.
+# This is the most terms in one running sum. Tensor cores truncate as they add, so a longer one drifts; and lavapipe
+# silently ends an invocation's loops after 65,535 iterations in all.
 MAX_TERMS = 16_384
 SHARED_PER_UNIT = 100_000  # bytes; timings on NVIDIA's Vulkan driver fit this, though the hardware has more
 SHALLOW = 512  # in a deeper product, the waits of a store hide behind other workgroups' sums
 FILLS = 0, 1, 2, 4, 8
-SHORTLIST = 6  # of the rule's ranking, that `Engine.tune` times
+SHORTLIST = 6  # how many of the best-ranked tilings `Engine.tune` times
 
 Core = Literal["shared", "cooperative", "patch", "direct", "workgroup"]
 
 
 def compiles_slowly(device: Device) -> bool:
-    """Subgroups this narrow are a CPU driver's, which takes minutes over a large unrolled tile."""
+    """Whether this is a CPU driver, to judge by its narrow subgroups. One takes minutes over a large unrolled tile."""
     return device.subgroup < 16
 
 
@@ -45,7 +45,8 @@ class Patches:
 
 @dataclass(frozen=True)
 class Tile:
-    """A workgroup's rows, columns and depth at each step, and the sums of one invocation (or subgroup)."""
+    """The rows, columns and depth that a workgroup covers in one step, and the rows and columns of sums that one
+    invocation (or subgroup) owns."""
 
     core: Core
     rows: int
@@ -125,7 +126,7 @@ PATCH_PADDING = 128, 64  # packed weights serve every tile, so their columns and
 
 
 @dataclass(frozen=True)
-class Problem:
+class GemmProblem:
     """`count` matrix products of one size."""
 
     rows: int
@@ -140,32 +141,32 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Tiling:
+class GemmTiling:
     tile: Tile
     fill: int  # the depth is split until each unit of the device has this many workgroups
 
-    def tiles(self, product: Problem) -> int:
+    def tiles(self, product: GemmProblem) -> int:
         tile, down = self.tile, ceil_divide(product.rows, self.tile.rows)
         if tile.core == "patch" and (patches := product.patches):
             line = patches.line(tile)
             down = patches.images * ceil_divide(patches.height, tile.rows // line) * ceil_divide(patches.width, line)
         return down * ceil_divide(product.columns, tile.columns) * product.count
 
-    def taps(self, product: Problem) -> int:
-        """That one step covers."""
+    def taps(self, product: GemmProblem) -> int:
+        """How many taps one step covers."""
         return product.patches.taps if self.tile.core == "patch" and product.patches else 1
 
-    def depth(self, product: Problem) -> int:
+    def depth(self, product: GemmProblem) -> int:
         return product.depth // self.taps(product)
 
-    def split_depth(self, product: Problem, device: Device) -> int:
+    def split_depth(self, product: GemmProblem, device: Device) -> int:
         steps = max(ceil_divide(self.depth(product), self.tile.depth), 1)
-        # A depth that comes at launch may turn out too short to split.
+        # A symbolic depth is not split, since at launch it may turn out too short.
         splits = max(device.units * self.fill // hint(self.tiles(product)), 1) if are_known([product.depth]) else 1
         most = max(MAX_TERMS // (self.tile.depth * self.taps(product)), 1)
         return min(ceil_divide(steps, splits), most) * self.tile.depth
 
-    def splits(self, product: Problem, device: Device) -> int:
+    def splits(self, product: GemmProblem, device: Device) -> int:
         return max(ceil_divide(self.depth(product), self.split_depth(product, device)), 1)
 
     def __str__(self) -> str:
@@ -179,15 +180,15 @@ class Costs(NamedTuple):
     operand: float  # for each million values that invocations read from shared memory
     a: float  # for each million values fetched
     b: float
-    latency: float  # of one step
-    alone: float  # how much longer a workgroup's work takes with nothing to hide its stalls
-    start: float  # of a workgroup
+    latency: float  # the same for the second operand
+    alone: float  # the wait of one step
+    start: float  # the cost of starting a workgroup
     store: float  # for each million results
     finish: float  # the second dispatch of a split
     partial: float  # for each million partial sums
     wait: float  # for each million results of a workgroup, if the store reads a residual
     single: float  # added to the latency of a step when there is one buffer
-    registers: float  # of an invocation, beyond its sums and fetched values
+    registers: float  # the registers of an invocation, beyond its sums and fetched values
 
 
 COSTS = {
@@ -197,7 +198,7 @@ COSTS = {
 }
 
 
-def estimate(tiling: Tiling, product: Problem, device: Device, fitted: Mapping[str, Costs] = COSTS) -> float:
+def estimate(tiling: GemmTiling, product: GemmProblem, device: Device, fitted: Mapping[str, Costs] = COSTS) -> float:
     tile, splits, taps = tiling.tile, tiling.splits(product, device), tiling.taps(product)
     costs, area, threads = fitted[tile.core], tile.rows * tile.columns, tile.threads(device)
     reads = 1 / tile.own_columns + (1 / tile.own_rows if tile.core != "patch" else 0)
@@ -221,7 +222,7 @@ def estimate(tiling: Tiling, product: Problem, device: Device, fitted: Mapping[s
     return math.hypot(busy, stalled) + finish * (splits > 1)
 
 
-def fits(tile: Tile, product: Problem, device: Device) -> bool:
+def fits(tile: Tile, product: GemmProblem, device: Device) -> bool:
     if tile.is_cooperative:
         small = not compiles_slowly(device) or tile.own_rows * tile.own_columns * tile.depth <= 1 << 12
         if not (product.halves and "cooperative_matrix" in device.features and small):
@@ -234,13 +235,13 @@ def fits(tile: Tile, product: Problem, device: Device) -> bool:
     return tile.threads(device) <= device.limits.invocations and needed <= device.limits.shared_memory
 
 
-def candidates(product: Problem, device: Device, tiles: Sequence[Tile]) -> list[Tiling]:
-    """Best first."""
+def candidates(product: GemmProblem, device: Device, tiles: Sequence[Tile]) -> list[GemmTiling]:
+    """The tilings of these tiles that fit the device, with the fastest estimate first."""
     distinct = {
         (tile, tiling.splits(product, device)): tiling
         for tile in tiles
         if fits(tile, product, device)
-        for tiling in (Tiling(tile, fill) for fill in FILLS[::-1])
+        for tiling in (GemmTiling(tile, fill) for fill in FILLS[::-1])
     }
     return sorted(distinct.values(), key=lambda tiling: estimate(tiling, product, device))
 
@@ -249,8 +250,8 @@ def _typical(size: int) -> int:
     return size if size <= 32 else bucket(size) * 7 // 8
 
 
-def rank(product: Problem, device: Device) -> list[Tiling]:
-    """The rule's choice and its near rivals.
+def rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
+    """The default tiling, followed by its near rivals.
 
     All numbers of pixels in a bucket get one answer, so that a new image size seldom needs a new kernel.
     """
@@ -265,38 +266,38 @@ def rank(product: Problem, device: Device) -> list[Tiling]:
     return _rank(replace(product, rows=_typical(product.rows), columns=columns, depth=depth), device)
 
 
-def _direct(product: Problem, device: Device) -> list[Tiling]:
+def _direct(product: GemmProblem, device: Device) -> list[GemmTiling]:
     columns = 8 if product.columns > 4 else 4
     narrow, wide = ((4, columns), (4, 16)) if product.by_pixels else ((2, columns), (2, 16))
     sizes = [narrow] if product.columns < 32 else [narrow, wide] if product.by_pixels else [wide, narrow]
     threads = 8 if device.kind == "cpu" and product.rows <= 256 else 32  # one vector's worth, so that few lanes idle
     fill = 2 if product.rows * product.columns * product.depth >= 1 << 20 else 0
-    return [Tiling(Tile("direct", threads * rows, columns, 4, rows, columns), fill) for rows, columns in sizes]
+    return [GemmTiling(Tile("direct", threads * rows, columns, 4, rows, columns), fill) for rows, columns in sizes]
 
 
 @functools.lru_cache(maxsize=4096)
-def _rank(product: Problem, device: Device) -> list[Tiling]:
+def _rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
     if device.kind == "cpu":
         return _direct(product, device)
     ranked = candidates(product, device, [*PATCH, *COOPERATIVE]) or candidates(product, device, SHARED)
     return ranked[:SHORTLIST] or _direct(product, device)
 
 
-def every(product: Problem, device: Device) -> list[Tiling]:
-    """The ranking, then the other kernels: for when variants are forced or turned off by name.
+def every(product: GemmProblem, device: Device) -> list[GemmTiling]:
+    """The ranked tilings, followed by those of the other kernels, for when variants are forced or disabled by name.
 
     A GPU is offered every tile that it might take at other sizes. A CPU driver never takes those.
     """
     others = [candidates(product, device, tiles) for tiles in (PATCH, COOPERATIVE, SHARED)]
-    rest = [Tiling(t.tile, fill) for some in others for t in some for fill in FILLS if device.kind != "cpu"]
+    rest = [GemmTiling(t.tile, fill) for some in others for t in some for fill in FILLS if device.kind != "cpu"]
     return list(
         dict.fromkeys([*rank(product, device), *(some[0] for some in others if some), *_direct(product, device), *rest])
     )
 
 
-def within(room: float, ranked: Sequence[Tiling], product: Problem, device: Device) -> list[Tiling]:
-    """Those whose partial sums take at most `room` bytes, and after them the same tiles with fewer splits."""
+def within(limit: float, ranked: Sequence[GemmTiling], product: GemmProblem, device: Device) -> list[GemmTiling]:
+    """Keep the tilings whose partial sums take at most `limit` bytes, then add the same tiles with fewer splits."""
     part = product.rows * product.columns * product.count * product.itemsize
-    fewer = [Tiling(one.tile, fill) for fill in FILLS[::-1] for one in ranked if fill < one.fill]
+    fewer = [GemmTiling(one.tile, fill) for fill in FILLS[::-1] for one in ranked if fill < one.fill]
     splits = {tiling: tiling.splits(product, device) for tiling in (*ranked, *fewer)}
-    return [tiling for tiling, count in splits.items() if count == 1 or count * part <= room] or list(ranked)
+    return [tiling for tiling, count in splits.items() if count == 1 or count * part <= limit] or list(ranked)

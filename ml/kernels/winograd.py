@@ -18,7 +18,7 @@ from pumice.engine.vulkan.devices import Device
 from pumice.ml.kernels import gemm, pieces, winograd_direct, winograd_fused
 from pumice.ml.kernels.convolving import BATCH, CHANNEL, GROUP, HEIGHT, WIDTH, Geometry, Pair, readable
 from pumice.ml.kernels.formula import Store
-from pumice.ml.kernels.pieces import Source
+from pumice.ml.kernels.pieces import ConvInput
 
 MAX_SCRATCH = 128 << 20  # the most bytes of transformed tiles; a larger image goes through in several rounds
 LEAST_CHANNELS, LEAST_TILES = 16, 16  # below these the transforms cost more than they save
@@ -146,7 +146,7 @@ def _transform(
 
 
 def _to_planes(
-    on: Lowering, side: int, source: Source, planes: View, grid: Pair, first: int = 0, before: Pair = (0, 0)
+    on: Lowering, side: int, source: ConvInput, planes: View, grid: Pair, first: int = 0, before: Pair = (0, 0)
 ) -> None:
     """Transform tiles of side × side elements into planes: [36, tiles, channels], or the fused kernel's blocks."""
     _transform(
@@ -193,7 +193,7 @@ def _as_weights(planes: View) -> View:
     return _as_image(planes).permute((1, 2, 4, 0, 3))
 
 
-def _taps_as_image(on: Lowering, w: View) -> Source:
+def _taps_as_image(on: Lowering, w: View) -> ConvInput:
     """View the weights as images of one tile, one image for each input channel."""
     return pieces.joined(on, w.permute((2, 0, 1, 3, 4)))
 

@@ -42,7 +42,7 @@ def linear(x: Matrix, w: Matrix, bias: Matrix | None = None) -> Matrix:
 
 
 @dataclass(frozen=True)
-class Product(Operator):
+class ProductOperator(Operator):
     fusion, multilinear = "root", True
     saves: ClassVar[tuple[int, ...]] = 0, 1
 
@@ -57,7 +57,7 @@ def _rows(x: Matrix) -> Matrix:
     return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
 
 
-class Matmul(Product, name="matmul"):
+class Matmul(ProductOperator, name="matmul"):
     def infer(self, a: Spec, b: Spec) -> Spec:
         dtype = arguments.floats("matmul", a=a, b=b)
         if min(a.rank, b.rank) < 2 or a.shape[-1] != b.shape[-2]:
@@ -91,7 +91,7 @@ class Matmul(Product, name="matmul"):
         yield BadSample(TypeError, "float dtype", matmul, draw(2, 3, dtype="int32"), draw(3, 5))
 
 
-class Linear(Product, name="linear"):
+class Linear(ProductOperator, name="linear"):
     def infer(self, x: Spec, w: Spec, bias: Spec | None = None) -> Spec:
         dtype = arguments.floats("linear", x=x, w=w, bias=bias)
         if w.rank != 2 or x.shape[-1:] != w.shape[1:]:

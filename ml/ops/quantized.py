@@ -28,7 +28,7 @@ from pumice.ml.kernels import quantized
 from pumice.ml.kernels.formula import Epilogue
 from pumice.ml.kernels.matmul import multiply_quantized
 from pumice.ml.operator import Operator, apply
-from pumice.ml.ops.products import Product
+from pumice.ml.ops.products import ProductOperator
 from pumice.ml.samples import BadSample, Draw, Sample, draw
 
 
@@ -170,7 +170,7 @@ def _dequantized(features: int, codes: Array, scales: Array, zero_points: Array 
 
 
 @dataclass(frozen=True)
-class QuantizedProduct(Product):
+class QuantizedProduct(ProductOperator):
     """Its inputs are x, the codes, the scales, the zero points if it has them, and perhaps a bias."""
 
     has_zero_points: bool

@@ -42,7 +42,7 @@ def test_every_gemm_kernel(sample, core, dtype):
 
 def usable_tiles():
     device = pm.default_engine().device
-    product = tiles.Problem(342, 24, 360, 1, 4, True, patches=tiles.Patches(2, 9, 19, 9, (2, 2)))
+    product = tiles.GemmProblem(342, 24, 360, 1, 4, True, patches=tiles.Patches(2, 9, 19, 9, (2, 2)))
     every = [*tiles.SHARED, *tiles.COOPERATIVE, *tiles.PATCH]
     for tile in dict.fromkeys(tiling.tile for tiling in tiles.candidates(product, device, every)):
         yield pytest.param(tile, "float16" if tile.is_cooperative else "float32", id=str(tile))
@@ -54,7 +54,9 @@ def test_every_tile(tile, dtype, monkeypatch):
     rank = tiles.rank
     fits = lambda product: tile.core != "patch" or product.patches  # noqa: E731
     monkeypatch.setattr(
-        tiles, "every", lambda product, device: [tiles.Tiling(tile, 4096)] if fits(product) else rank(product, device)
+        tiles,
+        "every",
+        lambda product, device: [tiles.GemmTiling(tile, 4096)] if fits(product) else rank(product, device),
     )
     sample = Sample(
         pm.conv2d, image(2, 136, 9, 19, grad=helpers.FULL), draw(136, 136, 3, 3, grad=helpers.FULL), padding=1

@@ -75,7 +75,7 @@ def usable_tiles():
     device = pm.default_engine().device
     offered = [*matmul_tiles.ALL_SHARED, *matmul_tiles.COOPERATIVE]
     offered += matmul_tiles.WORKGROUP if matmul_tiles.WORKGROUP_FEATURE in device.features else []
-    product = matmul_tiles.Product(tiles.Problem(304, 280, 1176, 1, 4, True), 16, True, is_aligned=True)
+    product = matmul_tiles.Product(tiles.GemmProblem(304, 280, 1176, 1, 4, True), 16, True, is_aligned=True)
     found = list({way.tile: None for way in matmul_tiles.tilings(product, device, offered)})
     for tile in helpers.some(found, 2 if device.kind == "cpu" else len(found)):
         yield pytest.param(tile, "float16" if tile.is_cooperative else "float32", id=str(tile))
@@ -88,7 +88,7 @@ def test_every_tile(tile, dtype, monkeypatch, engine):
     rows, depth, columns = (304, 1176, 280) if is_quick else (70, 264, 40)
     x, w, bias = (draw(*shape, grad=is_quick) for shape in ((rows, depth), (columns, depth), (columns,)))
     for fill in (4096, 0)[: 1 + is_quick]:
-        monkeypatch.setattr(matmul_tiles, "every", lambda product, device, fill=fill: [tiles.Tiling(tile, fill)])
+        monkeypatch.setattr(matmul_tiles, "every", lambda product, device, fill=fill: [tiles.GemmTiling(tile, fill)])
         with helpers.forced("matmul"):
             kernels = kernels_of(helpers.check(Sample(pm.linear, x, w, bias), dtype).checker)
         assert KERNELS[tile.core] in kernels and ("gemm_finish" in kernels) == bool(fill)
