@@ -127,7 +127,10 @@ class _Search:
             made = rule(Match(found, rewriter))
         except (TypeError, ValueError):  # The one operator refuses what the several took, such as ints.
             made = None
-        if made is None or made.dtype != old.dtype or not all_same(made.shape, old.shape):
+        # An intermediate value may also be an operand, as `q` is in `softmax(q @ q.T)` with `q = x * scale`.
+        inner = {one.outputs[0].storage for one in matched}
+        reads_inner = any(view.storage in inner for one in rewriter.nodes[count:] for view in one.inputs)
+        if made is None or reads_inner or made.dtype != old.dtype or not all_same(made.shape, old.shape):
             del rewriter.nodes[count:]
             return False
         rewriter.redirect(old, made._view)

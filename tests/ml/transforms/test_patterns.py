@@ -110,3 +110,22 @@ def test_nodes_stay_apart_where_the_one_operator_would_refuse_their_operands():
     weight = pm.ones((2, 3, 3, 3))
     for fn, x in (rms, pm.matrix([[1, 2, 3]])), (padded, pm.ones((1, 3, 0, 5))):
         helpers.assert_close(pm.capture(fn)(x), fn(x).numpy())
+
+
+def test_an_intermediate_value_that_is_also_an_operand_is_still_computed():
+    def similar(x):
+        q = x * 0.5
+        return pm.softmax(q @ q.T, -1) @ x
+
+    def own_values(x):
+        q = x * 0.5
+        return pm.softmax(q @ x.T, -1) @ q
+
+    def correlated(x):
+        padded = pm.pad(x[None, None], (1, 1, 1, 1))
+        return pm.conv2d(padded, padded)
+
+    x = pm.matrix(GAIN[:3, None] * SHIFT)
+    for fn in (similar, own_values, correlated):
+        helpers.assert_close(pm.capture(fn)(x), fn(x).numpy())
+    assert names(matched(similar, (3, 8))) == ["mul", "attention"]
