@@ -14,7 +14,7 @@ from pumice.engine.hooks.context import context
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.engine.runtime.executable import Executable
-from pumice.ml.core import arguments, autograd
+from pumice.ml.core import arguments, autograd, guards
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn.module import IncompatibleKeys, Module
 from pumice.ml.nn.parameter import Parameter
@@ -26,6 +26,7 @@ from pumice.ml.onnx.graph import NodeArg, OnnxGraph
 from pumice.ml.onnx.known_shapes import share_shapes
 from pumice.ml.onnx.program import Program
 from pumice.ml.onnx.reading import read_graph
+from pumice.ml.ops.creation import widened
 
 
 def _chosen_dtype(dtype: DTypeLike | None) -> DType | None:
@@ -115,7 +116,20 @@ class OnnxModel(Module):
             }
         if isinstance(state_dict, Mapping) and later.isdisjoint(state_dict):
             state_dict = {**state_dict, **{name: x for name, x in self.state_dict().items() if name in later}}
-        return super().load_state_dict(state_dict, strict)
+        keys = super().load_state_dict(state_dict, strict)
+        if self._dtype is FLOAT16:
+            self._widen_large(state_dict)
+        return keys
+
+    def _widen_large(self, state_dict: Mapping[str, Any]) -> None:
+        """A weight whose new values are too large for float16 is stored in float32, as the file's own would be."""
+        for name, weight in self.named_parameters():
+            if weight.dtype == FLOAT16 and (given := state_dict.get(name)) is not None:
+                values = np.asarray(given.numpy() if isinstance(given, Matrix) else widened(given, FLOAT32), FLOAT32)
+                if precision.is_too_large(values):
+                    weight._view, weight._base = self.engine.upload(values), None
+                    weight.grad = None if weight.grad is None else weight.grad.astype(FLOAT32)
+                    guards.changed()
 
     def get_overridable_initializers(self) -> list[NodeArg]:
         """The inputs that have a default in the file. `run` may be given them too."""

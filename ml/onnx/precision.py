@@ -61,5 +61,9 @@ def narrow_weights(graph: OnnxGraph) -> set[str]:
     return (graph.weights & scales.keys()) - wide
 
 
+def is_too_large(array: Array) -> bool:
+    return _scale(array[np.isfinite(array)]) > LARGEST
+
+
 def _scale(array: Array) -> float:
     return max(float(np.max(array, initial=0)), -float(np.min(array, initial=0)))

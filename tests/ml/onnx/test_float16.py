@@ -132,3 +132,13 @@ def test_an_input_that_starts_inside_its_storage_is_narrowed_from_its_own_start(
     with pm.no_grad():
         for start in (1, 2, 3):
             assert fast(x[start:])[0].tolist() == x[start:].tolist()
+
+
+@pytest.mark.parametrize("kind", [np.asarray, pm.matrix])
+def test_loaded_weights_that_do_not_fit_are_stored_in_float32(kind):
+    ones = np.ones((4, 4), "float32")
+    model = load("(float[4,4] x) => (y) { a = MatMul (x, v) y = MatMul (a, w) }", dtype="float16", v=ones, w=ones)
+    assert model.run(None, {"x": ones})[0].tolist() == (16 * ones).tolist()
+    model.load_state_dict({"v": kind(2 * ones), "w": kind(1e5 * ones)})
+    assert model.run(None, {"x": ones})[0].tolist() == (32e5 * ones).tolist()
+    assert {name: x.dtype.name for name, x in model.named_parameters()} == {"v": "float16", "w": "float32"}
