@@ -1,4 +1,4 @@
-"""Runs the benchmarks and prints a table for each. docs/benchmarks.md has the method, and performance.md the figures."""
+"""Runs the benchmarks and prints a table for each. docs/benchmarks.md has the method."""
 
 import argparse
 import gc

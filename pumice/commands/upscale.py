@@ -18,8 +18,8 @@ from pumice.tracing import trace
 
 if TYPE_CHECKING:
     from pumice.photos import Photo
-    from pumice.upscale import Upscaled
-    from pumice.upscaler import Upscaler
+    from pumice.upscaling.published import Upscaler
+    from pumice.upscaling.zero_shot import Upscaled
 
 STEPS_AHEAD = 10  # The host waits for the device this often, so that the progress bar shows finished steps.
 
@@ -61,8 +61,8 @@ def run(options: argparse.Namespace) -> int:
 
 def _run(options: argparse.Namespace) -> None:
     from pumice.photos import read_photo
-    from pumice.scoring import SAMPLES, sample_photo
-    from pumice.upscale import enlarged_size
+    from pumice.upscaling.scoring import SAMPLES, sample_photo
+    from pumice.upscaling.zero_shot import enlarged_size
 
     if (options.noise or options.jpeg is not None) and not options.score:
         raise ValueError("--noise and --jpeg spoil the photo for --score. A photo's own flaws are found without them.")
@@ -88,7 +88,7 @@ def _run(options: argparse.Namespace) -> None:
 
 
 def _load(options: argparse.Namespace) -> Upscaler:
-    from pumice.upscaler import Upscaler
+    from pumice.upscaling.published import Upscaler
 
     if options.steps is not None or options.trace or options.show_dispatches:
         raise ValueError("--steps, --trace and --show-dispatches are about training, and with --model there is none")
@@ -96,7 +96,7 @@ def _load(options: argparse.Namespace) -> Upscaler:
 
 
 def _upscale(photo: Photo, size: tuple[int, int], options: argparse.Namespace) -> Upscaled:
-    from pumice.upscale import Upscaled, upscale
+    from pumice.upscaling.zero_shot import Upscaled, upscale
 
     if options.upscaler is not None:
         return Upscaled(
@@ -119,7 +119,7 @@ def _watch(steps: int, trace_path: str | None) -> Iterator[contextlib.AbstractCo
 
 def _write(name: str, photo: Photo, size: tuple[int, int], options: argparse.Namespace) -> Upscaled:
     from pumice.photos import check_destination, write_photo
-    from pumice.upscale import MIN_SIDE
+    from pumice.upscaling.zero_shot import MIN_SIDE
 
     path = f"{name}-{options.scale:g}x.png" if options.output is None else options.output
     check_destination(path, photo, size)
@@ -133,6 +133,8 @@ def _write(name: str, photo: Photo, size: tuple[int, int], options: argparse.Nam
         print(f"A photo with a side under {MIN_SIDE} pixels is too small to learn from, so this is plain Lanczos.")
     elif result.learnt:
         print(f"On held-out parts of the halved photo, the network beats Lanczos by {result.held_out:.2f} dB.")
+        if result.strength < 1:
+            print(f"The photo is softer than its half, so it gets {result.strength:.0%} of the network's detail.")
     else:
         print(f"The network does not beat Lanczos on this photo ({result.held_out:+.2f} dB), so this is plain Lanczos.")
     print(f"Wrote {path}, {size[1]}×{size[0]}.")
@@ -140,7 +142,7 @@ def _write(name: str, photo: Photo, size: tuple[int, int], options: argparse.Nam
 
 
 def _score(photos: dict[str, Photo], options: argparse.Namespace) -> Upscaled:
-    from pumice.scoring import score
+    from pumice.upscaling.scoring import score
 
     scores = {
         name: score(photo, options.scale, functools.partial(_upscale, options=options), options.noise, options.jpeg)

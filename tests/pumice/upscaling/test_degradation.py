@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from PIL import Image, ImageDraw
 
-from pumice.degradation import Compression, Degradation, estimate
 from pumice.photos import from_pillow, read_photo, to_pillow
+from pumice.upscaling.degradation import Compression, Degradation, estimate
 
 data = pytest.importorskip("skimage.data")
 pytestmark = pytest.mark.host

@@ -12,7 +12,7 @@ from PIL import Image
 
 from pumice.engine.ir.spec import Array
 from pumice.photos import Photo, from_pillow, to_pillow
-from pumice.upscale import Upscaled
+from pumice.upscaling.zero_shot import Upscaled
 
 SAMPLES = ("astronaut", "coffee", "chelsea", "rocket")
 _EXACT = 1e-10  # No smaller squared error is counted, so that a perfect result has a finite score.

@@ -7,9 +7,9 @@ from PIL import Image
 
 import helpers
 import pumice as pm
-from pumice import scoring, upscale
 from pumice.cli import main
 from pumice.photos import Photo, read_photo, write_photo
+from pumice.upscaling import scoring, zero_shot
 
 
 def shapes(side, channels=3):
@@ -34,7 +34,7 @@ def saved(path, planes):
 
 def untrained():
     pm.manual_seed(0)
-    network = upscale.make_network(3)
+    network = zero_shot.make_network(3)
     pm.nn.init.normal_(network[4].weight, std=0.1)
     return network
 
@@ -43,7 +43,7 @@ def untrained():
 def test_a_short_training_beats_lanczos_on_a_real_photo():
     pytest.importorskip("skimage")
     photo = Photo(scoring.sample_photo("astronaut").colour[:, 200:456, 100:356])
-    assert scoring.score(photo, 2, lambda small, size: upscale.upscale(small, size, steps=120)).gain > 0.8
+    assert scoring.score(photo, 2, lambda small, size: zero_shot.upscale(small, size, steps=120)).gain > 0.8
 
 
 @pytest.mark.host
@@ -51,7 +51,15 @@ def test_a_short_training_beats_lanczos_on_a_real_photo():
 def test_a_flawed_photo_comes_out_closer_to_the_clean_one_than_with_lanczos(flaw, least):
     pytest.importorskip("skimage")
     photo = Photo(scoring.sample_photo("coffee").colour[:, :320, 140:460])
-    assert scoring.score(photo, 2, lambda small, size: upscale.upscale(small, size, steps=120), **flaw).gain > least
+    assert scoring.score(photo, 2, lambda small, size: zero_shot.upscale(small, size, steps=120), **flaw).gain > least
+
+
+@pytest.mark.host
+def test_a_soft_photo_is_not_sharpened_as_its_half_would_be():
+    brick = pytest.importorskip("skimage.data").brick()
+    photo = Photo(np.float32(brick[None, :320, :320]) / 255)
+    score = scoring.score(photo, 2, lambda small, size: zero_shot.upscale(small, size, steps=200), jpeg=75)
+    assert score.result.learnt and score.result.strength < 0.6 and score.gain > -0.1
 
 
 @pytest.mark.host
@@ -59,12 +67,12 @@ def test_the_check_rejects_a_network_that_sharpens_noise():
     pytest.importorskip("skimage")
     photo = Photo(scoring.sample_photo("coffee").colour[:, :256, 140:396])
     pm.manual_seed(0)
-    network = upscale.make_network(3)
-    upscale._train(network, upscale.Lesson(photo), 120, np.random.default_rng(0), None)
+    network = zero_shot.make_network(3)
+    zero_shot._train(network, zero_shot.Lesson(photo), 120, np.random.default_rng(0), None)
 
     def regardless(small, size):
-        return upscale.Upscaled(
-            upscale.enlarge(small, size, network), upscale.Lesson(small).held_out_gain(network), None
+        return zero_shot.Upscaled(
+            zero_shot.enlarge(small, size, network), zero_shot.Lesson(small).held_out_gain(network), None
         )
 
     clean, noisy = (scoring.score(photo, 2, regardless, noise) for noise in (0, 20))
@@ -76,30 +84,30 @@ def test_the_check_rejects_a_network_that_sharpens_noise():
 @pytest.mark.parametrize("scale", [1.5, 2.7])
 def test_strips_leave_no_seams(scale, monkeypatch):
     photo, network = Photo(shapes(37)[:, :, :29]), untrained()
-    size = upscale.enlarged_size(photo, scale)
-    whole = upscale.enlarge(photo, size, network).colour
+    size = zero_shot.enlarged_size(photo, scale)
+    whole = zero_shot.enlarge(photo, size, network).colour
     assert np.abs(whole - lanczos(photo.colour, size)).max() > 0.02
-    monkeypatch.setattr(upscale, "STRIP_PIXELS", 29 * 12)
-    monkeypatch.setattr(upscale, "tiled", functools.partial(pm.tiled, tile=20))
-    helpers.assert_close(upscale.enlarge(photo, size, network).colour, whole)
-    helpers.assert_close(upscale.enlarge(photo, size, None).colour, lanczos(photo.colour, size))
+    monkeypatch.setattr(zero_shot, "STRIP_PIXELS", 29 * 12)
+    monkeypatch.setattr(zero_shot, "tiled", functools.partial(pm.tiled, tile=20))
+    helpers.assert_close(zero_shot.enlarge(photo, size, network).colour, whole)
+    helpers.assert_close(zero_shot.enlarge(photo, size, None).colour, lanczos(photo.colour, size))
 
 
 @pytest.mark.host
 def test_device_memory_does_not_grow_with_the_photo(monkeypatch):
     for name, value in (("STRIP_PIXELS", 1 << 12), ("PIECE", 32)):
-        monkeypatch.setattr(upscale, name, value)
+        monkeypatch.setattr(zero_shot, name, value)
     photo = Photo(np.tile(shapes(96), (1, 3, 3)))
     with pm.Engine(memory_limit=4 << 20):
-        assert upscale.Lesson(photo).target.shape == (16, 3, 32, 32)
-        assert upscale.enlarge(photo, upscale.enlarged_size(photo, 1.5), untrained()).size == (432, 432)
-    assert photo.colour[0].nbytes * upscale.WIDTH > 4 << 20  # one layer's output, were the photo run whole
+        assert zero_shot.Lesson(photo).target.shape == (16, 3, 32, 32)
+        assert zero_shot.enlarge(photo, zero_shot.enlarged_size(photo, 1.5), untrained()).size == (432, 432)
+    assert photo.colour[0].nbytes * zero_shot.WIDTH > 4 << 20  # one layer's output, were the photo run whole
 
 
 @pytest.mark.host
 def test_crops_of_a_big_photo_line_up_under_every_symmetry(monkeypatch):
-    monkeypatch.setattr(upscale, "PIECE", 56)
-    lesson, random = upscale.Lesson(Photo(shapes(240)[:, :, :61])), np.random.default_rng(0)
+    monkeypatch.setattr(zero_shot, "PIECE", 56)
+    lesson, random = zero_shot.Lesson(Photo(shapes(240)[:, :, :61])), np.random.default_rng(0)
     assert (lesson.pieces, lesson.size) == (4, (28, 30))
     lesson._tables[1][:, :3] = pm.upsample2d(lesson.source, 2).permute(0, 2, 3, 1).reshape(-1, 3)
     windows = np.lib.stride_tricks.sliding_window_view(lesson.source.numpy()[:, 0], (24, 24), (1, 2))
@@ -118,12 +126,12 @@ def test_crops_of_a_big_photo_line_up_under_every_symmetry(monkeypatch):
 @pytest.mark.host
 @pytest.mark.parametrize("noise", [0, 0.03])
 def test_the_colour_under_transparent_pixels_has_no_effect(noise, monkeypatch):
-    monkeypatch.setattr(upscale, "LEAST_GAIN", -np.inf)  # So that the network is used, however little it has learnt.
+    monkeypatch.setattr(zero_shot, "LEAST_GAIN", -np.inf)  # So that the network is used, however little it has learnt.
     colour = shapes(96) + np.random.default_rng(1).standard_normal((3, 96, 96), np.float32) * noise
     alpha = np.ones((1, 96, 96), np.float32)
     alpha[:, :, 70:] = 0
     first, second = (
-        upscale.upscale(Photo(np.where(alpha > 0, colour, np.float32(hidden)), alpha), (192, 192), 30)
+        zero_shot.upscale(Photo(np.where(alpha > 0, colour, np.float32(hidden)), alpha), (192, 192), 30)
         for hidden in (0, 1)
     )
     assert bool(first.degradation) == bool(noise)
@@ -158,9 +166,9 @@ def test_a_seed_gives_one_result(tmp_path):
 @pytest.mark.parametrize(
     ("planes", "rate", "says"),
     [
-        (shapes(20, 1), upscale.RATE, "too small"),
-        (shapes(20, 1)[:, :1, :1], upscale.RATE, "too small"),
-        (np.full((3, 96, 96), 0.5), upscale.RATE, "does not beat Lanczos"),
+        (shapes(20, 1), zero_shot.RATE, "too small"),
+        (shapes(20, 1)[:, :1, :1], zero_shot.RATE, "too small"),
+        (np.full((3, 96, 96), 0.5), zero_shot.RATE, "does not beat Lanczos"),
         (shapes(96), 10, "does not beat Lanczos"),
         (shapes(96), 1e30, "does not beat Lanczos"),
     ],
@@ -169,7 +177,7 @@ def test_a_seed_gives_one_result(tmp_path):
 def test_where_the_network_does_not_win_it_says_so_and_writes_lanczos(
     planes, rate, says, tmp_path, capsys, monkeypatch
 ):
-    monkeypatch.setattr(upscale, "RATE", rate)
+    monkeypatch.setattr(zero_shot, "RATE", rate)
     source, output = saved(tmp_path / "in.png", planes), str(tmp_path / "out.png")
     assert main(["upscale", source, "-o", output, "--scale", "3", "--steps", "60"]) == 0
     assert says in capsys.readouterr().out
@@ -183,7 +191,7 @@ def test_score_never_shows_training_the_photo_that_it_compares_with(tmp_path, ca
 
     def plain(small, size):
         given.append((small.size, size))
-        return upscale.Upscaled(upscale.enlarge(small, size, None), None, None)
+        return zero_shot.Upscaled(zero_shot.enlarge(small, size, None), None, None)
 
     assert abs(scoring.score(Photo(shapes(65)), 2, plain).gain) < 0.05
     assert given == [((32, 32), (64, 64))]

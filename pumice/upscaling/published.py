@@ -20,7 +20,7 @@ from pumice.ml.ops.padding import pad
 from pumice.photos import Photo
 from pumice.tiling.seams import InexactError
 from pumice.tiling.tiled import tiled
-from pumice.upscale import enlarge
+from pumice.upscaling.zero_shot import enlarge
 
 SIDES = 8  # Tiles are padded to a multiple of this, since many upscalers first shrink the image.
 TRIAL = 64  # The model's scale is found by running it on an image with this side.

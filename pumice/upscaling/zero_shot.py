@@ -15,7 +15,6 @@ from typing import Any, cast
 
 import numpy as np
 
-from pumice.degradation import Degradation, estimate
 from pumice.engine.ir.spec import Array
 from pumice.engine.runtime.executable import Executable
 from pumice.ml import nn, optim
@@ -33,6 +32,7 @@ from pumice.ml.ops.pooling import avg_pool2d, min_pool2d
 from pumice.ml.ops.resize import interpolate, upsample2d
 from pumice.photos import Photo
 from pumice.tiling.tiled import tiled
+from pumice.upscaling.degradation import Degradation, estimate
 
 LEAST_SCALE, MOST_SCALE = 1.5, 4.0
 WIDTH, BATCH, CROP, RATE, WARM_UP = 16, 4, 24, 1e-2, 0.05
@@ -40,6 +40,7 @@ GAIN = 8.0  # Detail and residual are near 0.03. This brings them to the size th
 MIN_STEPS, MAX_STEPS, PIXELS_PER_STEP = 20, 500, 16  # A small photo gets fewer steps, or the network would overfit.
 MIN_SIDE = 32  # On a smaller photo the network loses on average, and there are too few held-out blocks to tell.
 LEAST_GAIN = 0.01  # In dB on the held-out blocks. A smaller gain is rounding, as on a flat photo.
+DRIFT = 1.2, 1.8  # See `Lesson.strength`: the detail is whole up to the first, and gone at the second.
 BLOCK = 8  # The side of a held-out block.
 PIECE, PIECES = 256, 4  # Along a side longer than their product, training sees that many pieces of that length.
 VARIANTS = 4  # A small degraded photo is trained on with this many draws of its noise.
@@ -57,6 +58,7 @@ class Upscaled:
     held_out: float | None  # The network's gain in dB on blocks that it did not train on, if it was trained.
     step: Executable | None  # The captured training step.
     degradation: Degradation | None = None  # The noise and compression that were found in the photo.
+    strength: float = 1.0  # The share of the network's detail that was added.
 
     @property
     def learnt(self) -> bool:
@@ -85,8 +87,11 @@ def upscale(
     steps = steps or min(MAX_STEPS, max(MIN_STEPS, math.prod(photo.size) // 4 // PIXELS_PER_STEP))
     step = _train(network, lesson, steps, np.random.default_rng(seed), watch)
     held_out = lesson.held_out_gain(network)
-    enlarged = enlarge(photo, size, network if held_out >= LEAST_GAIN else None, watch is not None)
-    return Upscaled(enlarged, held_out, step, lesson.degradation)
+    strength = lesson.strength(network) if held_out >= LEAST_GAIN else 0.0
+    with no_grad():
+        network[-2].weight *= strength
+    enlarged = enlarge(photo, size, network if strength else None, watch is not None)
+    return Upscaled(enlarged, held_out, step, lesson.degradation, strength)
 
 
 def make_network(channels: int) -> nn.Sequential:
@@ -134,7 +139,7 @@ class Lesson:
         _, self.channels, height, width = pieces.shape
         self.size = height // 2, width // 2
         whole = matrix(pieces)
-        halved = interpolate(whole, self.size, mode="bicubic", antialias=True)
+        self._clean = halved = interpolate(whole, self.size, mode="bicubic", antialias=True)
         self.degradation, variants = estimate(pieces, clean := halved.numpy(), photo.webp_bytes_per_pixel), 1
         if self.degradation:
             variants = min(max((PIECE * PIECES) ** 2 // pieces[:, 0].size, 1), VARIANTS)
@@ -189,6 +194,21 @@ class Lesson:
             before, after = (target * target).mean().item(), mse_loss(network(self.source) * self.held, target).item()
         floor = (GAIN / 255) ** 2 / 12 / 8  # A gain below 8-bit rounding, over the held-out eighth, is invisible.
         return 10 * math.log10((before + floor) / (after + floor)) if math.isfinite(after) else -math.inf
+
+    def strength(self, network: nn.Module) -> float:
+        """The share of the network's detail that suits the photo, judged by how its need changes with the scale.
+
+        A sharp photo is alike at every scale, so its quarter needs as much detail as its half. A soft photo's quarter
+        needs more than its half, and the photo itself then needs less.
+        """
+        height, width = self.size[0] // 2, self.size[1] // 2
+        with no_grad():
+            halved = self._clean[:, :, : 2 * height, : 2 * width]
+            quarter = interpolate(halved, (height, width), mode="bicubic", antialias=True)
+            quarter = matrix(self.degradation.apply(quarter.numpy())) if self.degradation else quarter
+            wanted, given = GAIN * (halved - _lanczos(quarter, 2 * height, 2 * width)), network(_detail(quarter))
+            drift = ((wanted * given).sum() / maximum((given * given).sum(), 1e-12)).item()
+        return float(np.interp(drift, DRIFT, (1, 0)))
 
 
 def _train(

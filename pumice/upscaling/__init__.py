@@ -1,0 +1,1 @@
+"""Enlarging photos: with a network trained on the photo itself, or with a published model."""
