@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
@@ -56,8 +57,8 @@ class Program:
         }
         self._narrows: bool = bool(narrow) or any(body._narrows for body in self._bodies.values())
         self._stages = _stages(graph, setting, narrow)
-        self._functions = [
-            CompiledFunction(functools.partial(self._trace, number), saves_memory=True)
+        self._functions = [  # They hold no reference back, so a model that is deleted frees its memory at once.
+            CompiledFunction(functools.partial(Program._trace, weakref.proxy(self), number), saves_memory=True)
             for number in range(len(self._stages))
         ]
 

@@ -24,6 +24,7 @@ from pumice.ml.ops.noise import rand
 from pumice.ml.samples import BadSample, Sample, draw
 
 _NAME = "scaled_dot_product_attention"
+FILL = -(2.0**100)  # In a mask this replaces the score, so a query that sees no key weighs them all alike.
 _SUBNORMAL = 2.0**-14  # below this, float16 rounds as if to that magnitude
 _FLUSHED = 2.0**-103  # the magnitude whose rounding error is as large as a weight that float32 flushes to zero
 Operand = TypeVar("Operand")
@@ -202,7 +203,7 @@ class Attending(Operator):
         bias = np.zeros(()) if mask is None else np.where(mask, 0, -np.inf) if mask.dtype == BOOL else mask
         if self.causal:
             bias = np.where(np.tri(q.shape[-2], k.shape[-2], dtype=bool), bias, -np.inf)
-        scores = np.where(bias == -np.inf, -np.inf, q @ k.swapaxes(-1, -2) * self.scale + bias)
+        scores = np.where((bias == -np.inf) | (bias == FILL), bias, q @ k.swapaxes(-1, -2) * self.scale + bias)
         powers = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(np.float64).min))
         whole = powers.sum(-1, keepdims=True)
         weights = powers / np.where(whole == 0, 1, whole)

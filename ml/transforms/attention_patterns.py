@@ -9,13 +9,12 @@ from pumice.engine.ir.sizes import all_same, are_known
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.operator import apply
-from pumice.ml.ops.attention import Attention
+from pumice.ml.ops.attention import FILL, Attention
 from pumice.ml.ops.logic import where
 from pumice.ml.transforms.matcher import Match, Pattern
 
 _WIDEST_HEAD = 256  # past this, the products and the softmax are faster apart
 _HIDING = -1e9  # a score this low stands for minus infinity
-_SWALLOWS_ANY_SCORE = -1e30  # when it is added to one
 
 
 def spellings() -> Iterator[Pattern]:
@@ -48,7 +47,7 @@ def attention(match: Match) -> Matrix | None:
     if not is_usual or (bias is not None and bias.dtype.kind != "f") or not (masked.size and v.size):
         return None
     if seen is not None or hidden is not None:
-        low = -math.inf if fill == -math.inf else _SWALLOWS_ANY_SCORE
+        low = -math.inf if fill == -math.inf else FILL
         bias = where(hidden, low, 0.0) if seen is None else where(seen, 0.0, low)
     scale = numbers[0] * numbers[1] * numbers[2] / numbers[3]
     operator = Attention(float(scale), masked=bias is not None, nan_if_all_hidden=not match.has("guard"))

@@ -133,7 +133,12 @@ bool has_bias(uint first) {
 }
 
 real scaled(real product) { precise real score = product * (n_scale * UNIT); return score; }
-real biased(real score, real added) { precise real sum = score + added; return added < LOWEST ? added : sum; }
+// Minus infinity and FILL, which is ml/ops/attention.py's, take the place of a score, even of a NaN.
+const real FILL = -1267650600228229401496703205376.0;
+real biased(real score, real added) {
+    precise real sum = score + added;
+    return any(bvec2(added < LOWEST, FLOAT_MASK != 0 && added == FILL)) ? added : sum;
+}
 
 // What dropout multiplies a weight by. It is a hash of the place, so every pass finds the same.
 #ifdef seed_DTYPE

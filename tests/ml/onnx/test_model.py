@@ -1,5 +1,6 @@
 """How a model runs: what the host does, where it is cut, what is captured, gradients and float16."""
 
+import gc
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -110,6 +111,20 @@ def test_kept_graphs_give_way_when_memory_is_short():
         model = load(SCALED, w=W)
         for n in sorted([*range(60_000, 60_008)] * specialization.HOT):
             assert model.run(None, {"x": np.ones((n, 4), np.float32)})[0][-1].tolist() == W.tolist()
+
+
+@pytest.mark.host
+def test_a_deleted_model_frees_its_memory_without_the_garbage_collector():
+    with pm.Engine() as engine:
+        gc.disable()
+        try:
+            model = load("(float[N, 512] x) => (float[N, 512] y) { y = MatMul (x, w) }", w=np.ones((512, 512), "f"))
+            for n in (300, 310, 320):
+                model.run(None, {"x": np.ones((n, 512), np.float32)})
+            del model
+            assert engine.memory().used < 1 << 16
+        finally:
+            gc.enable()
 
 
 @pytest.mark.host

@@ -45,6 +45,15 @@ def test_each_spelling_is_one_node_at_any_length_even_where_a_query_sees_no_key(
     assert [one.plan.label for one in launches(fast)][-2:] == ["attention", "neg"] and len(recordings) == 2
 
 
+@pytest.mark.parametrize("name", ["filled", "filled with infinity"])
+def test_a_nan_in_a_key_that_a_fill_hides_does_not_reach_the_result(name):
+    q, kt, v, seen = pm.randn((2, 5, 16)), pm.randn((2, 16, 9)), pm.randn((2, 9, 16)), pm.matrix(np.tri(5, 9, 0, bool))
+    kt[:, :, -1] = np.nan
+    want = SPELLINGS[name](q, kt, v, seen).numpy()
+    assert np.isfinite(want).all()
+    helpers.assert_close(pm.capture(SPELLINGS[name])(q, kt, v, seen), want)
+
+
 @pytest.mark.parametrize(
     "fn",
     [
