@@ -134,7 +134,7 @@ def _write(name: str, photo: Photo, size: tuple[int, int], options: argparse.Nam
     elif result.learnt:
         print(f"On held-out parts of the halved photo, the network beats Lanczos by {result.held_out:.2f} dB.")
         if result.strength < 1:
-            print(f"The photo is softer than its half, so it gets {result.strength:.0%} of the network's detail.")
+            print(f"The photo is soft or compressed, so it gets {result.strength:.0%} of the network's detail.")
     else:
         print(f"The network does not beat Lanczos on this photo ({result.held_out:+.2f} dB), so this is plain Lanczos.")
     print(f"Wrote {path}, {size[1]}×{size[0]}.")

@@ -41,6 +41,7 @@ MIN_STEPS, MAX_STEPS, PIXELS_PER_STEP = 20, 500, 16  # A small photo gets fewer 
 MIN_SIDE = 32  # On a smaller photo the network loses on average, and there are too few held-out blocks to tell.
 LEAST_GAIN = 0.01  # In dB on the held-out blocks. A smaller gain is rounding, as on a flat photo.
 DRIFT = 1.2, 1.8  # See `Lesson.strength`: the detail is whole up to the first, and gone at the second.
+COMPRESSED = 0.7  # The most that a compressed photo gets, since sharpening also brings out its blocks.
 BLOCK = 8  # The side of a held-out block.
 PIECE, PIECES = 256, 4  # Along a side longer than their product, training sees that many pieces of that length.
 VARIANTS = 4  # A small degraded photo is trained on with this many draws of its noise.
@@ -208,7 +209,8 @@ class Lesson:
             quarter = matrix(self.degradation.apply(quarter.numpy())) if self.degradation else quarter
             wanted, given = GAIN * (halved - _lanczos(quarter, 2 * height, 2 * width)), network(_detail(quarter))
             drift = ((wanted * given).sum() / maximum((given * given).sum(), 1e-12)).item()
-        return float(np.interp(drift, DRIFT, (1, 0)))
+        only_compressed = self.degradation.compression and not (self.degradation.noise or self.degradation.grain)
+        return min(float(np.interp(drift, DRIFT, (1, 0))), COMPRESSED if only_compressed else 1.0)
 
 
 def _train(
