@@ -241,7 +241,7 @@ def _normal_below(x: Array) -> Array:
 
 
 class Gelu(Activation, name="gelu"):
-    glsl, saves, cancels = "op_mul({0}, 0.5 + 0.5 * op_erf({0} * {T}(0.7071067811865476lf)))", (0,), True
+    glsl, saves, cancels = "op_mul({0}, normal_below({0}))", (0,), True
     numpy = staticmethod(lambda x: x * _normal_below(x))
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
@@ -254,10 +254,7 @@ class Gelu(Activation, name="gelu"):
 
 
 class GeluSlope(Slope, name="gelu_backward"):
-    glsl = (
-        "({0} * (0.5 + 0.5 * op_erf({1} * {T}(0.7071067811865476lf))"
-        " + {1} * op_exp(-0.5 * {1} * {1}) * {T}(0.3989422804014327lf)))"
-    )
+    glsl = "({0} * (normal_below({1}) + {1} * op_exp(-0.5 * {1} * {1}) * {T}(0.3989422804014327lf)))"
     numpy = staticmethod(lambda g, x: g * (_normal_below(x) + x * np.exp(-x * x / 2) / np.sqrt(2 * np.pi)))
 
 

@@ -13,11 +13,17 @@ ATANH_SERIES(float, 4)
 float exp_of(float a) { return a > 88.7228 ? INFINITY : a < -87.4 ? 0.0 : exp(a); }
 float log_of(float a) { return abs(a - 1) < 0.25 ? 2 * atanh_series((a - 1) / (a + 1)) : log(a); }
 
-// This uses the Taylor series near zero, and beyond it Abramowitz and Stegun's formula 7.1.26.
+// 1 - erf(a) for a >= 0, by Abramowitz and Stegun's formula 7.1.26. It has no branch, which would slow an epilogue.
+float erfc_of(float a) {
+    float t = 1 / (1 + 0.3275911 * a), bell = exp2(max(-1.442695041 * a * a, -126));
+    return t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)))) * bell;
+}
+
+// Near zero that difference would cancel, so this takes the Taylor series there.
 float erf_of(float a) {
-    float s = a * a, t = 1 / (1 + 0.3275911 * a);
+    float s = a * a;
     if (a < 0.5) return 1.128379167 * a * (1 - s * (1.0 / 3 - s * (0.1 - s * (1.0 / 42 - s * (1.0 / 216 - s / 1320)))));
-    return 1 - t * (0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)))) * exp_of(-s);
+    return 1 - erfc_of(a);
 }
 
 #define R float
@@ -88,6 +94,7 @@ double erf_of(double a) {
     for (int k = 1; k < 200 && term > sum * 1e-17lf; k++) { term *= 2 * a * a / (2 * k + 1); sum += term; }
     return 1.1283791670955126lf * exp_of(-a * a) * sum;
 }
+double erfc_of(double a) { return 1 - erf_of(a); }
 
 #define R double
 #define SERIES_TERMS 14

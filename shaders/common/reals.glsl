@@ -83,6 +83,12 @@ R op_cos(R a) { return sine(a, 1); }
 
 R op_erf(R a) { return isnan(a) ? a : sign(a) * erf_of(abs(a)); }
 
+// The chance that a standard normal value is below `a`. A NaN may give anything.
+R normal_below(R a) {
+    R tail = 0.5 * erfc_of(abs(a) * R(0.7071067811865476lf));
+    return mix(1 - tail, tail, a < 0);
+}
+
 int to_int32(R a) { return int(a); }
 int to_bool(R a) { return int(isnan(a) || a != 0); }
 uvec2 to_int64(R a) {
