@@ -69,7 +69,7 @@ def test_other_kernels_join_the_pieces_first():
         lambda a, b, w: pm.conv2d(pm.concat([a, b], 2), w[:, :8]),
         lambda a, b, w: pm.conv2d(pm.concat([a[:, :3], b, a[:, 3:]], 1), w),
         lambda a, b, w: pm.conv2d(pm.concat([a, b], 1), w[:, :8], groups=2),
-        lambda a, b, w: pm.conv2d((pm.concat([own := a * 1, b], 1), own.copy_(b))[0], w),
+        lambda a, b, w: pm.conv2d((pm.concat([own := a * 1, b], 1), own[0].copy_(b[0]))[0], w) + own.sum(),
     ],
     ids=["read twice", "sliced", "along the height", "ragged", "grouped", "a piece is written"],
 )

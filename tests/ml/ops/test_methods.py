@@ -31,4 +31,7 @@ def test_a_method_takes_the_arguments_that_it_declares(name):
 
 
 def test_a_method_keeps_its_declared_docstring():
-    assert pm.Matrix.max.__doc__ == "The values alone, as in NumPy." and pm.Matrix.max.__name__ == "max"
+    assert (
+        pm.Matrix.max.__doc__.startswith("The largest values, without their indices")
+        and pm.Matrix.max.__name__ == "max"
+    )
