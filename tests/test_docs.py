@@ -58,7 +58,7 @@ def with_needs(page):
 @pytest.mark.parametrize("page", [with_needs(page) for page in PAGES if program_of(page)])
 def test_samples_run_in_order(page, tmp_path):
     """In a process of their own, since a sample may define a contract or close an engine."""
-    for words, extra in (("import onnx", "onnx"), ("pm.from_torch(", "onnxscript")):
+    for words, extra in (("import onnx", "onnx"), ("pm.from_torch(", "onnx")):
         if words in program_of(page) and not importlib.util.find_spec(extra):
             pytest.skip(f"{extra} is not installed")
     checked = (

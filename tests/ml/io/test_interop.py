@@ -123,7 +123,6 @@ class Network(torch.nn.Module):
 
 
 def test_a_torch_module_runs_at_other_sizes_and_learns_as_in_torch(capfd):
-    pytest.importorskip("onnxscript")
     torch.manual_seed(0)
     module = Network()
     model = pm.from_torch(module, (torch.rand(1, 3, 8, 8), np.ones(2, np.float32)))
@@ -144,11 +143,10 @@ def test_a_torch_module_runs_at_other_sizes_and_learns_as_in_torch(capfd):
 
 
 def test_what_torch_cannot_export_is_refused(monkeypatch):
-    pytest.importorskip("onnxscript")
     with pytest.raises(TypeError, match=r"must be a torch\.nn\.Module"):
         pm.from_torch(torch.relu, torch.ones(2))
-    with pytest.raises(TypeError, match="example input 1"):
-        pm.from_torch(Network(), (torch.ones(2), 3))
+    with pytest.raises(TypeError, match="kwargs must be a dict"):
+        pm.from_torch(Network(), torch.ones(2), 3)
     with pytest.raises(ValueError, match="cannot export this Linear"):
         pm.from_torch(torch.nn.Linear(3, 2), torch.ones(5))
     monkeypatch.setitem(sys.modules, "torch", None)

@@ -1,0 +1,256 @@
+"""The back end for `torch.compile(model, backend="pumice")`. Tensors come from the host and go back to it.
+
+Dynamo gives it one graph for each stretch between graph breaks, with the weights among the inputs, and checks the
+guards itself. With gradients a call runs on Pumice's tape, behind one node of PyTorch's.
+"""
+
+from __future__ import annotations
+
+import re
+import threading
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.fx import traceback as fx_traceback
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.weak import WeakIdKeyDictionary
+
+from pumice.engine.runtime.engine import Engine, default_engine
+from pumice.ml.core import autograd
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.torch import tracing
+from pumice.ml.torch.program import TorchProgram
+from pumice.ml.torch.translate import Translator, array_of, order_of
+
+MAX_PROGRAMS = 256  # of one graph, which may serve every layer of a class, each with its own weights
+_SAMPLED = 64  # elements of each weight are compared in each call
+
+
+class _Resident:
+    """A weight's copy on the device. A write through `.data` leaves no mark on a tensor, so some values are watched."""
+
+    def __init__(self, tensor: Any, engine: Engine) -> None:
+        self.matrix, self.kind = Matrix(engine.upload(array_of(tensor))), (tensor.shape, tensor.dtype, engine)
+        self.settle(tensor)
+
+    def settle(self, tensor: Any) -> None:
+        """Note that the two are equal."""
+        flat = tensor.detach().permute(order_of(tensor)).reshape(-1)
+        self._sample = flat[:: max(len(flat) // _SAMPLED, 1) | 1].unsqueeze(1).view(torch.uint8).numpy()
+        self._stamp = self._stamp_of(tensor)
+
+    def _stamp_of(self, tensor: Any) -> tuple[Any, ...]:
+        return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version, self._sample.tobytes()
+
+    def follow(self, tensor: Any) -> None:
+        if self._stamp != self._stamp_of(tensor):
+            self.matrix.detach().copy_(array_of(tensor))
+            self.settle(tensor)
+
+
+_residents = WeakIdKeyDictionary()
+_lock = threading.RLock()
+
+
+def _resident(tensor: Any, engine: Engine) -> Matrix:
+    known: _Resident | None = _residents.get(tensor)
+    if known is None or known.kind != (tensor.shape, tensor.dtype, engine):
+        known = _residents[tensor] = _Resident(tensor, engine)
+    known.follow(tensor)
+    if known.matrix.requires_grad != tensor.requires_grad:
+        known.matrix.requires_grad = tensor.requires_grad
+    return known.matrix
+
+
+def _tensor(x: Any, dtype: Any) -> Any:
+    if not isinstance(x, Matrix):
+        return x
+    tensor = torch.from_numpy(x.numpy())
+    return (torch.view_as_complex(tensor) if dtype.is_complex else tensor).to(dtype)
+
+
+class _View(NamedTuple):
+    """A result that shares memory with an input or with another result, as the code after a graph break may need."""
+
+    base: int  # among the inputs and then the graph's results
+    geometry: slice  # of the graph's results: its offset, sizes and strides
+    is_tracked: bool
+
+
+class _Seeds(autograd.Rule):
+    """Starts one backward pass from several results."""
+
+    name = "torch.compile"
+
+    def __init__(self, grads: Sequence[Matrix | None]) -> None:
+        self._grads = grads
+
+    def backward(self, node: autograd.Node) -> autograd.Gradients:
+        return self._grads
+
+
+class _OnTape(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, inputs: list[Any], results: list[Any], dtypes: list[Any], *tensors: Any) -> tuple[Any, ...]:
+        ctx.inputs, ctx.results, ctx.dtypes = inputs, results, [x.dtype for x in tensors]
+        ctx.set_materialize_grads(False)
+        return tuple(map(_tensor, results, dtypes))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
+    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        if ctx.results is None:
+            raise RuntimeError("backward has already freed this graph. Pass retain_graph=True to the first call.")
+        engine, keeps = ctx.results[0].engine, torch._C._autograd._get_current_graph_task_keep_graph()
+        seeds = [None if grad is None else Matrix(engine.upload(array_of(grad))) for grad in grads]
+        start = Matrix(engine.upload(np.zeros((), np.float32)))
+        autograd.Node(_Seeds(seeds), ctx.results, (start,))
+        found = {id(leaf): grad for leaf, grad in autograd.propagate(start, start, keeps)}
+        ctx.results = ctx.results if keeps else None
+        return (
+            None,
+            None,
+            None,
+            *(_tensor(found.pop(id(x), None), t) for x, t in zip(ctx.inputs, ctx.dtypes, strict=True)),
+        )
+
+
+def _module_path(source: str) -> str:
+    """Dynamo names a module by an expression, such as L['self']._modules['layers'][0]."""
+    words = re.findall(r"\w+", source.removeprefix("L['self']").removeprefix("L['fn']").removeprefix("L"))
+    return ".".join(word for word in words if word not in ("_modules", "getattr", "self"))
+
+
+class _Compiled:
+    def __init__(self, module: Any, examples: Sequence[Any]) -> None:
+        known = torch._guards.TracingContext.get()
+        placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
+        self._weights, self._others, fakes = list[int](), list[int](), []
+        for place, (x, node) in enumerate(zip(examples, placeholders, strict=True)):
+            is_weight = isinstance(x, torch.nn.Parameter) or node.meta.get("tensor_dict", {}).get(
+                "_dynamo_static_input_type"
+            )
+            (self._weights if is_weight else self._others).append(place)
+            if isinstance(x, torch.Tensor):
+                if x.device.type != "cpu":
+                    raise ValueError(f"the pumice back end takes tensors on the CPU, but {node.name} is on {x.device}")
+                sizes = known.tensor_to_context.get(x)
+                x = known.fake_mode.from_tensor(x, symbolic_context=sizes, source=getattr(sizes, "tensor_source", None))
+            fakes.append(x)
+        self._views: dict[int, _View] = {}
+        self._dtypes: list[Any] = []
+        self._orders: dict[int, Any] = {}  # of the results that others are views of
+        with torch.set_grad_enabled(torch.is_grad_enabled()), known.fake_mode, fx_traceback.preserve_node_meta():
+            traced = make_fx(lambda *inputs: self._trace(module, inputs), pre_dispatch=True)(*fakes)
+        self._graph = Translator(known.fake_mode, None, _module_path).translate(traced)
+        self._programs: dict[tuple[Matrix, ...], TorchProgram] = {}
+
+    def _trace(self, module: Any, inputs: Sequence[Any]) -> list[Any]:
+        """The module's results, then the bases and the geometry of those that are views."""
+        before = torch.is_grad_enabled()
+        with tracing.faithfully():
+            results = list(torch.fx.Interpreter(module).run(*inputs))
+        self._count, self._learns = (
+            len(results),
+            before or torch.is_grad_enabled() or any(getattr(y, "requires_grad", False) for y in results),
+        )
+        self._leaves_grad_mode = None if torch.is_grad_enabled() == before else not before
+
+        def storage(x: Any) -> int | None:
+            return x.untyped_storage()._cdata if isinstance(x, torch.Tensor) else None
+
+        owners = {storage(x): place for place, x in reversed(list(enumerate(inputs)))}
+        storages = list(map(storage, results))
+        for i, (y, own) in enumerate(zip(results[:], storages, strict=True)):
+            if own is None or (own not in owners and storages.count(own) == 1):
+                continue
+            if own not in owners:
+                sharing = [x for x, other in zip(results, storages, strict=False) if other == own]
+                base = max((x if x._base is None else x._base for x in sharing), key=lambda x: x.requires_grad)
+                if base._base is not None or not torch._prims_common.is_non_overlapping_and_dense_or_false(base):
+                    continue
+                owners[own], self._orders[len(results)] = len(inputs) + len(results), order_of(base)
+                results.append(base)
+            whole = [*inputs, *results][owners[own]]
+            geometry = [y.storage_offset() - whole.storage_offset(), *y.shape, *y.stride()]
+            self._views[i] = _View(owners[own], slice(len(results), len(results) + len(geometry)), y.requires_grad)
+            results[i] = None
+            results += geometry
+        self._dtypes = [getattr(y, "dtype", None) for y in results]
+        return results
+
+    def _program(self, weights: tuple[Matrix, ...], engine: Engine) -> TorchProgram:
+        key: Any = engine, *map(id, weights)  # The program keeps them alive.
+        if (program := self._programs.get(key)) is None:
+            if len(self._programs) >= MAX_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+            slots = dict(zip(self._weights, weights, strict=True))
+            program = self._programs[key] = TorchProgram(self._graph, self._others, slots.copy, {}, engine, "")
+        return program
+
+    def __call__(self, *given: Any) -> list[Any]:
+        engine, inputs = default_engine(), list(given)
+        with _lock:
+            for place in self._weights:
+                inputs[place] = _resident(given[place], engine)
+            program = self._program(tuple(inputs[place] for place in self._weights), engine)
+        for place in self._others:
+            if isinstance(x := given[place], torch.Tensor):
+                inputs[place] = Matrix(engine.upload(array_of(x)))
+        learning = [place for place, x in enumerate(given) if self._learns and getattr(x, "requires_grad", False)]
+        written = sorted(self._graph.written - self._graph.constants.keys())
+        if written and _shares_memory(given, written):
+            raise ValueError(
+                "the pumice back end cannot write to an input that shares memory with another. Pass a clone()."
+            )
+        leaves = [inputs[place] for place in learning]
+        for place in set(learning).intersection(self._others):
+            inputs[place].requires_grad = True
+            if place in self._graph.written:
+                inputs[place] = inputs[place].clone()
+        results = (program.run_eagerly if learning else program.run)([inputs[place] for place in self._others])
+        results += [inputs[place].detach() if place in self._weights else inputs[place] for place in written]
+        dtypes = [*self._dtypes, *(given[place].dtype for place in written)]
+        tracked = [i for i, y in enumerate(results) if isinstance(y, Matrix) and y.requires_grad]
+        if tracked:
+            with torch.enable_grad():
+                made = _OnTape.apply(
+                    leaves, [results[i] for i in tracked], [dtypes[i] for i in tracked], *(given[p] for p in learning)
+                )
+            for i, y in zip(tracked, made, strict=True):
+                results[i] = y
+        results = list(map(_tensor, results, dtypes))
+        for place, value in zip(written, results[len(self._dtypes) :], strict=True):
+            with torch.set_grad_enabled(
+                value.requires_grad and not (given[place].is_leaf and given[place].requires_grad)
+            ):
+                given[place].copy_(value)
+            if place in self._weights:
+                _residents[given[place]].settle(given[place])
+        self._restore_views(given, results)
+        if self._leaves_grad_mode is not None:
+            torch.set_grad_enabled(self._leaves_grad_mode)
+        return results[: self._count]
+
+    def _restore_views(self, given: Sequence[Any], results: list[Any]) -> None:
+        for i, order in self._orders.items():
+            results[i] = (
+                results[i].permute(order).contiguous().permute([order.index(axis) for axis in range(len(order))])
+            )
+        for i, view in self._views.items():
+            base, (offset, *numbers) = [*given, *results][view.base], results[view.geometry]
+            base, rank = base if view.is_tracked else base.detach(), len(numbers) // 2
+            results[i] = base.as_strided(numbers[:rank], numbers[rank:], base.storage_offset() + offset)
+
+
+def _shares_memory(given: Sequence[Any], places: Sequence[int]) -> bool:
+    counts = Counter(x.untyped_storage().data_ptr() for x in given if isinstance(x, torch.Tensor) and x.numel())
+    return any(counts[given[place].untyped_storage().data_ptr()] > 1 for place in places)
+
+
+def compile_graph(module: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """What the entry point names."""
+    return _Compiled(module, example_inputs).__call__

@@ -1,0 +1,244 @@
+"""Runs torch.export on a module, for one call."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import inspect
+import io
+import logging
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import sympy
+import torch
+from torch.export.graph_signature import InputKind
+from torch.fx.experimental import _config as shape_config
+
+from pumice.engine.ir.spec import DType
+from pumice.ml.onnx.graph import NodeArg
+from pumice.ml.torch import nests, tracing
+from pumice.ml.torch.conditions import Conditions, Formula
+from pumice.ml.torch.translate import Translator, array_of, dtype_of, formula_of
+from pumice.ml.torch.variant import Variant
+
+log = logging.getLogger("pumice")
+
+_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+_TYPE_NAMES = {"float32": "float", "float64": "double"}  # as onnxruntime has them
+# PyTorch's functions that ask about sizes only to choose a layout or a kernel of its own.
+_ABOUT_LAYOUT = (
+    "contiguous", "channels_last", "memory_format", "stride", "non_overlapping", "should_swap",
+    "_reshape_view_helper", "_view_unbacked",
+)  # fmt: skip
+
+
+def _is_traced(value: Any) -> bool:
+    return isinstance(value, (torch.Tensor, *_SYMBOLIC))
+
+
+def _tensor(example: Any) -> Any:
+    return example.detach() if isinstance(example, torch.Tensor) else torch.from_numpy(np.array(example))
+
+
+class _Flat(torch.nn.Module):  # type: ignore[misc]
+    """Calls a module with its own nests, but takes and gives plain tuples of tensors."""
+
+    def __init__(self, module: Any, layout: Any, positional: int, found: list[Any]) -> None:
+        super().__init__()
+        self.module = module
+        self.call: Any = lambda tensors: _call(module, layout, positional, found, tensors)
+
+    def forward(self, *tensors: Any) -> Any:
+        return self.call(tensors)
+
+
+def _call(module: Any, layout: Any, positional: int, found: list[Any], tensors: Sequence[Any]) -> tuple[Any, ...]:
+    def state(value: Any) -> tuple[Any, list[int]]:
+        inside: list[Any] = []
+        return nests.flatten(value, _is_traced, inside), list(map(id, inside))
+
+    named = nests.rebuild(layout, tensors)
+    before, items = {name: state(value) for name, value in named.items()}, list(named.items())
+    with tracing.faithfully():
+        result = module(*(value for _, value in items[:positional]), **dict(items[positional:]))
+    leaves: list[Any] = []
+    changed = {name: value for name, value in named.items() if state(value) != before[name]}
+    found[:] = [nests.flatten((result, changed), _is_traced, leaves)]
+    return tuple(leaves)
+
+
+class Source:
+    """A module's code and structure, which can be exported again for another call."""
+
+    def __init__(self, module: Any, floats: DType | None) -> None:
+        self.name, self._floats = type(module).__name__, floats
+        # Exporting reads no weight, and memory that is never touched costs nothing.
+        blanks = {id(x): torch.nn.Parameter(torch.empty_like(x), x.requires_grad) for x in module.parameters()}
+        try:
+            self._module = copy.deepcopy(module, blanks)
+        except Exception:  # It may hold anything, such as a lock or a computed weight.
+            log.debug("from_torch: the module cannot be copied, so it is kept", exc_info=True)
+            self._module = module
+
+    def keep(self, examples: Sequence[Any]) -> None:
+        """Remember the shapes and dtypes of the first call."""
+        self.examples = [torch.empty_like(_tensor(x)) for x in examples]
+
+    def export(self, modes: tuple[bool, ...], layout: Any, positional: int, examples: Sequence[Any]) -> Variant:
+        """The examples are tensors or arrays."""
+        tensors = [_tensor(x).clone(memory_format=torch.contiguous_format) for x in examples]
+        # A size of 1 in an example stays free in the first attempt. The second fixes those, and the third all sizes.
+        for is_free, frees_ones in ((True, True), (True, False), (False, False)):
+            found: list[Any] = []
+            flat = _Flat(self._module, layout, positional, found)
+            free = (tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in tensors),)
+            with self._in_modes(modes), _quiet(), shape_config.patch(backed_size_oblivious=frees_ones):
+                try:
+                    with torch.inference_mode(False), torch.enable_grad():
+                        shapes = free if is_free and tensors else None
+                        program = torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
+                except Exception as error:
+                    log.debug("from_torch: an export failed", exc_info=True)
+                    failure = error
+                    continue
+                variant = self._variant(program, modes, layout, positional, found[0])
+            names = [value.name for value in variant.inputs]
+            if not variant.conditions.broken(names, [array_of(x).shape for x in tensors]):
+                return variant
+        reason = str(failure).strip().partition("\n")[0]
+        raise ValueError(
+            f"from_torch: PyTorch cannot export this {self.name}{' in training mode' * any(modes)}: {reason}. It must "
+            "run on these inputs, and take no branch that depends on their values."
+        ) from failure
+
+    def retyped(self, arrays: Sequence[Any]) -> list[Any]:
+        """Arrays as the module takes them. Pumice holds a bfloat16 module's inputs in float32."""
+        floats = {x.dtype for x in self._module.parameters() if x.is_floating_point()}
+        tensors = [torch.from_numpy(array) for array in arrays]
+        only = floats.pop() if len(floats) == 1 else None
+        if only == torch.bfloat16 or (only is not None and self._floats is not None):
+            return [x.to(only) if x.is_floating_point() else x for x in tensors]
+        return tensors
+
+    @contextlib.contextmanager
+    def _in_modes(self, modes: tuple[bool, ...]) -> Iterator[None]:
+        """A module's own `train` may keep parts in eval mode, so it decides where all modes are the same."""
+        before = [(one, one.training) for one in self._module.modules()]
+        with tracing.lock:
+            try:
+                self._module.train(modes[0])
+                for (one, _), mode in zip(before, modes, strict=True) if len(set(modes)) > 1 else ():
+                    one.training = mode
+                yield
+            finally:
+                for one, mode in before:
+                    one.training = mode
+
+    def _variant(self, program: Any, modes: tuple[bool, ...], layout: Any, positional: int, results: Any) -> Variant:
+        values = [node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"]
+        slots, weights, constants = [], {}, {}
+        for slot, spec in enumerate(program.graph_signature.input_specs):
+            if spec.kind == InputKind.USER_INPUT:
+                slots.append(slot)
+            elif spec.kind == InputKind.CONSTANT_TENSOR:
+                constants[slot] = program.constants[spec.target]
+            elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
+                weights[slot] = spec.target.removeprefix("module.")
+        fake_mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
+        translator = Translator(fake_mode, self._floats, lambda path: path.removeprefix("module").lstrip("."))
+        try:
+            graph = translator.translate(program.graph_module, constants)
+        except NotImplementedError as error:
+            raise ValueError(f"from_torch: {error}") from None
+        names = {i: "_".join(map(str, keys)) for i, keys in nests.paths(layout)}
+        inputs = [_described(names[i], values[slot]) for i, slot in enumerate(slots)]
+        made, outputs = program.graph.output_node().args[0], dict[int, NodeArg]()
+        for i, keys in dict(nests.paths(results.items[0][1])).items():
+            if isinstance(value := getattr(made[i], "meta", {}).get("val"), torch.Tensor):
+                is_named = any(isinstance(key, str) for key in keys)
+                name = ".".join(map(str, keys)) if is_named else made[i].name
+                is_taken = any(name == one.name for one in outputs.values())
+                outputs[i] = _described(f"{name}_{i}" if is_taken else name, value)
+        dtypes = {
+            slot: dtype
+            for slot, value in enumerate(values)
+            if isinstance(value, torch.Tensor) and (dtype := dtype_of(value.dtype, self._floats)) is not None
+        }
+        conditions = _conditions(fake_mode, [values[slot] for slot in slots], inputs, translator.not_one)
+        outputs = dict(sorted(outputs.items()))
+        return Variant(modes, layout, positional, inputs, conditions, graph, slots, weights, dtypes, results, outputs)
+
+
+def parameter_names(module: Any) -> tuple[list[str], str]:
+    """Those that `forward` takes in order, and that of its `*args`."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    rest = next((one.name for one in parameters if one.kind is one.VAR_POSITIONAL), "args")
+    return [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)], rest
+
+
+def _sizes(value: Any) -> list[Any]:
+    sizes = [sympy.Integer(n) if isinstance(n, int) else n.node.expr for n in value.shape]
+    return [*sizes, sympy.Integer(2)] if value.is_complex() else sizes
+
+
+def _described(name: str, value: Any) -> NodeArg:
+    if (dtype := dtype_of(value.dtype)) is None:
+        raise TypeError(f"from_torch: {name!r} is {value.dtype}, which a Matrix cannot hold. Use torch.int32.")
+    shape: list[int | str | None] = [int(n) if n.is_number else str(n) for n in _sizes(value)]
+    return NodeArg(name, f"tensor({_TYPE_NAMES.get(dtype.name, dtype.name)})", shape, dtype, True)
+
+
+def _conditions(fake_mode: Any, values: Sequence[Any], inputs: Sequence[NodeArg], not_one: Sequence[Any]) -> Conditions:
+    shapes = [_sizes(value) for value in values]
+    words = {
+        n: sympy.Symbol(f"{one.name}.shape[{axis}]")
+        for one, shape in reversed(list(zip(inputs, shapes, strict=True)))
+        for axis, n in enumerate(shape)
+        if n.is_Symbol
+    }
+    if not words:
+        return Conditions([[int(n) for n in shape] for shape in shapes], [])
+    known = fake_mode.shape_env
+    wanted = [sympy.Ne(n.node.expr, 1) for n in not_one]
+    for guard in known.guards:
+        place = getattr(guard.sloc.framework_loc, "name", ""), getattr(guard.sloc.framework_loc, "filename", "")
+        if not (place[1].startswith(torch.__path__[0]) and any(word in place[0] for word in _ABOUT_LAYOUT)):
+            wanted.append(known.replace(guard.expr))
+    if not shape_config.backed_size_oblivious:  # Then PyTorch assumes this without a guard.
+        wanted += [sympy.Ge(sympy.Symbol(symbol.name), 2) for symbol in words]
+    guards, hints = {}, getattr(known, "backed_var_to_val", None) or known.var_to_val
+    by_name = {symbol.name: word for symbol, word in words.items()}
+    for condition in dict.fromkeys(wanted):
+        symbols = condition.free_symbols
+        if condition is not sympy.true and all(symbol.name in by_name for symbol in symbols):
+            try:
+                text = str(condition)
+                for name in sorted(by_name, key=len, reverse=True):
+                    text = text.replace(name, str(by_name[name]))
+                guards[formula_of(condition)] = text
+            except KeyError:
+                guards |= {("Equality", s.name, int(hints[s])): f"{words[s]} == {hints[s]}" for s in symbols}
+
+    def size(n: Any) -> Formula:
+        with contextlib.suppress(KeyError):
+            if n.free_symbols <= words.keys():
+                return formula_of(n)
+        return int(n.xreplace(hints))
+
+    return Conditions([[size(n) for n in shape] for shape in shapes], list(guards.items()))
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporter remarks on its own internals, and prints the graph of an attempt that fails."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.ERROR) if not log.isEnabledFor(logging.DEBUG) else level)
+    try:
+        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,163 @@
+"""A traced module as plain data, which pickles and runs without PyTorch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from pumice.engine.hooks.context import Scope, context, hooked
+from pumice.engine.ir.dispatch import Narrowing, SourceLocation
+from pumice.engine.ir.errors import CaptureError
+from pumice.engine.ir.spec import DType, Shape
+from pumice.ml.core import autograd
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.ops import copies
+from pumice.ml.torch import aten as aten
+from pumice.ml.torch.aten.complex_numbers import Complex
+from pumice.ml.torch.table import OPERATORS, implements
+
+
+@dataclass(frozen=True, slots=True)
+class Slot:
+    """Stands for a value: an input, or the result of a step."""
+
+    number: int
+
+
+@dataclass(eq=False, slots=True)
+class Step:
+    op: str  # a key of OPERATORS
+    args: list[Any]  # Slots and plain values, alone or in lists
+    kwargs: dict[str, Any]
+    slot: int
+    location: SourceLocation
+    dtype: Any = None  # of the result, or a list with that of each
+    order: Any = None  # likewise, the order of its axes in PyTorch's memory
+    learns: bool = True  # False inside torch.no_grad()
+    view_of: int | None = None  # the operand whose memory the result shares in PyTorch
+    sharing: Callable[[Step, Any, list[Any]], Any] | None = None  # what a write in place asks of it; see aliasing.py
+    frees: tuple[int, ...] = ()  # the values that no later step reads
+
+    def operands(self) -> list[int]:
+        return list(slots_in([self.args, list(self.kwargs.values())]))
+
+
+@dataclass(eq=False)
+class TorchGraph:
+    """Its first values are its inputs."""
+
+    steps: list[Step]
+    results: list[Any]
+    constants: dict[int, Any] = field(default_factory=dict)  # arrays
+    written: set[int] = field(default_factory=set)  # the inputs that it changes
+    reads_values: bool = False  # whether the host waits for a size or a branch, so that it cannot be compiled
+
+    def run(
+        self, values: dict[int, Any], root: str = "", narrowing: Callable[[Step], Narrowing] | None = None
+    ) -> list[Any]:
+        """On the tape, or into a capture. `values` has the inputs and the constants. `root` starts each module path."""
+        position, tracer, enabled = context.position, context.recording, autograd.mode.enabled
+        outer, is_watched = position.scope, tracer is not None or bool(hooked)
+        try:
+            for step in self.steps:
+                if is_watched:
+                    path = ".".join(filter(None, (root, step.location[3])))
+                    position.scope = Scope(path, {}, (*step.location[:3], path))
+                    if tracer is not None and narrowing is not None:
+                        tracer.narrowing = narrowing(step)
+                autograd.mode.enabled = enabled and step.learns
+                values[step.slot] = _evaluate(step, values)
+                for slot in step.frees:
+                    del values[slot]
+        except CaptureError:
+            raise
+        except (ValueError, TypeError, IndexError) as error:
+            if type(error) not in (ValueError, TypeError, IndexError):  # found on the device, for an earlier step
+                raise
+            raise type(error)(f"{step.op}, {described(step.location)}: {error}") from error
+        finally:
+            position.scope, autograd.mode.enabled = outer, enabled
+            if tracer is not None and narrowing is not None:
+                tracer.narrowing = None
+        results: list[Any] = _filled(self.results, values)
+        return results
+
+    def __call__(self, *inputs: Any) -> list[Any]:
+        """As the body of a branch or a loop."""
+        return self.run(dict(enumerate(inputs)))
+
+
+def described(location: SourceLocation) -> str:
+    file, line, _, path = location
+    return f"at {file}:{line}" + (f" in {path}" if path else "")
+
+
+def slots_in(value: Any) -> Iterator[int]:
+    if type(value) is Slot:
+        yield value.number
+    elif type(value) is list:
+        for item in value:
+            yield from slots_in(item)
+
+
+def _filled(items: list[Any], values: dict[int, Any]) -> list[Any]:
+    return [values[x.number] if type(x) is Slot else _filled(x, values) if type(x) is list else x for x in items]
+
+
+def _evaluate(step: Step, values: dict[int, Any]) -> Any:
+    args, kwargs = _filled(step.args, values), step.kwargs
+    if kwargs:
+        kwargs = dict(zip(kwargs, _filled(list(kwargs.values()), values), strict=True))
+    y = OPERATORS[step.op](*args, **kwargs)
+    if step.dtype is not None and (type(y) is not Matrix or y.dtype != step.dtype):
+        y = each_tensor(_converted, y, step.dtype)
+    if not step.learns and step.view_of is None:  # since a copy may have been left out
+        y = each_tensor(lambda x, _: x.detach() if x.requires_grad else x, y, step.dtype)
+    return y if step.sharing is None else step.sharing(step, y, [values[slot] for slot in step.operands()])
+
+
+def _converted(x: Matrix, dtype: DType | None) -> Matrix:
+    return x if dtype is None else x.astype(dtype)
+
+
+def each_tensor(function: Callable[[Matrix, Any], Matrix], y: Any, setting: Any) -> Any:
+    """Apply a function to the Matrices of a step's result, each with its own dtype or order."""
+    if isinstance(y, Matrix):
+        return function(y, setting)
+    if isinstance(y, Complex):
+        return Complex(*(function(part, setting) for part in y))
+    if isinstance(y, list | tuple) and isinstance(setting, list):
+        if len(y) != len(setting):
+            raise ValueError(f"it gives {len(y)} tensors at these sizes, but gave {len(setting)} when it was traced")
+        return [each_tensor(function, one, own) for one, own in zip(y, setting, strict=True)]
+    return y
+
+
+def copied(x: Matrix, order: Shape) -> Matrix:
+    return copies.in_order(x, order, copy=True)
+
+
+@implements("cond")
+def branch(condition: Any, then: TorchGraph, otherwise: TorchGraph, operands: Sequence[Any]) -> list[Any]:
+    return (then if condition else otherwise)(*operands)
+
+
+@implements("while_loop")
+def loop(goes_on: TorchGraph, body: TorchGraph, carried: list[Any], operands: Sequence[Any]) -> list[Any]:
+    while goes_on(*carried, *operands)[0]:
+        carried = body(*carried, *operands)
+    return carried
+
+
+@implements("scan")
+def scan(body: TorchGraph, carried: list[Any], rows: Sequence[Matrix], operands: Sequence[Any]) -> list[Any]:
+    outputs = []
+    for row in zip(*rows, strict=True):
+        results = body(*carried, *row, *operands)
+        carried = results[: len(carried)]
+        outputs.append(results[len(carried) :])
+    return [*carried, *(copies.stack(column) for column in zip(*outputs, strict=True))]
+
+
+implements("map_impl")(lambda body, rows, operands: scan(body, [], rows, operands))

@@ -1,0 +1,122 @@
+"""PyTorch's OpInfo samples, traced and run through the front end's table of operators."""
+
+import warnings
+
+import numpy as np
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+
+import pumice as pm
+from pumice.ml.torch import tracing
+from pumice.ml.torch.program import TorchProgram
+from pumice.ml.torch.translate import Translator, array_of
+
+# Their results are random or unset, so only the shapes can be compared.
+_UNSETTLED = (
+    "rand",
+    "multinomial",
+    "dropout",
+    "empty",
+    "bernoulli",
+    "normal",
+    "uniform",
+    "rrelu",
+    "exponential",
+    "geometric",
+    "cauchy",
+)
+
+
+class Untraceable(Exception):
+    """PyTorch cannot trace the sample."""
+
+
+class Refused(Exception):
+    """The conversion names an operator as unsupported."""
+
+
+def table():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from torch.testing._internal.common_methods_invocations import op_db
+    return {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
+
+
+def samples(op):
+    supported = op.supported_dtypes("cpu")
+    dtype = next((one for one in (torch.float32, torch.int64, torch.bool) if one in supported), None)
+    torch.manual_seed(0)
+    return (
+        []
+        if dtype is None
+        else list(op.sample_inputs("cpu", dtype, requires_grad=op.supports_autograd and dtype.is_floating_point))
+    )
+
+
+def assert_near(got, want, what):
+    got, want = np.asarray(got), array_of(want) if isinstance(want, torch.Tensor) else np.asarray(want)
+    assert (got.shape, got.dtype) == (want.shape, want.dtype), (
+        f"{what}: {got.dtype}{got.shape}, not {want.dtype}{want.shape}"
+    )
+    scale = np.abs(want[np.isfinite(want)].astype(float)).max(initial=0)
+    np.testing.assert_allclose(got, want, rtol=0, atol=(2e-4 * scale + 1e-5) * (want.dtype.kind == "f"), err_msg=what)
+
+
+def check(op, sample):
+    """Values and gradients against PyTorch. Gives the entries of the table that were used."""
+    leaves, layout = tree_flatten(((sample.input, *sample.args), sample.kwargs))
+    places = [i for i, x in enumerate(leaves) if isinstance(x, torch.Tensor)]
+
+    def call(*tensors):
+        given = dict(zip(places, tensors, strict=True))
+        args, kwargs = tree_unflatten([given.get(i, x) for i, x in enumerate(leaves)], layout)
+        return tree_leaves(op.op(*args, **kwargs))
+
+    def traced(*tensors):
+        with tracing.faithfully():
+            return call(*tensors)
+
+    try:
+        theirs = [leaves[i].detach().contiguous().clone().requires_grad_(leaves[i].requires_grad) for i in places]
+        arrays = [array_of(x).copy() for x in theirs]
+        with FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True, allow_non_fake_inputs=True) as mode:
+            module = make_fx(traced, pre_dispatch=True)(*(mode.from_tensor(x) for x in theirs))
+        wanted = call(*theirs)
+    except Exception as error:
+        raise Untraceable(str(error)) from error
+    try:
+        graph = Translator(mode, None, str).translate(module)
+    except NotImplementedError as error:
+        raise Refused(str(error).partition("\n")[2].partition(": at")[0].strip()) from error
+    ours = [pm.matrix(array, requires_grad=x.requires_grad) for array, x in zip(arrays, theirs, strict=True)]
+    results = TorchProgram(graph, range(len(ours)), dict, {}, pm.default_engine(), "").run_eagerly(ours)
+    total = their_total = 0
+    attention = [step.args[4] for step in graph.steps if step.op == "scaled_dot_product_attention"]
+    drew_numbers = any(attention) or any(step.op == "dropout" and all(step.args[1:]) for step in graph.steps)
+    for y, want in zip(results, wanted, strict=True):
+        if any(word in op.name for word in _UNSETTLED) or drew_numbers:
+            assert y.shape == array_of(want).shape
+        elif not isinstance(want, torch.Tensor):
+            assert y == want
+        else:
+            assert_near(y, want, "a result")
+            if want.requires_grad:
+                seed = np.random.default_rng(0).uniform(0.5, 1, y.shape).astype(y.dtype)
+                real = torch.view_as_real(want.resolve_conj()) if want.is_complex() else want
+                total, their_total = (
+                    total + (y * pm.matrix(seed)).sum(),
+                    their_total + (real * torch.tensor(seed)).sum(),
+                )
+    if isinstance(their_total, torch.Tensor):
+        their_total.backward()
+        if total.requires_grad:
+            total.backward()
+        for i, (x, want) in enumerate(zip(ours, theirs, strict=True)):
+            if want.grad is not None:
+                assert_near(
+                    pm.zeros_like(x) if x.grad is None else x.grad, want.grad.clone(), f"the gradient of input {i}"
+                )
+    return {step.op for step in graph.steps}

@@ -1,0 +1,88 @@
+"""torch.compile with Pumice as its back end."""
+
+import copy
+import importlib.metadata
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+import pumice as pm
+from helpers import assert_close
+from pumice.ml.torch.backend import compile_graph
+
+pytestmark = pytest.mark.host
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    yield
+    torch.compiler.reset()
+
+
+class Network(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head = nn.Sequential(nn.Conv1d(2, 4, 3), nn.BatchNorm1d(4), nn.ReLU(True)), nn.Linear(4, 2)
+
+    def forward(self, x):
+        y = self.body(x)
+        first = y[:, 0]
+        torch._dynamo.graph_break()
+        y *= 2  # which `first` must see
+        return self.head((y + y.detach()).mean(-1)), first
+
+
+def test_the_entry_point_names_the_back_end():
+    settings = (Path(__file__).parents[3] / "pyproject.toml").read_text()
+    (value,) = re.findall(r'\[project.entry-points.torch_dynamo_backends\]\npumice = "(.*)"', settings)
+    assert importlib.metadata.EntryPoint("pumice", value, "torch_dynamo_backends").load() is compile_graph
+
+
+def test_training_across_a_graph_break_follows_pytorch():
+    torch.manual_seed(0)
+    ours = Network()
+    ours.body[2] = nn.Hardtanh()
+    theirs, compiled = copy.deepcopy(ours), torch.compile(ours, backend=compile_graph, dynamic=True)
+    for length in (5, 7, 8):
+        x, results = torch.randn(3, 2, length), []
+        for call, module in ((compiled, ours), (theirs, theirs)):
+            y, first = call(given := x.clone().requires_grad_())
+            module.zero_grad()
+            ((y * y).sum() + first.sin().sum()).backward()
+            torch.optim.SGD(module.parameters(), 0.01).step()
+            results.append([y, first, given.grad, *module.state_dict().values()])
+        for got, want in zip(*results, strict=True):
+            assert_close(got.detach(), want, 1e-4)
+
+
+def test_weights_stay_on_the_device_and_follow_the_module(monkeypatch):
+    module, uploaded, upload = Network().eval(), [], pm.Engine.upload
+    compiled = torch.compile(module, backend=compile_graph)
+    monkeypatch.setattr(pm.Engine, "upload", lambda self, array: uploaded.append(array.shape) or upload(self, array))
+
+    def sends_head(length):
+        uploaded.clear()
+        x = torch.randn(3, 2, length)
+        with torch.no_grad():
+            for got, want in zip(compiled(x), module(x), strict=True):
+                assert_close(got, want, 1e-4)
+        return (2, 4) in uploaded
+
+    assert [sends_head(length) for length in (5, 5, 6, 9)] == [True, False, False, False]
+    module.head.weight.data.mul_(2)
+    assert sends_head(5) and not sends_head(5)
+    module.load_state_dict(Network().state_dict())
+    assert sends_head(5)
+    module.head.weight = nn.Parameter(torch.ones(2, 4))
+    assert sends_head(5)
+
+
+def test_an_unsupported_operator_is_named_with_its_line():
+    def function(x):
+        return torch.lgamma(x)
+
+    with pytest.raises(Exception, match=rf"lgamma.*test_backend.py:{function.__code__.co_firstlineno + 1}"):
+        torch.compile(function, backend=compile_graph)(torch.ones(2))

@@ -1,0 +1,37 @@
+"""A draw of OpInfo's samples through the table of operators. scripts/check-torch runs them all."""
+
+import aten_cases
+import numpy as np
+import pytest
+import torch
+
+import helpers
+import pumice as pm
+from pumice.ml.torch.graph import OPERATORS
+
+pytestmark = pytest.mark.host
+
+NAMES = (
+    "__getitem__ index_put index_fill scatter_reduce.mean masked_scatter searchsorted unique roll diagonal_scatter "
+    "atan2 fmod std_mean cummax median prod linalg.vector_norm addbmm stft fft.irfft2 nn.functional.embedding_bag "
+    "nn.functional.adaptive_max_pool2d nn.functional.avg_pool3d nn.functional.interpolate.trilinear "
+    "nn.functional.conv_transpose1d nn.functional.unfold nn.functional.nll_loss nn.functional.smooth_l1_loss"
+)
+
+
+@pytest.mark.parametrize("name", NAMES.split())
+def test_values_and_gradients(name):
+    op = aten_cases.table()[name]
+    for sample in helpers.some(aten_cases.samples(op), 2):
+        aten_cases.check(op, sample)
+
+
+def test_torchvisions_operators():
+    boxes = pm.matrix([[0.0, 0, 2, 2], [0, 0, 2, 2.1], [5, 5, 6, 6]])
+    assert OPERATORS["torchvision.nms"](boxes, pm.matrix([0.5, 0.9, 0.7]), 0.5).tolist() == [1, 2]
+    x, w = torch.rand(2, 2, 4, 6), torch.rand(3, 2, 3, 2)
+    whole = OPERATORS["torchvision.roi_align"](pm.matrix(x), pm.matrix([[1.0, 0, 0, 6, 4]]), 1.0, 2, 3, -1, True)
+    helpers.assert_close(whole, torch.nn.functional.avg_pool2d(x[1:], 2))
+    wanted = torch.nn.functional.conv2d(x, w, None, (1, 2), (1, 0))
+    given = map(pm.matrix, (x, w, np.zeros((2, 12, *wanted.shape[2:]), "f"), [0.0], [0.0] * 3))
+    helpers.assert_close(OPERATORS["torchvision.deform_conv2d"](*given, 1, 2, 1, 0, 1, 1, 1, 1, False), wanted)
