@@ -7,6 +7,8 @@ import copy
 import inspect
 import io
 import logging
+import pickle
+import random
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,6 +18,7 @@ import sympy
 import torch
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from pumice.engine.ir.spec import DType
 from pumice.ml.onnx.graph import NodeArg
@@ -62,12 +65,28 @@ def _call(module: Any, layout: Any, positional: int, found: list[Any], tensors: 
 
     named = nests.rebuild(layout, tensors)
     before, items = {name: state(value) for name, value in named.items()}, list(named.items())
+    buffers = [(one._buffers, name, x) for one in module.modules() for name, x in one._buffers.items() if x is not None]
+    generators = _host_generators()
     with tracing.faithfully():
         result = module(*(value for _, value in items[:positional]), **dict(items[positional:]))
+    if _host_generators() != generators and any(one.training for one in module.modules()):
+        raise RuntimeError("it draws from Python's or NumPy's random numbers, and a graph would repeat that one draw")
     leaves: list[Any] = []
     changed = {name: value for name, value in named.items() if state(value) != before[name]}
     found[:] = [nests.flatten((result, changed), _is_traced, leaves)]
+    for table, name, old in buffers:  # The exporter loses an assignment to a buffer, but keeps a write.
+        if (
+            (new := table.get(name)) is not old
+            and new is not None
+            and statically_known_true(sym_eq(new.shape, old.shape))
+        ):
+            leaves = [old.clone() if x is old else x for x in leaves]
+            table[name] = old.copy_(new.detach())
     return tuple(leaves)
+
+
+def _host_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 class Source:
@@ -108,7 +127,7 @@ class Source:
             names = [value.name for value in variant.inputs]
             if not variant.conditions.broken(names, [array_of(x).shape for x in tensors]):
                 return variant
-        reason = str(failure).strip().partition("\n")[0]
+        reason = str(failure).strip().partition("\n")[0].rstrip(".")
         raise ValueError(
             f"from_torch: PyTorch cannot export this {self.name}{' in training mode' * any(modes)}: {reason}. It must "
             "run on these inputs, and take no branch that depends on their values."

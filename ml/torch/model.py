@@ -158,7 +158,7 @@ class TorchModel(Part):
             if x.dtype != value.dtype and not (
                 self._dtype is not None and (x.dtype, value.dtype.kind) == (FLOAT32, "f")
             ):
-                return f"input {value.name!r} must be {feeds.described(value)}, but is {x.dtype}"
+                feeds.check_dtype(value, x.dtype)
         shapes = [x.shape for x in inputs]
         if context.recording is not None:
             return variant.conditions.broken([value.name for value in variant.inputs], shapes)
@@ -198,7 +198,7 @@ class TorchModel(Part):
             is_new_mode = all(one.modes != modes for one in self._variants)
             raise ValueError(str(error) if is_new_mode else f"{reason}. Converting it again failed: {error}") from error
         if (misfit := self._misfit(variant, inputs)) is not None:
-            raise TypeError(misfit)
+            raise ValueError(misfit)
         with _lock:
             self._variants.append(variant)
             if len(self._variants) > MAX_VARIANTS:

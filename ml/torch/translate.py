@@ -38,7 +38,7 @@ _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking",
 _NO_EFFECT = re.compile(r"_assert_(?!scalar)|sym_constrain|_(enter|exit)_autocast|_record_function|_log_api|_print")
 _READS = {"item", "_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "while_loop"}
 _READS |= {"_unique", "unique_dim", "unique_consecutive", "torchvision.nms"}
-_READS |= {"_grouped_mm", "transformers.grouped_mm_fallback"}
+_READS |= {"equal", "allclose", "_grouped_mm", "transformers.grouped_mm_fallback"}
 _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # and the place of the graph in their arguments
 _MAX_DEPTH, _NAMED = 12, 3
 
@@ -280,6 +280,8 @@ class Translator:
             results = self._inline(body, operands)
             self._learns = outer
             return results
+        if name == "invoke_subgraph":
+            return self._inline(args[0], args[2:])
         if name == "getitem" and isinstance(args[0], list):
             return args[0][args[1]]
         if isinstance(node.target, torch._ops.HigherOrderOperator) and name in OPERATORS:

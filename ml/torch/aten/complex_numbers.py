@@ -70,8 +70,8 @@ def _polar(size: Matrix, angle: Matrix) -> Complex:
 
 
 implements("complex.complex")(lambda a, b: Complex(a + creation.zeros_like(b), b + creation.zeros_like(a)))
-implements("complex.view_as_complex")(lambda x: Complex(x[..., 0], x[..., 1]))
-implements("complex.view_as_real")(lambda x: copies.stack(list(x), -1))
+implements("complex.view_as_complex complex.view_as_complex_copy")(lambda x: Complex(x[..., 0], x[..., 1]))
+implements("complex.view_as_real complex.view_as_real_copy")(lambda x: copies.stack(list(x), -1))
 implements("complex.real")(lambda x: x.real)
 implements("complex.imag")(lambda x: x.imag)
 implements("complex.sym_size.int")(lambda x, axis: x.real.shape[axis])
@@ -129,6 +129,19 @@ for _name in ("fft", "ifft", "rfft", "irfft"):
     implements(f"complex.fft_{_name}2 complex.fft_{_name}n fft_{_name}2 fft_{_name}n")(
         functools.partial(_over_axes, _name)
     )
+
+
+def _hermitian(inverse: bool, x: Any, lengths: Any, axes: Any, norm: str | None) -> Any:
+    """hfft is irfft of the conjugate, and ihfft the conjugate of rfft, each scaled as for the other direction."""
+    norm = {"forward": "backward", "ortho": "ortho"}.get(norm or "", "forward")
+    lengths, axes = ([n] if isinstance(n, int) else n for n in (lengths, axes))
+    y = _over_axes("rfft", x, lengths, axes, norm) if inverse else _pair(x)
+    return Complex(y.real, -y.imag) if inverse else _over_axes("irfft", Complex(y.real, -y.imag), lengths, axes, norm)
+
+
+for _ending in ("", "2", "n"):
+    implements(f"complex.fft_hfft{_ending} fft_hfft{_ending}")(functools.partial(_hermitian, False))
+    implements(f"complex.fft_ihfft{_ending}")(functools.partial(_hermitian, True))
 
 
 @implements("stft.default complex.stft.default")

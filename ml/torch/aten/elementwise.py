@@ -194,3 +194,24 @@ implements("angle")(lambda x: where(x != x, x.detach(), (x < 0) * math.pi))
 @implements("rrelu")
 def random_relu(x: Matrix, low: float, high: float, train: bool, generator: None) -> Matrix:
     return where(x > 0, x, x * (noise.rand(x.shape, x.dtype) * (high - low) + low if train else (low + high) / 2))
+
+
+def _cosine_window(length: int, is_periodic: bool, weights: tuple[float, ...], dtype: DType) -> Matrix:
+    if length <= 1:
+        return creation.ones(length, dtype)
+    angles = parts.arange(length, dtype=dtype) * (2 * math.pi / (length if is_periodic else length - 1))
+    return sum((weight * arithmetic.cos(angles * k) for k, weight in enumerate(weights)), creation.zeros((), dtype))
+
+
+implements("hann_window")(lambda n, periodic=True, *, dtype: _cosine_window(n, periodic, (0.5, -0.5), dtype))
+implements("blackman_window")(lambda n, periodic=True, *, dtype: _cosine_window(n, periodic, (0.42, -0.5, 0.08), dtype))
+implements("hamming_window")(
+    lambda n, periodic=True, alpha=0.54, beta=0.46, *, dtype: _cosine_window(n, periodic, (alpha, -beta), dtype)
+)
+implements("equal")(lambda a, b: a.shape == b.shape and not (a != b).sum().item())
+
+
+@implements("allclose")
+def all_close(a: Matrix, b: Matrix, relative: float, absolute: float, equal_nan: bool) -> bool:
+    is_close = (a == b) | ((abs(a - b) <= absolute + relative * abs(b)) & ~logic.isinf(b))
+    return not (~(is_close | ((a != a) & (b != b) & equal_nan))).sum().item()

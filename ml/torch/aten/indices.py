@@ -214,6 +214,9 @@ def index_reduce(x: Matrix, axis: int, index: Matrix, source: Matrix, how: str, 
     return scatter_reduce(x, axis, places, source, how, include_self=include_self)
 
 
+implements("take")(lambda x, index: indexing.index_select(x.reshape(x.size), 0, index))
+
+
 @implements("put")
 def put(x: Matrix, index: Matrix, source: Matrix, accumulate: bool) -> Matrix:
     return index_put(x.reshape(x.size), [index.reshape(index.size)], source.reshape(source.size), accumulate).reshape(
@@ -237,3 +240,10 @@ implements("tril_indices")(lambda rows, columns, offset: _triangle(rows, columns
 def pairwise_distances(x: Matrix, p: float) -> Matrix:
     first, second = (indexing.index_select(x, 0, rows) for rows in _triangle(x.shape[0], x.shape[0], 1, True))
     return vector_norm(first - second, p, 1, False, dtype=x.dtype)
+
+
+@implements("embedding_renorm")
+def limit_norms(weight: Matrix, index: Matrix, most: float, p: float) -> Matrix:
+    rows = indexing.index_select(weight, 0, index := index.reshape(index.size))
+    norms = vector_norm(rows, p, 1, True, dtype=rows.dtype)
+    return indexing.scatter_nd(weight, index.unsqueeze(1), where(norms > most, rows * (most / (norms + 1e-7)), rows))

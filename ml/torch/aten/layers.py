@@ -89,6 +89,8 @@ def grouped_product(x: Matrix, weights: Matrix, ends: Matrix | None, bias: Matri
 @implements("batch_norm")
 def batch_norm(x: Matrix, weight: Any, bias: Any, mean: Any, variance: Any, *settings: Any) -> Matrix:
     """The settings are `training`, `momentum`, `eps` and one for cuDNN."""
+    if x.shape == (0,):
+        return x
     return norms.batch_norm(x, *_detached(mean, variance), weight, bias, *settings[:3])
 
 

@@ -169,6 +169,9 @@ def vector_norm(x: Matrix, p: float, axes: Axes, keepdim: bool, *, dtype: DType)
         return abs(x).max(axes, keepdim) if p > 0 else abs(x).min(axes, keepdim)
     if p == 0:
         return abs(arithmetic.sign(x)).sum(axes, keepdim)
+    if p < 1 and x.requires_grad:  # where the slope at zero is infinite, and PyTorch takes it as zero
+        x = where(x == 0, 0, x)
+        x = where(any_of(x == 0, axes, True), x.detach(), x) if p < 0 else x
     return shared.root(shared.powers(x, p).sum(axes, keepdim), p)
 
 

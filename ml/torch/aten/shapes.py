@@ -26,13 +26,13 @@ def same(x: Matrix) -> Matrix:
     return x
 
 
-@implements("to _to_copy type_as prims.convert_element_type")
+@implements("to _to_copy type_as prims.convert_element_type prims.device_put")
 def converted(x: Matrix, *others: Any, dtype: DType) -> Matrix:
     return x != 0 if dtype.kind == "b" and x.dtype != dtype else x.astype(dtype)
 
 
 implements("detach detach_copy")(Matrix.detach)
-implements("view.default reshape _unsafe_view view_copy.default")(views.reshape)
+implements("view.default reshape _unsafe_view view_copy.default prims.reshape")(views.reshape)
 implements("view_as reshape_as")(lambda x, other: x.reshape(other.shape))
 implements("flatten.using_ints")(views.flatten)
 implements("permute prims.transpose")(views.permute)
@@ -211,6 +211,7 @@ implements("zeros_like empty_like")(lambda x, *, dtype: full(x.shape, 0, dtype=d
 implements("ones_like")(lambda x, *, dtype: full(x.shape, 1, dtype=dtype))
 implements("full_like")(lambda x, value, *, dtype: full(x.shape, value, dtype=dtype))
 implements("new_zeros new_empty")(lambda x, shape, *, dtype: full(shape, 0, dtype=dtype))
+implements("new_empty_strided")(lambda x, shape, strides, *, dtype: full(shape, 0, dtype=dtype))
 implements("new_ones")(lambda x, shape, *, dtype: full(shape, 1, dtype=dtype))
 implements("new_full")(lambda x, shape, value, *, dtype: full(shape, value, dtype=dtype))
 implements("prims.iota")(lambda n, *, start, step, dtype: sequences.arange(start, step, n, dtype))

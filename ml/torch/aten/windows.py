@@ -144,7 +144,11 @@ def _resizes(names: str, mode: str, antialias: bool = False) -> None:
     def run_with_both(x: Matrix, size: Ints, *settings: Any) -> Matrix:
         """The factors decide the coordinates if they are given, and the size is what they lead to."""
         corners, factors = settings[: 2 - x.ndim], settings[2 - x.ndim :]
-        return run(x, None, *corners, factors) if all(factors) else run(x, size, *corners, None)
+        if not any(factors):
+            return run(x, size, *corners, None)
+        if not all(factors) or (y := run(x, None, *corners, factors)).shape[2:] != tuple(size):
+            raise ValueError(f"the size {size} must be what the factors {factors} make of x {x.shape}")
+        return y
 
 
 _resizes("upsample_nearest1d upsample_nearest2d upsample_nearest3d", "nearest")

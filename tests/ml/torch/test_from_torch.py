@@ -214,6 +214,37 @@ def test_sizes_and_branches_that_depend_on_values():
             assert_close(y, want)
 
 
+def test_a_buffer_that_is_assigned_keeps_its_value_and_the_hosts_random_numbers_are_refused():
+    def forward(self, x):
+        self.total = self.total * 2 + x.sum()
+        return self.total * (np.random.rand() if self.training else 1)
+
+    module = module_of(forward)
+    module.register_buffer("total", torch.ones(()))
+    model = pm.from_torch(module, torch.ones(2))
+    assert [model(pm.ones(2)).item() for _ in range(3)] == [4, 10, 22]
+    with pytest.raises(TypeError, match="input 'x' must be float32"):
+        model(pm.ones(2, "int32"))
+    with pytest.raises(ValueError, match=r"in training mode.*NumPy's random numbers"):
+        model.train()(pm.ones(2))
+
+
+def test_operators_that_have_no_samples_in_opinfo():
+    def forward(self, x, ids):
+        windows = torch.hann_window(4) * torch.hamming_window(4, False) + torch.blackman_window(4)
+        return (
+            x * windows,
+            self.table(ids),
+            self.normed(x),
+            torch.stft(x, 2, 1, window=torch.ones(2), return_complex=True).real,
+        )
+
+    normed = nn.utils.parametrizations.weight_norm(nn.Linear(4, 3))
+    module = module_of(forward, table=nn.Embedding(5, 3, max_norm=0.5), normed=normed)
+    inputs = torch.randn(2, 4), torch.tensor([1, 4, 1])
+    check(module, pm.from_torch(module, inputs), *inputs)
+
+
 def test_a_custom_backward_is_never_replaced_by_the_forwards_gradient():
     class Reverse(torch.autograd.Function):
         forward, backward = staticmethod(lambda ctx, x: x * 1), staticmethod(lambda ctx, grad: -grad)
