@@ -87,7 +87,9 @@ if _typing.TYPE_CHECKING:
     from pumice.ml.ops.volumes import conv3d, conv_transpose3d
     from pumice.ml.ops.warping import grid_sample
     from pumice.tiling.tiled import tiled
-    from pumice.tracing import Trace, selftest, trace
+    from pumice.tracing import trace
+    from pumice.tracing.api import Trace
+    from pumice.tracing.variants import selftest
 
 __all__ = [
     "CaptureError", "DeviceLostError", "Engine", "Kernel", "Matrix", "NoDriverError", "OutOfMemoryError",
@@ -132,7 +134,9 @@ _LATER = {
     "ml.ops.warping": "grid_sample",
     "tiling.tiled": "tiled",
     "ml.io.weights": "load_weights save_weights",
-    "tracing": "Trace selftest trace",
+    "tracing": "trace",
+    "tracing.api": "Trace",
+    "tracing.variants": "selftest",
 }
 
 if not _typing.TYPE_CHECKING:  # or a type checker would take any name for one of ours

@@ -1,14 +1,13 @@
 """The `pumice` command. The subcommands are the modules of pumice.commands."""
 
 import argparse
-import importlib
 import logging
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 
-from pumice import __version__, commands
+from pumice import __version__
+from pumice.commands import devices, models, traces, upscale
 
 BAD_INPUT, INTERRUPTED = 2, 130
 
@@ -17,8 +16,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="pumice", description="Run and train convolutional networks on any GPU.")
     parser.add_argument("--version", action="version", version=f"pumice {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in pkgutil.iter_modules(commands.__path__):
-        importlib.import_module(f"{commands.__name__}.{module.name}").register(subparsers)
+    for module in (devices, models, traces, upscale):
+        module.register(subparsers)
     options = parser.parse_args(argv)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("pumice").setLevel(logging.INFO)

@@ -58,7 +58,7 @@ def register(commands: Commands) -> None:
 
 
 def _engine(device: str | None) -> Engine:
-    return default_engine() if device is None else Engine(int(device) if device.isdigit() else device)
+    return default_engine() if device is None else Engine(device)
 
 
 def _named(text: str, model: OnnxModel, option: str) -> tuple[NodeArg, str]:

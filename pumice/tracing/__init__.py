@@ -2,10 +2,9 @@
 
 import os
 
-from pumice.tracing.api import Trace, selftest
 from pumice.tracing.record import trace
 
-__all__ = ["Trace", "selftest", "trace"]
+__all__ = ["trace"]
 
 if os.environ.get("PUMICE_TRACE"):
     from pumice.tracing.environment import trace_from_environment

@@ -1,30 +1,31 @@
-"""`pm.Trace` and `pm.selftest`: the Python form of each command. What they need is imported when they are called."""
+"""`pm.Trace`: the Python form of each command that works on a trace."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, overload
+from typing import Any, overload
 
+from pumice.engine.ir.spec import Array
 from pumice.engine.traces.archive import MEMORY_LIMIT
+from pumice.engine.traces.reader import Contents
+from pumice.engine.traces.records import DeviceRecord
+from pumice.engine.traces.work import Dispatch
+from pumice.engine.vulkan.devices import Device
 from pumice.ml import load_contracts
-
-if TYPE_CHECKING:
-    from pumice.engine.ir.spec import Array
-    from pumice.engine.traces.reader import Contents
-    from pumice.engine.traces.records import DeviceRecord
-    from pumice.engine.traces.work import Dispatch
-    from pumice.engine.vulkan.devices import Device
-    from pumice.tracing.check import CheckReport
-    from pumice.tracing.diff import DiffReport
-    from pumice.tracing.replay import ReplayReport
-    from pumice.tracing.reports import Written
-    from pumice.tracing.show import ShowReport
-    from pumice.tracing.variants import SelftestReport
+from pumice.tracing import judging
+from pumice.tracing.check import CheckReport, check
+from pumice.tracing.diff import DiffReport, diff
+from pumice.tracing.extract import extract
+from pumice.tracing.page import write_page
+from pumice.tracing.perfetto import export
+from pumice.tracing.replay import ReplayReport, replay
+from pumice.tracing.reports import Written
+from pumice.tracing.show import ShowReport
 
 
-class Trace(Sequence["Dispatch"]):
+class Trace(Sequence[Dispatch]):
     """A recorded run: its semantic dispatches, in the order that they ran.
 
     Each command gives a report, which prints as the command does, and has `ok` and `json()`.
@@ -39,8 +40,6 @@ class Trace(Sequence["Dispatch"]):
     @staticmethod
     def load(path: str | os.PathLike[str], *, memory_limit: int = MEMORY_LIMIT) -> Trace:
         """Open a file from anyone. A damaged one, or one that needs more than `memory_limit` bytes, is a ValueError."""
-        from pumice.engine.traces.reader import Contents
-
         return Trace(Contents(path, memory_limit))
 
     @property
@@ -80,20 +79,14 @@ class Trace(Sequence["Dispatch"]):
 
     def values(self, dispatch: int) -> tuple[list[Array], list[Array]]:
         """The inputs and the results of the group that a dispatch ran in."""
-        from pumice.tracing import judging
-
         return judging.values(self._contents, judging.group_at(self._contents, dispatch))
 
     def show(self) -> ShowReport:
         """The operators and their kernels as a tree, and the time by operator."""
-        from pumice.tracing.show import ShowReport
-
         return ShowReport(self._contents)
 
     def check(self) -> CheckReport:
         """Compare each recorded result with the float64 reference on the recorded inputs. This needs no device."""
-        from pumice.tracing.check import check
-
         return check(self._contents)
 
     def replay(
@@ -109,14 +102,10 @@ class Trace(Sequence["Dispatch"]):
         With `reference`, compare with the float64 reference instead. With `same_variants`, take the recorded kernel
         variants wherever this device has them. A user's own GLSL runs only with `allow_kernels`.
         """
-        from pumice.tracing.replay import replay
-
         return replay(self._contents, device, allow_kernels, reference, same_variants)
 
     def diff(self, other: Trace | str | os.PathLike[str]) -> DiffReport:
         """The first difference in structure or value, and the largest changes in time."""
-        from pumice.tracing.diff import diff
-
         other = other if isinstance(other, Trace) else Trace.load(other, memory_limit=self._contents.memory_limit)
         return diff(self._contents, other._contents)
 
@@ -124,30 +113,12 @@ class Trace(Sequence["Dispatch"]):
         self, dispatch: int, path: str | os.PathLike[str] | None = None, *, allow_kernels: bool = False
     ) -> Written:
         """Write a small trace of one dispatch, by default dispatch-N.pmtrace, and beside it a script that runs it."""
-        from pumice.tracing.extract import extract
-
         return extract(self._contents, dispatch, path, allow_kernels)
 
     def view(self, path: str | os.PathLike[str], *, check: bool = True) -> Written:
         """Write one page that needs no network. With `check`, it marks what that finds."""
-        from pumice.tracing.page import write_page
-
         return write_page(self._contents, path, check)
 
     def export(self, perfetto: str | os.PathLike[str]) -> Written:
         """Write Chrome trace JSON, which Perfetto opens."""
-        from pumice.tracing.perfetto import export
-
         return export(self._contents, perfetto)
-
-
-def selftest(
-    device: int | str | Device | None = None, *, only: Sequence[str] = (), progress: bool = False
-) -> SelftestReport:
-    """Run every contract's samples on every kernel variant of a device, and report what it gets wrong.
-
-    `only` names contracts to keep to.
-    """
-    from pumice.tracing.variants import run_all
-
-    return run_all(device, [only] if isinstance(only, str) else only, progress)

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
+from tqdm import tqdm
+
 from pumice.engine.hooks.context import context, only_hooks
 from pumice.engine.ir.contract import CONTRACTS
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, DType
@@ -68,10 +70,15 @@ class SelftestReport(Report):
             yield f"No variant gets these right: {', '.join(self.unavoidable)}"
 
 
-def run_all(device: int | str | Device | None, only: Sequence[str], progress: bool) -> SelftestReport:
-    from tqdm import tqdm
+def selftest(
+    device: int | str | Device | None = None, *, only: Sequence[str] = (), progress: bool = False
+) -> SelftestReport:
+    """Run every contract's samples on every kernel variant of a device, and report what it gets wrong.
 
+    `only` names contracts to keep to.
+    """
     load_contracts()
+    only = [only] if isinstance(only, str) else only
     owners = {name: contract for name, contract in CONTRACTS.items() if "samples" in vars(contract)}
     if unknown := [name for name in only if name not in owners]:
         raise ValueError(f"selftest: {unknown[0]!r} has no samples. These have: {', '.join(sorted(owners))}")
