@@ -1,5 +1,6 @@
 """Reading and writing photos, with their bit depth, transparency and colour profile."""
 
+import contextlib
 import dataclasses
 import io
 import os
@@ -172,11 +173,8 @@ def _cmyk_to_rgb(image: Image.Image, profile: bytes | None) -> tuple[Image.Image
         from PIL import ImageCms  # some builds of Pillow lack it, and only CMYK needs it
 
         srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB"))
-        try:
-            transform = ImageCms.buildTransform(io.BytesIO(profile), srgb, "CMYK", "RGB")
-        except ImageCms.PyCMSError:
-            return image.convert("RGB"), None
-        return transform.apply(image), srgb.tobytes()
+        with contextlib.suppress(ImageCms.PyCMSError):
+            return ImageCms.buildTransform(io.BytesIO(profile), srgb, "CMYK", "RGB").apply(image), srgb.tobytes()
     return image.convert("RGB"), None
 
 

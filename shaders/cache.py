@@ -5,14 +5,14 @@ import hashlib
 import os
 from pathlib import Path
 
+import platformdirs
+
 _DIGEST_BYTES = 32
 
 
 def cache_folder() -> Path:
     if chosen := os.environ.get("PUMICE_CACHE"):
         return Path(chosen).expanduser()
-    import platformdirs  # slow to import, and not needed when the folder is given
-
     return platformdirs.user_cache_path("pumice", appauthor=False)
 
 

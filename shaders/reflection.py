@@ -43,7 +43,8 @@ class Resource:
 @dataclass(frozen=True)
 class Interface:
     push: tuple[PushField, ...]
-    writable: Mapping[int, bool]  # by binding number
+    resources: tuple[Resource, ...]  # in the order of their sets and bindings
+    capabilities: frozenset[int]  # by their numbers in SPIR-V
     local_size: tuple[int, ...]
     shared_bytes: int
 
@@ -180,13 +181,5 @@ def reflect(spirv: bytes) -> Interface:
             for i, member in enumerate(module.types[target][1]):
                 form = "divisor" if module.names.get((member, 1)) == "magic" else module.format(member, (target, i))
                 push.append(PushField(module.names[target, i], module.number(target, i, _OFFSET), form))
-    writable: dict[int, bool] = {}
-    for resource in module.resources():
-        writable[resource.binding] = writable.get(resource.binding, False) or resource.writable
-    return Interface(tuple(push), writable, module.local_size, shared_bytes)
-
-
-def requirements(spirv: bytes) -> tuple[list[Resource], set[int]]:
-    """The resources by binding, and the numbers of the capabilities. A user's shader is checked against these."""
-    module = _Module(spirv)
-    return sorted(module.resources(), key=lambda one: (one.set, one.binding)), module.capabilities
+    resources = tuple(sorted(module.resources(), key=lambda one: (one.set, one.binding)))
+    return Interface(tuple(push), resources, frozenset(module.capabilities), module.local_size, shared_bytes)

@@ -6,7 +6,7 @@ import struct
 from dataclasses import dataclass
 
 from pumice.shaders.kernel import KernelVariant
-from pumice.shaders.reflection import PUSH_BYTES, Interface, Resource, reflect, requirements
+from pumice.shaders.reflection import PUSH_BYTES, Interface, Resource, reflect
 from pumice.shaders.shaderc import ShaderError
 
 # These are SPIR-V's capability numbers. Shader, Matrix and the subgroup operations need no device feature.
@@ -71,7 +71,8 @@ def examine(name: str, source: str) -> UserShader:
         spirv = UserKernel(name, generated=source).spirv()
     except ShaderError as error:
         raise ShaderError(_with_lines(str(error), name, source)) from None
-    interface, (resources, capabilities) = reflect(spirv), requirements(spirv)
+    interface = reflect(spirv)
+    resources, capabilities = interface.resources, interface.capabilities
     for number in sorted(capabilities - _FREE - _FEATURES.keys()):
         wanted = _ADVICE.get(number, f"SPIR-V capability {number}. Keep to Vulkan 1.1's core")
         raise ShaderError(f"{name} uses what not every device has: {wanted}.")

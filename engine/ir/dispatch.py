@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.storage import View
@@ -40,7 +40,3 @@ class SemanticDispatch:
     def results(self) -> tuple[View, ...]:
         """The outputs that are new."""
         return () if self.contract.writes else self.outputs
-
-    @property
-    def attributes(self) -> dict[str, Any]:
-        return self.contract.attributes

@@ -9,7 +9,7 @@ changes its operand in place, and the nodes after it read the new values.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from pumice.engine.ir import sizes
@@ -107,8 +107,8 @@ class _Printer:
     def _node(self, node: SemanticDispatch) -> str:
         operands = [self._value(view) for view in node.inputs]
         if not node.parts and not isinstance(node.contract, Region | HostStep):
-            attributes = {field.name: getattr(node.contract, field.name) for field in fields(node.contract)}
-            operands += [f"{name}={text_of(value)}" for name, value in attributes.items() if not _is_blank(value)]
+            attributes = node.contract.attributes
+            operands += [f"{name}={text_of(value)}" for name, value in attributes.items() if not is_blank(value)]
         call = f"{node.contract.name}({', '.join(operands)})"
         return f"{', '.join(map(self._value, node.results))} = {call}" if node.results else call
 
@@ -122,7 +122,7 @@ class _Printer:
         return self._names[storage] if view.same(self._whole[storage]) else f"{self._names[storage]} as {_type(view)}"
 
 
-def _is_blank(attribute: Any) -> bool:
+def is_blank(attribute: Any) -> bool:
     """As the `scalars` of an operator that was given none."""
     return type(attribute) is tuple and bool(attribute) and all(item is None for item in attribute)
 

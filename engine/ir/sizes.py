@@ -230,13 +230,16 @@ class Term(Symbolic):
         return self.hint
 
 
-def _exact(rule: Callable[[Any, Any], Any], name: str) -> Callable[[Any, Any], Any]:
-    """An operator that follows `rule` between whole numbers, and is opaque for the rest."""
-    swapped, otherwise = name.startswith("__r") and name != "__rshift__", getattr(Symbolic, name)
+def _exact(
+    rule: Callable[[Any, Any], Any], function: Callable[[Any, Any], Any], swapped: bool = False
+) -> Callable[[Any, Any], Any]:
+    """The operator `function`, which follows `rule` between whole numbers, and is opaque for the rest."""
+    otherwise = _opaque(function, swapped)
 
     def method(self: Size, other: Any) -> Any:
         if self.symbols.is_closed or (type(other) is Size and other.symbols is not self.symbols):
-            return _across_recordings(name, self, other)
+            # One of the two is of a recording that has ended.
+            return function(*map(_settled, (other, self) if swapped else (self, other)))
         if type(other) is not int and type(other) is not Size:
             if not isinstance(other, int | np.integer):
                 return otherwise(self, other)
@@ -244,15 +247,6 @@ def _exact(rule: Callable[[Any, Any], Any], name: str) -> Callable[[Any, Any], A
         return self.symbols.once(rule, other, self) if swapped else self.symbols.once(rule, self, other)
 
     return method
-
-
-def _across_recordings(name: str, size: Size, other: Any) -> Any:
-    """An operator between a Size of a recording that has ended and anything else."""
-    if name.startswith("__r") and name != "__rshift__":
-        name, operands = name.replace("r", "", 1), (other, size)
-    else:
-        operands = size, other
-    return getattr(operator, name)(*map(_settled, operands))
 
 
 def _settled(value: Any) -> Any:
@@ -398,16 +392,17 @@ class Size(Symbolic):
         return self
 
     __ceil__ = __floor__
-    __add__, __radd__ = _exact(_sum, "__add__"), _exact(_sum, "__radd__")
-    __sub__, __rsub__ = _exact(_difference, "__sub__"), _exact(_difference, "__rsub__")
-    __mul__, __rmul__ = _exact(_product, "__mul__"), _exact(_product, "__rmul__")
-    __floordiv__, __rfloordiv__ = _exact(_quotient, "__floordiv__"), _exact(_quotient, "__rfloordiv__")
-    __mod__, __rmod__ = _exact(_remainder, "__mod__"), _exact(_remainder, "__rmod__")
-    __lshift__, __rshift__ = _exact(_shifted_up, "__lshift__"), _exact(_shifted_down, "__rshift__")
-    __and__ = _exact(_masked, "__and__")
-    __eq__, __ne__ = _exact(_equal, "__eq__"), _exact(lambda a, b: not _equal(a, b), "__ne__")
-    __ge__, __lt__ = _exact(_at_least, "__ge__"), _exact(lambda a, b: not _at_least(a, b), "__lt__")
-    __le__, __gt__ = _exact(lambda a, b: _at_least(b, a), "__le__"), _exact(lambda a, b: not _at_least(b, a), "__gt__")
+    __add__, __radd__ = _exact(_sum, operator.add), _exact(_sum, operator.add, True)
+    __sub__, __rsub__ = _exact(_difference, operator.sub), _exact(_difference, operator.sub, True)
+    __mul__, __rmul__ = _exact(_product, operator.mul), _exact(_product, operator.mul, True)
+    __floordiv__, __rfloordiv__ = _exact(_quotient, operator.floordiv), _exact(_quotient, operator.floordiv, True)
+    __mod__, __rmod__ = _exact(_remainder, operator.mod), _exact(_remainder, operator.mod, True)
+    __lshift__, __rshift__ = _exact(_shifted_up, operator.lshift), _exact(_shifted_down, operator.rshift)
+    __and__ = _exact(_masked, operator.and_)
+    __eq__, __ne__ = _exact(_equal, operator.eq), _exact(lambda a, b: not _equal(a, b), operator.ne)
+    __ge__, __lt__ = _exact(_at_least, operator.ge), _exact(lambda a, b: not _at_least(a, b), operator.lt)
+    __le__ = _exact(lambda a, b: _at_least(b, a), operator.le)
+    __gt__ = _exact(lambda a, b: not _at_least(b, a), operator.gt)
     __hash__ = Symbolic.__hash__
 
 

@@ -29,7 +29,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -38,10 +38,8 @@ from pumice.engine.hooks.locations import current_location
 from pumice.engine.ir.dispatch import SourceLocation
 from pumice.engine.ir.spec import ALIGNMENT, INT32, Array, Spec
 from pumice.engine.ir.storage import Storage, View
+from pumice.engine.runtime.engine import Engine
 from pumice.engine.vulkan.transfers import HostBlock
-
-if TYPE_CHECKING:
-    from pumice.engine.runtime.engine import Engine
 
 Details: TypeAlias = tuple[int, int, int]  # unsigned 32-bit words
 Handler: TypeAlias = Callable[[Any, Details], Exception | None]

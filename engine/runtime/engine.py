@@ -161,9 +161,6 @@ class Engine:
         """New memory for a dense Spec. The caller holds the lock."""
         return View(self._storage(spec.extent), spec)
 
-    def footprint(self, nbytes: int) -> int:
-        return footprint(nbytes, self.red_zone)
-
     def _storage(self, nbytes: int) -> Storage:
         size = footprint(nbytes, self.red_zone)
         try:

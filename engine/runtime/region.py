@@ -37,6 +37,7 @@ from pumice.engine.runtime.constants import Constants
 from pumice.engine.runtime.device_errors import ThreadRecords, is_record_storage, new_record
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.runtime.timing import program_of
+from pumice.engine.vulkan.pool import footprint
 from pumice.engine.vulkan.queue import SUBMIT_SECONDS
 
 MAX_RECORDED = 8  # sets of command buffers, each for one set of addresses
@@ -273,7 +274,7 @@ class CompiledRegion:
         if self._rises >= _RISES and size > self._reserved:
             self._reserved = size * 3 // 2
             with contextlib.suppress(OutOfMemoryError):
-                pool, size = self.engine.pool, self.engine.footprint(self._reserved)
+                pool, size = self.engine.pool, footprint(self._reserved, self.engine.red_zone)
                 pool.returned.append((pool.take(size), size))
 
     def _sized_launches(self, bases: Sequence[int], sized: Sizes) -> list[Launch]:

@@ -96,7 +96,6 @@ class ArchiveReader:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.version = 0
         self.worker: object = None  # the process id, if PUMICE_TRACE named the file after it
         self.tensors: dict[str, tuple[int, int]] = {}  # where each starts, and its size
 
@@ -138,8 +137,8 @@ class ArchiveReader:
                 f"{self.path} is a trace of version {header.get('version')!a}, and this Pumice reads up to "
                 f"version {VERSION}. Upgrade Pumice."
             )
-        self.version, self.worker = int(header["version"]), header.get("worker")
-        return self.version
+        self.worker = header.get("worker")
+        return int(header["version"])
 
     def events(self, reserve: Callable[[int], None]) -> Iterator[tuple[int, bytes]]:
         """Where each run of events starts, and its JSON. The tensors before it are in `tensors` by then.

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-import sys
 import types
 import typing
 from collections.abc import Callable, Mapping
@@ -36,13 +35,9 @@ def plain(value: Any) -> Any:
 
 @functools.cache
 def field_types(kind: type) -> dict[str, Any]:
-    """Of the fields alone: a class variable's annotation may name what only a type checker imports."""
-    found: dict[str, Any] = {}
-    for field in dataclasses.fields(kind):
-        owner = next(base for base in kind.__mro__ if field.name in getattr(base, "__annotations__", {}))
-        holder = types.SimpleNamespace(__annotations__={field.name: field.type})
-        found |= typing.get_type_hints(holder, vars(sys.modules[owner.__module__]))
-    return found
+    """Of the fields alone, without the class variables."""
+    hints = typing.get_type_hints(kind)
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
 
 
 def build(kind: type[Record], given: Any, where: str, allows: Callable[[str], bool] = lambda text: True) -> Record:

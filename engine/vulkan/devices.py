@@ -192,10 +192,8 @@ def _say_cpu_fallback(name: str) -> None:
 def choose_device(wanted: int | str | Device | None) -> Device:
     """By index or part of a name; else by PUMICE_DEVICE; else the best."""
     found = devices()
-    return wanted if isinstance(wanted, Device) else _match(wanted, found)
-
-
-def _match(wanted: int | str | None, found: list[Device]) -> Device:
+    if isinstance(wanted, Device):
+        return wanted
     source = "device"
     if wanted is None:
         source, wanted = "PUMICE_DEVICE", os.environ.get("PUMICE_DEVICE") or None

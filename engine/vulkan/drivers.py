@@ -29,10 +29,7 @@ MACOS_LOADERS = tuple(
 )
 _SYSTEM_LOADERS, FETCHED_LOADER = {
     "Windows": (("vulkan-1.dll",), Path("Library/bin/vulkan-1.dll")),
-    "Darwin": (
-        MACOS_LOADERS,
-        Path("lib/libvulkan.1.dylib"),
-    ),
+    "Darwin": (MACOS_LOADERS, Path("lib/libvulkan.1.dylib")),
 }.get(platform.system(), (("libvulkan.so.1",), Path("lib/libvulkan.so.1")))
 
 

@@ -71,9 +71,9 @@ class Pipelines:
         log.debug("building the kernel %s", kernel.name)
         spirv = kernel.spirv()
         interface = reflect(spirv)
-        for number, writable in interface.writable.items():
-            if writable and dispatch.bindings[number].access != "write":
-                raise ShaderError(f"{kernel.name} may write {dispatch.bindings[number].name}, which is bound to read")
+        for resource in interface.resources:
+            if resource.writable and (binding := dispatch.bindings[resource.binding]).access != "write":
+                raise ShaderError(f"{kernel.name} may write {binding.name}, which is bound to read")
         if interface.shared_bytes > limits.shared_memory or math.prod(interface.local_size) > limits.invocations:
             raise ShaderError(
                 f"{kernel.name} needs {interface.shared_bytes} bytes of shared memory and {interface.local_size} "

@@ -24,8 +24,6 @@ from pumice.ml.ops.creation import matrix
 from pumice.tiling import probing
 from pumice.tiling.seams import InexactError, Joiner, Span, least_side, seam_width, spans
 
-__all__ = ["tiled"]
-
 log = logging.getLogger("pumice")
 
 PROBE_WIDTH, PROBE_REACH = 64, 160  # The first probes are strips this wide, and long enough to show this reach.

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -112,7 +111,8 @@ def _values(a: Contents, one: Group, b: Contents, other: Group) -> str | None:
         return (
             None if one.outputs == other.outputs else f"{'A' if one.outputs is None else 'B'} ends before its results"
         )
-    if (one.inputs, one.outputs) == (other.inputs, other.outputs) and _layouts(one) == _layouts(other):
+    stored = [(side.inputs, side.outputs, side.plan.inputs, side.plan.results) for side in (one, other)]
+    if stored[0] == stored[1]:
         return None
     with judging.blamed(a, one):
         (inputs_a, outputs_a), (inputs_b, outputs_b) = judging.values(a, one), judging.values(b, other)
@@ -135,10 +135,6 @@ def _values(a: Contents, one: Group, b: Contents, other: Group) -> str | None:
             if not same.all():
                 return _described(f"output {number}", x, y, same)
     return None
-
-
-def _layouts(group: Group) -> Sequence[Any]:
-    return group.plan.inputs, group.plan.results
 
 
 def _equal(x: Array, y: Array) -> Array:

@@ -7,7 +7,7 @@ import os
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 
-from pumice.engine.lowering.plan import Launch, Plan, Prepack
+from pumice.engine.lowering.plan import Launch, Plan
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.traces.checking import Checker
 from pumice.engine.vulkan import bridge
@@ -38,7 +38,7 @@ class DryEngine(Engine):
     def link(self, plans: Collection[Plan]) -> None:
         for plan in plans:
             if plan.program is None:
-                self.link([extra.plan for extra in plan.extras if isinstance(extra, Prepack)])
+                self.link([prepack.plan for prepack in plan.prepacks])
                 for dispatch in plan.dispatches:
                     if dispatch.kernel not in self._seen:
                         self._seen.add(dispatch.kernel)

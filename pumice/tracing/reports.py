@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pumice.engine.ir.graph import is_blank
 from pumice.engine.traces.reader import Contents
 from pumice.engine.traces.schema import plain
 from pumice.engine.traces.work import Dispatch, Group
@@ -32,13 +33,9 @@ def counted(count: int, noun: str) -> str:
 
 
 def signature(dispatch: Dispatch) -> str:
-    attributes = [f"{name}={value}" for name, value in dispatch.attributes.items() if not _is_blank(value)]
+    attributes = [f"{name}={value}" for name, value in dispatch.attributes.items() if not is_blank(value)]
     shown = ", ".join([*map(str, dispatch.inputs), *(text[:120] for text in attributes)])
     return f"{dispatch.contract}({shown}) -> {', '.join(map(str, dispatch.outputs))}"
-
-
-def _is_blank(value: Any) -> bool:
-    return isinstance(value, tuple) and bool(value) and all(item is None for item in value)
 
 
 class Report:

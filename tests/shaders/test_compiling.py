@@ -44,7 +44,8 @@ def probe(width=8):
 
 def test_reflection_reads_the_interface_and_packs_by_it(files):
     interface = reflect(probe())
-    assert (interface.local_size, interface.shared_bytes, interface.writable) == ((8, 2, 1), 160, {0: False, 1: True})
+    assert (interface.local_size, interface.shared_bytes) == ((8, 2, 1), 160)
+    assert [(one.binding, one.writable) for one in interface.resources] == [(0, False), (1, True)]
     values = {"count": 3, "pair": (0.5, 1.5), "steps": (-1, 2), "by": 7}
     assert interface.pack(values) == struct.pack("<I4x2f2i2I96x", 3, 0.5, 1.5, -1, 2, 7, 0x24924925)
     with pytest.raises(shaderc.ShaderError, match="'pair' has no value"):
