@@ -11,7 +11,7 @@ To add a kind of error:
    once for each time that the record is found set, with the engine's lock held.
 2. Get a record. `new_record(engine, handler, identity)` gives one of your own, which lasts as long as its View, so the
    handler and the identity must not hold that View. `record_here(engine, handler, name)` gives the one for the user's
-   current source line, whose identity is `(name, site)`.
+   current source line, whose identity is `(name, location)`.
 3. Pass the record to the contract as an optional last input; `is_record` tells it from other inputs. Leave it out of
    the contract's `writes`, and ignore it in the reference.
 4. In the lowering, list it among the dispatch's `writes`. In GLSL, declare it with prelude.glsl's `ERROR_RECORD(name)`,
@@ -45,7 +45,7 @@ Details: TypeAlias = tuple[int, int, int]  # unsigned 32-bit words
 Handler: TypeAlias = Callable[[Any, Details], Exception | None]
 
 RECORD = Spec.dense((4,), INT32)
-MAX_SITE_RECORDS = 1024  # kept for source lines. A line that has been dropped gets a new record when it runs again.
+MAX_LINE_RECORDS = 1024  # kept for source lines. A line that has been dropped gets a new record when it runs again.
 _RECORDS_PER_BLOCK = 256
 _STATE_KEY = "device_errors"
 
@@ -66,14 +66,14 @@ def new_record(engine: Engine, handler: Handler, identity: object) -> View:
 
 def record_here(engine: Engine, handler: Handler, name: str) -> View:
     """The record of the operator `name` at the user's source line that is running."""
-    site = current_location()
+    location = current_location()
     thread = threading.current_thread() if context.recording is None else None
     table: _Table = engine.state.get(_STATE_KEY) or _table(engine)
-    if (record := table.by_site.get(key := (handler, (name, site), thread))) is None:
+    if (record := table.by_line.get(key := (handler, (name, location), thread))) is None:
         with engine.queue.lock:
-            if len(table.by_site) >= MAX_SITE_RECORDS:
-                del table.by_site[next(iter(table.by_site))]
-            record = table.by_site[key] = table.allocate(engine, _Entry(*key))
+            if len(table.by_line) >= MAX_LINE_RECORDS:
+                del table.by_line[next(iter(table.by_line))]
+            record = table.by_line[key] = table.allocate(engine, _Entry(*key))
     return record
 
 
@@ -91,9 +91,9 @@ def is_record_storage(engine: Engine, storage: Storage) -> bool:
     return _STATE_KEY in engine.state and storage in engine.state[_STATE_KEY].by_storage
 
 
-def describe_site(site: SourceLocation) -> str:
+def describe_location(location: SourceLocation) -> str:
     """Such as "model.py, line 12, in Net.embedding"."""
-    file, line, function, path = site
+    file, line, function, path = location
     return f"{file}, line {line}, in {path or function}"
 
 
@@ -128,7 +128,7 @@ class _Table:
     """One engine's records. They are numbered through blocks of host memory, and are used under the queue's lock."""
 
     def __init__(self, engine: Engine) -> None:
-        self.by_site: dict[Hashable, View] = {}
+        self.by_line: dict[Hashable, View] = {}
         self.by_storage: weakref.WeakKeyDictionary[Storage, _Entry] = weakref.WeakKeyDictionary()
         self._queue = engine.queue
         self._entries: list[_Entry] = []

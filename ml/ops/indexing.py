@@ -92,8 +92,8 @@ def index_record(name: str, x: Matrix) -> Matrix:
 
 
 def _index_error(identity: tuple[str, SourceLocation], details: device_errors.Details) -> Exception:
-    (name, site), (low, high, size) = identity, details
-    index = (high << 32 | low) - (high >> 31 << 64)
+    (name, location), (low, high, size) = identity, details
+    index, where = (high << 32 | low) - (high >> 31 << 64), device_errors.describe_location(location)
     if name == "cross_entropy":
         problem = f"for {size} classes. A target must be from 0 to {size - 1}, or ignore_index"
     elif name == "embedding":
@@ -101,7 +101,7 @@ def _index_error(identity: tuple[str, SourceLocation], details: device_errors.De
     else:
         problem = f"for an axis of size {size}. " + (f"It must be from {-size} to {size - 1}" if size else "None fits")
     return device_errors.IndexOutOfRangeError(
-        f"{name}: index {index} is out of range {problem}. The call was at {device_errors.describe_site(site)}. "
+        f"{name}: index {index} is out of range {problem}. The call was at {where}. "
         "The device found this later, and what was computed from that call is wrong."
     )
 

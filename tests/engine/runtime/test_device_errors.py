@@ -181,7 +181,7 @@ def test_another_kind_of_error_gets_its_identity_and_details(engine):
 
 
 def test_records_cost_nothing_until_they_are_used_and_do_not_pile_up(monkeypatch):
-    monkeypatch.setattr(device_errors, "MAX_SITE_RECORDS", 300)
+    monkeypatch.setattr(device_errors, "MAX_LINE_RECORDS", 300)
     with pm.Engine() as engine:
         assert (pm.ones((2,)) + 1).tolist() == [2, 2] and not engine.after_wait
         kept, x, index = pm.capture(CALLS["index_select"]), table(), pm.matrix([0])
