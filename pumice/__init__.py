@@ -89,7 +89,7 @@ if _typing.TYPE_CHECKING:
     from pumice.tiling.tiled import tiled
     from pumice.tracing import trace
     from pumice.tracing.api import Trace
-    from pumice.tracing.variants import selftest
+    from pumice.tracing.selftest import selftest
 
 __all__ = [
     "CaptureError", "DeviceLostError", "Engine", "Kernel", "Matrix", "NoDriverError", "OutOfMemoryError",
@@ -136,7 +136,7 @@ _LATER = {
     "ml.io.weights": "load_weights save_weights",
     "tracing": "trace",
     "tracing.api": "Trace",
-    "tracing.variants": "selftest",
+    "tracing.selftest": "selftest",
 }
 
 if not _typing.TYPE_CHECKING:  # or a type checker would take any name for one of ours
