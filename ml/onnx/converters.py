@@ -2,14 +2,15 @@
 
 It is a function whose positional parameters are the node's inputs and whose keywords are its attributes, so that an
 attribute which a later opset turned into an input needs no second form. A `Literal` annotation lists the values that an
-attribute may have. A parameter named `context` is given the node's Context.
+attribute may have. A parameter named `context` is given the node's Context. One named `attributes` is given
+those that several kinds of node share, as the dataclass that it is annotated with.
 """
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
@@ -66,9 +67,16 @@ class Converter:
     refuses: Callable[[OnnxNode, OnnxGraph], str | None] | None = None  # says what is not supported about a node
 
     def bound(self, function: Callable[..., Any], node: OnnxNode, context: Context) -> Callable[..., Any]:
-        wanted = parameters(function)
-        keywords = {name: value for name, value in (*node.attributes.items(), ("context", context)) if name in wanted}
+        given, wanted = {**node.attributes, "context": context}, _signature(function)
+        if "attributes" in wanted:
+            given["attributes"] = self.bound(wanted["attributes"].annotation, node, context)()
+        keywords = {name: value for name, value in given.items() if name in wanted}
         return functools.partial(function, **keywords) if keywords else function
+
+    def with_lists(self, given: Sequence[Any]) -> list[Any]:
+        """The inputs of `fold` and `work`, from host arrays."""
+        lists = set(self.sizes) - set(self.either)
+        return [x.tolist() if place in lists and x is not None else x for place, x in enumerate(given)]
 
 
 @dataclass(eq=False, slots=True)
@@ -97,8 +105,15 @@ def upload(engine: Engine, array: Array) -> Matrix:
 
 
 @functools.cache
-def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+def _signature(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
     return inspect.signature(function).parameters
+
+
+def parameters(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    """A converter's parameters, with the fields of `attributes` in its place."""
+    own = dict(_signature(function))
+    shared = own.pop("attributes", None)
+    return {**own, **_signature(shared.annotation)} if shared else own
 
 
 def converts(op: str, **details: Any) -> Callable[[Function], Function]:

@@ -69,11 +69,7 @@ def _folded(node: OnnxNode, graph: OnnxGraph, context: Context) -> tuple[Any, ..
     hidden = () if node.op in SHAPE_READERS else graph.weights
     if converter.fold is None or any(name and (name not in constants or name in hidden) for name in node.inputs):
         return None
-    lists = set(converter.sizes) - set(converter.either)
-    values = [
-        None if not name else constants[name].tolist() if i in lists else constants[name]
-        for i, name in enumerate(node.inputs)
-    ]
+    values = converter.with_lists([constants[name] if name else None for name in node.inputs])
     with _blamed(node), np.errstate(all="ignore"):
         if converter.work and converter.work(*values) > _MAX_FOLDED:
             return None

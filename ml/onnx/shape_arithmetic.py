@@ -89,17 +89,13 @@ def _hint(x: Any) -> Any:
 def _fold(step: Step, *given: Any) -> Any:
     assert step.fold is not None
     with np.errstate(all="ignore"):
-        return step.fold(*_with_lists(step, given))
+        return step.fold(*step.converter.with_lists(given))
 
 
 def work(step: Step, given: Sequence[Any]) -> int:
     """How many elements folding the node would compute."""
-    return 0 if step.converter.work is None else step.converter.work(*_with_lists(step, list(map(_hint, given))))
-
-
-def _with_lists(step: Step, given: Sequence[Any]) -> list[Any]:
-    lists = set(step.converter.sizes) - set(step.converter.either)
-    return [x.tolist() if place in lists and x is not None else x for place, x in enumerate(given)]
+    converter = step.converter
+    return 0 if converter.work is None else converter.work(*converter.with_lists(list(map(_hint, given))))
 
 
 def _fold_one(step: Step, dtypes: Sequence[DType | None], *numbers: Any) -> Any:

@@ -161,31 +161,6 @@ def group_normalization(
     return norms.group_norm(x, num_groups, scale, bias, epsilon).astype(x.dtype)
 
 
-def normalize(
-    x: Matrix, scale: Matrix | None = None, shift: Matrix | None = None, *, axes: Sequence[int], epsilon: float
-) -> Matrix:
-    """Layer norm along any axes, with a scale and shift that broadcast against x."""
-    axes = arguments.axes_in("LayerNormalization", axes, x.ndim)
-    shape = tuple(x.shape[axis] for axis in axes)
-    spread = tuple(n if axis in axes else 1 for axis, n in enumerate(x.shape))
-    given = [one for one in (scale, shift) if one is not None]
-    inside = all((1,) * (x.ndim - one.ndim) + one.shape == spread for one in given)
-    weight, bias = (
-        None if one is None or not inside else one if one.shape == shape else one.reshape(shape)
-        for one in (scale, shift)
-    )
-    if axes == tuple(range(x.ndim - len(axes), x.ndim)):
-        y = norms.layer_norm(x, shape, weight, bias, epsilon)
-    else:
-        order = [*(axis for axis in range(x.ndim) if axis not in axes), *axes]
-        y = norms.layer_norm(x.permute(order), shape, weight, bias, epsilon)
-        y = y.permute([order.index(axis) for axis in range(x.ndim)])
-    if not inside:
-        y = y if scale is None else y * scale
-        y = y if shift is None else y + shift
-    return y.astype(x.dtype)
-
-
 @converts("LayerNormalization")
 def layer_normalization(
     x: Matrix,
@@ -198,7 +173,13 @@ def layer_normalization(
     context: Context,
 ) -> Any:
     axes = range(arguments.axis_in("LayerNormalization", axis, x.ndim), x.ndim)
-    y = normalize(x, scale, shift, axes=axes, epsilon=epsilon)
+    shape, given = x.shape[axes.start :], [one for one in (scale, shift) if one is not None]
+    if all((1,) * (x.ndim - one.ndim) + one.shape == (1,) * axes.start + shape for one in given):
+        weight, bias = (one if one is None or one.shape == shape else one.reshape(shape) for one in (scale, shift))
+        y = norms.layer_norm(x, shape, weight, bias, epsilon)
+    else:  # they broadcast against x in some other way
+        y = norms.layer_norm(x, shape, None, None, epsilon) * scale
+        y = (y if shift is None else y + shift).astype(x.dtype)
     if context.outputs == 1:
         return y
     mean, variance = _moments(x, axes)

@@ -62,14 +62,9 @@ def fused_conv(
     *,
     activation: str = "",
     activation_params: Sequence[float] = (),
-    auto_pad: windows.AutoPad = "NOTSET",
-    dilations: Sequence[int] | None = None,
-    group: int = 1,
-    kernel_shape: Sequence[int] | None = None,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    attributes: windows.ConvAttributes,
 ) -> Matrix:
-    y = windows.conv(x, w, bias, auto_pad=auto_pad, dilations=dilations, group=group, pads=pads, strides=strides)
+    y = windows.conv(x, w, bias, attributes=attributes)
     return _ACTIVATIONS[activation](_plus(y, residual), *activation_params[: _PARAMETERS.get(activation, 0)])
 
 

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pumice.engine.ir.spec import FLOAT32, INT64
@@ -16,6 +17,23 @@ from pumice.ml.ops import creation, indexing, pooling, sequences, volumes
 
 Axes = Sequence[Sequence[Any]]  # the kernel, strides, padding and dilations, each with an item for every spatial axis
 _UNCHANGED = 1, 1, (0, 0), 1
+
+
+@dataclass(kw_only=True)
+class PoolAttributes:
+    kernel_shape: Ints
+    auto_pad: AutoPad = "NOTSET"
+    ceil_mode: int = 0
+    dilations: Ints | None = None
+    pads: Ints | None = None
+    strides: Ints | None = None
+
+    @property
+    def ceil(self) -> bool:
+        return bool(self.ceil_mode) and self.auto_pad == "NOTSET"
+
+    def axes(self, x: Matrix) -> Axes:
+        return self.kernel_shape, *window(x, self.kernel_shape, self.strides, self.dilations, self.pads, self.auto_pad)
 
 
 def _as_images(x: Matrix) -> Matrix:
@@ -69,19 +87,10 @@ def _places_of_largest(x: Matrix, axes: Axes, ceil: bool) -> Matrix:
 
 @converts("MaxPool", refuses=bad_window)
 def max_pool(
-    x: Matrix,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    storage_order: int = 0,
-    strides: Ints | None = None,
-    context: Context,
+    x: Matrix, *, storage_order: int = 0, attributes: PoolAttributes, context: Context
 ) -> Matrix | tuple[Matrix, Matrix]:
-    axes = kernel_shape, *window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    real, ceil = x if x.dtype.kind == "f" else x.astype(FLOAT32), bool(ceil_mode) and auto_pad == "NOTSET"
+    axes, ceil = attributes.axes(x), attributes.ceil
+    real = x if x.dtype.kind == "f" else x.astype(FLOAT32)
     y = _pooled(functools.partial(_largest, ceil=ceil), real, axes).astype(x.dtype)
     if context.outputs == 1:
         return y
@@ -94,37 +103,15 @@ def max_pool(
 
 
 @converts("AveragePool", refuses=bad_window)
-def average_pool(
-    x: Matrix,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Matrix:
-    mean = functools.partial(
-        _mean, ceil=bool(ceil_mode) and auto_pad == "NOTSET", counts_padding=bool(count_include_pad)
-    )
-    return _pooled(mean, x, (kernel_shape, *window(x, kernel_shape, strides, dilations, pads, auto_pad)))
+def average_pool(x: Matrix, *, count_include_pad: int = 0, attributes: PoolAttributes) -> Matrix:
+    mean = functools.partial(_mean, ceil=attributes.ceil, counts_padding=bool(count_include_pad))
+    return _pooled(mean, x, attributes.axes(x))
 
 
 @converts("LpPool", refuses=bad_window)
-def lp_pool(
-    x: Matrix,
-    *,
-    kernel_shape: Ints,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints | None = None,
-    p: int = 2,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Matrix:
-    strides, pairs, dilations = window(x, kernel_shape, strides, dilations, pads, auto_pad)
-    if ceil_mode and auto_pad == "NOTSET":  # padded until the last window is whole, so that all have one divisor
+def lp_pool(x: Matrix, *, p: int = 2, attributes: PoolAttributes) -> Matrix:
+    kernel_shape, strides, pairs, dilations = attributes.axes(x)
+    if attributes.ceil:  # padded until the last window is whole, so that all have one divisor
         spans = [d * (k - 1) + 1 for k, d in zip(kernel_shape, dilations, strict=True)]
         axes = zip(pairs, strides, spans, strict=True)
         pairs = tuple((before, max(after, min(after + s, span) - 1)) for (before, after), s, span in axes)

@@ -3,14 +3,14 @@
 Each turns its inputs into floats and its result into codes, which the compiler fuses with the work between.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal
 
 from pumice.engine.ir.spec import FLOAT32
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import converts
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
-from pumice.ml.onnx.nodes import pools, reductions, windows
+from pumice.ml.onnx.nodes import pools, reductions
 from pumice.ml.onnx.nodes.checks import bad_window
 from pumice.ml.onnx.nodes.quantized import dequantize_linear, dynamic_quantize_linear, matmul_integer, quantize_linear
 from pumice.ml.ops import activations, arithmetic, copies, softmax
@@ -74,18 +74,12 @@ def average_pool(
     scale: Matrix,
     zero: Matrix,
     *,
-    kernel_shape: Sequence[int],
-    auto_pad: windows.AutoPad = "NOTSET",
-    ceil_mode: int = 0,
     channels_last: Literal[0] = 0,
     count_include_pad: int = 0,
-    pads: Sequence[int] | None = None,
-    strides: Sequence[int] | None = None,
+    attributes: pools.PoolAttributes,
 ) -> Matrix:
-    y = pools.average_pool(
-        dequantize_linear(x, x_scale, x_zero), kernel_shape=kernel_shape, auto_pad=auto_pad, ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad, pads=pads, strides=strides,
-    )  # fmt: skip
+    real = dequantize_linear(x, x_scale, x_zero)
+    y = pools.average_pool(real, count_include_pad=count_include_pad, attributes=attributes)
     return quantize_linear(y, scale, zero)
 
 

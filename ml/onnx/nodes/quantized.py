@@ -1,6 +1,5 @@
 """Nodes of quantized models. Their weights stay on the device as the file packs them."""
 
-from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
@@ -17,7 +16,6 @@ from pumice.ml.ops import arithmetic, creation, logic, padding, quantized
 from pumice.ml.ops.integer_products import integer_convolution, integer_matmul
 
 Bits = Literal[4, 8]
-Ints = Sequence[int]
 
 
 def spread(parameter: Matrix, x: Matrix, axis: int, block_size: int) -> Matrix:
@@ -137,14 +135,9 @@ def conv_integer(
     x_zero_point: Matrix | None = None,
     w_zero_point: Matrix | None = None,
     *,
-    auto_pad: windows.AutoPad = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    attributes: windows.ConvAttributes,
 ) -> Matrix:
-    window = windows.window(x, w.shape[2:], strides, dilations, pads, auto_pad)
+    window, group = attributes.window(x, w), attributes.group
     return integer_convolution(x, w, _zero_point(x_zero_point, x), _zero_point(w_zero_point, w), *window, group)
 
 
@@ -160,24 +153,9 @@ def qlinear_conv(
     y_zero_point: Matrix,
     bias: Matrix | None = None,
     *,
-    auto_pad: windows.AutoPad = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    attributes: windows.ConvAttributes,
 ) -> Matrix:
-    sums = conv_integer(
-        x,
-        w,
-        x_zero_point,
-        w_zero_point,
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        pads=pads,
-        strides=strides,
-    )
+    sums = conv_integer(x, w, x_zero_point, w_zero_point, attributes=attributes)
     sums = sums if bias is None else sums + spread(bias, sums, 1, 0)
     scale = x_scale.reshape(()) * spread(w_scale, sums, 1, 0) / y_scale.reshape(())
     return to_codes(sums.astype(FLOAT32) * scale, y_zero_point.reshape(()), y_zero_point.dtype)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from pumice.engine.ir.spec import INT32
@@ -15,17 +16,12 @@ from pumice.ml.ops.products import linear
 from pumice.ml.ops.recurrent import gru_cell, lstm_cell
 from pumice.ml.transforms.recurrence import Step, recur
 
-Direction = Literal["forward", "reverse", "bidirectional"]
 Activation = Callable[[Matrix], Matrix]
 Matrices = Sequence[Matrix]
 
 
 def _affine(x: Matrix, alpha: float = 1.0, beta: float = 0.0) -> Matrix:
     return x * alpha + beta
-
-
-def _thresholded_relu(x: Matrix, alpha: float = 1.0) -> Matrix:
-    return logic.where(x > alpha, x, 0)
 
 
 def _scaled_tanh(x: Matrix, alpha: float = 1.0, beta: float = 1.0) -> Matrix:
@@ -38,7 +34,7 @@ _ACTIVATIONS: dict[str, Callable[..., Matrix]] = {
     "sigmoid": activations.sigmoid,
     "affine": _affine,
     "leakyrelu": elementwise.leaky_relu,
-    "thresholdedrelu": _thresholded_relu,
+    "thresholdedrelu": elementwise.thresholded_relu,
     "scaledtanh": _scaled_tanh,
     "hardsigmoid": elementwise.hard_sigmoid,
     "elu": elementwise.elu,
@@ -56,30 +52,41 @@ def _bad_activations(node: OnnxNode, graph: OnnxGraph) -> str | None:
     return None
 
 
-def _activations(
-    op: str, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float], direction: int
-) -> list[Activation] | None:
-    """Of one direction, or None for the usual ones. Each that has an alpha or a beta takes the next of those."""
-    left, made, count = {"alpha": list(alphas), "beta": list(betas)}, list[Activation](), len(_USUAL[op])
-    own = slice(direction * count, (direction + 1) * count)
-    if not names or [name.lower() for name in names[own]] == _USUAL[op]:
-        return None
-    for name in names:
-        wanted = inspect.signature(function := _ACTIVATIONS[name.lower()]).parameters
-        made.append(
-            functools.partial(function, **{key: left[key].pop(0) for key in left if key in wanted and left[key]})
-        )
-    return made[own]
+@dataclass(kw_only=True)
+class RecurrentAttributes:
+    activation_alpha: Sequence[float] = ()
+    activation_beta: Sequence[float] = ()
+    activations: Sequence[str] = ()
+    clip: float | None = None
+    direction: Literal["forward", "reverse", "bidirectional"] = "forward"
+    hidden_size: int = 0
+    layout: Literal[0, 1] = 0
+    output_sequence: int = 0
+
+    def functions(self, op: str, direction: int) -> list[Activation] | None:
+        """The activations of one direction, or None if they are the usual ones and nothing is clipped.
+
+        Each that has an alpha or a beta takes the next of those. The clip applies to the gates' sums, so not to an
+        LSTM's third activation.
+        """
+        names, count, clip = [name.lower() for name in self.activations] or _USUAL[op] * 2, len(_USUAL[op]), self.clip
+        own = slice(direction * count, (direction + 1) * count)
+        if names[own] == _USUAL[op] and clip is None:
+            return None
+        left, made = {"alpha": list(self.activation_alpha), "beta": list(self.activation_beta)}, list[Activation]()
+        for name in names:
+            wanted = inspect.signature(function := _ACTIVATIONS[name]).parameters
+            given = {key: left[key].pop(0) for key in left if key in wanted and left[key]}
+            made.append(functools.partial(function, **given))
+
+        def within(function: Activation) -> Activation:
+            return function if clip is None else lambda x: function(arithmetic.clamp(x, -clip, clip))
+
+        return [*map(within, made[own][:2]), *made[own][2:]]
 
 
-def _clipped(op: str, functions: Sequence[Activation] | None, clip: float | None) -> list[Activation]:
-    """The clip applies to the gates' sums, so not to an LSTM's third activation."""
-    functions = functions or [_ACTIVATIONS[name] for name in _USUAL[op]]
-
-    def within(function: Activation) -> Activation:
-        return function if clip is None else lambda x: function(arithmetic.clamp(x, -clip, clip))
-
-    return [*map(within, functions[:2]), *functions[2:]]
+def _usual(op: str) -> list[Activation]:
+    return [_ACTIVATIONS[name] for name in _USUAL[op]]
 
 
 def _gates(sums: Matrix, count: int) -> list[Matrix]:
@@ -101,10 +108,10 @@ def _layer(
     lengths: Matrix | None,
     initial: Sequence[Matrix | None],
     more: Matrices,
-    direction: Direction,
-    layout: int,
+    attributes: RecurrentAttributes,
 ) -> tuple[Matrix, ...]:
     """A step is called with the state, its rows of the input's sums, and its direction's R, bias and `more`."""
+    direction, layout = attributes.direction, attributes.layout
     reverses = [False, True] if direction == "bidirectional" else [direction == "reverse"]
     if x.ndim != 3 or w.ndim != 3 or r.ndim != 3 or not w.shape[0] == r.shape[0] == len(reverses):
         raise ValueError(
@@ -146,15 +153,8 @@ def lstm(
     initial_c: Matrix | None = None,
     peepholes: Matrix | None = None,
     *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int = 0,
     input_forget: Literal[0, 1] = 0,
-    layout: Literal[0, 1] = 0,
-    output_sequence: int = 0,
+    attributes: RecurrentAttributes,
 ) -> tuple[Matrix, ...]:
     def usual(state: Matrices, rows: Matrices, weight: Matrix, bias: Matrix | None) -> list[Matrix]:
         return lstm_cell(rows[0], linear(state[0], weight, bias), state[1], "iofg")
@@ -177,13 +177,13 @@ def lstm(
         return [opened(o, 1, c) * shown(c), c]
 
     def step_for(number: int) -> Step:
-        functions = _activations("LSTM", activations, activation_alpha, activation_beta, number)
-        if functions is None and clip is None and peepholes is None and not input_forget:
+        functions = attributes.functions("LSTM", number)
+        if functions is None and peepholes is None and not input_forget:
             return usual
-        return functools.partial(general, _clipped("LSTM", functions, clip))
+        return functools.partial(general, functions or _usual("LSTM"))
 
     more = [] if peepholes is None else [peepholes]
-    return _layer(step_for, x, w, r, b, sequence_lens, [initial_h, initial_c], more, direction, layout)
+    return _layer(step_for, x, w, r, b, sequence_lens, [initial_h, initial_c], more, attributes)
 
 
 @converts("GRU", refuses=_bad_activations)
@@ -195,15 +195,8 @@ def gru(
     sequence_lens: Matrix | None = None,
     initial_h: Matrix | None = None,
     *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int = 0,
-    layout: Literal[0, 1] = 0,
     linear_before_reset: int = 0,
-    output_sequence: int = 0,
+    attributes: RecurrentAttributes,
 ) -> tuple[Matrix, ...]:
     def usual(state: Matrices, rows: Matrices, weight: Matrix, bias: Matrix | None) -> list[Matrix]:
         return [gru_cell(rows[0], linear(state[0], weight, bias), state[0], "zrn")]
@@ -223,12 +216,12 @@ def gru(
         return [n + z * (h - n)]
 
     def step_for(number: int) -> Step:
-        functions = _activations("GRU", activations, activation_alpha, activation_beta, number)
-        if functions is None and clip is None and linear_before_reset:
+        functions = attributes.functions("GRU", number)
+        if functions is None and linear_before_reset:
             return usual
-        return functools.partial(general, _clipped("GRU", functions, clip))
+        return functools.partial(general, functions or _usual("GRU"))
 
-    return _layer(step_for, x, w, r, b, sequence_lens, [initial_h], [], direction, layout)
+    return _layer(step_for, x, w, r, b, sequence_lens, [initial_h], [], attributes)
 
 
 @converts("RNN", refuses=_bad_activations)
@@ -240,17 +233,10 @@ def rnn(
     sequence_lens: Matrix | None = None,
     initial_h: Matrix | None = None,
     *,
-    activation_alpha: Sequence[float] = (),
-    activation_beta: Sequence[float] = (),
-    activations: Sequence[str] = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: int = 0,
-    layout: Literal[0, 1] = 0,
-    output_sequence: int = 0,
+    attributes: RecurrentAttributes,
 ) -> tuple[Matrix, ...]:
     def step_for(number: int) -> Step:
-        (function,) = _clipped("RNN", _activations("RNN", activations, activation_alpha, activation_beta, number), clip)
+        (function,) = attributes.functions("RNN", number) or _usual("RNN")
         return lambda state, rows, weight, bias: [function(linear(state[0], weight, bias) + rows[0])]
 
-    return _layer(step_for, x, w, r, b, sequence_lens, [initial_h], [], direction, layout)
+    return _layer(step_for, x, w, r, b, sequence_lens, [initial_h], [], attributes)

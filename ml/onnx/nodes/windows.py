@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import Any, Literal
 
@@ -55,20 +55,24 @@ def window(
     return strides, _halves(totals, auto_pad), dilations
 
 
+@dataclass(kw_only=True)
+class ConvAttributes:
+    """What every kind of convolution has. `kernel_shape` only repeats the weight's shape."""
+
+    auto_pad: AutoPad = "NOTSET"
+    dilations: Ints | None = None
+    group: int = 1
+    kernel_shape: Ints | None = None
+    pads: Ints | None = None
+    strides: Ints | None = None
+
+    def window(self, x: Matrix, w: Matrix) -> tuple[Ints, Pairs, Ints]:
+        return window(x, w.shape[2:], self.strides, self.dilations, self.pads, self.auto_pad)
+
+
 @converts("Conv", refuses=bad_window)
-def conv(
-    x: Matrix,
-    w: Matrix,
-    bias: Matrix | None = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
-) -> Matrix:
-    return volumes.convolve(x, w, bias, *window(x, w.shape[2:], strides, dilations, pads, auto_pad), group)
+def conv(x: Matrix, w: Matrix, bias: Matrix | None = None, *, attributes: ConvAttributes) -> Matrix:
+    return volumes.convolve(x, w, bias, *attributes.window(x, w), attributes.group)
 
 
 @converts("ConvTranspose", refuses=bad_window)
@@ -77,16 +81,13 @@ def conv_transpose(
     w: Matrix,
     bias: Matrix | None = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Ints | None = None,
-    group: int = 1,
-    kernel_shape: Ints | None = None,
     output_padding: Ints | None = None,
     output_shape: Ints | None = None,
-    pads: Ints | None = None,
-    strides: Ints | None = None,
+    attributes: ConvAttributes,
 ) -> Matrix:
-    strides, pairs, dilations = window(x, (), strides, dilations, None if auto_pad == "VALID" else pads, "NOTSET")
+    auto_pad, group = attributes.auto_pad, attributes.group
+    pads = None if auto_pad == "VALID" else attributes.pads
+    strides, pairs, dilations = window(x, (), attributes.strides, attributes.dilations, pads, "NOTSET")
     extras = output_padding or [0] * len(strides)
     if output_shape or auto_pad.startswith("SAME"):
         sizes = x.shape[2:]
