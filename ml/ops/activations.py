@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -27,7 +28,7 @@ class Slope(Elementwise):
     domain, cancels = "floats", True
 
 
-def _sigmoid(x: Array) -> Array:
+def sigmoid_reference(x: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-x)))
 
 
@@ -67,13 +68,10 @@ def relu6(x: Matrix, inplace: bool = False) -> Matrix:
 class Relu6(Activation, name="relu6"):
     glsl, numpy, saves_outputs = "op_min(op_max({0}, {T}(0)), {T}(6))", staticmethod(lambda x: np.clip(x, 0, 6)), True
     survives_writes = True
+    samples = partial(unary_samples, relu6, high=9)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return where((saved.result > 0) & (saved.result < 6), saved.grad, 0)
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(relu6, high=9)
 
 
 def leaky_relu(x: Matrix, negative_slope: float = 0.01, inplace: bool = False) -> Matrix:
@@ -135,13 +133,10 @@ def elu(x: Matrix, alpha: float = 1.0, inplace: bool = False) -> Matrix:
 class Elu(Activation, name="elu"):
     glsl, saves = "({0} > 0 ? {0} : {1} * op_expm1({0}))", (0,)
     numpy = staticmethod(lambda x, alpha: np.where(x > 0, x, alpha * np.expm1(x)))
+    samples = partial(unary_samples, elu)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return EluSlope.call(saved.grad, saved[0], saved[1])
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(elu)
 
 
 class EluSlope(Slope, name="elu_backward"):
@@ -155,14 +150,11 @@ def sigmoid(x: Matrix) -> Matrix:
 
 
 class Sigmoid(Activation, name="sigmoid"):
-    glsl, numpy, saves_outputs = "op_sigmoid({0})", staticmethod(_sigmoid), True
+    glsl, numpy, saves_outputs = "op_sigmoid({0})", staticmethod(sigmoid_reference), True
+    samples = partial(unary_samples, sigmoid)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return SigmoidSlope.call(saved.grad, saved.result)
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(sigmoid)
 
 
 class SigmoidSlope(Slope, name="sigmoid_backward"):
@@ -176,13 +168,10 @@ def tanh(x: Matrix) -> Matrix:
 
 class Tanh(Activation, name="tanh"):
     glsl, numpy, saves_outputs = "op_tanh({0})", np.tanh, True
+    samples = partial(unary_samples, tanh)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return TanhSlope.call(saved.grad, saved.result)
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(tanh)
 
 
 class TanhSlope(Slope, name="tanh_backward"):
@@ -199,14 +188,11 @@ class Softplus(Activation, name="softplus"):
     glsl = "({0} * {1} > {2} ? {0} : (op_max({0} * {1}, {T}(0)) + op_log1p(op_exp(-abs({0} * {1})))) / {1})"
     numpy = staticmethod(lambda x, beta, most: np.where(x * beta > most, x, np.logaddexp(x * beta, 0) / beta))
     saves = (0,)
+    samples = partial(unary_samples, softplus)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         scaled = saved[0] * saved[1]
         return where(scaled > saved[2], saved.grad, saved.grad * sigmoid(scaled))
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(softplus)
 
 
 def silu(x: Matrix, inplace: bool = False) -> Matrix:
@@ -215,19 +201,17 @@ def silu(x: Matrix, inplace: bool = False) -> Matrix:
 
 
 class Silu(Activation, name="silu"):
-    glsl, numpy, saves, cancels = "op_mul({0}, op_sigmoid({0}))", staticmethod(lambda x: x * _sigmoid(x)), (0,), True
+    glsl, saves, cancels = "op_mul({0}, op_sigmoid({0}))", (0,), True
+    numpy = staticmethod(lambda x: x * sigmoid_reference(x))
+    samples = partial(unary_samples, silu)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return SiluSlope.call(saved.grad, saved[0])
 
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(silu)
-
 
 class SiluSlope(Slope, name="silu_backward"):
     glsl = "({0} * op_sigmoid({1}) * (1 + {1} * (1 - op_sigmoid({1}))))"
-    numpy = staticmethod(lambda g, x: g * _sigmoid(x) * (1 + x * (1 - _sigmoid(x))))
+    numpy = staticmethod(lambda g, x: g * sigmoid_reference(x) * (1 + x * (1 - sigmoid_reference(x))))
 
 
 def gelu(x: Matrix, approximate: str = "none") -> Matrix:
@@ -264,7 +248,7 @@ _GATE = "op_sigmoid(@ * ({T}(1.5957691216057308lf) + {T}(0.07135481627260025lf) 
 
 
 def _gate(x: Array) -> Array:
-    return _sigmoid(x * (_A + _B * x * x))
+    return sigmoid_reference(x * (_A + _B * x * x))
 
 
 class GeluTanh(Activation, name="gelu_tanh"):
@@ -295,13 +279,10 @@ def hardsigmoid(x: Matrix, inplace: bool = False) -> Matrix:
 class Hardsigmoid(Activation, name="hardsigmoid"):
     glsl, saves = "(op_min(op_max({0} + 3, {T}(0)), {T}(6)) / 6)", (0,)
     numpy = staticmethod(lambda x: np.clip(x + 3, 0, 6) / 6)
+    samples = partial(unary_samples, hardsigmoid)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return where(abs(saved[0]) < 3, saved.grad / 6, 0)
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(hardsigmoid)
 
 
 def hardswish(x: Matrix, inplace: bool = False) -> Matrix:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -248,14 +249,11 @@ class Maximum(Elementwise, name="maximum"):
 
 class Minimum(Elementwise, name="minimum"):
     glsl, numpy, saves = "op_min({0}, {1})", np.minimum, (0, 1)
+    samples = partial(_binary_samples, minimum)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         own, other = saved[place], saved[1 - place]
         return where(own > other, 0, where(own == other, saved.grad * 0.5, saved.grad))
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from _binary_samples(minimum)
 
 
 def clamp(x: Matrix, min: Operand | None = None, max: Operand | None = None) -> Matrix:
@@ -329,13 +327,10 @@ def exp(x: Matrix) -> Matrix:
 class Exp(Elementwise, name="exp"):
     glsl, numpy, domain = "op_exp({0})", np.exp, "floats"
     saves_outputs = True
+    samples = partial(unary_samples, exp)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return saved.grad * saved.result
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(exp)
 
 
 def log(x: Matrix) -> Matrix:
@@ -346,13 +341,10 @@ def log(x: Matrix) -> Matrix:
 class Log(Elementwise, name="log"):
     glsl, numpy, domain = "op_log({0})", np.log, "floats"
     saves = (0,)
+    samples = partial(unary_samples, log, low=0.05)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return div(saved.grad, saved[0])
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(log, low=0.05)
 
 
 def sqrt(x: Matrix) -> Matrix:
@@ -363,13 +355,10 @@ def sqrt(x: Matrix) -> Matrix:
 class Sqrt(Elementwise, name="sqrt"):
     glsl, numpy, domain = "op_sqrt({0})", np.sqrt, "floats"
     saves_outputs = True
+    samples = partial(unary_samples, sqrt, low=0.05)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return saved.grad * 0.5 / saved.result
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(sqrt, low=0.05)
 
 
 def rsqrt(x: Matrix) -> Matrix:
@@ -380,13 +369,10 @@ def rsqrt(x: Matrix) -> Matrix:
 class Rsqrt(Elementwise, name="rsqrt"):
     glsl, numpy, domain = "op_rsqrt({0})", staticmethod(lambda x: 1 / np.sqrt(x)), "floats"
     saves_outputs = True
+    samples = partial(unary_samples, rsqrt, low=0.05)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return saved.grad * -0.5 * saved.result**3
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(rsqrt, low=0.05)
 
 
 def sin(x: Matrix) -> Matrix:
@@ -397,13 +383,10 @@ def sin(x: Matrix) -> Matrix:
 class Sin(Elementwise, name="sin"):
     glsl, numpy, domain = "op_sin({0})", np.sin, "floats"
     saves = (0,)
+    samples = partial(unary_samples, sin, -1000, 1000)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return saved.grad * cos(saved[0])
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(sin, -1000, 1000)
 
 
 def cos(x: Matrix) -> Matrix:
@@ -414,13 +397,10 @@ def cos(x: Matrix) -> Matrix:
 class Cos(Elementwise, name="cos"):
     glsl, numpy, domain = "op_cos({0})", np.cos, "floats"
     saves = (0,)
+    samples = partial(unary_samples, cos, -1000, 1000)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return -saved.grad * sin(saved[0])
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(cos, -1000, 1000)
 
 
 def erf(x: Matrix) -> Matrix:
@@ -431,13 +411,10 @@ def erf(x: Matrix) -> Matrix:
 class Erf(Elementwise, name="erf"):
     glsl, numpy, domain = "op_erf({0})", staticmethod(erf_reference), "floats"
     saves = (0,)
+    samples = partial(unary_samples, erf)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return saved.grad * (2 / math.sqrt(math.pi)) * exp(-(saved[0] ** 2))
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(erf)
 
 
 def sign(x: Matrix) -> Matrix:
@@ -461,10 +438,7 @@ def floor(x: Matrix) -> Matrix:
 
 class Floor(Stepwise, name="floor"):
     glsl, numpy, domain = "op_floor({0})", np.floor, "numbers"
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(floor)
+    samples = partial(unary_samples, floor)
 
 
 def ceil(x: Matrix) -> Matrix:
@@ -474,10 +448,7 @@ def ceil(x: Matrix) -> Matrix:
 
 class Ceil(Stepwise, name="ceil"):
     glsl, numpy, domain = "op_neg(op_floor(op_neg({0})))", np.ceil, "numbers"
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(ceil)
+    samples = partial(unary_samples, ceil)
 
 
 def round(x: Matrix) -> Matrix:
@@ -487,7 +458,4 @@ def round(x: Matrix) -> Matrix:
 
 class Round(Stepwise, name="round"):
     glsl, numpy, domain = "op_round({0})", np.round, "numbers"
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(round)
+    samples = partial(unary_samples, round)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -18,6 +19,16 @@ def _comparison_samples(function: Callable[..., Matrix]) -> Iterator[Sample]:
     yield Sample(function, draw(5, dtype="int64", values=(2**32, -(2**32), 0, 2**32 + 1, -1)), 2**32)
 
 
+def _special_samples(function: Callable[..., Matrix]) -> Iterator[Sample]:
+    yield Sample(function, draw(len(SPECIAL), values=SPECIAL))
+
+
+def _bitwise_samples(function: Callable[..., Matrix]) -> Iterator[Sample]:
+    yield Sample(function, draw(9, dtype="bool"), draw(9, dtype="bool"))
+    yield Sample(function, draw(9, dtype="int64", low=-(2**40), high=2**40), -6)
+    yield BadSample(TypeError, "bools or integers", function, draw(2), 1)
+
+
 def eq(a: Operand, b: Operand) -> Matrix:
     """a == b."""
     return Equal.call(a, b)
@@ -25,10 +36,7 @@ def eq(a: Operand, b: Operand) -> Matrix:
 
 class Equal(Elementwise, name="equal"):
     glsl, numpy, compares = "op_equal({0}, {1})", np.equal, True
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return _comparison_samples(eq)
+    samples = partial(_comparison_samples, eq)
 
 
 def ne(a: Operand, b: Operand) -> Matrix:
@@ -38,10 +46,7 @@ def ne(a: Operand, b: Operand) -> Matrix:
 
 class NotEqual(Elementwise, name="not_equal"):
     glsl, numpy, compares = "!op_equal({0}, {1})", np.not_equal, True
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return _comparison_samples(ne)
+    samples = partial(_comparison_samples, ne)
 
 
 def lt(a: Operand, b: Operand) -> Matrix:
@@ -51,10 +56,7 @@ def lt(a: Operand, b: Operand) -> Matrix:
 
 class Less(Elementwise, name="less"):
     glsl, numpy, compares = "op_less({0}, {1})", np.less, True
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return _comparison_samples(lt)
+    samples = partial(_comparison_samples, lt)
 
 
 def le(a: Operand, b: Operand) -> Matrix:
@@ -64,10 +66,7 @@ def le(a: Operand, b: Operand) -> Matrix:
 
 class LessEqual(Elementwise, name="less_equal"):
     glsl, numpy, compares = "op_less_equal({0}, {1})", np.less_equal, True
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return _comparison_samples(le)
+    samples = partial(_comparison_samples, le)
 
 
 def gt(a: Operand, b: Operand) -> Matrix:
@@ -77,10 +76,7 @@ def gt(a: Operand, b: Operand) -> Matrix:
 
 class Greater(Elementwise, name="greater"):
     glsl, numpy, compares = "op_less({1}, {0})", np.greater, True
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return _comparison_samples(gt)
+    samples = partial(_comparison_samples, gt)
 
 
 def ge(a: Operand, b: Operand) -> Matrix:
@@ -90,10 +86,7 @@ def ge(a: Operand, b: Operand) -> Matrix:
 
 class GreaterEqual(Elementwise, name="greater_equal"):
     glsl, numpy, compares = "op_less_equal({1}, {0})", np.greater_equal, True
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return _comparison_samples(ge)
+    samples = partial(_comparison_samples, ge)
 
 
 def isnan(x: Matrix) -> Matrix:
@@ -103,10 +96,7 @@ def isnan(x: Matrix) -> Matrix:
 
 class IsNan(Elementwise, name="isnan"):
     glsl, numpy, domain, compares = "isnan({0})", np.isnan, "floats", True
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield Sample(isnan, draw(len(SPECIAL), values=SPECIAL))
+    samples = partial(_special_samples, isnan)
 
 
 def isinf(x: Matrix) -> Matrix:
@@ -116,10 +106,7 @@ def isinf(x: Matrix) -> Matrix:
 
 class IsInf(Elementwise, name="isinf"):
     glsl, numpy, domain, compares = "isinf({0})", np.isinf, "floats", True
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield Sample(isinf, draw(len(SPECIAL), values=SPECIAL))
+    samples = partial(_special_samples, isinf)
 
 
 def bitwise_and(a: Operand, b: Operand) -> Matrix:
@@ -129,12 +116,7 @@ def bitwise_and(a: Operand, b: Operand) -> Matrix:
 
 class BitwiseAnd(Elementwise, name="bitwise_and"):
     glsl, numpy, domain = "({0} & {1})", np.bitwise_and, "integers"
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield Sample(bitwise_and, draw(9, dtype="bool"), draw(9, dtype="bool"))
-        yield Sample(bitwise_and, draw(9, dtype="int64", low=-(2**40), high=2**40), -6)
-        yield BadSample(TypeError, "bools or integers", bitwise_and, draw(2), 1)
+    samples = partial(_bitwise_samples, bitwise_and)
 
 
 def bitwise_or(a: Operand, b: Operand) -> Matrix:
@@ -144,12 +126,7 @@ def bitwise_or(a: Operand, b: Operand) -> Matrix:
 
 class BitwiseOr(Elementwise, name="bitwise_or"):
     glsl, numpy, domain = "({0} | {1})", np.bitwise_or, "integers"
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield Sample(bitwise_or, draw(9, dtype="bool"), draw(9, dtype="bool"))
-        yield Sample(bitwise_or, draw(9, dtype="int64", low=-(2**40), high=2**40), -6)
-        yield BadSample(TypeError, "bools or integers", bitwise_or, draw(2), 1)
+    samples = partial(_bitwise_samples, bitwise_or)
 
 
 def bitwise_xor(a: Operand, b: Operand) -> Matrix:
@@ -159,12 +136,7 @@ def bitwise_xor(a: Operand, b: Operand) -> Matrix:
 
 class BitwiseXor(Elementwise, name="bitwise_xor"):
     glsl, numpy, domain = "({0} ^ {1})", np.bitwise_xor, "integers"
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield Sample(bitwise_xor, draw(9, dtype="bool"), draw(9, dtype="bool"))
-        yield Sample(bitwise_xor, draw(9, dtype="int64", low=-(2**40), high=2**40), -6)
-        yield BadSample(TypeError, "bools or integers", bitwise_xor, draw(2), 1)
+    samples = partial(_bitwise_samples, bitwise_xor)
 
 
 def bitwise_not(x: Matrix) -> Matrix:

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops.arithmetic import exp, unary_samples
 from pumice.ml.pointwise import Elementwise, Saved
-from pumice.ml.samples import Sample
 
 
 def log1p(x: Matrix) -> Matrix:
@@ -19,13 +18,10 @@ def log1p(x: Matrix) -> Matrix:
 
 class Log1p(Elementwise, name="log1p"):
     glsl, numpy, domain, saves = "op_log1p({0})", np.log1p, "floats", (0,)
+    samples = partial(unary_samples, log1p, low=-0.5)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return saved.grad / (saved[0] + 1)  # type: ignore[no-any-return]
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(log1p, low=-0.5)
 
 
 def expm1(x: Matrix) -> Matrix:
@@ -35,10 +31,7 @@ def expm1(x: Matrix) -> Matrix:
 
 class Expm1(Elementwise, name="expm1"):
     glsl, numpy, domain, saves = "op_expm1({0})", np.expm1, "floats", (0,)
+    samples = partial(unary_samples, expm1)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return saved.grad * exp(saved[0])
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(expm1)

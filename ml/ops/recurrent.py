@@ -23,6 +23,7 @@ from pumice.ml.kernels import mapping
 from pumice.ml.kernels.codegen import Parameters
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops import creation
+from pumice.ml.ops.activations import sigmoid_reference
 from pumice.ml.samples import BadSample, Sample, draw
 
 Order = Literal["ifgo", "iofg", "rzn", "zrn"]  # for each cell, PyTorch's and then ONNX's
@@ -36,10 +37,6 @@ def lstm_cell(from_input: Matrix, from_hidden: Matrix, c: Matrix, order: Order =
 def gru_cell(from_input: Matrix, from_hidden: Matrix, h: Matrix, order: Order = "rzn") -> Matrix:
     """The next hidden state. The gates are reset, update (z) and candidate (n), whose hidden part is reset."""
     return apply(GRUCell(order), from_input, from_hidden, h)
-
-
-def _sigmoid(x: Array) -> Array:
-    return np.asarray(0.5 + 0.5 * np.tanh(x / 2))
 
 
 @dataclass(frozen=True)
@@ -120,7 +117,7 @@ class LSTMCell(Cell, name="lstm_cell"):
 
     def opened(self, sums: Array) -> list[Array]:
         i, f, g, o = self.split(sums)
-        return [_sigmoid(i), _sigmoid(f), np.tanh(g), _sigmoid(o)]
+        return [sigmoid_reference(i), sigmoid_reference(f), np.tanh(g), sigmoid_reference(o)]
 
     def reference(self, from_input: Array, from_hidden: Array, c: Array) -> tuple[Array, Array]:
         i, f, g, o = self.opened(from_input + from_hidden)
@@ -178,7 +175,7 @@ class GRUCell(Cell, name="gru_cell"):
         return self.result(*inputs)
 
     def opened(self, from_input: Array, from_hidden: Array) -> list[Array]:
-        r, z, _ = map(_sigmoid, self.split(from_input + from_hidden))
+        r, z, _ = map(sigmoid_reference, self.split(from_input + from_hidden))
         return [r, z, np.tanh(self.split(from_input)[2] + r * self.split(from_hidden)[2])]
 
     def reference(self, from_input: Array, from_hidden: Array, h: Array) -> Array:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
@@ -13,7 +13,6 @@ from pumice.ml.kernels.codegen import glsl_type
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.ops.arithmetic import rsqrt, unary_samples
 from pumice.ml.pointwise import Elementwise, Saved
-from pumice.ml.samples import Sample
 
 
 class Unary(Elementwise):
@@ -33,13 +32,10 @@ def tan(x: Matrix) -> Matrix:
 
 class Tan(Unary, name="tan"):
     glsl, numpy = "(op_sin({0}) / op_cos({0}))", np.tan
+    samples = partial(unary_samples, tan, -1.4, 1.4)
 
     def slope(self, x: Matrix) -> Matrix:
         return tan(x) ** 2 + 1
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(tan, -1.4, 1.4)
 
 
 def sinh(x: Matrix) -> Matrix:
@@ -52,13 +48,10 @@ class Sinh(Unary, name="sinh"):
 
     glsl = "op_mul(op_expm1({0} / 2) - op_expm1(-{0} / 2), (op_exp({0} / 2) + op_exp(-{0} / 2)) / 2)"
     numpy = np.sinh
+    samples = partial(unary_samples, sinh)
 
     def slope(self, x: Matrix) -> Matrix:
         return cosh(x)
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(sinh)
 
 
 def cosh(x: Matrix) -> Matrix:
@@ -68,13 +61,10 @@ def cosh(x: Matrix) -> Matrix:
 
 class Cosh(Unary, name="cosh"):
     glsl, numpy = "(op_mul(op_exp(abs({0}) / 2) / 2, op_exp(abs({0}) / 2)) + op_exp(-abs({0})) / 2)", np.cosh
+    samples = partial(unary_samples, cosh)
 
     def slope(self, x: Matrix) -> Matrix:
         return sinh(x)
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(cosh)
 
 
 def asinh(x: Matrix) -> Matrix:
@@ -88,13 +78,10 @@ class Asinh(Unary, name="asinh"):
         " : op_log1p(abs({0}) + {0} * {0} / (1 + op_sqrt(1 + {0} * {0})))))"
     )
     numpy = np.arcsinh
+    samples = partial(unary_samples, asinh)
 
     def slope(self, x: Matrix) -> Matrix:
         return rsqrt(x * x + 1)
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(asinh)
 
 
 def acosh(x: Matrix) -> Matrix:
@@ -105,13 +92,10 @@ def acosh(x: Matrix) -> Matrix:
 class Acosh(Unary, name="acosh"):
     glsl = "({0} > 1e9 ? op_log({0}) + op_log({T}(2)) : op_log1p({0} - 1 + op_sqrt({0} - 1) * op_sqrt({0} + 1)))"
     numpy = np.arccosh
+    samples = partial(unary_samples, acosh, low=1.1)
 
     def slope(self, x: Matrix) -> Matrix:
         return rsqrt((x - 1) * (x + 1))
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(acosh, low=1.1)
 
 
 def atanh(x: Matrix) -> Matrix:
@@ -121,13 +105,10 @@ def atanh(x: Matrix) -> Matrix:
 
 class Atanh(Unary, name="atanh"):
     glsl, numpy = "((op_log1p({0}) - op_log1p(-{0})) / 2)", np.arctanh
+    samples = partial(unary_samples, atanh, -0.9, 0.9)
 
     def slope(self, x: Matrix) -> Matrix:
         return 1 / ((1 - x) * (1 + x))
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(atanh, -0.9, 0.9)
 
 
 class Angle(Unary):
@@ -157,13 +138,10 @@ def asin(x: Matrix) -> Matrix:
 
 class Asin(Angle, name="asin"):
     point, numpy = ("{0}", _OTHER_SIDE), np.arcsin
+    samples = partial(unary_samples, asin, -0.95, 0.95)
 
     def slope(self, x: Matrix) -> Matrix:
         return rsqrt((1 - x) * (1 + x))
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(asin, -0.95, 0.95)
 
 
 def acos(x: Matrix) -> Matrix:
@@ -173,13 +151,10 @@ def acos(x: Matrix) -> Matrix:
 
 class Acos(Angle, name="acos"):
     point, numpy = (_OTHER_SIDE, "{0}"), np.arccos
+    samples = partial(unary_samples, acos, -0.95, 0.95)
 
     def slope(self, x: Matrix) -> Matrix:
         return -rsqrt((1 - x) * (1 + x))
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(acos, -0.95, 0.95)
 
 
 def atan(x: Matrix) -> Matrix:
@@ -189,10 +164,7 @@ def atan(x: Matrix) -> Matrix:
 
 class Atan(Angle, name="atan"):
     point, numpy = ("op_min(op_max({0}, {T}(-1e18)), {T}(1e18))", "{T}(1)"), np.arctan
+    samples = partial(unary_samples, atan)
 
     def slope(self, x: Matrix) -> Matrix:
         return 1 / (x * x + 1)
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        return unary_samples(atan)
