@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from pumice.engine.ir.sizes import are_known, are_zero, hint, largest, same, smallest
-from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, DType, Spec, ceil_divide, round_up
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, DType, Spec, ceil_divide, round_up, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import PUSH_WORDS, Lowering
 from pumice.engine.lowering.tuning import bucket
@@ -32,8 +32,7 @@ class Problem:
 
     @property
     def sums(self) -> DType:
-        given = (self.q, self.k, self.v, self.mask or self.q)
-        return FLOAT64 if any(view.dtype == FLOAT64 for view in given) else FLOAT32
+        return sum_dtype(*(view.dtype for view in (self.q, self.k, self.v, self.mask or self.q)))
 
 
 def dropout_threshold(p: float) -> int:

@@ -47,10 +47,13 @@ def literal(value: Number, kind: str) -> str:
 class Parameters:
     """Numbers that generated code needs. They are push constants until `words` are used up, and literals after that."""
 
-    def __init__(self, words: int = PUSH_WORDS - _REQUIRED_WORDS) -> None:
+    def __init__(self, words: int = PUSH_WORDS - _REQUIRED_WORDS, **uints: int) -> None:
+        """`uints` are added first, for code that reads them as p.name."""
         self.values: dict[str, Any] = {}
         self._kinds: dict[str, str] = {}
         self._words_left = words
+        for name, value in uints.items():
+            self.add(name, value)
 
     def add(self, name: str, value: Number, kind: str = "uint") -> str:
         """Add a number, and return the GLSL expression that reads it."""

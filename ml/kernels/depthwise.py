@@ -193,9 +193,7 @@ def _packed(on: Lowering, w: View) -> View:
         at = f"at + c / {fan_out}u * {group} + c % {fan_out}u * {output}{origin(w, 'w', parameters)}"
         indices = {"at": (*w.strides[2:], 0), "c": (0, 0, 0, 1)}
         body = f"y = c < {live} ? w_load({at}) : VALUE(y)(0);"
-        mapping.map_elements(
-            on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w}
-        )
+        mapping.map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
 
     return on.prepacked(
         "depthwise", w, Spec.dense((fan_in, height, width, round_up(groups * fan_out, 4)), w.dtype), pack

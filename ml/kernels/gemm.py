@@ -257,7 +257,7 @@ def _packed(on: Lowering, w: View, periods: Pair) -> View:
             for name, axis in (("firsty", 1), ("firstx", 2), ("tap", 3), ("n", 5))
         }
         indices = {"at": (w.strides[0], 0, 0, 0, w.strides[2], w.strides[1]), **units}
-        map_elements(on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
+        map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
 
     return on.prepacked(("gemm", periods), w, Spec.dense(shape, w.dtype), pack)
 
@@ -283,6 +283,6 @@ def _fragments(on: Lowering, w: View) -> View:
             "c": (0, 0, deep, 0, 0, 0, 1),
         }
         body = f"y = n < {columns} && c < {channels} ? w_load(at{origin(w, 'w', parameters)}) : 0.0;"
-        map_elements(on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
+        map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
 
     return on.prepacked("fragments", w, Spec.dense(_fragments_shape(w, on.device.fragment), w.dtype), pack)

@@ -26,7 +26,7 @@ def map_elements(
     on: Lowering,
     body: str,
     *,
-    reads: Mapping[str, View],
+    reads: Mapping[str, View] = {},
     writes: Mapping[str, View],
     parameters: Parameters | None = None,
     indices: Mapping[str, Sequence[int]] | None = None,
@@ -91,4 +91,4 @@ def copy(on: Lowering, source: View, target: View) -> None:
 
 
 def fill_zero(on: Lowering, target: View) -> None:
-    map_elements(on, "y = VALUE(y)(0);", reads={}, writes={"y": target})
+    map_elements(on, "y = VALUE(y)(0);", writes={"y": target})

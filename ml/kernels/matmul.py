@@ -167,9 +167,7 @@ def _padded(on: Lowering, x: View, axis: int, keep: bool) -> View:
         parameters = Parameters()
         body = f"y = i < {parameters.add('live', length)} ? x_load(at{origin(x, 'x', parameters)}) : VALUE(y)(0);"
         indices = {"at": x.strides, "i": [int(i == rank + axis) for i in range(rank)]}
-        mapping.map_elements(
-            on, body, reads={}, writes={"y": padded}, parameters=parameters, indices=indices, tables={"x": x}
-        )
+        mapping.map_elements(on, body, writes={"y": padded}, parameters=parameters, indices=indices, tables={"x": x})
 
     if keep:
         return on.prepacked("padded", x, spec, pad)

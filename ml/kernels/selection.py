@@ -50,16 +50,14 @@ def select(on: Lowering, x: View, values: View, indices: View, descending: bool)
     while not is_last:
         width *= 2
         is_last = width >= covered and width >= length
-        kept, parameters = smallest(width, k), Parameters()
-        for name, value in (("kept", kept), ("had", had), ("count", count)):
-            parameters.add(name, value)
+        kept = smallest(width, k)
+        parameters = Parameters(kept=kept, had=had, count=count)
         had, count = kept, length // width * kept + smallest(length % width, kept)
         left = Spec.dense((*rows, count), INT32)
         key, index = (values, indices) if is_last else (view.restride(left.shape, left.strides) for view in spare)
         map_elements(
             on,
             _MERGE.format(precedes=precedes, widen=f"to_{index.dtype.name}"),
-            reads={},
             writes={"key": key, "index": index},
             parameters=parameters,
             indices={"place": place, "row": [*keys.strides[:-1], 0]},

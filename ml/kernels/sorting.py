@@ -28,11 +28,7 @@ def sort(on: Lowering, x: View) -> View:
     # An extra pass only copies, so a symbolic count gets enough passes to grow fourfold.
     covered = count if are_known([count]) else 4 * hint(count)
     while width < covered or width < count:
-        parameters = Parameters()
-        parameters.add("width", width)
-        parameters.add("count", count)
-        map_elements(
-            on, _MERGE, reads={}, writes={"y": other}, parameters=parameters, indices={"place": (1,)}, tables={"x": x}
-        )
+        parameters = Parameters(width=width, count=count)
+        map_elements(on, _MERGE, writes={"y": other}, parameters=parameters, indices={"place": (1,)}, tables={"x": x})
         x, other, width = other, x, 2 * width
     return x

@@ -60,7 +60,7 @@ def _by_taps(on: Lowering, w: View) -> View:
         within = f"n % {columns}u * {column} + n / {columns * width}u * {row} + n / {columns}u % {width}u * {tap}"
         body = f"y = n < {live}u ? w_load(at + {within}{origin(w, 'w', parameters)}) : VALUE(y)(0);"
         indices = {"at": (w.strides[2], 0), "n": (0, 1)}
-        map_elements(on, body, reads={}, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
+        map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
 
     packed = on.prepacked("taps", w, Spec.dense((channels, round_up(live, 8)), w.dtype), pack)
     return packed.restride((1, round_up(live, 4), channels, 1, 1), (0, 1, packed.strides[0], 0, 0))

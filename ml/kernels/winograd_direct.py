@@ -62,9 +62,7 @@ def redo_weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Ge
         defines={"THREADS": 128, "CHUNK": CHUNK},
     )
     if sums is not dw:
-        parameters = Parameters()
-        parameters.add("size", dw.spec.size)
-        parameters.add("end", sums.spec.size)
+        parameters = Parameters(size=dw.spec.size, end=sums.spec.size)
         body = "y = x; if (is_not_finite(x)) { y = 0; for (uint i = own; i < p.end; i += p.size) y += sums_load(i); }"
         indices, tables = {"own": dw.strides}, {"sums": sums}
         map_elements(on, body, reads={"x": dw}, writes={"y": dw}, parameters=parameters, indices=indices, tables=tables)

@@ -127,16 +127,14 @@ class Suppress(Operator, name="suppress"):
         )
         first, covered = 0, length if are_known([length]) else 2 * hint(length)  # a pass too many changes nothing
         while first + _BLOCK < covered or first + _BLOCK < length:
-            start, parameters = smallest(first + _BLOCK, length - 2), Parameters()
-            parameters.add("first", first)
-            parameters.add("start", start)
+            start = smallest(first + _BLOCK, length - 2)
             later = states.narrow(last, start, length - start)
             mapping.map_elements(
                 on,
                 _STRIKE,
                 reads={"alive": later, "threshold": threshold},
                 writes={"state": later},
-                parameters=parameters,
+                parameters=Parameters(first=first, start=start),
                 indices={"row": row, "later": place},
                 tables={"boxes": boxes, "rivals": rivals, "states": states},
             )

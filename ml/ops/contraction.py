@@ -139,11 +139,11 @@ def any_matmul(a: Matrix, b: Matrix) -> Matrix:
     dtype = arguments.promote([a.dtype, b.dtype])
     if dtype.kind == "f" or not (a.ndim and b.ndim):
         return products.matmul(*(x if x.dtype.kind == "f" else x.astype(dtype) for x in (a, b)))
-    y = apply(IntegerMatmul(), a.unsqueeze(0) if a.ndim == 1 else a, b.unsqueeze(1) if b.ndim == 1 else b)
+    y = apply(Int64Matmul(), a.unsqueeze(0) if a.ndim == 1 else a, b.unsqueeze(1) if b.ndim == 1 else b)
     return y.squeeze([axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]).astype(dtype)
 
 
-class IntegerMatmul(Operator, name="int64_matmul"):
+class Int64Matmul(Operator, name="int64_matmul"):
     """The exact product of integer matrices, as int64."""
 
     def infer(self, a: Spec, b: Spec) -> Spec:

@@ -141,17 +141,23 @@ def _convolve(
 def _operator(
     kind: type[Conv], kernel: Shape, stride: Sizes, padding: Padding | str, dilation: Sizes, groups: int
 ) -> Conv:
-    name, axes = kind.name, kind.axes
-    strides, dilations = (
-        arguments.per_axis(name, *given, axes, 1) for given in (("stride", stride), ("dilation", dilation))
-    )
+    name = kind.name
+    return kind(*checked_window(name, kernel, stride, padding, dilation), arguments.whole(name, "groups", groups, 1))
+
+
+def checked_window(
+    name: str, kernel: Shape, stride: Sizes, padding: Padding | str, dilation: Sizes
+) -> tuple[Shape, Pads, Shape]:
+    """The stride, the padding before and after, and the dilation, for each axis of the kernel."""
+    strides = arguments.per_axis(name, "stride", stride, len(kernel), 1)
+    dilations = arguments.per_axis(name, "dilation", dilation, len(kernel), 1)
     if isinstance(padding, str):
         arguments.one_of(name, "padding", padding, ("same", "valid"))
         if padding == "same" and max(strides) > 1:
             raise ValueError(f"{name}: padding='same' needs stride 1, not {stride}. Give the padding as numbers.")
         totals = [d * max(k - 1, 0) * (padding == "same") for d, k in zip(dilations, kernel, strict=True)]
         padding = [(total // 2, total - total // 2) for total in totals]
-    return kind(strides, _pads(name, padding, axes), dilations, arguments.whole(name, "groups", groups, 1))
+    return strides, _pads(name, padding, len(kernel)), dilations
 
 
 def _transpose(
@@ -312,17 +318,11 @@ class Convolution(ConvSettings):
         return super().magnitudes([x, w, *bias], expected)
 
     def gradients(self, node: Node, for_x: Operator, for_w: Operator) -> list[Matrix | None]:
-        grad = node.grad
-        image, outputs = (
-            (grad, node.input(0))
-            if self.transposed and node.needs[1]
-            else (node.input(0) if node.needs[1] else grad, grad)
-        )
-        return [
-            apply(for_x, grad, node.input(1)) if node.needs[0] else None,
-            apply(for_w, image, outputs) if node.needs[1] else None,
-            _bias_gradient(node),
-        ]
+        dx, dw = apply(for_x, node.grad, node.input(1)) if node.needs[0] else None, None
+        if node.needs[1]:
+            image, outputs = (node.grad, node.input(0)) if self.transposed else (node.input(0), node.grad)
+            dw = apply(for_w, image, outputs)
+        return [dx, dw, _bias_gradient(node)]
 
     def weight_gradient(self, w: Spec, padding: Pads) -> WeightGradient:
         return WeightGradient(self.stride, padding, self.dilation, self.groups, w.shape[2:], w.dtype.name, w.order())

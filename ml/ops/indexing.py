@@ -49,7 +49,7 @@ def index_select(x: Matrix, axis: int, index: Matrix) -> Matrix:
     """
     arguments.matrices("index_select", x=x, index=index)
     axis = arguments.axis_in("index_select", axis, x.ndim)
-    _require_integers("index_select", index._spec)
+    require_integers("index_select", index._spec)
     index = index.reshape((1,) * axis + index.shape + (1,) * max(x.ndim - axis, 1))
     return apply(_gather_along(axis), x, index, index_record("index_select", x))
 
@@ -111,7 +111,7 @@ def require_record(name: str, record: Spec | None) -> None:
         raise ValueError(f"{name}: the last input, {record}, is not an error record")
 
 
-def _require_integers(name: str, index: Spec) -> None:
+def require_integers(name: str, index: Spec) -> None:
     if index.dtype not in (INT32, INT64):
         raise TypeError(f"{name}: index must be int32 or int64, not {index.dtype}. Convert with astype('int64').")
 
@@ -145,7 +145,7 @@ class Indexed(Operator):
         return (*own[: self.axis], *((0,) * count if picks is None else picks[self.axis :][:count]), *after)
 
     def picked_shape(self, x: Spec, index: Spec) -> Shape:
-        _require_integers(self.name, index)
+        require_integers(self.name, index)
         if index.rank and 0 <= self.axis <= x.rank - index.shape[-1] < index.rank:
             shape = self.around(x.shape, index.shape, index.shape)
             if all(n in (1, full) for n, full in zip(index.shape, shape, strict=False)):
@@ -209,7 +209,7 @@ class Gather(Indexed, name="gather"):
         body += f"y = VALUE(y)(0); if (inside) y = x_load(place{origin(x, 'x', parameters)});"
         indices = {"entry": index.strides[:-1], "base": self.around(x.strides, index.shape)}
         tables = {"x": x, "index": index}
-        mapping.map_elements(on, body, reads={}, writes={"y": y}, parameters=parameters, indices=indices, tables=tables)
+        mapping.map_elements(on, body, writes={"y": y}, parameters=parameters, indices=indices, tables=tables)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
@@ -228,7 +228,7 @@ class Gather(Indexed, name="gather"):
 
 def embedding(index: Matrix, weight: Matrix) -> Matrix:
     """Like index_select along the rows, except that a negative index is an error, as in PyTorch."""
-    _require_integers("embedding", index._spec)
+    require_integers("embedding", index._spec)
     return apply(Embedding(0), weight, index.reshape(*index.shape, 1, 1), index_record("embedding", weight))
 
 
@@ -350,7 +350,6 @@ class Scatter(Indexed, name="scatter"):
         mapping.map_elements(
             on,
             body,
-            reads={},
             writes={"pair": shaped},
             parameters=parameters,
             indices={**indices, "own": updates.strides},
@@ -374,9 +373,8 @@ class Scatter(Indexed, name="scatter"):
         between = y.spec.like(dtype=sum_dtype(y.dtype) if y.dtype.kind == "f" else y.dtype)
         spare = [on.scratch(between) for _ in passes[1:3]]
         for number in passes:
-            parameters, result = Parameters(), y if number == passes[-1] else spare[number % 2]
-            for name, value in (("count", count), ("skipped", number * most), ("most", most)):
-                parameters.add(name, value)
+            result = y if number == passes[-1] else spare[number % 2]
+            parameters = Parameters(count=count, skipped=number * most, most=most)
             body = _COMBINE.format(reduction=self.reduction, origin=origin(updates, "updates", parameters))
             mapping.map_elements(
                 on,

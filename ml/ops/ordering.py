@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -63,7 +63,7 @@ class Sort(Operator, name="sort"):
     axis: int
     k: int
     descending: bool
-    saves_outputs, survives_writes, tolerance = True, True, 0
+    saves_outputs, survives_writes, exact, tolerance = True, True, True, 0
 
     def infer(self, x: Spec) -> tuple[Spec, Spec]:
         if not 0 <= self.axis < x.rank:
@@ -80,9 +80,6 @@ class Sort(Operator, name="sort"):
             order = x.argsort(self.axis, "stable")
         order = order.take(np.arange(self.k), self.axis)
         return np.take_along_axis(x, order, self.axis), order
-
-    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        return [np.zeros(())] * 2
 
     def backward(self, node: Node) -> list[Matrix]:
         nothing = zeros((), node.grad.dtype, engine=node.grad.engine).expand(node.specs[0].shape)

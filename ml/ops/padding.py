@@ -147,7 +147,7 @@ class Pad(Padding, name="pad"):
             lines.append(f"from += uint(i) * {p.add(f'stride{axis}', x.strides[axis] % 2**32)};")
         lines.append(f"y = {p.add('fill', self.value, glsl_type(x.dtype))}; if (inside) y = x_load(from);")
         mapping.map_elements(
-            on, "\n".join(lines), reads={}, writes={"y": y}, parameters=p, indices=self.indices(x), tables={"x": x}
+            on, "\n".join(lines), writes={"y": y}, parameters=p, indices=self.indices(x), tables={"x": x}
         )
 
     @classmethod
@@ -227,7 +227,6 @@ class PadBackward(Padding, name="pad_backward"):
         mapping.map_elements(
             on,
             "\n".join(lines),
-            reads={},
             writes={"dx": dx},
             parameters=p,
             indices=self.indices(grad),

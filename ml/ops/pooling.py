@@ -256,8 +256,8 @@ class ExtremePooling(Pooling):
     def terms(self, *inputs: Spec) -> int:
         return math.prod(self.kernel)
 
-    def pick(self, on: Lowering, x: View, y: View, places: View | None = None) -> None:
-        lower_planes(on, "min" if self.smallest else "max", self.windows(x.shape), False, x, y, places)
+    def lower(self, on: Lowering, x: View, *outputs: View) -> None:
+        lower_planes(on, "min" if self.smallest else "max", self.windows(x.shape), False, x, *outputs)
 
     def routed(self, node: Node, places: Matrix) -> list[Matrix]:
         x = node.specs[0]
@@ -287,9 +287,6 @@ class MaxPool(ExtremePooling, name="max_pool"):
     def backward(self, node: Node) -> list[Matrix]:
         return self.routed(node, apply_all(MaxPoolPlaces(**self.attributes), [node.input(0)])[1])
 
-    def lower(self, on: Lowering, x: View, y: View) -> None:
-        self.pick(on, x, y)
-
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         yield Sample(max_pool2d, image(2, 8, 9, 12, grad=False), 3, 2, 1)
@@ -316,9 +313,6 @@ class MaxPoolPlaces(ExtremePooling, name="max_pool_places"):
 
     def backward(self, node: Node) -> list[Matrix]:
         return self.routed(node, node.output(1))
-
-    def lower(self, on: Lowering, x: View, y: View, places: View) -> None:
-        self.pick(on, x, y, places)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
@@ -380,7 +374,8 @@ class MaxPoolIndices(ExtremePooling, name="max_pool_indices"):
     def reference(self, x: Array) -> Array:
         return self.picked(x)[2]
 
-    def lower(self, on: Lowering, x: View, y: View) -> None:
+    def lower(self, on: Lowering, x: View, *outputs: View) -> None:
+        (y,) = outputs
         _, places = on.run(MaxPoolPlaces(**self.attributes), x)
         down, across = (axes.UNCHANGED, *self.windows(x.shape))[-2:]
         parameters, width = Parameters(), across.inputs

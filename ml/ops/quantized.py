@@ -18,7 +18,7 @@ import numpy as np
 
 from pumice.engine.ir.contract import finite, widen
 from pumice.engine.ir.dtypes import UINT4X2, name_of
-from pumice.engine.ir.spec import FLOAT16, INT32, INT64, UINT8, Array, DType, Spec, ceil_divide
+from pumice.engine.ir.spec import FLOAT16, UINT8, Array, DType, Spec, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -28,6 +28,7 @@ from pumice.ml.kernels import quantized
 from pumice.ml.kernels.formula import Epilogue
 from pumice.ml.kernels.matmul import multiply_quantized
 from pumice.ml.operator import Operator, apply
+from pumice.ml.ops.indexing import require_integers
 from pumice.ml.ops.products import ProductOperator
 from pumice.ml.samples import BadSample, Draw, Sample, draw
 
@@ -82,27 +83,6 @@ def as_uint4x2(x: Matrix) -> Matrix:
         capture.note_used([x])
     view = x._view
     return Matrix(View(view.storage, Spec(view.shape, view.strides, UINT4X2, view.spec.offset), view.base))
-
-
-def quantize(
-    w: Array, bits: int = 4, block_size: int = 32, symmetric: bool = False
-) -> tuple[Array, Array, Array | None]:
-    """The codes, scales and zero points of a float array [out, in], rounded to nearest on the host, in uint8 arrays."""
-    top, blocks = (1 << bits) - 1, ceil_divide(w.shape[1], block_size)
-    values = np.pad(w.astype(np.float32), ((0, 0), (0, -w.shape[1] % block_size))).reshape(len(w), blocks, block_size)
-    low, high = values.min(-1, initial=0), values.max(-1, initial=0)
-    scales = (np.maximum(-low, high) / (top // 2) if symmetric else (high - low) / top).astype(w.dtype)
-    steps = np.where(scales > 0, scales, 1).astype(np.float32)
-    zeros = np.full_like(steps, (top + 1) // 2) if symmetric else np.rint(-low / steps).clip(0, top)
-    codes = (np.rint(values / steps[..., None]) + zeros[..., None]).clip(0, top)
-
-    def packed(numbers: Array) -> Array:
-        if bits == 4:
-            numbers = np.pad(numbers, [*[(0, 0)] * (numbers.ndim - 1), (0, numbers.shape[-1] % 2)])
-            numbers = numbers[..., ::2] + 16 * numbers[..., 1::2]
-        return numbers.astype(np.uint8)
-
-    return packed(codes), scales, None if symmetric else packed(zeros)
 
 
 def _weights(name: str, codes: Matrix, scales: Matrix, zero_points: Matrix | None, bits: int) -> list[Matrix]:
@@ -278,10 +258,7 @@ class QuantizedEmbedding(Operator, name="quantized_embedding"):
     features: int
 
     def infer(self, index: Spec, *weights: Spec) -> Spec:
-        if index.dtype not in (INT32, INT64):
-            raise TypeError(
-                f"{self.name}: index must be int32 or int64, not {index.dtype}. Convert with astype('int64')."
-            )
+        require_integers(self.name, index)
         return Spec.dense((*index.shape, self.features), _check(self.name, self.features, *weights))
 
     def reference(self, index: Array, *weights: Array) -> Array:

@@ -77,6 +77,10 @@ class Accumulation(Reduction):
     def dtype(self, x: Spec) -> DType:
         return x.dtype if x.dtype.kind == "f" else INT64
 
+    def reference(self, x: Array) -> Array:
+        combine = np.sum if self.combine == "add" else np.prod
+        return np.asarray(combine(x, self.axes, x.dtype if x.dtype.kind == "f" else np.int64, keepdims=self.keepdims))
+
     def lower(self, on: Lowering, x: View, y: View) -> None:
         dtype = accumulator_dtype(x.dtype)
         totals, writes = {"total": Total(self.combine, f"to_{dtype.name}(x)", dtype)}, {"y": self.with_axes(y, x)}
@@ -86,9 +90,6 @@ class Accumulation(Reduction):
 @dataclass(frozen=True)
 class Sum(Accumulation, name="sum"):
     combine, multilinear = "add", True
-
-    def reference(self, x: Array) -> Array:
-        return np.asarray(x.sum(self.axes, x.dtype if x.dtype.kind == "f" else np.int64, keepdims=self.keepdims))
 
     def backward(self, node: Node) -> list[Matrix]:
         return [node.grad.reshape(self.kept_shape(node.specs[0])).expand(node.specs[0].shape)]

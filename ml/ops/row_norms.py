@@ -20,7 +20,7 @@ from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.formula import Epilogue
 from pumice.ml.kernels.rows import RowProgram, Stage, can_follow_rows, map_rows
 from pumice.ml.operator import apply_all
-from pumice.ml.ops.standardize import AlongAxes, StandardizeSums
+from pumice.ml.ops.standardize import AlongAxes, StandardizeSums, weight_and_bias
 
 
 @dataclass(frozen=True)
@@ -103,8 +103,7 @@ class RowNorm(RowStatistics):
         return x.like()
 
     def _affine(self, x: Array, given: Sequence[Array]) -> tuple[Array | int, Array | int]:
-        given = [one.reshape(self.spread(x.shape)) for one in given]
-        return given[0] if self.weighted else 1, given[-1] if self.biased else 0
+        return weight_and_bias(self.weighted, self.biased, [one.reshape(self.spread(x.shape)) for one in given])
 
     def reference(self, x: Array, *affine: Array) -> Array:
         (mean, rstd), (weight, bias) = self.moments(x), self._affine(x, affine)

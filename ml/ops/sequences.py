@@ -53,7 +53,7 @@ class Arange(Operator, name="arange"):
         parameters.add("start", self.start, glsl_type(dtype))
         parameters.add("step", self.step, glsl_type(dtype))
         body = f"y = to_{y.dtype.name}(op_add(p.start, op_mul(p.step, to_{dtype.name}(int(place)))));"
-        map_elements(on, body, reads={}, writes={"y": y}, parameters=parameters, indices={"place": (1,)})
+        map_elements(on, body, writes={"y": y}, parameters=parameters, indices={"place": (1,)})
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
@@ -98,18 +98,14 @@ class CumulativeSum(Operator, name="cumsum"):
         covered = length if are_known([length]) else 4 * hint(length)  # an extra pass only copies
         while x is not y:
             result = y if gap * _RADIX >= covered and gap * _RADIX >= length else on.scratch(y.spec.like(dtype=dtype))
-            parameters = Parameters()
-            for name, value in (("gap", gap), ("skipped", skipped), ("stride", x.strides[self.axis] % 2**32)):
-                parameters.add(name, value)
+            parameters = Parameters(gap=gap, skipped=skipped, stride=x.strides[self.axis] % 2**32)
             term = f"to_{dtype.name}(x_load(own - back * p.stride{origin(x, 'x', parameters)}))"
             body = (
                 f"y = VALUE(y)(0); for (uint i = 0, back = p.skipped; i < {_RADIX} && back <= place; "
                 f"i++, back += p.gap) y = op_add(y, {term});"
             )
             indices = {"own": x.strides, "place": along}
-            map_elements(
-                on, body, reads={}, writes={"y": result}, parameters=parameters, indices=indices, tables={"x": x}
-            )
+            map_elements(on, body, writes={"y": result}, parameters=parameters, indices=indices, tables={"x": x})
             x, gap, skipped = result, gap * _RADIX, 0
 
     @classmethod
@@ -128,9 +124,6 @@ def prod(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
 @dataclass(frozen=True)
 class Prod(Accumulation, name="prod"):
     combine = "mul"
-
-    def reference(self, x: Array) -> Array:
-        return np.asarray(x.prod(self.axes, x.dtype if x.dtype.kind == "f" else np.int64, keepdims=self.keepdims))
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
@@ -183,15 +176,12 @@ class NonzeroPlaces(Operator, name="nonzero"):
         return np.stack(np.unravel_index(np.searchsorted(counts, np.arange(self.count), "right"), self.shape), 1)
 
     def lower(self, on: Lowering, counts: View, y: View) -> None:
-        parameters, body = Parameters(), _FIND
-        parameters.add("last", counts.spec.size - 1)
+        parameters, body = Parameters(last=counts.spec.size - 1), _FIND
         for axis in reversed(range(len(self.shape))):
             size = parameters.add(f"size{axis}", self.shape[axis])
             body += f"if (column == {axis}) y.x = low % {size}; low /= {size};"
         indices = {"row": (1, 0), "column": (0, 1)}
-        map_elements(
-            on, body, reads={}, writes={"y": y}, parameters=parameters, indices=indices, tables={"counts": counts}
-        )
+        map_elements(on, body, writes={"y": y}, parameters=parameters, indices=indices, tables={"counts": counts})
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

@@ -54,11 +54,6 @@ class AlongAxis(Operator):
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
         return 8 * inputs[0].size
 
-    def lower_gradient(self, on: Lowering, term: str, result: str, y: View, grad: View, dx: View) -> None:
-        """Compute dx from the GLSL `result`, which may use `whole`, the sum of `term` along the axis."""
-        stages = [Stage("add", {"total": term}, {"whole": "total"})]
-        map_rows(on, RowProgram(self.axes(y.spec.rank), stages, f"value = {result};", {"y": y, "grad": grad}), dx)
-
 
 @dataclass(frozen=True)
 class Exponential(AlongAxis):
@@ -105,9 +100,22 @@ class Softmax(Exponential, name="softmax"):
         yield BadSample(TypeError, "float dtype", softmax, draw(2, dtype="int32"))
 
 
-class SoftmaxBackward(AlongAxis, name="softmax_backward"):
+class RowGradient(AlongAxis):
+    """x's gradient, from the forward's result y and its gradient."""
+
+    term: ClassVar[str]  # GLSL whose sum along the axis is `whole`
+    glsl: ClassVar[str]  # the result, from y, `grad` and `whole`
+
     def infer(self, y: Spec, grad: Spec) -> Spec:
         return y.like()
+
+    def lower(self, on: Lowering, y: View, grad: View, dx: View) -> None:
+        stages = [Stage("add", {"total": self.term}, {"whole": "total"})]
+        map_rows(on, RowProgram(self.axes(y.spec.rank), stages, f"value = {self.glsl};", {"y": y, "grad": grad}), dx)
+
+
+class SoftmaxBackward(RowGradient, name="softmax_backward"):
+    term, glsl = "grad * y", "y * (grad - whole)"
 
     def reference(self, y: Array, grad: Array) -> Array:
         return np.asarray(y * (grad - (grad * y).sum(self.axes(y.ndim), keepdims=True)))
@@ -115,9 +123,6 @@ class SoftmaxBackward(AlongAxis, name="softmax_backward"):
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
         y, grad = inputs
         return [y * 2 * np.abs(grad).max(initial=0)]
-
-    def lower(self, on: Lowering, y: View, grad: View, dx: View) -> None:
-        self.lower_gradient(on, "grad * y", "y * (grad - whole)", y, grad, dx)
 
 
 class LogSoftmax(Exponential, name="log_softmax"):
@@ -140,9 +145,8 @@ class LogSoftmax(Exponential, name="log_softmax"):
         yield Sample(log_softmax, draw(2, 3, values=(0, -np.inf, 200, 1, 2, 3)))
 
 
-class LogSoftmaxBackward(AlongAxis, name="log_softmax_backward"):
-    def infer(self, y: Spec, grad: Spec) -> Spec:
-        return y.like()
+class LogSoftmaxBackward(RowGradient, name="log_softmax_backward"):
+    term, glsl = "grad", "grad - op_exp(y) * whole"
 
     def reference(self, y: Array, grad: Array) -> Array:
         return np.asarray(grad - np.exp(y) * grad.sum(self.axes(y.ndim), keepdims=True))
@@ -150,6 +154,3 @@ class LogSoftmaxBackward(AlongAxis, name="log_softmax_backward"):
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
         y, grad = inputs
         return [np.abs(grad) + np.exp(y) * np.abs(grad).sum(self.axes(y.ndim), keepdims=True)]
-
-    def lower(self, on: Lowering, y: View, grad: View, dx: View) -> None:
-        self.lower_gradient(on, "grad", "grad - op_exp(y) * whole", y, grad, dx)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pumice.engine.ir.spec import Array, Shape, Spec, channels_last
+from pumice.engine.ir.spec import Array, Spec, channels_last
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -41,14 +41,9 @@ def conv3d(
     >>> pm.conv3d(pm.ones((1, 2, 4, 8, 8)), pm.ones((6, 2, 3, 3, 3)), padding=1).shape
     (1, 6, 4, 8, 8)
     """
-    batched, strides, dilations = _checked("conv3d", x, w, bias, stride, dilation, groups)
-    if isinstance(padding, str):
-        arguments.one_of("conv3d", "padding", padding, ("same", "valid"))
-        if padding == "same" and max(strides) > 1:
-            raise ValueError(f"conv3d: padding='same' needs stride 1, not {stride}. Give the padding as numbers.")
-        totals = [d * (k - 1) * (padding == "same") for d, k in zip(dilations, w.shape[2:], strict=True)]
-        padding = [(total // 2, total - total // 2) for total in totals]
-    y = convolve(batched, w, bias, strides, convolution._pads("conv3d", padding, 3), dilations, groups)
+    batched = _batched("conv3d", x, w, bias, groups)
+    window = convolution.checked_window("conv3d", w.shape[2:], stride, padding, dilation)
+    y = convolve(batched, w, bias, *window, groups)
     return y if batched is x else y.squeeze(0)
 
 
@@ -64,7 +59,9 @@ def conv_transpose3d(
 ) -> Matrix:
     """As conv_transpose2d, of x [N, C, D, H, W] or [C, D, H, W] with w [C, C_out / groups, KD, KH, KW]."""
     name = "conv_transpose3d"
-    batched, strides, dilations = _checked(name, x, w, bias, stride, dilation, groups)
+    batched = _batched(name, x, w, bias, groups)
+    strides = arguments.per_axis(name, "stride", stride, 3, 1)
+    dilations = arguments.per_axis(name, "dilation", dilation, 3, 1)
     extras = arguments.per_axis(name, "output_padding", output_padding, 3, 0)
     if any(n >= max(s, d) for n, s, d in zip(extras, strides, dilations, strict=True)):
         raise ValueError(
@@ -74,18 +71,13 @@ def conv_transpose3d(
     return y if batched is x else y.squeeze(0)
 
 
-def _checked(
-    name: str, x: Matrix, w: Matrix, bias: Matrix | None, stride: Sizes, dilation: Sizes, groups: int
-) -> tuple[Matrix, Shape, Shape]:
+def _batched(name: str, x: Matrix, w: Matrix, bias: Matrix | None, groups: int) -> Matrix:
     arguments.matrices(name, x=x, w=w, bias=w if bias is None else bias)
     arguments.floats(name, x=x._spec, w=w._spec, bias=None if bias is None else bias._spec)
     arguments.whole(name, "groups", groups, 1)
     if x.ndim not in (4, 5) or w.ndim != 5:
         raise ValueError(f"{name}: x {x.shape} and weight {w.shape} must have 5 axes, or x 4 without a batch")
-    strides, dilations = (
-        arguments.per_axis(name, *given, 3, 1) for given in (("stride", stride), ("dilation", dilation))
-    )
-    return x if x.ndim == 5 else x.unsqueeze(0), strides, dilations
+    return x if x.ndim == 5 else x.unsqueeze(0)
 
 
 def _require_channels(
@@ -206,12 +198,8 @@ class Windows(Operator):
         return [apply(kind(**self.attributes | {"size": node.specs[0].shape[self.axis]}), node.grad)]
 
     def parameters(self, x: View) -> Parameters:
-        parameters = Parameters()
-        parameters.add("count", x.shape[self.axis])
-        parameters.add("step", x.strides[self.axis] % 2**32)
-        for name in ("kernel", "stride", "dilation", "before"):
-            parameters.add(name, getattr(self, name) % 2**32)
-        return parameters
+        own = {name: getattr(self, name) % 2**32 for name in ("kernel", "stride", "dilation", "before")}
+        return Parameters(count=x.shape[self.axis], step=x.strides[self.axis] % 2**32, **own)
 
 
 class Unfold(Windows, name="unfold"):
@@ -237,7 +225,7 @@ class Unfold(Windows, name="unfold"):
             f"if (source < p.count) y = x_load(rest + source * p.step{origin(x, 'x', parameters)});"
         )
         indices = {"rest": rest, "place": [steps.get(axis, 0) for axis in range(y.spec.rank)]}
-        map_elements(on, body, reads={}, writes={"y": y}, parameters=parameters, indices=indices, tables={"x": x})
+        map_elements(on, body, writes={"y": y}, parameters=parameters, indices=indices, tables={"x": x})
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
@@ -285,7 +273,7 @@ class Fold(Windows, name="fold"):
         rest = [0 if axis == self.axis else stride for axis, stride in enumerate(x.strides) if axis != self.taps_at]
         indices = {"rest": rest, "place": [int(axis == self.axis) for axis in range(y.spec.rank)]}
         body = _FOLD.format(origin=origin(x, "x", parameters)) + "y = to_bool(y);" * (y.dtype.kind == "b")
-        map_elements(on, body, reads={}, writes={"y": y}, parameters=parameters, indices=indices, tables={"x": x})
+        map_elements(on, body, writes={"y": y}, parameters=parameters, indices=indices, tables={"x": x})
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

@@ -187,7 +187,6 @@ class GridSample(Sampling, name="grid_sample"):
         map_elements(
             on,
             "\n".join([*lines, "y = VALUE(y)(total);"]),
-            reads={},
             writes={"y": y},
             parameters=parameters,
             indices={"plane": (*x.strides[:2], *[0] * len(axes)), "point": (grid.strides[0], 0, *grid.strides[1:-1])},
@@ -235,7 +234,6 @@ class GridTaps(Sampling, name="grid_taps"):
         map_elements(
             on,
             "\n".join(lines),
-            reads={},
             writes={"index": index, "weight": weight},
             parameters=parameters,
             indices={"point": (*grid.strides[:-1], 0), "tap": (*[0] * (grid.spec.rank - 1), 1)},

@@ -8,7 +8,8 @@ import pytest
 import helpers
 import pumice as pm
 from pumice.engine.ir.dtypes import UINT4X2
-from pumice.ml.ops.quantized import as_uint4x2, quantize, quantized_embedding, quantized_linear
+from pumice.engine.ir.spec import ceil_divide
+from pumice.ml.ops.quantized import as_uint4x2, quantized_embedding, quantized_linear
 from pumice.ml.samples import Sample, draw
 
 KERNELS = {"streaming": "matmul_streaming", "shared": "gemm_shared", "cooperative": "gemm_cooperative"}
@@ -16,6 +17,25 @@ KERNELS = {"streaming": "matmul_streaming", "shared": "gemm_shared", "cooperativ
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, "float32")
+
+
+def quantize(w, bits=4, block_size=32, symmetric=False):
+    """The codes, scales and zero points of a float array [out, in], rounded to nearest on the host, in uint8 arrays."""
+    top, blocks = (1 << bits) - 1, ceil_divide(w.shape[1], block_size)
+    values = np.pad(w.astype(np.float32), ((0, 0), (0, -w.shape[1] % block_size))).reshape(len(w), blocks, block_size)
+    low, high = values.min(-1, initial=0), values.max(-1, initial=0)
+    scales = (np.maximum(-low, high) / (top // 2) if symmetric else (high - low) / top).astype(w.dtype)
+    steps = np.where(scales > 0, scales, 1).astype(np.float32)
+    zeros = np.full_like(steps, (top + 1) // 2) if symmetric else np.rint(-low / steps).clip(0, top)
+    codes = (np.rint(values / steps[..., None]) + zeros[..., None]).clip(0, top)
+
+    def packed(numbers):
+        if bits == 4:
+            numbers = np.pad(numbers, [*[(0, 0)] * (numbers.ndim - 1), (0, numbers.shape[-1] % 2)])
+            numbers = numbers[..., ::2] + 16 * numbers[..., 1::2]
+        return numbers.astype(np.uint8)
+
+    return packed(codes), scales, None if symmetric else packed(zeros)
 
 
 def upload(*arrays):
