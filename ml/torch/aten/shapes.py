@@ -176,7 +176,7 @@ def diagonal(x: Matrix, offset: int, first: int, second: int) -> Matrix:
     def pick(view: View) -> View:
         return view.restride((*view.shape[:-2], min(view.shape[-2:])), (*view.strides[:-2], sum(view.strides[-2:])))
 
-    return views._shown(x, pick(x._view), views._Select(pick))
+    return views._make_view(x, pick(x._view), views._Select(pick))
 
 
 @implements("pumice.strided")
@@ -191,7 +191,7 @@ def strided(x: Matrix, order: Ints, shape: Ints, strides: Ints, offset: int | No
         def pick(view: View) -> View:
             return view.restride(shape, [n * view.strides[0] for n in strides], (offset or 0) * view.strides[0])
 
-        return views._shown(flat, pick(flat._view), views._Select(pick))
+        return views._make_view(flat, pick(flat._view), views._Select(pick))
     places = creation.full((), offset or 0, INT64)
     for n, stride in zip(shape, strides, strict=True):
         places = places.unsqueeze(-1) + sequences.arange(0, stride, n, INT64)
