@@ -124,6 +124,13 @@ def _module_path(source: str) -> str:
     return ".".join(word for word in words if word not in ("_modules", "getattr", "self"))
 
 
+class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if target is torch.ops.higher_order.tag_activation_checkpoint:  # which changes no value, only what is kept
+            return _Interpreter(args[0]).run(*args[1:])
+        return super().call_function(target, args, kwargs)
+
+
 class _Compiled:
     def __init__(self, module: Any, examples: Sequence[Any]) -> None:
         known = torch._guards.TracingContext.get()
@@ -145,14 +152,14 @@ class _Compiled:
         self._orders: dict[int, Any] = {}  # of the results that others are views of
         with torch.set_grad_enabled(torch.is_grad_enabled()), known.fake_mode, fx_traceback.preserve_node_meta():
             traced = make_fx(lambda *inputs: self._trace(module, inputs), pre_dispatch=True)(*fakes)
-        self._graph = Translator(known.fake_mode, None, _module_path).translate(traced)
-        self._programs: dict[tuple[Matrix, ...], TorchProgram] = {}
+        self._graph = Translator(known.fake_mode, None, _module_path).translate(traced, None, torch.is_grad_enabled())
+        self._programs: dict[tuple[Any, ...], TorchProgram] = {}
 
     def _trace(self, module: Any, inputs: Sequence[Any]) -> list[Any]:
         """The module's results, then the bases and the geometry of those that are views."""
         before = torch.is_grad_enabled()
         with tracing.faithfully():
-            results = list(torch.fx.Interpreter(module).run(*inputs))
+            results = list(_Interpreter(module).run(*inputs))
         self._count, self._learns = (
             len(results),
             before or torch.is_grad_enabled() or any(getattr(y, "requires_grad", False) for y in results),
@@ -183,10 +190,11 @@ class _Compiled:
         return results
 
     def _program(self, weights: tuple[Matrix, ...], engine: Engine) -> TorchProgram:
-        key: Any = engine, *map(id, weights)  # The program keeps them alive.
+        key = engine, *map(id, weights)  # The program keeps them alive.
         if (program := self._programs.get(key)) is None:
-            if len(self._programs) >= MAX_PROGRAMS:
-                del self._programs[next(iter(self._programs))]
+            alive = {id(one.matrix) for one in _residents.values()}
+            kept = [item for item in self._programs.items() if alive.issuperset(item[0][1:])]
+            self._programs = dict(kept[1 - MAX_PROGRAMS :])
             slots = dict(zip(self._weights, weights, strict=True))
             program = self._programs[key] = TorchProgram(self._graph, self._others, slots.copy, {}, engine, "")
         return program

@@ -141,8 +141,9 @@ class Translator:
         self._symbols: dict[str, tuple[Slot, int | None]] = {}  # the input that each is, or is an axis of
         self.not_one: list[Any] = []  # the symbolic sizes that a squeeze has kept
 
-    def translate(self, module: Any, constants: dict[int, Any] | None = None) -> TorchGraph:
-        """`constants` are tensors for some of the placeholders, by their places."""
+    def translate(self, module: Any, constants: dict[int, Any] | None = None, learns: bool = True) -> TorchGraph:
+        """`constants` are tensors for some of the placeholders. It `learns` if it starts outside no_grad()."""
+        self._learns = learns
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         self._count = len(placeholders)
         self._constants = {place: array_of(x).copy() for place, x in (constants or {}).items()}

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import pumice as pm
 from helpers import assert_close
@@ -32,7 +33,7 @@ class Network(nn.Module):
         first = y[:, 0]
         torch._dynamo.graph_break()
         y *= 2  # which `first` must see
-        return self.head((y + y.detach()).mean(-1)), first
+        return checkpoint(self.head, (y + y.detach()).mean(-1), use_reentrant=False), first
 
 
 def test_the_entry_point_names_the_back_end():
