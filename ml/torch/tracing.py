@@ -33,6 +33,8 @@ for _name, _fake in (("own_gradient", lambda y, *_: torch.empty_like(y)), ("recu
 
 
 class _Substitutes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
+    _drawn: Any = None  # the latest result of torch.rand
+
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # PyTorch finds a recurrent layer's shapes by unrolling it. A packed sequence has its lengths in second place.
         if function in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):
@@ -40,7 +42,14 @@ class _Substitutes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             return tuple(torch.ops.pumice.recurrent(_RECURRENT[function], args[0], initial, *args[2:]))
         if function == torch.Tensor.data.__get__:
             return args[0].detach()
-        return function(*args, **(kwargs or {}))
+        # `if torch.rand([]) < rate` drops a layer in training. At the usual rate of 0 it depends on no value.
+        is_less = function in (torch.Tensor.lt, torch.Tensor.__lt__) and len(args) == 2 and args[0] is self._drawn
+        if is_less and not args[0].ndim and type(args[1]) in (int, float) and args[1] <= 0:
+            return False
+        result = function(*args, **(kwargs or {}))
+        if function is torch.rand:
+            self._drawn = result
+        return result
 
 
 def _marked_apply(thread: int, function: Any, *args: Any, **kwargs: Any) -> Any:

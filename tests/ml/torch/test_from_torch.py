@@ -147,7 +147,13 @@ def test_a_pickle_runs_and_trains_with_no_pytorch(language, tmp_path):
 def test_train_gives_batch_statistics_and_dropout():
     torch.manual_seed(0)
     body = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True))
-    module = module_of(lambda self, x: (self.body(x), self.drop(torch.ones_like(x))), body=body, drop=nn.Dropout())
+
+    def forward(self, x):
+        if self.training and torch.rand([]) < 0.0:  # as transformers skips a layer
+            return None
+        return self.body(x), self.drop(torch.ones_like(x))
+
+    module = module_of(forward, body=body, drop=nn.Dropout())
     model, x = pm.from_torch(module, torch.rand(1, 3, 5, 5)), torch.rand(4, 3, 6, 7)
     assert module.training and not any(one.training for one in model.modules())
     assert model(pm.matrix(x))[1].numpy().min() == 1
