@@ -83,12 +83,12 @@ class ThreadRecords(threading.local):
     def __init__(self, engine: Engine, shared: Sequence[Storage]) -> None:
         table, thread = _table(engine), threading.current_thread()
         with engine.queue.lock:
-            self._records = [table.allocate(engine, replace(table.by_storage[one], thread=thread)) for one in shared]
+            self._records = [table.allocate(engine, replace(table.entry_of(one), thread=thread)) for one in shared]
         self.addresses = tuple(record.address for record in self._records)
 
 
 def is_record_storage(engine: Engine, storage: Storage) -> bool:
-    return _STATE_KEY in engine.state and storage in engine.state[_STATE_KEY].by_storage
+    return _STATE_KEY in engine.state and weakref.ref(storage) in engine.state[_STATE_KEY].numbers
 
 
 def describe_location(location: SourceLocation) -> str:
@@ -129,15 +129,19 @@ class _Table:
 
     def __init__(self, engine: Engine) -> None:
         self.by_line: dict[Hashable, View] = {}
-        self.by_storage: weakref.WeakKeyDictionary[Storage, _Entry] = weakref.WeakKeyDictionary()
+        self.numbers: dict[weakref.ref[Storage], int] = {}
+        self._dead: deque[weakref.ref[Storage]] = deque()  # keys of `numbers`, which any thread appends
         self._queue = engine.queue
         self._entries: list[_Entry] = []
         self._blocks: list[HostBlock] = []
         self._flags: list[Array] = []  # for each block, the flags of the records that have been handed out
-        # Each record that nothing holds any more, and the last submission that may use it. Any thread appends.
+        # Each record that nothing holds any more, and the last submission that may use it.
         self._retired: deque[tuple[int, int]] = deque()
         self._pending: list[_Pending] = []
         self._readers: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
+
+    def entry_of(self, storage: Storage) -> _Entry:
+        return self._entries[self.numbers[weakref.ref(storage)]]
 
     def _words(self, number: int) -> Array:
         block, place = divmod(number, _RECORDS_PER_BLOCK)
@@ -146,6 +150,8 @@ class _Table:
     def allocate(self, engine: Engine, entry: _Entry) -> View:
         queue, retired = self._queue, self._retired
         queue.require_open()
+        while self._dead:
+            retired.append((self.numbers.pop(self._dead.popleft()), queue.submitted + 1))
         if retired and retired[0][1] <= queue.finished and not self._words(retired[0][0])[0]:
             number = retired.popleft()[0]
             self._entries[number] = entry
@@ -153,8 +159,7 @@ class _Table:
             number = self._append(entry, engine.red_zone)
         block, place = divmod(number, _RECORDS_PER_BLOCK)
         storage = Storage(engine, RECORD.extent, self._blocks[block].address + place * ALIGNMENT)
-        weakref.finalize(storage, lambda: retired.append((number, queue.submitted + 1))).atexit = False
-        self.by_storage[storage] = entry
+        self.numbers[weakref.ref(storage, self._dead.append)] = number
         return View(storage, RECORD)
 
     def _append(self, entry: _Entry, red_zone: int) -> int:

@@ -10,7 +10,8 @@ from pumice.ml.core.matrix import Matrix
 
 # Most values are freed before anything is written, so they are sorted by their storage only when a write comes.
 _unsorted: set[weakref.ref[Matrix]] = set()
-_by_storage: weakref.WeakKeyDictionary[Storage, weakref.WeakSet[Matrix]] = weakref.WeakKeyDictionary()
+# Each weak reference removes its own entry. Python's weak containers would do so in code where Ctrl-C is lost.
+_by_storage: dict[weakref.ref[Storage], set[weakref.ref[Matrix]]] = {}
 _sorting = threading.RLock()
 
 
@@ -25,6 +26,8 @@ def take(storage: Storage) -> list[Matrix]:
     with _sorting:
         for one in _unsorted.copy():
             if (value := one()) is not None:
-                _by_storage.setdefault(value._view.storage, weakref.WeakSet()).add(value)
+                values = _by_storage.setdefault(weakref.ref(value._view.storage, _by_storage.pop), set())
+                values.add(weakref.ref(value, values.discard))
             _unsorted.discard(one)
-        return [value for value in _by_storage.pop(storage, ()) if value._view.storage is storage]
+        saved = [one() for one in list(_by_storage.pop(weakref.ref(storage), ()))]
+        return [value for value in saved if value is not None and value._view.storage is storage]

@@ -17,22 +17,23 @@ class Holder(Protocol):
     _view: View
 
 
-_holders: weakref.WeakKeyDictionary[Storage, list[weakref.ref[Holder]]] = weakref.WeakKeyDictionary()
+# Each key removes its own entry. A WeakKeyDictionary would do that in Python code, where Ctrl-C is lost.
+_holders: dict[weakref.ref[Storage], list[weakref.ref[Holder]]] = {}
 
 
 def follow(outputs: Sequence[Holder]) -> None:
     for y in outputs:
-        _holders[y._view.storage] = [weakref.ref(y)]
+        _holders[weakref.ref(y._view.storage, _holders.pop)] = [weakref.ref(y)]
 
 
 def add(x: Holder) -> None:
-    if (known := _holders.get(x._view.storage)) is not None:
+    if (known := _holders.get(weakref.ref(x._view.storage))) is not None:
         known.append(weakref.ref(x))
 
 
 def count(storage: Storage) -> int | None:
     """How many Matrices refer to a storage, or None if the caller can see it too, as with an argument or a weight."""
-    if storage.recording is not context.recording or (known := _holders.get(storage)) is None:
+    if storage.recording is not context.recording or (known := _holders.get(weakref.ref(storage))) is None:
         return None
     known[:] = [one for one in known if (x := one()) is not None and x._view.storage is storage]
     return len(known)

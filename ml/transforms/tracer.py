@@ -30,17 +30,18 @@ class MatrixTracer(Tracer):
         self.arguments: dict[int, Matrix] = {}  # by id, the stand-ins that the function is called with
         # By id, each Matrix from outside that was used, with the gradient history that it came with.
         self.histories: dict[int, tuple[Matrix, bool, Any, int]] = {}
-        self._matrices: weakref.WeakValueDictionary[int, Matrix] = weakref.WeakValueDictionary()
+        # A WeakValueDictionary would run Python code as each Matrix dies, and Ctrl-C there would be lost.
+        self._matrices: dict[int, weakref.ref[Matrix]] = {}
 
     def has_made(self, x: Matrix) -> bool:
-        return id(x) in self._matrices
+        return (made := self._matrices.get(id(x))) is not None and made() is x
 
     def note_made(self, x: Matrix) -> None:
-        self._matrices[id(x)] = x
+        self._matrices[id(x)] = weakref.ref(x)
 
     def note_used(self, inputs: Sequence[Matrix]) -> None:
         for x in inputs:
-            if id(x) not in self._matrices:
+            if not self.has_made(x):
                 self.guards.add(x, "_view")
                 self.guards.add(x, "requires_grad")
                 self.note_history(x)
@@ -50,7 +51,7 @@ class MatrixTracer(Tracer):
             self.histories.setdefault(id(x), (x, x._requires_grad, x._node, x._which))
 
     def note_grad(self, x: Matrix, read: bool) -> None:
-        if id(x) in self.grads or (id(x) in self._matrices and id(x) not in self.arguments):
+        if id(x) in self.grads or (self.has_made(x) and id(x) not in self.arguments):
             return
         self.grads[id(x)] = use = GradUse(x, x._grad, read)
         if read and x._grad is not None:
@@ -68,4 +69,5 @@ class MatrixTracer(Tracer):
 
     def survivors(self) -> list[Matrix]:
         """Matrices that the function computed, and that something still holds."""
-        return [x for x in self._matrices.values() if x._view.storage.recording is self]
+        alive = [made() for made in self._matrices.values()]
+        return [x for x in alive if x is not None and x._view.storage.recording is self]
