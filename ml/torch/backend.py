@@ -9,11 +9,12 @@ from __future__ import annotations
 import re
 import threading
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.weak import WeakIdKeyDictionary
@@ -26,11 +27,10 @@ from pumice.ml.torch.program import TorchProgram
 from pumice.ml.torch.translate import Translator, array_of, order_of
 
 MAX_PROGRAMS = 256  # of one graph, which may serve every layer of a class, each with its own weights
-_SAMPLED = 64  # elements of each weight are compared in each call
 
 
 class _Resident:
-    """A weight's copy on the device. A write through `.data` leaves no mark on a tensor, so some values are watched."""
+    """A weight's copy on the device. A write through `.data` or NumPy leaves no mark on a tensor, so it is hashed."""
 
     def __init__(self, tensor: Any, engine: Engine) -> None:
         self.matrix, self.kind = Matrix(engine.upload(array_of(tensor))), (tensor.shape, tensor.dtype, engine)
@@ -38,28 +38,33 @@ class _Resident:
 
     def settle(self, tensor: Any) -> None:
         """Note that the two are equal."""
-        flat = tensor.detach().permute(order_of(tensor)).reshape(-1)
-        self._sample = flat[:: max(len(flat) // _SAMPLED, 1) | 1].unsqueeze(1).view(torch.uint8).numpy()
-        self._stamp = self._stamp_of(tensor)
+        self._version, self._hash = _version_of(tensor), _hash_of(tensor)
 
-    def _stamp_of(self, tensor: Any) -> tuple[Any, ...]:
-        return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version, self._sample.tobytes()
-
-    def follow(self, tensor: Any) -> None:
-        if self._stamp != self._stamp_of(tensor):
+    def follow(self, tensor: Any, hashes: bool) -> None:
+        if self._version != _version_of(tensor) or (hashes and self._hash != _hash_of(tensor)):
             self.matrix.detach().copy_(array_of(tensor))
             self.settle(tensor)
+
+
+def _version_of(tensor: Any) -> tuple[int, int]:
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+def _hash_of(tensor: Any) -> int:
+    flat = tensor.detach().permute(order_of(tensor)).contiguous().view(-1, 1)
+    return xxhash.xxh3_64_intdigest(flat.view(torch.uint8).numpy())
 
 
 _residents = WeakIdKeyDictionary()
 _lock = threading.RLock()
 
 
-def _resident(tensor: Any, engine: Engine) -> Matrix:
+def _resident(tensor: Any, engine: Engine, hashes: bool) -> Matrix:
     known: _Resident | None = _residents.get(tensor)
     if known is None or known.kind != (tensor.shape, tensor.dtype, engine):
         known = _residents[tensor] = _Resident(tensor, engine)
-    known.follow(tensor)
+    else:
+        known.follow(tensor, hashes)
     if known.matrix.requires_grad != tensor.requires_grad:
         known.matrix.requires_grad = tensor.requires_grad
     return known.matrix
@@ -132,7 +137,8 @@ class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
 
 
 class _Compiled:
-    def __init__(self, module: Any, examples: Sequence[Any]) -> None:
+    def __init__(self, module: Any, examples: Sequence[Any], hashes: bool) -> None:
+        self._hashes = hashes
         known = torch._guards.TracingContext.get()
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         self._weights, self._others, fakes = list[int](), list[int](), []
@@ -203,7 +209,7 @@ class _Compiled:
         engine, inputs = default_engine(), list(given)
         with _lock:
             for place in self._weights:
-                inputs[place] = _resident(given[place], engine)
+                inputs[place] = _resident(given[place], engine, self._hashes)
             program = self._program(tuple(inputs[place] for place in self._weights), engine)
         for place in self._others:
             if isinstance(x := given[place], torch.Tensor):
@@ -259,6 +265,11 @@ def _shares_memory(given: Sequence[Any], places: Sequence[int]) -> bool:
     return any(counts[given[place].untyped_storage().data_ptr()] > 1 for place in places)
 
 
-def compile_graph(module: Any, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-    """What the entry point names."""
-    return _Compiled(module, example_inputs).__call__
+def compile_graph(
+    module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
+) -> Callable[..., Any]:
+    """What the entry point names. `options` are those of torch.compile."""
+    options = {"hash_weights": True, **(options or {})}
+    if len(options) > 1:
+        raise ValueError(f"the pumice back end has only the option 'hash_weights', not {list(options)[1]!r}")
+    return _Compiled(module, example_inputs, options["hash_weights"]).__call__

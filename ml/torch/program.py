@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -38,7 +40,7 @@ class TorchProgram(Program):
         self._engine, self._narrows, self._repairs = engine, repairs is not None, repairs or Repairs()
         self._revision = self._repairs.revision
         self._fixed = {slot: Matrix(engine.upload(array)) for slot, array in graph.constants.items()}
-        self._function = CompiledFunction(self._call, saves_memory=True)
+        self._function = CompiledFunction(functools.partial(TorchProgram._call, weakref.proxy(self)), saves_memory=True)
 
     def graphs(self) -> Iterator[Executable]:
         return self._function.graphs()

@@ -36,12 +36,12 @@ class PoolAttributes:
         return self.kernel_shape, *window(x, self.kernel_shape, self.strides, self.dilations, self.pads, self.auto_pad)
 
 
-def _as_images(x: Matrix) -> Matrix:
+def as_images(x: Matrix) -> Matrix:
     """With the depth as part of the batch."""
     return x.transpose(1, 2).flatten(0, 1)
 
 
-def _as_columns(images: Matrix, x: Matrix) -> Matrix:
+def as_columns(images: Matrix, x: Matrix) -> Matrix:
     """What was made of `_as_images(x)`, as [N, C, depth, all else]."""
     return images.reshape(x.shape[0], x.shape[2], x.shape[1], math.prod(images.shape[2:])).transpose(1, 2)
 
@@ -51,37 +51,37 @@ def _split(axes: Axes) -> tuple[Axes, Axes]:
     return [one[1:] for one in axes], [(one[0], same) for one, same in zip(axes, _UNCHANGED, strict=True)]
 
 
-def _pooled(pool: Callable[..., Matrix], x: Matrix, axes: Axes) -> Matrix:
+def pooled(pool: Callable[..., Matrix], x: Matrix, axes: Axes) -> Matrix:
     """A mean or a maximum over a box is that over its depth of those over its planes."""
     if x.ndim <= 4:
         return pool(x, *axes)
     planes, depth = _split(axes)
-    images = _pooled(pool, _as_images(x), planes)
-    y = pool(_as_columns(images, x), *depth)
+    images = pooled(pool, as_images(x), planes)
+    y = pool(as_columns(images, x), *depth)
     return y.reshape(*y.shape[:3], *images.shape[2:])
 
 
-def _largest(x: Matrix, *axes: Any, ceil: bool) -> Matrix:
+def window_max(x: Matrix, *axes: Any, ceil: bool) -> Matrix:
     return (pooling.max_pool1d if x.ndim == 3 else pooling.max_pool2d)(x, *axes, ceil_mode=ceil)  # type: ignore[misc]
 
 
-def _mean(x: Matrix, *axes: Any, ceil: bool, counts_padding: bool) -> Matrix:
+def window_mean(x: Matrix, *axes: Any, ceil: bool, counts_padding: bool) -> Matrix:
     kernel, strides, pairs, dilations = axes
     geometry = pooling.geometry("AveragePool", x, x.ndim - 2, kernel, strides, pairs, dilations, ceil)
     return apply(pooling.AvgPool(*geometry, counts_padding), x)
 
 
-def _places_of_largest(x: Matrix, axes: Axes, ceil: bool) -> Matrix:
+def places_of_largest(x: Matrix, axes: Axes, ceil: bool) -> Matrix:
     """Counted within each channel."""
     if x.ndim <= 4:
         kernel, strides, pairs, dilations = axes
         return pooling.max_pool_indices(x, kernel, strides, pairs, dilations, ceil)
-    (planes, depth), images = _split(axes), _as_images(x)
-    within = _places_of_largest(images, planes, ceil)
-    chosen = _places_of_largest(
-        _as_columns(_pooled(functools.partial(_largest, ceil=ceil), images, planes), x), depth, ceil
+    (planes, depth), images = _split(axes), as_images(x)
+    within = places_of_largest(images, planes, ceil)
+    chosen = places_of_largest(
+        as_columns(pooled(functools.partial(window_max, ceil=ceil), images, planes), x), depth, ceil
     )
-    picked = indexing.gather(_as_columns(within, x).flatten(2), 2, chosen.flatten(2)).reshape(chosen.shape)
+    picked = indexing.gather(as_columns(within, x).flatten(2), 2, chosen.flatten(2)).reshape(chosen.shape)
     return (chosen // chosen.shape[3] * math.prod(x.shape[3:]) + picked).reshape(*chosen.shape[:3], *within.shape[2:])
 
 
@@ -91,10 +91,10 @@ def max_pool(
 ) -> Matrix | tuple[Matrix, Matrix]:
     axes, ceil = attributes.axes(x), attributes.ceil
     real = x if x.dtype.kind == "f" else x.astype(FLOAT32)
-    y = _pooled(functools.partial(_largest, ceil=ceil), real, axes).astype(x.dtype)
+    y = pooled(functools.partial(window_max, ceil=ceil), real, axes).astype(x.dtype)
     if context.outputs == 1:
         return y
-    within, sizes = _places_of_largest(real.detach(), axes, ceil), x.shape[2:]
+    within, sizes = places_of_largest(real.detach(), axes, ceil), x.shape[2:]
     if storage_order:  # the first axis counts fastest
         terms = [within // math.prod(sizes[i + 1 :]) % n * math.prod(sizes[:i]) for i, n in enumerate(sizes)]
         within = sum(terms[1:], terms[0])
@@ -104,8 +104,8 @@ def max_pool(
 
 @converts("AveragePool", refuses=bad_window)
 def average_pool(x: Matrix, *, count_include_pad: int = 0, attributes: PoolAttributes) -> Matrix:
-    mean = functools.partial(_mean, ceil=attributes.ceil, counts_padding=bool(count_include_pad))
-    return _pooled(mean, x, attributes.axes(x))
+    mean = functools.partial(window_mean, ceil=attributes.ceil, counts_padding=bool(count_include_pad))
+    return pooled(mean, x, attributes.axes(x))
 
 
 @converts("LpPool", refuses=bad_window)
@@ -115,8 +115,8 @@ def lp_pool(x: Matrix, *, p: int = 2, attributes: PoolAttributes) -> Matrix:
         spans = [d * (k - 1) + 1 for k, d in zip(kernel_shape, dilations, strict=True)]
         axes = zip(pairs, strides, spans, strict=True)
         pairs = tuple((before, max(after, min(after + s, span) - 1)) for (before, after), s, span in axes)
-    mean = functools.partial(_mean, ceil=False, counts_padding=True)
-    return root(_pooled(mean, powers(x, p), (kernel_shape, strides, pairs, dilations)) * math.prod(kernel_shape), p)
+    mean = functools.partial(window_mean, ceil=False, counts_padding=True)
+    return root(pooled(mean, powers(x, p), (kernel_shape, strides, pairs, dilations)) * math.prod(kernel_shape), p)
 
 
 @converts("LRN", refuses=not_positive("size"))

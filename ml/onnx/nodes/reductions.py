@@ -137,7 +137,7 @@ def cumsum(x: Matrix, axis: int | list[int], *, exclusive: int = 0, reverse: int
     return sums.flip(along) if reverse else sums
 
 
-def _scan(combine: Callable[[Matrix, Matrix], Matrix], x: Matrix) -> Matrix:
+def prefix_scan(combine: Callable[[Matrix, Matrix], Matrix], x: Matrix) -> Matrix:
     """Along the last axis. After the step with gap g, each element holds the result of the 2g that end with it."""
     gap = 1
     while gap < x.shape[-1]:
@@ -149,7 +149,7 @@ def _scan(combine: Callable[[Matrix, Matrix], Matrix], x: Matrix) -> Matrix:
 def cumprod(x: Matrix, axis: int | list[int], *, exclusive: int = 0, reverse: int = 0) -> Matrix:
     rows = x.transpose(only(axis), -1)[..., :: -1 if reverse else 1]
     rows = padding.pad(rows, (1, -1), value=1) if exclusive and x.size else rows
-    return _scan(arithmetic.mul, rows)[..., :: -1 if reverse else 1].transpose(only(axis), -1)
+    return prefix_scan(arithmetic.mul, rows)[..., :: -1 if reverse else 1].transpose(only(axis), -1)
 
 
 def _log_add_exp(a: Matrix, b: Matrix) -> Matrix:
@@ -159,7 +159,7 @@ def _log_add_exp(a: Matrix, b: Matrix) -> Matrix:
 
 @converts("LogCumSumExp")
 def log_cumsum_exp(x: Matrix, *, axis: int = 0) -> Matrix:
-    return _scan(_log_add_exp, x.transpose(axis, -1)).transpose(axis, -1)
+    return prefix_scan(_log_add_exp, x.transpose(axis, -1)).transpose(axis, -1)
 
 
 @converts("GlobalAveragePool")

@@ -123,8 +123,8 @@ def median_of_all(x: Matrix) -> Matrix:
 def _running_extreme(x: Matrix, axis: int, extreme: Callable[[Matrix, Matrix], Matrix]) -> list[Matrix]:
     """Of equal elements, the latest counts."""
     rows = x.detach().transpose(axis, -1)
-    is_best = (rows == shared._scan(extreme, rows)) | (rows != rows)
-    places = shared._scan(arithmetic.maximum, where(is_best, parts.along(rows, -1), 0)).transpose(axis, -1)
+    is_best = (rows == shared.prefix_scan(extreme, rows)) | (rows != rows)
+    places = shared.prefix_scan(arithmetic.maximum, where(is_best, parts.along(rows, -1), 0)).transpose(axis, -1)
     return [indexing.gather(x, axis, places), places]
 
 

@@ -55,12 +55,12 @@ def _batched(count: int, function: Callable[..., Any], x: Matrix, *settings: Any
 
 
 def _max_pool(count: int, x: Matrix, *settings: Any) -> Matrix:
-    largest = functools.partial(pools._largest, ceil=settings[4])
-    return pools._pooled(largest, x if x.dtype.kind == "f" else x.astype(FLOAT32), _window(count, *settings[:4]))
+    largest = functools.partial(pools.window_max, ceil=settings[4])
+    return pools.pooled(largest, x if x.dtype.kind == "f" else x.astype(FLOAT32), _window(count, *settings[:4]))
 
 
 def _max_pool_with_indices(count: int, x: Matrix, *settings: Any) -> list[Matrix]:
-    places = pools._places_of_largest(x.detach(), _window(count, *settings[:4]), settings[4])
+    places = pools.places_of_largest(x.detach(), _window(count, *settings[:4]), settings[4])
     return [_max_pool(count, x, *settings), places]
 
 
@@ -68,8 +68,8 @@ def _avg_pool(count: int, x: Matrix, *settings: Any) -> Matrix:
     kernel, stride, padding, ceil, counts_padding = settings[:5]
     divisor: int | None = settings[5] if count > 1 else None
     window = _window(count, kernel, stride, padding, [1])
-    y = pools._pooled(
-        functools.partial(pools._mean, ceil=ceil, counts_padding=counts_padding or bool(divisor)), x, window
+    y = pools.pooled(
+        functools.partial(pools.window_mean, ceil=ceil, counts_padding=counts_padding or bool(divisor)), x, window
     )
     if not divisor:
         return y
@@ -81,8 +81,8 @@ def _avg_pool(count: int, x: Matrix, *settings: Any) -> Matrix:
 
 def _by_planes(x: Matrix, planes: Callable[[Matrix], Matrix], depth: Callable[[Matrix], Matrix]) -> Matrix:
     """For an operator on volumes that can be done to each plane, and then along the depth."""
-    images = planes(pools._as_images(x))
-    y = depth(pools._as_columns(images, x))
+    images = planes(pools.as_images(x))
+    y = depth(pools.as_columns(images, x))
     return y.reshape(*y.shape[:3], *images.shape[2:])
 
 

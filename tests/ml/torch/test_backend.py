@@ -81,6 +81,17 @@ def test_weights_stay_on_the_device_and_follow_the_module(monkeypatch):
     assert sends_head(5)
 
 
+@pytest.mark.parametrize("write", ["data", "numpy", "counted"])
+def test_a_write_to_one_element_of_a_weight_is_seen(write):
+    module, x = nn.Linear(300, 300).requires_grad_(False), torch.ones(1, 300)
+    options = {"hash_weights": False} if write == "counted" else None
+    compiled = torch.compile(lambda x: module(x), backend=compile_graph, options=options)
+    target = {"data": module.weight.data, "numpy": module.weight.numpy(), "counted": module.weight}[write]
+    for place in range(1, 4):
+        target[place, place] = 100
+        assert_close(compiled(x), module(x), 1e-4)
+
+
 def test_an_unsupported_operator_is_named_with_its_line():
     def function(x):
         return torch.lgamma(x)
