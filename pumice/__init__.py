@@ -1,4 +1,4 @@
-"""Pumice runs and trains convolutional networks on any GPU, through Vulkan. What `__all__` lists is public."""
+"""Pumice runs and trains neural networks on any GPU, through Vulkan. What `__all__` lists is public."""
 
 import importlib as _importlib
 import os as _os

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from pumice.engine.ir.sizes import Symbolic, divides, same
-from pumice.engine.ir.spec import FLOAT64, INT64, DType, Shape
+from pumice.engine.ir.spec import FLOAT64, INT64, DType, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import PUSH_WORDS
 
@@ -154,3 +154,9 @@ def origin(view: View, name: str, parameters: Parameters) -> str:
     starts at the lowest address."""
     distance = view.spec.offset - view.spec.low
     return f" + {parameters.add(f'{name}_origin', distance)}" if distance else ""
+
+
+def longest_run(spec: Spec, axis: int, dividing: int = 8) -> int:
+    """How many elements along the axis one access can move."""
+    fitting = (n for n in (8, 4, 2) if spec.dtype != FLOAT64 and n * spec.dtype.itemsize <= 16 and dividing % n == 0)
+    return next((n for n in fitting if spec.is_aligned(n, axis)), 1)

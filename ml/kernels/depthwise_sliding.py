@@ -14,9 +14,9 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import depthwise_sums
+from pumice.ml.kernels.codegen import longest_run
 from pumice.ml.kernels.convolving import CHANNEL, HEIGHT, Geometry, per_axis
 from pumice.ml.kernels.formula import Store
-from pumice.ml.kernels.planes import longest_run
 from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS
 
 Job: TypeAlias = Literal["result", "gradient", "both"]

@@ -10,7 +10,8 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import taps
 from pumice.ml.kernels.axes import AxisMap, Resampling, Window
-from pumice.ml.kernels.planes import CHANNEL, Launcher, WindowWork, longest_run
+from pumice.ml.kernels.codegen import longest_run
+from pumice.ml.kernels.planes import CHANNEL, Launcher, WindowWork
 from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS, Total, reduce_elements
 
 _UNROLLED_TAPS = (1, 2, 3, 4, 6, 8, 12)  # only a few counts, so that a new scale seldom needs a new kernel

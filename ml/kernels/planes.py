@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
-from pumice.engine.ir.spec import FLOAT64, Spec, ceil_divide
+from pumice.engine.ir.spec import ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import PUSH_WORDS, Lowering
 from pumice.ml.kernels.axes import AxisMap
@@ -45,12 +45,6 @@ def as_planes(view: View, spatial: int) -> View:
         shape.insert(-1, 1)
         strides.insert(-1, 0)
     return view.restride([1] * (4 - len(shape)) + shape, [0] * (4 - len(shape)) + strides)
-
-
-def longest_run(spec: Spec, axis: int, dividing: int = 8) -> int:
-    """How many elements along the axis one access can move."""
-    fitting = (n for n in (8, 4, 2) if spec.dtype != FLOAT64 and n * spec.dtype.itemsize <= 16 and dividing % n == 0)
-    return next((n for n in fitting if spec.is_aligned(n, axis)), 1)
 
 
 class Launcher:

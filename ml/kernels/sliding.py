@@ -9,7 +9,8 @@ from pumice.engine.ir.spec import FLOAT16, FLOAT64, ceil_divide, round_up
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import stencils
-from pumice.ml.kernels.planes import CHANNEL, WindowWork, longest_run
+from pumice.ml.kernels.codegen import longest_run
+from pumice.ml.kernels.planes import CHANNEL, WindowWork
 from pumice.ml.kernels.stencils import Band, Stencil
 
 _MAX_PERIODS = 64  # the most periods in a strip

@@ -14,7 +14,8 @@ from pumice.engine.ir.spec import FLOAT64, Array, ceil_divide
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import axes
 from pumice.ml.kernels.axes import AxisMap, Window
-from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, WindowWork, longest_run
+from pumice.ml.kernels.codegen import longest_run
+from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, WindowWork
 
 # Beyond these a kernel runs out of registers, or takes seconds to compile.
 _MAX_REACH = 24

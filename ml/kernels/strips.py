@@ -11,7 +11,8 @@ from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import taps
 from pumice.ml.kernels.axes import AxisMap, Resampling
-from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, WindowWork, longest_run
+from pumice.ml.kernels.codegen import longest_run
+from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, WindowWork
 
 _OWN_WORDS = 8  # the words of push constants that strips.comp adds to the Launcher's
 # There are few counts, so that a new scale seldom needs a new kernel.

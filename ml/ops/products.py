@@ -16,7 +16,6 @@ from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.formula import Epilogue, can_be_epilogue
-from pumice.ml.kernels.matmul import multiply
 from pumice.ml.operator import Operator, apply
 from pumice.ml.samples import BadSample, Sample, draw
 
@@ -77,7 +76,7 @@ class Matmul(ProductOperator, name="matmul"):
         return [for_a, a.transpose(-1, -2) @ grad]
 
     def lower(self, on: Lowering, a: View, b: View, y: View, epilogue: Epilogue | None = None) -> None:
-        multiply(on, a, b, y, epilogue or Epilogue())
+        _multiply(on, a, b, y, epilogue or Epilogue())
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
@@ -112,7 +111,7 @@ class Linear(ProductOperator, name="linear"):
 
     def lower(self, on: Lowering, x: View, w: View, *rest: View, epilogue: Epilogue | None = None) -> None:
         *bias, y = rest
-        multiply(on, x, w.permute((1, 0)), y, (epilogue or Epilogue()).with_bias(on, bias[0] if bias else None))
+        _multiply(on, x, w.permute((1, 0)), y, (epilogue or Epilogue()).with_bias(on, bias[0] if bias else None))
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
@@ -120,3 +119,9 @@ class Linear(ProductOperator, name="linear"):
         yield Sample(linear, draw(5), draw(3, 5))
         yield BadSample(ValueError, r"must be \[out, in\]", linear, draw(2, 3), draw(3, 4))
         yield BadSample(ValueError, "bias has shape", linear, draw(2, 3), draw(4, 3), draw(3))
+
+
+def _multiply(on: Lowering, a: View, b: View, y: View, epilogue: Epilogue) -> None:
+    from pumice.ml.kernels.matmul import multiply  # slow to import, and `import pumice` loads this module
+
+    multiply(on, a, b, y, epilogue)

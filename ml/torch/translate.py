@@ -220,6 +220,8 @@ class Translator:
 
     def _emit(self, op: str, args: list[Any], kwargs: dict[str, Any], value: Any, view_of: int | None = None) -> Slot:
         dtype = self._dtypes(value)
+        if "unique" in op:  # PyTorch 2.11 predicts the input's dtype for the places and the counts, which are int64.
+            dtype[1:] = [None] * len(dtype[1:])
         if "dtype" in kwargs:
             kwargs = {**kwargs, "dtype": dtype}
         step = Step(op, args, kwargs, self._count, self._location, dtype, order_of(value), self._learns, view_of)

@@ -188,14 +188,14 @@ def test_a_loop_is_written_once_and_reads_as_if_it_had_been_written_out(tmp_path
     with pm.Engine() as engine:
         x = pm.matrix([1.0, 2.0], requires_grad=True)
         with pm.trace(tmp_path / "t", data=False):
-            for _ in range(40):
+            for _ in range(240):  # Addresses repeat only after some turns, and the first runs of each are all timed.
                 x.grad = None
                 pm.exp(x * x).sum().backward()
                 engine.synchronize()
-    assert (tmp_path / "t").read_bytes().count(b'["again"') > 20
+    assert (tmp_path / "t").read_bytes().count(b'["again"') > 120
     trace = list(pm.Trace.load(tmp_path / "t"))
-    step = len(trace) // 40
-    assert [one.serial - trace[0].serial for one in trace] == list(range(40 * step))
+    step = len(trace) // 240
+    assert [one.serial - trace[0].serial for one in trace] == list(range(240 * step))
     assert any(one.forward for one in trace[:step])
     for one, earlier in zip(trace[step:], trace, strict=False):
         assert (one.contract, one.source) == (earlier.contract, earlier.source)
@@ -205,7 +205,7 @@ def test_a_loop_is_written_once_and_reads_as_if_it_had_been_written_out(tmp_path
         assert [(kernel.barrier, kernel.seconds >= 0) for kernel in one.dispatches] == [
             (kernel.barrier, True) for kernel in earlier.dispatches
         ]
-    assert 3 < sum(one.group.measured for one in trace[::step]) < 40
+    assert 3 < sum(one.group.measured for one in trace[::step]) < 240
 
 
 @pytest.mark.host
