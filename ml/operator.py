@@ -11,7 +11,7 @@ from pumice.engine.ir.contract import Contract
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import holders
 from pumice.ml.core.autograd import Node, Rule, mode
-from pumice.ml.core.matrix import Matrix, Recorder
+from pumice.ml.core.matrix import Matrix, MatrixWatcher
 
 
 @dataclass(frozen=True)
@@ -32,16 +32,16 @@ def apply_all(operator: Operator, inputs: Sequence[Matrix], engine: Engine | Non
             x._follow_base()
         if x._requires_grad:
             needs_grad = True
-    if recordings and context.recording is not None:
-        cast("Recorder", context.recording).note_used(inputs)
+    if recordings and context.tracer is not None:
+        cast("MatrixWatcher", context.tracer).note_used(inputs)
     outputs, needs_grad = [], needs_grad and mode.enabled
     for view in (engine or views[0].storage.engine).run(operator, views):  # quicker than a comprehension
         outputs.append(Matrix(view))
-    if recordings and context.recording is not None:
+    if recordings and context.tracer is not None:
         holders.follow(outputs)
     if needs_grad and outputs:
         node = Node(operator, inputs, outputs)
-        if (hooked and context.hooks) or (recordings and context.recording is not None):
+        if (hooked and context.hooks) or (recordings and context.tracer is not None):
             node.origin = context.position.origin
     return outputs
 

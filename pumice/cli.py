@@ -13,7 +13,7 @@ BAD_INPUT, INTERRUPTED = 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(prog="pumice", description="Run and train convolutional networks on any GPU.")
+    parser = argparse.ArgumentParser(prog="pumice", description="Run and train neural networks on any GPU.")
     parser.add_argument("--version", action="version", version=f"pumice {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
     for module in (devices, models, traces, upscale):

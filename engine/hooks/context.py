@@ -47,7 +47,7 @@ class Position:
 
 class _Context(threading.local):
     # Captures and engines belong to higher layers, so their types cannot be named here.
-    recording: Any = None
+    tracer: Any = None  # of the capture that is being recorded
     engine: Any = None  # of the innermost `with Engine()`
     outer_engines: tuple[Any, ...] = ()
 

@@ -21,7 +21,7 @@ class Storage:
         "nbytes",
         "pooled",
         "prepacked",
-        "recording",
+        "tracer",
         "version",
         "watched",
     )
@@ -36,7 +36,7 @@ class Storage:
         self.pooled = pooled  # the bytes that go back to the pool when this dies
         self.version = 0
         self.watched = False  # whether an executable keeps something that it computed from these values
-        self.recording: object = None  # the unfinished capture that will produce the values
+        self.tracer: object = None  # of the unfinished capture that will produce the values
         self.prepacked: dict[Hashable, Prepacked] | None = None
 
     def touch(self) -> None:

@@ -30,16 +30,16 @@ class Tracer:
     @contextlib.contextmanager
     def active(self: AnyTracer) -> Iterator[AnyTracer]:
         """Inside the block, this thread's operators become nodes."""
-        outer = context.recording
+        outer = context.tracer
         try:
             recordings.add(id(self))
-            context.recording = self
+            context.tracer = self
             yield self
         finally:
-            context.recording = outer
+            context.tracer = outer
             recordings.discard(id(self))
             for storage in self._made:
-                storage.recording = None
+                storage.tracer = None
 
     def use(self, engine: Any) -> None:
         if self.engine not in (None, engine):
@@ -48,7 +48,7 @@ class Tracer:
 
     def adopt(self, storage: Storage) -> None:
         """Let operators read storage that has no memory, until the block ends."""
-        storage.recording = self
+        storage.tracer = self
         self._made.append(storage)
 
     def new(self, engine: Any, spec: Spec) -> View:

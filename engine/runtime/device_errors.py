@@ -67,7 +67,7 @@ def new_record(engine: Engine, handler: Handler, identity: object) -> View:
 def record_here(engine: Engine, handler: Handler, name: str) -> View:
     """The record of the operator `name` at the user's source line that is running."""
     location = current_location()
-    thread = threading.current_thread() if context.recording is None else None
+    thread = threading.current_thread() if context.tracer is None else None
     table: _Table = engine.state.get(_STATE_KEY) or _table(engine)
     if (record := table.by_line.get(key := (handler, (name, location), thread))) is None:
         with engine.queue.lock:

@@ -211,7 +211,7 @@ class Engine:
 
     def download(self, view: View) -> Array:
         """The view's values, with its strides. This is where work is submitted and waited for."""
-        if context.recording is not None:
+        if context.tracer is not None:
             raise CaptureError(
                 "a value cannot be read on the host inside pm.capture: nothing has run yet, and later calls would "
                 "not read it again. Return the Matrix, and read it after the call."
@@ -260,8 +260,8 @@ class Engine:
                 require_values(storage)
             key.append(view.spec)
             addresses.append(storage.address + view.base)
-        if recordings and context.recording is not None:
-            recorded: Sequence[View] = context.recording.add(self, contract, tuple(inputs))
+        if recordings and context.tracer is not None:
+            recorded: Sequence[View] = context.tracer.add(self, contract, tuple(inputs))
             return recorded
         plan = self.plans.get(tuple(key)) or self.plan(contract, key[1:])
         if plan.program is None:
@@ -423,7 +423,7 @@ def _describe(
 
 
 def require_values(storage: Storage) -> None:
-    if storage.address == NOWHERE and (storage.recording is None or storage.recording is not context.recording):
+    if storage.address == NOWHERE and (storage.tracer is None or storage.tracer is not context.tracer):
         raise CaptureError(
             "this Matrix has no values: it was made inside a pm.capture that failed, or that another thread is "
             "still recording. Compute it again outside."

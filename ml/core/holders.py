@@ -33,7 +33,7 @@ def add(x: Holder) -> None:
 
 def count(storage: Storage) -> int | None:
     """How many Matrices refer to a storage, or None if the caller can see it too, as with an argument or a weight."""
-    if storage.recording is not context.recording or (known := _holders.get(weakref.ref(storage))) is None:
+    if storage.tracer is not context.tracer or (known := _holders.get(weakref.ref(storage))) is None:
         return None
     known[:] = [one for one in known if (x := one()) is not None and x._view.storage is storage]
     return len(known)

@@ -23,7 +23,7 @@ Axes: TypeAlias = int | Sequence[int] | None
 _MAX_AXES = 64  # of a NumPy array
 
 
-class Recorder(Protocol):
+class MatrixWatcher(Protocol):
     """What a capture is told about Matrices while it records."""
 
     @property
@@ -36,9 +36,9 @@ class Recorder(Protocol):
     def note_grad(self, x: Matrix, read: bool) -> None: ...
 
 
-def recorder() -> Recorder | None:
+def current_tracer() -> MatrixWatcher | None:
     """The capture that this thread is recording, if any."""
-    return cast("Recorder | None", context.recording)
+    return cast("MatrixWatcher | None", context.tracer)
 
 
 class Matrix:
@@ -58,8 +58,8 @@ class Matrix:
         self._node: Any = None  # the autograd Node that made it, and which of that node's outputs it is
         self._which = 0
         self._base: Matrix | None = None  # for a view, the Matrix that owns the memory, itself never a view
-        if recordings and context.recording is not None:
-            cast("Recorder", context.recording).note_made(self)
+        if recordings and context.tracer is not None:
+            cast("MatrixWatcher", context.tracer).note_made(self)
             holders.add(self)
 
     @property
@@ -108,7 +108,7 @@ class Matrix:
     @property
     def grad(self) -> Matrix | None:
         """The sum of the gradients from every `backward` since it was last set to None."""
-        if (capture := recorder()) is not None:
+        if (capture := current_tracer()) is not None:
             capture.note_grad(self, read=True)
         return self._grad
 
@@ -120,20 +120,20 @@ class Matrix:
             raise ValueError(
                 f"grad must match its Matrix, {self._spec} on {self.engine}, not {grad._spec} on {grad.engine}"
             )
-        if (capture := recorder()) is not None:
+        if (capture := current_tracer()) is not None:
             capture.note_grad(self, read=False)
         self._grad = grad
 
     def detach(self) -> Matrix:
         """The same memory, with no gradient history."""
-        if (capture := recorder()) is not None:
+        if (capture := current_tracer()) is not None:
             capture.note_used([self])
         return Matrix(self._view)
 
     def numpy(self) -> Array:
         """A C-contiguous copy on the host. This waits for the device."""
         view = self._view
-        if not view.spec.is_contiguous and context.recording is None:
+        if not view.spec.is_contiguous and context.tracer is None:
             view = self.detach().contiguous()._view
         return self.engine.download(view)
 
@@ -141,7 +141,7 @@ class Matrix:
         """Like `numpy`, but the asyncio event loop goes on while the device works."""
         import asyncio  # slow to import
 
-        if context.recording is not None:
+        if context.tracer is not None:
             return self.numpy()
         return await asyncio.to_thread(self.numpy)
 
@@ -357,7 +357,7 @@ def _on_host(value: Any, depth: int = 0) -> Any:
 
 def _unpickle(values: Array, requires_grad: bool) -> Matrix:
     made = Matrix(default_engine().upload(values))
-    if context.recording is not None:
+    if context.tracer is not None:
         made = made.clone()  # so that each call starts from these values, even if the function writes them
     made._requires_grad = requires_grad
     return made

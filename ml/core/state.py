@@ -1,9 +1,9 @@
 """Changes to state that a capture could not repeat."""
 
 from pumice.engine.ir.errors import CaptureError
-from pumice.ml.core.matrix import recorder
+from pumice.ml.core.matrix import current_tracer
 
 
 def refuse_in_capture(what: str) -> None:
-    if recorder() is not None:
+    if current_tracer() is not None:
         raise CaptureError(f"{what} inside pm.capture would happen once, and not on later calls. Do it outside.")

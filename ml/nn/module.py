@@ -13,7 +13,7 @@ from pumice.engine.hooks.context import context, hooked, recordings
 from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import DType
 from pumice.ml.core import arguments, guards
-from pumice.ml.core.matrix import Matrix, recorder
+from pumice.ml.core.matrix import Matrix, current_tracer
 from pumice.ml.core.module_paths import forget_models, scope_of
 from pumice.ml.core.state import refuse_in_capture
 from pumice.ml.nn.loading import copy_all, listed
@@ -45,7 +45,7 @@ class Module:
 
     def __init__(self) -> None:
         vars(self).update(_parameters={}, _buffers={}, _modules={}, _unsaved=set(), _training=True, _revision=0)
-        if (capture := recorder()) is not None:
+        if (capture := current_tracer()) is not None:
             # Keeps a module that the function makes alive, or its death would have every call recorded anew.
             capture.guards.add(self, "_itself")
 
@@ -54,7 +54,7 @@ class Module:
         return self
 
     def _watch(self) -> None:
-        if (capture := recorder()) is not None:
+        if (capture := current_tracer()) is not None:
             capture.guards.add(self, "_training")
             capture.guards.add(self, "_revision")
 
@@ -62,7 +62,7 @@ class Module:
         raise NotImplementedError(f"{type(self).__name__} has no forward method, so it cannot be called")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if recordings and context.recording is not None:
+        if recordings and context.tracer is not None:
             self._watch()
         elif not hooked:
             return self.forward(*args, **kwargs)
@@ -149,7 +149,7 @@ class Module:
         self._changed(moves=_is_structure(name, old, value))
 
     def _refuse_rebinding(self, name: str, old: object, new: object) -> None:
-        if context.recording is not None and (isinstance(old, Matrix) or isinstance(new, Matrix)):
+        if context.tracer is not None and (isinstance(old, Matrix) or isinstance(new, Matrix)):
             raise CaptureError(
                 f"{type(self).__name__}.{name} cannot be bound to another Matrix inside pm.capture, since later calls "
                 f"would not do it again. Make it outside and write it in place, self.{name}.copy_(new), or return it."

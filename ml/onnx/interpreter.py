@@ -46,7 +46,7 @@ class Interpreter:
 
     def run(self, steps: Sequence[Step], values: dict[str, Any]) -> None:
         known: MutableMapping[str, Any] = ChainMap(values, self._constants)  # type: ignore[arg-type]
-        tracer = context.recording
+        tracer = context.tracer
         try:
             with np.errstate(all="ignore"):
                 for step in steps:

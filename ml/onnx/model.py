@@ -43,7 +43,7 @@ class OnnxModel(Module):
         super().__init__()
         if engine is not None and not isinstance(engine, Engine):
             raise TypeError(f"load_onnx: engine must be a pm.Engine or None, not {engine!r}")
-        if context.recording is not None:
+        if context.tracer is not None:
             raise RuntimeError(
                 "load_onnx cannot be called inside pm.capture. Load the model outside, and call it inside."
             )
@@ -186,7 +186,7 @@ class OnnxModel(Module):
         feeds.check_names(self._inputs, given)
         inputs = [self._checked(value, given[value.name]) for value in self._inputs]
         learns = autograd.mode.enabled and any(x.requires_grad for x in (*inputs, *self.parameters()))
-        if learns or context.recording is not None:
+        if learns or context.tracer is not None:
             results = self._program().run_eagerly(inputs)
         else:
             with autograd.no_grad():

@@ -139,8 +139,8 @@ class Program:
         def narrowing(node: OnnxNode) -> NodeNarrowing:
             return NodeNarrowing(self._repairs, node.name, node.outputs[0], always_raises)
 
-        if context.recording is not None:
-            context.recording.guards.add(self._repairs, "revision")
+        if context.tracer is not None:
+            context.tracer.guards.add(self._repairs, "revision")
             self._count_repairs()
         Interpreter(self._engine, self._constants, self._uploaded, narrowing).run(stage.steps, values)
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from pumice.engine.ir.storage import Storage
 from pumice.ml.core.autograd import no_grad, propagate
-from pumice.ml.core.matrix import Matrix, recorder
+from pumice.ml.core.matrix import Matrix, current_tracer
 from pumice.ml.ops.copies import in_order
 from pumice.ml.ops.creation import full
 
@@ -44,7 +44,7 @@ def _seed(result: Matrix, grad: Matrix | None) -> Matrix:
 
 def _accumulate(leaves: Sequence[tuple[Matrix, Matrix]], taken: set[Storage]) -> None:
     for leaf, grad in leaves:
-        if (capture := recorder()) is not None:
+        if (capture := current_tracer()) is not None:
             capture.note_used([leaf])
         if (total := leaf.grad) is not None:
             total += grad

@@ -385,7 +385,7 @@ def _would_take_epilogue(node: Node) -> bool:
     """Whether a capture would fuse the next backward step into x's gradient. That saves more than sharing a read."""
     source = node.sources[0]
     return (
-        context.recording is not None
+        context.tracer is not None
         and isinstance(source, tuple)
         and isinstance(source[0].rule, Operator)
         and source[0].rule.fusion == "pointwise"

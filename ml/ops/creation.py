@@ -13,7 +13,7 @@ from pumice.engine.ir import sizes
 from pumice.engine.ir.spec import DTYPES, FLOAT32, Array, Shape, Spec
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.ml.core import arguments
-from pumice.ml.core.matrix import Matrix, Scalar, recorder
+from pumice.ml.core.matrix import Matrix, Scalar, current_tracer
 from pumice.ml.kernels.formula import Formula
 from pumice.ml.operator import apply_all
 from pumice.ml.pointwise import Pointwise, default_dtype, require_fits, rounded, scalar_text, scalar_value
@@ -33,13 +33,13 @@ def matrix(
     """
     if isinstance(array, Matrix) and engine in (None, array.engine):
         made = array.detach().astype(array.dtype if dtype is None else dtype).clone()
-    elif recorder() is not None and not sizes.are_known(array if type(array) in (list, tuple) else [array]):
+    elif current_tracer() is not None and not sizes.are_known(array if type(array) in (list, tuple) else [array]):
         made = _from_sizes(
             array, _host_values(sizes.hint(tuple(array) if type(array) is list else array), dtype), engine
         )
     else:
         made = Matrix(_chosen(engine).upload(_host_values(array, dtype)))
-        if recorder() is not None:
+        if current_tracer() is not None:
             made = made.clone()  # so that each call starts from these values, even if the function writes them
     if requires_grad:
         made.requires_grad = True

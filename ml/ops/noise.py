@@ -21,7 +21,7 @@ from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import arguments
 from pumice.ml.core.arguments import real
 from pumice.ml.core.autograd import Node
-from pumice.ml.core.matrix import Matrix, recorder
+from pumice.ml.core.matrix import Matrix, current_tracer
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.creation import _chosen
@@ -86,7 +86,7 @@ def manual_seed(seed: int) -> None:
     number = arguments.whole("manual_seed", "seed", seed)
     if not -(2**63) <= number < 2**64:
         raise ValueError(f"manual_seed: seed must fit in 64 bits, not {number}")
-    if recorder() is not None:
+    if current_tracer() is not None:
         raise CaptureError("manual_seed inside pm.capture would not run on later calls. Call it outside.")
     with _Generators.lock:
         _Generators.seed = number % 2**64

@@ -49,7 +49,7 @@ def batch_norm(
     [[-1.0], [1.0]]
     """
     # Eager inference is one operator. A capture records two, so that the fold of the statistics can be hoisted out.
-    if not training and type(eps) is float and (not recordings or context.recording is None):
+    if not training and type(eps) is float and (not recordings or context.tracer is None):
         inputs = []
         for one in (x, running_mean, running_var, weight, bias):
             if isinstance(one, Matrix):

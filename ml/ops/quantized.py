@@ -23,7 +23,7 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node, mode
-from pumice.ml.core.matrix import Matrix, recorder
+from pumice.ml.core.matrix import Matrix, current_tracer
 from pumice.ml.kernels import quantized
 from pumice.ml.kernels.formula import Epilogue
 from pumice.ml.kernels.matmul import multiply_quantized
@@ -79,7 +79,7 @@ def as_uint4x2(x: Matrix) -> Matrix:
         return x
     if x.dtype != UINT8:
         raise TypeError(f"as_uint4x2: x must be uint8, with two numbers in each byte, not {x.dtype}")
-    if (capture := recorder()) is not None:
+    if (capture := current_tracer()) is not None:
         capture.note_used([x])
     view = x._view
     return Matrix(View(view.storage, Spec(view.shape, view.strides, UINT4X2, view.spec.offset), view.base))

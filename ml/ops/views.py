@@ -16,7 +16,7 @@ from pumice.engine.ir.storage import View
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node, Rule, mode
-from pumice.ml.core.matrix import Axes, Matrix, Recorder
+from pumice.ml.core.matrix import Axes, Matrix, MatrixWatcher
 from pumice.ml.ops.copies import in_order
 from pumice.ml.ops.creation import filled
 
@@ -25,8 +25,8 @@ UNTRACKED = object()  # the `_base_node` of a view that no_grad() cut off from i
 
 
 def _make_view(x: Matrix, view: View, rule: Rule) -> Matrix:
-    if recordings and context.recording is not None:
-        cast("Recorder", context.recording).note_used([x])
+    if recordings and context.tracer is not None:
+        cast("MatrixWatcher", context.tracer).note_used([x])
     y = Matrix(view)
     if (base := x._base) is None:
         y._base, y._base_node = x, x._node

@@ -20,7 +20,7 @@ from pumice.engine.ir.spec import BOOL, Array, Spec
 from pumice.engine.ir.storage import Storage, View
 from pumice.ml.core import arguments, copy_on_write, guards, holders
 from pumice.ml.core.autograd import Node, Rule, mode, no_grad
-from pumice.ml.core.matrix import Matrix, Operand, recorder
+from pumice.ml.core.matrix import Matrix, Operand, current_tracer
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.operator import apply_all
 from pumice.ml.ops import copies, creation, views
@@ -123,7 +123,7 @@ def _is_alone(target: Matrix, operands: list[Matrix], outputs: int) -> bool:
     if is_view and getrefcount(target._base) != _ONE_OWNER:
         return False
     own = sum(x._view is target._view for x in operands)
-    if context.recording is not None:
+    if context.tracer is not None:
         return holders.count(target._view.storage) == 1 + is_view + own + outputs
     # Reference counts also find holders that are not Matrices, such as an executable that reads a weight.
     if getrefcount(target._view.storage) != _ONE_OWNER + is_view:
@@ -207,7 +207,7 @@ def _preserve(saved: list[Matrix]) -> None:
 
 def _overwrite_history(target: Matrix, source: Matrix) -> None:
     base = views.base_of(target)
-    if (capture := recorder()) is not None:
+    if (capture := current_tracer()) is not None:
         capture.note_used([base])
     if not base._requires_grad:
         guards.changed()

@@ -11,7 +11,7 @@ from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import sum_dtype
 from pumice.ml.core import guards
 from pumice.ml.core.arguments import real
-from pumice.ml.core.matrix import Matrix, recorder
+from pumice.ml.core.matrix import Matrix, current_tracer
 from pumice.ml.core.state import refuse_in_capture
 from pumice.ml.ops.creation import zeros
 
@@ -44,7 +44,7 @@ class Group(MutableMapping[str, Any]):
 
     def watch(self) -> None:
         """Make the function that is being captured record again whenever a setting changes."""
-        if (capture := recorder()) is not None:
+        if (capture := current_tracer()) is not None:
             capture.guards.add(self, "revision")
 
     def __getitem__(self, key: str) -> Any:
@@ -53,7 +53,7 @@ class Group(MutableMapping[str, Any]):
         if key != "lr":
             self.watch()
             return self.settings[key]
-        if recorder() is not None:
+        if current_tracer() is not None:
             return self.rate
         if self._given is not None and self._given[1] == self.rate._view.storage.version:
             return self._given[0]
@@ -84,7 +84,7 @@ class Group(MutableMapping[str, Any]):
                 raise ValueError(f"lr must be a number or a Matrix of one element, not one of shape {value.shape}")
             self.rate.copy_(value.detach().reshape(()))
             return
-        if recorder() is not None:
+        if current_tracer() is not None:
             raise CaptureError(
                 f"lr cannot be set to a number ({value!r}) inside pm.capture, since every later call would use the "
                 "same one. Set it outside the captured function, or to a Matrix that the function computes."

@@ -9,7 +9,7 @@ from typing import Any
 from pumice.engine.ir.errors import CaptureError
 from pumice.ml.core import arguments
 from pumice.ml.core.arguments import real
-from pumice.ml.core.matrix import recorder
+from pumice.ml.core.matrix import current_tracer
 from pumice.ml.optim.optimizer import Optimizer
 
 __all__ = ["CosineAnnealingLR", "LambdaLR", "StepLR"]
@@ -31,7 +31,7 @@ class LRScheduler:
         raise NotImplementedError
 
     def _refuse_capture(self) -> None:
-        if recorder() is not None:
+        if current_tracer() is not None:
             raise CaptureError(
                 f"{type(self).__name__} runs in Python, so inside pm.capture it would stand still. "
                 "Call its step() outside the captured function."

@@ -13,7 +13,7 @@ from pumice.engine.ir.spec import FLOAT16, sum_dtype
 from pumice.ml.core import arguments, guards
 from pumice.ml.core.arguments import real
 from pumice.ml.core.autograd import no_grad
-from pumice.ml.core.matrix import Matrix, recorder
+from pumice.ml.core.matrix import Matrix, current_tracer
 from pumice.ml.core.state import refuse_in_capture
 from pumice.ml.nn.loading import copy_all
 from pumice.ml.nn.module import clear_grads
@@ -70,7 +70,7 @@ class Optimizer:
 
     @property
     def param_groups(self) -> tuple[Group, ...]:
-        if (capture := recorder()) is not None:
+        if (capture := current_tracer()) is not None:
             capture.guards.add(self, "_revision")
         return self._groups
 

@@ -15,7 +15,7 @@ from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import arguments, guards
 from pumice.ml.core.arguments import real
-from pumice.ml.core.matrix import Matrix, recorder
+from pumice.ml.core.matrix import Matrix, current_tracer
 from pumice.ml.core.state import refuse_in_capture
 from pumice.ml.kernels.reducing import Total, reduce_elements
 from pumice.ml.nn.loading import copy_all
@@ -78,13 +78,13 @@ class GradScaler:
         _require_optimizer("unscale_", optimizer)
         if not self._enabled:
             return
-        if (earlier := self._unscaled.get(id(optimizer))) is not None and earlier.capture is recorder():
+        if (earlier := self._unscaled.get(id(optimizer))) is not None and earlier.capture is current_tracer():
             raise RuntimeError("GradScaler.unscale_: it has already been called for this optimizer. Call step next.")
         overflowed, factor = self._check_grads(optimizer), 1 / self._scale
         for x in optimizer._parameters():
             if x.grad is not None:
                 write_grad(x, widened(x.grad) * factor, keep_unrounded=True)
-        self._note_unscaled({**self._unscaled, id(optimizer): _Unscaled(overflowed, recorder())})
+        self._note_unscaled({**self._unscaled, id(optimizer): _Unscaled(overflowed, current_tracer())})
 
     def step(self, optimizer: Optimizer) -> None:
         """Unscale the gradients, unless `unscale_` has, and take the optimizer's step if they were finite."""
@@ -92,7 +92,7 @@ class GradScaler:
         if not self._enabled:
             optimizer.step()
             return
-        if (capture := recorder()) is not None:
+        if (capture := current_tracer()) is not None:
             capture.guards.add(self, "_unscaled_eagerly")
         if (unscaled := self._unscaled.get(id(optimizer))) is None:
             if (overflowed := self._check_grads(optimizer)) is not None:

@@ -57,7 +57,7 @@ class TorchGraph:
         self, values: dict[int, Any], root: str = "", narrowing: Callable[[Step], Narrowing] | None = None
     ) -> list[Any]:
         """On the tape, or into a capture. `values` has the inputs and the constants. `root` starts each module path."""
-        position, tracer, enabled = context.position, context.recording, autograd.mode.enabled
+        position, tracer, enabled = context.position, context.tracer, autograd.mode.enabled
         outer, is_watched = position.scope, tracer is not None or bool(hooked)
         try:
             for step in self.steps:

@@ -146,7 +146,7 @@ class TorchModel(Part):
         return named
 
     def _state(self) -> tuple[tuple[bool, ...], bool]:
-        if self._seen[0] != (count := guards.Changes.count) or context.recording is not None:
+        if self._seen[0] != (count := guards.Changes.count) or context.tracer is not None:
             parts = self, *self._parts
             learns = any(x is not None and x._requires_grad for one in parts for x in one._parameters.values())
             vars(self)["_seen"] = count, tuple([one.training for one in parts]), learns
@@ -160,7 +160,7 @@ class TorchModel(Part):
             ):
                 feeds.check_dtype(value, x.dtype)
         shapes = [x.shape for x in inputs]
-        if context.recording is not None:
+        if context.tracer is not None:
             return variant.conditions.broken([value.name for value in variant.inputs], shapes)
         if (found := self._fitting.get(key := (variant, *shapes), "")) == "":
             if len(self._fitting) >= _REMEMBERED_SHAPES:
@@ -189,7 +189,7 @@ class TorchModel(Part):
             return made
 
         try:
-            if context.recording is None:
+            if context.tracer is None:
                 variant = export()
             else:  # where the capture does not follow what PyTorch does
                 with ThreadPoolExecutor(1) as pool:
@@ -235,7 +235,7 @@ class TorchModel(Part):
         variant = self._variant(modes, layout, len(args), inputs)
         learns = autograd.mode.enabled and (learns or any(x.requires_grad for x in inputs))
         program = self._program(variant)
-        leaves = program.run_eagerly(inputs) if learns or context.recording is not None else program.run(inputs)
+        leaves = program.run_eagerly(inputs) if learns or context.tracer is not None else program.run(inputs)
         result, changed = nests.rebuild(variant.results, leaves)
         for name, value in changed.items():
             nests.overwrite(named[name], value)

@@ -67,8 +67,8 @@ class TorchProgram(Program):
             name = f"{path or f'{file}:{line}'} ({step.op})"
             return NodeNarrowing(self._repairs, name, f"{step.slot} {name}", always_raises)
 
-        if context.recording is not None:
-            context.recording.guards.add(self._repairs, "revision")
+        if context.tracer is not None:
+            context.tracer.guards.add(self._repairs, "revision")
             self._count_repairs()
         given = {**self._fixed, **self._weights(), **dict(zip(self._slots, inputs, strict=True))}
         values = {slot: x.astype(self._dtypes[slot]) if slot in self._dtypes else x for slot, x in given.items()}

@@ -33,7 +33,7 @@ def loop(count: int, body: Body, carried: Sequence[Matrix], *operands: Any, whil
     The carried values keep their shapes and dtypes. With `while_first`, the loop also ends once the first of them is
     false, which costs a wait in each turn.
     """
-    if context.recording is None:
+    if context.tracer is None:
         return _loop(body, while_first, count, carried, operands)
     return _add(_Loop, (count, list(carried), operands), carried, (body,), while_first)
 
@@ -43,7 +43,7 @@ def branch(condition: Matrix, then: Body, otherwise: Body, *operands: Any) -> li
 
     The host waits for the condition. For one that depends on sizes alone, use Python's `if`.
     """
-    if (outer := context.recording) is None:
+    if (outer := context.tracer) is None:
         return list((then if condition.item() else otherwise)(*operands))
     with MatrixTracer().active() as tracer:  # only to learn the results' shapes
         leaves = nests.Leaves()
@@ -123,7 +123,7 @@ def _as_outputs(results: Sequence[Matrix], like: Sequence[Spec], inputs: Sequenc
 def _add(
     kind: type[_Step], operands: Any, like: Sequence[Matrix], bodies: Sequence[Any], setting: Any = None
 ) -> list[Matrix]:
-    tracer, leaves = context.recording, nests.Leaves()
+    tracer, leaves = context.tracer, nests.Leaves()
     layout = leaves.flatten(operands)
     if autograd.mode.enabled and any(x.requires_grad for x in leaves.matrices):
         raise NotImplementedError(f"{kind.name} has no gradient inside a capture. Call it under no_grad().")

@@ -74,7 +74,7 @@ class CompiledFunction:
         self._fixed = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if recordings and context.recording is not None:
+        if recordings and context.tracer is not None:
             return self._fn(*args, **kwargs)
         layout: nests.Layout
         inputs: Sequence[Matrix]

@@ -114,7 +114,7 @@ class ResultLeaves(Leaves):
         if super()._is_container(value) or type(value) is types.SimpleNamespace:
             return True
         return not callable(value) and any(
-            not isinstance(x, Matrix) or x._view.storage.recording is self._tracer for x in _leaves_inside(value)
+            not isinstance(x, Matrix) or x._view.storage.tracer is self._tracer for x in _leaves_inside(value)
         )
 
 

@@ -311,7 +311,7 @@ def _compacted(tracer: MatrixTracer, views: Sequence[View]) -> list[View]:
         return list(views)
     return [
         Matrix(view).clone()._view
-        if view.storage.recording is tracer and view.storage not in shared and _is_part(view)
+        if view.storage.tracer is tracer and view.storage not in shared and _is_part(view)
         else view
         for view in views
     ]

@@ -28,7 +28,7 @@ def recur(
     if not length:
         return creation.zeros((0, *first.shape), first.dtype, engine=first.engine), list(state)
     learns = autograd.mode.enabled and any(x is not None and x.requires_grad for x in (*state, *sequences, *weights))
-    if learns or context.recording is None or (sizes.are_known([length]) and length <= MAX_UNROLLED):
+    if learns or context.tracer is None or (sizes.are_known([length]) and length <= MAX_UNROLLED):
         return _unrolled(step, state, sequences, weights, reverse)
     from pumice.ml.transforms import control  # so that a program which only uses nn does not load the compiler
 

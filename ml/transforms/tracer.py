@@ -70,4 +70,4 @@ class MatrixTracer(Tracer):
     def survivors(self) -> list[Matrix]:
         """Matrices that the function computed, and that something still holds."""
         alive = [made() for made in self._matrices.values()]
-        return [x for x in alive if x is not None and x._view.storage.recording is self]
+        return [x for x in alive if x is not None and x._view.storage.tracer is self]

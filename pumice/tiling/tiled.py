@@ -67,7 +67,7 @@ def tiled(
     """
     if not callable(model):
         raise TypeError(f"tiled: model must be a module or a function, not {type(model).__name__}")
-    if context.recording is not None:
+    if context.tracer is not None:
         raise CaptureError("tiled reads each tile on the host, so it cannot be captured. Capture the model instead.")
     if tile is not None and memory is not None:
         raise ValueError(f"tiled: give tile={tile!r} or memory={memory!r}, not both")

@@ -30,7 +30,7 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
         raise TypeError(f"trace: path must be a file name, not {path!r}")
     if not isinstance(data, bool):
         raise TypeError(f"trace: data must be True or False, not {data!r}")
-    if context.recording is not None:
+    if context.tracer is not None:
         raise CaptureError("trace: nothing runs while pm.capture records. Put pm.trace around the captured call.")
     file = open_empty(Path(path))
     if file is None:

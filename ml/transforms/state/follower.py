@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pumice.engine.ir.errors import CaptureError
-from pumice.ml.core.matrix import Matrix, recorder
+from pumice.ml.core.matrix import Matrix, current_tracer
 from pumice.ml.transforms.state import refusals
 from pumice.ml.transforms.state.effects import Notes
 from pumice.ml.transforms.state.frames import Frame
@@ -35,7 +35,8 @@ _FLAGS = {
 }
 _MODULE_CALL = "pumice.ml.nn.module", "__call__"
 _ROOT = __name__, "call_from_root"
-_NOTICED = frozenset((*_FLAGS, _MODULE_CALL, _ROOT))
+_WAITS = ("threading", "join"), ("concurrent.futures._base", "result")
+_NOTICED = frozenset((*_FLAGS, *_WAITS, _MODULE_CALL, _ROOT))
 _RESUMABLE = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -92,6 +93,8 @@ class Follower(Notes):
         if (module, code.co_name) in _NOTICED:
             if (module, code.co_name) == _ROOT:
                 self.root = frame
+            if (module, code.co_name) in _WAITS:
+                self._refuse_wait(frame)
             if code.co_argcount == 2 and (name := _FLAGS.get((module, code.co_name))):
                 self._set_flag(frame.f_locals["self"], name)
             return False
@@ -122,6 +125,14 @@ class Follower(Notes):
         self._enclosing.update({id(inner): followed for inner in code.co_consts if type(inner) is types.CodeType})
         return True
 
+    def _refuse_wait(self, frame: types.FrameType) -> None:
+        """What another thread reads is not followed. Pumice and the quiet packages may wait for their own threads."""
+        while frame.f_back is not None and package_of(frame.f_globals) in ("threading", "concurrent"):
+            frame = frame.f_back
+        if (waiting := self.frames.get(frame)) is not None and not waiting.is_quiet:
+            self.journal.frame = frame
+            self.journal.refuse(refusals.THREAD)
+
     def _is_inside_quiet(self, frame: types.FrameType) -> bool:
         outer = frame.f_back
         while outer is not None and outer is not self.root:
@@ -135,7 +146,7 @@ class Follower(Notes):
         return False
 
     def _set_flag(self, owner: Any, name: str) -> None:
-        tracer: Any = recorder()
+        tracer: Any = current_tracer()
         if tracer is None or (is_a(owner, Matrix) and tracer.has_made(owner)):
             return
         tracer.note_used([owner]) if is_a(owner, Matrix) else tracer.guards.add(owner, name)

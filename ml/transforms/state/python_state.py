@@ -92,7 +92,7 @@ class PythonState:
             if access.reads:
                 old, new = ({id(x): x for x in nests.matrices_in(value)} for value in (access.before, values[-1]))
                 is_fed_back = any(guards.has(old[key], "_view") for key in old.keys() - new.keys())
-                if is_fed_back and any(x._view.storage.recording is not None for x in new.values()):
+                if is_fed_back and any(x._view.storage.tracer is not None for x in new.values()):
                     raise CaptureError(KEEPS_STATE)
         return values
 

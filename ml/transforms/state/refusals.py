@@ -20,6 +20,7 @@ RANDOM = (
 CLOCK = f"reads a clock, and every later call would get the same time. {_PASS_IT}"
 FILE = f"reads a file, which later calls would not do. {_PASS_IT}"
 ITERATOR = f"advances an iterator or a queue from outside, which later calls would not do. {_PASS_IT}"
+THREAD = f"waits for another thread, which later calls would not do. {_PASS_IT}"
 
 _CLOCKS = "time", "perf_counter", "monotonic", "process_time", "thread_time", "clock_gettime"
 _FUNCTIONS = {
@@ -36,7 +37,7 @@ _FUNCTIONS = {
 # These read the clock unless they are given a time, as their last argument.
 _TIME_FORMATS: dict[Any, int] = {time.localtime: 1, time.gmtime: 1, time.ctime: 1, time.asctime: 1, time.strftime: 2}
 # Python functions, by their module and name
-PYTHON_FUNCTIONS = {("queue", "get"): ITERATOR, ("queue", "get_nowait"): ITERATOR}
+PYTHON_FUNCTIONS = {("queue", "get"): ITERATOR, ("queue", "get_nowait"): ITERATOR, ("multiprocessing", "get"): THREAD}
 PYTHON_FUNCTIONS |= {("uuid", f"uuid{n}"): RANDOM for n in (1, 4, 6, 7)}
 
 

@@ -1,4 +1,4 @@
-"""The recorder: what it adds up, what it frees, and what it refuses."""
+"""The tape: what it adds up, what it frees, and what it refuses."""
 
 import gc
 import weakref

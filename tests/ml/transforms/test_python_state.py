@@ -24,6 +24,7 @@ import types
 import uuid
 import warnings
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -458,6 +459,21 @@ def test_a_debugger_sees_every_line_and_may_start_inside():
             assert fast(one()).item() == box.k
     finally:
         sys.settrace(outer)
+
+
+@pytest.mark.parametrize("way", ["submit", "map", "join"])
+def test_a_result_from_another_thread_is_refused(way):
+    def joined():
+        found = []
+        thread = threading.Thread(target=lambda: found.append(2))
+        thread.start()
+        thread.join()
+        return found[0]
+
+    with ThreadPoolExecutor(1) as pool:
+        ways = {"submit": lambda: pool.submit(abs, 2).result(), "map": lambda: sum(pool.map(abs, [2])), "join": joined}
+        with pytest.raises(pm.CaptureError, match="another thread"):
+            pm.capture(lambda x: x * ways[way]())(pm.ones(2))
 
 
 def test_threads_record_at_once_and_see_their_own_state():

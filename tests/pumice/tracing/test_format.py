@@ -235,21 +235,21 @@ def test_every_sample_survives_the_way_through_json():
 
 
 def _contracts_of(sample):
-    recorder = MatrixTracer()
+    tracer = MatrixTracer()
 
     def make(one):
         spec = Spec.dense(one.shape, np.dtype(one.dtype or "float32"), one.order)
-        x = pm.Matrix(recorder.input(pm.default_engine(), spec))
+        x = pm.Matrix(tracer.input(pm.default_engine(), spec))
         x.requires_grad = one.grad and spec.dtype.kind == "f"
         return x
 
-    with contextlib.suppress(pm.CaptureError), recorder.active():  # if it reads a value, what came before counts
+    with contextlib.suppress(pm.CaptureError), tracer.active():  # if it reads a value, what came before counts
         args, kwargs = sample.arguments(make)
         result = sample.function(*args, **kwargs)
         first = result[0] if isinstance(result, tuple | list) else result
         if first is not None and first.requires_grad:
             first.sum().backward()
-    return [(one.contract, [view.spec for view in one.inputs]) for one in recorder.nodes]
+    return [(one.contract, [view.spec for view in one.inputs]) for one in tracer.nodes]
 
 
 def test_unknown_contracts_and_versions_show_but_are_not_judged(small, tmp_path):
