@@ -38,7 +38,7 @@ def visit(browser, tmp_path, cli):
             assert cli("view", trace.path, "-o", path, "--json", *options) == (0, {"ok": True, "files": [str(path)]})
             page = context.new_page()
             page.set_default_timeout(120_000)
-            page.on("pageerror", problems.append)
+            page.on("pageerror", lambda event: problems.append(event))
             page.on("console", lambda message: message.type == "error" and problems.append(message.text))
             page.on("request", lambda request: request.url.startswith(("data:", "file:")) or problems.append(request))
             page.goto(path.as_uri())
