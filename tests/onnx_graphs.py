@@ -7,23 +7,11 @@ import zoo
 import pumice as pm
 
 
-def tensor(array, name):
-    """The oldest onnx that Pumice allows cannot pack 4-bit numbers itself."""
-    array = np.asarray(array)
-    if array.dtype.name not in ("int4", "uint4"):
-        return onnx.numpy_helper.from_array(array, name)
-    low, high = np.pad(array.astype(np.int8).ravel().view(np.uint8) & 15, (0, array.size % 2)).reshape(-1, 2).T
-    kind = getattr(onnx.TensorProto, array.dtype.name.upper())
-    return onnx.TensorProto(name=name, data_type=kind, dims=array.shape, raw_data=(low | high << 4).tobytes())
-
-
 def proto(text, opset=18, **initializers):
-    """`text` is a graph in ONNX's syntax, from its inputs on. An input named `omitted` is left out."""
+    """`text` is a graph in ONNX's syntax, from its inputs on."""
     model = onnx.parser.parse_model(f'<ir_version: 9, opset_import: ["": {opset}, "other": 1]> graph {text}')
     for name, array in initializers.items():
-        model.graph.initializer.append(tensor(array, name))
-    for node in model.graph.node:
-        node.input[:] = ["" if name == "omitted" else name for name in node.input]
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
     return model
 
 

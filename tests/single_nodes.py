@@ -1,9 +1,9 @@
 """Models of one node, whose inputs may have any sizes, and their comparison with onnxruntime."""
 
 import numpy as np
+import onnx
 import zoo
 from onnx import helper
-from onnx_graphs import tensor
 
 import pumice as pm
 
@@ -40,7 +40,7 @@ def model_of(op, inputs, outputs=1, **attributes):
             for name, x in feed_of(inputs).items()
         ],
         [helper.make_empty_tensor_value_info(name) for name in wanted if name],
-        [tensor(x.array, f"x{i}") for i, x in enumerate(inputs) if isinstance(x, Stored)],
+        [onnx.numpy_helper.from_array(x.array, f"x{i}") for i, x in enumerate(inputs) if isinstance(x, Stored)],
     )
     opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", 1)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()

@@ -105,7 +105,7 @@ def test_a_loop_has_gradients_and_can_be_copied_and_captured():
 
 def test_a_counter_stays_on_the_host_while_what_is_carried_grows(monkeypatch):
     body = f"""{LENGTH} start = Less (one, n)
-    last, y = Loop (omitted, start, one, x) <body = body (int64 i, bool go, int64 k, float[?, 4] all) =>
+    last, y = Loop (, start, one, x) <body = body (int64 i, bool go, int64 k, float[?, 4] all) =>
             (bool on, int64 next, float[?, 4] more) {{
         next = Add (k, one) on = Less (next, n) end = Unsqueeze (k, first)
         part = Slice (x, first, end, first) more = Concat <axis = 0> (all, part)
@@ -116,7 +116,7 @@ def test_a_counter_stays_on_the_host_while_what_is_carried_grows(monkeypatch):
 
 def test_a_loop_ends_when_its_data_says_so():
     body = """limit = Constant <value = float {30}> ()
-    y, sums = Loop (omitted, yes, x) <body = body (int64 i, bool go, float[?, 4] a) => (bool on, float[?, 4] b, float s) {
+    y, sums = Loop (, yes, x) <body = body (int64 i, bool go, float[?, 4] a) => (bool on, float[?, 4] b, float s) {
         b = Add (a, a) s = ReduceL1 <keepdims = 0> (b) on = Less (s, limit)
     }>"""
     compare(graph(body, "float[?, 4] y, float[?] sums"), *FEEDS)
