@@ -82,8 +82,12 @@ def test_grad_mode_capture_tracing_and_the_default_engine_are_per_thread(engine,
     for block in (pm.no_grad, pm.Engine):
         with block():
             elsewhere()
-    fast = pm.capture(lambda x: (elsewhere(), -x)[1])
-    assert fast(x).tolist() == [-1, -2] and len(next(fast.graphs()).launches) == 1
+    meeting = threading.Barrier(2, timeout=20)
+    fast = pm.capture(lambda x: (meeting.wait(), meeting.wait(), -x)[2])
+    with ThreadPoolExecutor(1) as other:
+        while_recording = other.submit(lambda: (meeting.wait(), elsewhere(), meeting.wait()))
+        assert fast(x).tolist() == [-1, -2] and len(next(fast.graphs()).launches) == 1
+        while_recording.result()
     with pm.trace(tmp_path / "run.pmtrace"):
         elsewhere()
         pm.neg(x)
