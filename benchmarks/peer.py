@@ -4,6 +4,7 @@ It loads the network in each of the engine's likely settings, says so, and waits
 processes load side by side, and are timed one at a time.
 """
 
+import functools
 import sys
 from pathlib import Path
 
@@ -34,7 +35,8 @@ def ncnn_calls(folder, name, dtype, x):
         yield call
 
 
-def webgpu_calls(folder, name, dtype, x):
+@functools.cache
+def _webgpu_device():
     import onnxruntime as ort
     import onnxruntime_ep_webgpu as provider
 
@@ -42,23 +44,32 @@ def webgpu_calls(folder, name, dtype, x):
     devices = [device for device in ort.get_ep_devices() if device.ep_name == provider.get_ep_name()]
     if not devices:
         raise SystemExit("the WebGPU provider offers no device")
-    given = x.astype(dtype)
+    return devices[0]
+
+
+def webgpu_calls(path, feed, **sizes):
+    """One for each layout. `sizes` fixes the file's free axes."""
+    import onnxruntime as ort
+
     for layout in ("NHWC", "NCHW"):
         options = ort.SessionOptions()
-        options.add_free_dimension_override_by_name("side", x.shape[-1])
-        options.add_provider_for_devices(devices[:1], {"preferredLayout": layout, "validationMode": "disabled"})
-        session = ort.InferenceSession(str(folder / f"{name}.{dtype}.onnx"), options)
+        for axis, size in sizes.items():
+            options.add_free_dimension_override_by_name(axis, size)
+        options.add_provider_for_devices([_webgpu_device()], {"preferredLayout": layout, "validationMode": "disabled"})
+        session = ort.InferenceSession(str(path), options)
         if "webgpu" not in session.get_providers()[0].lower():
             raise SystemExit(f"onnxruntime fell back to {session.get_providers()[0]}")
-        yield lambda session=session: session.run(None, {"x": given})[0]
+        yield lambda session=session: session.run(None, feed)[0]
 
 
 def main(folder, engine, name, dtype):
     x = np.load(folder / f"{name}.npy")
-    calls = []
-    for call in {"ncnn": ncnn_calls, "webgpu": webgpu_calls}[engine](folder, name, dtype, x):
+    if engine == "ncnn":
+        calls = list(ncnn_calls(folder, name, dtype, x))
+    else:
+        calls = list(webgpu_calls(folder / f"{name}.{dtype}.onnx", {"x": x.astype(dtype)}, side=x.shape[-1]))
+    for call in calls:
         call()
-        calls.append(call)
     print(READY, flush=True)
     sys.stdin.readline()
     times = [timed(call)[0] for call in calls]

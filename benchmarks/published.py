@@ -1,133 +1,203 @@
-"""Networks as transformers defines them, with seeded weights, through ONNX and beside PyTorch's CUDA graphs."""
+"""Published networks through ONNX, beside PyTorch's CUDA graphs, onnxruntime's WebGPU provider and torch.compile.
 
+Each network has a process of its own, and another for WebGPU. They prepare side by side, and are timed one at a time.
+"""
+
+import contextlib
 import copy
 import functools
-import subprocess
-import sys
+import importlib.util
+import multiprocessing
+import os
 import tempfile
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
 import choices
 import measure
 import numpy as np
+import peer
+import published_networks as zoo
 import torch
+from filelock import FileLock
 
 import pumice as pm
 
-IMAGE = 1, 3, 224, 224
-SMALL_VIT = {"hidden_size": 384, "num_attention_heads": 6, "image_size": 518}
-# For each: the model's name in transformers, its settings, and its input's shape.
-NETWORKS: dict[str, tuple[str, dict[str, Any], tuple[int, ...]]] = {
-    "ViT-B/16": ("ViT", {}, IMAGE),
-    "ViT-B/16, batch 32": ("ViT", {}, (32, *IMAGE[1:])),
-    "DINOv2-S, 1,370 tokens": ("Dinov2", SMALL_VIT, (1, 3, 518, 518)),
-    "Swin-T": ("Swin", {}, IMAGE),
-    "BERT-base, 128 tokens": ("Bert", {}, (1, 128)),
-    "Whisper-tiny's encoder": ("Whisper", {}, (1, 80, 3000)),
-    "wav2vec2-base, 4 s": ("Wav2Vec2", {}, (1, 64_000)),
-    "ConvNeXt-T": ("ConvNext", {}, IMAGE),
-    "RegNetY-4GF": ("RegNet", {}, IMAGE),
-    "MobileViT-S": ("MobileViT", {}, (1, 3, 256, 256)),
-}
+Row = dict[str, Any]
+DTYPES = "float32", "float16"
 
 
-class Hidden(torch.nn.Module):
-    def __init__(self, model: torch.nn.Module) -> None:
-        super().__init__()
-        self.model = model
+class Contest:
+    """One network in Pumice and in PyTorch."""
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.model(x).last_hidden_state
-
-
-def network(name: str) -> torch.nn.Module:
-    import transformers
-
-    kind, settings, _ = NETWORKS[name]
-    model = getattr(transformers, f"{kind}Model")(getattr(transformers, f"{kind}Config")(**settings))
-    return Hidden(model.encoder if kind == "Whisper" else model)
-
-
-def export(name: str, stem: str) -> None:
-    """In a process of its own, so that all are exported side by side."""
-    warnings.simplefilter("ignore")
-    torch.set_num_threads(2)
-    torch.manual_seed(0)
-    (kind, _, shape), model = NETWORKS[name], network(name)
-    x = torch.randint(1000, shape) if kind == "Bert" else torch.randn(shape)
-    norms = [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
-    for norm in norms:  # statistics from the input keep the activations in float16's range
-        norm.momentum = 1.0
-    with torch.no_grad():
-        if norms:
-            model.train()(torch.randn(4, *shape[1:]))
-        options = {"dynamic_axes": {"x": {0: "batch"}}} if shape[0] > 1 else {}
+    def __init__(self, name: str, folder: Path) -> None:
+        warnings.simplefilter("ignore")
+        torch.set_num_threads(2)
+        torch.set_grad_enabled(False)
+        self.name, self.folder = name, folder
+        self.module, self.x = zoo.seeded(name)
+        self.feed = {"x": self.x.numpy()}
+        free = {"dynamic_axes": {"x": {0: "batch"}}} if len(self.x) > 1 else {}
         torch.onnx.export(
-            model.eval(), x[:2], f"{stem}.onnx", input_names=["x"], opset_version=17, dynamo=False, **options
+            self.module, self.x[:2], folder / "float32.onnx", input_names=["x"], opset_version=17, dynamo=False, **free
         )
-    torch.save((model.state_dict(), x), f"{stem}.pt")
+        np.save(folder / "x.npy", self.x.numpy())
 
+    def load_ours(self) -> None:
+        self.models = {dtype: pm.load_onnx(self.folder / "float32.onnx", dtype) for dtype in DTYPES}
+        self.results = {dtype: model.run(None, self.feed)[0] for dtype, model in self.models.items()}
 
-def theirs(name: str, stem: Path) -> tuple[np.ndarray, dict[str, tuple[float, torch.Tensor]]]:
-    state, x = torch.load(f"{stem}.pt")
-    with torch.device(measure.DEVICE):
-        model = network(name).eval()
-    model.load_state_dict(state)
-    found = {}
-    for precision in ("float32", "float16"):
-        dtype, best = measure.use_precision(precision), np.inf
-        for layout in measure.LAYOUTS if x.ndim == 4 else measure.LAYOUTS[:1]:
-            typed = copy.deepcopy(model).to(measure.DEVICE, dtype, memory_format=layout)
-            given = x.to(measure.DEVICE, dtype if x.is_floating_point() else x.dtype, memory_format=layout)
-            y = typed(given)
-            best = min(
-                best, measure.timed(measure.graphed(functools.partial(typed, given)), measure.synchronize, 0.1)[0]
-            )
-        found[precision] = best, y
-    return x.numpy(), found
+    def load_theirs(self) -> None:
+        self.peers, self.truths = {dtype: [] for dtype in DTYPES}, {}
+        torch.nn.Conv2d(1, 1, 1, device=measure.DEVICE)(torch.ones(1, 1, 1, device=measure.DEVICE))  # loads cuDNN
+        with FileLock(self.folder.parent / "gpu.lock"):  # cuDNN times its algorithms
+            for dtype in DTYPES:
+                for layout in measure.LAYOUTS if self.x.ndim == 4 else measure.LAYOUTS[:1]:
+                    call = functools.partial(*self._typed(dtype, layout))
+                    self.truths[dtype] = call()
+                    self.peers[dtype].append((call, measure.graphed(call)))
 
+    def _typed(self, dtype: str, layout: torch.memory_format) -> tuple[torch.nn.Module, torch.Tensor]:
+        kind = measure.use_precision(dtype)
+        given = self.x.to(measure.DEVICE, kind if self.x.is_floating_point() else self.x.dtype, memory_format=layout)
+        return copy.deepcopy(self.module.to(measure.DEVICE)).to(kind, memory_format=layout), given
 
-def rows(name: str, stem: Path) -> Iterator[dict[str, Any]]:
-    x, peers = theirs(name, stem)
-    for dtype, (graph_ms, y) in peers.items():
-        model, given = pm.load_onnx(f"{stem}.onnx", dtype), pm.matrix(x)
-        error = measure.error(model.run(None, {"x": x})[0], truth := peers["float32"][1])
-        measure.require_close(f"{name} {dtype}", error, 2e-3 + 3 * measure.error(y, truth))
-        ms = measure.timed(functools.partial(model, given), model.engine.synchronize, 0.4)[0]
-        yield {
-            "network": name,
-            "dtype": dtype,
+    def _check(self, what: str, dtype: str, y: Any) -> float:
+        """Allows three times the distance from PyTorch's result in this dtype to its float32 one."""
+        error = measure.error(y, truth := self.truths["float32"])
+        measure.require_close(f"{self.name} {what}", error, 2e-3 + 3 * measure.error(self.truths[dtype], truth))
+        return error
+
+    def _our_ms(self, dtype: str) -> float:
+        model = self.models[dtype]
+        with pm.no_grad():
+            return measure.timed(functools.partial(model, pm.matrix(self.feed["x"])), model.engine.synchronize)[0]
+
+    def row(self, dtype: str) -> Row:
+        model, error = self.models[dtype], self._check(dtype, dtype, self.results[dtype])
+        graph_ms = min(measure.timed(graph, measure.synchronize, 0.1)[0] for _, graph in self.peers[dtype])
+        ms, profile = self._our_ms(dtype), measure.profile(model)
+        return {
             "ms": ms,
-            "graph ms": graph_ms,
-            "× graph": graph_ms / ms,
+            "× graphs": graph_ms / ms,
             "dispatches": sum(len(launch.plan.dispatches) for launch in list(model.graphs())[-1].launches),
             "error": error,
-            "_profile": measure.profile(model),
+            "arrays ms": measure.timed(functools.partial(model.run, None, self.feed), seconds=0.1)[0],
+            "_profile": profile,
         }
 
+    def compile(self) -> None:
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "2"
+        module, given = self._typed("float16", measure.LAYOUTS[self.x.ndim == 4])
+        self.compiled = functools.partial(torch.compile(module, options={"freezing": True}), given)
+        self._check("by torch.compile", "float16", self.compiled())
 
-def run() -> Iterator[dict[str, Any]]:
-    with tempfile.TemporaryDirectory() as folder, torch.no_grad(), pm.no_grad():
-        stems = {name: Path(folder, str(i)) for i, name in enumerate(NETWORKS) if choices.wanted(name)}
-        exports = [subprocess.Popen([sys.executable, __file__, name, stem]) for name, stem in stems.items()]
-        import transformers  # noqa: F401  # meanwhile, since it takes seconds
-
-        for process in exports:
-            process.wait()
-        failed = []
-        for name, stem in stems.items():
-            try:
-                yield from rows(name, stem)
-            except (Exception, SystemExit):  # the other networks' figures are still worth having
-                traceback.print_exc(-2)
-                failed.append(name)
-        if failed:
-            raise SystemExit(f"no figures for {', '.join(failed)}")
+    def compiled_row(self) -> Row:
+        theirs = measure.timed(measure.graphed(self.compiled), measure.synchronize)[0]
+        return {"float16 ms": (ms := self._our_ms("float16")), "× torch.compile": theirs / ms}
 
 
-if __name__ == "__main__":
-    export(*sys.argv[1:])
+class WebGpu:
+    def __init__(self, folder: Path) -> None:
+        import onnx
+        from onnxruntime.transformers.float16 import convert_float_to_float16
+
+        narrow = convert_float_to_float16(onnx.load(folder / "float32.onnx"), keep_io_types=True, op_block_list=[])
+        onnx.save(narrow, folder / "float16.onnx")
+        x = np.load(folder / "x.npy")
+        self.calls = {one: list(peer.webgpu_calls(folder / f"{one}.onnx", {"x": x}, batch=len(x))) for one in DTYPES}
+        self.results = {dtype: [call() for call in calls] for dtype, calls in self.calls.items()}
+
+    def row(self, dtype: str) -> Row:
+        times = [measure.timed(call, seconds=0.1)[0] for call in self.calls[dtype]]
+        error = np.abs(self.results[dtype][np.argmin(times)] - (truth := self.results["float32"][0]))
+        return {"WebGPU ms": min(times), "_WebGPU error": float(error.max() / np.abs(truth).max())}
+
+
+_held: list[Any] = []
+
+
+def _hold(kind: Callable[..., Any], *arguments: Any) -> None:
+    _held.append(kind(*arguments))
+
+
+def _call(method: str, *arguments: Any) -> Any:
+    return getattr(_held[0], method)(*arguments)
+
+
+class Remote(ProcessPoolExecutor):
+    """An object in a process of its own."""
+
+    def __init__(self, kind: Callable[..., Any], *arguments: Any) -> None:
+        super().__init__(1, multiprocessing.get_context("forkserver"))
+        self.submit(_hold, kind, *arguments).result()
+
+    def __call__(self, method: str, *arguments: Any) -> Future[Any]:
+        return self.submit(_call, method, *arguments)
+
+
+def _prepared(name: str, folder: Path) -> tuple[Remote, Future[Remote] | None]:
+    folder.mkdir()
+    contest = Remote(Contest, name, folder)
+    with ThreadPoolExecutor() as beside:
+        webgpu = beside.submit(Remote, WebGpu, folder) if importlib.util.find_spec("onnxruntime_ep_webgpu") else None
+        contest("load_theirs").result()
+        contest("load_ours").result()
+    return contest, webgpu
+
+
+@contextlib.contextmanager
+def _noting(failed: list[str], what: str) -> Iterator[None]:
+    """After one failure, the other figures are still worth having."""
+    try:
+        yield
+    except (Exception, SystemExit):
+        traceback.print_exc(-1)
+        failed.append(what)
+
+
+def _means(rows: list[Row], ratio: str) -> Iterator[Row]:
+    groups: dict[tuple[str, str, str], list[float]] = {}
+    for row in filter(lambda row: row.get(ratio), rows):
+        for part in ("all", "held out" if row["network"] in zoo.HELD_OUT else "tuned on"):
+            key = zoo.NETWORKS[row["network"]].family, row.get("dtype", "float16"), part
+            groups.setdefault(key, []).append(row[ratio])
+    for (family, dtype, part), found in sorted(groups.items()):
+        mean = measure.geometric_mean(found)
+        yield {"family": family, "dtype": dtype, "networks": part, ratio: mean, "at worst": min(found)}
+
+
+def run() -> Iterator[Row]:
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check starts CUDA, which a fork cannot use.
+    multiprocessing.set_forkserver_preload(["torch", "torch.onnx", "onnx", "timm", "transformers.modeling_utils"])
+    names, failed, rows = list(filter(choices.wanted, zoo.NETWORKS)), [], []
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(names)) as threads:
+        starting = {name: threads.submit(_prepared, name, Path(scratch, str(i))) for i, name in enumerate(names)}
+        wait(starting.values())
+        contests = {}
+        for name, started in starting.items():
+            with _noting(failed, name):
+                contests[name], webgpu = started.result()
+                for dtype in DTYPES:
+                    row = {"network": name, "dtype": dtype, **contests[name]("row", dtype).result()}
+                    with _noting([], f"{name} on WebGPU"):
+                        row |= webgpu.result()("row", dtype).result() if webgpu else {}
+                    theirs = row.pop("WebGPU ms", None)
+                    rows.append(row | {"× WebGPU": theirs and theirs / row["arrays ms"]})
+                    yield rows[-1]
+        yield from (*_means(rows, "× graphs"), *_means(rows, "× WebGPU"))
+
+        compiling = {name: one("compile") for name, one in contests.items() if zoo.NETWORKS[name].shape[0] == 1}
+        wait(compiling.values())
+        for name, compiled in compiling.items():
+            with _noting(failed, f"{name} by torch.compile"):
+                compiled.result()
+                rows.append({"network": name, **contests[name]("compiled_row").result()})
+                yield rows[-1]
+        yield from _means(rows, "× torch.compile")
+    if failed:
+        raise SystemExit(f"no figures for {', '.join(failed)}")
