@@ -31,9 +31,8 @@ def at_minimum(index, raw, describe=devices._device):
         invocations=128,
         grid=65_535,
     )
-    return dataclasses.replace(
-        describe(index, raw), kind="integrated", features=frozenset(), fragment=(), limits=limits
-    )
+    nothing = {"features": frozenset(), "emulated": frozenset(), "fragment": (), "integer_fragment": ()}
+    return dataclasses.replace(describe(index, raw), kind="integrated", limits=limits, **nothing)
 
 
 if os.environ.get("PUMICE_TEST_MINIMUM"):

@@ -59,14 +59,17 @@ def some(cases, count):
 
 
 @functools.cache
-def engine_like(kind=None, without=(), **limits):
-    """The default device with another kind (which picks other kernels), fewer features, or lower limits."""
+def engine_like(kind=None, without=(), emulating=(), **limits):
+    """The default device with another kind (which picks other kernels), fewer features, or lower limits.
+
+    `emulating` names features to use even if no hardware accelerates them, where the driver has them at all.
+    """
     device = pm.default_engine().device
     engine = pm.Engine(
         dataclasses.replace(
             device,
             kind=kind or device.kind,
-            features=device.features - set(without),
+            features=device.features - set(without) | device.emulated & set(emulating),
             limits=dataclasses.replace(device.limits, **limits),
         )
     )

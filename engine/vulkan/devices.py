@@ -31,6 +31,16 @@ _VENDORS = {
     0x10005: "Mesa",
 }
 _USUAL_UNITS = {"discrete": 32, "cpu": os.cpu_count() or 1}
+# The 32-bit registers that one invocation can have, and those of one unit. Vulkan reports them only on AMD.
+_REGISTERS = {
+    "NVIDIA": (255, 65536),
+    "AMD": (256, 65536),
+    "Apple": (128, 53248),
+    "Qualcomm": (128, 49152),
+    "Intel": (128, 57344),
+}
+_FEW_REGISTERS = 64, 32768
+_FLOAT16, _FLOAT32, _SINT8, _SINT32 = 0, 1, 3, 5  # VkComponentTypeKHR
 _INITIALIZATION_FAILED, _LAYER_NOT_PRESENT = -3, -6
 _AMD_OWN_DRIVERS = (1, 2)  # the VkDriverId of the proprietary driver and of AMDVLK, but not of Mesa's
 # Devices that list cooperative matrices, and are not even asked for their shapes.
@@ -67,7 +77,8 @@ class Limits:
 class Device:
     """One Vulkan device.
 
-    `features` holds those of float16, float64, storage8, cooperative_matrix and cooperative_matrix2 that it has.
+    `features` holds those that it has of float16, float64, storage8, subgroup_operations, integer_dot_product,
+    cooperative_matrix, cooperative_matrix_int8, cooperative_matrix2 and cooperative_matrix2_reductions.
     """
 
     index: int
@@ -79,9 +90,17 @@ class Device:
     features: frozenset[str]
     limits: Limits = field(repr=False)
     units: int = field(repr=False)  # multiprocessors or cores; a guess where the driver does not say
-    subgroup: int = field(repr=False)  # the size that cooperative-matrix kernels require
+    subgroup: int = field(repr=False)  # the size that kernels with subgroup operations require
     fragment: tuple[int, ...] = field(repr=False)  # M, N, K of a float16 cooperative matrix with float32 sums
     tick: float = field(repr=False)  # seconds in one timestamp unit; 0 without timestamps
+    integer_fragment: tuple[int, ...] = field(repr=False)  # M, N, K of an int8 cooperative matrix with int32 sums
+    emulated: frozenset[str] = field(repr=False)  # features that work, but that no hardware accelerates
+    registers: int = field(repr=False)  # the most 32-bit registers that one invocation can have
+    register_file: int = field(repr=False)  # the 32-bit registers of one unit
+
+    def registers_for(self, threads: int) -> int:
+        """The 32-bit registers that each invocation of a workgroup of this size can have before it spills."""
+        return min(self.registers, self.register_file // threads)
 
     @property
     def threads(self) -> int:
@@ -90,7 +109,7 @@ class Device:
 
 
 def _fragments(index: int, raw: dict[str, Any]) -> list[list[int]]:
-    """The shapes of the cooperative matrices that are safe and fast on this device."""
+    """The cooperative matrices that are safe and fast on this device: the types of operands and sums, M, N and K."""
     if not raw["lists_matrices"] or any(applies(raw) for applies in _UNTRUSTED_MATRICES):
         return []
     bridge.check(bridge.library().pm_fragments(index))
@@ -111,19 +130,32 @@ def _start(loader: str, validate: bool) -> int:
 
 def _device(index: int, raw: dict[str, Any]) -> Device:
     kind = _KINDS[raw["type"]] if raw["type"] < len(_KINDS) else "other"
-    usable = [shape for shape in _fragments(index, raw) if all(side in (8, 16) for side in shape)]
-    fragment = tuple(max(usable, default=()))
+    vendor = _VENDORS.get(raw["vendor_id"], f"0x{raw['vendor_id']:04x}")
+    matrices = _fragments(index, raw)
+
+    def largest(operands: int, sums: int, sides: tuple[int, ...]) -> tuple[int, ...]:
+        shapes = [tuple(one[2:]) for one in matrices if one[:2] == [operands, sums] and set(one[2:]) <= set(sides)]
+        return max(shapes, default=())
+
+    fragment, integer_fragment = largest(_FLOAT16, _FLOAT32, (8, 16)), largest(_SINT8, _SINT32, (8, 16, 32))
+    by_workgroup = fragment and raw["storage16"] and raw["workgroup_matrices"]
+    # A CPU driver has no such limit. It gets NVIDIA's, so that tests on it can stand for that GPU.
+    registers, register_file = _REGISTERS.get("NVIDIA" if kind == "cpu" else vendor, _FEW_REGISTERS)
     has = {
         "float16": raw["storage16"],
         "float64": raw["float64"],
         "storage8": raw["storage8"],
         "cooperative_matrix": fragment and raw["storage16"],
-        "cooperative_matrix2": fragment and raw["storage16"] and raw["workgroup_matrices"],
+        "cooperative_matrix_int8": integer_fragment and raw["storage8"] and raw["int8"],
+        "cooperative_matrix2": by_workgroup,
+        "cooperative_matrix2_reductions": by_workgroup and raw["matrix_reductions"],
+        "subgroup_operations": raw["subgroup_operations"],
+        "integer_dot_product": raw["signed_dot"],
     }
     return Device(
         index=index,
         name=raw["name"],
-        vendor=_VENDORS.get(raw["vendor_id"], f"0x{raw['vendor_id']:04x}"),
+        vendor=vendor,
         kind=kind,
         driver=f"{raw['driver_name']} {raw['driver_info']}".strip() or f"version {raw['driver_version']}",
         memory=raw["memory"],
@@ -133,6 +165,10 @@ def _device(index: int, raw: dict[str, Any]) -> Device:
         subgroup=min(max(32, raw["subgroup_min"]), raw["subgroup_max"]) or raw["subgroup"],
         fragment=fragment,
         tick=raw["tick_ns"] * 1e-9 if raw["tick_bits"] else 0.0,
+        integer_fragment=integer_fragment,
+        emulated=frozenset(["integer_dot_product"] if raw["dot"] and not raw["signed_dot"] else []),
+        registers=raw["registers"] or registers,
+        register_file=raw["register_file"] or register_file,
     )
 
 

@@ -64,6 +64,7 @@ struct Features {
     vk::PhysicalDeviceVulkanMemoryModelFeatures memoryModel;
     vk::PhysicalDeviceSubgroupSizeControlFeatures sizeControl;
     vk::PhysicalDeviceMaintenance4Features maintenance4;
+    vk::PhysicalDeviceShaderIntegerDotProductFeatures dot;
     vk::PhysicalDeviceCooperativeMatrixFeaturesKHR matrices;
     vk::PhysicalDeviceCooperativeMatrix2FeaturesNV matrices2;
     std::vector<const char*> extensions;
@@ -79,8 +80,11 @@ struct Features {
         use("VK_KHR_portability_subset");
         if (use("VK_KHR_8bit_storage")) chain(storage8);
         if (use("VK_KHR_shader_float16_int8")) chain(arithmetic);
+        if (use("VK_KHR_shader_integer_dot_product")) chain(dot);
+        use("VK_KHR_shader_float_controls");
+        if (version >= VK_API_VERSION_1_3) chain(sizeControl), chain(maintenance4);
         if (version >= VK_API_VERSION_1_3 && use("VK_KHR_cooperative_matrix")) {
-            chain(memoryModel), chain(sizeControl), chain(maintenance4), chain(matrices);
+            chain(memoryModel), chain(matrices);
             const char* second = "VK_NV_cooperative_matrix2";
             if (lists(available, second) && multipliesByWorkgroup(physical) && use(second)) chain(matrices2);
         }
@@ -129,13 +133,15 @@ std::string describe(vk::PhysicalDevice physical) {
     vk::PhysicalDeviceShaderSMBuiltinsPropertiesNV nvidia;
     vk::PhysicalDeviceShaderCorePropertiesAMD amd;
     vk::PhysicalDeviceShaderIntegerDotProductProperties dot;
+    vk::PhysicalDeviceFloatControlsProperties floats;
     auto chain = [&](auto& properties) { properties.pNext = std::exchange(all.pNext, &properties); };
     chain(subgroup), chain(allocation);
     if (lists(available, "VK_KHR_driver_properties")) chain(driver);
     if (f.sizeControl.subgroupSizeControl) chain(sizes);
     if (lists(available, "VK_NV_shader_sm_builtins")) chain(nvidia);
     if (lists(available, "VK_AMD_shader_core_properties")) chain(amd);
-    if (physical.getProperties().apiVersion >= VK_API_VERSION_1_3) chain(dot);
+    if (f.dot.shaderIntegerDotProduct) chain(dot);
+    if (lists(available, "VK_KHR_shader_float_controls")) chain(floats);
     physical.getProperties2(&all);
     auto& p = all.properties;
     auto& limits = p.limits;
@@ -144,9 +150,14 @@ std::string describe(vk::PhysicalDevice physical) {
     for (uint32_t i = 0; i < heaps.memoryHeapCount; i++)  // The rest of the array may hold anything.
         if (auto& heap = heaps.memoryHeaps[i]; heap.flags & vk::MemoryHeapFlagBits::eDeviceLocal)
             memory = std::max<uint64_t>(memory, heap.size);
-    bool matrices = f.matrices.cooperativeMatrix && f.memoryModel.vulkanMemoryModel && f.arithmetic.shaderFloat16 &&
-                    f.sizeControl.computeFullSubgroups &&
-                    (sizes.requiredSubgroupSizeStages & vk::ShaderStageFlagBits::eCompute);
+    using Operation = vk::SubgroupFeatureFlagBits;
+    auto wanted = Operation::eBasic | Operation::eVote | Operation::eArithmetic | Operation::eBallot | Operation::eShuffle;
+    bool subgroups = (subgroup.supportedOperations & wanted) == wanted && f.sizeControl.computeFullSubgroups &&
+                     (sizes.requiredSubgroupSizeStages & subgroup.supportedStages & vk::ShaderStageFlagBits::eCompute);
+    bool matrices =
+        subgroups && f.matrices.cooperativeMatrix && f.memoryModel.vulkanMemoryModel && f.arithmetic.shaderFloat16;
+    std::ostringstream build;
+    for (uint8_t byte : p.pipelineCacheUUID) build << std::hex << byte / 16 << byte % 16;
 
     std::ostringstream out;
     out.imbue(std::locale::classic());
@@ -169,7 +180,15 @@ std::string describe(vk::PhysicalDevice physical) {
     field("tick_bits", timestampBits(physical));
     field("lists_matrices", matrices), field("driver_id", int(driver.driverID));
     field("workgroup_matrices", f.matrices2.cooperativeMatrixWorkgroupScope);
+    field("matrix_reductions", f.matrices2.cooperativeMatrixReductions && f.matrices2.cooperativeMatrixConversions);
+    field("subgroup_operations", subgroups), field("int8", f.arithmetic.shaderInt8);
+    field("dot", f.dot.shaderIntegerDotProduct), field("signed_dot", dot.integerDotProduct4x8BitPackedSignedAccelerated);
     field("mixed_dot", dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated);
+    field("preserves16", floats.shaderSignedZeroInfNanPreserveFloat16);
+    field("preserves32", floats.shaderSignedZeroInfNanPreserveFloat32);
+    field("preserves64", floats.shaderSignedZeroInfNanPreserveFloat64);
+    field("registers", amd.maxVgprAllocation), field("build", quoted(build.str()));
+    field("register_file", amd.simdPerComputeUnit * amd.vgprsPerSimd * amd.wavefrontSize);
     return out.str() + "}";
 }
 
@@ -228,11 +247,10 @@ std::string start(PFN_vkGetInstanceProcAddr loader, bool validate) {
 std::string fragments(uint32_t index) {
     std::string shapes;
     for (auto& m : physicals.at(index).getCooperativeMatrixPropertiesKHR()) {
-        auto half = vk::ComponentTypeKHR::eFloat16, single = vk::ComponentTypeKHR::eFloat32;
-        if (m.AType == half && m.BType == half && m.CType == single && m.ResultType == single &&
-            m.scope == vk::ScopeKHR::eSubgroup)
-            shapes += (shapes.empty() ? "[" : ",[") + std::to_string(m.MSize) + ',' + std::to_string(m.NSize) + ',' +
-                      std::to_string(m.KSize) + ']';
+        if (m.AType == m.BType && m.CType == m.ResultType && m.scope == vk::ScopeKHR::eSubgroup &&
+            !m.saturatingAccumulation)
+            shapes += (shapes.empty() ? "[" : ",[") + std::to_string(int(m.AType)) + ',' + std::to_string(int(m.CType)) +
+                      ',' + std::to_string(m.MSize) + ',' + std::to_string(m.NSize) + ',' + std::to_string(m.KSize) + ']';
     }
     return "[" + shapes + "]";
 }

@@ -19,7 +19,8 @@ VkResult check(VkResult result, const char* call);
 // Makes the instance, and returns its devices as JSON. If there are none, it may be called again with another loader.
 std::string start(PFN_vkGetInstanceProcAddr loader, bool validate);
 
-// The M, N and K of each float16 cooperative matrix with float32 sums, as JSON. The device must list the extension.
+// Each cooperative matrix of a subgroup, as JSON: the VkComponentTypeKHR of its operands and of its sums, then M, N
+// and K. The device must list the extension.
 std::string fragments(uint32_t index);
 
 // Opens one of those devices with every feature that its description lists.
