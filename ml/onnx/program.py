@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
-from pumice.engine.hooks.context import context
 from pumice.engine.ir import sizes
 from pumice.engine.ir.errors import OutOfMemoryError
 from pumice.engine.ir.spec import FLOAT16, Array, DType
 from pumice.engine.runtime.engine import Engine
-from pumice.engine.runtime.executable import Executable
 from pumice.ml.core.matrix import Matrix
+from pumice.ml.models.overflow import NodeNarrowing, Repairs
+from pumice.ml.models.program import BaseProgram, with_own_memory
 from pumice.ml.onnx import loops, precision, stages
 from pumice.ml.onnx.converters import CONVERTERS, UNTAKEN, Context, Step
 from pumice.ml.onnx.folding import HOST_READ, size_values, static_values
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.onnx.interpreter import Interpreter
-from pumice.ml.onnx.overflow import NodeNarrowing, Repairs
 from pumice.ml.onnx.shape_arithmetic import as_argument, from_argument
 from pumice.ml.onnx.subgraphs import LOOP
 from pumice.ml.transforms import control
@@ -34,10 +33,10 @@ class _Stage:
     steps: list[Step]
 
 
-class Program:
+class Program(BaseProgram):
     def __init__(self, graph: OnnxGraph, engine: Engine, dtype: DType | None, outer: Program | None = None) -> None:
         """The graph's weights are Matrices. `dtype` is load_onnx's. With `outer`, it is the body of a loop in that."""
-        self._engine, self._uploaded = engine, dict[str, Matrix]()
+        self._uploaded = dict[str, Matrix]()
         self._inputs = [value.name for value in graph.inputs]
         self._setting = setting = Context(engine, graph.opset, 1, dtype)
         self._constants = {
@@ -50,47 +49,23 @@ class Program:
         for node in narrow if dtype is None else ():
             if node.op == "pumice.Output":  # whose type the file may have left unsaid
                 node.attributes["declared"] = FLOAT16
-        self._results, self._revision = graph.results, 0
-        self._repairs: Repairs = Repairs() if outer is None else outer._repairs
+        super().__init__(engine, Repairs() if outer is None else outer._repairs, bool(narrow))
+        self._results = graph.results
         self._bodies = {
             node: Program(node.attributes["body"], engine, dtype, self) for node in graph.nodes if node.op == LOOP
         }
-        self._narrows: bool = bool(narrow) or any(body._narrows for body in self._bodies.values())
+        self._narrows |= any(body._narrows for body in self._bodies.values())
         self._stages = _stages(graph, setting, narrow)
         self._functions = [  # They hold no reference back, so a model that is deleted frees its memory at once.
             CompiledFunction(functools.partial(Program._trace, weakref.proxy(self), number), saves_memory=True)
             for number in range(len(self._stages))
         ]
 
-    def graphs(self) -> Iterator[Executable]:
-        return (graph for one in self._programs() for function in one._functions for graph in function.graphs())
+    def _compiled(self) -> list[CompiledFunction]:
+        return [function for one in self._programs() for function in one._functions]
 
     def _programs(self) -> list[Program]:
         return [self, *(inner for body in self._bodies.values() for inner in body._programs())]
-
-    def run(self, inputs: Sequence[Matrix]) -> list[Matrix]:
-        """Compiled, with no gradients. It does not wait, so an overflow is raised at the next read."""
-        self._repairs.has_unread_results = self._narrows
-        return self._run(inputs)
-
-    def run_on_arrays(self, arrays: Sequence[Array], wanted: Sequence[int]) -> list[Array]:
-        """As `run`, but a call in which float16 overflowed is made again."""
-        repairs, inputs = self._repairs, [Matrix(self._engine.upload(array)) for array in arrays]
-        if repairs.has_unread_results:
-            try:
-                self._engine.synchronize()
-            finally:
-                repairs.has_unread_results = False
-        while True:
-            revision = repairs.revision
-            try:
-                results = self._run(inputs, arrays)
-                outputs = [results[i].numpy() for i in wanted]
-                if repairs.revision == revision:
-                    return outputs
-            except (ValueError, MemoryError):  # a size or an index that was computed from an infinity
-                if repairs.revision == revision:
-                    raise
 
     def _run(self, inputs: Sequence[Any], arrays: Sequence[Array] = ()) -> list[Any]:
         values, first, read = dict(zip(self._inputs, inputs, strict=True)), self._stages[0], []
@@ -105,7 +80,6 @@ class Program:
         return self.run_eagerly(inputs)
 
     def run_eagerly(self, inputs: Sequence[Any]) -> list[Any]:
-        """Node by node, on the autograd tape or into the caller's capture."""
         values: dict[str, Any] = dict(zip(self._inputs, inputs, strict=True))
         for stage in self._stages:
             made = self._host_work(stage, self._host_inputs(stage, values), is_eager=True)
@@ -118,7 +92,7 @@ class Program:
         if self._is_body:  # Nothing writes its results, so they may share memory.
             return results
         others = [x for one in given for x in (one if isinstance(one, list) else [one]) if isinstance(x, Matrix)]
-        return _own(results, [*others, *self._on_device()])
+        return with_own_memory(results, [*others, *self._on_device()])
 
     def _host_inputs(self, stage: _Stage, values: dict[str, Any]) -> list[list[Any]]:
         return [[values.get(name, self._constants.get(name)) for name in node.inputs] for node in stage.on_host]
@@ -139,21 +113,8 @@ class Program:
         def narrowing(node: OnnxNode) -> NodeNarrowing:
             return NodeNarrowing(self._repairs, node.name, node.outputs[0], always_raises)
 
-        if context.tracer is not None:
-            context.tracer.guards.add(self._repairs, "revision")
-            self._count_repairs()
+        self._follow_repairs()
         Interpreter(self._engine, self._constants, self._uploaded, narrowing).run(stage.steps, values)
-
-    def _count_repairs(self) -> None:
-        """Recordings from before a repair can never run again."""
-        if self._revision != self._repairs.revision:
-            self._revision, self._repairs.rounds = self._repairs.revision, self._repairs.rounds + 1
-            self._forget()
-
-    def _forget(self) -> None:
-        for one in self._programs():
-            for function in one._functions:
-                function.forget()
 
     def _on_device(self) -> list[Matrix]:
         held = (x for one in self._programs() for x in (*one._constants.values(), *one._uploaded.values()))
@@ -194,15 +155,6 @@ def _unpacked(x: Any) -> Any:
 
 def _dense(x: Matrix) -> Matrix:
     return x if x._spec.is_dense and sizes.are_zero(x._spec.offset) else x.clone()
-
-
-def _own(results: Sequence[Matrix], others: Sequence[Matrix]) -> list[Matrix]:
-    """Each result has memory of its own, even one that is an input, a weight or another result."""
-    taken, owned = {x._view.storage for x in others}, []
-    for y in results:
-        owned.append(y.clone() if y._view.storage in taken else y)
-        taken.add(y._view.storage)
-    return owned
 
 
 def _stages(graph: OnnxGraph, setting: Context, narrow: Set[OnnxNode]) -> list[_Stage]:

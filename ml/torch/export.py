@@ -21,7 +21,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from pumice.engine.ir.spec import DType
-from pumice.ml.onnx.graph import NodeArg
+from pumice.ml.models.feeds import NodeArg
 from pumice.ml.torch import nests, tracing
 from pumice.ml.torch.conditions import Conditions, Formula
 from pumice.ml.torch.translate import Translator, array_of, dtype_of, formula_of

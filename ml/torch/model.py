@@ -20,12 +20,11 @@ from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.engine.runtime.executable import Executable
 from pumice.ml.core import autograd, guards
 from pumice.ml.core.matrix import Matrix
+from pumice.ml.models import feeds
+from pumice.ml.models.feeds import NodeArg
+from pumice.ml.models.overflow import Repairs
 from pumice.ml.nn.module import IncompatibleKeys, Module
 from pumice.ml.nn.parameter import Parameter
-from pumice.ml.onnx import feeds
-from pumice.ml.onnx.graph import NodeArg
-from pumice.ml.onnx.model import OnnxModel
-from pumice.ml.onnx.overflow import Repairs
 from pumice.ml.torch import nests, precision
 from pumice.ml.torch.program import TorchProgram
 from pumice.ml.torch.variant import Variant
@@ -92,13 +91,9 @@ class TorchModel(Part):
             (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
         )
 
-        @functools.cache
-        def describe(name: str) -> tuple[float, bool]:
-            array = array_of(tensors[name])
-            is_vector = array.ndim > 0 and array.size in array.shape
-            return max(float(array.max(initial=0)), -float(array.min(initial=0))), is_vector
-
-        narrow = precision.narrow_weights(self._variants[0], describe) if self._dtype is FLOAT16 else set()
+        narrow: set[str] = set()
+        if self._dtype is FLOAT16:
+            narrow = precision.narrow_weights(self._variants[0], lambda name: array_of(tensors[name]))
         halves, made = {id(tensors[name]) for name in narrow}, dict[int, Matrix]()
 
         def copied(tensor: Any, is_parameter: bool) -> Matrix:
@@ -241,17 +236,11 @@ class TorchModel(Part):
             nests.overwrite(named[name], value)
         return result
 
-    _places = OnnxModel._places
-
     def run(
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Array]:
         """As onnxruntime's: the named tensors of the result, or all of them, as arrays."""
-        wanted, first = self._places(output_names), self._variants[0]  # type: ignore[misc]
-        if not isinstance(input_feed, Mapping):
-            raise TypeError(
-                f"run: input_feed must be a dict from input names to arrays, not {type(input_feed).__name__}"
-            )
+        wanted, first = feeds.wanted_outputs(self._outputs, output_names, input_feed), self._variants[0]
         feeds.check_names(self._inputs, input_feed)
         arrays = [feeds.as_array(_any_shape(value), input_feed[value.name]) for value in self._inputs]
         if self._dtype is not None:

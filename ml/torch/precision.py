@@ -1,12 +1,14 @@
-"""Chooses the weights that are stored in float16. The pass in ml/transforms/precision.py decides the rest."""
+"""Describes a module's steps to ml/models/precision.py, which chooses the weights that are stored in float16."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 
+from pumice.engine.ir.spec import Array
+from pumice.ml.models import precision
+from pumice.ml.torch.graph import Step, slots_in
 from pumice.ml.torch.variant import Variant
-from pumice.ml.transforms.precision import LARGEST, PRODUCTS, Flow, fits, need_precision
+from pumice.ml.transforms.precision import Flow
 
 # The contract that an operator mostly becomes, where that is not its own name.
 _CONTRACTS = {
@@ -20,26 +22,19 @@ _CONTRACTS = {
 _TAKE_VECTORS = {"add", "sub", "mul", "prelu", "layer_norm", "rms_norm", "group_norm"}
 
 
-def narrow_weights(variant: Variant, describe: Callable[[str], tuple[float, bool]]) -> set[str]:
-    """Those of products whose values fit, and vectors with a value for each channel.
+def narrow_weights(variant: Variant, array: Callable[[str], Array]) -> set[str]:
+    """`array` gives a weight by its name."""
 
-    `describe` gives a weight's largest magnitude, and whether it is a vector.
-    """
-    steps, source = variant.graph.steps, dict(variant.weights)
-    names = [
-        _CONTRACTS.get(op := step.op.partition(".")[0], op) if step.view_of is None else "convert" for step in steps
-    ]
-    precise = need_precision([Flow(name, s.operands(), [s.slot]) for name, s in zip(names, steps, strict=True)])
-    votes: dict[str, list[bool]] = defaultdict(list)
-    for place, (name, step) in enumerate(zip(names, steps, strict=True)):
-        weights = {source[slot]: describe(source[slot]) for slot in step.operands() if slot in source}
-        if name == "convert" and len(weights) == 1 and step.op != "pumice.recurrent":
-            source[step.slot] = next(iter(weights))
-            continue
-        if name in PRODUCTS:  # A bias that vanishes beside the products does no harm.
-            suits = all(scale <= LARGEST if is_vector else fits(scale) for scale, is_vector in weights.values())
-        else:
-            suits = name in _TAKE_VECTORS and all(is_vector and fits(scale) for scale, is_vector in weights.values())
-        for weight in weights:
-            votes[weight].append(suits and place not in precise)
-    return {weight for weight, all_votes in votes.items() if all(all_votes)}
+    def use(step: Step) -> precision.Use:
+        op = step.op.partition(".")[0]
+        name, operands = _CONTRACTS.get(op, op) if step.view_of is None else "convert", step.operands()
+        is_view = name == "convert" and step.op != "pumice.recurrent"
+        bias = next(slots_in(step.args[:1] if op in ("addmm", "baddbmm") else step.args[2:3]), None)
+        if step.op == "pumice.rebind":  # which gives its last operand
+            operands = operands[::-1]
+        return precision.Use(Flow(name, operands, [step.slot]), is_view, name in _TAKE_VECTORS, bias)
+
+    uses = list(map(use, variant.graph.steps))
+    read = {slot for one in uses for slot in one.flow.inputs}
+    names: dict[Hashable, str] = {slot: name for slot, name in variant.weights.items() if slot in read}
+    return precision.narrow_weights(uses, names, array)

@@ -4,25 +4,22 @@ from __future__ import annotations
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from pumice.engine.hooks.context import context
 from pumice.engine.ir.errors import OutOfMemoryError
 from pumice.engine.ir.spec import Array, DType
 from pumice.engine.runtime.engine import Engine
-from pumice.engine.runtime.executable import Executable
 from pumice.ml.core import autograd
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.overflow import NodeNarrowing, Repairs
-from pumice.ml.onnx.program import Program
+from pumice.ml.models.overflow import NodeNarrowing, Repairs
+from pumice.ml.models.program import BaseProgram, with_own_memory
 from pumice.ml.torch.graph import Step, TorchGraph
 from pumice.ml.transforms.function import CompiledFunction
 
 
-class TorchProgram(Program):
-    """It inherits `run` and `run_on_arrays`, with their repair of float16 overflows."""
-
+class TorchProgram(BaseProgram):
     def __init__(
         self,
         graph: TorchGraph,
@@ -36,17 +33,13 @@ class TorchProgram(Program):
         """`inputs` are the slots of the arguments, and `weights` gives the values of the others. The graph takes
         them in `dtypes`. With `repairs` it is narrowed to float16. `name` starts the module paths.
         """
+        super().__init__(engine, repairs or Repairs(), repairs is not None)
         self._graph, self._slots, self._weights, self._dtypes, self._name = graph, inputs, weights, dtypes, name
-        self._engine, self._narrows, self._repairs = engine, repairs is not None, repairs or Repairs()
-        self._revision = self._repairs.revision
         self._fixed = {slot: Matrix(engine.upload(array)) for slot, array in graph.constants.items()}
         self._function = CompiledFunction(functools.partial(TorchProgram._call, weakref.proxy(self)), saves_memory=True)
 
-    def graphs(self) -> Iterator[Executable]:
-        return self._function.graphs()
-
-    def _forget(self) -> None:
-        self._function.forget()
+    def _compiled(self) -> list[CompiledFunction]:
+        return [self._function]
 
     def _run(self, inputs: Sequence[Any], arrays: Sequence[Array] = ()) -> list[Any]:
         with autograd.no_grad():
@@ -67,9 +60,7 @@ class TorchProgram(Program):
             name = f"{path or f'{file}:{line}'} ({step.op})"
             return NodeNarrowing(self._repairs, name, f"{step.slot} {name}", always_raises)
 
-        if context.tracer is not None:
-            context.tracer.guards.add(self._repairs, "revision")
-            self._count_repairs()
+        self._follow_repairs()
         given = {**self._fixed, **self._weights(), **dict(zip(self._slots, inputs, strict=True))}
         values = {slot: x.astype(self._dtypes[slot]) if slot in self._dtypes else x for slot, x in given.items()}
         converted = {slot: values[slot] for slot in self._graph.written if values[slot] is not given[slot]}
@@ -82,9 +73,4 @@ class TorchProgram(Program):
             context.engine = outer
         for slot, x in converted.items():
             given[slot].copy_(x)
-        taken = {x._view.storage for x in given.values() if isinstance(x, Matrix)}
-        for i, y in enumerate(results):  # Each has memory of its own, even one that is an input or a weight.
-            if isinstance(y, Matrix):
-                results[i] = y.clone() if y._view.storage in taken else y
-                taken.add(y._view.storage)
-        return results
+        return with_own_memory(results, given.values())

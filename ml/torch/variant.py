@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pumice.engine.ir.spec import DType
-from pumice.ml.onnx.graph import NodeArg
+from pumice.ml.models.feeds import NodeArg
 from pumice.ml.torch.conditions import Conditions
 from pumice.ml.torch.graph import TorchGraph
 

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from pumice.ml.composites.reductions import root
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.nodes.reductions import root
 from pumice.ml.ops import arithmetic, contraction, copies, creation, fourier, padding, parts
 from pumice.ml.ops.logic import where
 from pumice.ml.torch.aten import elementwise, indices, reductions, shapes

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from pumice.engine.ir.spec import INT64
+from pumice.ml.composites.scattering import scatter_elements
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.nodes.indexing import scatter_elements
 from pumice.ml.ops import copies, creation, indexing, parts, sequences
 from pumice.ml.ops.logic import where
 from pumice.ml.torch.aten.reductions import vector_norm

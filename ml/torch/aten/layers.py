@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from pumice.engine.ir.spec import INT64
+from pumice.ml.composites.linalg import determinant
+from pumice.ml.composites.reductions import root
 from pumice.ml.core.autograd import Node, Rule, mode
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.nodes.layers import determinant
-from pumice.ml.onnx.nodes.reductions import root
 from pumice.ml.ops import (
     activations,
     arithmetic,

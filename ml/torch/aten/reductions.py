@@ -5,10 +5,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pumice.engine.ir.spec import INT64, DType
+from pumice.ml.composites import distinct
+from pumice.ml.composites import reductions as shared
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.converters import CONVERTERS
-from pumice.ml.onnx.nodes import ordering as runs
-from pumice.ml.onnx.nodes import reductions as shared
 from pumice.ml.ops import arithmetic, creation, indexing, noise, ordering, parts, sequences, softmax
 from pumice.ml.ops.logic import where
 from pumice.ml.torch.aten.elementwise import truth
@@ -37,8 +36,8 @@ _reduces("sum prims.sum", Matrix.sum)
 _reduces("mean", Matrix.mean)
 _reduces("amax max.default prims.amax", Matrix.max)
 _reduces("amin min.default prims.amin", Matrix.min)
-_reduces("prod prims.prod", lambda x, axes, keep: CONVERTERS["ReduceProd"].run(_numbers(x), axes, keepdims=keep))
-_reduces("logsumexp", lambda x, axes, keep: CONVERTERS["ReduceLogSumExp"].run(x, axes, keepdims=keep))
+_reduces("prod prims.prod", lambda x, axes, keep: shared.product(_numbers(x), axes, keep))
+_reduces("logsumexp", shared.log_sum_exp)
 
 
 @implements("any")
@@ -71,6 +70,10 @@ def _extreme(x: Matrix, axis: int, keepdim: bool, find: Callable[..., Matrix]) -
     return (values, places) if keepdim else (values.squeeze(axis), places.squeeze(axis))
 
 
+def _cumprod(x: Matrix, axis: int) -> Matrix:
+    return shared.prefix_scan(arithmetic.mul, x.transpose(axis, -1)).transpose(axis, -1)
+
+
 implements("max.dim")(lambda x, axis, keepdim: _along(_extreme)(x, axis, keepdim, Matrix.argmax))
 implements("min.dim")(lambda x, axis, keepdim: _along(_extreme)(x, axis, keepdim, Matrix.argmin))
 implements("argmax")(_along(Matrix.argmax))
@@ -79,8 +82,8 @@ implements("topk")(_along(ordering.topk))
 implements("sort.default")(_along(ordering.sort))
 implements("sort.stable")(lambda x, *, stable=True, dim=-1, descending=False: _along(ordering.sort)(x, dim, descending))
 implements("cumsum")(lambda x, axis, *, dtype: _along(sequences.cumsum)(x.astype(dtype), axis))
-implements("cumprod")(lambda x, axis, *, dtype: _along(shared.cumprod)(x.astype(dtype), axis))
-implements("logcumsumexp")(_along(lambda x, axis: shared.log_cumsum_exp(x, axis=axis)))
+implements("cumprod")(lambda x, axis, *, dtype: _along(_cumprod)(x.astype(dtype), axis))
+implements("logcumsumexp")(_along(shared.log_cumsum_exp))
 implements("softmax.int _softmax")(lambda x, axis, _, *, dtype: _along(softmax.softmax)(x.astype(dtype), axis))
 implements("log_softmax.int _log_softmax")(
     lambda x, axis, _, *, dtype: _along(softmax.log_softmax)(x.astype(dtype), axis)
@@ -210,9 +213,9 @@ def _distinct(x: Matrix, axis: int | None, sorts: bool) -> list[Matrix]:
             creation.zeros(0, INT64),
         ]
     count = x.size if axis is None else x.shape[axis]
-    order = runs.sort_slices(x, axis=axis) if sorts else sequences.arange(0, 1, count, INT64)
-    starts = runs.starts_run(x, order, axis=axis)
-    values, _, inverse, counts = runs.unique(x, order, starts, sequences.nonzero(starts).T, axis=axis)
+    order = distinct.sort_slices(x, axis=axis) if sorts else sequences.arange(0, 1, count, INT64)
+    starts = distinct.starts_run(x, order, axis=axis)
+    values, _, inverse, counts = distinct.unique(x, order, starts, sequences.nonzero(starts).T, axis=axis)
     return [values, inverse.reshape(x.shape) if axis is None else inverse, counts]
 
 

@@ -3,8 +3,8 @@
 from typing import Any
 
 from pumice.engine.ir.spec import INT64
+from pumice.ml.composites import windows
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.nodes.sampling import deform_conv
 from pumice.ml.ops import boxes, creation, indexing, ordering, sequences
 from pumice.ml.torch.table import implements
 
@@ -28,7 +28,7 @@ def deformable_convolution(x: Matrix, w: Matrix, offset: Matrix, mask: Matrix, b
     """The settings are two each of stride, padding and dilation, the weights' and offsets' groups, and `use_mask`."""
     strides, pads, dilations = (list(settings[i : i + 2]) for i in (0, 2, 4))
     groups, offset_groups, uses_mask = settings[6:]
-    window: dict[str, Any] = {"strides": strides, "pads": pads * 2, "dilations": dilations}
-    return deform_conv(
-        x, w, offset, bias, mask if uses_mask else None, group=groups, offset_group=offset_groups, **window
+    window = strides, [(n, n) for n in pads], dilations
+    return windows.deformable_convolution(
+        x, w, offset, bias, mask if uses_mask else None, *window, groups, offset_groups
     )

@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pumice.engine.ir.spec import FLOAT32, INT64
+from pumice.ml.composites import windows
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.nodes import pools
 from pumice.ml.ops import convolution, creation, indexing, pooling, resize, sequences, volumes, warping
 from pumice.ml.torch.table import implements
 
@@ -55,12 +55,12 @@ def _batched(count: int, function: Callable[..., Any], x: Matrix, *settings: Any
 
 
 def _max_pool(count: int, x: Matrix, *settings: Any) -> Matrix:
-    largest = functools.partial(pools.window_max, ceil=settings[4])
-    return pools.pooled(largest, x if x.dtype.kind == "f" else x.astype(FLOAT32), _window(count, *settings[:4]))
+    largest = functools.partial(windows.window_max, ceil=settings[4])
+    return windows.pooled(largest, x if x.dtype.kind == "f" else x.astype(FLOAT32), _window(count, *settings[:4]))
 
 
 def _max_pool_with_indices(count: int, x: Matrix, *settings: Any) -> list[Matrix]:
-    places = pools.places_of_largest(x.detach(), _window(count, *settings[:4]), settings[4])
+    places = windows.places_of_largest(x.detach(), _window(count, *settings[:4]), settings[4])
     return [_max_pool(count, x, *settings), places]
 
 
@@ -68,8 +68,8 @@ def _avg_pool(count: int, x: Matrix, *settings: Any) -> Matrix:
     kernel, stride, padding, ceil, counts_padding = settings[:5]
     divisor: int | None = settings[5] if count > 1 else None
     window = _window(count, kernel, stride, padding, [1])
-    y = pools.pooled(
-        functools.partial(pools.window_mean, ceil=ceil, counts_padding=counts_padding or bool(divisor)), x, window
+    y = windows.pooled(
+        functools.partial(windows.window_mean, ceil=ceil, counts_padding=counts_padding or bool(divisor)), x, window
     )
     if not divisor:
         return y
@@ -81,8 +81,8 @@ def _avg_pool(count: int, x: Matrix, *settings: Any) -> Matrix:
 
 def _by_planes(x: Matrix, planes: Callable[[Matrix], Matrix], depth: Callable[[Matrix], Matrix]) -> Matrix:
     """For an operator on volumes that can be done to each plane, and then along the depth."""
-    images = planes(pools.as_images(x))
-    y = depth(pools.as_columns(images, x))
+    images = planes(windows.as_images(x))
+    y = depth(windows.as_columns(images, x))
     return y.reshape(*y.shape[:3], *images.shape[2:])
 
 
@@ -97,9 +97,9 @@ def _adaptive_max_pool(count: int, x: Matrix, size: Ints) -> list[Matrix]:
     """One axis at a time, from the last, so that the first of equal elements wins. A short window repeats its end."""
     places = sequences.arange(0, 1, x.flatten(2).shape[2], INT64).reshape(x.shape[2:]).expand(x.shape)
     for axis, m in reversed(list(enumerate(_each(size, count), 2))):
-        n, windows = x.shape[axis], sequences.arange(0, 1, m, INT64).unsqueeze(1)
-        taps = windows * n // m + sequences.arange(0, 1, -(-n // m) + 1, INT64)
-        last = ((windows + 1) * n - 1) // m
+        n, outputs = x.shape[axis], sequences.arange(0, 1, m, INT64).unsqueeze(1)
+        taps = outputs * n // m + sequences.arange(0, 1, -(-n // m) + 1, INT64)
+        last = ((outputs + 1) * n - 1) // m
         taps = taps - (taps - last) * (taps > last)
         x, places = (indexing.index_select(one, axis, taps) for one in (x, places))
         best = x.argmax(axis + 1, True)
@@ -181,5 +181,5 @@ def image_to_columns(x: Matrix, *settings: Ints) -> Matrix:
 def columns_to_image(x: Matrix, *settings: Ints) -> Matrix:
     size, kernel, dilation, padding, stride = (list(_each(n, 2)) for n in settings)
     batch = x if x.ndim == 3 else x.unsqueeze(0)
-    y = pools.columns_to_image(batch, size, kernel, dilations=dilation, pads=padding * 2, strides=stride)
+    y = windows.fold_columns(batch, size, kernel, stride, [(n, n) for n in padding], dilation)
     return y if x.ndim == 3 else y[0]

@@ -21,7 +21,7 @@ class Repairs:
 
 @dataclass(frozen=True)
 class NodeNarrowing:
-    """The Narrowing of one ONNX node."""
+    """The Narrowing of one node of a model."""
 
     repairs: Repairs
     name: str

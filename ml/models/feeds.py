@@ -1,0 +1,85 @@
+"""Checks what a model is given against what it declares."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pumice.engine.ir.spec import Array, DType, Shape
+
+
+@dataclass(frozen=True)
+class NodeArg:
+    """An input or output, as onnxruntime describes it. A size is a number, a name, or None."""
+
+    name: str
+    type: str
+    shape: list[int | str | None]
+    dtype: DType | None = field(repr=False)  # None if it is not one of ours
+    has_rank: bool = field(repr=False)
+
+
+def described(value: NodeArg) -> str:
+    sizes = ", ".join("?" if size is None else str(size) for size in value.shape) if value.has_rank else "..."
+    return f"{value.dtype}[{sizes}]"
+
+
+def check_names(inputs: Sequence[NodeArg], given: Collection[str]) -> None:
+    if len(given) == len(inputs) and all(value.name in given for value in inputs):
+        return
+    names = [value.name for value in inputs]
+    problems = [f"there is no input {name!r}" for name in given if name not in names]
+    problems += [f"input {name!r} is missing" for name in names if name not in given]
+    expected = ", ".join(f"{value.name!r} {described(value)}" for value in inputs) or "no inputs"
+    raise ValueError(f"{'; '.join(problems)}. The model takes {expected}.")
+
+
+def check_shape(value: NodeArg, shape: Shape) -> None:
+    if value.has_rank and (
+        len(shape) != len(value.shape)
+        or any(isinstance(size, int) and size != n for size, n in zip(value.shape, shape, strict=True))
+    ):
+        hint = " Add a batch axis with x[None]." if len(shape) + 1 == len(value.shape) else ""
+        raise ValueError(f"input {value.name!r} must be {described(value)}, but has shape {shape}.{hint}")
+
+
+def check_dtype(value: NodeArg, dtype: DType) -> None:
+    if dtype != value.dtype:
+        raise TypeError(
+            f"input {value.name!r} must be {described(value)}, but is {dtype}. Convert with astype('{value.dtype}')."
+        )
+
+
+def as_array(value: NodeArg, given: Any) -> Array:
+    """Check an input. Lists and numbers are converted to its dtype, as in onnxruntime, but arrays must have it."""
+    try:
+        array = np.asarray(given)
+        if type(given) in (list, tuple, bool, int, float) and value.dtype is not None:
+            whole = array.dtype.kind in "biu" or not array.size
+            if whole or (array.dtype.kind, value.dtype.kind) == ("f", "f"):
+                array = np.array(given, value.dtype)
+    except (ValueError, OverflowError) as error:
+        raise ValueError(f"input {value.name!r} must be an array of {described(value)}: {error}") from None
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    check_dtype(value, array.dtype)
+    check_shape(value, array.shape)
+    return array
+
+
+def wanted_outputs(outputs: Sequence[NodeArg], output_names: Sequence[str] | None, input_feed: Any) -> Sequence[int]:
+    """Check the arguments of `run`, and give the places of the outputs that it asks for."""
+    if output_names is not None and not isinstance(output_names, list | tuple):
+        raise TypeError(
+            f"run: output_names must be a list of names or None, not {type(output_names).__name__}. "
+            "Call run(None, {name: array})."
+        )
+    names = [value.name for value in outputs]
+    if unknown := [name for name in output_names or () if name not in names]:
+        raise ValueError(f"run: there is no output {unknown[0]!r}. The model gives {', '.join(map(repr, names))}.")
+    if not isinstance(input_feed, Mapping):
+        raise TypeError(f"run: input_feed must be a dict from input names to arrays, not {type(input_feed).__name__}")
+    return [names.index(name) for name in output_names] if output_names else range(len(names))

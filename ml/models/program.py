@@ -1,0 +1,83 @@
+"""A model's graph as a compiled function of Matrices, which is recorded again when float16 has overflowed."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from pumice.engine.hooks.context import context
+from pumice.engine.ir.spec import Array
+from pumice.engine.runtime.engine import Engine
+from pumice.engine.runtime.executable import Executable
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.models.overflow import Repairs
+from pumice.ml.transforms.function import CompiledFunction
+
+
+class BaseProgram(ABC):
+    def __init__(self, engine: Engine, repairs: Repairs, narrows: bool) -> None:
+        """It `narrows` if some of its nodes may run in float16."""
+        self._engine, self._repairs, self._narrows, self._revision = engine, repairs, narrows, repairs.revision
+
+    @abstractmethod
+    def _compiled(self) -> Iterable[CompiledFunction]:
+        """Every function that it records."""
+
+    @abstractmethod
+    def _run(self, inputs: Sequence[Any], arrays: Sequence[Array] = ()) -> list[Any]:
+        """One compiled call. `arrays` has the inputs on the host too, if they came from there."""
+
+    @abstractmethod
+    def run_eagerly(self, inputs: Sequence[Any]) -> list[Any]:
+        """Node by node, on the autograd tape or into the caller's capture."""
+
+    def graphs(self) -> Iterator[Executable]:
+        return (graph for function in self._compiled() for graph in function.graphs())
+
+    def run(self, inputs: Sequence[Matrix]) -> list[Matrix]:
+        """Compiled, with no gradients. It does not wait, so an overflow is raised at the next read."""
+        self._repairs.has_unread_results = self._narrows
+        return self._run(inputs)
+
+    def run_on_arrays(self, arrays: Sequence[Array], wanted: Sequence[int]) -> list[Array]:
+        """As `run`, but a call in which float16 overflowed is made again."""
+        repairs, inputs = self._repairs, [Matrix(self._engine.upload(array)) for array in arrays]
+        if repairs.has_unread_results:
+            try:
+                self._engine.synchronize()
+            finally:
+                repairs.has_unread_results = False
+        while True:
+            revision = repairs.revision
+            try:
+                results = self._run(inputs, arrays)
+                outputs = [results[i].numpy() for i in wanted]
+                if repairs.revision == revision:
+                    return outputs
+            except (ValueError, MemoryError):  # a size or an index that was computed from an infinity
+                if repairs.revision == revision:
+                    raise
+
+    def _follow_repairs(self) -> None:
+        """Make the recording in progress depend on the repairs so far. Those from before one can never run again."""
+        if context.tracer is None:
+            return
+        context.tracer.guards.add(self._repairs, "revision")
+        if self._revision != self._repairs.revision:
+            self._revision, self._repairs.rounds = self._repairs.revision, self._repairs.rounds + 1
+            self._forget()
+
+    def _forget(self) -> None:
+        for function in self._compiled():
+            function.forget()
+
+
+def with_own_memory(results: Sequence[Any], others: Iterable[Any]) -> list[Any]:
+    """Gives each Matrix among the results memory of its own, even one that is an input, a weight or another result."""
+    taken, owned = {x._view.storage for x in others if isinstance(x, Matrix)}, list(results)
+    for i, y in enumerate(results):
+        if isinstance(y, Matrix):
+            owned[i] = y.clone() if y._view.storage in taken else y
+            taken.add(y._view.storage)
+    return owned
