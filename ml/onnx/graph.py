@@ -5,20 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Any
 
-from pumice.engine.ir.spec import DType
+from pumice.ml.models.feeds import NodeArg as NodeArg
 from pumice.ml.onnx.messages import TensorProto
 from pumice.ml.onnx.node import OnnxNode as OnnxNode
-
-
-@dataclass(frozen=True)
-class NodeArg:
-    """An input or output, as onnxruntime describes it. A size is a number, a name, or None."""
-
-    name: str
-    type: str
-    shape: list[int | str | None]
-    dtype: DType | None = field(repr=False)  # None if it is not one of ours
-    has_rank: bool = field(repr=False)
 
 
 @dataclass(eq=False)

@@ -16,9 +16,10 @@ from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.engine.runtime.executable import Executable
 from pumice.ml.core import arguments, autograd, guards
 from pumice.ml.core.matrix import Matrix
+from pumice.ml.models import feeds
 from pumice.ml.nn.module import IncompatibleKeys, Module
 from pumice.ml.nn.parameter import Parameter
-from pumice.ml.onnx import feeds, pickles, precision, support
+from pumice.ml.onnx import pickles, precision, support
 from pumice.ml.onnx.converters import Context
 from pumice.ml.onnx.files import ModelFile
 from pumice.ml.onnx.folding import fold_constants
@@ -149,11 +150,7 @@ class OnnxModel(Module):
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
     ) -> list[Array]:
         """The named outputs, or all of them, as arrays. `run_options` is accepted and not used."""
-        wanted = self._places(output_names)
-        if not isinstance(input_feed, Mapping):
-            raise TypeError(
-                f"run: input_feed must be a dict from input names to arrays, not {type(input_feed).__name__}"
-            )
+        wanted = feeds.wanted_outputs(self._outputs, output_names, input_feed)
         overrides = [value for value in self._graph.overridable if value.name in input_feed]
         feeds.check_names(inputs := [*self._inputs, *overrides], input_feed)
         arrays = [feeds.as_array(value, input_feed[value.name]) for value in inputs]
@@ -162,17 +159,6 @@ class OnnxModel(Module):
         with autograd.no_grad():
             results = self._program(overrides).run_on_arrays(arrays, wanted)
         return [np.asarray(y, self._outputs[i].dtype) for i, y in zip(wanted, results, strict=True)]
-
-    def _places(self, output_names: Sequence[str] | None) -> Sequence[int]:
-        if output_names is not None and not isinstance(output_names, list | tuple):
-            raise TypeError(
-                f"run: output_names must be a list of names or None, not {type(output_names).__name__}. "
-                "Call run(None, {name: array})."
-            )
-        names = [value.name for value in self._outputs]
-        if unknown := [name for name in output_names or () if name not in names]:
-            raise ValueError(f"run: there is no output {unknown[0]!r}. The model gives {', '.join(map(repr, names))}.")
-        return [names.index(name) for name in output_names] if output_names else range(len(names))
 
     def forward(self, /, *args: Matrix, **kwargs: Matrix) -> Any:
         """Takes the inputs in order or by name, and gives a Matrix, or a tuple if the model has several outputs."""
