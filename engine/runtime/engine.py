@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from pumice.engine.hooks.context import context, hooked, recordings
-from pumice.engine.hooks.hook import GraphPart, origins_of
+from pumice.engine.hooks.hook import GraphPart, Hook, origins_of
 from pumice.engine.hooks.locations import current_location, new_origin, serials
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
@@ -43,7 +43,6 @@ _FEATURES = {FLOAT16: "storageBuffer16BitAccess", FLOAT64: "shaderFloat64"}
 
 log = logging.getLogger("pumice")
 Made = TypeVar("Made")
-Copy = tuple[int, int, int]  # the source address, the target address, and the bytes
 _plain = functools.lru_cache(maxsize=256)(Spec.dense)
 
 
@@ -275,9 +274,10 @@ class Engine:
                     storage = self._storage(spec.extent)
                 outputs.append(View(storage, spec))
                 addresses.append(storage.address)
-            if hooked or plan.extras or contract.writes:
+            if hooked or contract.writes:
                 self.launch(plan, inputs, outputs, None, addresses)
             else:  # This is all that `launch` would do.
+                _held = plan.extras and self._add_extras(plan, inputs, addresses)
                 self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
         return outputs
 
@@ -354,20 +354,20 @@ class Engine:
         for hook in reversed(stepwise):
             hook.after(launch)
 
-    def launch_graph(self, parts: Sequence[GraphPart], before: Sequence[Copy] = (), after: Sequence[Copy] = ()) -> None:
+    def launch_graph(self, parts: Sequence[GraphPart], before: list[int], after: list[int]) -> None:
         """Put one run of a graph in the batch, with copies before and after it. The caller holds the lock.
 
-        If a hook must see values, the launches run one at a time and the parts' programs are not used.
+        The copies are as Queue.launch_between takes them. If a hook must see values, the launches run one at a
+        time and the parts' programs are not used.
         """
-        queue, hooks = self.queue, context.position.hooks if hooked else ()
-        for source, target, size in before:
-            queue.copy(source, target, size)
-            for hook in hooks:
-                hook.copied(queue, source, target, size)
+        queue = self.queue
+        if not (hooked and (hooks := context.position.hooks)):
+            return queue.launch_between(before, parts, after)
+        self._copy(before, hooks)
         for hook in hooks:
             hook.graph_begins(queue, sum([len(part.launches) for part in parts]))
         for part in parts:
-            if hooks and context.position.stepwise:
+            if context.position.stepwise:
                 self.link([launch.plan for launch in part.launches])
                 for launch in part.launches:
                     self._step(launch)
@@ -375,10 +375,13 @@ class Engine:
                 queue.launch(part.program, part.addresses)
                 for hook in hooks:
                     hook.ran(queue, part)
-        for source, target, size in after:
-            queue.copy(source, target, size)
+        self._copy(after, hooks)
+
+    def _copy(self, copies: Sequence[int], hooks: Sequence[Hook]) -> None:
+        for at in range(0, len(copies), 4):
+            self.queue.copy(*(copy := copies[at + 1 : at + 4]))
             for hook in hooks:
-                hook.copied(queue, source, target, size)
+                hook.copied(self.queue, *copy)
 
     @functools.cached_property
     def nothing(self) -> View:

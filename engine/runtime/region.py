@@ -37,6 +37,7 @@ from pumice.engine.runtime.constants import Constants
 from pumice.engine.runtime.device_errors import ThreadRecords, is_record_storage, new_record
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.runtime.timing import program_of
+from pumice.engine.vulkan.bridge import COPY
 from pumice.engine.vulkan.pool import footprint
 from pumice.engine.vulkan.queue import SUBMIT_SECONDS
 
@@ -157,13 +158,14 @@ class CompiledRegion:
                 outputs = []
                 for spec in self._specs:
                     outputs.append(engine.output(spec))
-            before, after = [], []
+            before: list[int] = []
+            after: list[int] = []
             for i, address, size in self._copies_in:
-                before.append((inputs[i].storage.address + inputs[i].base, address, size))
+                before += COPY, inputs[i].storage.address + inputs[i].base, address, size
             for i, address, size in self._copies_out:
-                after.append((address, outputs[i].storage.address, size))
+                after += COPY, address, outputs[i].storage.address, size
             for i, address, size in self._copies_back:
-                after.append((address, inputs[i].address, size))
+                after += COPY, address, inputs[i].address, size
             try:
                 engine.launch_graph(parts, before, after)
                 engine.queue.submit()
@@ -254,10 +256,12 @@ class CompiledRegion:
                 if is_long:
                     launches = self._sized_launches(bases, sized)
                     engine.link([launch.plan for launch in launches])
-                    engine.launch_graph(self._command_buffers(launches))
+                    engine.launch_graph(self._command_buffers(launches), [], [])
                 elif hooked and context.hooks:
                     launches = self._sized_launches(bases, sized)
-                    engine.launch_graph([GraphPart(one, [0, *bases], launches[steps]) for one, steps in programs])
+                    engine.launch_graph(
+                        [GraphPart(one, [0, *bases], launches[steps]) for one, steps in programs], [], []
+                    )
                 else:
                     for program, _ in programs:
                         queue.launch(program, [0, *bases])

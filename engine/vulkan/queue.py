@@ -7,7 +7,7 @@ import threading
 import time
 from array import array
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import MethodType
 from typing import Any, Protocol
 
@@ -176,6 +176,13 @@ class Queue:
             self.submit()
         if size:
             self._words.fromlist([bridge.COPY, source, target, size])
+
+    def launch_between(self, before: list[int], parts: Iterable[tuple[Any, ...]], after: list[int]) -> None:
+        """Launch each part, a program and its addresses, between copies: each is COPY, source, target and size."""
+        self._words.fromlist(before)
+        for part in parts:
+            self.launch(part[0], part[1])
+        self._words.fromlist(after)
 
     def stream(self) -> bytes:
         """The batch, as the bridge will get it."""
