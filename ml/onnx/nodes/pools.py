@@ -2,21 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from pumice.engine.ir.spec import FLOAT32, INT64
+from pumice.ml.composites.reductions import powers, root
+from pumice.ml.composites.windows import Axes, fold_columns, places_of_largest, pooled, window_max, window_mean
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Context, converts
 from pumice.ml.onnx.nodes.checks import bad_window, not_positive
-from pumice.ml.onnx.nodes.reductions import powers, root
 from pumice.ml.onnx.nodes.windows import AutoPad, Ints, pad_pairs, window
-from pumice.ml.operator import apply
-from pumice.ml.ops import creation, indexing, pooling, sequences, volumes
-
-Axes = Sequence[Sequence[Any]]  # the kernel, strides, padding and dilations, each with an item for every spatial axis
-_UNCHANGED = 1, 1, (0, 0), 1
+from pumice.ml.ops import creation, indexing, pooling, sequences
 
 
 @dataclass(kw_only=True)
@@ -34,55 +29,6 @@ class PoolAttributes:
 
     def axes(self, x: Matrix) -> Axes:
         return self.kernel_shape, *window(x, self.kernel_shape, self.strides, self.dilations, self.pads, self.auto_pad)
-
-
-def as_images(x: Matrix) -> Matrix:
-    """With the depth as part of the batch."""
-    return x.transpose(1, 2).flatten(0, 1)
-
-
-def as_columns(images: Matrix, x: Matrix) -> Matrix:
-    """What was made of `_as_images(x)`, as [N, C, depth, all else]."""
-    return images.reshape(x.shape[0], x.shape[2], x.shape[1], math.prod(images.shape[2:])).transpose(1, 2)
-
-
-def _split(axes: Axes) -> tuple[Axes, Axes]:
-    """For the images, and for the columns."""
-    return [one[1:] for one in axes], [(one[0], same) for one, same in zip(axes, _UNCHANGED, strict=True)]
-
-
-def pooled(pool: Callable[..., Matrix], x: Matrix, axes: Axes) -> Matrix:
-    """A mean or a maximum over a box is that over its depth of those over its planes."""
-    if x.ndim <= 4:
-        return pool(x, *axes)
-    planes, depth = _split(axes)
-    images = pooled(pool, as_images(x), planes)
-    y = pool(as_columns(images, x), *depth)
-    return y.reshape(*y.shape[:3], *images.shape[2:])
-
-
-def window_max(x: Matrix, *axes: Any, ceil: bool) -> Matrix:
-    return (pooling.max_pool1d if x.ndim == 3 else pooling.max_pool2d)(x, *axes, ceil_mode=ceil)  # type: ignore[misc]
-
-
-def window_mean(x: Matrix, *axes: Any, ceil: bool, counts_padding: bool) -> Matrix:
-    kernel, strides, pairs, dilations = axes
-    geometry = pooling.geometry("AveragePool", x, x.ndim - 2, kernel, strides, pairs, dilations, ceil)
-    return apply(pooling.AvgPool(*geometry, counts_padding), x)
-
-
-def places_of_largest(x: Matrix, axes: Axes, ceil: bool) -> Matrix:
-    """Counted within each channel."""
-    if x.ndim <= 4:
-        kernel, strides, pairs, dilations = axes
-        return pooling.max_pool_indices(x, kernel, strides, pairs, dilations, ceil)
-    (planes, depth), images = _split(axes), as_images(x)
-    within = places_of_largest(images, planes, ceil)
-    chosen = places_of_largest(
-        as_columns(pooled(functools.partial(window_max, ceil=ceil), images, planes), x), depth, ceil
-    )
-    picked = indexing.gather(as_columns(within, x).flatten(2), 2, chosen.flatten(2)).reshape(chosen.shape)
-    return (chosen // chosen.shape[3] * math.prod(x.shape[3:]) + picked).reshape(*chosen.shape[:3], *within.shape[2:])
 
 
 @converts("MaxPool", refuses=bad_window)
@@ -153,11 +99,5 @@ def columns_to_image(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Matrix:
-    ones, rank = [1] * len(sizes), len(sizes)
-    axes = list(zip(sizes, kernel, strides or ones, dilations or ones, pad_pairs(pads, rank), strict=True))
-    counts = [volumes.window_count("Col2Im", *axis) for axis in axes]
-    y = x.reshape(x.shape[0], x.shape[1] // math.prod(kernel), *kernel, *counts)
-    y = y.permute(0, 1, *range(2 + rank, y.ndim), *range(2, 2 + rank))
-    for i, (n, _, stride, dilation, (before, _)) in enumerate(axes):
-        y = volumes.fold(y, 2 + i, 2 + rank, n, stride, dilation, before)
-    return y
+    ones = [1] * len(sizes)
+    return fold_columns(x, sizes, kernel, strides or ones, pad_pairs(pads, len(sizes)), dilations or ones)

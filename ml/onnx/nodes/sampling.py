@@ -1,15 +1,14 @@
 """Nodes that read an image between its pixels, and those of detectors."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from pumice.engine.ir.spec import FLOAT32, INT64
+from pumice.ml.composites.windows import deformable_convolution
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Context, converts
 from pumice.ml.onnx.nodes.checks import bad_window, not_positive
 from pumice.ml.onnx.nodes.windows import window
-from pumice.ml.operator import apply
 from pumice.ml.ops import boxes, copies, creation, indexing, logic, ordering, parts, sequences, warping
 
 Ints = Sequence[int]
@@ -58,23 +57,8 @@ def deform_conv(
     pads: Ints | None = None,
     strides: Ints | None = None,
 ) -> Matrix:
-    """Samples every tap of every window, and multiplies the samples by the weights."""
-    (n, channels, *sizes), kernel, outputs = x.shape, w.shape[2:], offset.shape[2:]
-    strides, pairs, dilations = window(x, kernel, strides, dilations, pads, "NOTSET")
-    axes, taps, images = len(sizes), math.prod(kernel), n * offset_group
-    offsets = offset.reshape(images, *kernel, axes, *outputs).permute(axes + 1, *range(axes + 1), *range(-axes, 0))
-    places = [
-        one + (parts.along(one, 1 + axes + i) * strides[i] + parts.along(one, 1 + i) * dilations[i] - pairs[i][0])
-        for i, one in enumerate(offsets)
-    ]
-    grid = copies.stack(places[::-1], -1).reshape(images, taps * outputs[0], *outputs[1:], axes)
-    planes = x.reshape(images, channels // offset_group, *sizes)
-    samples = apply(warping.GridSample("bilinear", "zeros", "pixels"), planes, grid)
-    if mask is not None:
-        samples = samples * mask.reshape(images, 1, *samples.shape[2:])
-    columns = samples.reshape(n, group, channels // group * taps, math.prod(outputs))
-    y = (w.reshape(group, w.shape[0] // group, w.shape[1] * taps) @ columns).reshape(n, w.shape[0], *outputs)
-    return y if bias is None else y + bias.reshape(-1, *[1] * axes)
+    axes = window(x, w.shape[2:], strides, dilations, pads, "NOTSET")
+    return deformable_convolution(x, w, offset, bias, mask, *axes, group, offset_group)
 
 
 @converts("RoiAlign", refuses=not_positive("output_height", "output_width"))
