@@ -208,22 +208,27 @@ class Engine:
                 hook.copied(self.queue, None, storage.address, spec.extent)
         return View(storage, spec)
 
-    def download(self, view: View) -> Array:
-        """The view's values, with its strides. This is where work is submitted and waited for."""
+    def download(self, view: View, out: Array | None = None) -> Array:
+        """The view's values, with its strides. This is where work is submitted and waited for.
+
+        `out` receives them. It and the view must be contiguous, and alike in shape and dtype.
+        """
         if context.tracer is not None:
             raise CaptureError(
                 "a value cannot be read on the host inside pm.capture: nothing has run yet, and later calls would "
                 "not read it again. Return the Matrix, and read it after the call."
             )
         require_values(view.storage)
-        span = view.address, view.spec.extent
+        span: tuple[Any, ...] = view.address, view.spec.extent
+        if out is not None:
+            span = view.address + view.spec.offset * out.itemsize, out.nbytes, np.ravel(out).view(np.uint8)
         try:
             data = self.transfers.download(*span)
         except OutOfMemoryError:
             data = self._retry(f"a download of {view.spec.extent:,} bytes", self.transfers.download, *span)
         for check in self.after_wait:
             check()
-        return view.spec.as_array(data)
+        return view.spec.as_array(data) if out is None else out
 
     def plan(self, contract: Contract, inputs: Sequence[Spec], watches_overflow: bool = False) -> Plan:
         """The cached plan for a signature. It may not be linked yet."""

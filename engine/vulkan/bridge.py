@@ -13,6 +13,7 @@ _OUT_OF_MEMORY = {-1, -2, -5, -10}  # host memory, device memory, mapping, too m
 _DEVICE_LOST = -4
 COPY = 0
 TIMEOUT = 2
+DEVICE, HOST, SHARED = range(3)  # where a block lies
 UNTIMED, AFTER_COMMANDS, AFTER_BARRIERS = range(3)  # where timestamps are taken
 
 
@@ -29,7 +30,7 @@ def library() -> ct.CDLL:
         ("open", half, ct.c_char_p, word, pointer),
         ("close", pointer),
         ("pipeline_cache", pointer, pointer, pointer),
-        ("allocate", pointer, half, pointer, pointer),
+        ("allocate", pointer, half, half, pointer),
         ("free", pointer, word),
         ("pipeline", pointer, ct.c_char_p, word, pointer, half, half, pointer),
         ("program", pointer, pointer, word, word, pointer),

@@ -9,9 +9,12 @@ from array import array
 from collections import deque
 from collections.abc import Iterable, Sequence
 from types import MethodType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
 
 from pumice.engine.ir.errors import DeviceLostError, OutOfMemoryError
+from pumice.engine.ir.spec import Array
 from pumice.engine.vulkan import bridge
 from pumice.engine.vulkan.devices import FORKED, Device
 
@@ -22,6 +25,7 @@ KEPT_BATCHES = 64  # A trace remembers so many, and the bridge caches so many co
 SUBMIT_SECONDS = 0.25  # of estimated work; desktop drivers reset a GPU that is busy for two
 _WAIT_NANOSECONDS = 100_000_000  # between chances for Python to see Ctrl-C
 _SPIN_NANOSECONDS = 10_000_000  # A wait polls for this long first, since a sleeping thread wakes 0.2 ms late.
+_SHARING = "integrated", "cpu"  # the kinds of device that use the host's memory
 _WORD = "L" if array("L").itemsize == 8 else "Q"  # Python fills an array of "L" much faster than one of "Q".
 
 
@@ -42,6 +46,13 @@ class Program:
     @property
     def is_recorded(self) -> bool:
         return bool(self.parts)
+
+
+class Mapping(NamedTuple):
+    """A block as the host sees it. It may only be touched under the lock, and while the queue is open."""
+
+    bytes: Array
+    is_cached: bool  # Otherwise it is quick to write, but slow to read.
 
 
 class _Mark:
@@ -74,6 +85,7 @@ class Queue:
         self.failure: RuntimeError | None = None  # why nothing can run any more
         self.tap: Tap | None = None
         self.programs: list[Program] = []  # in the batch
+        self.mappings: dict[int, Mapping] = {}  # by the high half of a block's address
         self._launched = 0  # the number of programs in all earlier batches
         self._bridge = bridge.library()
         self._spin = 0 if device.kind == "cpu" else _SPIN_NANOSECONDS  # a CPU driver needs the core
@@ -125,12 +137,20 @@ class Queue:
         self.call(function, *arguments, ct.byref(made))
         return made.value
 
-    def allocate_block(self, size: int, mapping: ct.c_void_p | None = None) -> int:
-        """A new block of device memory, or of host memory if `mapping` is given to receive its pointer."""
-        return self.make(self._bridge.pm_allocate, size, None if mapping is None else ct.byref(mapping))
+    def allocate_block(self, size: int, on_host: bool = False) -> int:
+        """The address of a new block of memory. If the host can reach the block, `mappings` has it."""
+        placement = bridge.HOST if on_host else bridge.SHARED if self.device.kind in _SHARING else bridge.DEVICE
+        made = (ct.c_uint64 * 3)()
+        self.call(self._bridge.pm_allocate, size, placement, made)
+        address: int = made[0]
+        if made[1]:
+            memory = np.ctypeslib.as_array((ct.c_uint8 * size).from_address(made[1]))
+            self.mappings[address >> 32] = Mapping(memory, bool(made[2]))
+        return address
 
     def free_block(self, address: int) -> None:
         self.wait(self.submit())
+        self.mappings.pop(address >> 32, None)
         self.call(self._bridge.pm_free, address)
 
     def record(self, entries: Sequence[tuple[Program, Sequence[int]]]) -> Program:
@@ -238,6 +258,9 @@ class Queue:
 
     def has_ended(self, submission: int) -> bool:
         return submission <= self.finished or self.call_unlocked(self._bridge.pm_wait, submission, 0) != bridge.TIMEOUT
+
+    def is_idle(self) -> bool:
+        return not self._words and self.has_ended(self.submitted)
 
     def close(self) -> None:
         """Drop the batch, let what runs end, and destroy the device."""

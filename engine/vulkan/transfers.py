@@ -1,6 +1,9 @@
-"""Moves bytes between the host and the device, through mapped blocks that are used again and again."""
+"""Moves bytes between the host and the device.
 
-import ctypes as ct
+They pass through staging blocks that are used again and again. A device that shares the host's memory needs none while
+it is idle. While it works, a staged copy takes its turn in the queue, and so needs no wait.
+"""
+
 import os
 from collections import deque
 
@@ -14,6 +17,8 @@ from pumice.engine.vulkan.queue import Queue
 CHUNK = 8 << 20
 _PIECE = 4 << 20  # The device copies one piece while the host copies the next.
 _UPLOAD_BLOCKS = 3
+_DOWNLOAD_BLOCKS = 4  # A result that fits in these leaves the device before another thread's next work starts.
+_OFFSET = 0xFFFFFFFF  # the part of an address that lies within its block
 _PAGE, _PAGES_AT_ONCE = 4096, 128
 _BYTES_PER_THREAD = 256 << 10  # Copying this much takes longer than waking a thread.
 _CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -31,9 +36,8 @@ def _move(target: Array, source: Array) -> None:
 
 class HostBlock:
     def __init__(self, queue: Queue, size: int) -> None:
-        mapping = ct.c_void_p()
-        self.address = queue.allocate_block(size, mapping)
-        self.bytes: Array = np.ctypeslib.as_array((ct.c_uint8 * size).from_address(mapping.value or 0))
+        self.address = queue.allocate_block(size, on_host=True)
+        self.bytes = queue.mappings[self.address >> 32].bytes
         self.submission = 0  # the id of the last submission that may use it
 
 
@@ -49,6 +53,8 @@ class Transfers:
         queue = self._queue
         with queue.lock:
             queue.require_open()
+            if (mapping := queue.mappings.get(address >> 32)) is not None and queue.is_idle():
+                return _move(mapping.bytes[address & _OFFSET :][: len(data)], np.ascontiguousarray(data))
             for start in range(0, len(data), _PIECE):
                 if start:
                     queue.submit()
@@ -83,30 +89,45 @@ class Transfers:
             return False
         return True
 
-    def download(self, address: int, size: int) -> Array:
-        """Submit the batch, and wait for the bytes without holding the lock."""
-        queue, data = self._queue, np.empty(size, np.uint8)
-        block, starts = self._borrow(), range(0, size, _PIECE)
+    def download(self, address: int, size: int, out: Array | None = None) -> Array:
+        """Submit the batch, and wait for the bytes without holding the lock. `out` is a flat array of that many."""
+        queue, data = self._queue, np.empty(size, np.uint8) if out is None else out
+        if (mapping := queue.mappings.get(address >> 32)) is not None and mapping.is_cached:
+            with queue.lock:
+                submission = queue.submit()
+            queue.wait(submission)
+            with queue.lock:
+                queue.require_open()
+                if queue.is_idle():
+                    _move(data, mapping.bytes[address & _OFFSET :][:size])
+                    return data
+        blocks, starts = [self._borrow()], range(0, size, _PIECE)
 
         def fetch(start: int) -> int:
             with queue.lock:
-                queue.copy(address + start, block.address + start % CHUNK, min(size - start, _PIECE))
+                target = blocks[start // CHUNK % len(blocks)].address + start % CHUNK
+                queue.copy(address + start, target, min(size - start, _PIECE))
                 return queue.submit()
 
         try:
-            submissions = deque(map(fetch, starts[: CHUNK // _PIECE]))
-            if size > _PAGE * _PAGES_AT_ONCE:
+            while size > (room := len(blocks) * CHUNK) and len(blocks) < _DOWNLOAD_BLOCKS:
+                try:
+                    blocks.append(self._borrow())
+                except OutOfMemoryError:  # More blocks only save waiting.
+                    break
+            submissions = deque(map(fetch, starts[: room // _PIECE]))
+            if out is None and size > _PAGE * _PAGES_AT_ONCE:
                 self._touch(data, submissions[0])
             for start in starts:
                 queue.wait(submissions.popleft())
                 part = data[start : start + _PIECE]
                 with queue.lock:  # Otherwise `close` could unmap the block meanwhile.
                     queue.require_open()
-                    _move(part, block.bytes[start % CHUNK :][: len(part)])
-                if start + CHUNK < size:
-                    submissions.append(fetch(start + CHUNK))
+                    _move(part, blocks[start // CHUNK % len(blocks)].bytes[start % CHUNK :][: len(part)])
+                if start + room < size:
+                    submissions.append(fetch(start + room))
         finally:
-            self._downloads.append(block)
+            self._downloads += blocks
         return data
 
     def _touch(self, data: Array, submission: int) -> None:
@@ -123,6 +144,6 @@ class Transfers:
             return self._downloads.pop() if self._downloads else HostBlock(self._queue, CHUNK)
 
     def trim(self) -> None:
-        """Free the blocks that concurrent readers left behind. The caller holds the lock."""
+        """Free the blocks that large or concurrent reads left behind. The caller holds the lock."""
         while len(self._downloads) > 1:
             self._queue.free_block(self._downloads.pop().address)

@@ -130,20 +130,28 @@ class Matrix:
             capture.note_used([self])
         return Matrix(self._view)
 
-    def numpy(self) -> Array:
-        """A C-contiguous copy on the host. This waits for the device."""
+    def numpy(self, *, out: Array | None = None) -> Array:
+        """A C-contiguous copy on the host. This waits for the device.
+
+        With `out`, an array of the same shape and dtype, the values go there. For a large result that saves time.
+        """
         view = self._view
+        if out is not None:
+            require_out("numpy: out", out, self.shape, self.dtype)
+            if not out.flags.c_contiguous:
+                np.copyto(out, self.numpy())
+                return out
         if not view.spec.is_contiguous and context.tracer is None:
             view = self.detach().contiguous()._view
-        return self.engine.download(view)
+        return self.engine.download(view, out)
 
-    async def numpy_async(self) -> Array:
+    async def numpy_async(self, *, out: Array | None = None) -> Array:
         """Like `numpy`, but the asyncio event loop goes on while the device works."""
         import asyncio  # slow to import
 
         if context.tracer is not None:
             return self.numpy()
-        return await asyncio.to_thread(self.numpy)
+        return await asyncio.to_thread(self.numpy, out=out)
 
     def item(self) -> Any:
         if self.size != 1:
@@ -343,6 +351,15 @@ class Matrix:
     def __abs__(self) -> Matrix: ...
 
     def __matmul__(self, other: Matrix) -> Matrix: ...
+
+
+def require_out(name: str, out: object, shape: Shape, dtype: DType) -> None:
+    wanted = f"{name} must be a writable NumPy array of shape {shape} and dtype {dtype}"
+    if not isinstance(out, np.ndarray):
+        raise TypeError(f"{wanted}, not {type(out).__name__}")
+    if (out.shape, out.dtype) != (shape, dtype) or not out.flags.writeable:
+        kind = "one" if out.flags.writeable else "a read-only one"
+        raise ValueError(f"{wanted}, not {kind} of shape {out.shape} and dtype {out.dtype}")
 
 
 def _on_host(value: Any, depth: int = 0) -> Any:

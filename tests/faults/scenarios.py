@@ -230,7 +230,7 @@ def others_go_on_during_a_wait():
         assert x.tolist() == [2, 3]
     with failing("vkWaitForFences", TIMEOUT), pytest.raises(RuntimeError, match="closed"):
         once_waiting(x.engine.close)
-        x.numpy()
+        (x + 1).numpy()
 
 
 def the_event_loop_goes_on():

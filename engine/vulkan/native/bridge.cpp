@@ -181,7 +181,7 @@ EXPORT int pm_open(uint32_t index, const char* cache, uint64_t cacheBytes, Conte
         c->queue = make_shared<vk::Queue>(open.device.getQueue(open.family, 0));
         c->family = open.family, c->timestampBits = open.timestampBits;
         c->cache = open.device.createPipelineCacheUnique({{}, size_t(cacheBytes), cache});
-        c->placeholder = makeBlock(*c, 256, false);
+        c->placeholder = makeBlock(*c, 256, DEVICE);
         *opened = c.release();
     });
 }
@@ -197,16 +197,15 @@ EXPORT int pm_pipeline_cache(Context* c, char* room, size_t* bytes) {
     return guarded([&] { check(VkResult(c->device->getPipelineCacheData(*c->cache, bytes, room)), "vkGetPipelineCacheData"); });
 }
 
-// Allocates device memory, or host memory if `mapped` is given to receive its pointer.
-EXPORT int pm_allocate(Context* c, uint32_t bytes, void** mapped, uint64_t* address) {
+// Gives three words: the block's address, its mapping or 0, and whether the host caches that.
+EXPORT int pm_allocate(Context* c, uint32_t bytes, Placement placement, uint64_t* made) {
     return guarded([&] {
-        auto block = makeBlock(*c, bytes, mapped);
+        auto block = makeBlock(*c, bytes, placement);
         auto isFree = [](const Block& one) { return !one.owner; };
         size_t index = std::find_if(c->blocks.begin(), c->blocks.end(), isFree) - c->blocks.begin();
         c->blocks.resize(std::max(c->blocks.size(), index + 1));
         c->blocks[index] = block;
-        if (mapped) *mapped = block.mapping;
-        *address = uint64_t(index) << 32;
+        made[0] = uint64_t(index) << 32, made[1] = reinterpret_cast<uint64_t>(block.mapping), made[2] = block.isCached;
     });
 }
 

@@ -21,7 +21,24 @@ thread_local vk::Pipeline pipelineMade;
 thread_local struct {
     vk::Buffer buffer;
     vk::DeviceMemory memory;
+    uint32_t memoryType;
 } unowned;
+
+// Kompute takes the first memory type that would do. It is shown only these, a bit for each, if any of them would.
+thread_local uint32_t preferredTypes;
+
+using Property = vk::MemoryPropertyFlagBits;
+
+uint32_t typesFor(const vk::PhysicalDeviceMemoryProperties& memory, Placement placement) {
+    auto first = memory.memoryTypes.begin(), last = first + memory.memoryTypeCount;
+    auto main = std::find_if(first, last, [](auto& type) { return bool(type.propertyFlags & Property::eDeviceLocal); });
+    auto wanted = Property::eHostCoherent | (placement == HOST ? Property::eHostCached : Property::eDeviceLocal);
+    uint32_t types = 0;
+    for (auto type = first; placement != DEVICE && type != last; type++)
+        if ((type->propertyFlags & wanted) == wanted && (placement == HOST || type->heapIndex == main->heapIndex))
+            types |= 1u << (type - first);
+    return types;
+}
 
 template <typename Call, typename... Arguments>
 VkResult defer(const char* name, Call call, Arguments... arguments) {
@@ -54,13 +71,20 @@ struct KeepHandle : kp::OpBase {
 
 }  // namespace
 
-Block makeBlock(const Handles& handles, uint32_t bytes, bool host) {
+Block makeBlock(const Handles& handles, uint32_t bytes, Placement placement) {
     using T = kp::Tensor;
+    auto memory = handles.physical->getMemoryProperties();
+    preferredTypes = typesFor(memory, placement);
+    bool host = placement == HOST;
     std::unique_ptr<void, decltype(&std::free)> initial(std::calloc(host ? bytes : 1, 1), std::free);
     if (!initial) throw std::bad_alloc();
     auto type = host ? T::TensorTypes::eHost : T::TensorTypes::eStorage;
     auto tensor = construct<T>(handles, initial.get(), bytes, 1, T::TensorDataTypes::eBool, type);
-    return {tensor, tensor->constructDescriptorBufferInfo().buffer, host ? tensor->rawData() : nullptr};
+    void* mapping = host ? tensor->rawData() : nullptr;
+    if (placement == SHARED && preferredTypes >> unowned.memoryType & 1)  // Freeing the memory unmaps it.
+        mapping = handles.device->mapMemory(unowned.memory, 0, VK_WHOLE_SIZE);
+    bool isCached = bool(memory.memoryTypes[unowned.memoryType].propertyFlags & Property::eHostCached);
+    return {tensor, tensor->constructDescriptorBufferInfo().buffer, mapping, isCached};
 }
 
 CompiledPipeline compile(const Handles& handles, const Block& placeholder, std::vector<uint32_t> spirv,
@@ -94,6 +118,7 @@ void adaptDispatcher() {
     d.vkUpdateDescriptorSets = [](auto... arguments) { deferred ? void() : real.vkUpdateDescriptorSets(arguments...); };
     d.vkGetBufferMemoryRequirements = [](VkDevice device, VkBuffer buffer, VkMemoryRequirements* needs) {
         deferred ? void(*needs = {0, 1, ~0u}) : real.vkGetBufferMemoryRequirements(device, buffer, needs);
+        if (needs->memoryTypeBits & preferredTypes) needs->memoryTypeBits &= preferredTypes;
     };
     // Kompute destroys the pool next, which frees its command buffers too.
     d.vkFreeCommandBuffers = [](VkDevice, VkCommandPool, uint32_t, const VkCommandBuffer*) {};
@@ -109,6 +134,7 @@ void adaptDispatcher() {
     d.vkAllocateMemory = [](VkDevice device, const VkMemoryAllocateInfo* info, auto allocator, VkDeviceMemory* memory) {
         auto result = defer("vkAllocateMemory", real.vkAllocateMemory, device, info, allocator, memory);
         unowned.memory = *memory = result ? VK_NULL_HANDLE : *memory;
+        unowned.memoryType = info->memoryTypeIndex;
         return result;
     };
     d.vkCreateCommandPool = [](VkDevice device, const VkCommandPoolCreateInfo* given, auto allocator, VkCommandPool* pool) {
@@ -121,16 +147,6 @@ void adaptDispatcher() {
         auto info = *given;
         info.flags |= VK_COMMAND_BUFFER_USAGE_SIMULTANEOUS_USE_BIT;
         return real.vkBeginCommandBuffer(commands, &info);
-    };
-    // Kompute takes the first host-visible type, and reading uncached memory is many times too slow.
-    d.vkGetPhysicalDeviceMemoryProperties = [](VkPhysicalDevice device, VkPhysicalDeviceMemoryProperties* memory) {
-        real.vkGetPhysicalDeviceMemoryProperties(device, memory);
-        const auto wanted = VK_MEMORY_PROPERTY_HOST_CACHED_BIT | VK_MEMORY_PROPERTY_HOST_COHERENT_BIT;
-        auto cached = [=](const VkMemoryType& type) { return (type.propertyFlags & wanted) == uint32_t(wanted); };
-        auto first = memory->memoryTypes, last = first + memory->memoryTypeCount;
-        if (std::none_of(first, last, cached)) return;
-        for (auto type = first; type != last; type++)
-            if (!cached(*type)) type->propertyFlags &= ~VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT;
     };
     d.vkCreateComputePipelines = [](VkDevice device, VkPipelineCache, uint32_t, const VkComputePipelineCreateInfo* given,
                                     auto allocator, VkPipeline* pipeline) {

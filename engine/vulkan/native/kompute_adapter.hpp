@@ -27,9 +27,12 @@ struct Handles {
 struct Block {
     std::shared_ptr<void> owner;
     vk::Buffer buffer;
-    void* mapping = nullptr;  // only for host memory
+    void* mapping = nullptr;  // if the host can reach the memory
+    bool isCached = false;    // Otherwise the host reads it many times more slowly than it writes.
 };
-Block makeBlock(const Handles& handles, uint32_t bytes, bool host);
+// SHARED is device memory that is also mapped, if the device has such memory in its main heap.
+enum Placement : uint32_t { DEVICE, HOST, SHARED };
+Block makeBlock(const Handles& handles, uint32_t bytes, Placement placement);
 
 struct PipelineSettings {
     vk::PipelineLayout layout;

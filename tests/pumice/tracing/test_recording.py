@@ -546,7 +546,9 @@ def test_a_program_made_for_one_call_is_traced_as_its_launches_with_their_own_ti
         halves, commands = np.array(words, np.uint32), sum(len(one.plan.dispatches) for one in graph.launches)
         with engine.queue.lock:
             handle = engine.queue.make(bridge.library().pm_program, halves.ctypes.data, len(words) // 2, len(addresses))
-            engine.launch_graph([GraphPart(Program(engine.queue, handle, "", 0, commands), addresses, graph.launches)], [], [])
+            engine.launch_graph(
+                [GraphPart(Program(engine.queue, handle, "", 0, commands), addresses, graph.launches)], [], []
+            )
         engine.synchronize()
 
     trace = faults.record(tmp_path / "t", lambda: [run() for _ in range(4)], data=False)
