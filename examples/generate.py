@@ -57,17 +57,19 @@ def export(model, path):
 def generate(model, prompt):
     """The likeliest next token, again and again. It is all that the host reads."""
     inputs, outputs = model.get_inputs(), [value.name for value in model.get_outputs()]
+    names, pasts = [value.name for value in inputs], [name.replace("present.", PAST) for name in outputs]
     given = {x.name: pm.zeros((1, x.shape[1], 0, x.shape[3]), x.dtype) for x in inputs if x.name.startswith(PAST)}
     tokens, seen = pm.matrix([prompt]), 0
     while True:
         total = seen + tokens.shape[1]
-        given["input_ids"] = tokens
-        given["attention_mask"] = pm.ones((1, total), "int64")
-        given["position_ids"] = pm.matrix(np.arange(seen, total, dtype=np.int64)[None])
+        given["input_ids"], given["attention_mask"] = tokens, pm.matrix(np.ones((1, total), np.int64))
+        if "position_ids" in names:
+            given["position_ids"] = pm.matrix(np.arange(seen, total, dtype=np.int64)[None])
+        if "use_cache_branch" in names:
+            given["use_cache_branch"] = pm.matrix([seen > 0])
         with pm.no_grad():
-            results = dict(zip(outputs, model(*(given[value.name] for value in inputs)), strict=True))
-        tokens, seen = results.pop("logits")[:, -1].argmax(-1, keepdims=True), total
-        given = {name.replace("present.", PAST): x for name, x in results.items()}
+            given = dict(zip(pasts, model(*map(given.get, names)), strict=True))
+        tokens, seen = given.pop("logits")[:, -1].argmax(-1, keepdims=True), total
         yield tokens.item()
 
 

@@ -17,7 +17,7 @@ from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.dtypes import name_of
 from pumice.engine.ir.formulas import text_of
-from pumice.engine.ir.spec import Spec
+from pumice.engine.ir.spec import Shape, Spec
 from pumice.engine.ir.storage import NOWHERE, Storage, View
 
 
@@ -64,6 +64,30 @@ class HostStep(Contract):
     def bodies(self) -> Iterable[str]:
         """The graphs that it runs, as text."""
         raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Extend(Contract):
+    """Its input, made longer along its slowest axis. Later nodes write the new part.
+
+    It has no dispatch: an executable gives the result memory that already starts with the input's bytes.
+    """
+
+    name = "extend"
+    axis: int
+    length: int
+
+    def infer(self, x: Spec) -> Spec:
+        shape = [self.length if axis == self.axis else n for axis, n in enumerate(x.shape)]
+        return Spec.dense(shape, x.dtype, slowest(self.axis, x))
+
+    def lower(self, on: object, x: View, y: View) -> None:
+        pass
+
+
+def slowest(axis: int, x: Spec) -> Shape:
+    """The order of x's axes in memory, with that one moved to the front."""
+    return axis, *(other for other in x.order() if other != axis)
 
 
 def map_regions(graph: Graph, rewrite: Callable[[Graph], Graph]) -> Graph:

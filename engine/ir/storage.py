@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from types import MethodType
 from typing import Any
 
@@ -44,6 +44,41 @@ class Storage:
         self.version += 1
         if self.watched:
             self.engine.epoch += 1
+
+
+class Reserve:
+    """Memory in which a tensor can grow. The bytes before `used` never change again."""
+
+    __slots__ = ("storage", "used")
+
+    def __init__(self, storage: Storage) -> None:
+        self.storage, self.used = storage, 0
+
+
+class Prefix(Storage):
+    """The first bytes of a Reserve, which it shares with the shorter and longer Prefixes of that."""
+
+    __slots__ = ("owner", "reserve")
+
+    def __init__(self, reserve: Reserve, nbytes: int) -> None:
+        self.owner = owner = reserve.storage
+        super().__init__(owner.engine, nbytes, owner.address)
+        self.reserve: Reserve | None = reserve
+        reserve.used = nbytes
+
+    def unshare(self) -> None:
+        """Move to memory of its own, for good. Call this before writing to it, or keeping its address."""
+        with self.engine.queue.lock:
+            if self.reserve is not None:
+                owner = self.engine.allocate(self.nbytes)
+                self.engine.copy(self.address, owner.address, self.nbytes)
+                self.owner, self.address, self.reserve = owner, owner.address, None
+
+
+def unshare(views: Iterable[View]) -> None:
+    for view in views:
+        if type(view.storage) is Prefix:
+            view.storage.unshare()
 
 
 class Prepacked:

@@ -12,7 +12,7 @@ from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import Narrowing, Origin, SemanticDispatch
 from pumice.engine.ir.graph import Graph
 from pumice.engine.ir.spec import Spec
-from pumice.engine.ir.storage import Storage, View
+from pumice.engine.ir.storage import Storage, View, unshare
 from pumice.engine.lowering.plan import check
 
 AnyTracer = TypeVar("AnyTracer", bound="Tracer")
@@ -63,6 +63,7 @@ class Tracer:
     def add(self, engine: Any, contract: Contract, inputs: tuple[View, ...]) -> tuple[View, ...]:
         """Returns the new outputs."""
         self.use(engine)
+        unshare(inputs)  # an executable keeps the addresses of its weights
         outputs = tuple(self.new(engine, spec) for spec in check(engine, contract, [view.spec for view in inputs]))
         written = tuple(inputs[i] for i in contract.writes)
         origin = self.origin or new_origin()

@@ -23,7 +23,7 @@ from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.errors import CaptureError, OutOfMemoryError
 from pumice.engine.ir.spec import FLOAT16, FLOAT64, UINT8, Array, DType, Spec
-from pumice.engine.ir.storage import NOWHERE, Prepacked, Storage, View
+from pumice.engine.ir.storage import NOWHERE, Prefix, Prepacked, Storage, View
 from pumice.engine.lowering import encoding
 from pumice.engine.lowering.lowering import PackingRecipe
 from pumice.engine.lowering.plan import Launch, Plan, Prepack, make_plan
@@ -208,6 +208,12 @@ class Engine:
                 hook.copied(self.queue, None, storage.address, spec.extent)
         return View(storage, spec)
 
+    def copy(self, source: int, target: int, size: int) -> None:
+        """Put a copy between two addresses in the batch. The caller holds the lock."""
+        self.queue.copy(source, target, size)
+        for hook in context.position.hooks:
+            hook.copied(self.queue, source, target, size)
+
     def download(self, view: View, out: Array | None = None) -> Array:
         """The view's values, with its strides. This is where work is submitted and waited for.
 
@@ -299,11 +305,16 @@ class Engine:
         Without `semantics`, hooks see a new dispatch of the plan's contract. `addresses` are those of the inputs and
         outputs, for a caller that has them already.
         """
+        contract = plan.contract
+        writes = () if contract is None else contract.writes
+        for i in writes:
+            if type(storage := inputs[i].storage) is Prefix:
+                storage.unshare()
+                addresses = None
         if addresses is None:
             addresses = [view.address for view in (*inputs, *outputs)]
         if plan.extras:
             _held = self._add_extras(plan, inputs, addresses)  # until the launch is in the batch
-        contract = plan.contract
         try:
             if not (hooked and (position := context.position).hooks):
                 self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
@@ -318,9 +329,8 @@ class Engine:
             else:
                 self._step(_describe(plan, inputs, outputs, semantics, addresses))
         finally:  # After Ctrl-C too, since the write may be in the batch.
-            if contract is not None and contract.writes:
-                for i in contract.writes:
-                    inputs[i].storage.touch()
+            for i in writes:
+                inputs[i].storage.touch()
 
     def _add_extras(self, plan: Plan, inputs: Sequence[View], addresses: list[int]) -> list[Storage]:
         """Append the addresses of the plan's scratch memory and prepacked weights.

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from pumice.engine.ir.formulas import compile_formulas, evaluator
-from pumice.engine.ir.graph import Graph, HostStep, Region
+from pumice.engine.ir.graph import Extend, Graph, HostStep, Region
 from pumice.engine.ir.sizes import Symbols
-from pumice.engine.ir.spec import Spec
+from pumice.engine.ir.spec import DType, Shape, Spec
 from pumice.engine.ir.storage import NOWHERE, Storage, View
 from pumice.engine.lowering.plan import Launch
 from pumice.engine.runtime.commands import Table
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.runtime.region import CompiledRegion, Sizes
 
-# Given the values so far, by the graph's Storage, and the Table's numbers, it gives a View of one of them.
-_Finder = Callable[[dict[Storage, View], Sequence[int]], View]
+# A View of the graph: its Storage, the number of its Spec, and that of its base in the Table.
+_Place = tuple[Storage, int, int]
 
 
 class Executable:
@@ -46,12 +46,15 @@ class Executable:
                 self._regions[node] = CompiledRegion(
                     engine, node.contract.graph, table if symbols else None, in_place, saves_memory
                 )
+        self._specs: dict[tuple[Shape, Shape, DType, int], int] = {}  # the distinct ones, as numbers in the Table
+        self._inputs = [view.storage for view in graph.inputs]
+        self._nodes = [(n, [v.storage for v in n.inputs], [v.storage for v in n.outputs]) for n in graph.nodes]
         self._host_steps = {
-            node: ([_finder(view, table) for view in (*node.inputs, *node.outputs)], table.add(node.contract.numbers))
+            node: ([self._place(v, table) for v in (*node.inputs, *node.outputs)], table.add(node.contract.numbers))
             for node in graph.nodes
             if isinstance(node.contract, HostStep)
         }
-        self._outputs = [_finder(view, table) for view in graph.outputs]
+        self._outputs = [self._place(view, table) for view in graph.outputs]
         last_uses = {view.storage: node for node in graph.nodes for view in (*node.inputs, *node.outputs)}
         self._frees = {node: list[Storage]() for node in graph.nodes}
         for storage in last_uses.keys() - graph.kept():
@@ -59,6 +62,7 @@ class Executable:
 
         regions = self._regions.values()
         self.work = sum(region.work(None) for region in regions)  # at the sizes that its kernels were chosen for
+        self.extends = any(isinstance(n.contract, Extend) for region in regions for n in region.graph.nodes)
         self.read_state = frozenset(s for region in regions for s in region.read if s.address != NOWHERE)
         self.written_state = frozenset(storage for region in regions for storage in region.written_state)
         written = {node.inputs[i].storage for node, region in self._regions.items() for i in region.written_inputs}
@@ -94,38 +98,38 @@ class Executable:
     def run(self, inputs: Sequence[View], sized: Sizes | None = None) -> Any:
         """The outputs' Views, or the result of the host step that ends the graph. A dynamic one needs `sized`."""
         numbers = self._numbers if sized is None else sized.numbers
-        values = {view.storage: given for view, given in zip(self.graph.inputs, inputs, strict=True)}
-        for node in self.graph.nodes:
+        at, values = numbers.__getitem__, dict(zip(self._inputs, inputs, strict=True))
+        specs = [Spec(tuple(map(at, a)), tuple(map(at, b)), dtype, at(offset)) for a, b, dtype, offset in self._specs]
+
+        def find(places: Sequence[_Place]) -> list[View]:
+            return [
+                View(storage, specs[spec], numbers[base])
+                if (whole := values.get(storage)) is None
+                else View(whole.storage, specs[spec], whole.base + numbers[base])
+                for storage, spec, base in places
+            ]
+
+        for node, given, made in self._nodes:
             if isinstance(step := node.contract, HostStep):
-                finders, entries = self._host_steps[node]
-                views, count = [find(values, numbers) for find in finders], len(node.inputs)
-                made = step.run(views[:count], [numbers[i] for i in entries], [view.spec for view in views[count:]])
+                places, entries = self._host_steps[node]
+                views, count = find(places), len(given)
+                results = step.run(views[:count], list(map(at, entries)), [view.spec for view in views[count:]])
                 if step.is_last:
-                    return made
+                    return results
             elif sized is None:
-                made = self._regions[node].run([values[view.storage] for view in node.inputs])
+                results = self._regions[node].run([values[storage] for storage in given])
             else:
-                storages = self._regions[node].run_sized([values[view.storage] for view in node.inputs], sized)
-                made = [View(storage, view.spec) for storage, view in zip(storages, node.outputs, strict=True)]
-            values.update(zip([view.storage for view in node.outputs], made, strict=True))
+                results = self._regions[node].run_sized([values[storage] for storage in given], sized)
+            values.update(zip(made, results, strict=True))
             for storage in self._frees[node]:
                 values.pop(storage, None)
-        return [find(values, numbers) for find in self._outputs]
+        return find(self._outputs)
+
+    def _place(self, view: View, table: Table) -> _Place:
+        shape, strides, (offset, base) = map(table.add, (view.shape, view.strides, (view.spec.offset, view.base)))
+        spec = self._specs.setdefault((tuple(shape), tuple(strides), view.dtype, offset), len(self._specs))
+        return view.storage, spec, base
 
 
 def _are_same(first: Sequence[View], second: Sequence[View]) -> bool:
     return len(first) == len(second) and all(map(View.same, first, second))
-
-
-def _finder(view: View, table: Table) -> _Finder:
-    storage, dtype = view.storage, view.dtype
-    shape, strides, (offset, base) = map(table.add, (view.shape, view.strides, (view.spec.offset, view.base)))
-
-    def find(values: dict[Storage, View], numbers: Sequence[int]) -> View:
-        at = numbers.__getitem__
-        spec = Spec(tuple(map(at, shape)), tuple(map(at, strides)), dtype, at(offset))
-        if (whole := values.get(storage)) is None:
-            return View(storage, spec, at(base))
-        return View(whole.storage, spec, whole.base + at(base))
-
-    return find

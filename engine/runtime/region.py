@@ -26,7 +26,7 @@ from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import Narrowing, SemanticDispatch
 from pumice.engine.ir.errors import OutOfMemoryError
 from pumice.engine.ir.formulas import substitute
-from pumice.engine.ir.graph import Graph
+from pumice.engine.ir.graph import Extend, Graph
 from pumice.engine.ir.spec import FLOAT16, Spec
 from pumice.engine.ir.storage import NOWHERE, Storage, View
 from pumice.engine.lowering.plan import Launch, Plan, make_plan
@@ -36,6 +36,7 @@ from pumice.engine.runtime.commands import Commands, Location, Table
 from pumice.engine.runtime.constants import Constants
 from pumice.engine.runtime.device_errors import ThreadRecords, is_record_storage, new_record
 from pumice.engine.runtime.engine import Engine
+from pumice.engine.runtime.growth import extended
 from pumice.engine.runtime.timing import program_of
 from pumice.engine.vulkan.bridge import COPY
 from pumice.engine.vulkan.pool import footprint
@@ -94,6 +95,7 @@ class CompiledRegion:
         arenas, places = memory.plan_memory(engine, scheduled.steps, boundary, budget)
         self._locations |= {storage: Location(len(given) + at[0], at[1]) for storage, at in places.items()}
 
+        self._specs = [view.spec for view in graph.outputs]
         self.arenas: tuple[Storage, ...] = ()
         self._commands: Commands | None = None
         self._recorded: dict[tuple[int, ...], list[GraphPart]] = {}
@@ -105,6 +107,7 @@ class CompiledRegion:
             self._commands = Commands(engine, self._steps, self._locations, table)
             self._work = table.add(step.plan.work for step in self._steps)
             self._new = table.add([*(view.storage.nbytes for view in graph.outputs), *arenas])
+            self._extended = _extended_inputs(graph) + [None] * len(arenas)
             self._largest = self._rises = self._reserved = 0
         else:
             engine.link([*self._constants.plans(), *(step.plan for step in self._steps)])
@@ -122,7 +125,6 @@ class CompiledRegion:
 
         self._copies_in, self._copies_out = copies(self.graph.inputs), copies(self.graph.outputs)
         self._copies_back = [copy for copy in self._copies_in if copy[0] in self.written_inputs]
-        self._specs = [view.spec for view in self.graph.outputs]
         # The direct outputs of the last call, then their storages; and their addresses.
         self._direct: list[Any] = []
         self._direct_addresses: tuple[int, ...] = ()
@@ -212,7 +214,7 @@ class CompiledRegion:
         self._direct, self._direct_addresses = [*views, *storages], tuple([one.address for one in storages])
 
     def _addresses(self, inputs: Sequence[View]) -> tuple[int, ...]:
-        addresses = tuple([inputs[i].address for i in self._bound_inputs])
+        addresses = tuple([(view := inputs[i]).storage.address + view.base for i in self._bound_inputs])
         return self._records.addresses + addresses if self._records else addresses
 
     def _record(self, bases: tuple[int, ...]) -> list[GraphPart]:
@@ -237,8 +239,8 @@ class CompiledRegion:
         record = self.engine.queue.record
         return [GraphPart(record([(program_of(one.plan), one.addresses) for one in run]), (), run) for run in runs]
 
-    def run_sized(self, inputs: Sequence[View], sized: Sizes) -> list[Storage]:
-        """With symbolic sizes. Returns the memory of the outputs."""
+    def run_sized(self, inputs: Sequence[View], sized: Sizes) -> list[View]:
+        """With symbolic sizes. The results have the graph's own Specs, so only their Storage is of use."""
         engine, queue, numbers = self.engine, self.engine.queue, sized.numbers
         assert self._commands is not None
         rate = Plan.rate(engine.device)
@@ -248,7 +250,10 @@ class CompiledRegion:
             if self._constants.epoch != engine.epoch:
                 self._constants.refresh()
             self._reserve(max([numbers[i] for i in self._new], default=0))
-            new = [engine.allocate(numbers[i]) for i in self._new]
+            new = [
+                engine.allocate(numbers[i]) if j is None else extended(inputs[j], numbers[i])
+                for i, j in zip(self._new, self._extended, strict=True)
+            ]
             bases = [*self._addresses(inputs), *[storage.address for storage in new]]
             programs = self._commands.programs(numbers, seconds, len(bases))
             try:
@@ -267,7 +272,7 @@ class CompiledRegion:
                         queue.launch(program, [0, *bases])
                         queue.submit()
                 queue.submit()
-                return new[: len(self.graph.outputs)]
+                return list(map(View, new, self._specs))
             finally:
                 for storage in (*self.written_state, *[inputs[i].storage for i in self.written_inputs]):
                     storage.touch()
@@ -324,6 +329,14 @@ class CompiledRegion:
             addresses = (*[view.address for view in operands], *[placed(extra).address for extra in step.extras])
             launches.append(Launch(step.plan, semantics(step.node), inputs, written, addresses))
         return launches
+
+
+def _extended_inputs(graph: Graph) -> list[int | None]:
+    """For each output, the input that it extends, if any."""
+    places = {view.storage: i for i, view in enumerate(graph.inputs)}
+    extends = (node for node in graph.nodes if isinstance(node.contract, Extend))
+    sources = {node.outputs[0].storage: places[node.inputs[0].storage] for node in extends}
+    return [sources.get(view.storage) for view in graph.outputs]
 
 
 def _symbolic_plan(engine: Engine, contract: Contract, inputs: Sequence[Spec], watches_overflow: bool) -> Plan:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -19,7 +20,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.models import feeds
 from pumice.ml.nn.module import IncompatibleKeys, Module
 from pumice.ml.nn.parameter import Parameter
-from pumice.ml.onnx import pickles, precision, support
+from pumice.ml.onnx import caches, pickles, precision, support
 from pumice.ml.onnx.converters import Context
 from pumice.ml.onnx.files import ModelFile
 from pumice.ml.onnx.folding import fold_constants
@@ -28,6 +29,8 @@ from pumice.ml.onnx.known_shapes import share_shapes
 from pumice.ml.onnx.program import Program
 from pumice.ml.onnx.reading import read_graph
 from pumice.ml.ops.creation import widened
+
+_UNPADDED = frozenset([""])  # among the programs, whose other keys are names of initializers
 
 
 def _chosen_dtype(dtype: DTypeLike | None) -> DType | None:
@@ -100,8 +103,24 @@ class OnnxModel(Module):
             program = self._programs[names] = Program(self._folded(graph), self.engine, self._dtype)
         return program
 
+    def _compiled_program(self, inputs: Sequence[Matrix]) -> Program:
+        """For a call on Matrices with no gradients. Where the file has a padding check, this waits for it."""
+        if self._padding_check is None or any((y.numpy() != 1).any() for y in self._padding_check.run(inputs)):
+            return self._program()
+        if (program := self._programs.get(_UNPADDED)) is None:
+            graph = caches.without_padding(self._folded(self._graph))
+            program = self._programs[_UNPADDED] = Program(graph, self.engine, self._dtype)
+        return program
+
+    @functools.cached_property
+    def _padding_check(self) -> Program | None:
+        graph = caches.padding_check(self._graph)
+        return None if graph is None else Program(self._folded(graph), self.engine, None)
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("engine", "_programs")}
+        return {
+            name: value for name, value in vars(self).items() if name not in ("engine", "_programs", "_padding_check")
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(pickles.migrated(state) if "_recipe" in state else state, _programs={})
@@ -162,7 +181,24 @@ class OnnxModel(Module):
 
     def forward(self, /, *args: Matrix, **kwargs: Matrix) -> Any:
         """Takes the inputs in order or by name, and gives a Matrix, or a tuple if the model has several outputs."""
-        given = dict(zip((value.name for value in self._inputs), args, strict=False))
+        if kwargs or len(args) != len(self._inputs):
+            args = self._in_order(args, kwargs)
+        inputs, engine, checked = list(args), self.engine, set()
+        for i, (x, kind) in enumerate(zip(args, self._kinds, strict=True)):
+            # A decoder has dozens of inputs that are declared alike and have one Spec. One check serves them all.
+            if type(x) is not Matrix or x._view.storage.engine is not engine or (kind, x._view.spec) not in checked:
+                inputs[i] = self._checked(self._inputs[i], x)
+                checked.update([(kind, x._view.spec)] if inputs[i] is x else [])
+        learns = autograd.mode.enabled and any(x.requires_grad for x in (*inputs, *self.parameters()))
+        if learns or context.tracer is not None:
+            results = self._program().run_eagerly(inputs)
+        else:
+            with autograd.no_grad():
+                results = self._compiled_program(inputs).run(inputs)
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _in_order(self, args: Sequence[Matrix], kwargs: dict[str, Matrix]) -> tuple[Matrix, ...]:
+        given = dict(zip([value.name for value in self._inputs], args, strict=False))
         if len(args) > len(given) or not given.keys().isdisjoint(kwargs):
             names = ", ".join(repr(value.name) for value in self._inputs)
             raise TypeError(
@@ -170,14 +206,11 @@ class OnnxModel(Module):
             )
         given |= kwargs
         feeds.check_names(self._inputs, given)
-        inputs = [self._checked(value, given[value.name]) for value in self._inputs]
-        learns = autograd.mode.enabled and any(x.requires_grad for x in (*inputs, *self.parameters()))
-        if learns or context.tracer is not None:
-            results = self._program().run_eagerly(inputs)
-        else:
-            with autograd.no_grad():
-                results = self._program().run(inputs)
-        return results[0] if len(results) == 1 else tuple(results)
+        return tuple([given[value.name] for value in self._inputs])
+
+    @functools.cached_property
+    def _kinds(self) -> list[str]:
+        return [feeds.described(value) for value in self._inputs]
 
     def _checked(self, value: NodeArg, x: Matrix) -> Matrix:
         if not isinstance(x, Matrix):

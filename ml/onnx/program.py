@@ -68,12 +68,13 @@ class Program(BaseProgram):
         return [self, *(inner for body in self._bodies.values() for inner in body._programs())]
 
     def _run(self, inputs: Sequence[Any], arrays: Sequence[Array] = ()) -> list[Any]:
-        values, first, read = dict(zip(self._inputs, inputs, strict=True)), self._stages[0], []
+        values, first = dict(zip(self._inputs, inputs, strict=True)), self._stages[0]
+        given = [values[name] for name in first.inputs]
         if first.on_host:
             fed = values | dict(zip(self._inputs, arrays, strict=False))
-            read = [as_argument(_read(fed[node.inputs[0]])) for node in first.on_host]
+            given[:0] = [as_argument(_read(fed[node.inputs[0]])) for node in first.on_host]
         try:
-            results: list[Any] = self._functions[0](read, *[values[name] for name in first.inputs])
+            results: list[Any] = self._functions[0](*given)
             return list(map(_unpacked, results)) if self._is_body else results
         except OutOfMemoryError:
             self._forget()
@@ -120,13 +121,14 @@ class Program(BaseProgram):
         held = (x for one in self._programs() for x in (*one._constants.values(), *one._uploaded.values()))
         return [x for x in held if isinstance(x, Matrix)]
 
-    def _trace(self, number: int, made: Sequence[Any], *given: Any) -> list[Any] | None:
+    def _trace(self, number: int, *given: Any) -> list[Any] | None:
+        """It is given what the stage's reads and loops have made, and then its inputs."""
         stage = self._stages[number]
         names = [*(name for node in stage.on_host for name in node.outputs), *stage.inputs]
-        values = dict(zip(names, map(_unpacked, (*made, *given)), strict=True))
+        values = dict(zip(names, map(_unpacked, given), strict=True))
         self._interpret(stage, values, always_raises=False)
         if number + 1 == len(self._stages):
-            results = self._returned(values, (*made, *given))
+            results = self._returned(values, given)
             return list(map(_packed, results)) if self._is_body else results
         following = self._stages[number + 1]
 

@@ -7,6 +7,7 @@ from collections.abc import Set
 from dataclasses import replace
 
 from pumice.ml.onnx import loops
+from pumice.ml.onnx.caches import cache_values
 from pumice.ml.onnx.converters import CONVERTERS, Context
 from pumice.ml.onnx.folding import HOST_READ, SHAPE_READERS
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
@@ -47,8 +48,10 @@ def with_host_reads(graph: OnnxGraph, context: Context) -> OnnxGraph:
 def with_outputs(graph: OnnxGraph) -> OnnxGraph:
     nodes = list(graph.nodes)
     results = [f"{i}\0result" for i in range(len(graph.results))]
+    caches = cache_values(graph)
     for source, result, output in zip(graph.results, results, graph.outputs, strict=True):
-        nodes.append(OnnxNode("pumice.Output", output.name, [source], [result], {"declared": output.dtype}))
+        attributes = {"declared": output.dtype, "is_cache": source in caches}
+        nodes.append(OnnxNode("pumice.Output", output.name, [source], [result], attributes))
     return replace(graph, nodes=nodes, results=results)
 
 

@@ -55,7 +55,7 @@ def branch(condition: Matrix, then: Body, otherwise: Body, *operands: Any) -> li
 
 
 def with_host_work(work: Callable[[Any], Any], given: Any, rest: CompiledFunction, *operands: Any) -> None:
-    """End the graph: call `work(given)` on the host, and give the result of `rest(what that returns, *operands)`.
+    """End the graph: call `work(given)` on the host, and give the result of `rest(*what that returns, *operands)`.
 
     The work may read Matrices, and call compiled functions whose results have sizes that nothing could foresee. The
     ints that it returns are arguments of `rest`, so those that vary become its symbolic sizes.
@@ -106,7 +106,7 @@ class _ReadSizes(_Step):
 
     def run(self, inputs: Sequence[View], numbers: Sequence[int], like: Sequence[Spec]) -> Continuation:
         given, operands = self.operands(inputs, numbers)
-        return Continuation(self.functions[0], (self.setting(given), *operands))
+        return Continuation(self.functions[0], (*self.setting(given), *operands))
 
 
 def _as_outputs(results: Sequence[Matrix], like: Sequence[Spec], inputs: Sequence[View]) -> list[View]:

@@ -10,14 +10,16 @@ from typing import Any, NamedTuple
 
 from pumice.engine.hooks.context import context, recordings
 from pumice.engine.ir.errors import OutOfMemoryError
-from pumice.engine.ir.spec import Spec
+from pumice.engine.ir.spec import Shape, Spec
 from pumice.engine.ir.storage import NOWHERE, View
 from pumice.engine.runtime.engine import require_values
 from pumice.engine.runtime.executable import Executable
 from pumice.engine.runtime.specialization import Specializer, best_fit
 from pumice.ml.core import autograd
 from pumice.ml.core.matrix import Matrix
+from pumice.ml.ops.copies import in_order
 from pumice.ml.transforms import nests
+from pumice.ml.transforms.caches import cache_layouts
 from pumice.ml.transforms.recording import Replay, dense_spec, record
 from pumice.ml.transforms.state.python_state import NeedsRealInts, PythonState
 
@@ -56,6 +58,8 @@ class CompiledFunction:
         self._dynamic: list[tuple[Hashable, Replay]] = []  # the newest first
         # The arguments whose own strides and offset are recorded. The others are copied first if they are not dense.
         self._exact: frozenset[int] = frozenset()
+        # By the key of a dynamic call: the arguments that are caches, with the order of axes that lets each grow.
+        self._cache_layouts: dict[Hashable, dict[int, Shape]] = {}
         self._specializer = Specializer()
         self._needs_real_ints = False
         self._lock = threading.RLock()
@@ -111,7 +115,7 @@ class CompiledFunction:
         else:
             if kept:
                 del kept, replay  # so that their memory can be given up
-            layout = layout or nests.Leaves().flatten_call(args, kwargs)
+            layout = layout or nests.layout_of_matrices(len(args))
             with self._lock:
                 if (found := self._find_or_record(_Call(layout, inputs, ints), signature, views)) is None:
                     return self(*args, **kwargs)
@@ -129,17 +133,26 @@ class CompiledFunction:
             result = result.function(*result.args)
         return result
 
-    def _find_or_record(self, call: _Call, signature: Hashable, views: Sequence[View]) -> tuple[Replay, Any] | None:
-        """None if an argument that was copied has turned out to be needed as it is, so the call must start again."""
+    def _find_or_record(self, call: _Call, signature: Hashable, views: list[View]) -> tuple[Replay, Any] | None:
+        """None if the recording has shown that an argument is needed in another layout, so the call must start again.
+
+        For a dynamic recording, it may put copies of caches in `views`.
+        """
         if kept := next((one for one in self._fixed.get(signature, ()) if one.applies(call.inputs)), None):
             return kept, None  # Another thread has just recorded it.
-        specs = [view.spec for view in views]
-        kinds = [(x.dtype, x.ndim, x.engine, x._requires_grad, x._node is None) for x in call.inputs]
+        kinds = [
+            (view.spec.dtype, len(view.spec.shape), view.storage.engine, x._requires_grad, x._node is None)
+            for x, view in zip(call.inputs, views, strict=True)
+        ]
         key = call.layout, autograd.mode.enabled, None if kinds else context.engine, *kinds
-        numbers = (*call.ints, *(n for spec in specs for n in (*spec.shape, *spec.strides, spec.offset)))
         usable = {one.executable: one for other, one in self._dynamic if other == key and one.applies(call.inputs)}
-        fit = best_fit(usable, numbers)
-        is_hot = fit is not None and self._specializer.is_hot(signature)
+        given, fit = views.copy(), best_fit(usable, numbers := _numbers(call.ints, views))
+        if fit is None and (layouts := self._cache_layouts.get(key)):
+            for i in layouts.keys() - self._exact:
+                views[i] = in_order(Matrix(views[i]), layouts[i])._view
+            fit = best_fit(usable, numbers := _numbers(call.ints, views))
+        # With fixed sizes, a cache would be copied in each call.
+        is_hot = fit is not None and not fit.executable.extends and self._specializer.is_hot(signature)
         if fit is not None and not is_hot and self._specializer.accepts(fit, numbers):
             return usable[fit.executable], fit.sized
         if not (is_hot or self._needs_real_ints) and (
@@ -147,8 +160,8 @@ class CompiledFunction:
         ):
             symbols, stand_ins = chosen
             try:
-                ints, symbolic = _stand_ins(specs, len(call.ints), stand_ins, symbols.inputs())
-                if (replay := self._record(call, views, symbolic, ints, symbols)) is None:
+                ints, specs = _stand_ins([view.spec for view in views], len(call.ints), stand_ins, symbols.inputs())
+                if (replay := self._record(call, views, specs, ints, symbols, key)) is None:
                     return None
                 if (sized := replay.executable.sized(numbers)) is not None:
                     others = [item for item in self._dynamic if not item[1].is_stale()]
@@ -163,7 +176,7 @@ class CompiledFunction:
             finally:
                 symbols.close()
         try:
-            replay = self._record(call, views, specs, call.ints, None)
+            replay = self._record(call, given, [view.spec for view in given], call.ints, None, key)
         except OutOfMemoryError:
             if fit is None:
                 raise
@@ -172,18 +185,27 @@ class CompiledFunction:
         if replay is None:
             return None
         self._keep(signature, replay)
+        views[:] = given
         return replay, None
 
     def _record(
-        self, call: _Call, views: Sequence[View], specs: Sequence[Spec], ints: Sequence[int], symbols: Any
+        self,
+        call: _Call,
+        views: Sequence[View],
+        specs: Sequence[Spec],
+        ints: Sequence[int],
+        symbols: Any,
+        key: Hashable,
     ) -> Replay | None:
         state = PythonState() if self._follows_python else None
         recording = record(self._fn, call.layout, call.inputs, specs, ints, state, symbols is not None)
         seen = {i for i in recording.seen_through() if i < len(views)}
         self._exact |= seen
-        replay = None
+        known, replay = self._cache_layouts.get(key, {}), None
+        if found := {i: order for i, order in cache_layouts(recording.graph).items() if i not in known.keys() | seen}:
+            self._cache_layouts[key] = known | found
         try:
-            if all(views[i] is call.inputs[i]._view for i in seen):
+            if not found and all(views[i] is call.inputs[i]._view for i in seen):
                 replay = Replay(recording, symbols, self._saves_memory)
             return replay
         finally:
@@ -206,6 +228,15 @@ class CompiledFunction:
 
 def _are_distinct_matrices(args: Sequence[Any]) -> bool:
     return _MATRIX.issuperset(map(type, args)) and len(set(map(id, args))) == len(args) > 0
+
+
+def _numbers(ints: Sequence[int], views: Sequence[View]) -> tuple[int, ...]:
+    """The values of a dynamic executable's unknowns."""
+    numbers = list(ints)
+    for view in views:
+        spec = view.spec
+        numbers += spec.shape + spec.strides + (spec.offset,)
+    return tuple(numbers)
 
 
 def _memory(replays: Sequence[Replay]) -> int:

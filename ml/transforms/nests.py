@@ -118,6 +118,11 @@ class ResultLeaves(Leaves):
         )
 
 
+def layout_of_matrices(count: int) -> Layout:
+    """That of a call with so many distinct Matrices, and nothing else."""
+    return tuple, ((tuple, tuple(range(count))), _NO_KEYWORDS)
+
+
 def _is_record(value: Any) -> bool:
     """An argument that has a hash is known by it, as a module is, and is not opened."""
     return type(value).__hash__ is None and dataclasses.is_dataclass(value)
@@ -185,7 +190,7 @@ def _rebuild(layout: Layout, matrices: Sequence[Matrix], numbers: Iterator[Any])
         return slice(*_rebuild(parts, matrices, numbers))
     if kind is object:
         return _restored(layout[2], *_rebuild(parts, matrices, numbers))
-    items = [_rebuild(part, matrices, numbers) for part in parts]
+    items = [matrices[part] if type(part) is int else _rebuild(part, matrices, numbers) for part in parts]
     return dict(zip(layout[2], items, strict=True)) if kind is dict else getattr(kind, "_make", kind)(items)
 
 

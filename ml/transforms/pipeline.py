@@ -10,12 +10,23 @@ from pumice.engine.passes.fusion import fuse
 from pumice.engine.passes.hoist import hoist_constants
 from pumice.engine.passes.partition import partition
 from pumice.engine.passes.simplify import simplify
+from pumice.ml.transforms.caches import grow_in_place
 from pumice.ml.transforms.copies import merge_copies
 from pumice.ml.transforms.patterns import match_patterns
 from pumice.ml.transforms.precision import choose_precision
 from pumice.ml.transforms.reshapes import sink_reshapes
 
-PASSES = (simplify, match_patterns, choose_precision, merge_copies, simplify, hoist_constants, sink_reshapes, fuse)
+PASSES = (
+    simplify,
+    match_patterns,
+    choose_precision,
+    merge_copies,
+    simplify,
+    hoist_constants,
+    sink_reshapes,
+    grow_in_place,
+    fuse,
+)
 
 log = logging.getLogger("pumice.compiler")
 

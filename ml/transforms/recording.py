@@ -13,7 +13,7 @@ from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.graph import Graph, HostStep, Region
 from pumice.engine.ir.sizes import Symbols, hint
 from pumice.engine.ir.spec import Spec
-from pumice.engine.ir.storage import Storage, View
+from pumice.engine.ir.storage import Storage, View, unshare
 from pumice.engine.runtime.engine import default_engine, require_values
 from pumice.engine.runtime.executable import Executable
 from pumice.engine.runtime.region import Sizes
@@ -107,7 +107,10 @@ class Replay:
         return True
 
     def meets_aliases(self, inputs: Sequence[Matrix]) -> bool:
-        """Whether the graph writes memory that it also knows under another name, where it would not see the write."""
+        """Whether the graph writes memory that it also knows under another name, where it would not see the write.
+
+        A cache that it writes first gets memory of its own.
+        """
         executable = self.executable
         if self.recording.grads_read:
             inputs = [*inputs, *self._grads(inputs)]
@@ -118,6 +121,7 @@ class Replay:
             return False
         views = [x._view for x in inputs]
         written = [(i, views[i]) for i in executable.written_inputs]
+        unshare(view for _, view in written)
         if any(view.storage in executable.read_state for _, view in written):
             return True
         if len({view.storage for view in views}) == len(views):

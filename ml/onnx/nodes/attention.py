@@ -189,9 +189,24 @@ def multi_head_attention(
         for x, part in zip((query, key, value), parts, strict=True)
     )
     k, v = _appended(past_key, k), _appended(past_value, v)
-    masks = _padding_mask(key_padding_mask, k, mask_filter_value), attention_bias
-    first, after = 0 if past_key is None else past_key.shape[2], 0 if unidirectional and q.shape[2] != 1 else -1
-    return _merge_heads(_attend(q, k, v, masks, scale=scale or None, first=first, after=after)[0]), k, v
+    first = 0 if past_key is None else past_key.shape[2]
+    y = _heads_attention(q, k, v, key_padding_mask, attention_bias, first, mask_filter_value, scale, unidirectional)
+    return y, k, v
+
+
+def _heads_attention(
+    q: Matrix,
+    k: Matrix,
+    v: Matrix,
+    mask: Matrix | None,
+    bias: Matrix | None,
+    first: int,
+    hidden: float,
+    scale: float,
+    unidirectional: int,
+) -> Matrix:
+    masks, after = (_padding_mask(mask, k, hidden), bias), 0 if unidirectional and q.shape[2] != 1 else -1
+    return _merge_heads(_attend(q, k, v, masks, scale=scale or None, first=first, after=after)[0])
 
 
 @converts("com.microsoft::Attention")
@@ -215,12 +230,15 @@ def projected_attention(
 ) -> Any:
     all_three = products.linear(x, weights.T, bias)
     q, k, _ = qkv_hidden_sizes or [weights.shape[1] // 3] * 3
-    y, *present = multi_head_attention(
-        all_three[..., :q], all_three[..., q : q + k], all_three[..., q + k :], None, mask_index, attention_bias,
-        *(() if past is None else (past[0], past[1])),
-        num_heads=num_heads, mask_filter_value=mask_filter_value, scale=scale, unidirectional=unidirectional,
-    )  # fmt: skip
-    return y if context.outputs == 1 else (y, copies.stack(present))
+    parts = slice(q), slice(q, q + k), slice(q + k, None)
+    query, key, value = (_split_heads(all_three[..., part], num_heads) for part in parts)
+    present = None
+    if past is not None or context.outputs > 1:
+        present = copies.stack([key, value])
+        key, value = present = present if past is None else copies.concat([past, present], 3)
+    first = 0 if past is None else past.shape[3]
+    y = _heads_attention(query, key, value, mask_index, attention_bias, first, mask_filter_value, scale, unidirectional)
+    return y, present
 
 
 def _cached(past: Matrix | None, x: Matrix, first: Matrix | int, total: int) -> Matrix:
@@ -258,6 +276,7 @@ def group_query_attention(
     kv_num_heads: int,
     causal: Literal[1] = 1,
     do_rotary: Flag = 0,
+    is_padded: Flag = 1,
     local_window_size: int = -1,
     qk_output: Literal[0] = 0,
     rotary_interleaved: Flag = 0,
@@ -265,6 +284,7 @@ def group_query_attention(
     smooth_softmax: Literal[-1, 0] = 0,
     softcap: float = 0.0,
 ) -> tuple[Matrix, Matrix, Matrix]:
+    """`is_padded` is not onnxruntime's: see ml/onnx/caches.py."""
     if seqlens_k is None or total_sequence_length is None:
         raise ValueError("seqlens_k and total_sequence_length must be given")
     if key is None or value is None:
@@ -275,12 +295,16 @@ def group_query_attention(
     length = q.shape[2]
     total = total_sequence_length[0] if isinstance(total_sequence_length, list) else total_sequence_length
     # A prompt is padded at its end, where causality hides the padding. Later tokens follow their own row's last one.
-    first = 0 if length == total else _per_batch(seqlens_k) + (1 - length)
+    appends = not is_padded and past_key is not None and past_key.shape[2] + length == total
+    first = total - length if appends else 0 if length == total else _per_batch(seqlens_k) + (1 - length)
     if do_rotary and cos_cache is not None and sin_cache is not None:
         places = _places(length, q).reshape(1, 1, 1, length) + first
         angles = _rows(cos_cache, sin_cache, places[:, 0, 0] if position_ids is None else position_ids)
         q, k = (_rotated(x, *angles, 2 * cos_cache.shape[1], rotary_interleaved) for x in (q, k))
-    k, v = _cached(past_key, k, first, total), _cached(past_value, v, first, total)
+    k, v = (
+        _appended(past, x) if appends else _cached(past, x, first, total)
+        for past, x in ((past_key, k), (past_value, v))
+    )
     y, _ = _attend(
         q, k[:, :, :total], v[:, :, :total], [None if attention_bias is None else attention_bias[..., :total]],
         scale=scale or None, first=first, before=max(local_window_size - 1, -1), after=0, softcap=softcap,

@@ -40,11 +40,11 @@ def identity(x: Value) -> Value:
 
 
 @converts("pumice.Output")
-def output(x: Matrix, *, declared: DType | None, context: Context) -> Matrix:
+def output(x: Matrix, *, declared: DType | None, is_cache: bool, context: Context) -> Matrix:
     """Converted and laid out here, so that the compiled graph does it too."""
     if declared is not None and declared.kind == x.dtype.kind == "f":
         x = x.astype(context.stored(declared))
-    return x.contiguous()
+    return x if is_cache else x.contiguous()
 
 
 @converts("pumice.HostRead")

@@ -77,7 +77,7 @@ def test_a_branch_takes_the_side_that_the_data_chooses():
 
 
 def test_a_size_that_is_read_from_the_data_is_a_symbol_of_the_rest():
-    rest = CompiledFunction(lambda read, counts, shape: sequences.nonzero_places(counts, shape, read[0]))
+    rest = CompiledFunction(lambda read, counts, shape: sequences.nonzero_places(counts, shape, read))
 
     def places(x):
         counts, count = sequences.count_nonzero_so_far(x)

@@ -1,0 +1,103 @@
+"""Each form in which files keep a key-value cache grows in place, with onnxruntime's results."""
+
+import numpy as np
+import onnx
+import pytest
+import zoo
+from onnx_graphs import proto
+from single_nodes import Stored, feed_of, floats, model_of
+
+import pumice as pm
+
+pytestmark = pytest.mark.host
+MS, HEADS, SIZE = "com.microsoft::", 2, 16
+ANGLES = [Stored(turn(floats(20, 8))) for turn in (np.cos, np.sin)]
+
+
+def concat(x, past, _):
+    return [past, x.reshape(len(x), HEADS, 1, SIZE)]
+
+
+def standard(x, past, _):
+    return [x, -x, x * 2, None, past, past.copy()]
+
+
+def multi_head(x, past, _):
+    return [x, -x, x * 2, None, None, None, past, past.copy()]
+
+
+def projected(x, past, _):
+    return [x, Stored(floats(32, 96, scale=0.2)), Stored(floats(96)), None, np.stack([past, past])]
+
+
+def grouped(x, past, length):
+    lasts = np.full(len(x), length, np.int32)
+    return [np.tile(x, 2), -x, x * 2, past, past.copy(), lasts, np.int32(length + 1), *ANGLES]
+
+
+FORMS = {
+    "Concat": (concat, {"axis": 2}),
+    "Attention": (standard, {"outputs": 3, "q_num_heads": HEADS, "kv_num_heads": HEADS}),
+    f"{MS}MultiHeadAttention": (multi_head, {"outputs": 3, "num_heads": HEADS}),
+    f"{MS}Attention": (projected, {"outputs": 2, "num_heads": HEADS, "unidirectional": 1}),
+    f"{MS}GroupQueryAttention": (grouped, {"outputs": 3, "num_heads": 4, "kv_num_heads": HEADS, "do_rotary": 1}),
+}
+
+
+def stepped(data, feed_at, caches, steps=8, tolerance=2e-5):
+    """The addresses of the last few steps' caches. `caches` are the inputs that the last outputs come back as."""
+    model, session, ours, theirs, held = pm.load_onnx(data), zoo.session(data), {}, {}, []
+    for i in range(steps):
+        feed = feed_at(i)
+        with pm.no_grad():
+            got = model(**{name: pm.matrix(x) for name, x in feed.items()} | ours)
+        got, want = got if isinstance(got, tuple) else (got,), session.run(None, feed | theirs)
+        ours, theirs = (dict(zip(caches, results[-len(caches) :], strict=True)) for results in (got, want))
+        held.append((got, want))
+    for got, want in held:
+        assert zoo.error_of([y.numpy() for y in got], want) <= tolerance
+    return {y._view.address for got, _ in held[3:] for y in got[-len(caches) :]}
+
+
+@pytest.mark.parametrize(("batch", "dtype"), [(2, "float32"), pytest.param(1, "float16", marks=pytest.mark.needs)])
+@pytest.mark.parametrize("op", FORMS)
+def test_a_cache_stays_where_it_is(op, batch, dtype, monkeypatch):
+    monkeypatch.setenv("PUMICE_STRICT_SIZES", "1")
+    inputs_of, details = FORMS[op]
+
+    def typed(x):
+        if isinstance(x, Stored):
+            return Stored(typed(x.array))
+        return x.astype(dtype) if x is not None and x.dtype.kind == "f" else x
+
+    def inputs(i):
+        return list(map(typed, inputs_of(floats(batch, 1, HEADS * SIZE) + i / 8, floats(batch, HEADS, 2, SIZE), 2 + i)))
+
+    caches = [name for name, x in feed_of(inputs(0)).items() if x.shape[-2:] == (2, SIZE)]
+    data = onnx.load_from_string(model_of(op, inputs(0), **details))
+    data.opset_import[0].version = 23
+    data = data.SerializeToString()
+    addresses = stepped(data, lambda i: feed_of(inputs(i)), caches, tolerance=2e-5 if dtype == "float32" else 1e-2)
+    assert len(addresses) == len(caches)
+
+
+def test_a_padded_row_is_written_at_its_own_place_and_spares_the_past():
+    def inputs(i):
+        given = grouped(floats(2, 1, HEADS * SIZE) + i, floats(2, HEADS, 2, SIZE), 2 + i)
+        given[5][1] -= 2 * (i > 4)
+        return given
+
+    op = f"{MS}GroupQueryAttention"
+    stepped(model_of(op, inputs(0), **FORMS[op][1]), lambda i: feed_of(inputs(i)), ["x3", "x4"])
+
+
+def test_a_merged_decoder_grows_its_cache_in_a_branch():
+    text = """(float[1, 2, P, 4] past, float[1, 2, 1, 4] x, bool[1] cached) => (float[1, 2, ?, 4] present) {
+        present = If (cached) <
+            then_branch = a () => (float[1, 2, ?, 4] longer) { longer = Concat <axis = 2> (past, x) },
+            else_branch = b () => (float[1, 2, ?, 4] first) { first = Concat <axis = 2> (x, x) } > }"""
+
+    def feed(i):
+        return {"past": floats(1, 2, 0, 4), "x": floats(1, 2, 1, 4) + i, "cached": np.array([i > 0])}
+
+    assert len(stepped(proto(text).SerializeToString(), feed, ["past"])) == 1
