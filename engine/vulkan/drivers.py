@@ -1,16 +1,18 @@
-"""Where the Vulkan loader comes from: the system, or the files that `pumice install-cpu-driver` fetched."""
+"""Where the Vulkan loader comes from: the system, the wheel, or the files that `pumice install-cpu-driver` fetched."""
 
 import os
-import platform
+import sys
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from platformdirs import user_data_path
 
+from pumice.shaders.shaderc import LIBRARIES
+
 NO_DRIVER = (
     "No Vulkan device was found. For a GPU, install its vendor's driver and the Vulkan loader (on Debian and Ubuntu: "
-    "libvulkan1, with mesa-vulkan-drivers for AMD and Intel; on macOS: MoltenVK). To run on the CPU instead, install "
+    "libvulkan1, with mesa-vulkan-drivers for AMD and Intel). To run on the CPU instead, install "
     "Pumice with its extra pumice[cpu] and run `pumice install-cpu-driver`, which needs no root."
 )
 
@@ -21,16 +23,16 @@ DRIVER_MANIFEST = Path("manifests", "driver.json")
 VALIDATION_MANIFEST = Path("manifests", "validation.json")
 
 # macOS searches neither Homebrew's folder nor /usr/local/lib, where the Vulkan SDK installs. MoltenVK can stand in for
-# the loader, though without layers, so it comes last.
-MACOS_LOADERS = tuple(
-    folder + name
-    for name in ("libvulkan.1.dylib", "libMoltenVK.dylib")
-    for folder in ("", "/opt/homebrew/lib/", "/usr/local/lib/")
+# the loader, though without layers, so it comes after those. The wheel carries one.
+_MACOS_FOLDERS = ("", "/opt/homebrew/lib/", "/usr/local/lib/")
+MACOS_LOADERS = (
+    *(f"{folder}libvulkan.1.dylib" for folder in _MACOS_FOLDERS),
+    *(f"{folder}libMoltenVK.dylib" for folder in (f"{LIBRARIES}/", *_MACOS_FOLDERS)),
 )
-_SYSTEM_LOADERS, FETCHED_LOADER = {
-    "Windows": (("vulkan-1.dll",), Path("Library/bin/vulkan-1.dll")),
-    "Darwin": (MACOS_LOADERS, Path("lib/libvulkan.1.dylib")),
-}.get(platform.system(), (("libvulkan.so.1",), Path("lib/libvulkan.so.1")))
+_SYSTEM_LOADERS, FETCHED_LOADER, FETCHED_DRIVER = {
+    "win32": (("vulkan-1.dll",), Path("Library/bin/vulkan-1.dll"), Path("Library/bin/vulkan_lvp.dll")),
+    "darwin": (MACOS_LOADERS, Path("lib/libvulkan.1.dylib"), Path("lib/libvulkan_lvp.dylib")),
+}.get(sys.platform, (("libvulkan.so.1",), Path("lib/libvulkan.so.1"), Path("lib/libvulkan_lvp.so")))
 
 
 def driver_folder() -> Path:
@@ -60,6 +62,9 @@ def loaders() -> Generator[str, None, None]:
             # Added to the system's drivers, not put in their place: containers often have a GPU's but no loader.
             with _appended({} if user_chose else {"VK_ADD_DRIVER_FILES": manifest}):
                 yield str(loader)
+            # On Windows the loader ignores that variable in an administrator's process. The driver can stand in for it.
+            if not user_chose and (driver := folder / DRIVER_PART / FETCHED_DRIVER).is_file():
+                yield str(driver)
 
 
 @contextmanager

@@ -67,6 +67,13 @@ def test_the_fetched_loader_comes_last_and_alone_sees_the_cpu_driver(loader, man
     assert {value for _, value in system} == {None}
 
 
+def test_the_cpu_driver_stands_in_for_a_loader_that_does_not_see_it(folder, loader, manifest, monkeypatch):
+    driver = touch(folder / drivers.DRIVER_PART / drivers.FETCHED_DRIVER)
+    assert list(drivers.loaders())[-2:] == [loader, driver]
+    monkeypatch.setenv("VK_DRIVER_FILES", "mine.json")
+    assert driver not in drivers.loaders()
+
+
 @pytest.mark.parametrize("variable", ["VK_DRIVER_FILES", "VK_ICD_FILENAMES"])
 def test_a_driver_that_the_user_chose_is_the_only_one(loader, manifest, monkeypatch, variable):
     monkeypatch.setenv(variable, "mine.json")
