@@ -4,6 +4,10 @@ import importlib as _importlib
 import os as _os
 import typing as _typing
 
+# In a checkout, pumice/engine, ml and shaders are symlinks. Without the right to make those, git writes text files.
+if _os.path.isfile(_os.path.join(__path__[0], "engine")):
+    __path__.append(_os.path.dirname(__path__[0]))
+
 from pumice.engine.ir.errors import CaptureError, DeviceLostError, NoDriverError, OutOfMemoryError
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.engine.vulkan.devices import devices

@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 
-LIBRARIES = Path(__file__).absolute().parent.parent / "_lib"
+LIBRARIES = Path(sys.modules["pumice"].__path__[0], "_lib").absolute()
 _NAME = {"win32": "shaderc.dll", "darwin": "libshaderc.1.dylib"}.get(sys.platform, "libshaderc.so.1")
 _COMPUTE_SHADER, _FOR_SPEED = 2, 2
 
