@@ -80,7 +80,8 @@ def _install_part(part: _Part, target: Path) -> None:
         if platform.system() == "Linux":
             if part is _VALIDATION:
                 _allow_older_libstdcxx(library)
-            _check_loads(library)
+            if not getattr(sys, "frozen", False):  # There sys.executable is the app, which would start again.
+                _check_loads(library)
         if target.exists() and not part.is_in(target):
             target.rename(Path(scratch, "damaged"))
         try:

@@ -8,7 +8,8 @@ import sys
 from pumice.engine.hooks.context import Scope, context
 from pumice.engine.ir.dispatch import Origin, SourceLocation
 
-_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(__file__)))
+# In a frozen app, `__file__` differs from the name that frames report.
+_PACKAGE = os.path.dirname(os.path.dirname(os.path.dirname(sys._getframe().f_code.co_filename)))
 _INTERNAL = tuple(os.path.join(_PACKAGE, part, "") for part in ("engine", "ml"))
 serials = itertools.count(1)  # numbers the dispatches in the order that the program makes them
 
