@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import linecache
 import os
 import sys
 
@@ -23,6 +24,29 @@ class _InternalFiles(dict[str, bool]):
 
 
 is_internal = _InternalFiles()
+
+
+class QuotedFile(str):
+    """The name of a source file as a model's file gives it, with the text of the line that is meant.
+
+    It is never opened. It may be from another machine, or name a private file, and a trace is made to be sent.
+    """
+
+    text: str
+
+    def __new__(cls, file: str, text: str = "") -> "QuotedFile":
+        made = super().__new__(cls, file)
+        made.text = text
+        return made
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and getattr(other, "text", None) == self.text
+
+    __hash__ = str.__hash__
+
+
+def line_text(file: str, line: int) -> str:
+    return file.text if isinstance(file, QuotedFile) else linecache.getline(file, line).strip()
 
 
 def current_location(depth: int = 2) -> SourceLocation:
@@ -51,22 +75,26 @@ def new_origin() -> Origin:
 
 
 @functools.lru_cache(maxsize=4096)
-def scope_named(outer: Scope, name: str) -> Scope:
-    return Scope(f"{outer.path}.{name}" if outer.path else name, outer.modules)
+def scope_named(outer: Scope, name: str, line: tuple[str, int, str] | None = None) -> Scope:
+    path = f"{outer.path}.{name}" if outer.path else name
+    return Scope(path, outer.modules, None if line is None else (*line, path))
 
 
 class named:
-    """Inside the block, a trace files this thread's dispatches under `name`, below whatever path they had."""
+    """Inside the block, a trace files this thread's dispatches under `name`, below whatever path they had.
 
-    __slots__ = ("_name", "_outer")
+    With `line`, which is a file, a line's number and a function, they have that in place of the caller's.
+    """
 
-    def __init__(self, name: str) -> None:
-        self._name = name
+    __slots__ = ("_line", "_name", "_outer")
+
+    def __init__(self, name: str, line: tuple[str, int, str] | None = None) -> None:
+        self._name, self._line = name, line
 
     def __enter__(self) -> None:
         position = context.position
         self._outer = position.scope
-        position.scope = scope_named(self._outer, self._name)
+        position.scope = scope_named(self._outer, self._name, self._line)
 
     def __exit__(self, *exception: object) -> None:
         context.position.scope = self._outer

@@ -1,10 +1,10 @@
 """Writes the plans, kernels and source locations of one engine into a trace, once each, and numbers them."""
 
 import dataclasses
-import linecache
 from collections.abc import Callable
 from typing import Any
 
+from pumice.engine.hooks.locations import line_text
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SourceLocation
 from pumice.engine.ir.fused import Fused, Part
@@ -98,5 +98,5 @@ def _describe_kernel(kernel: KernelVariant) -> records.KernelRecord:
 
 def _describe_source(location: SourceLocation) -> records.Source:
     file, line, function, module = location
-    text = without_home(linecache.getline(file, line).strip())
+    text = without_home(line_text(file, line))
     return records.Source(relative_path(file), line, function, text, module)

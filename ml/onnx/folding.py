@@ -17,6 +17,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx import nodes
 from pumice.ml.onnx.converters import CONVERTERS, Context
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
+from pumice.ml.onnx.locations import described
 from pumice.ml.onnx.subgraphs import MERGE, SWITCH
 
 HOST_READ = "pumice.HostRead"
@@ -61,7 +62,7 @@ def blame(node: OnnxNode, error: Exception) -> Exception:
         if isinstance(error, IndexError)
         else ValueError
     )
-    return kind(f"node {node.name!r} ({node.op.removeprefix('pumice.')}): {error}")
+    return kind(f"node {described(node.name)} ({node.op.removeprefix('pumice.')}): {error}")
 
 
 def _folded(node: OnnxNode, graph: OnnxGraph, context: Context) -> tuple[Any, ...] | None:

@@ -13,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from pumice.engine.hooks.context import context
-from pumice.engine.hooks.locations import named
 from pumice.engine.ir.dispatch import Narrowing
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, INT64
 from pumice.engine.runtime.engine import Engine
@@ -22,6 +21,7 @@ from pumice.ml.onnx import shape_arithmetic
 from pumice.ml.onnx.converters import UNTAKEN, Step, upload
 from pumice.ml.onnx.folding import blame
 from pumice.ml.onnx.graph import OnnxNode
+from pumice.ml.onnx.locations import entered
 from pumice.ml.onnx.shape_arithmetic import SymbolicArray, array_of
 from pumice.ml.onnx.subgraphs import MERGE, SWITCH
 from pumice.ml.ops import creation
@@ -93,7 +93,7 @@ class Interpreter:
                     return results
             if op == "ConstantOfShape":
                 return upload(self._engine, step.fold([])).expand(given[0].tolist())
-        with named(step.node.name):
+        with entered(step.node.name):
             for place, x in enumerate(given):
                 if place in converter.sizes:
                     given[place] = x if x is None or place in converter.either else x.tolist()

@@ -22,12 +22,12 @@ from pumice.ml.nn.module import IncompatibleKeys, Module
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.onnx import caches, pickles, precision, support
 from pumice.ml.onnx.converters import Context
-from pumice.ml.onnx.files import ModelFile
 from pumice.ml.onnx.folding import fold_constants
 from pumice.ml.onnx.graph import NodeArg, OnnxGraph
 from pumice.ml.onnx.known_shapes import share_shapes
 from pumice.ml.onnx.program import Program
 from pumice.ml.onnx.reading import read_graph
+from pumice.ml.onnx.saving import SourceFile, Template
 from pumice.ml.ops.creation import widened
 
 _UNPADDED = frozenset([""])  # among the programs, whose other keys are names of initializers
@@ -43,6 +43,8 @@ def _chosen_dtype(dtype: DTypeLike | None) -> DType | None:
 class OnnxModel(Module):
     """What `load_onnx` returns. Its parameters are the file's weights, under their own names."""
 
+    _template: Template | None = None  # for save_model; a pickle of release 0.1 has none
+
     def __init__(self, path: str | os.PathLike[str] | bytes, dtype: DTypeLike | None, engine: Engine | None) -> None:
         super().__init__()
         if engine is not None and not isinstance(engine, Engine):
@@ -51,7 +53,7 @@ class OnnxModel(Module):
             raise RuntimeError(
                 "load_onnx cannot be called inside pm.capture. Load the model outside, and call it inside."
             )
-        chosen, file = _chosen_dtype(dtype), ModelFile(path)
+        chosen, file = _chosen_dtype(dtype), SourceFile(path)
         self.engine = engine = engine or default_engine()
         engine.require_dtype(FLOAT32 if chosen is None else chosen)
         self._graph, self._dtype, self._training = read_graph(file), chosen, False
@@ -62,6 +64,7 @@ class OnnxModel(Module):
             folded = self._folded(self._graph)
         except (ValueError, TypeError) as error:
             raise file.error(str(error)) from None
+        self._template = file.template(folded)
         self._upload_weights(folded)
         self._programs = {frozenset[str](): Program(folded, engine, chosen)}
         if self._graph.overridable:  # then the constants may have to be folded again

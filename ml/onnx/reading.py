@@ -12,6 +12,7 @@ from pumice.engine.ir.spec import Array
 from pumice.ml.onnx import subgraphs
 from pumice.ml.onnx.files import ELEMENT_TYPES, ModelFile
 from pumice.ml.onnx.graph import NodeArg, OnnxGraph, OnnxNode, type_name
+from pumice.ml.onnx.locations import located
 from pumice.ml.onnx.messages import AttributeProto, ValueInfoProto
 from pumice.ml.onnx.packing import repacked
 from pumice.ml.onnx.rewrites import rewritten
@@ -25,7 +26,7 @@ def read_graph(file: ModelFile) -> OnnxGraph:
     if proto.functions:
         from onnx.inliner import inline_local_functions
 
-        proto = inline_local_functions(proto)
+        proto = file.proto = inline_local_functions(proto)
     opset = max((entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")), default=0)
     reader = _Reader(file, opset)
     graph, constants = reader.graph(proto.graph, ChainMap({"": ""}), ""), reader.constants
@@ -85,7 +86,7 @@ class _Reader:
     def _node(self, given: Any, number: int, known: ChainMap[str, str], prefix: str) -> OnnxNode:
         is_onnx = given.domain in ("", "ai.onnx") and not given.op_type.startswith("pumice.")
         op = given.op_type if is_onnx else f"{given.domain}::{given.op_type}"
-        name, own = given.name or f"{prefix}{given.op_type}_{number}", known.maps[0]
+        name, own = located(given.name or f"{prefix}{given.op_type}_{number}", given), known.maps[0]
         inputs, outputs = list(given.input), list(given.output)
         for names in (inputs, outputs):
             while names and not names[-1]:

@@ -13,6 +13,7 @@ from pumice.ml.onnx import nodes
 from pumice.ml.onnx.converters import CONVERTERS, parameters
 from pumice.ml.onnx.files import ELEMENT_TYPES
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode, type_name
+from pumice.ml.onnx.locations import described
 from pumice.ml.onnx.subgraphs import all_nodes
 
 FIRST_OPSET, LAST_OPSET = 6, 29
@@ -124,7 +125,7 @@ def unsupported(graph: OnnxGraph) -> list[str]:
     nodes.register(node.op for node in graph.nodes)
     for node in all_nodes(graph):
         for problem in dict.fromkeys(_problems(node, graph)):
-            found[f"{node.op} {problem}".strip()].append(repr(node.name))
+            found[f"{node.op} {problem}".strip()].append(described(node.name))
     lines = [
         f"{problem}: node{'s' * (len(names) > 1)} {', '.join(names[:_NAMED])}"
         + (f" and {len(names) - _NAMED} more" if len(names) > _NAMED else "")
