@@ -6,68 +6,27 @@ guards itself. With gradients a call runs on Pumice's tape, behind one node of P
 
 from __future__ import annotations
 
+import contextlib
 import re
-import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-import xxhash
 from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils.weak import WeakIdKeyDictionary
 
-from pumice.engine.runtime.engine import Engine, default_engine
+from pumice.engine.hooks.context import hooked
+from pumice.engine.runtime.engine import default_engine
 from pumice.ml.core import autograd
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.torch import tracing
+from pumice.ml.torch import residents, tracing
 from pumice.ml.torch.program import TorchProgram
+from pumice.ml.torch.residents import Resident
 from pumice.ml.torch.translate import Translator, array_of, order_of
 
 MAX_PROGRAMS = 256  # of one graph, which may serve every layer of a class, each with its own weights
-
-
-class _Resident:
-    """A weight's copy on the device. A write through `.data` or NumPy leaves no mark on a tensor, so it is hashed."""
-
-    def __init__(self, tensor: Any, engine: Engine) -> None:
-        self.matrix, self.kind = Matrix(engine.upload(array_of(tensor))), (tensor.shape, tensor.dtype, engine)
-        self.settle(tensor)
-
-    def settle(self, tensor: Any) -> None:
-        """Note that the two are equal."""
-        self._version, self._hash = _version_of(tensor), _hash_of(tensor)
-
-    def follow(self, tensor: Any, hashes: bool) -> None:
-        if self._version != _version_of(tensor) or (hashes and self._hash != _hash_of(tensor)):
-            self.matrix.detach().copy_(array_of(tensor))
-            self.settle(tensor)
-
-
-def _version_of(tensor: Any) -> tuple[int, int]:
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
-
-
-def _hash_of(tensor: Any) -> int:
-    flat = tensor.detach().permute(order_of(tensor)).contiguous().view(-1, 1)
-    return xxhash.xxh3_64_intdigest(flat.view(torch.uint8).numpy())
-
-
-_residents = WeakIdKeyDictionary()
-_lock = threading.RLock()
-
-
-def _resident(tensor: Any, engine: Engine, hashes: bool) -> Matrix:
-    known: _Resident | None = _residents.get(tensor)
-    if known is None or known.kind != (tensor.shape, tensor.dtype, engine):
-        known = _residents[tensor] = _Resident(tensor, engine)
-    else:
-        known.follow(tensor, hashes)
-    if known.matrix.requires_grad != tensor.requires_grad:
-        known.matrix.requires_grad = tensor.requires_grad
-    return known.matrix
 
 
 def _tensor(x: Any, dtype: Any) -> Any:
@@ -138,7 +97,7 @@ class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
 
 class _Compiled:
     def __init__(self, module: Any, examples: Sequence[Any], hashes: bool) -> None:
-        self._hashes = hashes
+        self._trusts = not hashes
         known = torch._guards.TracingContext.get()
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         self._weights, self._others, fakes = list[int](), list[int](), []
@@ -159,7 +118,11 @@ class _Compiled:
         with torch.set_grad_enabled(torch.is_grad_enabled()), known.fake_mode, fx_traceback.preserve_node_meta():
             traced = make_fx(lambda *inputs: self._trace(module, inputs), pre_dispatch=True)(*fakes)
         self._graph = Translator(known.fake_mode, None, _module_path).translate(traced, None, torch.is_grad_enabled())
-        self._programs: dict[tuple[Any, ...], TorchProgram] = {}
+        self._programs: dict[tuple[Any, ...], tuple[TorchProgram, list[Resident]]] = {}
+        self._written = sorted(self._graph.written - self._graph.constants.keys())
+        # Whether a call with the weights of the last one does no harm, should they turn out to have changed.
+        is_static = all(type(n) is int for place in self._weights for n in fakes[place].shape)
+        self._can_start_early = is_static and not (self._written or self._graph.reads_values)
 
     def _trace(self, module: Any, inputs: Sequence[Any]) -> list[Any]:
         """The module's results, then the bases and the geometry of those that are views."""
@@ -195,38 +158,62 @@ class _Compiled:
         self._dtypes = [getattr(y, "dtype", None) for y in results]
         return results
 
-    def _program(self, weights: tuple[Matrix, ...], engine: Engine) -> TorchProgram:
-        key = engine, *map(id, weights)  # The program keeps them alive.
-        if (program := self._programs.get(key)) is None:
-            alive = {id(one.matrix) for one in _residents.values()}
-            kept = [item for item in self._programs.items() if alive.issuperset(item[0][1:])]
-            self._programs = dict(kept[1 - MAX_PROGRAMS :])
-            slots = dict(zip(self._weights, weights, strict=True))
-            program = self._programs[key] = TorchProgram(self._graph, self._others, slots.copy, {}, engine, "")
-        return program
+    def _program(self, key: tuple[Any, ...], copies: list[Resident]) -> TorchProgram:
+        """The key is the engine, and the ids of the weights."""
+        with residents.lock:
+            if (known := self._programs.get(key)) is None or known[1] != copies:
+                alive = residents.alive()
+                kept = [item for item in self._programs.items() if alive.issuperset(item[1][1])]
+                self._programs = dict(kept[1 - MAX_PROGRAMS :])
+                slots = {place: one.matrix for place, one in zip(self._weights, copies, strict=True)}
+                known = self._programs[key] = (
+                    TorchProgram(self._graph, self._others, slots.copy, {}, key[0], ""),
+                    copies,
+                )
+        return known[0]
+
+    def _run_early(self, key: tuple[Any, ...], weights: list[Any], others: list[Any]) -> list[Any] | None:
+        """Starts the device, and looks for changed weights while it works. None if the call must be made again."""
+        if not self._can_start_early or hooked or (known := self._programs.get(key)) is None:
+            return None
+        (program, copies), engine = known, key[0]
+        results = program.run(others)
+        with engine.queue.lock:
+            engine.queue.submit()
+        if all(one.has_changed(x, self._trusts) is False for one, x in zip(copies, weights, strict=True)):
+            return results
+        if residents.follow(weights, engine, self._trusts) == (copies, False):
+            return results
+        with contextlib.suppress(IndexError):  # The old weights may have held indices that no longer fit.
+            engine.synchronize()
+        return None
 
     def __call__(self, *given: Any) -> list[Any]:
-        engine, inputs = default_engine(), list(given)
-        with _lock:
-            for place in self._weights:
-                inputs[place] = _resident(given[place], engine, self._hashes)
-            program = self._program(tuple(inputs[place] for place in self._weights), engine)
+        engine, inputs, written = default_engine(), list(given), self._written
         for place in self._others:
             if isinstance(x := given[place], torch.Tensor):
                 inputs[place] = Matrix(engine.upload(array_of(x)))
-        learning = [place for place, x in enumerate(given) if self._learns and getattr(x, "requires_grad", False)]
-        written = sorted(self._graph.written - self._graph.constants.keys())
+        learning = (
+            [place for place, x in enumerate(given) if getattr(x, "requires_grad", False)] if self._learns else []
+        )
         if written and _shares_memory(given, written):
             raise ValueError(
                 "the pumice back end cannot write to an input that shares memory with another. Pass a clone()."
             )
-        leaves = [inputs[place] for place in learning]
-        for place in set(learning).intersection(self._others):
-            inputs[place].requires_grad = True
-            if place in self._graph.written:
-                inputs[place] = inputs[place].clone()
-        results = (program.run_eagerly if learning else program.run)([inputs[place] for place in self._others])
-        results += [inputs[place].detach() if place in self._weights else inputs[place] for place in written]
+        weights = [given[place] for place in self._weights]
+        key = engine, *map(id, weights)
+        if learning or (results := self._run_early(key, weights, [inputs[place] for place in self._others])) is None:
+            copies = dict(zip(self._weights, residents.follow(weights, engine, self._trusts)[0], strict=True))
+            program = self._program(key, list(copies.values()))
+            for place, one in copies.items():
+                inputs[place] = one.matrix
+            leaves = [inputs[place] for place in learning]
+            for place in set(learning).intersection(self._others):
+                inputs[place].requires_grad = True
+                if place in self._graph.written:
+                    inputs[place] = inputs[place].clone()
+            results = (program.run_eagerly if learning else program.run)([inputs[place] for place in self._others])
+            results += [inputs[place].detach() if place in copies else inputs[place] for place in written]
         dtypes = [*self._dtypes, *(given[place].dtype for place in written)]
         tracked = [i for i, y in enumerate(results) if isinstance(y, Matrix) and y.requires_grad]
         if tracked:
@@ -242,8 +229,8 @@ class _Compiled:
                 value.requires_grad and not (given[place].is_leaf and given[place].requires_grad)
             ):
                 given[place].copy_(value)
-            if place in self._weights:
-                _residents[given[place]].settle(given[place])
+            if place in copies:
+                copies[place].settle(given[place])
         self._restore_views(given, results)
         if self._leaves_grad_mode is not None:
             torch.set_grad_enabled(self._leaves_grad_mode)
@@ -261,8 +248,9 @@ class _Compiled:
 
 
 def _shares_memory(given: Sequence[Any], places: Sequence[int]) -> bool:
-    counts = Counter(x.untyped_storage().data_ptr() for x in given if isinstance(x, torch.Tensor) and x.numel())
-    return any(counts[given[place].untyped_storage().data_ptr()] > 1 for place in places)
+    """Unlike `data_ptr`, `_data_address` does not count as a write."""
+    counts = Counter(torch._C._data_address(x) for x in given if isinstance(x, torch.Tensor) and x.numel())
+    return any(counts[torch._C._data_address(given[place])] > 1 for place in places)
 
 
 def compile_graph(
