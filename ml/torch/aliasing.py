@@ -8,13 +8,12 @@ is really written, the steps are told to copy exactly where PyTorch does.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from pumice.ml.core import autograd
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.torch.aten.complex_numbers import Complex
-from pumice.ml.torch.graph import Slot, Step, TorchGraph, copied, each_tensor, slots_in
+from pumice.ml.torch.graph import Slot, Step, TorchGraph, matrices_in, slots_in
 from pumice.ml.torch.table import implements
 
 WRITE = "pumice.write"
@@ -22,7 +21,7 @@ WRITE = "pumice.write"
 
 @implements(WRITE)
 def write(target: Any, value: Any) -> Any:
-    for part, new in zip(_matrices(target), _matrices(value), strict=True):
+    for part, new in zip(matrices_in(target), matrices_in(value), strict=True):
         part.copy_(new)
     return target
 
@@ -36,16 +35,17 @@ def before_write(x: Any) -> Any:
     return x.clone() if autograd.mode.enabled and isinstance(x, Matrix) else x
 
 
-def settle(graph: TorchGraph, reads: Collection[Step]) -> None:
-    """`reads` are the steps for which the host waits."""
+def settle(graph: TorchGraph, floats: Collection[int]) -> None:
+    """`floats` are the slots that hold Python floats."""
     roots, written = _find_writes(graph)
     for step in graph.steps:
         if roots[step.slot] in written:
-            step.sharing = _as_new if step.view_of is None else _as_view
-        elif any(roots.get(slot, slot) in written for slot in step.operands()):
-            step.sharing = _apart
+            step.sharing = "new" if step.view_of is None else "view"
+        elif step.view_of is None and any(roots.get(slot, slot) in written for slot in step.operands()):
+            step.sharing = "apart"
     graph.written = written - roots.keys()
-    _drop_unused(graph, reads)
+    _drop_unused(graph)
+    _hold_back_floats(graph.steps, floats)
 
 
 def _statistics(step: Step) -> list[int]:
@@ -81,7 +81,7 @@ def _find_writes(graph: TorchGraph) -> tuple[dict[int, int], set[int]]:
     return roots, written
 
 
-def _drop_unused(graph: TorchGraph, reads: Collection[Step]) -> None:
+def _drop_unused(graph: TorchGraph) -> None:
     """Assertions are about values that the host has read, so they stay only if it reads any."""
 
     def needed(keeps_assertions: bool) -> list[Step]:
@@ -97,33 +97,14 @@ def _drop_unused(graph: TorchGraph, reads: Collection[Step]) -> None:
 
     constants = graph.constants
     steps = needed(False)
-    graph.reads_values = any(step in reads for step in steps)
-    graph.steps = needed(True) if graph.reads_values else steps
+    graph.steps = needed(True) if any(step.waits for step in steps) else steps
 
 
-def _matrices(value: Any) -> list[Matrix]:
-    if isinstance(value, list | tuple | Complex):
-        return [x for item in value for x in _matrices(item)]
-    return [value] if isinstance(value, Matrix) else []
-
-
-def _as_new(step: Step, y: Any, operands: list[Any]) -> Any:
-    """In PyTorch's layout, so that the same reshapes of it are views."""
-    return each_tensor(copied, y, step.order)
-
-
-def _apart(step: Step, y: Any, operands: list[Any]) -> Any:
-    taken = {x._view.storage for x in _matrices(operands)}
-    if step.view_of is not None:
-        return y
-    return each_tensor(lambda x, _: x.clone() if x._view.storage in taken else x, y, step.order)
-
-
-def _as_view(step: Step, y: Any, operands: list[Any]) -> Any:
-    taken = {x._view.storage for x in _matrices(operands)}
-    if any(x._view.storage not in taken for x in _matrices(y)):
-        raise ValueError(
-            "its result is a view in PyTorch but a copy here, and the module writes to one of the two. "
-            "Write to a clone(), or pass a contiguous input."
-        )
-    return y
+def _hold_back_floats(steps: Sequence[Step], floats: Collection[int]) -> None:
+    """A compiled stage would be recorded again for each value of a float that it is given, so its readers stay out."""
+    made, earlier = set[int](), set[int]()
+    for step in steps:
+        step.waits = step.waits or not earlier.isdisjoint(step.operands())
+        made.update([step.slot] if step.slot in floats else [])
+        if step.waits:
+            earlier |= made

@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 from pumice.engine.hooks.context import Scope, context, hooked
 from pumice.engine.ir.dispatch import Narrowing, SourceLocation
 from pumice.engine.ir.errors import CaptureError
-from pumice.engine.ir.spec import DType, Shape
+from pumice.engine.ir.spec import DType
 from pumice.ml.core import autograd
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import copies
 from pumice.ml.torch import aten as aten
 from pumice.ml.torch.aten.complex_numbers import Complex
 from pumice.ml.torch.table import OPERATORS, implements
+
+Sharing = Literal["new", "view", "apart"]  # new memory in PyTorch's layout, an operand's memory, or no operand's
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,8 +39,9 @@ class Step:
     order: Any = None  # likewise, the order of its axes in PyTorch's memory
     learns: bool = True  # False inside torch.no_grad()
     view_of: int | None = None  # the operand whose memory the result shares in PyTorch
-    sharing: Callable[[Step, Any, list[Any]], Any] | None = None  # what a write in place asks of it; see aliasing.py
+    sharing: Sharing | None = None  # what a write in place elsewhere asks of its result; see aliasing.py
     frees: tuple[int, ...] = ()  # the values that no later step reads
+    waits: bool = False  # whether the host must have values for it, so that it runs between compiled stages
 
     def operands(self) -> list[int]:
         return list(slots_in([self.args, list(self.kwargs.values())]))
@@ -51,7 +55,11 @@ class TorchGraph:
     results: list[Any]
     constants: dict[int, Any] = field(default_factory=dict)  # arrays
     written: set[int] = field(default_factory=set)  # the inputs that it changes
-    reads_values: bool = False  # whether the host waits for a size or a branch, so that it cannot be compiled
+
+    @functools.cached_property
+    def reads_values(self) -> bool:
+        """Whether the host waits for a size or a branch, so that it cannot be compiled in one piece."""
+        return any(step.waits for step in self.steps)
 
     def run(
         self, values: dict[int, Any], root: str = "", narrowing: Callable[[Step], Narrowing] | None = None
@@ -101,6 +109,17 @@ def slots_in(value: Any) -> Iterator[int]:
             yield from slots_in(item)
 
 
+def renumbered(step: Step, number: Callable[[int], int]) -> Step:
+    """A copy with other slots."""
+
+    def moved(x: Any) -> Any:
+        return Slot(number(x.number)) if type(x) is Slot else list(map(moved, x)) if type(x) is list else x
+
+    kwargs, view_of = {key: moved(x) for key, x in step.kwargs.items()}, step.view_of
+    view_of = None if view_of is None else number(view_of)
+    return replace(step, args=moved(step.args), kwargs=kwargs, slot=number(step.slot), view_of=view_of)
+
+
 def _filled(items: list[Any], values: dict[int, Any]) -> list[Any]:
     return [values[x.number] if type(x) is Slot else _filled(x, values) if type(x) is list else x for x in items]
 
@@ -114,7 +133,7 @@ def _evaluate(step: Step, values: dict[int, Any]) -> Any:
         y = each_tensor(_converted, y, step.dtype)
     if not step.learns and step.view_of is None:  # since a copy may have been left out
         y = each_tensor(lambda x, _: x.detach() if x.requires_grad else x, y, step.dtype)
-    return y if step.sharing is None else step.sharing(step, y, [values[slot] for slot in step.operands()])
+    return y if step.sharing is None else _shared(step, y, [values[slot] for slot in step.operands()])
 
 
 def _converted(x: Matrix, dtype: DType | None) -> Matrix:
@@ -134,8 +153,24 @@ def each_tensor(function: Callable[[Matrix, Any], Matrix], y: Any, setting: Any)
     return y
 
 
-def copied(x: Matrix, order: Shape) -> Matrix:
-    return copies.in_order(x, order, copy=True)
+def matrices_in(value: Any) -> list[Matrix]:
+    if isinstance(value, list | tuple | Complex):
+        return [x for item in value for x in matrices_in(item)]
+    return [value] if isinstance(value, Matrix) else []
+
+
+def _shared(step: Step, y: Any, operands: list[Any]) -> Any:
+    if step.sharing == "new":  # so that the same reshapes of it are views
+        return each_tensor(lambda x, order: copies.in_order(x, order, copy=True), y, step.order)
+    taken = {x._view.storage for x in matrices_in(operands)}
+    if step.sharing == "apart":
+        return each_tensor(lambda x, _: x.clone() if x._view.storage in taken else x, y, step.order)
+    if any(x._view.storage not in taken for x in matrices_in(y)):
+        raise ValueError(
+            "its result is a view in PyTorch but a copy here, and the module writes to one of the two. "
+            "Write to a clone(), or pass a contiguous input."
+        )
+    return y
 
 
 @implements("cond")

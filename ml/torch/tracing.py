@@ -5,19 +5,26 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.autograd.function import _SingleLevelFunction
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.utils.checkpoint import CheckpointFunction
 
 _library = torch.library.Library("pumice", "DEF")
-_library.define("own_gradient(Tensor y, Tensor[] inputs, str function) -> Tensor")
+# The trace of an autograd.Function's backward lies between these two.
+_library.define("begin_backward(Tensor[] outputs) -> Tensor[]")
+_library.define(
+    "own_gradient(Tensor[] outputs, Tensor[] inputs, Tensor[] incoming, Tensor?[] grads, str name, str problem) "
+    "-> Tensor[]"
+)
 _library.define(
     "recurrent(str kind, Tensor x, Tensor[] initial, Tensor[] weights, bool has_biases, int layers, float dropout, "
     "bool train, bool bidirectional, bool batch_first) -> Tensor[]"
 )
+OWN_GRADIENT = torch.ops.pumice.own_gradient.default
 _RECURRENT = {getattr(torch, kind): kind for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 lock = threading.RLock()  # PyTorch's tracers keep global state
 
@@ -27,19 +34,25 @@ def _recurrent_results(kind: str, x: Any, initial: list[Any], *settings: Any) ->
     return [x.new_empty((*x.shape[:2], width)), *map(torch.empty_like, initial)]
 
 
-for _name, _fake in (("own_gradient", lambda y, *_: torch.empty_like(y)), ("recurrent", _recurrent_results)):
+def _alike(outputs: list[Any], *rest: Any) -> list[Any]:
+    return list(map(torch.empty_like, outputs))
+
+
+for _name, _fake in (("begin_backward", _alike), ("own_gradient", _alike), ("recurrent", _recurrent_results)):
     torch.library.register_fake(f"pumice::{_name}", _fake, lib=_library)
-    _library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
 
 
 class _Substitutes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
     _drawn: Any = None  # the latest result of torch.rand
+    is_in_backward = False  # of an autograd.Function
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # PyTorch finds a recurrent layer's shapes by unrolling it. A packed sequence has its lengths in second place.
         if function in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):
             initial = [args[1]] if isinstance(args[1], torch.Tensor) else list(args[1])
             return tuple(torch.ops.pumice.recurrent(_RECURRENT[function], args[0], initial, *args[2:]))
+        if self.is_in_backward and function in (torch.autograd.backward, torch.autograd.grad, torch.Tensor.backward):
+            raise NotImplementedError("it calls autograd itself")
         if function == torch.Tensor.data.__get__:
             return args[0].detach()
         # `if torch.rand([]) < rate` drops a layer in training. At the usual rate of 0 it depends on no value.
@@ -52,23 +65,79 @@ class _Substitutes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return result
 
 
-def _marked_apply(thread: int, function: Any, *args: Any, **kwargs: Any) -> Any:
-    results = super(_SingleLevelFunction, function).apply(*args, **kwargs)
-    if threading.get_ident() != thread:
-        return results
-    inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+class _Context:
+    """Stands for a Function's `ctx`. Unlike the real one, it keeps what is saved though no input needs a gradient."""
 
-    def marked(y: Any) -> Any:
-        return torch.ops.pumice.own_gradient(y, inputs, function.__name__) if y.is_floating_point() else y
+    def __init__(self, args: Sequence[Any]) -> None:
+        self.needs_input_grad = tuple(map(_is_float, args))
+        self.saved_tensors = self.dirty_tensors = self.non_differentiable = tuple[Any, ...]()
 
-    return tree_map_only(torch.Tensor, marked, results)
+    def save_for_backward(self, *tensors: Any) -> None:
+        self.saved_tensors = tensors
+
+    def mark_dirty(self, *tensors: Any) -> None:
+        self.dirty_tensors = tensors
+
+    def mark_non_differentiable(self, *tensors: Any) -> None:
+        self.non_differentiable = tensors
+
+    def save_for_forward(self, *tensors: Any) -> None:
+        """There is no forward-mode differentiation."""
+
+    def set_materialize_grads(self, value: bool) -> None:
+        """A result that nothing has used always has zeros as its gradient."""
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, torch.Tensor) and (x.is_floating_point() or x.is_complex())
+
+
+def _traced_backward(function: Any, ctx: _Context, results: Sequence[Any], mode: _Substitutes) -> tuple[Any, ...]:
+    """The stand-ins for the results' gradients, the gradients of the float inputs, and what went wrong."""
+    incoming = torch.ops.pumice.begin_backward([y for y in results if isinstance(y, torch.Tensor)])
+    each, mode.is_in_backward = iter(incoming), True
+    try:
+        backward = function.backward if function.vjp is _SingleLevelFunction.vjp else function.vjp
+        grads = backward(ctx, *(next(each) if isinstance(y, torch.Tensor) else None for y in results))
+        grads = grads if isinstance(grads, tuple | list) else (grads,)
+        return incoming, [grads[i] for i, needs in enumerate(ctx.needs_input_grad) if needs], ""
+    except Exception as error:  # The forward is of use without it.
+        return incoming, [], str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+    finally:
+        mode.is_in_backward = False
+
+
+def _apply(thread: int, mode: _Substitutes, function: Any, *args: Any, **kwargs: Any) -> Any:
+    if threading.get_ident() != thread or get_proxy_mode() is None:  # or inside an operator that is traced whole
+        return super(_SingleLevelFunction, function).apply(*args, **kwargs)
+    if function is CheckpointFunction:  # which changes no value, only what is kept
+        return args[0](*args[2:])
+    ctx, learns = _Context(args), torch.is_grad_enabled()
+    with torch.no_grad():
+        if function.setup_context is _SingleLevelFunction.setup_context:
+            made = function.forward(ctx, *args, **kwargs)
+        else:
+            function.setup_context(ctx, args, made := function.forward(*args, **kwargs))
+        results = list(made) if isinstance(made, tuple) else [made]
+        if not (learns and any(map(_is_float, results)) and any(ctx.needs_input_grad)):
+            return made
+        incoming, grads, problem = _traced_backward(function, ctx, results, mode)
+    places = [i for i, y in enumerate(results) if isinstance(y, torch.Tensor)]
+    inputs = list(filter(_is_float, args))
+    marked = OWN_GRADIENT([results[i] for i in places], inputs, incoming, grads, function.__name__, problem)
+    for i, y in zip(places, marked, strict=True):
+        if any(results[i] is x for x in ctx.dirty_tensors):
+            results[i].copy_(y)
+        else:
+            results[i] = y.detach() if any(results[i] is x for x in ctx.non_differentiable) else y
+    return getattr(type(made), "_make", tuple)(results) if isinstance(made, tuple) else results[0]
 
 
 @contextlib.contextmanager
 def faithfully() -> Iterator[None]:
     """For the traced call itself. The tracers record an autograd.Function's forward as if it had no backward."""
-    with lock, _Substitutes():
-        _SingleLevelFunction.apply = classmethod(functools.partial(_marked_apply, threading.get_ident()))
+    with lock, _Substitutes() as mode:
+        _SingleLevelFunction.apply = classmethod(functools.partial(_apply, threading.get_ident(), mode))
         try:
             yield
         finally:

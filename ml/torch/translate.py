@@ -6,6 +6,7 @@ operators. An operator that the table lacks is replaced by a trace of PyTorch's 
 
 from __future__ import annotations
 
+import bisect
 import functools
 import inspect
 import os
@@ -25,9 +26,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from pumice.engine.hooks.locations import is_internal
 from pumice.engine.ir.dispatch import SourceLocation
 from pumice.engine.ir.spec import DTYPES, FLOAT32, Array, DType
-from pumice.ml.torch import aliasing
+from pumice.ml.torch import aliasing, tracing
 from pumice.ml.torch.conditions import FUNCTIONS, Formula
-from pumice.ml.torch.graph import Slot, Step, TorchGraph, described
+from pumice.ml.torch.graph import Slot, Step, TorchGraph, described, renumbered, slots_in
 from pumice.ml.torch.table import OPERATORS
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
@@ -134,9 +135,9 @@ class Translator:
         self._fake_mode, self._floats, self._module_path = fake_mode, floats, module_path
         self._steps: list[Step] = []
         self._constants: dict[int, Array] = {}
-        self._reads: set[Step] = set()
+        self._reals: set[int] = set()  # the slots of Python floats
         self._problems: dict[Step, str] = {}
-        self._count, self._depth, self._learns = 0, 0, True
+        self._count, self._inputs, self._depth, self._learns = 0, 0, 0, True
         self._location: SourceLocation = "<unknown>", 0, "forward", ""
         self._symbols: dict[str, tuple[Slot, int | None]] = {}  # the input that each is, or is an axis of
         self.not_one: list[Any] = []  # the symbolic sizes that a squeeze has kept
@@ -145,7 +146,7 @@ class Translator:
         """`constants` are tensors for some of the placeholders. It `learns` if it starts outside no_grad()."""
         self._learns = learns
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
-        self._count = len(placeholders)
+        self._count = self._inputs = len(placeholders)
         self._constants = {place: array_of(x).copy() for place, x in (constants or {}).items()}
         inputs = [self._from_pairs(Slot(place), _value(node)) for place, node in enumerate(placeholders)]
         for place, value in enumerate(map(_value, placeholders)):
@@ -157,19 +158,21 @@ class Translator:
             if isinstance(value, torch.Tensor) and value.is_complex():
                 results[i] = self._emit("complex.view_as_real", [results[i]], {}, None)
         graph = TorchGraph(self._steps, results, self._constants)
-        aliasing.settle(graph, self._reads)
+        aliasing.settle(graph, self._reals)
+        if lines := self._unsupported(graph):
+            raise NotImplementedError("the module uses what Pumice does not support:\n  " + "\n  ".join(lines))
+        return graph
+
+    def _unsupported(self, graph: TorchGraph) -> list[str]:
         places: dict[str, dict[str, None]] = defaultdict(dict)
         for step in graph.steps:
             if step in self._problems:
                 places[self._problems[step]][described(step.location)] = None
-        if places:
-            lines = (
-                f"{problem}: {'; '.join(list(where)[:_NAMED])}"
-                + f"; and {len(where) - _NAMED} more" * (len(where) > _NAMED)
-                for problem, where in places.items()
-            )
-            raise NotImplementedError("the module uses what Pumice does not support:\n  " + "\n  ".join(lines))
-        return graph
+        return [
+            f"{problem}: {'; '.join(list(where)[:_NAMED])}"
+            + f"; and {len(where) - _NAMED} more" * (len(where) > _NAMED)
+            for problem, where in places.items()
+        ]
 
     def _from_pairs(self, slot: Slot, value: Any) -> Slot:
         is_complex = isinstance(value, torch.Tensor) and value.is_complex()
@@ -186,7 +189,9 @@ class Translator:
             elif node.op != "output":
                 if not self._depth:
                     self._locate(node)
-                known[node] = self._node(node, known)
+                known[node] = made = self._node(node, known)
+                if isinstance(made, Slot) and isinstance(_value(node), torch.SymFloat):
+                    self._reals.add(made.number)
         return [self._plain(x, known) for x in tree_leaves(module.graph.output_node().args)]
 
     def _attribute(self, value: Any) -> Any:
@@ -236,6 +241,8 @@ class Translator:
         try:
             if name.startswith(("sym_stride", "sym_storage_offset")):
                 return self._computed(_value(node))
+            if node.target is tracing.OWN_GRADIENT:
+                return self._own_gradient(node, known)
             if isinstance(node.target, torch._ops.OpOverload):
                 return self._operator(node, known)
             return self._function(node, name, known)
@@ -291,8 +298,7 @@ class Translator:
             args = [self._body(one) if isinstance(one, torch.fx.GraphModule) else one for one in args]
             slot = self._emit(name, args, {}, _value(node))
             reads = any(one.reads_values for one in args if isinstance(one, TorchGraph))
-            if reads or name in _READS or (name == "cond" and _tensors(_value(node.args[0]))):
-                self._reads.add(self._steps[-1])
+            self._steps[-1].waits = reads or name in _READS or (name == "cond" and bool(_tensors(_value(node.args[0]))))
             return slot
         if f"python.{name}" not in OPERATORS:
             raise _Unsupported
@@ -305,6 +311,41 @@ class Translator:
         if (graph := inner.translate(module)).constants:
             raise _Unsupported(" whose body makes a tensor from Python values")
         return graph
+
+    def _own_gradient(self, node: Any, known: dict[Any, Any]) -> Slot:
+        """Makes a graph of the steps that tracing.py has recorded from a Function's backward.
+
+        They also stay where they are, without their effects, since PyTorch may reuse a size that one has computed.
+        """
+        outputs, inputs, incoming, grads, name, problem = self._plain(node.args, known)
+        body, kept = None, list[int]()
+        if not problem:
+            picking = next(step for step in reversed(self._steps) if step.slot == incoming[0].number)
+            start = bisect.bisect(self._steps, first := picking.args[0].number, key=lambda step: step.slot)
+            body, kept = self._lifted(self._steps[start:], first, grads)
+            for step in self._steps[start:]:
+                step.op = {aliasing.WRITE: "pumice.rebind", "_assert_scalar": "pumice.rebind"}.get(step.op, step.op)
+                step.view_of = None
+            if lines := self._unsupported(body):
+                problem = f"it uses what Pumice does not support: {'; '.join(lines)}"
+            elif any(kept[slot - 1] < self._inputs for slot in body.written if slot):
+                problem = "it writes to an input or a weight"
+        problem = problem and f"{name} is a torch.autograd.Function whose backward cannot be converted: {problem}"
+        args = [outputs, inputs, None, []] if problem else [outputs, inputs, body, list(map(Slot, kept))]
+        return self._emit("pumice.own_gradient", [*args, problem], {}, _value(node))
+
+    def _lifted(self, steps: Sequence[Step], first: int, results: list[Any]) -> tuple[TorchGraph, list[int]]:
+        """A graph of copies of these steps. It takes the value `first`, and then the others from outside."""
+        read = {*slots_in(results), *(slot for step in steps for slot in step.operands())}
+        kept = sorted(read - {first, *(step.slot for step in steps)})
+        numbers = {slot: i for i, slot in enumerate((first, *kept, *(step.slot for step in steps)))}
+        copies = [renumbered(step, numbers.__getitem__) for step in steps]
+        self._problems |= {
+            new: self._problems[old] for old, new in zip(steps, copies, strict=True) if old in self._problems
+        }
+        graph = TorchGraph(copies, [y and Slot(numbers[y.number]) for y in results])
+        aliasing.settle(graph, ())
+        return graph, kept
 
     def _operator(self, node: Any, known: dict[Any, Any]) -> Any:
         op, value = node.target, _value(node)
@@ -365,8 +406,7 @@ class Translator:
                 own = set() if is_new else _storages(value)
                 view_of = next((known[one].number for one in nodes if own and own & _storages(_value(one))), None)
                 slot = self._emit(key, ours, keywords, value, view_of)
-                if reads:
-                    self._reads.add(self._steps[-1])
+                self._steps[-1].waits = reads
                 return slot
         results = self._decomposed(op, args, kwargs, list(dict.fromkeys(nodes)), known)
         return results if isinstance(value, list | tuple) else results[0] if results else None

@@ -1,5 +1,5 @@
-"""Importing these modules fills the table of operators."""
+"""Importing these modules, which import the others, fills the table of operators."""
 
-from pumice.ml.torch.aten import complex_numbers, layers, numbers, vision, windows
+from pumice.ml.torch.aten import complex_numbers, gradients, layers, numbers, special, vision, windows
 
-__all__ = ["complex_numbers", "layers", "numbers", "vision", "windows"]  # which import the others
+__all__ = ["complex_numbers", "gradients", "layers", "numbers", "special", "vision", "windows"]

@@ -7,7 +7,6 @@ from typing import Any
 from pumice.engine.ir.spec import INT64
 from pumice.ml.composites.linalg import determinant
 from pumice.ml.composites.reductions import root
-from pumice.ml.core.autograd import Node, Rule, mode
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import (
     activations,
@@ -157,25 +156,3 @@ def recurrent_layers(
             last.append(state)
         x = copies.concat(sides, -1) if bidirectional else sides[0]
     return [x.transpose(0, 1) if batch_first else x, *(copies.stack(part) for part in zip(*last, strict=True))]
-
-
-class _Untraced(Rule):
-    name = "autograd.Function"
-
-    def __init__(self, function: str) -> None:
-        self._function = function
-
-    def backward(self, node: Node) -> list[Matrix]:
-        raise NotImplementedError(
-            f"backward: {self._function} is a torch.autograd.Function, whose own backward Pumice cannot run. Write it "
-            "with plain operators and detach(), or freeze what comes before it."
-        )
-
-
-@implements("pumice.own_gradient")
-def own_gradient(y: Matrix, inputs: Sequence[Matrix], function: str) -> Matrix:
-    """A result of a torch.autograd.Function. The gradient of its forward's operators would be wrong."""
-    y = y.detach()
-    if mode.enabled and any(x.requires_grad for x in inputs):
-        Node(_Untraced(function), inputs, (y,))
-    return y

@@ -186,7 +186,7 @@ def strided(x: Matrix, order: Ints, shape: Ints, strides: Ints, offset: int | No
     for stride, n in sorted(zip(strides, shape, strict=True)):
         reach, overlaps = reach + stride * (n - 1), overlaps or (n > 1 and stride <= reach)
     flat = x.permute(order).reshape(x.size)
-    if not overlaps and reach + (offset or 0) < x.size:
+    if not overlaps and min((offset or 0, *shape, *strides)) >= 0 and reach + (offset or 0) < x.size:
 
         def pick(view: View) -> View:
             return view.restride(shape, [n * view.strides[0] for n in strides], (offset or 0) * view.strides[0])

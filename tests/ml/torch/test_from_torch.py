@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import numpy as np
+import own_backwards
 import pytest
 import torch
 import torch.nn.functional as F
@@ -251,15 +252,58 @@ def test_operators_that_have_no_samples_in_opinfo():
     check(module, pm.from_torch(module, inputs), *inputs)
 
 
-def test_a_custom_backward_is_never_replaced_by_the_forwards_gradient():
-    class Reverse(torch.autograd.Function):
-        forward, backward = staticmethod(lambda ctx, x: x * 1), staticmethod(lambda ctx, grad: -grad)
+def test_a_custom_backward_gives_the_gradients():
+    module = own_backwards.Network()
+    model = pm.from_torch(module, torch.randn(2, 3))
+    check(module, model, x := torch.randn(5, 3))
+    assert len(model._variants) == 1
+    model.zero_grad()
+    pm.capture(lambda x: sum((y * y).sum() for y in model(x) if y.requires_grad).backward())(pm.matrix(x))
+    assert_close(model.layer.weight.grad, module.layer.weight.grad, 1e-4)
 
-    apply = Reverse.apply
-    y = pm.from_torch(module_of(lambda self, x: apply(x)), torch.ones(2))(pm.matrix([1.0, 2.0], requires_grad=True))
-    assert y.tolist() == [1, 2]
-    with pytest.raises(NotImplementedError, match=r"Reverse is a torch\.autograd\.Function"):
-        y.sum().backward()
+
+def test_a_backward_that_cannot_be_converted_is_never_replaced_by_the_forwards_gradient():
+    def function(name, backward):
+        methods = {"forward": staticmethod(lambda ctx, x: x * 1), "backward": staticmethod(backward)}
+        return type(name, (torch.autograd.Function,), methods).apply
+
+    reasons = {
+        "lgamma": function("A", lambda ctx, grad: torch.lgamma(grad)),
+        "data-dependent": function("B", lambda ctx, grad: grad if grad.sum() > 0 else -grad),
+        "autograd itself": function("C", lambda ctx, grad: torch.autograd.grad(grad, grad, grad)),
+    }
+    model = pm.from_torch(module_of(lambda self, x: [apply(x) for apply in reasons.values()]), torch.ones(2))
+    for y, reason in zip(model(pm.matrix([1.0, 2.0], requires_grad=True)), reasons, strict=True):
+        assert y.tolist() == [1, 2]
+        with pytest.raises(NotImplementedError, match=rf"[ABC] is a torch\.autograd\.Function.*{reason}"):
+            y.sum().backward()
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float64, 1e-12)])
+def test_the_error_functions_complements_keep_their_precision(dtype, tolerance):
+    x = torch.cat([torch.linspace(-5, 8, 53), torch.tensor([30, 1e4, 1e30, torch.inf])]).to(dtype)
+    module = module_of(lambda self, x: (torch.special.erfcx(x), torch.erfc(x), torch.special.log_ndtr(-x[:-2])))
+    for got, want in zip(pm.from_torch(module, x)(pm.matrix(x)), module(x), strict=True):
+        np.testing.assert_allclose(got.numpy(), want, tolerance, 1e-300)
+
+
+def test_the_work_between_reads_is_compiled_and_not_recorded_for_each_value():
+    def forward(self, x):
+        y = self.layer(x).tanh() + 1
+        first = y[:, 0]
+        rows = y[x[:, 0] > 0]
+        y.mul_(2).sub_(1)  # which `first` must see
+        peak = (self.layer(rows).relu().sum() + 1).item()
+        return ((self.layer(y) * peak).sin() + 1).cos() * first[:, None], rows, x
+
+    torch.manual_seed(0)
+    module = module_of(forward, layer=nn.Linear(3, 3))
+    model = pm.from_torch(module, torch.randn(9, 3))
+    for count in range(12):
+        x = torch.rand(11, 3) * (2 * (torch.arange(11) < count) - 1)[:, None]
+        for got, want in zip(model.run(None, {"x": x.numpy()}), module(x), strict=True):
+            assert_close(got, want, 1e-4)
+    assert 3 <= len(list(model.graphs())) <= 8
 
 
 def test_bfloat16_is_held_in_float32():
