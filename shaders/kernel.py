@@ -6,9 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pumice.shaders import cache, shaderc
+from pumice.shaders.float_controls import preserving
 
 _INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 _GRID = re.compile("gl_WorkGroupID|gl_NumWorkGroups|gl_GlobalInvocationID")
+_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|elif|endif|include|extension)(.*)", re.MULTILINE)
+_MACRO = re.compile(r"\b[A-Z]\w*")
+_PORTABLE_EXTENSION = re.compile("control_flow_attributes|bit_storage")  # these come with a dtype, or need nothing
 GENERATED = "generated.glsl"
 
 
@@ -40,6 +44,15 @@ class KernelVariant:
         files = self.files()
         return files.pop("prelude.glsl", None) is not None and not any(map(_GRID.search, files.values()))
 
+    def optional_path(self) -> str | None:
+        """A name that all variants with the same optional GLSL extensions share, or None if the shader has none.
+
+        It is the shader's name, with the defines that decide which of its `#extension` lines are compiled.
+        """
+        if (switches := _extension_switches(f"{self.name}.comp")) is None:
+            return None
+        return " ".join([self.name, *(f"{name}={value}" for name, value in self.defines if name in switches)])
+
     def spirv(self) -> bytes:
         files, defines = self.files(), dict(self.defines)
         key = repr((shaderc.version(), self.name, self.defines, self.subgroup, sorted(files.items())))
@@ -51,6 +64,8 @@ class KernelVariant:
                 vulkan_minor=3 if self.subgroup else 1,
                 optimize="PAGE_BYTES" in defines,
             )
+            if widths := defines.get("PRESERVED"):
+                spirv = preserving(spirv, map(int, widths.split(",")))
             cache.store("spirv", key, spirv)
         return spirv
 
@@ -58,6 +73,28 @@ class KernelVariant:
 @functools.lru_cache(maxsize=4096)
 def _shared(value: object) -> object:
     return value
+
+
+@functools.cache
+def _extension_switches(name: str) -> frozenset[str] | None:
+    """The macros in the conditions around the optional extensions of a file and its includes; None if it has none."""
+    conditions: list[str] = []
+    found: list[frozenset[str]] = []
+    for directive, rest in _DIRECTIVE.findall(read_source(name) if name in _paths() else ""):
+        inner = None
+        if directive == "if":
+            conditions.append(rest.partition("//")[0])
+        elif directive == "elif":
+            conditions[-1] += rest.partition("//")[0]
+        elif directive == "endif":
+            conditions.pop()
+        elif directive == "include":
+            inner = _extension_switches(rest.split('"')[1])
+        elif not _PORTABLE_EXTENSION.search(rest):
+            inner = frozenset[str]()
+        if inner is not None:
+            found.append(inner.union(_MACRO.findall(" ".join(conditions))))
+    return frozenset().union(*found) if found else None
 
 
 @functools.cache

@@ -14,6 +14,8 @@ from pumice.ml import load_contracts
 
 pytest.register_assert_rewrite("helpers")
 load_contracts()
+# The tests must see a faulty kernel, which the self-check would replace. Its own tests turn it on.
+os.environ["PUMICE_SELF_CHECK"] = "0"
 
 import helpers  # noqa: E402
 

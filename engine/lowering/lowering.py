@@ -46,6 +46,7 @@ class Target(Protocol):
     red_zone: int
 
     def require_dtype(self, dtype: DType) -> None: ...
+    def check_driver(self, plan: Any) -> None: ...
 
 
 class Lowering:
@@ -128,7 +129,7 @@ class Lowering:
         default."""
         names = tuple(map(str, variants))
         key = f"{family} {hint(bucket)}"
-        chosen = self._prefer.get(key) or self.tuning.pick(family, key, names)
+        chosen = self._prefer[key] if self._prefer.get(key) in names else self.tuning.pick(family, key, names)
         self.choices.append(Choice(family, key, names, chosen))
         return variants[names.index(chosen)]
 
@@ -155,6 +156,10 @@ class Lowering:
         """
         device, limits = self.device, self.device.limits
         macros: dict[str, int | str] = {"THREADS": device.threads, **(defines or {})}
+        if "nan_preservation" in device.features:
+            macros["PRESERVED"] = ",".join(map(str, device.preserved))
+            if "slow_precise" in device.quirks:  # Without fast math, Metal keeps the order of operations anyway.
+                macros["precise"] = ""
         if groups is None:
             groups = ceil_divide(threads, int(macros["THREADS"]))
         if not groups:

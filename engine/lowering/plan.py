@@ -20,6 +20,7 @@ from pumice.engine.vulkan.devices import Device
 from pumice.engine.vulkan.dispatch import ComputeDispatch
 from pumice.engine.vulkan.pool import footprint
 from pumice.engine.vulkan.queue import Program
+from pumice.shaders.kernel import KernelVariant
 
 # What one compute unit of a slow device of each kind does in a second. Estimates made with it keep a submit far below
 # the two seconds after which a driver's watchdog resets the device.
@@ -59,6 +60,11 @@ class Plan:
     @property
     def seconds(self) -> float:
         return self.work / self._rate
+
+    def optional_paths(self) -> list[str]:
+        """Those of its built-in kernels: see KernelVariant.optional_path."""
+        kernels = [one.kernel for one in self.dispatches if type(one.kernel) is KernelVariant]
+        return [path for kernel in kernels if (path := kernel.optional_path())]
 
     def specialized(self, value_of: Callable[[Any], Any]) -> Plan:
         """Copy the plan with a value for each symbolic size. The copy has the same kernels, and is not linked."""
@@ -136,4 +142,8 @@ def make_plan(
         lowering.overflow = lowering.scratch(Spec.dense((4,), INT32))
     if any(spec.size for spec in outputs or [inputs[i] for i in contract.writes]):
         contract.lower(lowering, *lowering.operands)
-    return Plan(lowering, contract, len(inputs), contract.name)
+    plan = Plan(lowering, contract, len(inputs), contract.name)
+    target.check_driver(plan)
+    if target.device.features != lowering.device.features:  # The driver got one of them wrong.
+        return make_plan(target, contract, inputs, prefer, workspace_limit, watches_overflow)
+    return plan

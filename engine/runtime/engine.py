@@ -28,9 +28,9 @@ from pumice.engine.lowering import encoding
 from pumice.engine.lowering.lowering import PackingRecipe
 from pumice.engine.lowering.plan import Launch, Plan, Prepack, make_plan
 from pumice.engine.lowering.tuning import Tuning
-from pumice.engine.runtime import timing
+from pumice.engine.runtime import self_check, timing
 from pumice.engine.vulkan.devices import Device, choose_device
-from pumice.engine.vulkan.pipelines import Pipelines, device_key, saved_pipelines
+from pumice.engine.vulkan.pipelines import Pipelines, saved_pipelines
 from pumice.engine.vulkan.pool import Memory, Pool, footprint
 from pumice.engine.vulkan.queue import Queue
 from pumice.engine.vulkan.transfers import Transfers
@@ -72,7 +72,7 @@ class Engine:
         self.release = self.pool.returned.append  # what a dying Storage calls with its address and size
         self.transfers = Transfers(self.queue)
         self.pipelines = Pipelines(self.queue, len(saved))
-        self.tuning = Tuning(device_key(self.device))
+        self.tuning = Tuning(self.device.key)
         self.plans: dict[tuple[Any, ...], Plan] = {}
         self.packing_recipes: dict[Hashable, PackingRecipe] = {}
         self.state: dict[str, Any] = {}  # for what operators keep on the device, such as the random state
@@ -151,6 +151,10 @@ class Engine:
             raise TypeError(
                 f"{dtype} needs the Vulkan feature {_FEATURES[dtype]}, which {self.device.name} lacks. Use float32."
             )
+
+    def check_driver(self, plan: Plan) -> None:
+        """Try the plan's optional paths if they are new on this driver. One that fails leaves `device.features`."""
+        self_check.check(self, plan, Engine)
 
     def allocate(self, nbytes: int) -> Storage:
         with self.queue.lock:

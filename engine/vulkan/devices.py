@@ -6,13 +6,15 @@ import functools
 import json
 import logging
 import os
+import sys
 import threading
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pumice.engine.ir.errors import NoDriverError
-from pumice.engine.vulkan import bridge, drivers
+from pumice.engine.vulkan import bridge, drivers, quirks
+from pumice.engine.vulkan.verdicts import Verdict, load_verdicts
 
 log = logging.getLogger("pumice")
 
@@ -42,18 +44,6 @@ _REGISTERS = {
 _FEW_REGISTERS = 64, 32768
 _FLOAT16, _FLOAT32, _SINT8, _SINT32 = 0, 1, 3, 5  # VkComponentTypeKHR
 _INITIALIZATION_FAILED, _LAYER_NOT_PRESENT = -3, -6
-_AMD_OWN_DRIVERS = (1, 2)  # the VkDriverId of the proprietary driver and of AMDVLK, but not of Mesa's
-# Devices that list cooperative matrices, and are not even asked for their shapes.
-_UNTRUSTED_MATRICES: tuple[Callable[[dict[str, Any]], bool], ...] = (
-    # AMD's own drivers list them on every GPU, though only RDNA3 and later have the hardware. Those also accelerate
-    # dot products of mixed signedness. Source: ggml_vk_khr_cooperative_matrix_support in llama.cpp.
-    lambda raw: raw["driver_id"] in _AMD_OWN_DRIVERS and not raw["mixed_dot"],
-    # Asking for the shapes crashes the driver of a Radeon 860M. Sources: GPUOpen-Drivers/AMDVLK#422, llama.cpp#22750.
-    lambda raw: raw["driver_id"] in _AMD_OWN_DRIVERS and raw["type"] == _KINDS.index("integrated"),
-    # On an Arc A770 they can be a thousand times slower. From Xe2 on, where they pay, the smallest subgroup is 16.
-    # Source: llama.cpp#24404.
-    lambda raw: _VENDORS.get(raw["vendor_id"]) == "Intel" and raw["subgroup_min"] < 16,
-)
 _starting = threading.Lock()
 _forked = False  # from a process that had started the driver
 
@@ -77,8 +67,9 @@ class Limits:
 class Device:
     """One Vulkan device.
 
-    `features` holds those that it has of float16, float64, storage8, subgroup_operations, integer_dot_product,
-    cooperative_matrix, cooperative_matrix_int8, cooperative_matrix2 and cooperative_matrix2_reductions.
+    `features` holds those that it has of float16, float64, storage8, nan_preservation, subgroup_operations,
+    integer_dot_product, cooperative_matrix, cooperative_matrix_int8, cooperative_matrix2 and
+    cooperative_matrix2_reductions, less any that its driver has been found to get wrong. `verdicts` says why.
     """
 
     index: int
@@ -97,6 +88,16 @@ class Device:
     emulated: frozenset[str] = field(repr=False)  # features that work, but that no hardware accelerates
     registers: int = field(repr=False)  # the most 32-bit registers that one invocation can have
     register_file: int = field(repr=False)  # the 32-bit registers of one unit
+    preserved: tuple[int, ...] = field(repr=False)  # the widths of float for which a kernel may ask for NaN
+    quirks: frozenset[str] = field(repr=False)  # the effects in quirks.py that apply
+    key: str = field(repr=False)  # names the device and the very build of its driver, for the disk cache
+    verdicts: Mapping[str, Verdict] = field(default_factory=dict, repr=False, compare=False)  # by their paths
+
+    def judged(self, found: Iterable[Verdict]) -> "Device":
+        """The device with these verdicts too, and without the features that they leave out."""
+        known = {**self.verdicts, **{one.path: one for one in found}}
+        kept = frozenset(name for name in self.features if not any(one.leaves_out(name) for one in known.values()))
+        return replace(self, features=kept, verdicts=known)
 
     def registers_for(self, threads: int) -> int:
         """The 32-bit registers that each invocation of a workgroup of this size can have before it spills."""
@@ -110,7 +111,7 @@ class Device:
 
 def _fragments(index: int, raw: dict[str, Any]) -> list[list[int]]:
     """The cooperative matrices that are safe and fast on this device: the types of operands and sums, M, N and K."""
-    if not raw["lists_matrices"] or any(applies(raw) for applies in _UNTRUSTED_MATRICES):
+    if not raw["lists_matrices"] or "no_matrices" in quirks.effects_on(raw):
         return []
     bridge.check(bridge.library().pm_fragments(index))
     shapes: list[list[int]] = json.loads(bridge.text())
@@ -130,7 +131,8 @@ def _start(loader: str, validate: bool) -> int:
 
 def _device(index: int, raw: dict[str, Any]) -> Device:
     kind = _KINDS[raw["type"]] if raw["type"] < len(_KINDS) else "other"
-    vendor = _VENDORS.get(raw["vendor_id"], f"0x{raw['vendor_id']:04x}")
+    effects = quirks.effects_on(raw)
+    vendor = "Apple" if "is_apple" in effects else _VENDORS.get(raw["vendor_id"], f"0x{raw['vendor_id']:04x}")
     matrices = _fragments(index, raw)
 
     def largest(operands: int, sums: int, sides: tuple[int, ...]) -> tuple[int, ...]:
@@ -149,6 +151,7 @@ def _device(index: int, raw: dict[str, Any]) -> Device:
         "cooperative_matrix_int8": integer_fragment and raw["storage8"] and raw["int8"],
         "cooperative_matrix2": by_workgroup,
         "cooperative_matrix2_reductions": by_workgroup and raw["matrix_reductions"],
+        "nan_preservation": raw["preserves32"],
         "subgroup_operations": raw["subgroup_operations"],
         "integer_dot_product": raw["signed_dot"],
     }
@@ -169,12 +172,17 @@ def _device(index: int, raw: dict[str, Any]) -> Device:
         emulated=frozenset(["integer_dot_product"] if raw["dot"] and not raw["signed_dot"] else []),
         registers=raw["registers"] or registers,
         register_file=raw["register_file"] or register_file,
+        preserved=tuple(width for width in (16, 32, 64) if raw[f"preserves{width}"]),
+        quirks=effects,
+        key=" ".join(str(raw[part]) for part in ("name", "driver_name", "driver_info", "driver_version", "build")),
     )
 
 
 @functools.cache
 def _found() -> tuple[Device, ...]:
     validate = os.environ.get("PUMICE_VALIDATE", "0") not in ("", "0")
+    for name, value in quirks.MACOS_ENVIRONMENT.items() if sys.platform == "darwin" else ():
+        os.environ.setdefault(name, value)
     with contextlib.closing(drivers.loaders()) as loaders:
         results = []
         for loader in loaders:
@@ -195,7 +203,7 @@ def devices() -> list[Device]:
     if _forked:
         raise RuntimeError(FORKED)
     with _starting:
-        return list(_found())
+        return [device.judged(load_verdicts(device.key)) for device in _found()]
 
 
 def _note_fork() -> None:
@@ -229,7 +237,7 @@ def choose_device(wanted: int | str | Device | None) -> Device:
     """By index or part of a name; else by PUMICE_DEVICE; else the best."""
     found = devices()
     if isinstance(wanted, Device):
-        return wanted
+        return wanted.judged(load_verdicts(wanted.key))
     source = "device"
     if wanted is None:
         source, wanted = "PUMICE_DEVICE", os.environ.get("PUMICE_DEVICE") or None

@@ -30,12 +30,8 @@ class Pipeline:
     interface: Interface
 
 
-def device_key(device: Device) -> str:
-    return f"{device.name} {device.driver}"
-
-
 def saved_pipelines(device: Device) -> bytes:
-    return cache.load("pipelines", device_key(device)) or b""
+    return cache.load("pipelines", device.key) or b""
 
 
 class Pipelines:
@@ -99,5 +95,5 @@ class Pipelines:
             data = ct.create_string_buffer(size.value)
             if self.queue.call(fetch, data, ct.byref(size)) == 0:
                 kept = data.raw[: size.value] if size.value <= MAX_SAVED_BYTES else b""
-                cache.store("pipelines", device_key(self.queue.device), kept)
+                cache.store("pipelines", self.queue.device.key, kept)
                 self._saved_bytes = size.value

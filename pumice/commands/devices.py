@@ -18,6 +18,9 @@ def list_devices(options: argparse.Namespace) -> int:
         print(f"{device.index}: {device.name}")
         print(f"   {device.vendor}, {device.kind}, {device.memory / 2**30:.1f} GiB, driver {device.driver}")
         print(f"   features: {', '.join(sorted(device.features)) or 'none beyond Vulkan 1.1'}")
+        for verdict in device.verdicts.values():
+            if verdict.feature:
+                print(f"   checked {verdict}")
     return 0
 
 

@@ -9,8 +9,8 @@ from pumice.engine.vulkan import bridge, devices, drivers
 
 pytestmark = pytest.mark.host
 
-AMD, INTEL, NVIDIA = 0x1002, 0x8086, 0x10DE
-INTEGRATED, DISCRETE = 1, 2
+AMD, INTEL, MESA, NVIDIA = 0x1002, 0x8086, 0x10005, 0x10DE
+INTEGRATED, DISCRETE, CPU = 1, 2, 4
 
 
 @pytest.mark.parametrize(
@@ -23,6 +23,8 @@ INTEGRATED, DISCRETE = 1, 2
         pytest.param(AMD, 1, INTEGRATED, 32, True, False, id="Radeon 860M, AMD's driver"),
         pytest.param(AMD, 3, INTEGRATED, 32, True, True, id="Radeon 860M, Mesa"),
         pytest.param(INTEL, 5, DISCRETE, 8, True, False, id="Arc A770"),
+        pytest.param(MESA, 13, CPU, 8, False, True, id="lavapipe"),
+        pytest.param(MESA, 13, CPU, 16, False, False, id="lavapipe with 512-bit vectors"),
         pytest.param(INTEL, 6, DISCRETE, 16, True, True, id="Arc B580"),
     ],
 )
@@ -33,7 +35,7 @@ def test_only_a_trusted_driver_is_asked_for_its_matrices(
     monkeypatch.setattr(bridge.library(), "pm_fragments", lambda index: asked.append(index) or 0)
     monkeypatch.setattr(bridge, "text", lambda: json.dumps([[16, 16, 16]]))
     raw = {"vendor_id": vendor_id, "driver_id": driver_id, "type": type, "subgroup_min": subgroup_min}
-    shapes = devices._fragments(5, raw | {"mixed_dot": mixed_dot, "lists_matrices": True})
+    shapes = devices._fragments(5, raw | {"mixed_dot": mixed_dot, "lists_matrices": True, "subgroup": subgroup_min})
     assert (shapes, asked) == (([[16, 16, 16]], [5]) if is_trusted else ([], []))
 
 
