@@ -158,8 +158,8 @@ class Lowering:
         macros: dict[str, int | str] = {"THREADS": device.threads, **(defines or {})}
         if "nan_preservation" in device.features:
             macros["PRESERVED"] = ",".join(map(str, device.preserved))
-            if "slow_precise" in device.quirks:  # Without fast math, Metal keeps the order of operations anyway.
-                macros["precise"] = ""
+        if "metal" in device.quirks:
+            macros["METAL"] = 1
         if groups is None:
             groups = ceil_divide(threads, int(macros["THREADS"]))
         if not groups:

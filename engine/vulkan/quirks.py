@@ -8,9 +8,9 @@ _AMD_OWN, _LAVAPIPE, _MOLTENVK, _HONEYKRISP = (1, 2), 13, 14, 26
 _INTEL, _INTEGRATED = 0x8086, 1
 
 # no_matrices: it lists cooperative matrices, which are not used. It is not even asked for their shapes.
-# slow_precise: GLSL's `precise` is very slow, and is dropped where the driver promises exact arithmetic anyway.
+# metal: kernels avoid what is slow once translated to Metal. See shaders/common/portability.glsl.
 # is_apple: the GPU is Apple's, whatever vendor the driver names.
-Effect = Literal["no_matrices", "slow_precise", "is_apple"]
+Effect = Literal["no_matrices", "metal", "is_apple"]
 
 
 class Quirk(NamedTuple):
@@ -48,10 +48,10 @@ QUIRKS = (
         "lvp_nir_lower_cooperative_matrix.c in Mesa; LP_NATIVE_VECTOR_WIDTH=512 reproduces it",
     ),
     Quirk(
-        "slow_precise",
+        "metal",
         lambda raw: raw["driver_id"] == _MOLTENVK,
-        "MoltenVK turns each precise operation into a call of a function that Metal may not optimize",
-        "KhronosGroup/SPIRV-Cross#1748",
+        "MoltenVK turns `precise` arithmetic and umulExtended into calls of functions that Metal may not optimize",
+        "KhronosGroup/SPIRV-Cross#1748; scripts/check-vendors reproduces it",
     ),
     Quirk(
         "is_apple",

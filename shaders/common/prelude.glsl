@@ -20,7 +20,7 @@
 #ifdef STORAGE8
 #extension GL_EXT_shader_8bit_storage : require
 #endif
-#include "nan.glsl"
+#include "portability.glsl"
 
 #define HEADER uint groups, shifts[3]
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); i++)

@@ -114,7 +114,7 @@ def test_a_far_slower_path_is_left_out_but_not_for_one_bad_race(monkeypatch):
 
 
 def test_a_driver_that_folds_isnan_gets_tests_of_bits(plant):
-    plant("nan.glsl", "#ifndef PRESERVED", "#ifdef PRESERVED\n#define isnan(a) false\n#else")
+    plant("portability.glsl", "#ifndef PRESERVED", "#ifdef PRESERVED\n#define isnan(a) false\n#else")
     with gpu("nan_preservation") as engine:
         for dtype in helpers.present("float32", "float64"):
             x = np.array([np.nan, np.inf, -np.inf, 1], dtype)

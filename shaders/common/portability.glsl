@@ -21,3 +21,20 @@ bvec4 has_infinite_bits(dvec4 a) { return equal(high_bits(a), uvec4(0x7ff00000u)
 #define isnan has_nan_bits
 #define isinf has_infinite_bits
 #endif
+
+// MoltenVK turns these two into calls of functions that Metal may not optimize. See engine/vulkan/quirks.py.
+#ifdef METAL
+#ifdef PRESERVED  // Fast math is then off, so Metal keeps the order of operations anyway.
+#define precise
+#endif
+#define WIDE_PRODUCT(Words) \
+    void wide_product(Words a, Words b, out Words high, out Words low) { \
+        Words middle = (a >> 16) * (b & 0xffffu) + ((a & 0xffffu) * (b & 0xffffu) >> 16); \
+        Words other = (a & 0xffffu) * (b >> 16) + (middle & 0xffffu); \
+        high = (a >> 16) * (b >> 16) + (middle >> 16) + (other >> 16); \
+        low = a * b; \
+    }
+WIDE_PRODUCT(uint)
+WIDE_PRODUCT(uvec2)
+#define umulExtended wide_product
+#endif
