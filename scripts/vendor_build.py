@@ -1,11 +1,12 @@
 """Builds kernels with one vendor's driver, inside the process that scripts/check-vendors starts on that driver.
 
 Arguments: the target's name, the file that describes the work, and spirv-cross's command.
-It prints a line of JSON for each kernel.
+It prints a line of JSON for each kernel. The figures are cached, so a second run builds only what has changed.
 """
 
 import collections
 import dataclasses
+import hashlib
 import json
 import math
 import os
@@ -20,6 +21,7 @@ from pathlib import Path
 import pumice as pm
 from pumice.engine.lowering.plan import Plan, make_plan
 from pumice.engine.vulkan.dispatch import ComputeDispatch
+from pumice.shaders import cache
 from pumice.shaders.kernel import KernelVariant
 
 
@@ -80,6 +82,7 @@ def main(target: str, work: str, *spirv_cross: str) -> None:
     if target == "metal":  # This stands for MoltenVK on the same chip.
         device = dataclasses.replace(device, quirks=frozenset(["metal"]))
     signatures, names, most = pickle.loads(Path(work).read_bytes())
+    cache.store("pipelines", device.key, b"")  # A driver says nothing about a kernel that it finds there.
     engine, kernels = pm.Engine(device), collections.defaultdict(dict)
     for (contract, specs, watches_overflow), program in signatures.items():
         outputs = contract.infer(*specs)
@@ -96,7 +99,11 @@ def main(target: str, work: str, *spirv_cross: str) -> None:
             row = {"kernel": name, "program": program, "plan": f"{plan.label} {plan.inputs}"}
             row |= {"variants": [f"{one.family}/{one.chosen}" for one in plan.choices], "defines": dict(kernel.defines)}
             try:
-                row |= translate(kernel, list(spirv_cross)) if target == "metal" else build(engine, dispatch)
+                key = f"{target} {device.key} {kernel.subgroup} {hashlib.sha256(kernel.spirv()).hexdigest()}"
+                if (figures := cache.load("vendors", key)) is None:
+                    found = translate(kernel, list(spirv_cross)) if target == "metal" else build(engine, dispatch)
+                    cache.store("vendors", key, figures := json.dumps(found).encode())
+                row |= json.loads(figures)
             except (RuntimeError, MemoryError) as error:
                 row["error"] = str(error)
             print(json.dumps(row), flush=True)

@@ -148,6 +148,7 @@ PARTS = {"samples": samples, "networks": own_networks, "decoders": decoders, "pu
 def collect(parts: Collection[str], quick: bool) -> dict[tuple[Any, ...], str]:
     with pm.Engine(dataclasses.replace(pm.devices()[0], kind="discrete")) as real, Collector(real) as engine:
         for part in parts:
-            for engine.program, run in PARTS[part](quick):  # noqa: B020
+            for program, run in PARTS[part](quick):
+                engine.program = program
                 run()
         return engine.signatures

@@ -14,7 +14,7 @@ from typing import Any, BinaryIO
 
 from pumice.engine.ir.spec import Array, round_up
 
-VERSION = 3
+VERSION = 4
 MEMORY_LIMIT = 4 << 30  # bytes that work on a trace may take, unless the caller says otherwise
 _BLOCK = 512
 _HEADER = "pmtrace.json"

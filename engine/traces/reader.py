@@ -15,7 +15,7 @@ from pumice.engine.ir.spec import BOOL, Array, Spec
 from pumice.engine.traces.archive import MEMORY_LIMIT, ArchiveReader, TraceError
 from pumice.engine.traces.owners import Owners
 from pumice.engine.traces.privacy import without_usual_homes
-from pumice.engine.traces.records import About, DeviceRecord, KernelRecord, Layout, PlanRecord, Source
+from pumice.engine.traces.records import About, DeviceRecord, KernelRecord, Layout, PlanRecord, Source, VerdictRecord
 from pumice.engine.traces.schema import build, typed
 from pumice.engine.traces.work import Dispatch, Group, Stored
 
@@ -41,6 +41,7 @@ class Contents:
         self.archive = ArchiveReader(self.path)
         self.version = self.archive.read_version()
         self.devices: list[DeviceRecord] = []
+        self.verdicts: list[tuple[DeviceRecord, VerdictRecord]] = []
         self.groups: list[Group] = []
         self.dispatches: list[Dispatch] = []
         self.complete = False  # the writer closed it
@@ -79,7 +80,7 @@ class Contents:
             for kind, *values in member["events"]:
                 if self.complete or (about is None) != (kind == "about"):
                     raise TraceError(f"an event at byte {at:,} is out of order")
-                if kind in ("about", "device", "kernel", "source", "plan", "baked", "lost"):
+                if kind in ("about", "device", "verdict", "kernel", "source", "plan", "baked", "lost"):
                     self.keep(len(json.dumps(values)) * _PER_JSON_BYTE // 2)
                 if kind == "about":
                     about = build(About, values[0], "about")
@@ -88,6 +89,8 @@ class Contents:
                     self.complete, self.error = True, error and without_usual_homes(error)
                 elif kind == "lost":
                     self.lost = typed(values[0], str, kind)
+                elif kind == "verdict":
+                    self.verdicts.append((_pick(self.devices, member["device"]), build(VerdictRecord, values[0], kind)))
                 elif kind == "device" and member["device"] == len(tracks):
                     self.devices.append(build(DeviceRecord, values[0], "device"))
                     tracks.append(_TrackReader(self, self.devices[-1]))

@@ -35,6 +35,16 @@ class DeviceRecord:
 
 
 @dataclass(frozen=True)
+class VerdictRecord:
+    """What the self-check found when it tried one of a driver's optional features."""
+
+    feature: str
+    path: str
+    outcome: Literal["passed", "unsure", "wrong", "failed", "slow", "crashed"]
+    detail: str
+
+
+@dataclass(frozen=True)
 class Layout:
     """A tensor without its values. Strides and the offset count elements."""
 

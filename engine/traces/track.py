@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from pumice.engine.hooks.hook import GraphPart, origins_of
@@ -49,6 +49,7 @@ class DeviceTrack:
         self._queue, self._write = queue, write
         self._events = [encode(("device", plain(describe_device(queue.device))))]
         self._definitions = Definitions(self._events)
+        self._verdicts: Mapping[str, object] = {}  # those that are in the events
         # Six items for each eager launch that has no event yet: how many programs the batch held with it, its plan, its
         # addresses, and the three of its Origin. A flat list is the quickest to fill and to compare.
         self.pending: list[Any] = []
@@ -150,6 +151,10 @@ class DeviceTrack:
         """Write the events to the file."""
         if self.pending:
             self._settle()
+        if (verdicts := self._queue.device.verdicts) is not self._verdicts:
+            new = [one for path, one in verdicts.items() if one.feature and path not in self._verdicts]
+            self._events += [encode(("verdict", plain(one))) for one in new]
+            self._verdicts = verdicts
         if self._events:
             self._write(self._events)  # which empties the list
 

@@ -121,7 +121,9 @@ def _fragments(index: int, raw: dict[str, Any]) -> list[list[int]]:
 def _start(loader: str, validate: bool) -> int:
     try:
         # ctypes opens any Unicode path, and never unloads a library. That matters because drivers keep threads.
-        entry = ct.CDLL(loader, winmode=0).vkGetInstanceProcAddr
+        # A library that is given by its path must find the DLLs beside it. It may be a driver, and not a loader.
+        library = ct.CDLL(loader, winmode=None if os.path.isabs(loader) else 0)
+        entry = getattr(library, "vkGetInstanceProcAddr", None) or library.vk_icdGetInstanceProcAddr
     except (OSError, AttributeError) as error:
         log.debug("%s does not load: %s", loader, error)
         return _INITIALIZATION_FAILED

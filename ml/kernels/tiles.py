@@ -29,6 +29,11 @@ def compiles_slowly(device: Device) -> bool:
     return device.subgroup < 16
 
 
+def is_like_nvidia(device: Device) -> bool:
+    """Whether the timings behind these tiles hold for the device. Mesa's lavapipe stands in for it in tests."""
+    return device.vendor in ("NVIDIA", "Mesa")
+
+
 @dataclass(frozen=True)
 class Patches:
     """The output of a stride-1 convolution, for the kernel that loads the input under a tile once."""
@@ -210,9 +215,10 @@ def estimate(tiling: GemmTiling, product: GemmProblem, device: Device, fitted: M
     )
     fetched = tile.depth * (tile.rows + tile.columns * (tile.core != "patch")) * (0.5 if tile.is_cooperative else 1)
     registers = threads * costs.registers + area + fetched
-    resident = max(min(65536 // registers, SHARED_PER_UNIT // tile.shared_bytes(product.itemsize, product.patches)), 1)
+    shared = SHARED_PER_UNIT if is_like_nvidia(device) else device.limits.shared_memory
+    resident = min(device.register_file // registers, shared // tile.shared_bytes(product.itemsize, product.patches))
     per_unit = ceil_divide(tiling.tiles(product) * splits, device.units)
-    waves = math.ceil(per_unit / resident)
+    waves = math.ceil(per_unit / max(resident, 1))
     steps = min(tiling.split_depth(product, device), round_up(tiling.depth(product), tile.depth)) / tile.depth
     busy = per_unit * (steps * work + area * 1e-6 * costs.store)
     latency = costs.latency + costs.single * (tile.buffers == 1)
@@ -222,6 +228,24 @@ def estimate(tiling: GemmTiling, product: GemmProblem, device: Device, fitted: M
     return math.hypot(busy, stalled) + finish * (splits > 1)
 
 
+def spills(tile: Tile, product: GemmProblem, device: Device) -> bool:
+    """Whether an invocation needs more registers than it can have. The counts are from scripts/check-vendors.
+
+    On NVIDIA, what a spill costs is part of the timings. The smallest tiles are kept as a last resort.
+    """
+    threads, own = tile.threads(device), tile.own_rows * tile.own_columns
+    if is_like_nvidia(device) or own <= 16:
+        return False
+    fetched = tile.depth * (tile.rows + tile.columns) / threads
+    if not tile.is_cooperative:
+        needed = (own + fetched) * product.itemsize / 4 + 64
+    elif tile.core == "patch":  # It holds all of a step's fragments of the input, and RDNA3 stores each value twice.
+        needed = (own + tile.own_rows * tile.depth) / device.subgroup + 72
+    else:
+        needed = own / device.subgroup + fetched / 2 + 72
+    return needed > device.registers_for(threads)
+
+
 def fits(tile: Tile, product: GemmProblem, device: Device) -> bool:
     if tile.is_cooperative:
         small = not compiles_slowly(device) or tile.own_rows * tile.own_columns * tile.depth <= 1 << 12
@@ -229,7 +253,7 @@ def fits(tile: Tile, product: GemmProblem, device: Device) -> bool:
             return False
     elif product.itemsize == 8 and tile.own_rows * tile.own_columns > 32:
         return False
-    if tile.core == "patch" and product.patches is None:
+    if (tile.core == "patch" and product.patches is None) or spills(tile, product, device):
         return False
     needed = tile.shared_bytes(product.itemsize, product.patches)
     return tile.threads(device) <= device.limits.invocations and needed <= device.limits.shared_memory

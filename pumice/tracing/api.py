@@ -10,7 +10,7 @@ from typing import Any, overload
 from pumice.engine.ir.spec import Array
 from pumice.engine.traces.archive import MEMORY_LIMIT
 from pumice.engine.traces.reader import Contents
-from pumice.engine.traces.records import DeviceRecord
+from pumice.engine.traces.records import DeviceRecord, VerdictRecord
 from pumice.engine.traces.work import Dispatch
 from pumice.engine.vulkan.devices import Device
 from pumice.ml import load_contracts
@@ -60,6 +60,11 @@ class Trace(Sequence[Dispatch]):
     def devices(self) -> list[DeviceRecord]:
         """One for each engine that ran something."""
         return list(self._contents.devices)
+
+    @property
+    def verdicts(self) -> list[tuple[DeviceRecord, VerdictRecord]]:
+        """What the self-check had found of each device's optional features: `feature`, `path`, `outcome`, `detail`."""
+        return list(self._contents.verdicts)
 
     def __len__(self) -> int:
         return len(self._contents.dispatches)

@@ -53,7 +53,7 @@ def gpu(feature="subgroup_operations"):
 
 
 def outcomes(engine):
-    return {one.feature: one.outcome for one in engine.device.verdicts.values() if one.feature}
+    return {one.path.split()[0]: one.outcome for one in engine.device.verdicts.values() if one.feature}
 
 
 def assert_right_softmax(call=lambda x: pm.softmax(x, -1)):
@@ -65,9 +65,9 @@ def test_a_sound_driver_keeps_its_features_and_a_warm_start_checks_nothing(monke
     with gpu() as engine:
         before = engine.device.features
         assert_right_softmax()
-        assert (engine.device.features, outcomes(engine)["subgroup_operations"]) == (before, "passed")
-        assert "cooperative_matrix" not in outcomes(engine)  # It has not been needed.
-    assert "subgroup_operations in rows" in caplog.text
+        assert (engine.device.features, outcomes(engine)["rows"]) == (before, "passed")
+        assert set(outcomes(engine)) == {"nan_probe", "rows"}  # Nothing else has been needed.
+    assert " in rows SUBGROUP" in caplog.text
     tried = []
     monkeypatch.setattr(trial, "make_plan", lambda *given: tried.append(given))
     with gpu():
@@ -86,8 +86,8 @@ def test_a_broken_subgroup_operation_is_left_out(plant, caplog, fault, outcome, 
     for _ in range(2):
         with gpu() as engine:
             assert_right_softmax((pm.capture if captured else lambda f: f)(lambda x: pm.softmax(x, -1)))
-            assert outcomes(engine)["subgroup_operations"] == outcome
-            assert "subgroup_operations" not in engine.device.features
+            assert outcomes(engine)["rows"] == outcome
+            assert not engine.device.features & {one.feature for one in engine.device.verdicts.values() if one.is_bad}
     assert caplog.text.count("so it is left out") == 1
 
 
@@ -101,7 +101,7 @@ def test_wrong_matrices_are_left_out_with_what_builds_on_them(plant):
     a = X[:64, :64].astype(np.float16)
     with gpu("cooperative_matrix") as engine:
         helpers.assert_close((pm.matrix(a) @ pm.matrix(a)).numpy(), a.astype(float) @ a.astype(float))
-        assert outcomes(engine)["cooperative_matrix"] == "wrong"
+        assert outcomes(engine)["gemm_cooperative"] == "wrong"
         assert not [name for name in engine.device.features if "cooperative" in name]
 
 
@@ -110,7 +110,7 @@ def test_a_far_slower_path_is_left_out_but_not_for_one_bad_race(monkeypatch):
     monkeypatch.setattr(timing, "race", lambda *_: next(races))
     with gpu() as engine:
         assert_right_softmax()
-        assert outcomes(engine) == {"nan_preservation": "passed", "subgroup_operations": "slow"}
+        assert outcomes(engine) == {"nan_probe": "passed", "rows": "slow"}
 
 
 def test_a_driver_that_folds_isnan_gets_tests_of_bits(plant):
@@ -120,16 +120,26 @@ def test_a_driver_that_folds_isnan_gets_tests_of_bits(plant):
             x = np.array([np.nan, np.inf, -np.inf, 1], dtype)
             assert pm.isnan(pm.matrix(x)).numpy().tolist() == np.isnan(x).tolist()
             assert pm.isinf(pm.matrix(x)).numpy().tolist() == np.isinf(x).tolist()
-        assert outcomes(engine) == {"nan_preservation": "wrong"}
+        assert outcomes(engine) == {"nan_probe": "wrong"}
 
 
 def test_a_new_driver_version_is_checked_again(plant):
     plant("rows.comp", SHUFFLE, "totals[k]")
     with gpu():
         assert_right_softmax()
-    updated = dataclasses.replace(pm.default_engine().device, key="a later build")
-    with pm.Engine(updated) as engine:
-        assert "subgroup_operations" in engine.device.features
+    device = pm.default_engine().device
+    with pm.Engine(device) as same, pm.Engine(dataclasses.replace(device, key="a later build")) as updated:
+        assert same.device.features < updated.device.features == device.features
+
+
+def test_a_trace_has_the_verdicts_of_its_own_run_and_of_earlier_ones(plant, tmp_path):
+    plant("rows.comp", SHUFFLE, "totals[k]")
+    for run in ("first", "later"):
+        with gpu(), pm.trace(path := tmp_path / f"{run}.pmtrace"):
+            (pm.matrix(X) + 1).numpy()
+            assert_right_softmax()
+        assert [verdict.outcome for _, verdict in pm.Trace.load(path).verdicts] == ["passed", "wrong"]
+        assert len(pm.Trace.load(path).devices) == 1  # The check's own engine is no part of it.
 
 
 def test_a_check_that_cannot_run_is_not_held_against_the_driver(monkeypatch):
@@ -153,7 +163,7 @@ def test_a_path_that_took_the_process_down_twice_is_left_out(monkeypatch):
             assert not unfinished[-1].__enter__()
     with gpu("nan_preservation") as engine:
         assert pm.isnan(pm.matrix([np.nan])).numpy().all()
-        assert outcomes(engine) == {"nan_preservation": "crashed"}
+        assert outcomes(engine) == {"nan_probe": "crashed"}
 
 
 def test_the_trial_of_a_large_operator_is_tiny(monkeypatch):

@@ -135,8 +135,8 @@ def test_a_changed_byte_in_any_member_is_an_error(small, tmp_path):
 
 
 def test_a_newer_version_asks_for_an_upgrade(small):
-    small.write_bytes(small.read_bytes().replace(b'"pmtrace","version":3', b'"pmtrace","version":4'))
-    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
+    small.write_bytes(small.read_bytes().replace(b'"pmtrace","version":4', b'"pmtrace","version":5'))
+    with pytest.raises(ValueError, match=r"version 5.*Upgrade"):
         pm.Trace.load(small)
 
 
