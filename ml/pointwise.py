@@ -12,10 +12,10 @@ import numpy as np
 
 from pumice.engine.ir import sizes
 from pumice.engine.ir.contract import finite
-from pumice.engine.ir.dtypes import require_unpacked
+from pumice.engine.ir.dtypes import host_dtype, info, require_unpacked, rounded_to
 from pumice.engine.ir.fused import Fused, Part
 from pumice.engine.ir.sizes import Size, Term
-from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT64, Array, DType, Spec
+from pumice.engine.ir.spec import BOOL, FLOAT32, FLOAT64, INT32, INT64, UINT64, Array, DType, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -142,8 +142,8 @@ class Elementwise(Pointwise):
         return broadcast_spec(self.name, inputs, BOOL if self.compares else dtype)
 
     def _rounded(self, number: Number, dtype: DType) -> Any:
-        """Arithmetic on float16 is done in float32, so its numbers keep that precision."""
-        return rounded(number, FLOAT32 if dtype == FLOAT16 and not self.compares else dtype)
+        """Arithmetic on narrower floats is done in float32, so its numbers keep that precision."""
+        return rounded(number, FLOAT32 if dtype.kind == "f" and dtype.itemsize < 4 and not self.compares else dtype)
 
     def merge(self, matrices: Sequence[Any], number: Callable[[Number], Any]) -> list[Any]:
         """Interleave the Matrix operands and the numbers, in the order of the call."""
@@ -154,18 +154,19 @@ class Elementwise(Pointwise):
         dtype = self.working_dtype([x.spec for x in inputs])
         operands = self.merge([f.cast(x, dtype) for x in inputs], lambda n: f.constant(self._rounded(n, dtype), dtype))
         code = self.glsl.format(*operands, T=f"VALUE_{dtype.name}")
-        return f"int({code})" if self.compares else f"to_{dtype.name}({code})" if dtype.itemsize == 1 else code
+        wraps = dtype.kind != "f" and dtype not in (INT32, INT64, UINT64)  # GLSL computes it in a wider integer
+        return f"int({code})" if self.compares else f"to_{dtype.name}({code})" if wraps else code
 
     def reference(self, *operands: Array) -> Array:
         return np.asarray(type(self).numpy(*operands))
 
     def expected(self, specs: Sequence[Spec], inputs: Sequence[Array]) -> tuple[Array, ...]:
         dtype = self.working_dtype(specs)
-        wide = FLOAT64 if dtype.kind == "f" else dtype
+        wide = FLOAT64 if dtype.kind == "f" else host_dtype(dtype)
         with np.errstate(all="ignore"):
-            arrays = [(x if x.dtype.kind == "f" else x.astype(dtype)).astype(wide) for x in inputs]
+            arrays = [(x if x.dtype.kind == "f" else rounded_to(x, dtype)).astype(wide) for x in inputs]
             result = self.reference(*self.merge(arrays, lambda n: np.asarray(self._rounded(n, dtype), wide)))
-            return (result.astype(BOOL if self.compares else wide),)
+            return (rounded_to(result, BOOL if self.compares else wide if dtype.kind == "f" else dtype),)
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
         """The result's magnitude, plus how much a rounding of each operand moves it."""
@@ -235,7 +236,7 @@ def rounded(number: Number, dtype: DType) -> Number:
 
 def _rounded(number: Number, dtype: DType) -> Number:
     with np.errstate(over="ignore"):
-        return cast(Number, np.array(number).astype(dtype).item())
+        return cast(Number, rounded_to(np.array(number), dtype).item())
 
 
 def default_dtype(number: Number) -> DType:
@@ -244,8 +245,8 @@ def default_dtype(number: Number) -> DType:
 
 def require_fits(name: str, number: Number, dtype: DType) -> None:
     require_unpacked(dtype)
-    if dtype.kind in "iu" and not np.iinfo(dtype).min <= number <= np.iinfo(dtype).max:
-        info = np.iinfo(dtype)
+    if dtype.kind in "iu" and not info(dtype).min <= number <= info(dtype).max:
+        low, high = info(dtype).min, info(dtype).max
         raise ValueError(
-            f"{name}: {number} does not fit {dtype}, which holds {info.min} to {info.max}. Convert with astype(...)."
+            f"{name}: {number} does not fit {dtype}, which holds {low} to {high}. Convert with astype(...)."
         )

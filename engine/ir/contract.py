@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 import numpy as np
 
+from pumice.engine.ir.dtypes import info
 from pumice.engine.ir.spec import FLOAT32, FLOAT64, Array, DType, Spec
 
 CONTRACTS: dict[str, type[Contract]] = {}
@@ -106,7 +107,7 @@ class Contract:
             if dtype.kind != "f":
                 allowed.append(np.zeros(()))
                 continue
-            stored, working = np.finfo(dtype), np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32)
+            stored, working = info(dtype), np.finfo(FLOAT64 if dtype == FLOAT64 else FLOAT32)
             # Devices may flush subnormal results to zero.
             rounding = float(stored.eps) * np.abs(finite(result)) + float(stored.tiny)
             allowed.append(steps * float(working.eps) * finite(size) + rounding)

@@ -10,18 +10,20 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-from pumice.engine.ir.dtypes import name_of
+from pumice.engine.ir.dtypes import BFLOAT16, SMALL_DTYPES, Format, decoded, name_of
+from pumice.engine.ir.dtypes import Array as Array
+from pumice.engine.ir.dtypes import DType as DType
 from pumice.engine.ir.sizes import divides
 
-Array: TypeAlias = NDArray[Any]
-DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
-DTYPES = FLOAT16, FLOAT32, FLOAT64, INT32, INT64, INT8, UINT8, BOOL = tuple(
-    np.dtype(name) for name in ("float16", "float32", "float64", "int32", "int64", "int8", "uint8", "bool")
-)
+_FLOATS = FLOAT16, FLOAT32, FLOAT64 = tuple(np.dtype(f"float{bits}") for bits in (16, 32, 64))
+_SIGNED = INT8, INT16, INT32, INT64 = tuple(np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+_UNSIGNED = UINT8, UINT16, UINT32, UINT64 = tuple(np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+BOOL = np.dtype("bool")
+DTYPES: tuple[DType, ...] = (*_FLOATS, *_SIGNED, *_UNSIGNED, BOOL, BFLOAT16)
+STORED_DTYPES = (*DTYPES, *SMALL_DTYPES)
 ALIGNMENT = 256  # the most that any device asks of a binding's offset
 MAX_ELEMENTS = 2**31 - 1  # kernels index with 32 bits
 MAX_BYTES = 2**32 - 2**20  # Kompute counts a block's bytes in 32 bits
@@ -156,10 +158,15 @@ class Spec:
             divides(elements, n) for n in (self.shape[axis], self.offset, self.low, *others)
         )
 
-    def as_array(self, memory: Array) -> Array:
-        """View a buffer of bytes as the array that this Spec describes."""
+    def as_codes(self, memory: Array) -> Array:
+        """View a buffer of bytes as the array that this Spec describes, with unsigned integers for a Format."""
         size = self.dtype.itemsize
-        return np.ndarray(self.shape, self.dtype, memory, self.offset * size, tuple(s * size for s in self.strides))
+        dtype = f"u{size}" if isinstance(self.dtype, Format) else self.dtype
+        return np.ndarray(self.shape, dtype, memory, self.offset * size, tuple(s * size for s in self.strides))
+
+    def as_array(self, memory: Array) -> Array:
+        """The values in a buffer of bytes: a view of it, or for a Format a copy in the host's dtype."""
+        return decoded(self.as_codes(memory), self.dtype)
 
     def __repr__(self) -> str:
         layout = "" if self.is_contiguous else f" strides {self.strides}"

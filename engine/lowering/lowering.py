@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from pumice.engine.ir.contract import Contract, infer
 from pumice.engine.ir.dtypes import require_unpacked
 from pumice.engine.ir.sizes import are_zero, hint
-from pumice.engine.ir.spec import DTYPES, FLOAT16, FLOAT64, DType, Spec, ceil_divide, round_up
+from pumice.engine.ir.spec import FLOAT16, FLOAT64, STORED_DTYPES, DType, Spec, ceil_divide, round_up
 from pumice.engine.ir.storage import Storage, View
 from pumice.engine.lowering import binding_packing
 from pumice.engine.lowering.binding_packing import MAX_TENSORS, Tensor
@@ -21,7 +21,7 @@ from pumice.engine.vulkan.dispatch import BufferBinding, ComputeDispatch
 from pumice.shaders.kernel import KernelVariant
 
 MAX_RECIPES = 1024
-_NAMES = {dtype: dtype.name for dtype in DTYPES}  # cached, since NumPy computes a dtype's name on each access
+_NAMES = {dtype: dtype.name for dtype in STORED_DTYPES}  # cached, since NumPy computes a dtype's name on each access
 PUSH_WORDS = 28  # the 32-bit push constants that a kernel has left after prelude.glsl's HEADER
 
 Variant = TypeVar("Variant")
@@ -184,6 +184,8 @@ class Lowering:
             macros[f"{name}_DTYPE"] = _NAMES[view.dtype]
             if view.dtype in (FLOAT16, FLOAT64):
                 macros[view.dtype.name.upper()] = 1
+            elif view.dtype.itemsize == 2 and access == "write" and "float16" in device.features:
+                macros["STORAGE16"] = 1
             if view.dtype.itemsize == 1 and access == "write" and "storage8" in device.features:
                 macros["STORAGE8"] = 1
         if "double" in generated or "float64" in generated:  # fused code may compute in a dtype that no tensor has

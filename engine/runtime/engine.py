@@ -21,6 +21,7 @@ from pumice.engine.hooks.hook import GraphPart, Hook, origins_of
 from pumice.engine.hooks.locations import current_location, new_origin, serials
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
+from pumice.engine.ir.dtypes import dtype_of, encoded
 from pumice.engine.ir.errors import CaptureError, OutOfMemoryError
 from pumice.engine.ir.spec import FLOAT16, FLOAT64, UINT8, Array, DType, Spec
 from pumice.engine.ir.storage import NOWHERE, Prefix, Prepacked, Storage, View
@@ -197,10 +198,11 @@ class Engine:
                 f"are reserved, and {ceiling} ({error}). Free some Matrices, or use smaller batches or tiles."
             ) from None
 
-    def upload(self, array: Array, order: Sequence[int] | None = None) -> View:
-        """A new tensor with the array's values, its axes in `order` in memory."""
-        self.require_dtype(array.dtype)
-        spec = _plain(array.shape, array.dtype) if order is None else Spec.dense(array.shape, array.dtype, order)
+    def upload(self, array: Array, order: Sequence[int] | None = None, dtype: DType | None = None) -> View:
+        """A new tensor with the array's values, in its own dtype or in `dtype`, its axes in `order` in memory."""
+        self.require_dtype(dtype := dtype_of(array) if dtype is None else dtype)
+        array = encoded(array, dtype)
+        spec = _plain(array.shape, dtype) if order is None else Spec.dense(array.shape, dtype, order)
         storage = self.allocate(spec.extent)
         data = (array if order is None else array.transpose(order)).ravel().view(np.uint8)
         try:

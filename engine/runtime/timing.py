@@ -11,6 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
+from pumice.engine.ir.dtypes import encoded
 from pumice.engine.ir.spec import Spec
 from pumice.engine.ir.storage import Prepacked, Storage, View
 from pumice.engine.lowering.lowering import Target
@@ -74,7 +75,7 @@ def program_of(plan: Plan) -> Program:
 def _noise(engine: Runner, spec: Spec) -> Storage:
     """Random operands, because zeros run faster than real data, and subnormals in stale memory run slower."""
     storage = engine.allocate(spec.extent)
-    values = np.random.default_rng(0).uniform(-0.5, 0.5, _PATTERN_BYTES // spec.dtype.itemsize).astype(spec.dtype)
+    values = encoded(np.random.default_rng(0).uniform(-0.5, 0.5, _PATTERN_BYTES // spec.dtype.itemsize), spec.dtype)
     engine.transfers.upload(storage.address, values.view(np.uint8)[: spec.extent])
     filled = _PATTERN_BYTES
     with engine.queue.lock:

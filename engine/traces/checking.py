@@ -53,10 +53,17 @@ def describe_error(outputs: Sequence[Array], limits: Sequence[tuple[Array, Array
 
 
 def find_error(
-    contract: Contract, specs: Sequence[Spec], inputs: Sequence[Array], outputs: Sequence[Array]
+    contract: Contract,
+    specs: Sequence[Spec],
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    dtypes: Sequence[DType] = (),
 ) -> str | None:
-    """Says where the outputs lie further from the reference than the contract allows."""
-    return describe_error(outputs, bounds(contract, specs, inputs, [output.dtype for output in outputs]))
+    """Says where the outputs lie further from the reference than the contract allows.
+
+    `dtypes` are the outputs' on the device, if the host holds them in others.
+    """
+    return describe_error(outputs, bounds(contract, specs, inputs, dtypes or [output.dtype for output in outputs]))
 
 
 def has_reference(contract: Contract) -> bool:
@@ -93,7 +100,8 @@ class Checker(Hook):
             self.findings.append((launch, "wrote outside its output"))
         if (contract := launch.plan.contract) is not None and has_reference(contract):
             outputs = [view.spec.as_array(memory[view.storage][view.base :]) for view in launch.outputs]
-            if error := find_error(contract, launch.plan.inputs, self._inputs, outputs):
+            dtypes = [view.dtype for view in launch.outputs]
+            if error := find_error(contract, launch.plan.inputs, self._inputs, outputs, dtypes):
                 self.findings.append((launch, error))
 
 
@@ -103,4 +111,4 @@ def _bytes_of(storage: Storage) -> Array:
 
 def _bytes_in(view: View, memory: Array) -> Array:
     """The bytes of the view's elements, within those of its storage."""
-    return view.spec.as_array(memory[view.base :])[..., None].view(np.uint8)
+    return view.spec.as_codes(memory[view.base :])[..., None].view(np.uint8)

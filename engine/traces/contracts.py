@@ -6,13 +6,13 @@ from collections.abc import Sequence
 
 from pumice.engine.ir.contract import CONTRACTS, Contract, infer
 from pumice.engine.ir.fused import Fused, Part
-from pumice.engine.ir.spec import DTYPES
+from pumice.engine.ir.spec import STORED_DTYPES
 from pumice.engine.traces.archive import TraceError
 from pumice.engine.traces.records import Layout, PartRecord, PlanRecord
 from pumice.engine.traces.schema import build
 
 USER_KERNEL = "kernel"  # the one contract whose attributes are code
-_WORDS = {"True", "False", *(dtype.name for dtype in DTYPES)}
+_WORDS = {"True", "False", *(dtype.name for dtype in STORED_DTYPES)}
 
 
 def has_user_code(plan: PlanRecord) -> bool:

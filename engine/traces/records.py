@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
-from pumice.engine.ir.dtypes import name_of, named
-from pumice.engine.ir.spec import ALIGNMENT, Spec
+from pumice.engine.ir.dtypes import UINT4X2, name_of, named
+from pumice.engine.ir.spec import ALIGNMENT, STORED_DTYPES, Spec
 from pumice.engine.traces.archive import TraceError
 
 _MAX_RANK = 32
@@ -34,6 +34,12 @@ class DeviceRecord:
     tick: float  # seconds in one timestamp unit; 0 without timestamps
 
 
+if TYPE_CHECKING:
+    DTypeName = str
+else:
+    DTypeName = Literal[tuple(map(name_of, (*STORED_DTYPES, UINT4X2)))]
+
+
 @dataclass(frozen=True)
 class VerdictRecord:
     """What the self-check found when it tried one of a driver's optional features."""
@@ -48,14 +54,14 @@ class VerdictRecord:
 class Layout:
     """A tensor without its values. Strides and the offset count elements."""
 
-    dtype: Literal["float16", "float32", "float64", "int32", "int64", "int8", "uint8", "bool", "uint4x2"]
+    dtype: DTypeName
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     offset: int
 
     @staticmethod
     def of(spec: Spec) -> Layout:
-        return Layout(name_of(spec.dtype), spec.shape, spec.strides, spec.offset)  # type: ignore[arg-type]
+        return Layout(name_of(spec.dtype), spec.shape, spec.strides, spec.offset)
 
     def spec(self) -> Spec:
         if not len(self.shape) == len(self.strides) <= _MAX_RANK or min(self.shape, default=0) < 0:

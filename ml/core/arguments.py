@@ -11,13 +11,13 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-from pumice.engine.ir.dtypes import UINT4X2, require_unpacked
+from pumice.engine.ir.dtypes import UINT4X2, Format, host_dtype, require_unpacked
 from pumice.engine.ir.sizes import Size
-from pumice.engine.ir.spec import DTYPES, INT8, INT32, MAX_ELEMENTS, UINT8, DType, Shape, Spec
+from pumice.engine.ir.spec import DTYPES, MAX_ELEMENTS, STORED_DTYPES, DType, Shape, Spec
 from pumice.ml.core.matrix import Matrix
 
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
-_USUAL_DTYPES = {key: dtype for dtype in DTYPES for key in (dtype, dtype.name)}
+_USUAL_DTYPES = {key: dtype for dtype in STORED_DTYPES for key in (dtype, dtype.name)}
 _MAX_REMEMBERED = 1024  # the most calls that `remembered` keeps for one function
 _MAX_DEPTH = 8  # settings that nest deeper are not remembered
 
@@ -126,7 +126,7 @@ def one_of(name: str, argument: str, value: object, choices: Sequence[str]) -> N
 
 
 def as_dtype(name: str, given: Any) -> DType:
-    if isinstance(given, (str, np.dtype)) and given in _USUAL_DTYPES:
+    if isinstance(given, (str, np.dtype, Format)) and given in _USUAL_DTYPES:
         return _USUAL_DTYPES[given]
     try:
         dtype: DType | None = np.dtype(given).newbyteorder("=")
@@ -134,28 +134,32 @@ def as_dtype(name: str, given: Any) -> DType:
         dtype = None
     if isinstance(given, str) and given == UINT4X2.name:  # a copy passes this dtype by its NumPy name
         require_unpacked(UINT4X2)
-    if given is None or dtype is None or dtype not in DTYPES:
+    if given is None or dtype is None or dtype not in STORED_DTYPES:
         named = given if dtype is None or given is None else str(dtype)
         raise TypeError(f"{name}: dtype must be one of {', '.join(map(str, DTYPES))}, not {shown(named)}")
-    return DTYPES[DTYPES.index(dtype)]
+    return STORED_DTYPES[STORED_DTYPES.index(dtype)]
 
 
 def floats(name: str, **given: Spec | None) -> DType:
     """The widest of the dtypes, which must all be floats."""
     for argument, spec in given.items():
-        if spec is not None and spec.dtype.kind != "f":
+        if spec is not None and (spec.dtype.kind != "f" or spec.dtype.itemsize == 1):
             require_unpacked(spec.dtype)
-            raise TypeError(
-                f"{name}: {argument} must have a float dtype, not {spec.dtype}. Convert with astype('float32')."
-            )
+            wanted = "a float dtype" + " of 16 bits or more" * (spec.dtype.kind == "f")
+            raise TypeError(f"{name}: {argument} must have {wanted}, not {spec.dtype}. Convert with astype('float32').")
     return promote([spec.dtype for spec in given.values() if spec is not None])
 
 
 def promote(dtypes: Sequence[DType]) -> DType:
-    """Promote as PyTorch does: the highest kind (bool, integer, float) wins, and within it the widest dtype."""
-    widest = max(dtypes, key=lambda dtype: (_kind(dtype), dtype.itemsize))
-    # PyTorch's int16 holds both kinds of byte. Here the next integer does.
-    return INT32 if widest.itemsize == 1 and INT8 in dtypes and UINT8 in dtypes else widest
+    """Promote as PyTorch does: the highest kind (bool, integer, float) wins, in a dtype that holds all of that kind."""
+    highest = max(map(_kind, dtypes))
+    first, *others = dict.fromkeys(dtype for dtype in dtypes if _kind(dtype) == highest)
+    if not others:
+        return first
+    common = np.result_type(*map(host_dtype, (first, *others)))
+    if _kind(common) != highest:
+        raise TypeError(f"no integer dtype holds {first} and {', '.join(map(str, others))}. Convert with astype(...).")
+    return DTYPES[DTYPES.index(common)]
 
 
 def _kind(dtype: DType) -> int:

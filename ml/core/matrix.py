@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pumice.engine.hooks.context import context, recordings
+from pumice.engine.ir.dtypes import host_dtype
 from pumice.engine.ir.spec import Array, DType, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.runtime.engine import Engine, default_engine
@@ -131,14 +132,14 @@ class Matrix:
         return Matrix(self._view)
 
     def numpy(self, *, out: Array | None = None) -> Array:
-        """A C-contiguous copy on the host. This waits for the device.
+        """A C-contiguous copy on the host. This waits for the device. NumPy has no bfloat16, so that gives float32.
 
-        With `out`, an array of the same shape and dtype, the values go there. For a large result that saves time.
+        With `out`, an array of that shape and dtype, the values go there. For a large result that saves time.
         """
         view = self._view
         if out is not None:
-            require_out("numpy: out", out, self.shape, self.dtype)
-            if not out.flags.c_contiguous:
+            require_out("numpy: out", out, self.shape, host_dtype(self.dtype))
+            if not out.flags.c_contiguous or out.dtype != self.dtype:
                 np.copyto(out, self.numpy())
                 return out
         if not view.spec.is_contiguous and context.tracer is None:
@@ -175,7 +176,7 @@ class Matrix:
         return function.__wrapped__(*_on_host(args), **{name: _on_host(value) for name, value in kwargs.items()})
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.numpy(), self.requires_grad)
+        return _unpickle, (self.numpy(), self.requires_grad, self.dtype)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Matrix:
         copy = self.detach().clone()
@@ -372,8 +373,8 @@ def _on_host(value: Any, depth: int = 0) -> Any:
     return value
 
 
-def _unpickle(values: Array, requires_grad: bool) -> Matrix:
-    made = Matrix(default_engine().upload(values))
+def _unpickle(values: Array, requires_grad: bool, dtype: DType | None = None) -> Matrix:
+    made = Matrix(default_engine().upload(values, dtype=dtype))
     if context.tracer is not None:
         made = made.clone()  # so that each call starts from these values, even if the function writes them
     made._requires_grad = requires_grad

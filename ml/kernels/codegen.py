@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 
 from pumice.engine.ir.sizes import Symbolic, divides, same
-from pumice.engine.ir.spec import FLOAT64, INT64, DType, Shape, Spec
+from pumice.engine.ir.spec import FLOAT64, INT64, UINT32, UINT64, DType, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import PUSH_WORDS
 
 Number = bool | int | float
 _WORDS = {"double": 2, "uvec2": 2, "Divisor": 2}
+_TYPES = {FLOAT64: "double", INT64: "uvec2", UINT32: "uvec2", UINT64: "ivec2"}
 _REQUIRED_WORDS = 6  # kept free for what map.comp and reduce.comp read by name
 
 
 def glsl_type(dtype: DType) -> str:
     """The GLSL type in which prelude.glsl computes that dtype."""
-    return "double" if dtype == FLOAT64 else "uvec2" if dtype == INT64 else "float" if dtype.kind == "f" else "int"
+    return _TYPES.get(dtype, "float" if dtype.kind == "f" else "int")
 
 
 def _raw(value: Any, kind: str) -> Any:
@@ -36,6 +37,8 @@ def _raw(value: Any, kind: str) -> Any:
 
 def literal(value: Number, kind: str) -> str:
     """GLSL for a number. Floats are written as their bits, which keeps NaN, the infinities and negative zero."""
+    if kind == "ivec2":
+        return f"ivec2({literal(value, 'uvec2')})"
     raw = _raw(value.specialize() if isinstance(value, Symbolic) else value, kind)
     if kind == "float":
         return f"uintBitsToFloat({struct.unpack('I', struct.pack('f', raw))[0]:#x}u)"
@@ -57,6 +60,8 @@ class Parameters:
 
     def add(self, name: str, value: Number, kind: str = "uint") -> str:
         """Add a number, and return the GLSL expression that reads it."""
+        if kind == "ivec2":
+            return f"ivec2({self.add(name, value, 'uvec2')})"
         if _WORDS.get(kind, 1) > self._words_left:
             return literal(value, kind)
         self._words_left -= _WORDS.get(kind, 1)

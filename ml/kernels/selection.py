@@ -5,7 +5,7 @@ and all but the last are equally long.
 """
 
 from pumice.engine.ir.sizes import are_known, hint, smallest
-from pumice.engine.ir.spec import INT32, Spec
+from pumice.engine.ir.spec import FLOAT32, INT32, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.codegen import Parameters
@@ -40,7 +40,7 @@ def select(on: Lowering, x: View, values: View, indices: View, descending: bool)
     lesser, greater = "ba" if descending else "ab"
     precedes = f"op_less({lesser}, {greater})"
     precedes += f" || (isnan({greater}) && !isnan({lesser}))" * (x.dtype.kind == "f")
-    dtypes = x.dtype if x.dtype.itemsize > 1 else INT32, INT32  # bytes are slow to write
+    dtypes = x.dtype if x.dtype.itemsize > 2 else FLOAT32 if x.dtype.kind == "f" else INT32, INT32  # words are quicker
     current, spare = ([on.scratch(Spec.dense(x.shape, dtype)) for dtype in dtypes] for _ in range(2))
     (keys, origins), place = current, [0] * len(rows) + [1]
     writes = {"key": keys, "index": origins}

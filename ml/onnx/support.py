@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
-from pumice.engine.ir.spec import DTYPES
+import numpy as np
+
 from pumice.ml.onnx import nodes
 from pumice.ml.onnx.converters import CONVERTERS, parameters
 from pumice.ml.onnx.files import ELEMENT_TYPES
@@ -95,11 +96,12 @@ def _problems(node: OnnxNode, graph: OnnxGraph) -> Iterator[str]:
             yield f"with {name}={value!r}"
         elif name in ("to", "dtype", "output_datatype") and value not in ELEMENT_TYPES:
             yield f"with {name}={type_name(value)}"
-        elif getattr(value, "dtype", DTYPES[0]) not in DTYPES:
+        elif isinstance(value, np.ndarray) and value.dtype not in ELEMENT_TYPES.values():
             yield f"with a {name} of {value.dtype}"
     for place, name in enumerate(node.inputs):
-        if name in graph.constants and graph.constants[name].dtype not in DTYPES and place not in converter.sizes:
-            yield f"on {graph.constants[name].dtype}"
+        x = graph.constants.get(name)
+        if x is not None and x.dtype not in ELEMENT_TYPES.values() and place not in converter.sizes:
+            yield f"on {x.dtype}"
     positional = [one for one in accepted.values() if one.kind is inspect.Parameter.POSITIONAL_OR_KEYWORD]
     variadic = any(one.kind is inspect.Parameter.VAR_POSITIONAL for one in accepted.values())
     given = {

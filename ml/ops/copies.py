@@ -10,7 +10,22 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pumice.engine.ir.spec import DTYPES, FLOAT16, Array, DType, Shape, Spec
+from pumice.engine.ir.dtypes import Format, named, rounded_to
+from pumice.engine.ir.spec import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    INT8,
+    INT32,
+    INT64,
+    UINT8,
+    UINT64,
+    Array,
+    DType,
+    Shape,
+    Spec,
+)
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -30,8 +45,8 @@ def converted(x: Value, dtype: DType) -> str:
 def converted_reference(x: Array, dtype: DType) -> Array:
     """Floats are truncated toward zero, and integers wrap."""
     if dtype.kind == "f":
-        return x.astype(np.float64)
-    return x.astype(dtype) if dtype.kind == "b" else x.astype(np.int64).astype(dtype)
+        return (rounded_to(x, dtype) if isinstance(dtype, Format) else x).astype(np.float64)
+    return x.astype(dtype) if dtype in (BOOL, UINT64) else rounded_to(x.astype(np.int64), dtype)
 
 
 def astype(x: Matrix, dtype: DTypeLike) -> Matrix:
@@ -71,17 +86,17 @@ class Convert(Pointwise, name="convert"):
         return Spec.dense(x.shape, arguments.as_dtype("astype", self.dtype), self.order)
 
     def reference(self, x: Array) -> Array:
-        return converted_reference(x, np.dtype(self.dtype))
+        return converted_reference(x, named(self.dtype))
 
     def formula(self, f: Formula, x: Value) -> str:
-        return converted(x, np.dtype(self.dtype))
+        return converted(x, named(self.dtype))
 
     def backward(self, node: Node) -> list[Matrix]:
         return [node.grad]
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        for source, target in itertools.permutations(DTYPES, 2):
+        for source, target in itertools.permutations((FLOAT16, FLOAT32, FLOAT64, INT32, INT64, INT8, UINT8, BOOL), 2):
             if FLOAT16 not in (source, target) or "f" in (source.kind, target.kind) == ("f", "f"):
                 yield Sample(
                     astype, draw(3, 7, dtype=source.name, low=0 if target.kind == "u" else -200, high=200), target.name

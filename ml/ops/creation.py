@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pumice.engine.ir import sizes
-from pumice.engine.ir.spec import DTYPES, FLOAT32, Array, Shape, Spec
+from pumice.engine.ir.dtypes import FORMATS, named, rounded_to
+from pumice.engine.ir.spec import DTYPES, FLOAT32, Array, DType, Shape, Spec
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix, Scalar, current_tracer
@@ -25,8 +26,7 @@ def matrix(
 ) -> Matrix:
     """Copy values to the device: an array, a nested list, a number, a Pillow image or a host tensor with DLPack.
 
-    An array keeps its dtype. Python floats become float32, and Python integers int64. Values in bfloat16 or
-    float8 need a `dtype` to be converted to.
+    An array or a tensor keeps its dtype, bfloat16 too. Python floats become float32, and Python integers int64.
 
     >>> pm.matrix([[1.0, 2.0]])
     Matrix([[1., 2.]], dtype=float32)
@@ -34,11 +34,11 @@ def matrix(
     if isinstance(array, Matrix) and engine in (None, array.engine):
         made = array.detach().astype(array.dtype if dtype is None else dtype).clone()
     elif current_tracer() is not None and not sizes.are_known(array if type(array) in (list, tuple) else [array]):
-        made = _from_sizes(
-            array, _host_values(sizes.hint(tuple(array) if type(array) is list else array), dtype), engine
-        )
+        like, wanted = _host_values(sizes.hint(tuple(array) if type(array) is list else array), dtype)
+        made = _from_sizes(array, like.shape, wanted, engine)
     else:
-        made = Matrix(_chosen(engine).upload(_host_values(array, dtype)))
+        values, wanted = _host_values(array, dtype)
+        made = Matrix(_chosen(engine).upload(values, dtype=wanted))
         if current_tracer() is not None:
             made = made.clone()  # so that each call starts from these values, even if the function writes them
     if requires_grad:
@@ -46,12 +46,12 @@ def matrix(
     return made
 
 
-def _from_sizes(numbers: Any, like: Array, engine: Engine | None) -> Matrix:
+def _from_sizes(numbers: Any, shape: Shape, dtype: DType, engine: Engine | None) -> Matrix:
     """Make a Matrix from a symbolic size, or from a flat list with some. Each launch passes their values to the
     device."""
-    if like.size == 1:
-        return full(like.shape, numbers[0] if like.ndim else numbers, like.dtype, engine=engine)
-    made = zeros(like.shape, like.dtype, engine=engine)
+    if shape in ((), (1,)):
+        return full(shape, numbers[0] if shape else numbers, dtype, engine=engine)
+    made = zeros(shape, dtype, engine=engine)
     for i, number in enumerate(numbers):
         made[i] = number
     return made
@@ -63,8 +63,10 @@ def _chosen(engine: Engine | None) -> Engine:
     return engine or default_engine()
 
 
-def _host_values(given: Any, dtype: DTypeLike | None) -> Array:
+def _host_values(given: Any, dtype: DTypeLike | None) -> tuple[Array, DType]:
+    """The values, and the dtype that they get on the device."""
     if not isinstance(given, np.ndarray) or given.dtype.isbuiltin != 1:
+        dtype = FORMATS.get(_dtype_name(given)) if dtype is None else dtype
         given = widened(given, dtype)
     foreign = hasattr(given, "__dlpack__") and not isinstance(given, np.ndarray)
     try:
@@ -83,17 +85,20 @@ def _host_values(given: Any, dtype: DTypeLike | None) -> Array:
     if values.size and wanted != values.dtype and isinstance(given, list | tuple | int | float):
         for extreme in (values.min(), values.max()):
             require_fits("matrix", extreme.item(), wanted)
-    with np.errstate(over="ignore"):
-        return values.astype(wanted, copy=False)
+    return values, wanted
+
+
+def _dtype_name(given: Any) -> str:
+    return str(getattr(given, "dtype", "")).rpartition(".")[2]
 
 
 def widened(given: Any, dtype: DTypeLike | None) -> Any:
     """Have another library convert its bfloat16 or float8, which NumPy lacks, to float32, which holds them exactly."""
-    name = str(getattr(given, "dtype", "")).rpartition(".")[2]
-    if not name.startswith(("bfloat16", "float8")):
+    name = _dtype_name(given)
+    if name not in FORMATS and not name.startswith("float8"):
         return given
-    fault = f"matrix: this {type(given).__name__} holds {name}, which a Matrix cannot hold."
-    if dtype is None:
+    fault = f"matrix: this {type(given).__name__} holds {name}, which Pumice cannot read."
+    if dtype is None and name not in FORMATS:
         raise ValueError(f"{fault} Pass dtype='float32' to convert the values exactly.")
     if hasattr(given, "float"):
         return given.float()
@@ -156,10 +161,10 @@ class Fill(Pointwise, name="fill"):
 
     def reference(self) -> Array:
         with np.errstate(over="ignore"):
-            return np.full(self.shape, scalar_value(self.value)).astype(self.dtype)
+            return rounded_to(np.full(self.shape, scalar_value(self.value)), named(self.dtype))
 
     def formula(self, f: Formula) -> str:
-        return f.constant(rounded(scalar_value(self.value), np.dtype(self.dtype)), np.dtype(self.dtype))
+        return f.constant(rounded(scalar_value(self.value), named(self.dtype)), named(self.dtype))
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

@@ -7,6 +7,7 @@ from functools import partial
 
 import numpy as np
 
+from pumice.engine.ir.dtypes import info
 from pumice.engine.ir.spec import BOOL, DType, Spec
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix, Operand
@@ -141,7 +142,7 @@ class BitwiseXor(Elementwise, name="bitwise_xor"):
 
 def bitwise_not(x: Matrix) -> Matrix:
     """~x."""
-    return bitwise_xor(x, {"b": True, "u": 255}.get(x.dtype.kind, -1))
+    return bitwise_xor(x, info(x.dtype).max if x.dtype.kind == "u" else True if x.dtype.kind == "b" else -1)
 
 
 def where(condition: Matrix, a: Operand, b: Operand) -> Matrix:

@@ -13,8 +13,9 @@ from typing import ClassVar, Literal
 import numpy as np
 from numpy.typing import DTypeLike
 
+from pumice.engine.ir.dtypes import info, named
 from pumice.engine.ir.errors import CaptureError
-from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT64, INT64, Array, Shape, Spec, ceil_divide
+from pumice.engine.ir.spec import BOOL, FLOAT64, INT64, Array, Shape, Spec, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.runtime.engine import Engine
@@ -146,7 +147,10 @@ class Noise(Operator, name="noise"):
 
     @property
     def bits(self) -> int:
-        return 53 if self.dtype == FLOAT64 else 11 if self.dtype == FLOAT16 and self.distribution == "uniform" else 24
+        """Uniform numbers have no more than the dtype holds, or one might round to 1."""
+        if self.dtype == FLOAT64 or self.distribution == "uniform":
+            return 1 - int(math.log2(info(named(self.dtype)).eps))
+        return 24
 
     @property
     def threshold(self) -> int:

@@ -9,6 +9,7 @@ from typing import Literal, TypeAlias, cast, get_args
 
 import numpy as np
 
+from pumice.engine.ir.dtypes import info
 from pumice.engine.ir.sizes import are_zero, smallest
 from pumice.engine.ir.spec import Array, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
@@ -54,7 +55,7 @@ def _fill(value: float, x: Spec) -> float:
         return float(value)
     if x.dtype.kind == "b":
         return int(bool(value))
-    limits = np.iinfo(x.dtype)
+    limits = info(x.dtype)
     if not limits.min <= value <= limits.max:
         raise ValueError(f"pad: value {value!r} does not fit {x.dtype}, which holds {limits.min} to {limits.max}")
     return int(value)

@@ -172,7 +172,7 @@ class Extreme(Reduction):
         return [where(hit, node.grad.reshape(shape) / hit.sum(self.axes, keepdims=True), 0)]
 
     def lower(self, on: Lowering, x: View, y: View) -> None:
-        dtype = sum_dtype(x.dtype) if x.dtype.kind == "f" else INT64 if x.dtype == INT64 else INT32
+        dtype = sum_dtype(x.dtype) if x.dtype.kind == "f" else x.dtype if x.dtype.itemsize >= 4 else INT32
         totals = {"best": Total(self.combine, "x", dtype)}
         reduce_elements(on, x.shape, self.axes, totals, "y = best;", reads={"x": x}, writes={"y": self.with_axes(y, x)})
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
+from pumice.engine.ir.dtypes import named, rounded_to
 from pumice.engine.ir.sizes import are_known, hint
 from pumice.engine.ir.spec import BOOL, INT64, Array, Shape, Spec, ceil_divide
 from pumice.engine.ir.storage import View
@@ -46,7 +47,7 @@ class Arange(Operator, name="arange"):
 
     def reference(self) -> Array:
         values = self.start + self.step * np.arange(self.count)
-        return values.astype(np.float64 if np.dtype(self.dtype).kind == "f" else self.dtype)
+        return values.astype(np.float64) if (dtype := named(self.dtype)).kind == "f" else rounded_to(values, dtype)
 
     def lower(self, on: Lowering, y: View) -> None:
         dtype, parameters = accumulator_dtype(y.dtype), Parameters()

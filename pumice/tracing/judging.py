@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from pumice.engine.ir.contract import Contract, finite
+from pumice.engine.ir.dtypes import named
 from pumice.engine.ir.spec import Array
 from pumice.engine.traces.archive import TraceError
 from pumice.engine.traces.checking import bounds, has_reference, within
@@ -94,7 +95,7 @@ def limits_of(contents: Contents, group: Group, contract: Contract, inputs: Sequ
         return None
     plan = group.plan
     with ceiling(contents):
-        specs, dtypes = [layout.spec() for layout in plan.inputs], [np.dtype(one.dtype) for one in plan.results]
+        specs, dtypes = [layout.spec() for layout in plan.inputs], [named(one.dtype) for one in plan.results]
         return bounds(contract, specs, inputs, dtypes)
 
 

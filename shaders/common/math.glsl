@@ -1,4 +1,4 @@
-// The scalar functions that elementwise expressions are made of, overloaded for float, double, int and int64.
+// The scalar functions that elementwise expressions are made of, overloaded for float, double and the integers.
 #include "integers.glsl"
 
 // atanh(s) for |s| < 0.18: the logarithm of (1 + s) / (1 - s), halved.
@@ -44,10 +44,8 @@ float erf_of(float a) {
 
 float to_float32(int a) { return float(a); }
 float to_float32(float a) { return a; }
-float to_float32(uvec2 a) {
-    uvec2 m = op_abs(a);
-    return (is_negative(a) ? -1.0 : 1.0) * (float(m.y) * 4294967296.0 + float(m.x));
-}
+float to_float32(ivec2 a) { return float(uint(a.y)) * 4294967296.0 + float(uint(a.x)); }
+float to_float32(uvec2 a) { return (is_negative(a) ? -1.0 : 1.0) * to_float32(ivec2(op_abs(a))); }
 
 // Rounds to the nearest float16, ties to even. A device's own conversion may round toward zero.
 float round_to_half(float a) {
@@ -110,5 +108,6 @@ float to_float32(double a) { return float(a); }
 double to_float64(int a) { return double(a); }
 double to_float64(float a) { return double(a); }
 double to_float64(double a) { return a; }
+double to_float64(ivec2 a) { return double(uint(a.y)) * 4294967296.0lf + double(uint(a.x)); }
 double to_float64(uvec2 a) { return double(int(a.y)) * 4294967296.0lf + double(a.x); }
 #endif

@@ -7,14 +7,14 @@
 //     void main() { if (group_index() < p.groups) y_store(0, x_load(0)); }
 //
 // For a tensor x the engine defines x_BINDING, x_DTYPE, x_REACH and x_PAGES. Index 0 is the element of the view
-// with the lowest address. Values have the type VALUE(x): float for float16 and float32, double for float64, uvec2
-// (low word, high word) for int64, and int for the rest.
+// with the lowest address. Values have the type VALUE(x): double for float64, float for the other floats, uvec2
+// (low word, high word) for int64 and uint32, ivec2 for uint64, and int for the rest.
 //
 //     x_load(i),  y_store(i, v)    element i
 //     x_load4(i), y_store4(i, v)   elements 4i to 4i + 3, as VALUE4(x); float dtypes, in a view aligned to 4 elements
 //     x_bits(i),  y_put_bits(i, v) bytes 16i to 16i + 15, as uvec4; float dtypes, in a view aligned to 16 bytes
 #extension GL_EXT_control_flow_attributes : require
-#ifdef FLOAT16
+#if defined(FLOAT16) || defined(STORAGE16)
 #extension GL_EXT_shader_16bit_storage : require
 #endif
 #ifdef STORAGE8
@@ -128,35 +128,11 @@ void watch_half(vec4 v) {
 #define OUTPUT_int32(t) STORER(t, t##_store, int, int, 4)
 #define OUTPUT_int64(t) STORER(t, t##_store, uvec2, uvec2, 8)
 
-// Bytes are read from words. Without 8-bit storage they are written by integer atomics, whose order cannot matter.
-#define INPUT_uint8(t) INPUT_byte(t, uint)
-#define INPUT_int8(t) INPUT_byte(t, int)
-#define INPUT_byte(t, Word) \
-    MEMORY(t, t##_load, readonly, uint) \
-    int t##_load(uint i) { \
-        uint v = 0, byte = i + SHIFT(t), word = byte / 4; \
-        FIND(t, word, 4) v = AT(t, t##_load, word, 4); \
-        return int(Word(v << 24 - byte % 4 * 8) >> 24); \
-    }
-#ifdef STORAGE8
-#define OUTPUT_uint8(t) \
-    STORER(t, t##_put_byte, uint, uint8_t, 1) \
-    void t##_store(uint i, int v) { t##_put_byte(i, uint(v) & 255u); }
-#else
-#define OUTPUT_uint8(t) \
-    MEMORY(t, t##_store, restrict, uint) \
-    void t##_store(uint i, int v) { \
-        uint byte = i + SHIFT(t), word = byte / 4, bit = byte % 4 * 8; \
-        FIND(t, word, 4) { \
-            atomicAnd(AT(t, t##_store, word, 4), ~(255u << bit)); \
-            atomicOr(AT(t, t##_store, word, 4), (uint(v) & 255u) << bit); \
-        } \
-    }
-#endif
-#define INPUT_bool(t) INPUT_uint8(t)
-#define OUTPUT_bool(t) OUTPUT_uint8(t)
-#define OUTPUT_int8(t) OUTPUT_uint8(t)
-#define to_int8(a) (to_int32(a) << 24 >> 24)
+#define INPUT_uint32(t) LOADER(t, t##_word, uint, uint, 4) uvec2 t##_load(uint i) { return uvec2(t##_word(i), 0); }
+#define OUTPUT_uint32(t) STORER(t, t##_store, uvec2, uint, 4)
+#define INPUT_uint64(t) LOADER(t, t##_load, ivec2, ivec2, 8)
+#define OUTPUT_uint64(t) STORER(t, t##_store, ivec2, ivec2, 8)
+#include "formats.glsl"
 
 // A record of engine/runtime/device_errors.py. The first invocation to call t_note sets the flag and keeps its details.
 // The others only read the flag, since an atomic operation on host memory is slow.
@@ -173,9 +149,8 @@ void watch_half(vec4 v) {
 #define VALUE_float64 double
 #define VALUE_int32 int
 #define VALUE_int64 uvec2
-#define VALUE_int8 int
-#define VALUE_uint8 int
-#define VALUE_bool int
+#define VALUE_uint32 uvec2
+#define VALUE_uint64 ivec2
 #define VALUE4_float16 vec4
 #define VALUE4_float32 vec4
 #define VALUE4_float64 dvec4

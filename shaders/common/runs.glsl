@@ -20,32 +20,37 @@
 #define TIMES_11(f) TIMES_10(f) f(10);
 #define TIMES_12(f) TIMES_11(f) f(11);
 
-#define RUN_INPUT_2(t) LOADER(t, t##_half, uint, uint16_t, 2) uvec4 t##_run(uint i) { return uvec4(t##_half(i), 0, 0, 0); }
+#define CODE_INPUT_float16(t) LOADER(t, t##_code, uint, uint16_t, 2)
+#define CODE_INPUT_bfloat16(t)
+#define RUN_INPUT_2(t) JOIN(CODE_INPUT_, t##_DTYPE)(t) uvec4 t##_run(uint i) { return uvec4(t##_code(i), 0, 0, 0); }
 #define RUN_INPUT_4(t) LOADER(t, t##_word, uint, uint, 4) uvec4 t##_run(uint i) { return uvec4(t##_word(i), 0, 0, 0); }
 #define RUN_INPUT_8(t) LOADER(t, t##_pair, uvec2, uvec2, 8) uvec4 t##_run(uint i) { return uvec4(t##_pair(i), 0, 0); }
 #define RUN_INPUT_16(t) uvec4 t##_run(uint i) { return t##_bits(i); }
 #define RUN_INPUT(t, bytes) JOIN(RUN_INPUT_, bytes)(t)
 
-#define RUN_OUTPUT_2(t) void t##_put_run(uint i, uvec4 words) { t##_store(i, unpackHalf2x16(words.x).x); }
+#define RUN_OUTPUT_2(t) void t##_put_run(uint i, uvec4 words) { t##_store(i, float(ELEMENT(t, words, 0))); }
 #define RUN_OUTPUT_4(t) STORER(t, t##_put_word, uint, uint, 4) void t##_put_run(uint i, uvec4 words) { t##_put_word(i, words.x); }
 #define RUN_OUTPUT_8(t) STORER(t, t##_put_pair, uvec2, uvec2, 8) void t##_put_run(uint i, uvec4 words) { t##_put_pair(i, words.xy); }
 #define RUN_OUTPUT_16(t) void t##_put_run(uint i, uvec4 words) { t##_put_bits(i, words); }
 #define RUN_OUTPUT(t, bytes) JOIN(RUN_OUTPUT_, bytes)(t)
 
 #define ELEMENT_float16(words, i) unpackHalf2x16(words[(i) / 2])[(i) % 2]
+#define ELEMENT_bfloat16(words, i) unpack_bfloat16(words[(i) / 2])[(i) % 2]
 #define ELEMENT_float32(words, i) uintBitsToFloat(words[i])
 #define ELEMENT_float64(words, i) packDouble2x32(words.xy)
 #define ELEMENT(t, words, i) real(JOIN(ELEMENT_, t##_DTYPE)(words, i))
 
 // Stores the `count` values from `first` on as run `at`.
-#define PUT_RUN_float16(t, at, values, first, count) \
+#define PUT_PAIRS(pack, WATCH, t, at, values, first, count) \
     if (count == 1) t##_store(at, float(values[first])); \
     else { \
         uvec4 words = uvec4(0); \
-        EACH(at_value, count) { WATCH_HALF(values[first + at_value]) } \
-        EACH(word, count / 2) words[word] = packHalf2x16(vec2(values[first + 2 * word], values[first + 2 * word + 1])); \
+        EACH(at_value, count) { WATCH(values[first + at_value]) } \
+        EACH(word, count / 2) words[word] = pack(vec2(values[first + 2 * word], values[first + 2 * word + 1])); \
         t##_put_run(at, words); \
     }
+#define PUT_RUN_float16(t, at, values, first, count) PUT_PAIRS(packHalf2x16, WATCH_HALF, t, at, values, first, count)
+#define PUT_RUN_bfloat16(t, at, values, first, count) PUT_PAIRS(pack_bfloat16, WATCH_NOTHING, t, at, values, first, count)
 #define PUT_RUN_float32(t, at, values, first, count) \
     uvec4 words = uvec4(0); \
     EACH(word, count) words[word] = floatBitsToUint(float(values[first + word])); \

@@ -45,12 +45,11 @@ def test_a_deeply_nested_argument_gets_a_short_error(name, kind):
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
-def test_a_narrow_float_is_converted_when_a_dtype_is_given(dtype):
+def test_a_narrow_float_is_kept_or_converted(dtype):
     tensor = torch.tensor([1.5, -0.25]).to(getattr(torch, dtype))
     array = np.array([1.5, -0.25], getattr(pytest.importorskip("ml_dtypes"), dtype))
     for given in (tensor, array):
-        with pytest.raises(ValueError, match=f"holds {dtype}.* Pass dtype='float32'"):
-            pm.matrix(given)
+        assert (pm.matrix(given).dtype, pm.matrix(given).tolist()) == (dtype, [1.5, -0.25])
         assert pm.matrix(given, "float32").tolist() == [1.5, -0.25]
         layer = nn.PReLU(2)
         layer.load_state_dict({"weight": given})

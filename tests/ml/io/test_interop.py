@@ -62,9 +62,7 @@ def test_host_tensors_come_in_through_dlpack(dtype_name):
         assert_close(x, values.transpose(2, 0, 1))
 
 
-@pytest.mark.parametrize(
-    "tensor", [torch.ones(2, device="meta"), torch.ones(2, dtype=torch.bfloat16), torch.ones(2, requires_grad=True)]
-)
+@pytest.mark.parametrize("tensor", [torch.ones(2, device="meta"), torch.ones(2, requires_grad=True)])
 def test_a_tensor_that_dlpack_cannot_give_is_refused(tensor):
     with pytest.raises(ValueError, match="matrix: this Tensor"):
         pm.matrix(tensor)

@@ -10,9 +10,9 @@ def test_a_sum_wraps_inside_fused_code():
     assert pm.capture(lambda x: (x + x).astype("float32"))(x).tolist() == [-56, 56]
 
 
-def test_signed_and_unsigned_bytes_meet_in_int32():
+def test_signed_and_unsigned_bytes_meet_in_int16():
     y = pm.matrix([-100], "int8") - pm.matrix([200], "uint8")
-    assert (y.dtype, y.tolist()) == (np.int32, [-300])
+    assert (y.dtype, y.tolist()) == (np.int16, [-300])
 
 
 def test_a_trace_holds_it(tmp_path):

@@ -78,7 +78,7 @@ def test_gradient_of_a_view_goes_to_the_elements_that_it_shows(seed):
 
 
 @pytest.mark.host
-@pytest.mark.parametrize("dtype", [dtype.name for dtype in DTYPES])
+@pytest.mark.parametrize("dtype", [dtype.name for dtype in DTYPES if isinstance(dtype, np.dtype)])
 def test_values_survive_the_round_trip_whatever_the_array_looks_like(dtype):
     array = numbered(3, 4, 5, dtype=dtype)
     frozen = np.broadcast_to(array[0], (2, 4, 5))
@@ -232,7 +232,7 @@ def test_every_write_raises_the_version_of_the_storage():
         (ValueError, "300 does not fit uint8", lambda x: pm.matrix([1, 300], "uint8")),
         (ValueError, "does not fit int32", lambda x: pm.matrix(2**31, "int32")),
         (TypeError, "must hold numbers", lambda x: pm.matrix("text")),
-        (TypeError, "needs dtype=", lambda x: pm.matrix(np.ones(2, "int16"))),
+        (TypeError, "needs dtype=", lambda x: pm.matrix(np.ones(2, np.longdouble))),
         (TypeError, "float dtype", lambda x: pm.matrix([1], requires_grad=True)),
         (TypeError, "pm.Engine", lambda x: pm.matrix([1], engine="gpu")),
         (TypeError, "pm.matrix", lambda x: x + np.ones(3)),

@@ -330,9 +330,11 @@ def test_float16_repairs_an_overflow():
 def test_all_that_is_unsupported_is_named_with_its_line():
     def forward(self, x):
         torch.digamma(x)  # which nothing reads
-        return torch.lgamma(x), torch.linalg.qr(x), x.to(torch.int16).float()
+        return torch.lgamma(x), torch.linalg.qr(x), x.to(torch.float8_e5m2).float()
 
     line = forward.__code__.co_firstlineno + 2
-    with pytest.raises(ValueError, match=rf"(?s)lgamma.*test_from_torch.py:{line}.*linalg_qr.*torch.int16") as caught:
+    with pytest.raises(
+        ValueError, match=rf"(?s)lgamma.*test_from_torch.py:{line}.*linalg_qr.*torch.float8_e5m2"
+    ) as caught:
         pm.from_torch(module_of(forward), torch.ones(2, 2))
     assert "digamma" not in str(caught.value)
