@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from pumice.engine.hooks.context import context
 from pumice.engine.ir.spec import Array
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.runtime.executable import Executable
-from pumice.ml.core.matrix import Matrix
+from pumice.ml.core.matrix import Matrix, require_out
+from pumice.ml.models.feeds import NodeArg
 from pumice.ml.models.overflow import Repairs
 from pumice.ml.transforms.function import CompiledFunction
+
+Out: TypeAlias = Sequence[Array | None] | None  # the arrays that `run` writes its outputs into
 
 
 class BaseProgram(ABC):
@@ -40,8 +45,11 @@ class BaseProgram(ABC):
         self._repairs.has_unread_results = self._narrows
         return self._run(inputs)
 
-    def run_on_arrays(self, arrays: Sequence[Array], wanted: Sequence[int]) -> list[Array]:
-        """As `run`, but a call in which float16 overflowed is made again."""
+    def run_on_arrays(
+        self, arrays: Sequence[Array], wanted: Sequence[int], declared: Sequence[NodeArg], out: Out = None
+    ) -> list[Array]:
+        """As `run`, but a call in which float16 overflowed is made again. `declared` has each wanted output."""
+        targets = _targets(out, declared)
         repairs, inputs = self._repairs, [Matrix(self._engine.upload(array)) for array in arrays]
         if repairs.has_unread_results:
             try:
@@ -52,7 +60,7 @@ class BaseProgram(ABC):
             revision = repairs.revision
             try:
                 results = self._run(inputs, arrays)
-                outputs = [results[i].numpy() for i in wanted]
+                outputs = _read([results[i] for i in wanted], declared, targets)
                 if repairs.revision == revision:
                     return outputs
             except (ValueError, MemoryError):  # a size or an index that was computed from an infinity
@@ -71,6 +79,35 @@ class BaseProgram(ABC):
     def _forget(self) -> None:
         for function in self._compiled():
             function.forget()
+
+
+def _targets(out: Out, declared: Sequence[NodeArg]) -> Sequence[Array | None]:
+    if out is None:
+        return [None] * len(declared)
+    if not isinstance(out, list | tuple) or len(out) != len(declared):
+        kind, got = (
+            (ValueError, f"{len(out)} entries") if isinstance(out, list | tuple) else (TypeError, type(out).__name__)
+        )
+        names = [value.name for value in declared]
+        raise kind(f"run: out must be a list with an array or None for each of the outputs {names}, not {got}")
+    return out
+
+
+def _read(results: Sequence[Matrix], declared: Sequence[NodeArg], targets: Sequence[Array | None]) -> list[Array]:
+    """In the declared dtypes. No target is written unless all of them fit."""
+    for y, value, target in zip(results, declared, targets, strict=True):
+        if target is not None:
+            require_out(f"run: the out for {value.name!r}", target, y.shape, value.dtype or y.dtype)
+    arrays = []
+    for y, value, target in zip(results, declared, targets, strict=True):
+        if target is None:
+            target = np.asarray(y.numpy(), value.dtype)
+        elif target.dtype == y.dtype:
+            y.numpy(out=target)
+        else:
+            target[...] = y.numpy()
+        arrays.append(target)
+    return arrays
 
 
 def with_own_memory(results: Sequence[Any], others: Iterable[Any]) -> list[Any]:

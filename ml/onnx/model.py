@@ -18,6 +18,7 @@ from pumice.engine.runtime.executable import Executable
 from pumice.ml.core import arguments, autograd, guards
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.models import feeds
+from pumice.ml.models.program import Out
 from pumice.ml.nn.module import IncompatibleKeys, Module
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.onnx import caches, pickles, precision, support
@@ -169,9 +170,17 @@ class OnnxModel(Module):
         return (graph for program in self._programs.values() for graph in program.graphs())
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+        *,
+        out: Out = None,
     ) -> list[Array]:
-        """The named outputs, or all of them, as arrays. `run_options` is accepted and not used."""
+        """The named outputs, or all of them, as arrays. `run_options` is accepted and not used.
+
+        `out` has an array to write into, or None, for each of those outputs. For a large one that saves time.
+        """
         wanted = feeds.wanted_outputs(self._outputs, output_names, input_feed)
         overrides = [value for value in self._graph.overridable if value.name in input_feed]
         feeds.check_names(inputs := [*self._inputs, *overrides], input_feed)
@@ -179,8 +188,7 @@ class OnnxModel(Module):
         if self._dtype is not None:
             arrays = [array.astype(FLOAT32, copy=False) if array.dtype.kind == "f" else array for array in arrays]
         with autograd.no_grad():
-            results = self._program(overrides).run_on_arrays(arrays, wanted)
-        return [np.asarray(y, self._outputs[i].dtype) for i, y in zip(wanted, results, strict=True)]
+            return self._program(overrides).run_on_arrays(arrays, wanted, [self._outputs[i] for i in wanted], out)
 
     def forward(self, /, *args: Matrix, **kwargs: Matrix) -> Any:
         """Takes the inputs in order or by name, and gives a Matrix, or a tuple if the model has several outputs."""

@@ -23,6 +23,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.models import feeds
 from pumice.ml.models.feeds import NodeArg
 from pumice.ml.models.overflow import Repairs
+from pumice.ml.models.program import Out
 from pumice.ml.nn.module import IncompatibleKeys, Module
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.torch import nests, precision
@@ -237,7 +238,12 @@ class TorchModel(Part):
         return result
 
     def run(
-        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: object = None
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: object = None,
+        *,
+        out: Out = None,
     ) -> list[Array]:
         """As onnxruntime's: the named tensors of the result, or all of them, as arrays."""
         wanted, first = feeds.wanted_outputs(self._outputs, output_names, input_feed), self._variants[0]
@@ -249,8 +255,9 @@ class TorchModel(Part):
         places = list(variant.outputs)
         if len(places) != len(self._outputs):
             raise ValueError("run: in this mode the module gives other outputs. Call eval(), or call it on Matrices.")
-        results = self._program(variant).run_on_arrays(arrays, [places[i] for i in wanted])
-        return [np.asarray(y, self._outputs[i].dtype) for i, y in zip(wanted, results, strict=True)]
+        return self._program(variant).run_on_arrays(
+            arrays, [places[i] for i in wanted], [self._outputs[i] for i in wanted], out
+        )
 
     def get_inputs(self) -> list[NodeArg]:
         """The tensors among the example's arguments."""

@@ -84,7 +84,7 @@ def test_sizes_that_depend_on_data_follow_it_through_replays():
 def test_a_repeated_shape_runs_no_node_in_python_and_weights_never_return_to_the_host(text, monkeypatch, engine):
     model, feed = load(text, w=W), {"x": np.ones((3, 4) if text is SCALED else 4, np.float32)}
     counts, downloads, download = count_node_runs(monkeypatch), [], engine.download
-    monkeypatch.setattr(engine, "download", lambda view, out: [downloads.append(view.storage), download(view)][1])
+    monkeypatch.setattr(engine, "download", lambda view, out: [downloads.append(view.storage), download(view, out)][1])
     first = model.run(None, feed)
     model.run(None, feed)
     assert counts
@@ -272,3 +272,16 @@ def test_a_bad_index_is_raised_in_the_thread_that_gave_it_and_in_no_other():
 
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
+
+
+@pytest.mark.parametrize("dtype", [pytest.param(None, marks=pytest.mark.needs), "float32"])
+def test_outputs_go_into_the_callers_arrays(dtype):
+    model = load("(float16[N] x) => (float16[N] y, int64[1] n) { y = Neg (x) n = Shape (x) }", dtype=dtype)
+    feed, y = {"x": np.float16([1, 2, 3])}, np.zeros(6, np.float16)
+    got = model.run(None, feed, out=[given := y[::2], None])
+    assert got[0] is given and y.tolist() == [-1, 0, -2, 0, -3, 0] and got[1].tolist() == [3]
+    with pytest.raises(ValueError, match=r"out for 'n' must be .* shape \(1,\) and dtype int64"):
+        model.run(None, feed, out=[spared := np.zeros(3, np.float16), np.zeros(2, np.int64)])
+    assert not spared.any()
+    with pytest.raises(TypeError, match=r"out must be a list .* \['y'\], not ndarray"):
+        model.run(["y"], feed, out=spared)
