@@ -1,4 +1,4 @@
-"""Builds kernels with one vendor's driver, inside the process that scripts/check-vendors starts on that driver.
+"""Builds or runs kernels with one driver, inside the process that scripts/check-vendors starts on that driver.
 
 Arguments: the target's name, the file that describes the work, and spirv-cross's command.
 It prints a line of JSON for each kernel. The figures are cached, so a second run builds only what has changed.
@@ -15,14 +15,24 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
+from typing import Any, NamedTuple
+
+import vendor_work
 
 import pumice as pm
 from pumice.engine.lowering.plan import Plan, make_plan
+from pumice.engine.traces.checking import Checker
 from pumice.engine.vulkan.dispatch import ComputeDispatch
 from pumice.shaders import cache
 from pumice.shaders.kernel import KernelVariant
+from pumice.tracing.selfcheck import run_all_ways
+
+
+class Use(NamedTuple):
+    dispatch: ComputeDispatch
+    plan: Plan
+    program: str
 
 
 def _number(pattern: str, said: str) -> int:
@@ -71,42 +81,61 @@ def translate(kernel: KernelVariant, spirv_cross: list[str]) -> dict[str, int]:
     return {}
 
 
-def dispatches(plan: Plan) -> Iterator[ComputeDispatch]:
-    for prepack in plan.prepacks:
-        yield from prepack.plan.dispatches
-    yield from plan.dispatches
+def execute(program: str) -> dict[str, int]:
+    for checker in run_all_ways(*vendor_work.named_samples()[program], pm.default_engine(), Checker):
+        for launch, problem in checker.findings:
+            raise RuntimeError(f"{launch.plan.label}: {problem}")
+    return {}
+
+
+def default_kernels(engine: pm.Engine, signatures: dict[tuple[Any, ...], str]) -> dict[str, list[Use]]:
+    """The first use of each variant of each kernel, with the most work first, since that gets the largest tiles."""
+    uses: dict[KernelVariant, Use] = {}
+    for (contract, specs, watches_overflow), program in signatures.items():
+        if "float64" in engine.device.features or "float64" not in repr((contract, specs)):
+            plan = make_plan(engine, contract, specs, watches_overflow=watches_overflow)
+            for one in (*(prepack.plan for prepack in plan.prepacks), plan):
+                for dispatch in one.dispatches:
+                    uses.setdefault(dispatch.kernel, Use(dispatch, plan, program))
+    kernels = collections.defaultdict(list)
+    for kernel, use in sorted(uses.items(), key=lambda item: -item[1].plan.work):
+        kernels[kernel.optional_path() or kernel.name].append(use)
+    return kernels
+
+
+def figures(target: str, engine: pm.Engine, use: Use, spirv_cross: list[str]) -> dict[str, int]:
+    if engine.device.vendor == "Mesa":
+        return execute(use.program)
+    kernel = use.dispatch.kernel
+    key = f"{target} {engine.device.key} {kernel.subgroup} {hashlib.sha256(kernel.spirv()).hexdigest()}"
+    if (stored := cache.load("vendors", key)) is None:
+        found = translate(kernel, spirv_cross) if target == "metal" else build(engine, use.dispatch)
+        cache.store("vendors", key, stored := json.dumps(found).encode())
+    return json.loads(stored)
 
 
 def main(target: str, work: str, *spirv_cross: str) -> None:
+    signatures, names, most = pickle.loads(Path(work).read_bytes())
     (device,) = pm.devices()
     if target == "metal":  # This stands for MoltenVK on the same chip.
         device = dataclasses.replace(device, quirks=frozenset(["metal"]))
-    signatures, names, most = pickle.loads(Path(work).read_bytes())
+    if device.kind == "cpu":  # It executes, with a GPU's kernels. That is slow, so it gets only some of the samples.
+        device = dataclasses.replace(device, kind="discrete", features=device.features | device.emulated)
+        signatures = {key: program for key, program in signatures.items() if program in vendor_work.named_samples()}
+        most = 1 if most else 8
     cache.store("pipelines", device.key, b"")  # A driver says nothing about a kernel that it finds there.
-    engine, kernels = pm.Engine(device), collections.defaultdict(dict)
-    for (contract, specs, watches_overflow), program in signatures.items():
-        outputs = contract.infer(*specs)
-        dtypes = {spec.dtype.name for spec in (*specs, *(outputs if isinstance(outputs, tuple) else [outputs]))}
-        if "float64" in device.features or ("float64" not in dtypes and "float64" not in repr(contract)):
-            plan = make_plan(engine, contract, specs, watches_overflow=watches_overflow)
-            for dispatch in dispatches(plan):
-                if re.search(names, dispatch.kernel.name):
-                    kernels[dispatch.kernel.name].setdefault(dispatch.kernel, (dispatch, plan, program))
-    for name, variants in kernels.items():
-        # A sample of them leans to the most work, which gets the largest tiles.
-        for dispatch, plan, program in sorted(variants.values(), key=lambda one: -one[1].work)[:most]:
-            kernel = dispatch.kernel
-            row = {"kernel": name, "program": program, "plan": f"{plan.label} {plan.inputs}"}
-            row |= {"variants": [f"{one.family}/{one.chosen}" for one in plan.choices], "defines": dict(kernel.defines)}
-            try:
-                key = f"{target} {device.key} {kernel.subgroup} {hashlib.sha256(kernel.spirv()).hexdigest()}"
-                if (figures := cache.load("vendors", key)) is None:
-                    found = translate(kernel, list(spirv_cross)) if target == "metal" else build(engine, dispatch)
-                    cache.store("vendors", key, figures := json.dumps(found).encode())
-                row |= json.loads(figures)
-            except (RuntimeError, MemoryError) as error:
-                row["error"] = str(error)
-            print(json.dumps(row), flush=True)
+    with pm.Engine(device) as engine:
+        for name, uses in default_kernels(engine, signatures).items():
+            for use in uses[:most] if re.search(names, name) else ():
+                kernel, plan = use.dispatch.kernel, use.plan
+                row = {"kernel": kernel.name, "defines": dict(kernel.defines), "program": use.program}
+                row["plan"] = f"{plan.label} of {', '.join(f'{spec.dtype}{list(spec.shape)}' for spec in plan.inputs)}"
+                row["variants"] = list(dict.fromkeys(f"{one.family}/{one.chosen}" for one in plan.choices))
+                try:
+                    row |= figures(target, engine, use, list(spirv_cross))
+                except (RuntimeError, MemoryError) as error:
+                    row["error"] = str(error)
+                print(json.dumps(row), flush=True)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Collection, Iterator
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +17,14 @@ import numpy as np
 import pumice as pm
 from pumice.engine.ir.contract import CONTRACTS
 from pumice.engine.ir.formulas import substitute
-from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, DType
+from pumice.engine.ir.spec import DType
 from pumice.engine.lowering.plan import Plan
 from pumice.engine.vulkan.dispatch import ComputeDispatch
 from pumice.ml import load_contracts
 from pumice.ml.ops.quantized import quantized_linear
-from pumice.ml.samples import BadSample, Sample
+from pumice.ml.samples import Sample
 from pumice.tracing.dry_run import DryChecker, DryEngine
-from pumice.tracing.selfcheck import run_fused, run_sample
+from pumice.tracing.selfcheck import cases_of, run_all_ways
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "benchmarks"))
 import networks
@@ -50,21 +50,23 @@ class Collector(DryEngine):
         pass
 
 
-def _sample(sample: Sample, floats: DType) -> None:
+@cache
+def named_samples() -> dict[str, tuple[Sample, DType]]:
+    load_contracts()
+    return {
+        f"case {number} of {name}: {sample}, {floats}": (sample, floats)
+        for name, contract in CONTRACTS.items()
+        for number, (sample, floats) in enumerate(cases_of(contract) if "samples" in vars(contract) else ())
+    }
+
+
+def _dry_run(sample: Sample, floats: DType) -> None:
     with contextlib.suppress(ValueError, LookupError):  # A sample may read a result, and those are noise here.
-        launches = run_sample(sample, floats, pm.default_engine(), DryChecker).checker.launches
-        if any(launch.plan.contract and launch.plan.contract.fusion == "root" for launch in launches):
-            run_fused(sample, floats, pm.default_engine(), DryChecker)
+        run_all_ways(sample, floats, pm.default_engine(), DryChecker)
 
 
 def samples(quick: bool) -> Programs:
-    load_contracts()
-    for name, contract in CONTRACTS.items():
-        good = (one for one in contract.samples() if "samples" in vars(contract) and not isinstance(one, BadSample))
-        for sample in itertools.islice(good, 1 if quick else None):
-            has_floats = any(one.dtype is None for one in sample.draws())
-            for floats in (FLOAT32, FLOAT16, FLOAT64)[: 3 if has_floats else 1]:
-                yield f"{name}'s samples", partial(_sample, sample, floats)
+    return ((name, partial(_dry_run, *case)) for name, case in named_samples().items())
 
 
 def _run(build: Callable[[], Any], shape: tuple[int, ...], dtype: str, trains: bool) -> None:

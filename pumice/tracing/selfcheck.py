@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from pumice.engine.hooks.context import observe
-from pumice.engine.ir.spec import Array, DType
+from pumice.engine.ir.contract import Contract
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, Array, DType
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.traces.checking import Checker
 from pumice.ml.capture import capture
@@ -16,7 +18,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import pieces
 from pumice.ml.ops.activations import relu
 from pumice.ml.ops.copies import concat
-from pumice.ml.samples import Draw, Sample
+from pumice.ml.samples import BadSample, Draw, Sample
 
 
 @dataclass
@@ -32,6 +34,22 @@ def dtypes_of(sample: Sample, floats: DType) -> set[str]:
     """The dtypes that a device must have to run the sample."""
     named = [value for value in (*sample.args, *sample.kwargs.values()) if isinstance(value, str)]
     return {one.dtype or floats.name for one in sample.draws()} | {name for name in named if name.startswith("float")}
+
+
+def cases_of(contract: type[Contract]) -> Iterator[tuple[Sample, DType]]:
+    """Each of its good samples, with each dtype that the sample's floats may have."""
+    for sample in contract.samples():
+        if not isinstance(sample, BadSample):
+            for floats in (FLOAT32, FLOAT16, FLOAT64)[: 3 if any(one.dtype is None for one in sample.draws()) else 1]:
+                yield sample, floats
+
+
+def run_all_ways(sample: Sample, floats: DType, engine: Engine, checker: type[Checker]) -> list[Checker]:
+    """Forward and backward, and then fused if it reaches a fusion root."""
+    checkers = [run_sample(sample, floats, engine, checker).checker]
+    if any(launch.plan.contract and launch.plan.contract.fusion == "root" for launch in checkers[0].launches):
+        checkers.append(run_fused(sample, floats, engine, checker))
+    return checkers
 
 
 def run_sample(sample: Sample, floats: DType, engine: Engine, checker: type[Checker] = Checker) -> Outcome:

@@ -11,17 +11,17 @@ from tqdm import tqdm
 
 from pumice.engine.hooks.context import context, only_hooks
 from pumice.engine.ir.contract import CONTRACTS
-from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, DType
+from pumice.engine.ir.spec import DType
 from pumice.engine.lowering.plan import Plan, make_plan
 from pumice.engine.lowering.tuning import Choice
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.traces.checking import Checker
 from pumice.engine.vulkan.devices import Device, choose_device
 from pumice.ml import load_contracts
-from pumice.ml.samples import BadSample, Sample
+from pumice.ml.samples import Sample
 from pumice.tracing.dry_run import DryChecker, DryEngine
 from pumice.tracing.reports import Report, counted
-from pumice.tracing.selfcheck import dtypes_of, run_fused, run_sample
+from pumice.tracing.selfcheck import cases_of, dtypes_of, run_all_ways
 
 _RED_ZONE = 256
 _LISTED = 20
@@ -47,6 +47,7 @@ class SelftestReport(Report):
     failures: tuple[Failure, ...]
     disable: tuple[str, ...]  # for PUMICE_DISABLE: variants that failed where another one passed
     unavoidable: tuple[str, ...]  # contracts that failed however they were run
+    left_out: tuple[str, ...]  # the self-check's verdicts against features, whose variants therefore did not run
 
     @property
     def ok(self) -> bool:
@@ -64,6 +65,7 @@ class SelftestReport(Report):
             f"{self.device}, driver {self.driver}: {counted(self.runs, 'run')} of samples on "
             f"{counted(len(self.variants), 'variant')}, {len(self.failures) or 'none'} wrong."
         )
+        yield from (f"The self-check found {verdict}." for verdict in self.left_out)
         if self.disable:
             yield f"To turn off the variants that fail, set PUMICE_DISABLE={','.join(self.disable)}"
         if self.unavoidable:
@@ -86,9 +88,7 @@ def selftest(
     cases = [
         (sample, floats)
         for name in only or owners
-        for sample in owners[name].samples()
-        if not isinstance(sample, BadSample)
-        for floats in (FLOAT32, FLOAT16, FLOAT64)[: 3 if any(one.dtype is None for one in sample.draws()) else 1]
+        for sample, floats in cases_of(owners[name])
         if dtypes_of(sample, floats) & {"float16", "float64"} <= chosen.features
     ]
     tester = _Tester(chosen)
@@ -107,6 +107,7 @@ def selftest(
         tuple(tester.failures),
         tuple(sorted(name for name in tester.disable if not tester.disable.intersection(_prefixes(name)[:-1]))),
         tuple(sorted(tester.unavoidable)),
+        tuple(str(one) for one in choose_device(chosen).verdicts.values() if one.is_bad),
     )
 
 
@@ -203,9 +204,7 @@ class _Tester:
         engine.forget_plans()
         self.runs += 1
         try:
-            checkers = [run_sample(sample, floats, engine, self.checker).checker]
-            if any(launch.plan.contract and launch.plan.contract.fusion == "root" for launch in checkers[0].launches):
-                checkers.append(run_fused(sample, floats, engine, self.checker))
+            checkers = run_all_ways(sample, floats, engine, self.checker)
         except (RuntimeError, MemoryError) as error:
             run.plans = list(engine.plans.values())
             last = run.plans[-1:]
