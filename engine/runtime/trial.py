@@ -12,6 +12,7 @@ import numpy as np
 
 from pumice.engine.hooks.context import only_hooks
 from pumice.engine.ir.contract import Contract
+from pumice.engine.ir.dtypes import encoded
 from pumice.engine.ir.formulas import substitute
 from pumice.engine.ir.fused import Fused
 from pumice.engine.ir.spec import BOOL, FLOAT32, Array, DType, Spec, ceil_divide, round_up
@@ -24,8 +25,7 @@ from pumice.engine.vulkan.devices import Device
 from pumice.engine.vulkan.verdicts import Outcome
 
 _TINY = 1 << 17  # elements in all of an operator's tensors
-_SHORT = 128
-_TOLERANCE = 0.01  # as a share of the largest value; two right kernels differ by a few roundings to float16
+_TOLERANCE = 0.02  # as a share of the largest value; two right kernels differ by a few roundings to 16 bits
 _FAR_SLOWER, _NOTICEABLE_SECONDS = 10, 2e-4
 _RACES = 3  # A path is slow only if it loses them all, since another program may hold the device up in one.
 _NOT_OPTIONAL = {"float16", "float64", "storage8", "nan_preservation"}
@@ -144,10 +144,10 @@ def _simplest_first(contract: Contract, specs: Sequence[Spec]) -> Iterator[tuple
 
 def _halved(specs: Sequence[Spec]) -> Iterator[list[Spec]]:
     """Smaller operands, not all of them valid. Equal sizes stay equal, and sizes that depend on one another may be
-    halved together. An innermost size is cut last once it is short, so that a kernel's loop still takes a few turns."""
+    halved together. The largest goes first, but an innermost one stays longer, so that a loop takes a few turns."""
     innermost = {n for spec in specs for n, stride in zip(spec.shape, spec.strides, strict=True) if stride == 1}
     sizes = {n for spec in specs for n in spec.shape if n > 3}
-    for size in sorted(sizes, key=lambda n: (n <= _SHORT and n in innermost, -n)):
+    for size in sorted(sizes, key=lambda n: -n / (4 if n in innermost else 1)):
         for alignment in (32, 8, 1):  # A kernel may need its sizes to stay multiples of these.
             halves = {n: round_up(ceil_divide(n, 2), math.gcd(n, alignment)) for n in sizes if n >= size}
             for chosen in ({size: halves[size]}, halves) if halves[size] < size else ():
@@ -157,7 +157,7 @@ def _halved(specs: Sequence[Spec]) -> Iterator[list[Spec]]:
 def _noise(random: np.random.Generator, spec: Spec) -> Array:
     count = spec.extent // spec.dtype.itemsize
     if spec.dtype.kind == "f":
-        values = random.uniform(-1, 1, count).astype(spec.dtype)
+        values = encoded(random.uniform(-1, 1, count), spec.dtype)
     elif spec.dtype.itemsize > 1:  # Wide integers are mostly indices and lengths, for which 1 is valid.
         values = np.ones(count, spec.dtype)
     else:
