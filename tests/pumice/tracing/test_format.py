@@ -89,6 +89,13 @@ def test_the_kept_version_3_trace_opens():
     assert all(one.group.seconds > 0 for one in trace)
 
 
+def test_the_kept_version_4_trace_opens():
+    """With a verdict of the driver's self-check."""
+    trace = pm.Trace.load(KEPT.with_name("version4.pmtrace"))
+    assert [one.contract for one in trace] == ["relu"]
+    assert [(one.feature, one.outcome) for _, one in trace.verdicts] == [("nan_preservation", "passed")]
+
+
 def test_a_changed_byte_in_a_log_is_an_error_and_a_torn_last_line_is_left_out(tmp_path):
     kept = KEPT.with_name("version3.pmtrace")
     with tarfile.open(kept) as archive:
