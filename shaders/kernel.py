@@ -103,6 +103,12 @@ def read_source(name: str) -> str:
 
 
 @functools.cache
+def sources_stamp() -> str:
+    """Tells one release's shaders from another's, without reading them."""
+    return str(sum(path.stat().st_size for path in _paths().values()))
+
+
+@functools.cache
 def _paths() -> dict[str, Path]:
     """GLSL files lie in a folder for each family, and are named and included without it."""
     return {path.name: path for path in Path(__file__).parent.glob("*/*") if path.suffix in (".comp", ".glsl")}

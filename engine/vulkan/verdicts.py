@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pumice.shaders import cache
+from pumice.shaders.kernel import sources_stamp
 
 _FORMAT = 1
 _CHECK_SECONDS = 20  # a check that began longer ago than this is no longer running in another process
@@ -42,15 +43,20 @@ def is_enabled() -> bool:
     return os.environ.get("PUMICE_SELF_CHECK") != "0"
 
 
+def _key(driver: str) -> str:
+    """New shaders are checked again too, since they may meet another of the driver's faults, or avoid this one."""
+    return f"{_FORMAT} {sources_stamp()} {driver}"
+
+
 def load_verdicts(driver: str) -> list[Verdict]:
-    stored = cache.load("verdicts", f"{_FORMAT} {driver}") if is_enabled() else None
+    stored = cache.load("verdicts", _key(driver)) if is_enabled() else None
     return [Verdict(*fields) for fields in json.loads(stored or b"[]")]
 
 
 def save_verdict(driver: str, verdict: Verdict) -> None:
     known = {one.path: one for one in (*load_verdicts(driver), verdict)}
     fields = [dataclasses.astuple(one) for one in known.values()]
-    cache.store("verdicts", f"{_FORMAT} {driver}", json.dumps(fields).encode())
+    cache.store("verdicts", _key(driver), json.dumps(fields).encode())
 
 
 @contextmanager
@@ -59,7 +65,7 @@ def attempt(driver: str, path: str) -> Iterator[bool]:
 
     Gives whether that has happened so often that the path should not be tried again.
     """
-    key, now = f"{_FORMAT} {driver} {path}", time.time()
+    key, now = f"{_key(driver)} {path}", time.time()
     count, latest = json.loads(cache.load("verdicts", key) or b"[0, 0]")
     is_shared = abs(now - latest) < _CHECK_SECONDS  # Workers that start together make one attempt.
     if not is_shared:
