@@ -10,7 +10,7 @@ from pumice.shaders.float_controls import preserving
 
 _INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
 _GRID = re.compile("gl_WorkGroupID|gl_NumWorkGroups|gl_GlobalInvocationID")
-_DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(if|elif|endif|include|extension)(.*)", re.MULTILINE)
+_DIRECTIVE = re.compile(r"\n[ \t]*#[ \t]*(if|elif|endif|include|extension)(.*)")
 _MACRO = re.compile(r"\b[A-Z]\w*")
 _PORTABLE_EXTENSION = re.compile("control_flow_attributes|bit_storage")  # these come with a dtype, or need nothing
 GENERATED = "generated.glsl"
@@ -80,7 +80,7 @@ def _extension_switches(name: str) -> frozenset[str] | None:
     """The macros in the conditions around the optional extensions of a file and its includes; None if it has none."""
     conditions: list[str] = []
     found: list[frozenset[str]] = []
-    for directive, rest in _DIRECTIVE.findall(read_source(name) if name in _paths() else ""):
+    for directive, rest in _DIRECTIVE.findall("\n" + read_source(name) if name in _paths() else ""):
         inner = None
         if directive == "if":
             conditions.append(rest.partition("//")[0])
