@@ -68,7 +68,7 @@ if _typing.TYPE_CHECKING:
     from pumice.ml.ops.contraction import einsum
     from pumice.ml.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
     from pumice.ml.ops.images import from_image, to_image
-    from pumice.ml.ops.indexing import gather, index_select
+    from pumice.ml.ops.indexing import embedding, gather, index_select
     from pumice.ml.ops.losses import cross_entropy, l1_loss, mse_loss
     from pumice.ml.ops.noise import dropout, manual_seed, rand, randn
     from pumice.ml.ops.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
@@ -86,6 +86,7 @@ if _typing.TYPE_CHECKING:
         min_pool2d,
     )
     from pumice.ml.ops.resize import interpolate, upsample2d
+    from pumice.ml.ops.sampling import multinomial
     from pumice.ml.ops.sequences import cumsum
     from pumice.ml.ops.softmax import log_softmax, softmax
     from pumice.ml.ops.volumes import conv3d, conv_transpose3d
@@ -98,14 +99,14 @@ if _typing.TYPE_CHECKING:
 __all__ = [
     "CaptureError", "DeviceLostError", "Engine", "Kernel", "Matrix", "NoDriverError", "OutOfMemoryError",
     "ShaderError", "Trace", "abs", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "add", "arange", "avg_pool1d",
-    "avg_pool2d", "batch_norm", "capture", "ceil", "clamp", "concat", "conv1d", "conv2d", "conv3d",
-    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cos", "cross_entropy", "cumsum", "default_engine",
-    "devices", "div", "dropout", "einsum", "elu", "erf", "exp", "floor", "from_image", "from_torch", "full", "gather",
+    "avg_pool2d", "batch_norm", "capture", "ceil", "clamp", "concat", "conv1d", "conv2d", "conv3d", "conv_transpose1d",
+    "conv_transpose2d", "conv_transpose3d", "cos", "cross_entropy", "cumsum", "default_engine", "devices", "div",
+    "dropout", "einsum", "elu", "embedding", "erf", "exp", "floor", "from_image", "from_torch", "full", "gather",
     "gelu", "grid_sample", "group_norm", "hardsigmoid", "hardswish", "index_select", "instance_norm", "interpolate",
     "isinf", "isnan", "l1_loss", "layer_norm", "leaky_relu", "linear", "load_onnx", "load_weights", "log",
     "log_softmax", "manual_seed", "matmul", "matrix", "max_pool1d", "max_pool2d", "maximum", "min_pool1d",
-    "min_pool2d", "minimum", "mse_loss", "mul", "neg", "nn", "no_grad", "ones", "ones_like", "optim", "pad",
-    "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "rand", "randn", "relu", "relu6", "rms_norm", "round",
+    "min_pool2d", "minimum", "mse_loss", "mul", "multinomial", "neg", "nn", "no_grad", "ones", "ones_like", "optim",
+    "pad", "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "rand", "randn", "relu", "relu6", "rms_norm", "round",
     "rsqrt", "save_weights", "scaled_dot_product_attention", "selftest", "sigmoid", "sign", "silu", "sin", "softmax",
     "softplus", "sort", "split", "sqrt", "stack", "sub", "tanh", "tiled", "to_image", "topk", "trace", "tril", "triu",
     "upsample2d", "where", "zeros", "zeros_like",
@@ -122,7 +123,7 @@ _LATER = {
     "ml.ops.contraction": "einsum",
     "ml.ops.convolution": "conv1d conv2d conv_transpose1d conv_transpose2d",
     "ml.ops.images": "from_image to_image",
-    "ml.ops.indexing": "gather index_select",
+    "ml.ops.indexing": "embedding gather index_select",
     "ml.ops.losses": "cross_entropy l1_loss mse_loss",
     "ml.ops.noise": "dropout manual_seed rand randn",
     "ml.ops.norms": "batch_norm group_norm instance_norm layer_norm rms_norm",
@@ -132,6 +133,7 @@ _LATER = {
     "ml.ops.pooling": "adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d "
     "max_pool1d max_pool2d min_pool1d min_pool2d",
     "ml.ops.resize": "interpolate upsample2d",
+    "ml.ops.sampling": "multinomial",
     "ml.ops.sequences": "cumsum",
     "ml.ops.softmax": "log_softmax softmax",
     "ml.ops.volumes": "conv3d conv_transpose3d",

@@ -1,34 +1,108 @@
-"""A merge sort in which each invocation finds the one element that belongs in its place."""
+"""A stable sort along the last axis, which keeps only the first k elements of each sorted run.
 
-from pumice.engine.ir.sizes import are_known, hint
+shaders/ordering/sort_runs.comp sorts short runs. Each later pass merges pairs of runs, and in it each invocation finds
+the one element that belongs in its place. A row holds its runs side by side, and all but the last are equally long.
+"""
+
+from collections.abc import Mapping
+
+from pumice.engine.ir.sizes import are_known, hint, smallest
+from pumice.engine.ir.spec import FLOAT32, INT32, Spec, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
-from pumice.ml.kernels.codegen import Parameters
+from pumice.ml.kernels.codegen import Parameters, Walk, glsl_type, origin
 from pumice.ml.kernels.mapping import map_elements
 
 # The search finds how many of the elements before this place come from the left run.
 _MERGE = """
-uint left = place & ~(2 * p.width - 1), right = min(left + p.width, p.count), before = place - left;
-uint lefts = right - left, rights = min(p.width, p.count - right);
+uint run = place / p.kept, before = place - run * p.kept;
+uint left = 2 * run * p.had, right = min(left + p.had, p.count);
+uint lefts = right - left, rights = min(p.had, p.count - right);
+left += row; right += row;
 uint low = before - min(before, rights), high = min(before, lefts);
-while (low < high) {
+while (low < high) {{
     uint middle = (low + high) / 2;
-    if (op_less(x_load(right + before - middle - 1), x_load(left + middle))) high = middle; else low = middle + 1;
-}
-uint a = left + low, b = right + before - low;
+    VALUE(keys) a = keys_load(right + before - middle - 1), b = keys_load(left + middle);
+    if ({precedes}) high = middle; else low = middle + 1;
+}}
 bool first = low < lefts;
-if (first && before - low < rights) first = !op_less(x_load(b), x_load(a));
-y = x_load(first ? a : b);
+if (first && before - low < rights) {{
+    VALUE(keys) a = keys_load(right + before - low), b = keys_load(left + low);
+    first = !({precedes});
+}}
+uint source = first ? left + low : right + before - low;
+key = keys_load(source);
 """
 
 
-def sort(on: Lowering, x: View) -> View:
-    """Sort the integers of a dense scratch vector in ascending order. `x` is overwritten, and may be the result."""
-    count, other, width = x.spec.size, on.scratch(x.spec), 1
-    # An extra pass only copies, so a symbolic count gets enough passes to grow fourfold.
-    covered = count if are_known([count]) else 4 * hint(count)
-    while width < covered or width < count:
-        parameters = Parameters(width=width, count=count)
-        map_elements(on, _MERGE, writes={"y": other}, parameters=parameters, indices={"place": (1,)}, tables={"x": x})
-        x, other, width = other, x, 2 * width
-    return x
+def sort(on: Lowering, x: View, values: View, indices: View | None = None, descending: bool = False) -> None:
+    """Fill `values` with the first elements of each row of x in sorted order. NaN counts as the largest."""
+    (*rows, length), k = x.shape, values.shape[-1]
+    results = {"key": values} if indices is None else {"key": values, "index": indices}
+    covered = length if are_known([length]) else 4 * hint(length)  # a pass too many only copies
+    width = _first_width(on, x, covered)
+
+    def left_after(width: int) -> tuple[int, int]:
+        """How many elements a run of that width keeps, and a row."""
+        kept = smallest(width, k)
+        return kept, length // width * kept + smallest(length % width, kept)
+
+    had, count = left_after(width)
+    if width >= covered and width >= length:
+        _sort_runs(on, x, results, width, had, descending)
+        return
+    lesser, greater = "ba" if descending else "ab"
+    precedes = f"op_less({lesser}, {greater})"
+    precedes += f" || (isnan({greater}) && !isnan({lesser}))" * (x.dtype.kind == "f")
+    word = FLOAT32 if x.dtype.kind == "f" else INT32  # which is quicker to write than less
+    dtypes = {"key": x.dtype if x.dtype.itemsize > 2 else word, "index": INT32}
+    current, spare = ({n: on.scratch(Spec.dense((*rows, count), dtypes[n])) for n in results} for _ in range(2))
+    _sort_runs(on, x, runs := current, width, had, descending)
+    while runs is not results:
+        width *= 2
+        parameters = Parameters(had=had, count=count)
+        had, count = left_after(width)
+        parameters.add("kept", had)
+        left = Spec.dense((*rows, count), INT32)
+        is_last = width >= covered and width >= length
+        merged = results if is_last else {n: view.restride(left.shape, left.strides) for n, view in spare.items()}
+        body = _MERGE.format(precedes=precedes)
+        map_elements(
+            on,
+            body if indices is None else f"{body}index = to_{merged['index'].dtype.name}(indexs_load(source));",
+            writes=merged,
+            parameters=parameters,
+            indices={"place": [0] * len(rows) + [1], "row": [*runs["key"].strides[:-1], 0]},
+            tables={f"{name}s": view for name, view in runs.items()},
+        )
+        runs, current, spare = merged, spare, current
+
+
+def _first_width(on: Lowering, x: View, length: int) -> int:
+    """Shared memory holds 2,048 ranks and places, or half as many of 64 bits. Barriers are slow on a CPU."""
+    variants = ["merges", "bitonic"] if on.device.kind == "cpu" else ["bitonic", "merges"]
+    if on.choose("sort", length.bit_length(), variants) == "merges":
+        return 1
+    return min(1 << (length - 1).bit_length(), 2048 if glsl_type(x.dtype) in ("int", "float") else 1024)
+
+
+def _sort_runs(on: Lowering, x: View, writes: Mapping[str, View], width: int, kept: int, descending: bool) -> None:
+    views, length = {"x": x, "index": writes["key"], **writes}, x.shape[-1]
+    walk = Walk.over("row", x.shape, range(x.spec.rank - 1), {name: view.strides for name, view in views.items()})
+    runs, tile = ceil_divide(length, width), max(width, 2 * on.device.threads)
+    steps = {f"{name}_step": view.strides[-1] % 2**32 for name, view in views.items()}
+    parameters = Parameters(rows=walk.runs, count=length, kept=kept, **steps)
+    parameters.add("runs", runs, "Divisor")
+    start = origin(x, "x", parameters)
+    locate, offsets, _ = walk.code(parameters)
+    firsts = f"{offsets['x']}{start}, {offsets['key']}, {offsets['index']}"
+    rank = "uint" if glsl_type(x.dtype) in ("int", "float") else "ivec2"
+    on.dispatch(
+        "sort_runs",
+        reads={"x": x},
+        writes=writes,
+        push=parameters.values,
+        groups=ceil_divide(walk.runs * runs, tile // width),
+        defines={"RUN": width, "TILE": tile, "RANK": rank, "DESCENDING": descending},
+        generated=f"{parameters.declaration()}\nuvec3 locate(uint row) {{ {locate} return uvec3({firsts}); }}\n",
+    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from numpy.typing import DTypeLike
 
-from pumice.engine.ir.spec import FLOAT32
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import arguments
 from pumice.ml.core.arguments import real
@@ -12,13 +11,12 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn import init
 from pumice.ml.nn.module import Layer
 from pumice.ml.nn.parameter import Parameter
-from pumice.ml.ops.creation import ones, zeros
-from pumice.ml.ops.indexing import embedding, index_select, scatter_nd
-from pumice.ml.ops.logic import where
+from pumice.ml.ops.creation import zeros
+from pumice.ml.ops.indexing import embedding
 
 
 class Embedding(Layer):
-    """The rows of `weight` that int32 or int64 indices name. As in `pm.index_select`, negative ones count from the end.
+    """The rows of `weight` that int32 or int64 indices name.
 
     The row `padding_idx` starts as zeros and gets no gradient. With `max_norm`, the rows that are looked up are first
     scaled down, in place, to at most that norm. `sparse` changes nothing: the gradient is always dense.
@@ -57,20 +55,4 @@ class Embedding(Layer):
 
     def forward(self, index: Matrix) -> Matrix:
         arguments.matrices("Embedding", index=index)
-        if self.max_norm is not None:
-            self._limit_norms(index.reshape(-1), self.max_norm)
-        y = embedding(index, self.weight)
-        if y.requires_grad and self.scale_grad_by_freq:
-            none, each = zeros(self.num_embeddings, engine=y.engine), ones(index.size, engine=y.engine)
-            counts = index_select(scatter_nd(none, index.reshape(-1, 1), each, "add"), 0, index).unsqueeze(-1)
-            y = y.detach() + ((y - y.detach()) / counts).astype(y.dtype)
-        if y.requires_grad and self.padding_idx is not None:
-            y = where((index == self.padding_idx).unsqueeze(-1), y.detach(), y)
-        return y
-
-    def _limit_norms(self, index: Matrix, most: float) -> None:
-        weight = self.weight.detach()
-        rows = index_select(weight, 0, index).astype(arguments.promote([weight.dtype, FLOAT32]))
-        norms = (abs(rows) ** self.norm_type).sum(1, keepdims=True) ** (1 / self.norm_type)
-        limited = where(norms > most, rows * (most / (norms + 1e-7)), rows).astype(weight.dtype)
-        weight.copy_(scatter_nd(weight, index.unsqueeze(1), limited))
+        return embedding(index, self.weight, self.padding_idx, self.max_norm, self.norm_type, self.scale_grad_by_freq)

@@ -1,6 +1,6 @@
 """Reading and writing by a Matrix of indices.
 
-Both contracts see x as [*before, *indexed, *after]. The last axis of `index` holds a coordinate for each indexed axis,
+The contracts see x as [*before, *indexed, *after]. The last axis of `index` holds a coordinate for each indexed axis,
 and its others are [*before, *picks, *after], where `before` and `after` may be broadcast. What is read or written has
 those axes. A negative coordinate counts from the end. One out of range reads zero and writes nothing, and is noted in
 the error record that is the last input, so that the next read raises an error.
@@ -28,10 +28,12 @@ from pumice.ml.kernels import mapping
 from pumice.ml.kernels.codegen import Parameters, Walk, origin
 from pumice.ml.kernels.index_check import check_indices
 from pumice.ml.kernels.sorting import sort
-from pumice.ml.operator import Operator, apply
+from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.copies import stack
-from pumice.ml.ops.creation import zeros
+from pumice.ml.ops.creation import ones, zeros
+from pumice.ml.ops.logic import where
 from pumice.ml.ops.sequences import arange
+from pumice.ml.ops.views import expanded_axes
 from pumice.ml.samples import BadSample, Sample, draw, image
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
@@ -84,6 +86,12 @@ def scatter_nd(x: Matrix, index: Matrix, updates: Matrix, reduction: Reduction =
     """A copy of x, with `updates` where `gather_nd` would read."""
     index = _over_slices("scatter_nd", x, index, 0)
     return apply(Scatter(0, reduction), x, index, updates, index_record("scatter_nd", x))
+
+
+def put_nd(x: Matrix, index: Matrix, updates: Matrix) -> Matrix:
+    """Write `updates` into x itself, where `gather_nd` would read. It has no gradient."""
+    apply_all(Put(0), [x, _over_slices("index", x, index, 0), updates, index_record("index", x)])
+    return x
 
 
 def index_record(name: str, x: Matrix) -> Matrix:
@@ -226,10 +234,50 @@ class Gather(Indexed, name="gather"):
         yield BadSample(ValueError, "from 1 to 2 coordinates", gather_nd, draw(3, 2), draw(3, dtype="int64"))
 
 
-def embedding(index: Matrix, weight: Matrix) -> Matrix:
-    """Like index_select along the rows, except that a negative index is an error, as in PyTorch."""
+def embedding(
+    index: Matrix,
+    weight: Matrix,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Matrix:
+    """The rows of `weight` that int32 or int64 indices name. One out of range raises an IndexError at the next read.
+
+    The row `padding_idx` gets no gradient. With `max_norm`, the rows that are looked up are first scaled down, in
+    place, to at most that norm. `sparse` changes nothing: the gradient is always dense.
+
+    >>> pm.embedding(pm.matrix([1, 1, 0]), pm.matrix([[1.0], [2.0]])).tolist()
+    [[2.0], [2.0], [1.0]]
+    """
+    arguments.matrices("embedding", index=index, weight=weight)
     require_integers("embedding", index._spec)
-    return apply(Embedding(0), weight, index.reshape(*index.shape, 1, 1), index_record("embedding", weight))
+    if weight.ndim != 2:
+        raise ValueError(f"embedding: weight has shape {weight.shape}, but must be [rows, features]")
+    rows = weight.shape[0]
+    if padding_idx is not None and not -rows <= arguments.whole("embedding", "padding_idx", padding_idx) < rows:
+        raise ValueError(f"embedding: padding_idx must be from {-rows} to {rows - 1}, not {padding_idx}")
+    if max_norm is not None:
+        most, power = (
+            arguments.real("embedding", "max_norm", max_norm),
+            arguments.real("embedding", "norm_type", norm_type, 1e-3),
+        )
+        _limit_norms(weight.detach(), index.reshape(-1), most, power)
+    y = apply(_EMBEDDING, weight, index.reshape(*index.shape, 1, 1), index_record("embedding", weight))
+    if y.requires_grad and scale_grad_by_freq:
+        none, each = zeros(rows, engine=y.engine), ones(index.size, engine=y.engine)
+        counts = index_select(scatter_nd(none, index.reshape(-1, 1), each, "add"), 0, index).unsqueeze(-1)
+        y = y.detach() + ((y - y.detach()) / counts).astype(y.dtype)
+    if y.requires_grad and padding_idx is not None:
+        y = where((index == padding_idx % rows).unsqueeze(-1), y.detach(), y)
+    return y
+
+
+def _limit_norms(weight: Matrix, index: Matrix, most: float, power: float) -> None:
+    rows = index_select(weight, 0, index).astype(sum_dtype(weight.dtype))
+    norms = (abs(rows) ** power).sum(1, keepdims=True) ** (1 / power)
+    weight[index] = where(norms > most, rows * (most / (norms + 1e-7)), rows)
 
 
 class Embedding(Gather, name="embedding"):
@@ -241,48 +289,100 @@ class Embedding(Gather, name="embedding"):
 
 
 # Making a contract is a noticeable part of an eager call's time.
-_gather_along = functools.lru_cache(maxsize=64)(Gather)
+_gather_along, _EMBEDDING = functools.lru_cache(maxsize=64)(Gather), Embedding(0)
 
 
-# The pairs are sorted by target, so an element's updates lie side by side. One pass skips the first `skipped` of them,
-# and combines up to `most`.
-_COMBINE = """
+@dataclass(frozen=True)
+class Updating(Indexed):
+    def require_updates(self, x: Spec, index: Spec, updates: Spec, record: Spec | None) -> None:
+        require_record(self.name, record)
+        if updates.shape != (shape := self.picked_shape(x, index)):
+            raise ValueError(f"scatter: updates has shape {updates.shape}, but the index picks {shape} of x {x.shape}")
+        if updates.dtype != x.dtype:
+            raise TypeError(f"scatter: updates is {updates.dtype}, but x is {x.dtype}. Convert with astype(...).")
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return inputs[2].size
+
+    def overwrite(self, on: Lowering, index: View, updates: View, y: View) -> None:
+        strides = {"entry": index.strides[:-1], "base": self.around(y.strides, index.shape), "own": updates.strides}
+        walk, parameters = Walk.over("run", updates.shape, range(updates.spec.rank), strides), Parameters()
+        parameters.require("runs", walk.runs)
+        locate, offsets, _ = walk.code(parameters)
+        statements = [
+            locate,
+            *(f"uint {name} = {offset};" for name, offset in offsets.items()),
+            self.follow(y.spec, index, parameters),
+            f"place = place{origin(y, 'y', parameters)};",
+            f"if (inside) y_store(place, updates_load(own{origin(updates, 'updates', parameters)}));",
+        ]
+        lines = [parameters.declaration(), "INPUT(index) INPUT(updates) OUTPUT(y)", "void compute(uint run) {"]
+        on.dispatch(
+            "map",
+            reads={"index": index, "updates": updates},
+            writes={"y": y},
+            push=parameters.values,
+            threads=walk.runs,
+            generated="\n".join([*lines, *statements, "}\n"]),
+        )
+
+
+class Put(Updating, name="put"):
+    """Writes the updates into x. An element that is named twice gets either update."""
+
+    writes, exact, tolerance = (0,), True, 0
+
+    def infer(self, x: Spec, index: Spec, updates: Spec, record: Spec) -> tuple[()]:
+        self.require_updates(x, index, updates, record)
+        if expanded_axes(x):
+            raise ValueError(f"put: the target, {x}, is expanded, so its elements share memory. Write to a clone().")
+        return ()
+
+    def reference(self, x: Array, index: Array, updates: Array, record: Array) -> Array:
+        return Scatter(self.axis, "none").reference(x, index, updates)
+
+    def lower(self, on: Lowering, x: View, index: View, updates: View, record: View) -> None:
+        self.check(on, x, index, [record])
+        if updates.spec.size:
+            self.overwrite(on, index, updates, x)
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        rows = draw(2, 1, dtype="int64", values=(2, -4))
+        yield Sample(put_nd, image(4, 3, 2, 2, grad=False), rows, draw(2, 3, 2, 2, grad=False))
+
+
+# The pairs are sorted by target, so an element's updates lie side by side, from its start to the next target's.
+_FIND_START = """
 uint low = 0, high = p.count;
-while (low < high) {{
+while (low < high) {
     uint middle = (low + high) / 2;
     if (pairs_load(middle).y < target) low = middle + 1; else high = middle;
-}}
+}
+start = int(low);
+"""
+# One pass skips the first `skipped` of an element's updates, and combines up to `most`.
+_COMBINE = """
 y = x;
-low += p.skipped;
-for (high = min(p.count, low + p.most); low < high; low++) {{
-    uvec2 pair = pairs_load(low);
-    if (pair.y != target) break;
-    y = op_{reduction}(y, updates_load(pair.x + rest{origin}));
-}}
+for (uint i = starts_load(target) + p.skipped, end = min(starts_load(target + 1), i + p.most); i < end; i++)
+    y = op_{reduction}(y, updates_load(pairs_load(i).x + rest{origin}));
 """
 
 
 @dataclass(frozen=True)
-class Scatter(Indexed, name="scatter"):
+class Scatter(Updating, name="scatter"):
     """A copy of x with updates. With the reduction "none", an element that is named twice gets either update."""
 
     reduction: Reduction
     saves = (1, 3)
 
     def infer(self, x: Spec, index: Spec, updates: Spec, record: Spec | None = None) -> Spec:
-        require_record(self.name, record)
         arguments.one_of("scatter", "reduction", self.reduction, ("none", *REDUCTIONS))
-        if updates.shape != (shape := self.picked_shape(x, index)):
-            raise ValueError(f"scatter: updates has shape {updates.shape}, but the index picks {shape} of x {x.shape}")
-        if updates.dtype != x.dtype:
-            raise TypeError(f"scatter: updates is {updates.dtype}, but x is {x.dtype}. Convert with astype(...).")
+        self.require_updates(x, index, updates, record)
         return x.like()
 
     def terms(self, *inputs: Spec) -> int:
         return 1 if self.reduction == "none" else max(inputs[1].size, 1)
-
-    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
-        return inputs[2].size
 
     def reference(self, x: Array, index: Array, updates: Array, record: Array | None = None) -> Array:
         inside, places = self.places(x, index)
@@ -315,28 +415,7 @@ class Scatter(Indexed, name="scatter"):
             return
         mapping.copy(on, x, y)
         if updates.spec.size:
-            self._overwrite(on, index, updates, y)
-
-    def _overwrite(self, on: Lowering, index: View, updates: View, y: View) -> None:
-        strides = {"entry": index.strides[:-1], "base": self.around(y.strides, index.shape), "own": updates.strides}
-        walk, parameters = Walk.over("run", updates.shape, range(updates.spec.rank), strides), Parameters()
-        parameters.require("runs", walk.runs)
-        locate, offsets, _ = walk.code(parameters)
-        statements = [
-            locate,
-            *(f"uint {name} = {offset};" for name, offset in offsets.items()),
-            self.follow(y.spec, index, parameters),
-            f"if (inside) y_store(place, updates_load(own{origin(updates, 'updates', parameters)}));",
-        ]
-        lines = [parameters.declaration(), "INPUT(index) INPUT(updates) OUTPUT(y)", "void compute(uint run) {"]
-        on.dispatch(
-            "map",
-            reads={"index": index, "updates": updates},
-            writes={"y": y},
-            push=parameters.values,
-            threads=walk.runs,
-            generated="\n".join([*lines, *statements, "}\n"]),
-        )
+            self.overwrite(on, index, updates, y)
 
     def _sorted_pairs(self, on: Lowering, targets: Spec, index: View, updates: View) -> View:
         """Sort one int64 for each entry of the index: its place in `targets` is the high word, and its place in
@@ -355,7 +434,8 @@ class Scatter(Indexed, name="scatter"):
             indices={**indices, "own": updates.strides},
             tables={"index": index},
         )
-        return sort(on, pairs)
+        sort(on, pairs, in_order := on.scratch(pairs.spec))
+        return in_order
 
     def _combine(self, on: Lowering, x: View, index: View, updates: View, y: View) -> None:
         """Lower a reduction, in which each element collects its own updates in a fixed order. The elements of a
@@ -366,7 +446,15 @@ class Scatter(Indexed, name="scatter"):
         targets = Spec.dense([n if axis is None else 1 for n, axis in zip(x.shape, together, strict=True)], INT32)
         pairs = self._sorted_pairs(on, targets, index, updates)
         indices = {"target": targets.strides, "rest": [0 if a is None else updates.strides[a] for a in together]}
-        count = pairs.spec.size
+        starts, counted = on.scratch(Spec.dense([targets.size + 1], INT32)), Parameters(count=pairs.spec.size)
+        mapping.map_elements(
+            on,
+            _FIND_START,
+            writes={"start": starts},
+            parameters=counted,
+            indices={"target": [1]},
+            tables={"pairs": pairs},
+        )
         repeats = math.prod(index.shape[axis] for axis in range(updates.spec.rank) if axis not in theirs)
         most = _MAX_CPU_TERMS if on.device.kind == "cpu" else repeats
         passes = range(ceil_divide(repeats, most))
@@ -374,7 +462,7 @@ class Scatter(Indexed, name="scatter"):
         spare = [on.scratch(between) for _ in passes[1:3]]
         for number in passes:
             result = y if number == passes[-1] else spare[number % 2]
-            parameters = Parameters(count=count, skipped=number * most, most=most)
+            parameters = Parameters(skipped=number * most, most=most)
             body = _COMBINE.format(reduction=self.reduction, origin=origin(updates, "updates", parameters))
             mapping.map_elements(
                 on,
@@ -383,7 +471,7 @@ class Scatter(Indexed, name="scatter"):
                 writes={"y": result},
                 parameters=parameters,
                 indices=indices,
-                tables={"pairs": pairs, "updates": updates},
+                tables={"starts": starts, "pairs": pairs, "updates": updates},
             )
             x = result
 

@@ -13,6 +13,7 @@ from pumice.ml.core.matrix import Matrix, Operand, Scalar
 from pumice.ml.ops import arithmetic, backward, copies, logic, products, reductions, views, writes
 from pumice.ml.pointwise import Elementwise
 
+_ARRAYS = frozenset((Matrix, list, np.ndarray))
 _COMPARABLE: Any = Matrix | Scalar | np.ndarray  # an array too, so that it gets the operator's error
 
 
@@ -25,10 +26,26 @@ def _in_place(operator: type[Elementwise]) -> Callable[[Matrix, Operand], Matrix
     return lambda x, other: writes.update(name, call, x, other)
 
 
+def _get_item(x: Matrix, key: Any) -> Matrix:
+    if _ARRAYS.isdisjoint(map(type, key)) if type(key) is tuple else type(key) not in _ARRAYS:
+        return views.index(x, key)
+    from pumice.ml.ops import subscripts  # which most programs never need
+
+    return subscripts.get_item(x, key)
+
+
+def _set_item(x: Matrix, key: Any, source: Any) -> None:
+    if _ARRAYS.isdisjoint(map(type, key)) if type(key) is tuple else type(key) not in _ARRAYS:
+        return writes.set_item(x, key, source)
+    from pumice.ml.ops import subscripts
+
+    subscripts.set_item(x, key, source)
+
+
 METHODS: dict[str, Callable[..., Any]] = {
     "backward": backward.backward,
     "_follow_base": views.follow_base,
-    "__getitem__": views.index,
+    "__getitem__": _get_item,
     "reshape": lambda x, *shape: views.reshape(x, _unpacked(shape)),
     "permute": lambda x, *axes: views.permute(x, _unpacked(axes)),
     "expand": lambda x, *shape: views.expand(x, _unpacked(shape)),
@@ -41,7 +58,7 @@ METHODS: dict[str, Callable[..., Any]] = {
     "clone": copies.clone,
     "contiguous": copies.contiguous,
     "copy_": writes.copy_into,
-    "__setitem__": writes.set_item,
+    "__setitem__": _set_item,
     "__iadd__": _in_place(arithmetic.Add),
     "__isub__": _in_place(arithmetic.Sub),
     "__imul__": _in_place(arithmetic.Mul),

@@ -1,4 +1,4 @@
-"""Sorting along an axis, and picking the largest or smallest elements."""
+"""Sorting along an axis, picking the largest or smallest elements, and searching sorted rows."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.kernels.selection import select
+from pumice.ml.kernels import sorting
+from pumice.ml.kernels.codegen import Parameters, origin
+from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.creation import zeros
 from pumice.ml.ops.indexing import Scatter
@@ -87,7 +89,7 @@ class Sort(Operator, name="sort"):
 
     def lower(self, on: Lowering, x: View, values: View, indices: View) -> None:
         order = [*(axis for axis in range(x.spec.rank) if axis != self.axis), self.axis]
-        select(on, x.permute(order), values.permute(order), indices.permute(order), self.descending)
+        sorting.sort(on, x.permute(order), values.permute(order), indices.permute(order), self.descending)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
@@ -96,7 +98,54 @@ class Sort(Operator, name="sort"):
         yield Sample(sort, draw(37, dtype="int64", low=-(2**40), high=2**40))
         yield Sample(sort, draw(9, 2, dtype="uint8", high=4), 0)
         yield Sample(topk, draw(3, 1001, dtype="float32"), 5)
+        yield Sample(topk, draw(2, 4500, dtype="float32"), 3)
+        yield Sample(sort, draw(2100, dtype="int32", high=50), descending=True)
         yield Sample(topk, draw(21, 2, dtype="float32"), 11, 0, False)
         yield Sample(topk, draw(3, 4, dtype="float32"), 0)
         yield BadSample(ValueError, "k must be from 0 to 4", topk, draw(3, 4), 5)
         yield BadSample(ValueError, "out of range", sort, draw(3, 4), 2)
+
+
+def count_not_above(rows: Matrix, values: Matrix) -> Matrix:
+    """For each value, how many elements of its sorted row are no larger. Both are alike but for their last axis."""
+    return apply(SearchSorted(), rows.detach(), values.detach())
+
+
+_SEARCH = """
+uint low = 0, high = p.count;
+while (low < high) {{
+    uint middle = (low + high) / 2;
+    if (op_less(value, rows_load(row + middle * p.step{origin}))) high = middle; else low = middle + 1;
+}}
+y = uvec2(low, 0);
+"""
+
+
+class SearchSorted(Operator, name="search_sorted"):
+    def infer(self, rows: Spec, values: Spec) -> Spec:
+        if not rows.rank or (rows.rank, rows.shape[:-1], rows.dtype) != (values.rank, values.shape[:-1], values.dtype):
+            raise ValueError(f"search_sorted: {rows} and {values} must have one dtype, and agree but for the last axis")
+        return values.like(dtype=INT64)
+
+    def reference(self, rows: Array, values: Array) -> Array:
+        y = np.zeros(values.shape, np.int64)
+        for row in np.ndindex(rows.shape[:-1]):
+            y[row] = np.searchsorted(rows[row], values[row], "right")
+        return y
+
+    def lower(self, on: Lowering, rows: View, values: View, y: View) -> None:
+        parameters = Parameters(count=rows.shape[-1], step=rows.strides[-1] % 2**32)
+        map_elements(
+            on,
+            _SEARCH.format(origin=origin(rows, "rows", parameters)),
+            reads={"value": values},
+            writes={"y": y},
+            parameters=parameters,
+            indices={"row": (*rows.strides[:-1], 0)},
+            tables={"rows": rows},
+        )
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(count_not_above, draw(2, 5, dtype="int64", values=(-1, 0, 0, 1, 4)), draw(2, 7, dtype="int64"))
+        yield BadSample(ValueError, "must have one dtype", count_not_above, draw(5), draw(3, dtype="int64"))

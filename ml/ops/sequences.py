@@ -10,21 +10,19 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pumice.engine.ir.dtypes import named, rounded_to
-from pumice.engine.ir.sizes import are_known, hint
-from pumice.engine.ir.spec import BOOL, INT64, Array, Shape, Spec, ceil_divide
+from pumice.engine.ir.spec import BOOL, INT64, Array, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Axes, Matrix
-from pumice.ml.kernels.codegen import Parameters, glsl_type, origin
+from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.mapping import map_elements
+from pumice.ml.kernels.scanning import running_sums
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.reductions import Accumulation, accumulator_dtype
 from pumice.ml.samples import BadSample, Sample, draw, image
-
-_RADIX = 16  # terms that one pass of a running sum adds
 
 
 def arange(start: float, step: float, count: int, dtype: DTypeLike, engine: Engine | None = None) -> Matrix:
@@ -81,7 +79,10 @@ class CumulativeSum(Operator, name="cumsum"):
         return x.like(dtype=x.dtype if x.dtype.kind == "f" else INT64)
 
     def terms(self, *inputs: Spec) -> int:
-        return _RADIX * ceil_divide(inputs[0].shape[self.axis].bit_length(), _RADIX.bit_length() - 1)
+        return inputs[0].shape[self.axis]
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return inputs[0].size
 
     def reference(self, x: Array) -> Array:
         if self.exclusive:
@@ -92,28 +93,15 @@ class CumulativeSum(Operator, name="cumsum"):
         return [apply(self, node.grad.flip(self.axis)).flip(self.axis)]
 
     def lower(self, on: Lowering, x: View, y: View) -> None:
-        """Sum in passes. After the one with gap g, each element holds the sum of the g × radix that end with it."""
-        dtype, gap, skipped = accumulator_dtype(x.dtype), 1, int(self.exclusive)
-        along = [int(axis == self.axis) for axis in range(y.spec.rank)]
-        length = y.shape[self.axis]
-        covered = length if are_known([length]) else 4 * hint(length)  # an extra pass only copies
-        while x is not y:
-            result = y if gap * _RADIX >= covered and gap * _RADIX >= length else on.scratch(y.spec.like(dtype=dtype))
-            parameters = Parameters(gap=gap, skipped=skipped, stride=x.strides[self.axis] % 2**32)
-            term = f"to_{dtype.name}(x_load(own - back * p.stride{origin(x, 'x', parameters)}))"
-            body = (
-                f"y = VALUE(y)(0); for (uint i = 0, back = p.skipped; i < {_RADIX} && back <= place; "
-                f"i++, back += p.gap) y = op_add(y, {term});"
-            )
-            indices = {"own": x.strides, "place": along}
-            map_elements(on, body, writes={"y": result}, parameters=parameters, indices=indices, tables={"x": x})
-            x, gap, skipped = result, gap * _RADIX, 0
+        running_sums(on, x, y, self.axis, accumulator_dtype(x.dtype), self.exclusive)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         yield Sample(cumsum, image(2, 4, 19, 3), 2)
         yield Sample(cumsum, draw(3, 5, dtype="float32"), -1, exclusive=True)
-        yield Sample(cumsum, draw(4099, dtype="bool"), 0)
+        yield Sample(cumsum, draw(3, 260), 1)
+        yield Sample(cumsum, draw(2100, 5, dtype="float32"), 0)
+        yield Sample(cumsum, draw(70_001, dtype="bool"), 0)
         yield BadSample(ValueError, "has no axis", cumsum, draw(), 0)
 
 

@@ -247,8 +247,8 @@ def index(x: Matrix, key: Any) -> Matrix:
     for item in items:
         if isinstance(item, bool) or not (item is None or item is ... or isinstance(item, _INDEX)):
             raise TypeError(
-                f"a Matrix is indexed with whole numbers, slices, None and ..., not {type(item).__name__}. "
-                "To pick by a Matrix of indices or a mask, use pm.index_select or pm.where."
+                "a Matrix is indexed with whole numbers, slices, None, ... and Matrices or lists of integers or bools, "
+                f"not {type(item).__name__}"
             )
     named, ellipses = sum(item is not None and item is not ... for item in items), items.count(...)
     if named > x.ndim or ellipses > 1:

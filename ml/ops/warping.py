@@ -166,9 +166,10 @@ class GridSample(Sampling, name="grid_sample"):
         if node.needs[0]:
             index, weight = apply_all(GridTaps(self.mode, self.outside, self.units, tuple(sizes)), [grid])
             shares = (grad.unsqueeze(-1) * weight.unsqueeze(1)).flatten(2)
-            nothing = zeros((), shares.dtype, engine=grad.engine).expand(n, channels, math.prod(sizes) + 1)
+            nothing = zeros((), shares.dtype, engine=grad.engine).expand(n, channels, math.prod(sizes))
+            # A tap outside the image has an index out of range, which adds nothing.
             sums = apply(Scatter(2, "add"), nothing, index.reshape(n, 1, shares.shape[2], 1), shares)
-            of_x = sums[:, :, :-1].reshape(node.specs[0].shape)
+            of_x = sums.reshape(node.specs[0].shape)
         if node.needs[1]:
             slopes = (apply(replace(self, slope=axis), node.input(0), grid) for axis in reversed(range(len(sizes))))
             of_grid = stack([(slope * grad).sum(1) for slope in slopes], -1)

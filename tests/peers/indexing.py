@@ -18,3 +18,7 @@ def scatter(x, axis, index, updates, reduction):
 
 def scatter_nd(x, index, updates, reduction="none"):
     return x.index_put(index.long().unbind(-1), updates, accumulate=reduction == "add")
+
+
+def put_nd(x, index, updates):
+    return x.index_put_(tuple(index.unbind(-1)), updates)

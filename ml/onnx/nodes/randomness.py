@@ -7,12 +7,12 @@ from the engine's, which pm.manual_seed sets.
 from collections.abc import Sequence
 from typing import Any
 
-from pumice.engine.ir.spec import BOOL, DType
+from pumice.engine.ir.spec import BOOL, FLOAT32, DType
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Context, Value, converts
 from pumice.ml.onnx.nodes.checks import not_positive, only
-from pumice.ml.ops import arithmetic, creation, indexing, logic, noise, sequences, softmax
+from pumice.ml.ops import arithmetic, creation, noise, sampling, softmax
 
 Seed = noise.Generator | None
 
@@ -67,15 +67,12 @@ def bernoulli(p: Matrix, *, dtype: int = 0, seed: Seed = None, context: Context)
 
 @converts("Multinomial", random=True, refuses=not_positive("sample_size"))
 def multinomial(logits: Matrix, *, dtype: int = 6, sample_size: int = 1, seed: Seed = None, context: Context) -> Matrix:
-    """A binary search for the first class at which the running sum of the probabilities passes a uniform draw."""
     if logits.ndim != 2:
         raise ValueError(f"the logits have shape {logits.shape}, but must be [batch, classes]")
-    sums, last = sequences.cumsum(softmax.softmax(logits.detach(), 1), 1), logits.shape[1] - 1
-    draws = _drawn("uniform", (logits.shape[0], sample_size), sums.dtype, seed, context) * sums[:, last:]
-    found = creation.zeros(draws.shape, "int64", engine=context.engine)
-    for bit in reversed(range(last.bit_length())):
-        tried = arithmetic.clamp(found + (1 << bit), max=last)
-        found = logic.where(indexing.gather(sums, 1, tried - 1) <= draws, tried, found)
+    weights = softmax.softmax(logits.detach(), 1)
+    found = sampling.with_replacement(
+        weights, sample_size, lambda shape: _drawn("uniform", shape, FLOAT32, seed, context)
+    )
     return found.astype(context.dtype(dtype))
 
 

@@ -221,7 +221,7 @@ def test_every_write_raises_the_version_of_the_storage():
         (ValueError, "at most 2,147,483,647 elements", lambda x: x.expand(2**30, 2, 3)),
         (IndexError, "out of range", lambda x: x[2]),
         (IndexError, "at most 2 indices", lambda x: x[0, 0, 0]),
-        (TypeError, "index_select", lambda x: x[x]),
+        (TypeError, "int32 or int64", lambda x: x[x]),
         (TypeError, "whole numbers", lambda x: x[0.5:]),
         (ValueError, "zero", lambda x: x[::0]),
         (ValueError, "expanded", lambda x: x[:1].expand(2, 3).copy_(x)),
