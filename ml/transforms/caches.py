@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.graph import Extend, Graph, slowest
-from pumice.engine.ir.sizes import all_same, are_known, are_zero, hint
+from pumice.engine.ir.sizes import all_same, are_known, are_zero, hint, same
 from pumice.engine.ir.spec import Shape, Spec
 from pumice.engine.ir.storage import Storage, View
 from pumice.ml.ops.copies import Concat, Convert
@@ -39,6 +39,7 @@ def grow_in_place(graph: Graph) -> Graph:
     if not appends:
         return graph
     rewriter, copies = Rewriter(), {one.last for one in appends.values()} - appends.keys()
+    results = {y.storage: y for node in graph.nodes for y in node.results}
     for node in graph.nodes:
         if (append := appends.get(node)) is not None:
             (y,), (past, *pieces), axis = append.last.outputs, map(rewriter.current, node.inputs), append.axis
@@ -46,12 +47,20 @@ def grow_in_place(graph: Graph) -> Graph:
             start = past.shape[axis]
             for piece in pieces:
                 tail, start = y.narrow(axis, start, piece.shape[axis]), start + piece.shape[axis]
+                tail, piece = _in_shape_of(results.get(piece.storage, piece), tail, piece)
                 rewriter.keep(replace(node, contract=Assign(), inputs=(tail, piece), outputs=(tail,)))
             if append.last is not node:
                 rewriter.redirect(node.outputs[0], y)
         elif node not in copies:
             rewriter.keep(node)
     return rewriter.finish(graph)
+
+
+def _in_shape_of(made: View, tail: View, piece: View) -> tuple[View, View]:
+    """If the piece is a reshape of `made`, the write takes that shape too, so that it can fuse with the maker."""
+    reshaped = made.reshape(piece.shape) if same(made.spec.size, piece.spec.size) else None
+    target = tail.reshape(made.shape) if reshaped and reshaped.same(piece) else None
+    return (target, made) if target else (tail, piece)
 
 
 def _appends(graph: Graph) -> Iterator[_Append]:

@@ -12,19 +12,23 @@ from pumice.engine.passes.partition import partition
 from pumice.engine.passes.simplify import simplify
 from pumice.ml.transforms.caches import grow_in_place
 from pumice.ml.transforms.copies import merge_copies
+from pumice.ml.transforms.decoding import fuse_vector_products
 from pumice.ml.transforms.patterns import match_patterns
 from pumice.ml.transforms.precision import choose_precision
 from pumice.ml.transforms.reshapes import sink_reshapes
+from pumice.ml.transforms.rotary import match_rotary
 
 PASSES = (
     simplify,
     match_patterns,
+    match_rotary,
     choose_precision,
     merge_copies,
     simplify,
     hoist_constants,
     sink_reshapes,
     grow_in_place,
+    fuse_vector_products,
     fuse,
 )
 

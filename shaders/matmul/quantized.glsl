@@ -2,22 +2,25 @@
 // lowest bits of a word. A weight is (code - zero point) * scale, with one scale and one zero point for each block.
 //
 // The zero points are absent (the middle code), packed like the codes with each line padded to whole bytes, or floats.
+#ifndef LOAD  // A kernel with two weights declares the tensors itself, and says how to read them.
+#define LOAD(t, at) t##_load(at)
 INPUT(codes)
 INPUT(scales)
 #ifdef zeros_DTYPE
 INPUT(zeros)
 #endif
+#endif
 
-real scale_at(uint line, uint position) { return real(scales_load(line * p.blocks + (position >> p.block_shift))); }
+real scale_at(uint line, uint position) { return real(LOAD(scales, line * p.blocks + (position >> p.block_shift))); }
 
 real zero_point_at(uint line, uint position) {
     uint block = position >> p.block_shift;
 #ifndef zeros_DTYPE
     return real(1 << BITS - 1);
 #elif BITS == 4 && !FLOAT_ZEROS
-    return real(zeros_load(line * ceil_divide(p.blocks, 2) + block / 2) >> block % 2 * 4 & 15);
+    return real(LOAD(zeros, line * ceil_divide(p.blocks, 2) + block / 2) >> block % 2 * 4 & 15);
 #else
-    return real(zeros_load(line * p.blocks + block));
+    return real(LOAD(zeros, line * p.blocks + block));
 #endif
 }
 
@@ -26,7 +29,7 @@ void codes_at(uint line, uint position, out real4 fours[V / 4]) {
     const uint PER_WORD = 32 / BITS, MASK = (1 << BITS) - 1;
     uint first = line * ((p.blocks << p.block_shift) / PER_WORD) + position / PER_WORD;
     uint words[(V + PER_WORD - 1) / PER_WORD];
-    UNROLLED(i, words.length()) words[i] = uint(codes_load(first + i));
+    UNROLLED(i, words.length()) words[i] = uint(LOAD(codes, first + i));
     if (V < PER_WORD) words[0] >>= position % PER_WORD * BITS;
     real zero = zero_point_at(line, position);
     UNROLLED(i, V) {

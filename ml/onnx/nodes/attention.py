@@ -14,6 +14,7 @@ from pumice.ml.onnx.converters import Context, converts
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.ops import activations, copies, creation, indexing, logic, padding, products, sequences, softmax
 from pumice.ml.ops.attention import scaled_dot_product_attention
+from pumice.ml.ops.rotary import turn_pairs
 
 Flag = Literal[0, 1]
 
@@ -321,8 +322,7 @@ def _rotated(x: Matrix, cos: Matrix, sin: Matrix, width: int, interleaved: int) 
     half, axis = width // 2, -1 if interleaved else -2
     pairs = x[..., :width].reshape(*x.shape[:3], *((half, 2) if interleaved else (2, half)))
     cos, sin = (one[:, None, :, :half].unsqueeze(axis) for one in (cos, sin))
-    signs = sequences.arange(-1, 2, 2, INT32, x.engine)  # floats would keep the product from running in float16
-    turned = (pairs * cos + pairs.flip(axis) * sin * (signs if interleaved else signs.unsqueeze(1))).flatten(3)
+    turned = turn_pairs(pairs, cos, sin, axis).flatten(3)
     return turned if width == x.shape[3] else copies.concat([turned, x[..., width:]], 3)
 
 

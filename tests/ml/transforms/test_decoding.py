@@ -1,0 +1,68 @@
+"""On a GPU, a decoder's layer is a few nodes around its attention, and gives what its operators give one by one."""
+
+import numpy as np
+import pytest
+from single_nodes import floats, whole
+
+import helpers
+import pumice as pm
+from pumice.ml.ops.quantized import quantized_linear
+
+WIDTH, HEADS = 64, 2
+
+
+def weights(kind, engine, outputs, seed):
+    if kind == "4 bits":
+        packed = [pm.matrix(x, engine=engine) for x in (whole(outputs, 2, 16) + seed, floats(outputs, 2, scale=0.02))]
+        return lambda x: quantized_linear(x, *packed)
+    w, bias = (pm.matrix(np.roll(x, seed), engine=engine) for x in (floats(WIDTH, outputs) / 8, floats(outputs)))
+    rows = w.T.contiguous()
+    return (lambda x: x @ w + bias) if kind == "columns" else (lambda x: pm.linear(x, rows))
+
+
+def names(fast):
+    graph = next(fast.graphs()).graph.nodes[0].contract.graph
+    return [node.contract.name for node in graph.nodes]
+
+
+@pytest.mark.parametrize(("kind", "is_packed"), [("columns", False), ("rows", True), ("4 bits", True)])
+def test_a_layer_is_four_products_and_its_attention(kind, is_packed):
+    engine = helpers.engine_like("discrete")
+    qkv = [weights(kind, engine, WIDTH * (3 if is_packed else 1), i) for i in range(3)]
+    gate, up = weights(kind, engine, 48, 4), weights(kind, engine, 48, 5)
+    gamma, cos, sin = (pm.matrix(x, engine=engine) for x in (floats(WIDTH), floats(1, 32), floats(32)))
+
+    def turned(x):
+        return x * cos + pm.concat([-x[..., 16:], x[..., :16]], -1) * sin
+
+    def layer(x, keys, values):
+        normal = x * pm.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6) * gamma
+        parts = qkv[0](normal).reshape(3, WIDTH) if is_packed else [product(normal) for product in qkv]
+        q, k, v = (part.reshape(1, HEADS, 1, -1) for part in parts)
+        keys, values = pm.concat([keys, turned(k)], 2), pm.concat([values, v], 2)
+        normal = pm.layer_norm(pm.scaled_dot_product_attention(turned(q), keys, values).reshape(1, WIDTH), WIDTH)
+        return pm.silu(gate(normal)) * up(normal), keys, values
+
+    fast = pm.capture(layer)
+    got = want = None, *(pm.matrix(floats(1, HEADS, 3, 32) * sign, engine=engine) for sign in (1, -1))
+    for i in range(3):
+        x = pm.matrix(floats(1, WIDTH) + i, engine=engine)
+        with helpers.checked():
+            got = fast(x, *got[1:])
+        for a, b in zip(got, want := layer(x, *want[1:]), strict=True):
+            helpers.assert_close(a, b.numpy(), 1e-4)
+    work = [name for name in names(fast) if name not in ("extend", "arange", "mul")]
+    assert sorted(work) == ["attention", *["vector_product"] * 4]
+
+
+def test_a_product_does_not_move_past_a_write_to_its_row():
+    engine = helpers.engine_like("discrete")
+    gate, up = weights("rows", engine, 48, 1), weights("rows", engine, 48, 2)
+
+    def gated(x):
+        a, b = gate(x), up(x)
+        x += 1
+        return pm.relu(a) * b
+
+    given = [pm.matrix(floats(WIDTH), engine=engine) for _ in range(2)]
+    helpers.assert_close(pm.capture(gated)(given[0]), gated(given[1]).numpy())
