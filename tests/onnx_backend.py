@@ -14,12 +14,16 @@ from onnx.backend.test.case import node as node_cases
 
 import helpers
 import pumice as pm
+from pumice.engine.ir.dtypes import dtype_of
+from pumice.ml.models import feeds
 from pumice.ml.onnx.files import ELEMENT_TYPES
 from pumice.ml.onnx.support import LAST_OPSET, claimed
 
 WINDOWED = ("Conv", "ConvTranspose", "MaxPool", "AveragePool")
 ALWAYS = (*WINDOWED, "Resize", "GlobalAveragePool", "GlobalMaxPool", "GlobalLpPool")
 RANDOM = "NumPy's own random numbers"  # these run, but no other generator gives the expected values
+# ONNX's text and onnxruntime keep the low bits. The cases expect what ml_dtypes gives, which depends on its release.
+BEYOND_RANGE = "floats beyond the integer's range"
 # onnxruntime does not give the expected values of these either. test_backend.py judges them by its values.
 DISPUTED = {
     "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": "counts taps beyond the padding",
@@ -54,7 +58,15 @@ def cases():
 
 
 def _element_types(case):
-    return {value.type.tensor_type.elem_type for value in (*case.model.graph.input, *case.model.graph.output)}
+    def inside(kind):
+        which = kind.WhichOneof("value")
+        return kind.tensor_type.elem_type if which == "tensor_type" else inside(getattr(kind, which).elem_type)
+
+    return {inside(value.type) for value in (*case.model.graph.input, *case.model.graph.output)}
+
+
+def has_only_tensors(case):
+    return all(value.type.HasField("tensor_type") for value in (*case.model.graph.input, *case.model.graph.output))
 
 
 def features_of(case):
@@ -64,25 +76,36 @@ def features_of(case):
 def why_unclaimed(case):
     inputs = case.data_sets[0][0]
     if not _element_types(case) <= ELEMENT_TYPES.keys():
-        return "other types"
+        return "strings"
     if case.name in DISPUTED:
         return DISPUTED[case.name]
+    if re.fullmatch(r"test_cast(like)?_FLOAT(16)?_to_U?INT[24]", case.name):
+        return BEYOND_RANGE
     if op_of(case) == "Bernoulli" or (op_of(case) == "Dropout" and len(inputs) == 3 and inputs[1] and inputs[2]):
         return RANDOM
     return "a later opset" if case.model.opset_import[0].version > LAST_OPSET else None
 
 
+def _array(x):
+    return onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x)
+
+
 def _arrays(values):
-    return [onnx.numpy_helper.to_array(x) if isinstance(x, onnx.TensorProto) else np.asarray(x) for x in values]
+    return [feeds.each(_array, x) for x in values]
 
 
 def _compare(case, results, outputs):
     for got, want in zip(results, _arrays(outputs), strict=True):
+        if not isinstance(want, np.ndarray):
+            assert type(got) is type(want)
+            _compare(case, got or (), want or ())
+            continue
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
-        if want.dtype.kind == "f":
-            np.testing.assert_allclose(got, want, rtol=case.rtol, atol=case.atol)
-        else:
+        if dtype_of(want).kind != "f":
             np.testing.assert_array_equal(got, want)
+        else:  # ONNX's own runner allows bfloat16 two units in the last place.
+            rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
+            np.testing.assert_allclose(got.astype(float), want.astype(float), rtol=rtol, atol=case.atol)
 
 
 def run(case):
@@ -90,7 +113,8 @@ def run(case):
     model = pm.load_onnx(case.model.SerializeToString())
     for inputs, outputs in case.data_sets:
         feed = dict(zip((value.name for value in model.get_inputs()), _arrays(inputs), strict=True))
-        eager = [y.numpy() for y in model._program().run_eagerly([pm.matrix(x) for x in feed.values()])]
+        made = model._program().run_eagerly([feeds.each(pm.matrix, x) for x in feed.values()])
+        eager = list(map(feeds.as_output, model.get_outputs(), made))
         for results in (eager, model.run(None, feed), model.run(None, feed)):
             _compare(case, results, outputs)
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from pumice.engine.ir.dtypes import Format
 from pumice.engine.ir.spec import Array, DType, Shape
 
 
@@ -21,6 +22,45 @@ class NodeArg:
     dtype: DType | None = field(repr=False)  # None if it is not one of ours
     has_rank: bool = field(repr=False)
 
+    @property
+    def is_sequence(self) -> bool:
+        """Its value is then a list, and the shape and the dtype are those of each element."""
+        return "seq(" in self.type
+
+    @property
+    def is_optional(self) -> bool:
+        return self.type.startswith("optional(")
+
+
+def each(function: Callable[[Any], Any], value: Any) -> Any:
+    """Apply it to a tensor, to each tensor of a sequence, or to nothing of an empty optional."""
+    return None if value is None else list(map(function, value)) if type(value) is list else function(value)
+
+
+def tensors(values: Sequence[Any]) -> list[Any]:
+    """All those of the inputs, with those inside sequences."""
+    return [x for value in values if value is not None for x in (value if type(value) is list else [value])]
+
+
+def checked(check: Callable[[NodeArg, Any], Any], value: NodeArg, given: Any) -> Any:
+    """What `check` makes of an input, or of each tensor in it."""
+    if given is None and value.is_optional:
+        return None
+    if not value.is_sequence:
+        return check(value, given)
+    if not isinstance(given, list | tuple):
+        raise TypeError(f"input {value.name!r} must be a list of {described(value)}, not {type(given).__name__}")
+    return [check(value, one) for one in given]
+
+
+def numpy_dtype(dtype: DType) -> DType:
+    """The dtype of onnx's arrays of it. Those that NumPy lacks come from ml_dtypes, which onnx depends on."""
+    if not isinstance(dtype, Format):
+        return dtype
+    import ml_dtypes
+
+    return np.dtype(getattr(ml_dtypes, dtype.name))
+
 
 def described(value: NodeArg) -> str:
     sizes = ", ".join("?" if size is None else str(size) for size in value.shape) if value.has_rank else "..."
@@ -32,7 +72,9 @@ def check_names(inputs: Sequence[NodeArg], given: Collection[str]) -> None:
         return
     names = [value.name for value in inputs]
     problems = [f"there is no input {name!r}" for name in given if name not in names]
-    problems += [f"input {name!r} is missing" for name in names if name not in given]
+    problems += [f"input {one.name!r} is missing" for one in inputs if one.name not in given and not one.is_optional]
+    if not problems:
+        return
     expected = ", ".join(f"{value.name!r} {described(value)}" for value in inputs) or "no inputs"
     raise ValueError(f"{'; '.join(problems)}. The model takes {expected}.")
 
@@ -60,7 +102,7 @@ def as_array(value: NodeArg, given: Any) -> Array:
         if type(given) in (list, tuple, bool, int, float) and value.dtype is not None:
             whole = array.dtype.kind in "biu" or not array.size
             if whole or (array.dtype.kind, value.dtype.kind) == ("f", "f"):
-                array = np.array(given, value.dtype)
+                array = np.array(given, numpy_dtype(value.dtype))
     except (ValueError, OverflowError) as error:
         raise ValueError(f"input {value.name!r} must be an array of {described(value)}: {error}") from None
     if not array.dtype.isnative:
@@ -68,6 +110,11 @@ def as_array(value: NodeArg, given: Any) -> Array:
     check_dtype(value, array.dtype)
     check_shape(value, array.shape)
     return array
+
+
+def as_output(value: NodeArg, result: Any) -> Any:
+    """Read an output, in the dtype that the model declares."""
+    return each(lambda y: np.asarray(y.numpy(), numpy_dtype(y.dtype if value.dtype is None else value.dtype)), result)
 
 
 def wanted_outputs(outputs: Sequence[NodeArg], output_names: Sequence[str] | None, input_feed: Any) -> Sequence[int]:

@@ -8,12 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from pumice.engine.ir.dtypes import host_dtype
 from pumice.engine.hooks.context import context
 from pumice.engine.ir.spec import Array
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.runtime.executable import Executable
 from pumice.ml.core.matrix import Matrix, require_out
-from pumice.ml.models.feeds import NodeArg
+from pumice.ml.models.feeds import NodeArg, as_output, each, numpy_dtype
 from pumice.ml.models.overflow import Repairs
 from pumice.ml.transforms.function import CompiledFunction
 
@@ -50,7 +51,7 @@ class BaseProgram(ABC):
     ) -> list[Array]:
         """As `run`, but a call in which float16 overflowed is made again. `declared` has each wanted output."""
         targets = _targets(out, declared)
-        repairs, inputs = self._repairs, [Matrix(self._engine.upload(array)) for array in arrays]
+        repairs, inputs = self._repairs, [each(lambda one: Matrix(self._engine.upload(one)), x) for x in arrays]
         if repairs.has_unread_results:
             try:
                 self._engine.synchronize()
@@ -96,13 +97,15 @@ def _targets(out: Out, declared: Sequence[NodeArg]) -> Sequence[Array | None]:
 def _read(results: Sequence[Matrix], declared: Sequence[NodeArg], targets: Sequence[Array | None]) -> list[Array]:
     """In the declared dtypes. No target is written unless all of them fit."""
     for y, value, target in zip(results, declared, targets, strict=True):
+        if target is not None and not isinstance(y, Matrix):
+            raise TypeError(f"run: the out for {value.name!r} must be None, since that is a {value.type}")
         if target is not None:
-            require_out(f"run: the out for {value.name!r}", target, y.shape, value.dtype or y.dtype)
+            require_out(f"run: the out for {value.name!r}", target, y.shape, numpy_dtype(value.dtype or y.dtype))
     arrays = []
     for y, value, target in zip(results, declared, targets, strict=True):
         if target is None:
-            target = np.asarray(y.numpy(), value.dtype)
-        elif target.dtype == y.dtype:
+            target = as_output(value, y)
+        elif target.dtype == host_dtype(y.dtype):
             y.numpy(out=target)
         else:
             target[...] = y.numpy()

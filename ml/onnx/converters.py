@@ -16,7 +16,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType
+from pumice.engine.ir.dtypes import BFLOAT16
+from pumice.engine.ir.spec import FLOAT32, Array, DType
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.files import ELEMENT_TYPES
@@ -26,6 +27,15 @@ Value: TypeAlias = Matrix | Array  # on the device, or on the host
 Operand: TypeAlias = Matrix | float
 Function = TypeVar("Function", bound=Callable[..., Any])
 UNTAKEN = object()  # in place of each value on the side of an If that its condition has not chosen
+
+
+def is_real(dtype: DType) -> bool:
+    """Whether a Matrix's or an array's dtype is a float that models compute in, and not a code of a byte."""
+    return dtype.itemsize > 1 and (dtype.kind == "f" or (dtype.kind == "V" and dtype == BFLOAT16))
+
+
+def is_half(dtype: DType) -> bool:
+    return dtype.itemsize == 2 and is_real(dtype)
 
 
 @dataclass(frozen=True)
@@ -40,11 +50,11 @@ class Context:
 
     def stored(self, dtype: DType) -> DType:
         """Of a model's input or output that the file declares so."""
-        return FLOAT32 if self.precision is not None and dtype.kind == "f" else dtype
+        return FLOAT32 if self.precision is not None and is_real(dtype) else dtype
 
     def traced(self, dtype: DType) -> DType:
         """Of any other value. Float16 is brought back by the precision pass, where it is safe."""
-        return FLOAT32 if dtype == FLOAT16 else self.stored(dtype)
+        return FLOAT32 if is_half(dtype) else self.stored(dtype)
 
     def dtype(self, element_type: int) -> DType:
         return self.traced(ELEMENT_TYPES[element_type])
@@ -62,8 +72,10 @@ class Converter:
     # The same in NumPy, for shape arithmetic and constants, and how many elements it would compute.
     fold: Callable[..., Any] | None = None
     work: Callable[..., int] | None = None
+    as_stored: tuple[int, ...] = ()  # inputs that it reads in bfloat16, with no copy in float32
     is_view: bool = False  # its results show elements of its first input
     random: bool = False
+    keeps_float32: bool = False  # ONNX defines it so, even for float16 inputs
     refuses: Callable[[OnnxNode, OnnxGraph], str | None] | None = None  # says what is not supported about a node
 
     def bound(self, function: Callable[..., Any], node: OnnxNode, context: Context) -> Callable[..., Any]:

@@ -8,28 +8,27 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from pumice.engine.ir.spec import BOOL, FLOAT16, FLOAT32, FLOAT64, INT8, INT32, INT64, UINT8, Array, DType, ceil_divide
+from pumice.ml.models.feeds import numpy_dtype
+from pumice.engine.ir.dtypes import named
+from pumice.engine.ir.spec import Array, DType, ceil_divide
 from pumice.ml.onnx.messages import ModelProto, TensorProto
 
-ELEMENT_TYPES: dict[int, DType] = {
-    TensorProto.FLOAT16: FLOAT16,
-    TensorProto.FLOAT: FLOAT32,
-    TensorProto.DOUBLE: FLOAT64,
-    TensorProto.INT32: INT32,
-    TensorProto.INT64: INT64,
-    TensorProto.INT8: INT8,
-    TensorProto.UINT8: UINT8,
-    TensorProto.BOOL: BOOL,
-}
-# The bits of uint4, int4, uint2 and int2, whose names older onnx releases lack.
-_NARROW_BITS = {21: 4, 22: 4, 25: 2, 26: 2}
+# By their numbers in TensorProto.DataType, since older onnx releases lack the later names.
+_NAMES = {
+    1: "float32", 2: "uint8", 3: "int8", 4: "uint16", 5: "int16", 6: "int32", 7: "int64", 9: "bool", 10: "float16",
+    11: "float64", 12: "uint32", 13: "uint64", 16: "bfloat16", 17: "float8_e4m3fn", 18: "float8_e4m3fnuz",
+    19: "float8_e5m2", 20: "float8_e5m2fnuz", 21: "uint4", 22: "int4", 23: "float4_e2m1fn", 24: "float8_e8m0fnu",
+    25: "uint2", 26: "int2",
+}  # fmt: skip
+ELEMENT_TYPES: dict[int, DType] = {number: named(name) for number, name in _NAMES.items()}
+_NARROW_BITS = {21: 4, 22: 4, 23: 4, 25: 2, 26: 2}  # A file packs these, and an array has a byte for each.
 _LFS_POINTER = b"version https://git-lfs"
 _PULL = "is a Git LFS pointer, not the data. Fetch it with `git lfs pull`."
 
 
 def _dtype_of(tensor: TensorProto) -> DType:
     if tensor.data_type in ELEMENT_TYPES:
-        return ELEMENT_TYPES[tensor.data_type]
+        return numpy_dtype(ELEMENT_TYPES[tensor.data_type])
     from onnx.helper import tensor_dtype_to_np_dtype
 
     return np.dtype(tensor_dtype_to_np_dtype(tensor.data_type))
@@ -64,8 +63,8 @@ class ModelFile:
         if tensor.data_location == TensorProto.EXTERNAL:
             return self._external(tensor)
         try:
-            if tensor.data_type in ELEMENT_TYPES and tensor.HasField("raw_data"):
-                return np.frombuffer(tensor.raw_data, ELEMENT_TYPES[tensor.data_type]).reshape(tuple(tensor.dims))
+            if tensor.data_type in ELEMENT_TYPES.keys() - _NARROW_BITS and tensor.HasField("raw_data"):
+                return np.frombuffer(tensor.raw_data, _dtype_of(tensor)).reshape(tuple(tensor.dims))
             from onnx.numpy_helper import to_array
 
             return to_array(tensor)

@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from pumice.engine.ir.dtypes import BFLOAT16
+from pumice.engine.ir.spec import FLOAT32
 from pumice.engine.runtime.device_errors import IndexOutOfRangeError
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx import nodes
@@ -21,7 +23,7 @@ from pumice.ml.onnx.locations import described
 from pumice.ml.onnx.subgraphs import MERGE, SWITCH
 
 HOST_READ = "pumice.HostRead"
-SHAPE_READERS = ("Shape", "Size", "SequenceLength")
+SHAPE_READERS = ("Shape", "Size", "SequenceLength", "OptionalHasElement")
 _SMALL = 64  # elements: equal constants up to this size are merged
 _MAX_FOLDED = 1 << 24  # elements that one node may compute at load
 
@@ -70,7 +72,10 @@ def _folded(node: OnnxNode, graph: OnnxGraph, context: Context) -> tuple[Any, ..
     hidden = () if node.op in SHAPE_READERS else graph.weights
     if converter.fold is None or any(name and (name not in constants or name in hidden) for name in node.inputs):
         return None
-    values = converter.with_lists([constants[name] if name else None for name in node.inputs])
+    arrays = [constants[name] if name else None for name in node.inputs]
+    if not converter.is_view:  # NumPy does not count bfloat16 among its floats
+        arrays = [x.astype(FLOAT32) if isinstance(x, np.ndarray) and x.dtype == BFLOAT16 else x for x in arrays]
+    values = converter.with_lists(arrays)
     with _blamed(node), np.errstate(all="ignore"):
         if converter.work and converter.work(*values) > _MAX_FOLDED:
             return None

@@ -14,11 +14,12 @@ import numpy as np
 
 from pumice.engine.hooks.context import context
 from pumice.engine.ir.dispatch import Narrowing
-from pumice.engine.ir.spec import FLOAT16, FLOAT32, INT64
+from pumice.engine.ir.dtypes import BFLOAT16
+from pumice.engine.ir.spec import FLOAT32, INT64
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx import shape_arithmetic
-from pumice.ml.onnx.converters import UNTAKEN, Step, upload
+from pumice.ml.onnx.converters import UNTAKEN, Converter, Step, is_half, upload
 from pumice.ml.onnx.folding import blame
 from pumice.ml.onnx.graph import OnnxNode
 from pumice.ml.onnx.locations import entered
@@ -51,7 +52,8 @@ class Interpreter:
             with np.errstate(all="ignore"):
                 for step in steps:
                     if tracer is not None:
-                        tracer.narrowing = self._narrowing(step.node) if step.may_narrow else None
+                        may_narrow = step.may_narrow and not step.converter.keeps_float32
+                        tracer.narrowing = self._narrowing(step.node) if may_narrow else None
                     results = self._evaluate(step, [known[name] if name else None for name in step.node.inputs])
                     values.update(
                         zip(step.node.outputs, results if type(results) is tuple else [results], strict=False)
@@ -99,7 +101,7 @@ class Interpreter:
                     given[place] = x if x is None or place in converter.either else x.tolist()
                 elif place not in converter.either or (step.fold and converter.is_view) or _is_vector_of_formulas(x):
                     given[place] = self._operand(step, place, given)
-            return step.run(*map(_widened, given))
+            return step.run(*(_widened(x, converter, place) for place, x in enumerate(given)))
 
     def _operand(self, step: Step, place: int, given: Sequence[Any]) -> Any:
         """As a Matrix, or as a number where the converter takes one."""
@@ -123,6 +125,8 @@ def _is_vector_of_formulas(x: Any) -> bool:
     return isinstance(x, SymbolicArray) and x.ndim > 0
 
 
-def _widened(x: Any) -> Any:
-    """Converters work in float32. The precision pass takes these conversions out again."""
-    return x.astype(FLOAT32) if isinstance(x, Matrix) and x.dtype == FLOAT16 else x
+def _widened(x: Any, converter: Converter, place: int) -> Any:
+    """Converters work in float32. The precision pass takes the conversions of float16 out again."""
+    if not (isinstance(x, Matrix) and is_half(x.dtype)):
+        return x
+    return x if x.dtype is BFLOAT16 and (converter.is_view or place in converter.as_stored) else x.astype(FLOAT32)

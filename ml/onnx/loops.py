@@ -19,6 +19,7 @@ from pumice.ml.onnx.folding import HOST_READ, blame, fold_constants, size_values
 from pumice.ml.onnx.graph import NodeArg, OnnxGraph, OnnxNode
 from pumice.ml.onnx.subgraphs import untyped
 from pumice.ml.ops import copies, creation
+from pumice.ml.transforms import control
 
 
 def _placed(node: OnnxNode, source: str, target: str, on_host: bool) -> OnnxNode:
@@ -76,16 +77,17 @@ def run(
     if any(x is UNTAKEN for x in given):
         return [UNTAKEN] * len(node.outputs)
     count, (turns, condition, *rest) = node.attributes["carried"], given
-    carried, declared = rest[:count], node.attributes["body"].outputs[1 + count :]
+    declared = node.attributes["body"].outputs[1 + count :]
     scanned: list[list[Matrix]] = [[] for _ in declared]
+
+    def turn(number: int, carried: Sequence[Any]) -> Sequence[Any]:
+        results = body([np.array(number, INT64), *carried[1:], *rest[count:]])
+        for rows, row in zip(scanned, results[1 + count :], strict=True):
+            rows.append(row)
+        return results[: 1 + count]
+
     try:
-        for turn in range(turns.item()):
-            if not condition.item():
-                break
-            condition, *results = body([np.array(turn, INT64), *carried, *rest[count:]])
-            carried = results[:count]
-            for rows, row in zip(scanned, results[count:], strict=True):
-                rows.append(row)
+        _, *carried = control.take_turns(turns.item(), turn, [condition, *rest[:count]], while_first=True)
         axes, directions = (node.attributes.get(name, [0] * len(declared)) for name in ("axes", "directions"))
         stacked = [
             copies.stack(rows[::-1] if reverse else rows, axis) if rows else _no_rows(value, axis, context)

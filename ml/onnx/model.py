@@ -184,11 +184,13 @@ class OnnxModel(Module):
         wanted = feeds.wanted_outputs(self._outputs, output_names, input_feed)
         overrides = [value for value in self._graph.overridable if value.name in input_feed]
         feeds.check_names(inputs := [*self._inputs, *overrides], input_feed)
-        arrays = [feeds.as_array(value, input_feed[value.name]) for value in inputs]
-        if self._dtype is not None:
-            arrays = [array.astype(FLOAT32, copy=False) if array.dtype.kind == "f" else array for array in arrays]
+        arrays = [feeds.checked(self._array, value, input_feed.get(value.name)) for value in inputs]
         with autograd.no_grad():
             return self._program(overrides).run_on_arrays(arrays, wanted, [self._outputs[i] for i in wanted], out)
+
+    def _array(self, value: NodeArg, given: Any) -> Array:
+        array = feeds.as_array(value, given)
+        return array if self._dtype is None else array.astype(self._context.stored(array.dtype), copy=False)
 
     def forward(self, /, *args: Matrix, **kwargs: Matrix) -> Any:
         """Takes the inputs in order or by name, and gives a Matrix, or a tuple if the model has several outputs."""
@@ -198,9 +200,9 @@ class OnnxModel(Module):
         for i, (x, kind) in enumerate(zip(args, self._kinds, strict=True)):
             # A decoder has dozens of inputs that are declared alike and have one Spec. One check serves them all.
             if type(x) is not Matrix or x._view.storage.engine is not engine or (kind, x._view.spec) not in checked:
-                inputs[i] = self._checked(self._inputs[i], x)
-                checked.update([(kind, x._view.spec)] if inputs[i] is x else [])
-        learns = autograd.mode.enabled and any(x.requires_grad for x in (*inputs, *self.parameters()))
+                inputs[i] = feeds.checked(self._checked, self._inputs[i], x)
+                checked.update([(kind, x._view.spec)] if inputs[i] is x is not None else [])
+        learns = autograd.mode.enabled and any(x.requires_grad for x in (*self.parameters(), *feeds.tensors(inputs)))
         if learns or context.tracer is not None:
             results = self._program().run_eagerly(inputs)
         else:
@@ -208,7 +210,7 @@ class OnnxModel(Module):
                 results = self._compiled_program(inputs).run(inputs)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _in_order(self, args: Sequence[Matrix], kwargs: dict[str, Matrix]) -> tuple[Matrix, ...]:
+    def _in_order(self, args: Sequence[Matrix], kwargs: dict[str, Matrix]) -> tuple[Any, ...]:
         given = dict(zip([value.name for value in self._inputs], args, strict=False))
         if len(args) > len(given) or not given.keys().isdisjoint(kwargs):
             names = ", ".join(repr(value.name) for value in self._inputs)
@@ -217,11 +219,11 @@ class OnnxModel(Module):
             )
         given |= kwargs
         feeds.check_names(self._inputs, given)
-        return tuple([given[value.name] for value in self._inputs])
+        return tuple([given.get(value.name) for value in self._inputs])
 
     @functools.cached_property
     def _kinds(self) -> list[str]:
-        return [feeds.described(value) for value in self._inputs]
+        return [value.type + feeds.described(value) for value in self._inputs]
 
     def _checked(self, value: NodeArg, x: Matrix) -> Matrix:
         if not isinstance(x, Matrix):

@@ -10,10 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from pumice.engine.ir.spec import Array, ceil_divide
+from pumice.ml.onnx.converters import is_real
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 
 _BITS = {"int4": 4, "uint4": 4, "int8": 8, "uint8": 8}
-_BYTES = {"int4": np.int8, "uint4": np.uint8, "int2": np.int8, "uint2": np.uint8}
 _BLOCK = 128  # codes that share a copy of a scale which the file has for a whole row
 _GATHER, _PRODUCT = "com.microsoft::GatherBlockQuantized", "com.microsoft::MatMulNBits"
 
@@ -33,11 +33,6 @@ def repacked(graph: OnnxGraph) -> OnnxGraph:
         elif node.op == _GATHER and len(node.inputs) > 2 and fixed.issuperset((node.inputs[0], *node.inputs[3:])):
             node = _packed_table(node, constants) or node
         nodes.append(node)
-    for node in unpacking.values():  # Where a weight is unpacked after all, it has a byte for each code.
-        for place, name in enumerate(node.inputs):
-            if name and (wider := _BYTES.get(constants[name].dtype.name)):
-                node.inputs[place] = f"{name}\0bytes"
-                constants[node.inputs[place]] = constants[name].astype(wider)
     return replace(graph, nodes=nodes)
 
 
@@ -76,7 +71,7 @@ def _packed_product(node: OnnxNode, unpacking: dict[str, OnnxNode], constants: d
     zeros = rest[0] if rest else np.zeros(scales.shape, weight.dtype)
     axis, block = unpack.attributes.get("axis", 1), unpack.attributes.get("block_size", 0)
     is_plain = given.get("alpha", 1) == given.get("beta", 1) == 1 and not given.get("transA")
-    fits = weight.ndim == 2 and weight.size and weight.dtype.name in _BITS and scales.dtype.kind == "f"
+    fits = weight.ndim == 2 and weight.size and weight.dtype.name in _BITS and is_real(scales.dtype)
     if not (is_plain and fits and axis in (-2, -1, 0, 1) and (zeros.size, zeros.dtype) == (scales.size, weight.dtype)):
         return None
     zeros = zeros.reshape(scales.shape)

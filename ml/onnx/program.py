@@ -8,11 +8,15 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
+from pumice.engine.hooks.context import context
 from pumice.engine.ir import sizes
 from pumice.engine.ir.errors import OutOfMemoryError
-from pumice.engine.ir.spec import FLOAT16, Array, DType
+from pumice.engine.ir.spec import BOOL, FLOAT16, Array, DType
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core.matrix import Matrix
+from pumice.ml.models.feeds import tensors
 from pumice.ml.models.overflow import NodeNarrowing, Repairs
 from pumice.ml.models.program import BaseProgram, with_own_memory
 from pumice.ml.onnx import loops, precision, stages
@@ -81,19 +85,33 @@ class Program(BaseProgram):
         return self.run_eagerly(inputs)
 
     def run_eagerly(self, inputs: Sequence[Any]) -> list[Any]:
-        values: dict[str, Any] = dict(zip(self._inputs, inputs, strict=True))
-        for stage in self._stages:
+        return self._run_stages(self._stages, dict(zip(self._inputs, inputs, strict=True)), inputs)
+
+    def _run_stages(self, remaining: Sequence[_Stage], values: dict[str, Any], inputs: Sequence[Any]) -> list[Any]:
+        for number, stage in enumerate(remaining):
+            if context.tracer is not None and not self._is_body and (name := _condition(stage, values)):
+                return self._branch(name, remaining[number:], values)
             made = self._host_work(stage, self._host_inputs(stage, values), is_eager=True)
             values.update(zip((name for node in stage.on_host for name in node.outputs), made, strict=True))
             self._interpret(stage, values, always_raises=True)
         return self._returned(values, inputs)
 
+    def _branch(self, name: str, remaining: Sequence[_Stage], values: dict[str, Any]) -> list[Matrix]:
+        """The caller's capture cannot read a condition. It gets a branch, and each side is the rest of the model."""
+        shape = values[name].shape
+
+        def side(when: bool, packed: dict[str, Any]) -> list[Matrix]:
+            known = {key: _unpacked(x) for key, x in packed.items()}
+            return self._run_stages(remaining, known | {name: np.full(shape, when)}, list(known.values()))
+
+        then, otherwise = (functools.partial(side, when) for when in (True, False))
+        return control.branch(values[name], then, otherwise, {key: _packed(x) for key, x in values.items()})
+
     def _returned(self, values: dict[str, Any], given: Sequence[Any]) -> list[Any]:
         results = [values[name] for name in self._results]
         if self._is_body:  # Nothing writes its results, so they may share memory.
             return results
-        others = [x for one in given for x in (one if isinstance(one, list) else [one]) if isinstance(x, Matrix)]
-        return with_own_memory(results, [*others, *self._on_device()])
+        return with_own_memory(results, [*tensors(given), *self._on_device()])
 
     def _host_inputs(self, stage: _Stage, values: dict[str, Any]) -> list[list[Any]]:
         return [[values.get(name, self._constants.get(name)) for name in node.inputs] for node in stage.on_host]
@@ -142,13 +160,19 @@ class Program(BaseProgram):
         return None
 
 
+def _condition(stage: _Stage, values: dict[str, Any]) -> str | None:
+    """The first bool that the stage reads from the device."""
+    reads = {node.inputs[0]: values.get(node.inputs[0]) for node in stage.on_host if node.op == HOST_READ}
+    return next((name for name, x in reads.items() if isinstance(x, Matrix) and (x.dtype, x.size) == (BOOL, 1)), None)
+
+
 def _read(x: Any) -> Any:
     return x.numpy() if isinstance(x, Matrix) else x
 
 
 def _packed(x: Any) -> Any:
     """A value as a compiled function takes and gives it."""
-    return x if x is UNTAKEN or isinstance(x, Matrix | list) else as_argument(x)
+    return x if x is None or x is UNTAKEN or isinstance(x, Matrix | list) else as_argument(x)
 
 
 def _unpacked(x: Any) -> Any:

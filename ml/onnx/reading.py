@@ -18,6 +18,7 @@ from pumice.ml.onnx.packing import repacked
 from pumice.ml.onnx.rewrites import rewritten
 from pumice.ml.onnx.weights import attention_scales, can_be_weight, constant_weights
 
+_CONTAINERS = {"sequence_type": "seq", "optional_type": "optional"}
 _PLAIN_CONSTANTS = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
 
 
@@ -41,13 +42,19 @@ def read_graph(file: ModelFile) -> OnnxGraph:
 
 
 def _describe(value: ValueInfoProto) -> NodeArg:
-    kind, tensor = value.type.WhichOneof("value"), value.type.tensor_type
-    shown = f"tensor({type_name(tensor.elem_type)})" if kind == "tensor_type" else str(kind).removesuffix("_type")
+    inner, containers = value.type, list[str]()
+    while (kind := str(inner.WhichOneof("value"))) in _CONTAINERS:
+        containers.append(_CONTAINERS[kind])
+        inner = getattr(inner, kind).elem_type
+    tensor = inner.tensor_type
+    shown = f"tensor({type_name(tensor.elem_type)})" if kind == "tensor_type" else kind.removesuffix("_type")
+    shown = "(".join([*containers, shown]) + ")" * len(containers)
     shape: list[int | str | None] = [
         size.dim_value if size.HasField("dim_value") and size.dim_value >= 0 else size.dim_param or None
         for size in tensor.shape.dim
     ]
-    return NodeArg(value.name, shown, shape, ELEMENT_TYPES.get(tensor.elem_type), tensor.HasField("shape"))
+    dtype = ELEMENT_TYPES.get(tensor.elem_type) if "seq" not in containers[:-1] else None
+    return NodeArg(value.name, shown, shape, dtype, tensor.HasField("shape"))
 
 
 class _Reader:
@@ -118,6 +125,8 @@ class _Reader:
                 return [one.decode(errors="replace") for one in attribute.strings]
             case AttributeProto.TENSOR:
                 return self._file.array(attribute.t)
+            case AttributeProto.TYPE_PROTO:
+                return str(attribute.tp)
             case AttributeProto.GRAPH:
                 self._graphs += 1
                 return self.graph(attribute.g, known, f"{attribute.name}#{self._graphs}/")

@@ -5,7 +5,8 @@ condition chooses the other side. A node that reads UNTAKEN does not run and giv
 result. The condition counts as a size, so one that follows from shapes costs no wait, the sides may give different
 shapes, and the side that is taken fuses with what is around it.
 
-A Loop keeps its body, and gets what that reads from outside as more inputs. A Scan becomes a Loop.
+A Loop keeps its body, and gets what that reads from outside as more inputs. A Scan or a SequenceMap becomes a
+Loop.
 """
 
 from __future__ import annotations
@@ -19,8 +20,8 @@ import numpy as np
 from pumice.engine.ir.spec import Array
 from pumice.ml.onnx.graph import NodeArg, OnnxGraph, OnnxNode
 
-OPERATORS = ("If", "Loop", "Scan")
-SWITCH, MERGE, LOOP = "pumice.Switch", "pumice.Merge", "pumice.Loop"
+OPERATORS = ("If", "Loop", "Scan", "SequenceMap")
+SWITCH, MERGE, LOOP, ELEMENT = "pumice.Switch", "pumice.Merge", "pumice.Loop", "pumice.Element"
 
 
 def all_nodes(graph: OnnxGraph) -> Iterator[OnnxNode]:
@@ -41,7 +42,7 @@ def expanded(node: OnnxNode, opset: int, constants: dict[str, Array]) -> list[On
         return _branches(node, constants) or [node]
     if not isinstance(node.attributes.get("body"), OnnxGraph) or not node.outputs:
         return [node]
-    rewrite = _loop if node.op == "Loop" else _scan if opset > 8 else _scan_of_batch
+    rewrite = {"Loop": _loop, "Scan": _scan if opset > 8 else _scan_of_batch, "SequenceMap": _sequence_map}[node.op]
     return rewrite(node, constants) or [node]
 
 
@@ -114,6 +115,26 @@ def _scan(node: OnnxNode, constants: dict[str, Array]) -> list[OnnxNode] | None:
         OnnxNode("Gather", node.name, [shape, _constant(constants, lists["input_axes"][0])], [length]),
         *rest,
     ]
+
+
+def _sequence_map(node: OnnxNode, constants: dict[str, Array]) -> list[OnnxNode] | None:
+    body = node.attributes["body"]
+    if not (0 < len(node.inputs) == len(body.inputs) and len(node.outputs) == len(body.results)):
+        return None
+    turn, condition, length, empty = (f"{node.outputs}\0{part}" for part in range(4))
+    before, after = ([f"{name}\0{side}" for name in node.outputs] for side in ("before", "after"))
+    picks = [OnnxNode(ELEMENT, node.name, [x, turn], [one.name]) for x, one in zip(node.inputs, body.inputs, strict=True)]
+    appends = [OnnxNode("SequenceInsert", node.name, [a, y], [b]) for a, y, b in zip(before, body.results, after, strict=True)]
+    body = replace(
+        body,
+        nodes=[*picks, *body.nodes, *appends],
+        inputs=list(map(untyped, (turn, condition, *before))),
+        outputs=list(map(untyped, (condition, *after))),
+        results=[condition, *after],
+    )
+    rest = _loop(OnnxNode("Loop", node.name, [length, "", *[empty] * len(after)], node.outputs, {"body": body}), constants)
+    starts = OnnxNode("SequenceLength", node.name, node.inputs[:1], [length]), OnnxNode("SequenceEmpty", node.name, [], [empty])
+    return rest and [*starts, *rest]
 
 
 def _scan_of_batch(node: OnnxNode, constants: dict[str, Array]) -> list[OnnxNode] | None:

@@ -28,6 +28,7 @@ _MOST_OUTPUTS = {
     "GRU": 2,
     "LSTM": 3,
     "LayerNormalization": 3,
+    "LinearAttention": 3,
     "MaxPool": 2,
     "RNN": 2,
     "SimplifiedLayerNormalization": 2,

@@ -13,6 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from pumice.engine.ir.spec import Array
+from pumice.ml.onnx.converters import is_real
 from pumice.ml.onnx.node import OnnxNode
 
 _PRODUCTS = {"Conv", "ConvTranspose", "DeformConv", "Einsum", "Gemm", "MatMul"}
@@ -24,7 +25,7 @@ _MASK = 1e4  # the least that exporters subtract from a score to hide it
 
 
 def can_be_weight(array: Array) -> bool:
-    return array.dtype.kind == "f" and array.ndim > 0 and array.size > 0
+    return is_real(array.dtype) and array.ndim > 0 and array.size > 0
 
 
 def attention_scales(nodes: Sequence[OnnxNode], constants: Mapping[str, Array]) -> set[str]:

@@ -34,7 +34,7 @@ def loop(count: int, body: Body, carried: Sequence[Matrix], *operands: Any, whil
     false, which costs a wait in each turn.
     """
     if context.tracer is None:
-        return _loop(body, while_first, count, carried, operands)
+        return take_turns(count, body, carried, *operands, while_first=while_first)
     return _add(_Loop, (count, list(carried), operands), carried, (body,), while_first)
 
 
@@ -45,13 +45,21 @@ def branch(condition: Matrix, then: Body, otherwise: Body, *operands: Any) -> li
     """
     if (outer := context.tracer) is None:
         return list((then if condition.item() else otherwise)(*operands))
-    with MatrixTracer().active() as tracer:  # only to learn the results' shapes
+    try:
+        like = _results_like(then, operands)
+    except (ValueError, IndexError):  # A side may be wrong for operands that never take it.
+        like = _results_like(otherwise, operands)
+    outer.use(condition.engine)
+    return _add(_Branch, (condition, operands), like, (then, otherwise))
+
+
+def _results_like(body: Body, operands: Any) -> Sequence[Matrix]:
+    """Traces the body only to learn the shapes of its results."""
+    with MatrixTracer().active() as tracer:
         leaves = nests.Leaves()
         layout = leaves.flatten(operands)
         stand_ins = [Matrix(tracer.input(x.engine, x._spec)) for x in leaves.matrices]
-        like = then(*nests.rebuild(layout, stand_ins, leaves.numbers))
-    outer.use(condition.engine)
-    return _add(_Branch, (condition, operands), like, (then, otherwise))
+        return body(*nests.rebuild(layout, stand_ins, leaves.numbers))
 
 
 def with_host_work(work: Callable[[Any], Any], given: Any, rest: CompiledFunction, *operands: Any) -> None:
@@ -63,13 +71,14 @@ def with_host_work(work: Callable[[Any], Any], given: Any, rest: CompiledFunctio
     _add(_ReadSizes, (given, operands), (), (rest,), work)
 
 
-def _loop(body: Body, while_first: bool, count: int, carried: Sequence[Matrix], operands: Any) -> list[Matrix]:
+def take_turns(
+    count: int, body: Callable[..., Sequence[Any]], carried: Sequence[Any], *operands: Any, while_first: bool = False
+) -> list[Any]:
+    """What a loop does when it runs. Called as host work, it may carry anything, and of other shapes in each turn."""
     for i in range(count):
         if while_first and not carried[0].item():
             break
-        before, carried = carried, body(i, list(carried), *operands)
-        if (got := [(x.dtype, x.shape) for x in carried]) != (wanted := [(x.dtype, x.shape) for x in before]):
-            raise ValueError(f"loop: the body must give values like those it was given, {wanted}, not {got}")
+        carried = body(i, list(carried), *operands)
     return list(carried)
 
 
@@ -90,7 +99,9 @@ class _Loop(_Step):
     name = "loop"
 
     def run(self, inputs: Sequence[View], numbers: Sequence[int], like: Sequence[Spec]) -> list[View]:
-        return _as_outputs(_loop(self.functions[0], self.setting, *self.operands(inputs, numbers)), like, inputs)
+        count, carried, operands = self.operands(inputs, numbers)
+        results = take_turns(count, self.functions[0], carried, *operands, while_first=self.setting)
+        return _as_outputs("loop: every turn", results, like, inputs)
 
 
 class _Branch(_Step):
@@ -98,7 +109,7 @@ class _Branch(_Step):
 
     def run(self, inputs: Sequence[View], numbers: Sequence[int], like: Sequence[Spec]) -> list[View]:
         condition, operands = self.operands(inputs, numbers)
-        return _as_outputs(self.functions[not condition.item()](*operands), like, inputs)
+        return _as_outputs("branch: both sides", self.functions[not condition.item()](*operands), like, inputs)
 
 
 class _ReadSizes(_Step):
@@ -109,10 +120,10 @@ class _ReadSizes(_Step):
         return Continuation(self.functions[0], (*self.setting(given), *operands))
 
 
-def _as_outputs(results: Sequence[Matrix], like: Sequence[Spec], inputs: Sequence[View]) -> list[View]:
+def _as_outputs(subject: str, results: Sequence[Matrix], like: Sequence[Spec], inputs: Sequence[View]) -> list[View]:
     """The later regions take each for new memory with the Spec that was recorded."""
     if (got := [(y.dtype, y.shape) for y in results]) != (wanted := [(spec.dtype, spec.shape) for spec in like]):
-        raise ValueError(f"branch: both sides must give the same dtypes and shapes, but give {wanted} and {got}")
+        raise ValueError(f"{subject} must give the same dtypes and shapes, but give {wanted} and {got}")
     taken, views = {view.storage for view in inputs}, []
     for y, spec in zip(results, like, strict=True):
         views.append(in_order(y.detach(), spec.order(), copy=y._spec is not spec or y._view.storage in taken)._view)

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 from pumice.ml.onnx.converters import CONVERTERS
 from pumice.ml.onnx.nodes import (  # noqa: F401
+    casts,
     elementwise,
     indexing,
     layers,
@@ -19,7 +20,7 @@ from pumice.ml.onnx.nodes import (  # noqa: F401
     windows,
 )
 
-_RARE = ("attention", "control", "microsoft", "qlinear", "quantized", "recurrent")
+_RARE = ("attention", "codes", "control", "microsoft", "mixers", "qlinear", "quantized", "recurrent")
 
 
 def register(operators: Iterable[str] | None = None) -> None:

@@ -1,4 +1,7 @@
-"""The nodes that ml/onnx/subgraphs.py makes of If, Loop and Scan, and sequences, which are lists of Matrices."""
+"""The nodes that ml/onnx/subgraphs.py makes of If, Loop and Scan, and those of sequences and optionals.
+
+A sequence is a list of Matrices. An optional is its element, or None.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -6,12 +9,12 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from pumice.engine.ir.spec import INT64, Array
+from pumice.engine.ir.spec import BOOL, INT64, Array
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import UNTAKEN, converts
 from pumice.ml.onnx.graph import OnnxGraph
-from pumice.ml.onnx.subgraphs import LOOP, MERGE, OPERATORS, SWITCH
+from pumice.ml.onnx.subgraphs import ELEMENT, LOOP, MERGE, OPERATORS, SWITCH
 from pumice.ml.ops import copies
 
 Position = int | list[int]
@@ -69,6 +72,31 @@ def _place(position: Position, length: int, last: int) -> int:
     if not -length <= place <= last:
         raise IndexError(f"position {place} is outside a sequence of {length}")
     return place + length if place < 0 else place
+
+
+@converts("Optional")
+def optional(x: Any = None, *, type: Any = None) -> Any:
+    return x
+
+
+def _has_element(x: Any = None) -> Array:
+    return np.array(x is not None, BOOL)
+
+
+converts("OptionalHasElement", either=(0,), fold=_has_element)(_has_element)
+
+
+@converts("OptionalGetElement")
+def optional_get_element(x: Any) -> Any:
+    if x is None:
+        raise ValueError("the optional is empty")
+    return x
+
+
+@converts(ELEMENT, sizes=(1,))
+def element(x: Any, position: int) -> Any:
+    """What a turn of a SequenceMap gets of an input."""
+    return sequence_at(x, position) if isinstance(x, list) else x
 
 
 @converts("SequenceEmpty")

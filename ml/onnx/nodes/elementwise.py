@@ -174,22 +174,6 @@ def where(condition: Matrix, a: Operand, b: Operand) -> Matrix:
     return logic.where(condition, a, b)
 
 
-def _cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up", context: Context) -> Value:
-    """The attributes that are not used concern 8-bit floats."""
-    rounded, dtype = context.stored(ELEMENT_TYPES[to]), context.dtype(to)
-    return x if rounded == x.dtype else x.astype(rounded).astype(dtype)
-
-
-_elementwise("Cast", _cast, None)(_cast)
-
-
-def _cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return x if like.dtype == x.dtype else x.astype(like.dtype)
-
-
-converts("CastLike", either=(1,), fold=_cast_like, work=lambda x, like: x.size)(_cast_like)
-
-
 @converts("IsInf")
 def is_inf(x: Matrix, *, detect_negative: int = 1, detect_positive: int = 1) -> Matrix:
     if detect_negative and detect_positive:

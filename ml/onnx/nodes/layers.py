@@ -13,7 +13,7 @@ from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.ops import arithmetic, contraction, logic, near_zero, norms, parts, products, softmax
 
 
-@converts("MatMul")
+@converts("MatMul", as_stored=(1,))
 def matmul(a: Matrix, b: Matrix) -> Matrix:
     return contraction.any_matmul(a, b)
 
@@ -34,7 +34,7 @@ def einsum(*operands: Matrix, equation: str) -> Matrix:
 converts("Det")(determinant)
 
 
-@converts("Gemm")
+@converts("Gemm", as_stored=(1,))
 def gemm(
     a: Matrix,
     b: Matrix,

@@ -2,15 +2,15 @@
 
 from typing import Literal
 
-import numpy as np
-
+from pumice.engine.ir.dtypes import info
 from pumice.engine.ir.spec import FLOAT32, INT32, UINT8, DType, ceil_divide
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.converters import converts
+from pumice.ml.onnx.converters import converts, is_real
 from pumice.ml.onnx.files import ELEMENT_TYPES
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode, type_name
 from pumice.ml.onnx.nodes import windows
+from pumice.ml.onnx.nodes.casts import converted
 from pumice.ml.onnx.nodes.checks import bad_window
 from pumice.ml.ops import arithmetic, creation, logic, padding, quantized
 from pumice.ml.ops.integer_products import integer_convolution, integer_matmul
@@ -39,14 +39,13 @@ def spread(parameter: Matrix, x: Matrix, axis: int, block_size: int) -> Matrix:
 
 
 def to_codes(steps: Matrix, zero_point: Matrix | None, dtype: DType) -> Matrix:
-    steps, limits = arithmetic.round(steps), np.iinfo(dtype)
+    steps, limits = arithmetic.round(steps), info(dtype)
     return arithmetic.clamp(steps if zero_point is None else steps + zero_point, limits.min, limits.max).astype(dtype)
 
 
 def _bad_dtype(node: OnnxNode, graph: OnnxGraph) -> str | None:
-    given = node.attributes.get("output_dtype", 0)
-    kinds = ("int8", "uint8") if node.op == "QuantizeLinear" else ("float16", "float32")
-    is_known = not given or (given in ELEMENT_TYPES and ELEMENT_TYPES[given].name in kinds)
+    dtype = ELEMENT_TYPES.get(given := node.attributes.get("output_dtype", 0))
+    is_known = not given or (dtype is not None and is_real(dtype) == (node.op == "DequantizeLinear"))
     return None if is_known else f"with output_dtype={type_name(given)}"
 
 
@@ -64,7 +63,11 @@ def quantize_linear(
 ) -> Matrix:
     dtype = ELEMENT_TYPES.get(output_dtype, UINT8) if zero_point is None else zero_point.dtype
     zeros = None if zero_point is None else spread(zero_point, x, axis, block_size)
-    return to_codes(x / spread(scale, x, axis, block_size), zeros, dtype)
+    steps = x / spread(scale, x, axis, block_size).astype(x.dtype if is_real(x.dtype) else FLOAT32)
+    if dtype.kind == "f":
+        codes: Matrix = converted(steps if zeros is None else steps + zeros.astype(steps.dtype), dtype, saturate)
+        return codes
+    return to_codes(steps, zeros, dtype)
 
 
 @converts("DequantizeLinear", refuses=_bad_dtype)
@@ -77,7 +80,8 @@ def dequantize_linear(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Matrix:
-    steps = x if zero_point is None else x.astype(INT32) - spread(zero_point, x, axis, block_size)
+    wide = FLOAT32 if x.dtype.kind == "f" else INT32
+    steps = x if zero_point is None else x.astype(wide) - spread(zero_point, x, axis, block_size)
     return steps.astype(FLOAT32) * spread(scale, x, axis, block_size)
 
 

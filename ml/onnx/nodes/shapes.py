@@ -11,7 +11,7 @@ from pumice.engine.ir.sizes import all_same, hint
 from pumice.engine.ir.spec import FLOAT32, Array, DType
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.converters import Context, Value, converts, shows
+from pumice.ml.onnx.converters import Context, Value, converts, is_real, shows
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.onnx.nodes.checks import not_positive, only
 from pumice.ml.ops import copies, parts, sequences
@@ -40,9 +40,11 @@ def identity(x: Value) -> Value:
 
 
 @converts("pumice.Output")
-def output(x: Matrix, *, declared: DType | None, is_cache: bool, context: Context) -> Matrix:
-    """Converted and laid out here, so that the compiled graph does it too."""
-    if declared is not None and declared.kind == x.dtype.kind == "f":
+def output(x: Matrix | list[Matrix] | None, *, declared: DType | None, is_cache: bool, context: Context) -> Any:
+    """Converted and laid out here, so that the compiled graph does it too. A sequence is copied."""
+    if not isinstance(x, Matrix):
+        return x and [output(one, declared=declared, is_cache=False, context=context).clone() for one in x]
+    if declared is not None and is_real(declared) and is_real(x.dtype):
         x = x.astype(context.stored(declared))
     return x if is_cache else x.contiguous()
 

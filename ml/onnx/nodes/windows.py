@@ -70,7 +70,7 @@ class ConvAttributes:
         return window(x, w.shape[2:], self.strides, self.dilations, self.pads, self.auto_pad)
 
 
-@converts("Conv", refuses=bad_window)
+@converts("Conv", as_stored=(1,), refuses=bad_window)
 def conv(x: Matrix, w: Matrix, bias: Matrix | None = None, *, attributes: ConvAttributes) -> Matrix:
     return volumes.convolve(x, w, bias, *attributes.window(x, w), attributes.group)
 

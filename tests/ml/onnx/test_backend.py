@@ -31,6 +31,7 @@ def test_case_passes(case):
 def test_a_dynamic_graph_gives_the_eager_result_at_other_sizes():
     cases = [one for one in onnx_backend.cases() if not onnx_backend.why_unclaimed(one)]
     cases = [one for one in cases if not onnx_backend.features_of(one) and one.data_sets[0][0]]
+    cases = list(filter(onnx_backend.has_only_tensors, cases))
     # Some operators allow no other size, so a sample alone might have too few replays to count.
     steady = [one for one in cases if one.name in ("test_relu", "test_add", "test_sigmoid")]
     assert sum(map(onnx_backend.run_at_other_sizes, [*steady, *helpers.some(cases, 8)])) > 40
@@ -42,7 +43,11 @@ def test_the_host_folds_a_node_to_what_the_device_computes(engine):
     seen = set()
     for case in onnx_backend.cases():
         claimed = onnx_backend.op_of(case) in folded and not onnx_backend.why_unclaimed(case)
-        if claimed and engine.device.features.issuperset(onnx_backend.features_of(case)):
+        if (
+            claimed
+            and onnx_backend.has_only_tensors(case)
+            and engine.device.features.issuperset(onnx_backend.features_of(case))
+        ):
             # All that the device does is to copy a constant into the result.
             assert onnx_backend.run_on_constants(case) <= {"convert"}, case.name
             seen.add(onnx_backend.op_of(case))
@@ -56,6 +61,7 @@ def test_cases_that_are_not_claimed_are_refused():
             None,
             "a later opset",
             onnx_backend.RANDOM,
+            onnx_backend.BEYOND_RANGE,
             *onnx_backend.DISPUTED.values(),
         ):
             with pytest.raises(ValueError, match=r"does not support|not supported"):

@@ -15,9 +15,9 @@ POINTER = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 16\n"
 
 
 def test_everything_unsupported_is_listed_at_once_with_its_nodes():
-    text = """(float[2, 2] x, int16[2] q) => (float[2, 2] y) {
+    text = """(float[2, 2] x, string[2] q) => (float[2, 2] y) {
         a = ImageDecoder (x) b = ImageDecoder (x) c = other.Fancy (x) d = Conv <strides = [0]> (x, x)
-        e = Cast <to = 16> (x) f = Gelu <approximate = "fast"> (x) g = Relu <slope = 1> (x)
+        e = Cast <to = 14> (x) f = Gelu <approximate = "fast"> (x) g = Relu <slope = 1> (x)
         h = Add (x) y = Relu (x, x) }"""
     with pytest.raises(ValueError) as error:
         load(text)
@@ -25,12 +25,12 @@ def test_everything_unsupported_is_listed_at_once_with_its_nodes():
         "ImageDecoder: nodes 'ImageDecoder_0', 'ImageDecoder_1'",
         "other::Fancy: node 'Fancy_2'",
         "Conv with strides=[0], which must be positive: node 'Conv_3'",
-        "Cast with to=bfloat16: node 'Cast_4'",
+        "Cast with to=complex64: node 'Cast_4'",
         "Gelu with approximate='fast': node 'Gelu_5'",
         "Relu with the attribute slope: node 'Relu_6'",
         "Add without its b: node 'Add_7'",
         "Relu with 2 inputs: node 'Relu_8'",
-        "tensor(int16): input 'q'",
+        "tensor(string): input 'q'",
     ]
 
 

@@ -72,6 +72,16 @@ def test_branches_on_data_nest_and_give_any_shapes(monkeypatch):
     assert reads_in(model, {"x": -np.ones((2, 4), np.float32)}, monkeypatch) == 1
 
 
+def test_a_branch_on_data_becomes_a_node_of_the_callers_capture():
+    sign = "s = ReduceSum <keepdims = 0> (x) z = Sub (s, s) c = Less (s, z)"
+    model = compare(graph(f"{sign} u = {branches('t = MatMul (x, w)', 't = Neg (x)')} y = Add (u, x)"), FEEDS[0])
+    fast = pm.capture(lambda x: model(x * 2) + 1)
+    with pm.no_grad():
+        for x in (sign * feed["x"] for feed in FEEDS[:3] for sign in (1, -1)):
+            helpers.assert_close(fast(pm.matrix(x)), model.run(None, {"x": x * 2})[0] + 1)
+    assert all("branch(" in str(one.graph) for one in fast.graphs())
+
+
 def test_the_side_that_is_not_taken_may_be_wrong_for_the_input():
     choice = branches("s = Squeeze (x, first) t = Unsqueeze (s, first)", "t = Identity (x)")
     compare(graph(f"{LENGTH} c = Equal (n, one) y = {choice}"), *FEEDS)
