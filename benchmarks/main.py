@@ -20,6 +20,7 @@ SECTIONS = (
     "layers",
     "products",
     "attention",
+    "operators",
     "bandwidth",
     "host",
     "tracing",
