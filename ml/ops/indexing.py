@@ -354,7 +354,7 @@ class Put(Updating, name="put"):
 
 # The pairs are sorted by target, so an element's updates lie side by side, from its start to the next target's.
 _FIND_START = """
-uint low = 0, high = p.count;
+uint low = row, high = row + p.count;
 while (low < high) {
     uint middle = (low + high) / 2;
     if (pairs_load(middle).y < target) low = middle + 1; else high = middle;
@@ -419,13 +419,14 @@ class Scatter(Updating, name="scatter"):
 
     def _sorted_pairs(self, on: Lowering, targets: Spec, index: View, updates: View) -> View:
         """Sort one int64 for each entry of the index: its place in `targets` is the high word, and its place in
-        `updates` the low one."""
+        `updates` the low one. The axes before the indexed ones make rows, which are sorted apart."""
         entries, parameters = index.shape[:-1], Parameters()
-        pairs = on.scratch(Spec.dense([index.spec.size // index.shape[-1]], INT64))
+        pairs = on.scratch(Spec.dense([*entries[: self.axis], math.prod(entries[self.axis :])], INT64))
         shaped = pairs.reshape(entries)
         assert shaped is not None
         body = self.follow(targets, index, parameters) + "pair = uvec2(own, inside ? place : 0x7fffffffu);"
-        indices = {"entry": index.strides[:-1], "base": self.around(targets.strides, index.shape)}
+        in_row = (0,) * self.axis + targets.strides[self.axis :]
+        indices = {"entry": index.strides[:-1], "base": self.around(in_row, index.shape)}
         mapping.map_elements(
             on,
             body,
@@ -445,16 +446,19 @@ class Scatter(Updating, name="scatter"):
         together = [axis if axis is not None and index.shape[axis] == 1 else None for axis in theirs]
         targets = Spec.dense([n if axis is None else 1 for n, axis in zip(x.shape, together, strict=True)], INT32)
         pairs = self._sorted_pairs(on, targets, index, updates)
-        indices = {"target": targets.strides, "rest": [0 if a is None else updates.strides[a] for a in together]}
-        starts, counted = on.scratch(Spec.dense([targets.size + 1], INT32)), Parameters(count=pairs.spec.size)
+        starts = on.scratch(Spec.dense([*pairs.shape[:-1], math.prod(targets.shape[self.axis :]) + 1], INT32))
         mapping.map_elements(
             on,
             _FIND_START,
             writes={"start": starts},
-            parameters=counted,
-            indices={"target": [1]},
+            parameters=Parameters(count=pairs.shape[-1]),
+            indices={"target": [0] * self.axis + [1], "row": [*pairs.strides[:-1], 0]},
             tables={"pairs": pairs},
         )
+        indices = {
+            "target": [*starts.strides[:-1], *targets.strides[self.axis :]],
+            "rest": [0 if axis is None else updates.strides[axis] for axis in together],
+        }
         repeats = math.prod(index.shape[axis] for axis in range(updates.spec.rank) if axis not in theirs)
         most = _MAX_CPU_TERMS if on.device.kind == "cpu" else repeats
         passes = range(ceil_divide(repeats, most))

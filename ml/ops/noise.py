@@ -24,7 +24,7 @@ from pumice.ml.core.arguments import real
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix, current_tracer
 from pumice.ml.kernels.formula import Formula, Value
-from pumice.ml.operator import Operator, apply
+from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.creation import _chosen
 from pumice.ml.ops.writes import update
 from pumice.ml.pointwise import Pointwise
@@ -71,10 +71,29 @@ class Generator:
 
 
 def _advance(view: View, noise: Noise) -> Matrix:
-    state = Matrix(view)
-    numbers = apply(noise, state)
-    state[1] += 1
+    numbers = apply(noise, Matrix(view))
+    apply_all(_INCREMENT, [Matrix(view.restride((), (), 1))])
     return numbers
+
+
+class Increment(Pointwise, name="increment"):
+    """Counts a draw, in place."""
+
+    writes = (0,)
+
+    def infer(self, count: Spec) -> tuple[()]:
+        if count.dtype != INT64:
+            raise TypeError(f"increment: count must be int64, not {count.dtype}")
+        return ()
+
+    def reference(self, count: Array) -> Array:
+        return count + 1
+
+    def formula(self, f: Formula, count: Value) -> str:
+        return f"op_add({count}, uvec2(1, 0))"
+
+
+_INCREMENT = Increment()
 
 
 def draw_from(generator: Generator | None, engine: Engine, noise: Noise) -> Matrix:

@@ -62,19 +62,23 @@ def tril(x: Matrix, diagonal: int = 0) -> Matrix:
     >>> pm.tril(pm.matrix([[1, 2], [3, 4]])).tolist()
     [[1, 0], [3, 4]]
     """
-    return where(_diagonals("tril", x) <= arguments.whole("tril", "diagonal", diagonal), x, False)
+    columns, limits = _diagonal("tril", x, diagonal)
+    return where(columns <= limits, x, False)
 
 
 def triu(x: Matrix, diagonal: int = 0) -> Matrix:
     """As tril, with zeros below the diagonal."""
-    return where(_diagonals("triu", x) >= arguments.whole("triu", "diagonal", diagonal), x, False)
+    columns, limits = _diagonal("triu", x, diagonal)
+    return where(columns >= limits, x, False)
 
 
-def _diagonals(name: str, x: Matrix) -> Matrix:
+def _diagonal(name: str, x: Matrix, diagonal: int) -> tuple[Matrix, Matrix]:
+    """The number of each column, and for each row that of the column where the diagonal crosses it."""
     arguments.matrices(name, x=x)
     if x.ndim < 2:
         raise ValueError(f"{name}: x has shape {x.shape}, but must have at least 2 axes")
-    return along(x, -1) - along(x, -2)
+    first = arguments.whole(name, "diagonal", diagonal)
+    return along(x, -1), sequences.arange(first, 1, x.shape[-2], INT64, x.engine).unsqueeze(1)
 
 
 def split(x: Matrix, sizes: int | Sequence[int], axis: int = 0) -> tuple[Matrix, ...]:

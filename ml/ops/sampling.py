@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+
+import numpy as np
 
 from pumice.engine.ir.dispatch import SourceLocation
-from pumice.engine.ir.spec import FLOAT32, INT64, Shape
+from pumice.engine.ir.spec import FLOAT32, INT64, Array, Shape
 from pumice.engine.runtime import device_errors
 from pumice.ml.core import arguments
-from pumice.ml.core.matrix import Matrix
+from pumice.ml.core.matrix import Matrix, Operand
 from pumice.ml.operator import apply
 from pumice.ml.ops import arithmetic, creation, indexing, logic, noise, ordering, sequences
+from pumice.ml.pointwise import Elementwise
+from pumice.ml.samples import SPECIAL, Sample, draw
 
 _STEPS = 2.0**31  # of the largest weight of a row
 
@@ -34,18 +38,30 @@ def multinomial(weights: Matrix, num_samples: int, replacement: bool = False) ->
             f"multinomial: num_samples {count} is more than the {weights.shape[-1]} classes. Pass replacement=True."
         )
     rates = weights.detach().astype(arguments.promote([weights.dtype, FLOAT32]))
-    is_valid = (rates >= 0) & ~logic.isinf(rates)
     if replacement and count > 1:
-        worst = logic.where(is_valid, rates, float("nan")).max(-1, True)
         drawn = with_replacement(rates, count, lambda shape: noise.rand(shape, engine=rates.engine))
-        return _checked(drawn, worst > 0)
-    # Each class waits for a time that is exponential at its rate, and the first ones are drawn.
-    waits = -arithmetic.log(arithmetic.clamp(noise.rand(rates.shape, engine=rates.engine), min=2.0**-25))
-    scores = logic.where(is_valid, arithmetic.log(rates) - arithmetic.log(waits), float("nan"))
-    if count == 1:
-        return _checked(scores.argmax(-1, True), scores.max(-1, True) > -float("inf"))
-    best, drawn = ordering.topk(scores, count)
-    return _checked(drawn, best > -float("inf"))
+        return _checked(drawn, speeds(rates, 0.5).max(-1, True))
+    scores = speeds(rates, noise.rand(rates.shape, engine=rates.engine))
+    best, drawn = (scores.max(-1, True), scores.argmax(-1, True)) if count == 1 else ordering.topk(scores, count)
+    return _checked(drawn, best)
+
+
+def speeds(rates: Matrix, uniform: Operand) -> Matrix:
+    """Each class waits for a time that is exponential at its rate, and the quickest are drawn. A bad rate gives NaN."""
+    return Speed.call(rates, uniform)
+
+
+class Speed(Elementwise, name="speed"):
+    glsl = "(op_less({0}, {T}(0)) || isinf({0}) ? {T}(NAN) : {0} / -op_log(max({1}, {T}(exp2(-25)))))"
+    domain = "floats"
+
+    @staticmethod
+    def numpy(rates: Array, uniform: Array) -> Array:
+        return np.where((rates < 0) | np.isinf(rates), np.nan, rates / -np.log(np.maximum(uniform, 2.0**-25)))
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(speeds, draw(3, 12, values=SPECIAL, grad=False), draw(3, 12, low=0, high=0.99, grad=False))
 
 
 def with_replacement(weights: Matrix, count: int, uniform: Callable[[Shape], Matrix]) -> Matrix:
@@ -56,11 +72,11 @@ def with_replacement(weights: Matrix, count: int, uniform: Callable[[Shape], Mat
     return ordering.count_not_above(sums, arithmetic.minimum(draws, total - 1))
 
 
-def _checked(drawn: Matrix, is_right: Matrix) -> Matrix:
-    """A wrong row picks from beyond a table of one zero, which the device reports as it does any index."""
+def _checked(drawn: Matrix, speed: Matrix) -> Matrix:
+    """Unless its speed is positive, a draw picks from beyond a table of one zero, and the device reports that."""
     record = Matrix(device_errors.record_here(drawn.engine, _weights_error, "multinomial"))
     zero = creation.zeros(1, INT64, engine=drawn.engine)
-    return drawn + apply(indexing.Gather(0), zero, (~is_right).astype(INT64).unsqueeze(-1), record)
+    return drawn + apply(indexing.Gather(0), zero, logic.where(speed > 0, 0, 1).unsqueeze(-1), record)
 
 
 def _weights_error(identity: tuple[str, SourceLocation], details: device_errors.Details) -> Exception:

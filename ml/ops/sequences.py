@@ -136,13 +136,14 @@ def nonzero(x: Matrix) -> Matrix:
     return nonzero_places(counts, x.shape, count.item())
 
 
-_FIND = """
-uint low = 0, high = p.last;
-while (low < high) {
-    uint middle = (low + high) / 2;
-    if (counts_load(middle).x <= row) low = middle + 1; else high = middle;
-}
-y = uvec2(0);
+# An element at which the running count rises writes its coordinates into the row of that number.
+_LIST = """
+INPUT(counts) OUTPUT(y)
+void compute(uint run) {{
+    uint row = run == 0 ? 0 : counts_load(run - 1).x;
+    if (counts_load(run).x == row || row >= p.count) return;
+    {stores}
+}}
 """
 
 
@@ -165,12 +166,18 @@ class NonzeroPlaces(Operator, name="nonzero"):
         return np.stack(np.unravel_index(np.searchsorted(counts, np.arange(self.count), "right"), self.shape), 1)
 
     def lower(self, on: Lowering, counts: View, y: View) -> None:
-        parameters, body = Parameters(last=counts.spec.size - 1), _FIND
-        for axis in reversed(range(len(self.shape))):
+        parameters, rank, stores = Parameters(runs=counts.spec.size, count=self.count), len(self.shape), ""
+        for axis in reversed(range(rank)):
             size = parameters.add(f"size{axis}", self.shape[axis])
-            body += f"if (column == {axis}) y.x = low % {size}; low /= {size};"
-        indices = {"row": (1, 0), "column": (0, 1)}
-        map_elements(on, body, writes={"y": y}, parameters=parameters, indices=indices, tables={"counts": counts})
+            stores += f"y_store(row * {rank} + {axis}, uvec2(run % {size}, 0)); run /= {size};"
+        on.dispatch(
+            "map",
+            reads={"counts": counts},
+            writes={"y": y},
+            push=parameters.values,
+            threads=counts.spec.size,
+            generated=parameters.declaration() + _LIST.format(stores=stores),
+        )
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
