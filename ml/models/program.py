@@ -6,10 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
-import numpy as np
-
-from pumice.engine.ir.dtypes import host_dtype
 from pumice.engine.hooks.context import context
+from pumice.engine.ir.dtypes import host_dtype
 from pumice.engine.ir.spec import Array
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.runtime.executable import Executable

@@ -8,9 +8,9 @@ from pathlib import Path
 import numpy as np
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped, unused-ignore]
 
-from pumice.ml.models.feeds import numpy_dtype
 from pumice.engine.ir.dtypes import named
 from pumice.engine.ir.spec import Array, DType, ceil_divide
+from pumice.ml.models.feeds import numpy_dtype
 from pumice.ml.onnx.messages import ModelProto, TensorProto
 
 # By their numbers in TensorProto.DataType, since older onnx releases lack the later names.

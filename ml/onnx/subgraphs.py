@@ -123,8 +123,12 @@ def _sequence_map(node: OnnxNode, constants: dict[str, Array]) -> list[OnnxNode]
         return None
     turn, condition, length, empty = (f"{node.outputs}\0{part}" for part in range(4))
     before, after = ([f"{name}\0{side}" for name in node.outputs] for side in ("before", "after"))
-    picks = [OnnxNode(ELEMENT, node.name, [x, turn], [one.name]) for x, one in zip(node.inputs, body.inputs, strict=True)]
-    appends = [OnnxNode("SequenceInsert", node.name, [a, y], [b]) for a, y, b in zip(before, body.results, after, strict=True)]
+    picks = [
+        OnnxNode(ELEMENT, node.name, [x, turn], [one.name]) for x, one in zip(node.inputs, body.inputs, strict=True)
+    ]
+    appends = [
+        OnnxNode("SequenceInsert", node.name, [a, y], [b]) for a, y, b in zip(before, body.results, after, strict=True)
+    ]
     body = replace(
         body,
         nodes=[*picks, *body.nodes, *appends],
@@ -132,8 +136,13 @@ def _sequence_map(node: OnnxNode, constants: dict[str, Array]) -> list[OnnxNode]
         outputs=list(map(untyped, (condition, *after))),
         results=[condition, *after],
     )
-    rest = _loop(OnnxNode("Loop", node.name, [length, "", *[empty] * len(after)], node.outputs, {"body": body}), constants)
-    starts = OnnxNode("SequenceLength", node.name, node.inputs[:1], [length]), OnnxNode("SequenceEmpty", node.name, [], [empty])
+    rest = _loop(
+        OnnxNode("Loop", node.name, [length, "", *[empty] * len(after)], node.outputs, {"body": body}), constants
+    )
+    starts = (
+        OnnxNode("SequenceLength", node.name, node.inputs[:1], [length]),
+        OnnxNode("SequenceEmpty", node.name, [], [empty]),
+    )
     return rest and [*starts, *rest]
 
 

@@ -10,8 +10,7 @@ import numpy as np
 from pumice.engine.ir.spec import FLOAT64, Array
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.converters import Context, Function, Operand, Value, converts, upload
-from pumice.ml.onnx.files import ELEMENT_TYPES
+from pumice.ml.onnx.converters import Context, Function, Operand, converts, upload
 from pumice.ml.ops import activations, arithmetic, creation, logic, near_zero, trigonometry
 
 

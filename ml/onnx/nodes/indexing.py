@@ -18,7 +18,9 @@ def _taken(x: Array, index: Array, *, axis: int = 0) -> Any:
     return x.take(index, axis)
 
 
-@converts("Gather", either=(1,), as_stored=(0,), fold=_taken, work=lambda x, index: index.size * (x.size if x.ndim > 1 else 1))
+@converts(
+    "Gather", either=(1,), as_stored=(0,), fold=_taken, work=lambda x, index: index.size * (x.size if x.ndim > 1 else 1)
+)
 def gather(x: Matrix, index: Value, *, axis: int = 0) -> Matrix:
     axis = arguments.axis_in("Gather", axis, x.ndim)
     if isinstance(index, Matrix):
