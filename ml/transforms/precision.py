@@ -1,8 +1,9 @@
 """Runs in float16 what can be, among the float32 nodes that a front end has given a `narrowing`.
 
 Convolutions and products take float16 and give it, unless one of their weights is stored in float32. Other nodes keep
-the dtype that reaches them, so masks, embeddings and the sums that they join stay in float32. Operators that can leave
-float16's range widen their inputs, and so does the work that leads to an operator which magnifies rounding errors.
+the dtype that reaches them, so masks, embeddings and the sums that they join stay in float32. A norm's result that a
+product has taken in float16 is stored only so. Operators that can leave float16's range widen their inputs, and so does
+the work that leads to an operator which magnifies rounding errors.
 What no rule foresees is found on the device: see engine/runtime/region.py, which watches each narrowed store.
 """
 
@@ -96,6 +97,7 @@ class _Narrower(Rewriter):
         self._kept, self._written = graph.kept(), graph.written()
         self._wholes = {view.storage: view for view in (*graph.inputs, *(y for n in graph.nodes for y in n.results))}
         self._converted: dict[Storage, View] = {}
+        self._normed: set[Storage] = set()
 
     def restored(self, old: View) -> View:
         """In the dtype that it had in the old graph."""
@@ -124,9 +126,15 @@ class _Narrower(Rewriter):
             inputs = self._factors(inputs, is_wide)
         elif is_wide or (contract.name not in _NORMS and self._needs_float32(node, inputs)):
             inputs = [self._as(view, FLOAT32) for view in inputs]
+        elif isinstance(contract, Elementwise):
+            inputs = [
+                self._as(v, FLOAT16) if v.storage in self._normed and v.storage in self._converted else v
+                for v in inputs
+            ]
         for old, new in zip(node.outputs, self.emit(contract, *inputs), strict=True):
             self.redirect(old, new)
             self._wholes[self.current(old).storage] = self.current(old)
+            self._normed.update([new.storage] if contract.name in ("layer_norm", "rms_norm") else [])
 
     def _factors(self, inputs: list[View], is_wide: bool) -> list[View]:
         """Those after the third, such as attention's mask, stay as they are."""

@@ -142,3 +142,11 @@ def test_loaded_weights_that_do_not_fit_are_stored_in_float32(kind):
     model.load_state_dict({"v": kind(2 * ones), "w": kind(1e5 * ones)})
     assert model.run(None, {"x": ones})[0].tolist() == (32e5 * ones).tolist()
     assert {name: x.dtype.name for name, x in model.named_parameters()} == {"v": "float16", "w": "float32"}
+
+
+def test_a_norm_that_feeds_a_product_and_a_residual_is_stored_once():
+    text = """(float[12, 8] x) => (float[12, 8] y) {
+        n = LayerNormalization (x, g) p = MatMul (n, w) y = Add (p, n) }"""
+    weights = {"g": zoo.images(8, seed=1), "w": zoo.images(8, 8, seed=2)}
+    model = assert_like_onnxruntime(text, {"x": zoo.images(12, 8)}, 2e-3, "float16", **weights)
+    assert [launch.plan.label.partition("+")[0] for launch in next(model.graphs()).launches] == ["layer_norm", "matmul"]
