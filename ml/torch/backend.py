@@ -97,7 +97,7 @@ class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
 
 class _Compiled:
     def __init__(self, module: Any, examples: Sequence[Any], hashes: bool) -> None:
-        self._trusts = not hashes
+        self._hashes = hashes
         known = torch._guards.TracingContext.get()
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         self._weights, self._others, fakes = list[int](), list[int](), []
@@ -180,9 +180,7 @@ class _Compiled:
         results = program.run(others)
         with engine.queue.lock:
             engine.queue.submit()
-        if all(one.has_changed(x, self._trusts) is False for one, x in zip(copies, weights, strict=True)):
-            return results
-        if residents.follow(weights, engine, self._trusts) == (copies, False):
+        if not residents.changed(copies, weights, self._hashes):
             return results
         with contextlib.suppress(IndexError):  # The old weights may have held indices that no longer fit.
             engine.synchronize()
@@ -203,7 +201,7 @@ class _Compiled:
         weights = [given[place] for place in self._weights]
         key = engine, *map(id, weights)
         if learning or (results := self._run_early(key, weights, [inputs[place] for place in self._others])) is None:
-            copies = dict(zip(self._weights, residents.follow(weights, engine, self._trusts)[0], strict=True))
+            copies = dict(zip(self._weights, residents.follow(weights, engine, self._hashes), strict=True))
             program = self._program(key, list(copies.values()))
             for place, one in copies.items():
                 inputs[place] = one.matrix
@@ -230,7 +228,7 @@ class _Compiled:
             ):
                 given[place].copy_(value)
             if place in copies:
-                copies[place].settle(given[place])
+                copies[place].settle(given[place], self._hashes)
         self._restore_views(given, results)
         if self._leaves_grad_mode is not None:
             torch.set_grad_enabled(self._leaves_grad_mode)
@@ -248,9 +246,8 @@ class _Compiled:
 
 
 def _shares_memory(given: Sequence[Any], places: Sequence[int]) -> bool:
-    """Unlike `data_ptr`, `_data_address` does not count as a write."""
-    counts = Counter(torch._C._data_address(x) for x in given if isinstance(x, torch.Tensor) and x.numel())
-    return any(counts[torch._C._data_address(given[place])] > 1 for place in places)
+    counts = Counter(x.untyped_storage().data_ptr() for x in given if isinstance(x, torch.Tensor) and x.numel())
+    return any(counts[given[place].untyped_storage().data_ptr()] > 1 for place in places)
 
 
 def compile_graph(

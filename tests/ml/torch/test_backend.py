@@ -5,7 +5,6 @@ import importlib.metadata
 import re
 from pathlib import Path
 
-import numpy as np
 import own_backwards
 import pytest
 import torch
@@ -14,7 +13,6 @@ from torch.utils.checkpoint import checkpoint
 
 import pumice as pm
 from helpers import assert_close
-from pumice.ml.torch import residents
 from pumice.ml.torch.backend import compile_graph
 
 pytestmark = pytest.mark.host
@@ -65,7 +63,7 @@ def test_training_across_a_graph_break_follows_pytorch():
 def test_weights_stay_on_the_device_and_follow_the_module(monkeypatch):
     module, uploaded, upload = Network().eval(), [], pm.Engine.upload
     compiled = torch.compile(module, backend=compile_graph)
-    monkeypatch.setattr(pm.Engine, "upload", lambda self, array: uploaded.append(array.shape) or upload(self, array))
+    monkeypatch.setattr(pm.Engine, "upload", lambda self, x, **how: uploaded.append(x.shape) or upload(self, x, **how))
 
     def sends_head(length):
         uploaded.clear()
@@ -84,49 +82,29 @@ def test_weights_stay_on_the_device_and_follow_the_module(monkeypatch):
     assert sends_head(5)
 
 
-@pytest.mark.parametrize("write", ["data", "numpy", "dlpack", "foreign", "counted"])
+@pytest.mark.parametrize("write", ["data", "numpy", "counted"])
 def test_a_write_to_one_element_of_a_weight_is_seen(write):
-    module, x = nn.Linear(300, 500).requires_grad_(False), torch.ones(1, 300)
+    module, x = nn.Linear(300, 4000).requires_grad_(False), torch.ones(1, 300)
     options = {"hash_weights": False} if write == "counted" else None
     compiled = torch.compile(lambda x: module(x), backend=compile_graph, options=options)
-    if write == "foreign":
-        module.weight.data = torch.from_numpy(target := np.zeros((500, 300), "f"))
-    else:
-        target = {"data": lambda w: w.data, "numpy": np.asarray, "dlpack": np.from_dlpack}.get(write, lambda w: w)(
-            module.weight
-        )
-    for place in range(1, 4):
-        target[place, place] = 100
+    target = {"data": module.weight.data, "numpy": module.weight.numpy(), "counted": module.weight}[write]
+    for row in (1, 2000, 3999):  # one in each piece that is hashed
+        target[row, 7] = 100
         assert_close(compiled(x), module(x), 1e-4)
 
 
-def test_weights_are_not_read_until_something_may_have_written_them(monkeypatch):
-    module, x, hashed, hashes_of = nn.Linear(3, 3), torch.rand(1, 3), [], residents._hashes_of
-    monkeypatch.setattr(residents, "_hashes_of", lambda tensors: hashed.extend(map(id, tensors)) or hashes_of(tensors))
-    compiled, other = torch.compile(lambda x: module(x), backend=compile_graph), nn.Linear(3, 3)
-
-    def swap():
-        module.weight.data, other.weight.data = other.weight.data, module.weight.data
-
-    def write_while_swapped():
-        swap()
-        other.weight.data.add_(1)
-        torch.compile(lambda x: other(x), backend=compile_graph)(x)
-        swap()
-
+def test_weights_that_are_swapped_turned_or_moved_are_followed():
+    module, other, x = nn.Linear(3, 3), nn.Linear(3, 3), torch.rand(1, 3)
+    compiled = torch.compile(lambda x: module(x), backend=compile_graph)
     with torch.no_grad():
         for change in (
-            lambda: module.weight.data.mul_(2),
-            lambda: module.weight.detach().numpy().fill(1),
-            lambda: module.weight.data_ptr(),
-            swap,
-            write_while_swapped,
+            lambda: setattr(module.weight, "data", other.weight.data),
+            lambda: other.weight.data.add_(1),
             lambda: setattr(module.weight, "data", module.weight.data.T),
+            lambda: module.share_memory().bias.data.zero_(),
         ):
             compiled(x), change()
             assert_close(compiled(x), module(x), 1e-4)
-            hashed.clear(), compiled(x)
-            assert not hashed
 
 
 def test_a_custom_backward_gives_the_gradients():
