@@ -125,13 +125,14 @@ def _values(a: Contents, one: Group, b: Contents, other: Group) -> str | None:
     with judging.blamed(b, other):
         limits_b = limits_for(b, other, inputs_b)
         for number, (x, y) in enumerate(zip(outputs_a, outputs_b, strict=True)):
+            dtype = one.plan.results[number].dtype
             if limits_a is None or limits_b is None:
-                same = judging.alike(x, y)
+                same = judging.alike(x, y, dtype)
             else:
                 (want_a, room_a), (want_b, room_b) = limits_a[number], limits_b[number]
                 drift = np.abs(finite(want_a) - finite(want_b))
                 both_right = within(x, want_a, room_a) & within(y, want_b, room_b)
-                same = both_right | judging.alike(x, y, drift + room_a + room_b)
+                same = both_right | judging.alike(x, y, dtype, drift + room_a + room_b)
             if not same.all():
                 return _described(f"output {number}", x, y, same)
     return None

@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from pumice.engine.ir.contract import Contract, finite
-from pumice.engine.ir.dtypes import named
-from pumice.engine.ir.spec import Array
+from pumice.engine.ir.dtypes import info, named, rounded_to
+from pumice.engine.ir.fused import Fused
+from pumice.engine.ir.spec import Array, Spec
 from pumice.engine.traces.archive import TraceError
 from pumice.engine.traces.checking import bounds, has_reference, within
 from pumice.engine.traces.reader import Contents
@@ -22,7 +23,7 @@ from pumice.tracing.reports import printable
 
 Limits = list[tuple[Array, Array]]  # for each result, the reference and the allowed error
 _LIBRARY_BYTES = 256 << 20  # for the work buffers of NumPy's BLAS, which aborts if it cannot have them
-_KERNEL_EPSILONS = {"float16": 4, "float32": 256, "float64": 256}
+_KERNEL_EPSILONS = {"bfloat16": 4, "float16": 4, "float32": 256, "float64": 256}
 
 
 def require_data(contents: Contents, command: str) -> None:
@@ -96,12 +97,44 @@ def limits_of(contents: Contents, group: Group, contract: Contract, inputs: Sequ
     plan = group.plan
     with ceiling(contents):
         specs, dtypes = [layout.spec() for layout in plan.inputs], [named(one.dtype) for one in plan.results]
-        return bounds(contract, specs, inputs, dtypes)
+        limits = bounds(contract, specs, inputs, dtypes)
+    if isinstance(contract, Fused) and group.outputs is not None:
+        recorded = contents.values(plan.results, group.outputs)
+        if not all(np.isfinite(y).all() for y in recorded):
+            return _with_overflows(contents, contract, contract.specs(specs), inputs, recorded, limits)
+    return limits
 
 
-def alike(a: Array, b: Array, room: Array | None = None) -> Array:
+def _with_overflows(
+    contents: Contents,
+    fused: Fused,
+    specs: Sequence[Spec],
+    inputs: Sequence[Array],
+    got: Sequence[Array],
+    limits: Limits,
+) -> Limits:
+    """A result inside a group may overflow where the reference's float64 does not. What follows from that is right."""
+    values, last = with_parts(contents, fused, specs, inputs), fused.parts[-1]
+    results = last.contract.expected([specs[i] for i in last.operands], [values[i] for i in last.operands])
+    return [
+        (np.where((np.isnan(y) & np.isnan(other)) | (np.isinf(y) & (y == other)), other, want), room)
+        for y, other, (want, room) in zip(got, results, limits, strict=True)
+    ]
+
+
+def with_parts(contents: Contents, fused: Fused, specs: Sequence[Spec], inputs: Sequence[Array]) -> list[Array]:
+    """The inputs, and then the reference's result for each member but the last. `specs` is `fused.specs(...)`."""
+    values = list(inputs)
+    with ceiling(contents):
+        for part in fused.parts[:-1]:
+            (result,) = part.contract.expected([specs[i] for i in part.operands], [values[i] for i in part.operands])
+            values.append(rounded_to(result, specs[len(values)].dtype))
+    return values
+
+
+def alike(a: Array, b: Array, dtype: str, room: Array | None = None) -> Array:
     """Which elements two results agree on. By default the tolerance is relative to the largest magnitude."""
     if room is None:
-        epsilons = _KERNEL_EPSILONS.get(a.dtype.name, 0)
-        room = np.asarray(epsilons and epsilons * float(np.finfo(a.dtype).eps) * np.abs(finite(b)).max(initial=0))
+        epsilons = _KERNEL_EPSILONS.get(dtype, 0)
+        room = np.asarray(epsilons and epsilons * float(info(named(dtype)).eps) * np.abs(finite(b)).max(initial=0))
     return np.asarray((a == b) | within(a, b, room))

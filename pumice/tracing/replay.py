@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from pumice.engine.hooks.context import only_hooks
-from pumice.engine.ir.contract import Contract
-from pumice.engine.ir.spec import Array, Spec
-from pumice.engine.ir.storage import View
-from pumice.engine.runtime.engine import Engine
-from pumice.engine.traces.checking import POISON, describe_error, first_wrong, within
+from pumice.engine.ir.fused import Fused
+from pumice.engine.ir.spec import Array
+from pumice.engine.traces.checking import describe_error, first_wrong, within
 from pumice.engine.traces.contracts import rebuild
 from pumice.engine.traces.reader import Contents
 from pumice.engine.traces.work import Group
 from pumice.engine.vulkan.devices import Device
-from pumice.tracing import judging
+from pumice.tracing import judging, rerun
 from pumice.tracing.reports import Finding, Report, counted, listed, notes
 
 
@@ -54,24 +48,25 @@ def replay(
     for plan, group in {group.plan: group for group in groups[::-1]}.items():  # refuse before anything runs
         with judging.blamed(contents, group), judging.ceiling(contents):
             contracts[plan] = rebuild(plan, allow_kernels)
-    findings = []
-    with only_hooks(), contextlib.closing(Engine(device, memory_limit=contents.memory_limit)) as engine:
+    findings: list[Finding] = []
+    with rerun.engine_for(contents, device) as engine:
         for group in groups:
-            forced = {tuned.name for tuned in group.plan.tuning} if same_variants else set()
-            if forced != engine.tuning.forced:
-                engine.tuning.forced = forced
-                engine.forget_plans()
+            if same_variants:
+                rerun.force_variants(engine, group)
             with judging.blamed(contents, group):
-                inputs, recorded = judging.values(contents, group)
+                (inputs, recorded), contract = judging.values(contents, group), contracts[group.plan]
                 # First, so that operands that make no sense together fail in NumPy and not on the device.
-                limits = judging.limits_of(contents, group, contracts[group.plan], inputs)
-                replayed = _run(engine, contents, group, contracts[group.plan])
+                limits = judging.limits_of(contents, group, contract, inputs)
+                replayed = rerun.run(engine, contents, contract, rerun.recorded_inputs(engine, contents, group))
                 if limits is not None and (reference or not recorded):
                     problem = describe_error(replayed, limits)
                 else:
-                    problem = _difference(replayed, recorded, limits)
+                    problem = _difference(group, replayed, recorded, limits)
+                member = None
+                if problem and not findings and limits is not None and isinstance(contract, Fused):
+                    member = rerun.first_wrong_member(engine, contents, group, contract)
             if problem:
-                findings.append(Finding.of(group, problem))
+                findings.append(Finding.of(group, problem, member))
     return ReplayReport(
         engine.device.name,
         tuple(dict.fromkeys(one.name for one in contents.devices)),
@@ -82,34 +77,18 @@ def replay(
     )
 
 
-def _run(engine: Engine, contents: Contents, group: Group, contract: Contract) -> list[Array]:
-    def placed(spec: Spec, memory: Array) -> View:
-        engine.require_dtype(spec.dtype)
-        storage = engine.allocate(spec.extent)
-        engine.transfers.upload(storage.address, memory)
-        return View(storage, spec)
-
-    specs = [layout.spec() for layout in group.plan.inputs]
-    inputs = list(map(placed, specs, contents.memories(specs, group.inputs or ())))
-    with judging.ceiling(contents):
-        plan = engine.plan(contract, specs)
-    engine.link([plan])
-    # Otherwise an element that a kernel leaves out might be right by luck.
-    outputs = [placed(spec, np.full(spec.extent, POISON, np.uint8)) for spec in plan.outputs]
-    with engine.queue.lock:
-        engine.launch(plan, inputs, outputs)
-    return [engine.download(view) for view in (*outputs, *(inputs[i] for i in contract.writes))]
-
-
-def _difference(replayed: Sequence[Array], recorded: Sequence[Array], limits: judging.Limits | None) -> str | None:
+def _difference(
+    group: Group, replayed: Sequence[Array], recorded: Sequence[Array], limits: judging.Limits | None
+) -> str | None:
     """Each side may use the contract's whole allowance, in opposite directions."""
     for number, (here, there) in enumerate(zip(replayed, recorded, strict=False)):
+        dtype = group.plan.results[number].dtype
         if limits is None:
-            same = judging.alike(here, there)
+            same = judging.alike(here, there, dtype)
         else:
             want, room = limits[number]
             right_here, right_there = within(here, want, room), within(there, want, room)
-            same = judging.alike(here, there, 2 * room) | (right_here & right_there)
+            same = judging.alike(here, there, dtype, 2 * room) | (right_here & right_there)
         if not same.all():
             count, at = first_wrong(same)
             text = f"output {number} differs in {count}; at {list(at)} it is {here[at]!s} here, and was {there[at]!s}"

@@ -114,18 +114,22 @@ class Finding:
     kernels: tuple[str, ...]
     variants: tuple[str, ...]  # as PUMICE_DISABLE takes them
     members: tuple[DispatchSummary, ...]
+    culprit: DispatchSummary | None  # the member that first goes wrong, if that is known
 
     @staticmethod
-    def of(group: Group, problem: str) -> Finding:
+    def of(group: Group, problem: str, member: int | None = None) -> Finding:
         records = sorted(group.dispatches, key=lambda record: record.packs)
         kernels = tuple(dict.fromkeys(record.kernel + " (packs weights)" * record.packs for record in records))
         variants = tuple(dict.fromkeys(tuned.name for tuned in group.plan.tuning))
-        return Finding(
-            group.index, group.name, problem, kernels, variants, tuple(map(DispatchSummary.of, group.members))
-        )
+        members = tuple(map(DispatchSummary.of, group.members))
+        culprit = members[0] if len(members) == 1 else None if member is None else members[member]
+        return Finding(group.index, group.name, problem, kernels, variants, members, culprit)
 
     def lines(self, title: str) -> Iterator[str]:
-        yield f"{title}: #{self.dispatch} {self.contract}"
+        inside = (
+            self.culprit and len(self.members) > 1 and f"#{self.culprit.dispatch} {self.culprit.contract}, fused in "
+        )
+        yield f"{title}: {inside or ''}#{self.dispatch} {self.contract}"
         yield f"  {self.problem}"
         variants = f"; variant {', '.join(self.variants)}" if self.variants else ""
         yield f"  kernel {', '.join(self.kernels) or 'none'}{variants}"

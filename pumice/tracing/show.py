@@ -49,6 +49,10 @@ class ShowReport(Report):
         )
         for device in contents.devices:
             yield f"{device.name}: {device.vendor}, {device.kind}, driver {device.driver}"
+        for device, verdict in contents.verdicts:
+            if verdict.outcome != "passed":
+                subject = f"{device.name}: self-check of {verdict.feature} in {verdict.path}"
+                yield f"{subject}: {verdict.outcome} ({verdict.detail})"
         yield from notes(contents)
         if tree:
             yield ""
@@ -88,6 +92,7 @@ class ShowReport(Report):
             "complete": contents.complete,
             "notes": list(notes(contents)),
             "devices": plain(contents.devices),
+            "verdicts": [{"device": device.name, **plain(verdict)} for device, verdict in contents.verdicts],
             "operators": plain(self.operators),
         }
         if not tree:

@@ -45,8 +45,16 @@ def test_wrong_fused_epilogue_is_found_in_the_graph_and_not_in_eager_calls(tmp_p
         model, x = faults.Net().eval(), faults.photos()
         eager = faults.record(tmp_path / "eager", model, x)
         captured = faults.record(tmp_path / "captured", pm.capture(model), x)
+        findings = captured.check().first_wrong, captured.replay(reference=True).findings[0]
     assert eager.check().ok
-    first, second = captured.check().wrong
+    for finding in findings:
+        assert (finding.culprit.contract, finding.culprit.text) == ("add", "return pm.relu(y + skipped)")
+        assert f"#{finding.culprit.dispatch} add, fused in #{finding.dispatch} conv2d+add+relu" in next(
+            finding.lines("")
+        )
+    report = captured.check()  # with kernels that do not repeat the fault
+    first, second = report.wrong
+    assert first.culprit is None and "check on a device that repeats the fault" in str(report)
     assert (first.contract, first.members[0].module) == ("conv2d+add+relu", "Net.layers.0.conv2")
     assert second.members[0].module == "Net.layers.1.conv2"
 
@@ -106,3 +114,28 @@ def test_a_right_result_that_is_not_finite_is_reported_but_a_mask_is_not(tmp_pat
     assert masked.check().ok
     report = faults.record(tmp_path / "b", lambda: pm.log(x * 2) + 1).check()
     assert (report.ok, report.wrong, report.first_non_finite.contract) == (False, (), "log")
+
+
+@pytest.mark.parametrize(
+    ("function", "culprit"),
+    [
+        (lambda x: pm.relu(pm.log(x - 2) * 3) + 1, "log"),
+        (lambda x: pm.exp(x * 200) * 0 + 1, "exp"),
+        (lambda x: pm.sqrt(pm.where(x > 0, pm.log(x), -1)) + 1, "sqrt"),
+        (lambda x: pm.sqrt(-x), "sqrt"),
+        (lambda x: pm.linear(x * 1e30, pm.matrix([[1e30, 0], [1, 1]])) * 0, "linear"),
+    ],
+)
+def test_the_member_of_a_fused_group_that_makes_nan_is_named(tmp_path, function, culprit):
+    report = faults.record(tmp_path / "t", pm.capture(function), pm.matrix([[1.0, 0.0]])).check()
+    assert len(report.first_non_finite.members) > 1 and not report.wrong
+    assert (
+        report.first_non_finite.culprit.contract == report.json()["first_non_finite"]["culprit"]["contract"] == culprit
+    )
+
+
+def test_a_wrong_member_of_a_pointwise_chain_is_named(tmp_path):
+    function = pm.capture(lambda x: pm.where(x * 2 > 1, pm.sin(x) + 1, pm.cos(x)))
+    with mock.patch.object(CONTRACTS["sin"], "glsl", "{0}"), pm.Engine():
+        report = faults.record(tmp_path / "t", function, pm.matrix([1.0, 0.0])).check()
+    assert report.first_wrong.culprit.contract == "sin"
