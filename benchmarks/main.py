@@ -25,6 +25,7 @@ SECTIONS = (
     "host",
     "tracing",
     "imported",
+    "front_ends",
     "dynamic",
     "published",
     "engines",

@@ -1,5 +1,6 @@
 """PyTorch's OpInfo samples, traced and run through the front end's table of operators."""
 
+import functools
 import warnings
 
 import numpy as np
@@ -38,6 +39,7 @@ class Refused(Exception):
     """The conversion names an operator as unsupported."""
 
 
+@functools.cache
 def table():
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -1,4 +1,4 @@
-"""A draw of OpInfo's samples through the table of operators. scripts/check-torch runs them all."""
+"""A draw of OpInfo's samples through the table of operators. `scripts/check-models torch operators` runs them all."""
 
 import aten_cases
 import numpy as np
