@@ -48,6 +48,7 @@ if _typing.TYPE_CHECKING:
     from pumice.ml.capture import capture
     from pumice.ml.custom import Kernel
     from pumice.ml.io.from_torch import from_torch
+    from pumice.ml.io.models import load_model, save_model
     from pumice.ml.io.weights import load_weights, save_weights
     from pumice.ml.onnx import load_onnx
     from pumice.ml.ops.activations import (
@@ -103,11 +104,12 @@ __all__ = [
     "conv_transpose2d", "conv_transpose3d", "cos", "cross_entropy", "cumsum", "default_engine", "devices", "div",
     "dropout", "einsum", "elu", "embedding", "erf", "exp", "floor", "from_image", "from_torch", "full", "gather",
     "gelu", "grid_sample", "group_norm", "hardsigmoid", "hardswish", "index_select", "instance_norm", "interpolate",
-    "isinf", "isnan", "l1_loss", "layer_norm", "leaky_relu", "linear", "load_onnx", "load_weights", "log",
+    "isinf", "isnan", "l1_loss", "layer_norm", "leaky_relu", "linear", "load_model", "load_onnx", "load_weights", "log",
     "log_softmax", "manual_seed", "matmul", "matrix", "max_pool1d", "max_pool2d", "maximum", "min_pool1d",
     "min_pool2d", "minimum", "mse_loss", "mul", "multinomial", "neg", "nn", "no_grad", "ones", "ones_like", "optim",
     "pad", "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "rand", "randn", "relu", "relu6", "rms_norm", "round",
-    "rsqrt", "save_weights", "scaled_dot_product_attention", "selftest", "sigmoid", "sign", "silu", "sin", "softmax",
+    "rsqrt", "save_model", "save_weights", "scaled_dot_product_attention", "selftest", "sigmoid", "sign", "silu",
+    "sin", "softmax",
     "softplus", "sort", "split", "sqrt", "stack", "sub", "tanh", "tiled", "to_image", "topk", "trace", "tril", "triu",
     "upsample2d", "where", "zeros", "zeros_like",
 ]  # fmt: skip
@@ -117,6 +119,7 @@ _LATER = {
     "ml.capture": "capture",
     "ml.custom": "Kernel",
     "ml.io.from_torch": "from_torch",
+    "ml.io.models": "load_model save_model",
     "ml.onnx": "load_onnx",
     "ml.ops.activations": "elu gelu hardsigmoid hardswish leaky_relu prelu relu relu6 sigmoid silu softplus tanh",
     "ml.ops.attention": "scaled_dot_product_attention",

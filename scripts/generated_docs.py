@@ -28,7 +28,7 @@ SECTIONS = {
     "Pooling, resizing and padding": "pooling resize warping padding",
     "Elementwise": "arithmetic logic activations",
     "Norms and losses": "norms softmax losses",
-    "Models and kernels": "weights onnx from_torch tiled custom",
+    "Models and kernels": "weights models onnx from_torch tiled custom",
     "Traces and the self-test": "record api selftest",
 }
 # These classes have other members too, which are the library's own.

@@ -1,1 +1,1 @@
-"""Weights files, and models from PyTorch."""
+"""Files of weights and of models, and models from PyTorch."""

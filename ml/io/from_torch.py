@@ -36,12 +36,12 @@ def from_torch(
     and `state_dict` keys. It starts in eval mode. Sizes that the module leaves free stay free.
 
     `dtype` is as in `load_onnx`. With no `kwargs`, it and `engine` may follow `args` directly. Converting needs
-    PyTorch; running or unpickling the copy does not.
+    PyTorch; running the copy does not, and `save_model` writes it to a file.
     """
     try:
-        torch, _ = map(importlib.import_module, ("torch", "onnx"))
+        torch = importlib.import_module("torch")
     except ImportError as error:
-        raise ImportError(f"from_torch needs torch and onnx ({error}). Run: pip install 'pumice[torch]'") from None
+        raise ImportError(f"from_torch needs PyTorch ({error}). Run: pip install 'pumice[torch]'") from None
     from pumice.ml.torch.model import TorchModel
 
     if not isinstance(module, torch.nn.Module):

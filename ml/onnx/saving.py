@@ -81,7 +81,7 @@ class SourceFile(ModelFile):
             is_large = array.nbytes > _SMALL and tensor.data_type != TensorProto.STRING
             if id(array) in names or is_large or tensor.data_location == TensorProto.EXTERNAL:
                 for field in (*_DATA, "data_location"):
-                    tensor.ClearField(field)  # type: ignore[arg-type]
+                    tensor.ClearField(field)
                 tensor.external_data.add(key=_MARK, value=str(len(taken)))
                 taken.append(names.get(id(array), array))
         return Template(self.proto.SerializeToString(), taken)

@@ -24,7 +24,7 @@ from pumice.engine.ir.spec import DType
 from pumice.ml.models.feeds import NodeArg
 from pumice.ml.torch import nests, tracing
 from pumice.ml.torch.conditions import Conditions, Formula
-from pumice.ml.torch.translate import Translator, array_of, dtype_of, formula_of
+from pumice.ml.torch.translate import Translator, dtype_of, formula_of
 from pumice.ml.torch.variant import Variant
 
 log = logging.getLogger("pumice")
@@ -34,7 +34,7 @@ _TYPE_NAMES = {"float32": "float", "float64": "double"}  # as onnxruntime has th
 # PyTorch's functions that ask about sizes only to choose a layout or a kernel of its own.
 _ABOUT_LAYOUT = (
     "contiguous", "channels_last", "memory_format", "stride", "non_overlapping", "should_swap",
-    "_reshape_view_helper", "_view_unbacked",
+    "_reshape_view_helper", "_view_unbacked", "meta_copy_",
 )  # fmt: skip
 
 
@@ -125,13 +125,18 @@ class Source:
                     continue
                 variant = self._variant(program, modes, layout, positional, found[0])
             names = [value.name for value in variant.inputs]
-            if not variant.conditions.broken(names, [array_of(x).shape for x in tensors]):
+            if not variant.conditions.broken(names, self.shapes_of(tensors)):
                 return variant
         reason = str(failure).strip().partition("\n")[0].rstrip(".")
         raise ValueError(
             f"from_torch: PyTorch cannot export this {self.name}{' in training mode' * any(modes)}: {reason}. It must "
             "run on these inputs, and take no branch that depends on their values."
         ) from failure
+
+    @staticmethod
+    def shapes_of(tensors: Sequence[Any]) -> list[tuple[int, ...]]:
+        """As Matrices have them."""
+        return [(*x.shape, 2) if x.is_complex() else tuple(x.shape) for x in tensors]
 
     def retyped(self, arrays: Sequence[Any]) -> list[Any]:
         """Arrays as the module takes them. Pumice holds a bfloat16 module's inputs in float32."""

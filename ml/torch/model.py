@@ -15,6 +15,7 @@ import numpy as np
 
 from pumice.engine.hooks.context import context
 from pumice.engine.ir import sizes
+from pumice.engine.ir.dtypes import host_dtype
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.engine.runtime.executable import Executable
@@ -33,6 +34,8 @@ from pumice.ml.torch.variant import Variant
 MAX_VARIANTS = 16
 _REMEMBERED_SHAPES = 1024
 _lock = threading.RLock()
+
+Names = tuple[list[str], str]  # of the arguments that `forward` takes in order, and of its `*args`
 
 
 class Part(Module):
@@ -59,22 +62,40 @@ def _is_tensor(value: Any) -> bool:
 class TorchModel(Part):
     """What `from_torch` returns. It has the module's arguments, results, submodules and weights, under their names."""
 
+    _source: Any  # an export.Source, or None in a model from a file or a pickle
+
     def __init__(self, module: Any, args: Any, kwargs: Any, dtype: DType | None, engine: Engine) -> None:
         from pumice.ml.torch import export
 
-        super().__init__(type(module).__name__)
-        self._dtype, self._repairs = dtype, Repairs() if dtype is FLOAT16 else None
-        self._source: Any = export.Source(module, None if dtype is None else FLOAT32)
-        self._parameter_names = export.parameter_names(module)
-        self._reset(engine)
+        self._start(type(module).__name__, export.parameter_names(module), dtype, engine)
+        self._source = export.Source(module, None if dtype is None else FLOAT32)
         examples: list[Any] = []
         layout = nests.flatten(self._named(args, kwargs), _is_tensor, examples)
         parts = {id(one): self if one is module else Part(type(one).__name__) for one in module.modules()}
-        self._parts = list(parts.values())[1:]  # without itself, so that its memory is freed as soon as it is dropped
-        self._variants = [first := self._source.export((False,) * len(parts), layout, len(args), examples)]
+        self._hold(list(parts.values())[1:], [self._source.export((False,) * len(parts), layout, len(args), examples)])
         self._source.keep(examples)
-        self._inputs, self._outputs = first.inputs, list(first.outputs.values())
         self._copy_weights(module, parts)
+
+    @classmethod
+    def without_source(
+        cls, kind: str, names: Names, parts: list[Part], variants: list[Variant], dtype: DType | None, engine: Engine
+    ) -> TorchModel:
+        """One that cannot export again. The caller gives it and its parts their children and weights."""
+        model = object.__new__(cls)
+        model._start(kind, names, dtype, engine)
+        model._hold(parts, variants)
+        return model
+
+    def _start(self, kind: str, names: Names, dtype: DType | None, engine: Engine) -> None:
+        Part.__init__(self, kind)
+        self._parameter_names, self._dtype, self._repairs = names, dtype, Repairs() if dtype is FLOAT16 else None
+        self._source = None
+        self._reset(engine)
+
+    def _hold(self, parts: list[Part], variants: list[Variant]) -> None:
+        """It is not among its own parts, so that its memory is freed as soon as it is dropped."""
+        self._parts, self._variants = parts, variants
+        self._inputs, self._outputs = variants[0].inputs, list(variants[0].outputs.values())
 
     def _reset(self, engine: Engine) -> None:
         """What a pickle leaves out."""
@@ -151,9 +172,8 @@ class TorchModel(Part):
     def _misfit(self, variant: Variant, inputs: Sequence[Any]) -> str | None:
         for value, x in zip(variant.inputs, inputs, strict=True):
             assert value.dtype is not None
-            if x.dtype != value.dtype and not (
-                self._dtype is not None and (x.dtype, value.dtype.kind) == (FLOAT32, "f")
-            ):
+            held = host_dtype(x.dtype)  # A module's bfloat16 is float32 here.
+            if held != value.dtype and not (self._dtype is not None and (held, value.dtype.kind) == (FLOAT32, "f")):
                 feeds.check_dtype(value, x.dtype)
         shapes = [x.shape for x in inputs]
         if context.tracer is not None:
@@ -177,8 +197,8 @@ class TorchModel(Part):
             reason = f"the model was converted for the arguments {names}, with the example's nests and plain values"
         reason = reason or "the model was not converted with its submodules in these modes"
         if self._source is None:
-            raise ValueError(f"{reason}. An unpickled model runs only such calls as were made before it was pickled.")
-        blanks = [np.zeros(sizes.hint(x.shape), x.dtype) for x in inputs]
+            raise ValueError(f"{reason}. A loaded model runs only such calls as were made before it was saved.")
+        blanks = [np.zeros(sizes.hint(x.shape), host_dtype(x.dtype)) for x in inputs]
 
         def export() -> Variant:
             made: Variant = self._source.export(modes, layout, positional, self._source.retyped(blanks))
@@ -232,7 +252,9 @@ class TorchModel(Part):
         learns = autograd.mode.enabled and (learns or any(x.requires_grad for x in inputs))
         program = self._program(variant)
         leaves = program.run_eagerly(inputs) if learns or context.tracer is not None else program.run(inputs)
-        result, changed = nests.rebuild(variant.results, leaves)
+        result, changed = nests.rebuild(
+            variant.results, leaves, nests.foreigners(layout) if self._source is None else {}
+        )
         for name, value in changed.items():
             nests.overwrite(named[name], value)
         return result
@@ -282,16 +304,25 @@ class TorchModel(Part):
             state_dict = tied | {name: x for name, x in state_dict.items() if name not in unsaved}
         return super().load_state_dict(state_dict, strict)
 
+    def _all_variants(self) -> list[Variant]:
+        """For a file or a pickle, which cannot export again. It gains the example's call with a batch of 1, and in
+        training mode. Where PyTorch cannot export one of those, such a call says so later.
+        """
+        first = self._variants[0]
+        if self._source is not None:
+            examples, batch = self._source.examples, next((x.shape[0] for x in first.inputs if x.shape), None)
+            has_batch = [isinstance(batch, str) and x.shape[:1] == [batch] for x in first.inputs]
+            singles = [x[:1] if has else x for x, has in zip(examples, has_batch, strict=True)]
+            for modes, given in (first.modes, singles), ((True,) * len(first.modes), examples):
+                shapes, names = self._source.shapes_of(given), [value.name for value in first.inputs]
+                alike = [one for one in self._variants if (one.modes, one.layout) == (modes, first.layout)]
+                if all(one.conditions.broken(names, shapes) for one in alike):
+                    with contextlib.suppress(ValueError):
+                        self._variants.append(self._source.export(modes, first.layout, first.positional, given))
+        return self._variants
+
     def __getstate__(self) -> dict[str, Any]:
-        """A pickle cannot export again, so the example's call is first exported for `train()` too."""
-        first, training = self._variants[0], (True,) * (1 + len(self._parts))
-        if self._source is not None and all(
-            (one.modes, one.layout) != (training, first.layout) for one in self._variants
-        ):
-            with contextlib.suppress(ValueError):  # Then a call in training mode says so.
-                self._variants.append(
-                    self._source.export(training, first.layout, first.positional, self._source.examples)
-                )
+        self._all_variants()
         left_out = "engine", "_programs", "_fitting", "_seen"
         return {name: value for name, value in vars(self).items() if name not in left_out} | {"_source": None}
 

@@ -15,6 +15,7 @@ from pumice.ml.core import autograd
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.models.overflow import NodeNarrowing, Repairs
 from pumice.ml.models.program import BaseProgram, with_own_memory
+from pumice.ml.torch import aliasing as aliasing  # for its operators, which a loaded model needs too
 from pumice.ml.torch import stages
 from pumice.ml.torch.graph import Step, TorchGraph
 from pumice.ml.torch.stages import Stage

@@ -1,4 +1,4 @@
-"""What PyTorch's tracers would lose or fix at one size is put into the graph as an operator of Pumice's own."""
+"""What PyTorch's tracers would lose, fix at one size or dwell on goes into the graph as an operator of our own."""
 
 from __future__ import annotations
 
@@ -24,6 +24,10 @@ _library.define(
     "recurrent(str kind, Tensor x, Tensor[] initial, Tensor[] weights, bool has_biases, int layers, float dropout, "
     "bool train, bool bidirectional, bool batch_first) -> Tensor[]"
 )
+_library.define(
+    "batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, bool training, float momentum, "
+    "float eps) -> Tensor"
+)
 OWN_GRADIENT = torch.ops.pumice.own_gradient.default
 _RECURRENT = {getattr(torch, kind): kind for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 lock = threading.RLock()  # PyTorch's tracers keep global state
@@ -38,7 +42,12 @@ def _alike(outputs: list[Any], *rest: Any) -> list[Any]:
     return list(map(torch.empty_like, outputs))
 
 
-for _name, _fake in (("begin_backward", _alike), ("own_gradient", _alike), ("recurrent", _recurrent_results)):
+for _name, _fake in (
+    ("begin_backward", _alike),
+    ("own_gradient", _alike),
+    ("recurrent", _recurrent_results),
+    ("batch_norm", lambda x, *rest: torch.empty_like(x)),
+):
     torch.library.register_fake(f"pumice::{_name}", _fake, lib=_library)
 
 
@@ -51,6 +60,12 @@ class _Substitutes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if function in _RECURRENT and len(args) == 9 and isinstance(args[3], bool):
             initial = [args[1]] if isinstance(args[1], torch.Tensor) else list(args[1])
             return tuple(torch.ops.pumice.recurrent(_RECURRENT[function], args[0], initial, *args[2:]))
+        # PyTorch finds a batch norm's shape by decomposing it, which takes half of a convolutional network's export.
+        if function is torch.nn.functional.batch_norm and len(args) == 3 and not kwargs["training"]:
+            x, mean, variance = args
+            if mean is not None and x.ndim > 1:
+                weight, bias, eps = kwargs["weight"], kwargs["bias"], kwargs["eps"]
+                return torch.ops.pumice.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)
         if self.is_in_backward and function in (torch.autograd.backward, torch.autograd.grad, torch.Tensor.backward):
             raise NotImplementedError("it calls autograd itself")
         if function == torch.Tensor.data.__get__:

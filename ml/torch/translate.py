@@ -432,6 +432,8 @@ class Translator:
             return "pumice.strided", False
         elif name in ("to", "_to_copy", "type_as", "prims.convert_element_type") and value.is_complex():
             return "pumice.as_complex", False
+        elif name == "pumice.batch_norm":
+            return "batch_norm", False
         elif name == "one_hot":
             return name, isinstance(given[1], int) and given[1] < 0
         return name, name in _READS or (name == "repeat_interleave" and len(given) == 1)

@@ -1,30 +1,34 @@
-"""`pumice run` and `pumice bench`, for ONNX models."""
+"""`pumice run` and `pumice bench`, for ONNX files and saved modules."""
 
 from __future__ import annotations
 
 import argparse
 import contextlib
 import statistics
+import sys
+import tempfile
 import time
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from pumice.commands import Commands
+from pumice.commands.traces import FINDING
 from pumice.engine.ir.spec import Array
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.ml.io.files import atomic_write, why_unwritable
-from pumice.ml.onnx import load_onnx
+from pumice.ml.io.models import load_model
 from pumice.tracing import trace
 
 if TYPE_CHECKING:
-    from pumice.ml.onnx.graph import NodeArg
+    from pumice.ml.models.feeds import NodeArg
     from pumice.ml.onnx.model import OnnxModel
+    from pumice.ml.torch.model import TorchModel
     from pumice.photos import Photo
 
 _IMAGES = (".png", ".jpg", ".jpeg", ".webp")
@@ -33,10 +37,10 @@ _WARM_UP = 3  # Untimed runs after the first, which give the model time to be ca
 
 
 def register(commands: Commands) -> None:
-    runner = commands.add_parser("run", help="run an ONNX model on arrays or images")
-    bencher = commands.add_parser("bench", help="time an ONNX model")
+    runner = commands.add_parser("run", help="run a model on arrays or images")
+    bencher = commands.add_parser("bench", help="time a model")
     for parser in (runner, bencher):
-        parser.add_argument("model", type=Path, help="an .onnx file")
+        parser.add_argument("model", type=Path, help="an .onnx file, or a module from pm.save_model")
         parser.add_argument(
             "-i",
             "--input",
@@ -61,7 +65,7 @@ def _engine(device: str | None) -> Engine:
     return default_engine() if device is None else Engine(device)
 
 
-def _named(text: str, model: OnnxModel, option: str) -> tuple[NodeArg, str]:
+def _named(text: str, model: OnnxModel | TorchModel, option: str) -> tuple[NodeArg, str]:
     inputs = model.get_inputs()
     for value in sorted(inputs, key=lambda value: -len(value.name)):
         if text.startswith(f"{value.name}="):
@@ -133,7 +137,7 @@ def _image_input(photo: Photo, value: NodeArg, options: argparse.Namespace) -> A
     return (np.rint(image * 255) if takes_bytes else image).astype(value.dtype)
 
 
-def _feed(model: OnnxModel, options: argparse.Namespace) -> tuple[dict[str, Array], int]:
+def _feed(model: OnnxModel | TorchModel, options: argparse.Namespace) -> tuple[dict[str, Array], int]:
     """The inputs by name, and the most bits that an image among them has."""
     feed: dict[str, Array] = {}
     bit_depth = 8
@@ -201,18 +205,54 @@ def run(options: argparse.Namespace) -> int:
     for path in (output, options.trace):
         if path is not None and (problem := why_unwritable(path)):
             raise ValueError(f"cannot write {str(path)!r}: {problem}")
-    model = load_onnx(options.model, options.dtype, _engine(options.device))
+    model = load_model(options.model, options.dtype, _engine(options.device))
     if output is not None and output.suffix.lower() in _IMAGES and (first := model.get_outputs()[0]).has_rank:
         _require_image(first.name, first.shape)
     feed, bit_depth = _feed(model, options)
     with trace(options.trace, data=True) if options.trace else contextlib.nullcontext():
         outputs = dict(zip((value.name for value in model.get_outputs()), model.run(None, feed), strict=True))
-    if output is not None:
+    spoilt = _with_nan(outputs)
+    if output is not None and not (output.suffix.lower() in _IMAGES and next(iter(outputs)) in spoilt):
         _write(output, outputs, bit_depth)
     for name, array in outputs.items():
         extremes = f", from {float(array.min()):.6g} to {float(array.max()):.6g}" if array.size else ""
         print(f"{name}: {array.dtype}{list(array.shape)}{extremes}")
-    return 0
+    if spoilt:
+        print(
+            f"pumice run: output {spoilt[0]!r} holds NaN.",
+            *_origin_of_nan(model, feed, options.trace),
+            sep="\n",
+            file=sys.stderr,
+        )
+    return FINDING if spoilt else 0
+
+
+def _with_nan(arrays: Mapping[str, Any]) -> list[str]:
+    return [name for name, x in arrays.items() if x.dtype.kind == "f" and np.isnan(np.asarray(x)).any()]
+
+
+def _origin_of_nan(model: OnnxModel | TorchModel, feed: dict[str, Array], path: Path | None) -> list[str]:
+    """Without a trace of the run, the model runs once more under one."""
+    from pumice.engine.traces.reader import Contents
+    from pumice.ml import load_contracts
+    from pumice.tracing.check import first_non_finite
+    from pumice.tracing.reports import printable
+
+    for kind, arrays in (("Input", feed), ("The weight", model.state_dict())):
+        if names := _with_nan(arrays):
+            return [f"{kind} {names[0]!r} holds NaN already."]
+    load_contracts()
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            if path is None:
+                with trace(path := Path(folder, "run.pmtrace"), data=True):
+                    model.run(None, feed)
+            finding = first_non_finite(Contents(path, sys.maxsize))
+    except (OSError, ValueError, MemoryError) as error:
+        return [f"Its origin was not found ({error}). Run with --trace FILE, and then: pumice check FILE"]
+    if finding is None:
+        return ["No operator made it from other numbers, so a constant of the model holds it."]
+    return list(map(printable, finding.lines("First NaN or infinity")))
 
 
 def _made_up(value: NodeArg, text: str | None) -> Array:
@@ -239,7 +279,7 @@ def bench(options: argparse.Namespace) -> int:
     if options.runs < 1:
         raise ValueError(f"--runs must be at least 1, not {options.runs}")
     engine, start = _engine(options.device), time.perf_counter()
-    model = load_onnx(options.model, options.dtype, engine)
+    model = load_model(options.model, options.dtype, engine)
     loading, feed = time.perf_counter() - start, _feed(model, options)[0]
     shapes = {value.name: text for value, text in (_named(one, model, "--shape") for one in options.shape)}
     feed |= {v.name: _made_up(v, shapes.get(v.name)) for v in model.get_inputs() if v.name not in feed}

@@ -48,6 +48,34 @@ def test_run_writes_every_output_and_a_trace_named_after_nodes(capsys):
     assert np.load("out.npy").tolist() == [6, 9]
 
 
+def test_nan_exits_1_and_is_traced_to_its_node_module_and_line(capsys):
+    Path("private.py").write_text("a secret\n")
+    model = proto("(float[N] x) => (float[N] y) { a = Neg (x) b = Sqrt (a) y = Abs (b) }")
+    stack = (
+        'File "private.py", line 1, in forward\n    return x.sqrt()\n  File "/a/torch/nn/b.py", line 2, in f\n    g()'
+    )
+    notes = {"namespace": ": nets.Net/body.0: nets.Root/sqrt: aten.sqrt.default", "pkg.torch.onnx.stack_trace": stack}
+    onnx.helper.set_metadata_props(model.graph.node[1], notes)
+    onnx.save(model, "root.onnx")
+    for flags in ("", "--trace run.pmtrace"):
+        assert pumice(f"run root.onnx -i a.npy -o out.npy {flags}") == 1
+        said = capsys.readouterr().err
+        assert "output 'y' holds NaN" in said and "#1 sqrt, fused in #0 neg+sqrt+abs" in said
+        assert "in Net.body.0.Sqrt_1, at private.py:1  return x.sqrt()" in said
+    assert np.isnan(np.load("out.npy")).all() and b"secret" not in Path("run.pmtrace").read_bytes()
+    assert pumice("run root.onnx -i out.npy") == 1
+    assert "Input 'x' holds NaN already" in capsys.readouterr().err
+
+
+def test_run_and_bench_take_a_saved_module(capsys):
+    shutil.copy(Path(__file__).parents[1] / "ml/io/version1.pumice", "module")
+    np.save("ids.npy", np.array([[1, 2, 0]]))
+    assert pumice("run module -i ids.npy -o out.npz") == pumice("bench module -i ids.npy --runs 1") == 0
+    assert np.load("out.npz")["logits"].shape == (1, 3, 5)
+    assert pumice("run module -i ids.npy --dtype float16") == 2
+    assert "from_torch(dtype='float16')" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("model", ["planes", "pixels"])
 def test_an_image_takes_the_inputs_layout_and_comes_back(model):
     assert pumice(f"run {model}.onnx -i photo.png -o out.png") == 0

@@ -4,11 +4,11 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from pumice.engine.ir.spec import INT64
+from pumice.engine.ir.spec import INT64, UINT8
 from pumice.ml.composites.scattering import scatter_elements
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.ops import copies, creation, indexing, parts, sequences
+from pumice.ml.ops import creation, indexing, parts, sequences, subscripts
 from pumice.ml.ops.logic import where
 from pumice.ml.torch.aten.reductions import vector_norm
 from pumice.ml.torch.table import implements
@@ -28,13 +28,7 @@ implements("nonzero")(sequences.nonzero)
 
 @implements("embedding")
 def embedding(weight: Matrix, index: Matrix, padding_idx: int, scale_grad_by_freq: bool, sparse: bool) -> Matrix:
-    y = indexing.embedding(index, weight)
-    if y.requires_grad and scale_grad_by_freq:
-        counts = indexing.scatter(creation.zeros(len(weight)), 0, index.reshape(-1), creation.ones(index.size), "add")
-        y = y.detach() + (y - y.detach()) / indexing.index_select(counts, 0, index).unsqueeze(-1)
-    if y.requires_grad and padding_idx >= 0:
-        y = where((index == padding_idx).unsqueeze(-1), y.detach(), y)
-    return y
+    return indexing.embedding(index, weight, padding_idx if padding_idx >= 0 else None, None, 2, scale_grad_by_freq)
 
 
 @implements("embedding_bag")
@@ -103,41 +97,17 @@ def scatter_reduce(
     return y / counts if x.dtype.kind == "f" else y // counts
 
 
-def _arranged(x: Matrix, indices: Indices) -> tuple[list[int], Matrix, int]:
-    """An order of the axes with the indexed ones first, their coordinates, and where the result has the new axes."""
-    lines: list[Matrix | None] = []
-    for one in indices:
-        if one is not None and one.dtype.kind in "bu":
-            lines += list(sequences.nonzero(one).T)
-        else:
-            lines.append(one)
-    given = {axis: one for axis, one in enumerate(lines) if one is not None}
-    shape, axes = arguments.broadcast_shape("index", *(one.shape for one in given.values())), list(given)
-    columns = [one.astype(INT64).expand(shape) for one in given.values()]
-    coordinates = copies.stack(columns, -1) if len(columns) > 1 else columns[0].unsqueeze(-1)
-    place = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0
-    return [*axes, *(axis for axis in range(x.ndim) if axis not in given)], coordinates, place
+def _as_masks(indices: Indices) -> Indices:
+    """PyTorch takes bytes for a mask too."""
+    return [one != 0 if one is not None and one.dtype == UINT8 else one for one in indices]
 
 
-@implements("index.Tensor _unsafe_index.Tensor")
-def index(x: Matrix, indices: Indices) -> Matrix:
-    order, coordinates, place = _arranged(x, indices)
-    if coordinates.shape[-1] == 1:
-        return indexing.index_select(x, order[0], coordinates[..., 0])
-    y, new = indexing.gather_nd(x.permute(order), coordinates), coordinates.ndim - 1
-    return y.permute(*range(new, new + place), *range(new), *range(new + place, y.ndim))
+implements("index.Tensor _unsafe_index.Tensor")(lambda x, indices: subscripts.pick(x, _as_masks(indices)))
 
 
 @implements("index_put _unsafe_index_put")
 def index_put(x: Matrix, indices: Indices, values: Matrix, accumulate: bool) -> Matrix:
-    order, coordinates, place = _arranged(x, indices)
-    moved, new = x.permute(order), coordinates.ndim - 1
-    rest = moved.shape[coordinates.shape[-1] :]
-    shape = (*rest[:place], *coordinates.shape[:-1], *rest[place:])
-    values = values.astype(x.dtype).reshape(values.shape[max(values.ndim - len(shape), 0) :]).expand(shape)
-    values = values.permute(*range(place, place + new), *range(place), *range(place + new, len(shape)))
-    y = indexing.scatter_nd(moved, coordinates, values, "add" if accumulate else "none")
-    return y.permute([order.index(axis) for axis in range(x.ndim)])
+    return subscripts.put(x, _as_masks(indices), values, accumulate)
 
 
 @implements("pumice.put_where")
@@ -151,7 +121,7 @@ def put_where(x: Matrix, indices: Indices, value: Matrix, accumulate: bool) -> M
 @implements("masked_select")
 def masked_select(x: Matrix, mask: Matrix) -> Matrix:
     shape = arguments.broadcast_shape("masked_select", x.shape, mask.shape) or (1,)
-    return index(x.expand(shape), [mask.expand(shape)])
+    return subscripts.pick(x.expand(shape), [mask.expand(shape)])
 
 
 @implements("masked_scatter")

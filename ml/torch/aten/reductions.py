@@ -8,7 +8,7 @@ from pumice.engine.ir.spec import INT64, DType
 from pumice.ml.composites import distinct
 from pumice.ml.composites import reductions as shared
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.ops import arithmetic, creation, indexing, noise, ordering, parts, sequences, softmax
+from pumice.ml.ops import arithmetic, creation, indexing, noise, ordering, parts, sampling, sequences, softmax
 from pumice.ml.ops.logic import where
 from pumice.ml.torch.aten.elementwise import truth
 from pumice.ml.torch.aten.shapes import sliced
@@ -136,13 +136,7 @@ implements("cummin")(lambda x, axis: _along(_running_extreme)(x, axis, arithmeti
 implements("randperm.default")(lambda n: ordering.sort(noise.rand(n)).indices)
 
 
-@implements("multinomial")
-def draw_classes(weights: Matrix, count: int, replacement: bool) -> Matrix:
-    """Each class waits for a time that is exponential at its rate, and the first ones are drawn."""
-    rates = weights.detach().unsqueeze(-2) if replacement else weights.detach()
-    shape = (*weights.shape[:-1], count, weights.shape[-1]) if replacement else weights.shape
-    scores = where(rates > 0, rates / -arithmetic.log(noise.rand(shape)), -1)
-    return scores.argmax(-1) if replacement else ordering.topk(scores, count).indices
+implements("multinomial")(sampling.multinomial)
 
 
 @implements("var_mean.correction")

@@ -68,7 +68,7 @@ def test_bfloat16_loads_exactly_and_dtype_converts_only_floats(path):
         (VERSION_1[:40], "cut short"),
         (VERSION_1.replace(b"[1,2]", b"[9,2]"), "damaged"),
         (VERSION_1.replace(b':"1"', b':"2"'), "format version 2"),
-        (VERSION_1.replace(b"I64", b"U64"), "count in .* is U64"),
+        (VERSION_1.replace(b"I64", b"C64"), "count in .* is C64|damaged"),
         (b"PK\x03\x04" + bytes(40), "PyTorch or pickle"),
         (b"version 1\noid sha256:0\n", "Git LFS"),
         (b"\xff" * 64, "not a safetensors file"),

@@ -140,7 +140,7 @@ def test_a_pickle_runs_and_trains_with_no_pytorch(language, tmp_path):
             print(result["logits"].sum().item(), error)
     """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
-    assert "An unpickled model runs only" in done.stdout, done.stderr
+    assert "A loaded model runs only" in done.stdout, done.stderr
     wanted = module(torch.tensor([[1, 2], [3, 4]]), scale=2.0)["logits"].sum().item()
     assert float(done.stdout.split()[0]) == pytest.approx(wanted, rel=1e-4)
 
@@ -310,8 +310,9 @@ def test_bfloat16_is_held_in_float32():
     Pair = collections.namedtuple("Pair", "wide narrow")
     module = module_of(lambda self, x: Pair(self.layer(x).float(), x), layer=nn.Linear(3, 2)).bfloat16()
     x = torch.rand(2, 3).bfloat16()
-    got = pm.from_torch(module, example_inputs=x)(pm.matrix(x, "float32"))
-    assert_close(got.wide, module(x).wide, 1e-2)
+    model = pm.from_torch(module, example_inputs=x)
+    for given in (pm.matrix(x), pm.matrix(x, "float32")):
+        assert_close(model(given).wide, module(x).wide, 1e-2)
 
 
 @pytest.mark.needs
