@@ -92,6 +92,7 @@ R normal_below(R a) {
 int to_int32(R a) { return int(a); }
 int to_bool(R a) { return int(isnan(a) || a != 0); }
 uvec2 to_int64(R a) {
+    if (!op_less(abs(a), R(18446744073709551616.0))) return uvec2(0, 0x80000000u);  // the least int64, as a CPU gives
     R high = floor(abs(a) * R(1.0 / 4294967296.0));
     uvec2 magnitude = uvec2(abs(a) - high * R(4294967296.0), high);
     return a < 0 ? op_neg(magnitude) : magnitude;
