@@ -7,7 +7,7 @@
 
 namespace pumice {
 
-thread_local std::optional<Failure> deferred;
+thread_local std::optional<Failure>& deferred = perThread<std::optional<Failure>>();
 
 namespace {
 

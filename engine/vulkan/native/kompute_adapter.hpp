@@ -3,13 +3,14 @@
 #include <memory>
 #include <optional>
 
+#include "per_thread.hpp"
 #include "vulkan_host.hpp"
 
 namespace pumice {
 
 // Kompute ignores most results, and gets them through noexcept functions, so nothing can be thrown at the call itself.
 // The first failure on a thread is kept here. Until it is cleared, calls that would use the missing object do nothing.
-extern thread_local std::optional<Failure> deferred;
+extern thread_local std::optional<Failure>& deferred;
 
 // Wraps entries of vulkan.hpp's dispatcher, which Kompute calls too, to add what Kompute lacks without patching it.
 void adaptDispatcher();
