@@ -32,13 +32,19 @@ if (first && before - low < rights) {{
 }}
 uint source = first ? left + low : right + before - low;
 key = keys_load(source);
+index = to_{index}(indices_load(source));
 """
 
 
-def sort(on: Lowering, x: View, values: View, indices: View | None = None, descending: bool = False) -> None:
-    """Fill `values` with the first elements of each row of x in sorted order. NaN counts as the largest."""
+def sort(
+    on: Lowering, x: View, values: View, indices: View, descending: bool = False, payload: View | None = None
+) -> None:
+    """Fill `values` with the first elements of each row of x in sorted order. NaN counts as the largest.
+
+    `indices` gets their places in the row, or what `payload` holds there. That is int32, and laid out as x is.
+    """
     (*rows, length), k = x.shape, values.shape[-1]
-    results = {"key": values} if indices is None else {"key": values, "index": indices}
+    reads, results = {"x": x} if payload is None else {"x": x, "payload": payload}, {"key": values, "index": indices}
     covered = length if are_known([length]) else 4 * hint(length)  # a pass too many only copies
     width = _first_width(on, x, covered)
 
@@ -49,7 +55,7 @@ def sort(on: Lowering, x: View, values: View, indices: View | None = None, desce
 
     had, count = left_after(width)
     if width >= covered and width >= length:
-        _sort_runs(on, x, results, width, had, descending)
+        _sort_runs(on, reads, results, width, had, descending)
         return
     lesser, greater = "ba" if descending else "ab"
     precedes = f"op_less({lesser}, {greater})"
@@ -57,7 +63,7 @@ def sort(on: Lowering, x: View, values: View, indices: View | None = None, desce
     word = FLOAT32 if x.dtype.kind == "f" else INT32  # which is quicker to write than less
     dtypes = {"key": x.dtype if x.dtype.itemsize > 2 else word, "index": INT32}
     current, spare = ({n: on.scratch(Spec.dense((*rows, count), dtypes[n])) for n in results} for _ in range(2))
-    _sort_runs(on, x, runs := current, width, had, descending)
+    _sort_runs(on, reads, runs := current, width, had, descending)
     while runs is not results:
         width *= 2
         parameters = Parameters(had=had, count=count)
@@ -66,14 +72,13 @@ def sort(on: Lowering, x: View, values: View, indices: View | None = None, desce
         left = Spec.dense((*rows, count), INT32)
         is_last = width >= covered and width >= length
         merged = results if is_last else {n: view.restride(left.shape, left.strides) for n, view in spare.items()}
-        body = _MERGE.format(precedes=precedes)
         map_elements(
             on,
-            body if indices is None else f"{body}index = to_{merged['index'].dtype.name}(indexs_load(source));",
+            _MERGE.format(precedes=precedes, index=merged["index"].dtype.name),
             writes=merged,
             parameters=parameters,
             indices={"place": [0] * len(rows) + [1], "row": [*runs["key"].strides[:-1], 0]},
-            tables={f"{name}s": view for name, view in runs.items()},
+            tables={"keys": runs["key"], "indices": runs["index"]},
         )
         runs, current, spare = merged, spare, current
 
@@ -86,8 +91,11 @@ def _first_width(on: Lowering, x: View, length: int) -> int:
     return min(1 << (length - 1).bit_length(), 2048 if glsl_type(x.dtype) in ("int", "float") else 1024)
 
 
-def _sort_runs(on: Lowering, x: View, writes: Mapping[str, View], width: int, kept: int, descending: bool) -> None:
-    views, length = {"x": x, "index": writes["key"], **writes}, x.shape[-1]
+def _sort_runs(
+    on: Lowering, reads: Mapping[str, View], writes: Mapping[str, View], width: int, kept: int, descending: bool
+) -> None:
+    x = reads["x"]
+    views, length = {"x": x, **writes}, x.shape[-1]
     walk = Walk.over("row", x.shape, range(x.spec.rank - 1), {name: view.strides for name, view in views.items()})
     runs, tile = ceil_divide(length, width), max(width, 2 * on.device.threads)
     steps = {f"{name}_step": view.strides[-1] % 2**32 for name, view in views.items()}
@@ -97,12 +105,13 @@ def _sort_runs(on: Lowering, x: View, writes: Mapping[str, View], width: int, ke
     locate, offsets, _ = walk.code(parameters)
     firsts = f"{offsets['x']}{start}, {offsets['key']}, {offsets['index']}"
     rank = "uint" if glsl_type(x.dtype) in ("int", "float") else "ivec2"
+    keep = next((n for n in (16, 64, 256) if n < width and hint(kept) <= n and kept <= n), width)
     on.dispatch(
         "sort_runs",
-        reads={"x": x},
+        reads=reads,
         writes=writes,
         push=parameters.values,
         groups=ceil_divide(walk.runs * runs, tile // width),
-        defines={"RUN": width, "TILE": tile, "RANK": rank, "DESCENDING": descending},
+        defines={"RUN": width, "TILE": tile, "KEEP": keep, "RANK": rank, "DESCENDING": descending},
         generated=f"{parameters.declaration()}\nuvec3 locate(uint row) {{ {locate} return uvec3({firsts}); }}\n",
     )

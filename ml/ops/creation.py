@@ -112,11 +112,15 @@ def full(
     shape: int | Sequence[int], value: Scalar, dtype: DTypeLike | None = None, *, engine: Engine | None = None
 ) -> Matrix:
     """A Matrix with one value everywhere. Without a dtype, a float gives float32 and an integer int64."""
+    chosen = None if dtype is None else arguments.as_dtype("full", dtype)
+    return apply_all(_full(chosen, shape, value), [], _chosen(engine))[0]
+
+
+@arguments.remembered
+def _full(dtype: DType | None, shape: int | Sequence[int], value: Scalar) -> Fill:
     lengths = arguments.as_shape("full", "a size", shape)
-    chosen = (
-        default_dtype(scalar_value(scalar_text("full", value))) if dtype is None else arguments.as_dtype("full", dtype)
-    )
-    return filled(Spec.dense(lengths, chosen), value, _chosen(engine))
+    chosen = default_dtype(scalar_value(scalar_text("full", value))) if dtype is None else dtype
+    return _fill(Spec.dense(lengths, chosen), value)
 
 
 def zeros(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, engine: Engine | None = None) -> Matrix:
@@ -142,7 +146,12 @@ def ones_like(x: Matrix) -> Matrix:
 
 
 def filled(spec: Spec, value: Scalar, engine: Engine) -> Matrix:
-    return apply_all(Fill(spec.shape, spec.dtype.name, spec.order(), scalar_text("full", value)), [], engine)[0]
+    return apply_all(_fill(spec, value), [], engine)[0]
+
+
+@arguments.remembered
+def _fill(spec: Spec, value: Scalar) -> Fill:
+    return Fill(spec.shape, spec.dtype.name, spec.order(), scalar_text("full", value))
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ from typing import ClassVar, Literal
 import numpy as np
 
 from pumice.engine.ir.dispatch import SourceLocation
+from pumice.engine.ir.sizes import all_same
 from pumice.engine.ir.spec import INT32, INT64, Array, Shape, Spec, ceil_divide, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
@@ -59,8 +60,9 @@ def index_select(x: Matrix, axis: int, index: Matrix) -> Matrix:
 def gather(x: Matrix, axis: int, index: Matrix) -> Matrix:
     """For each element of `index`, the element of x with that coordinate along the axis and its own on the others."""
     axis = _elementwise_axis("gather", x, axis, index)
-    covered = tuple(slice(None if i == axis else n) for i, n in enumerate(index.shape))
-    return apply(Gather(axis), x[covered], index.unsqueeze(-1), index_record("gather", x))
+    covered = [n if i == axis else index.shape[i] for i, n in enumerate(x.shape)]
+    x = x if all_same(covered, x.shape) else x[tuple(map(slice, covered))]
+    return apply(_gather_along(axis), x, index.unsqueeze(-1), index_record("gather", x))
 
 
 def gather_nd(x: Matrix, index: Matrix, batch_axes: int = 0) -> Matrix:
@@ -352,12 +354,12 @@ class Put(Updating, name="put"):
         yield Sample(put_nd, image(4, 3, 2, 2, grad=False), rows, draw(2, 3, 2, 2, grad=False))
 
 
-# The pairs are sorted by target, so an element's updates lie side by side, from its start to the next target's.
+# The updates are sorted by target, so an element's lie side by side, from its start to the next target's.
 _FIND_START = """
 uint low = row, high = row + p.count;
 while (low < high) {
     uint middle = (low + high) / 2;
-    if (pairs_load(middle).y < target) low = middle + 1; else high = middle;
+    if (uint(places_load(middle)) < target) low = middle + 1; else high = middle;
 }
 start = int(low);
 """
@@ -365,7 +367,7 @@ start = int(low);
 _COMBINE = """
 y = x;
 for (uint i = starts_load(target) + p.skipped, end = min(starts_load(target + 1), i + p.most); i < end; i++)
-    y = op_{reduction}(y, updates_load(pairs_load(i).x + rest{origin}));
+    y = op_{reduction}(y, updates_load(uint(sources_load(i)) + rest{origin}));
 """
 
 
@@ -417,26 +419,25 @@ class Scatter(Updating, name="scatter"):
         if updates.spec.size:
             self.overwrite(on, index, updates, y)
 
-    def _sorted_pairs(self, on: Lowering, targets: Spec, index: View, updates: View) -> View:
-        """Sort one int64 for each entry of the index: its place in `targets` is the high word, and its place in
-        `updates` the low one. The axes before the indexed ones make rows, which are sorted apart."""
+    def _sorted_updates(self, on: Lowering, targets: Spec, index: View, updates: View) -> tuple[View, View]:
+        """Each entry of the index has a place in `targets` and one in `updates`. Give both, sorted by the first.
+
+        The axes before the indexed ones make rows, which are sorted apart.
+        """
         entries, parameters = index.shape[:-1], Parameters()
-        pairs = on.scratch(Spec.dense([*entries[: self.axis], math.prod(entries[self.axis :])], INT64))
-        shaped = pairs.reshape(entries)
-        assert shaped is not None
-        body = self.follow(targets, index, parameters) + "pair = uvec2(own, inside ? place : 0x7fffffffu);"
-        in_row = (0,) * self.axis + targets.strides[self.axis :]
-        indices = {"entry": index.strides[:-1], "base": self.around(in_row, index.shape)}
+        rows = Spec.dense([*entries[: self.axis], math.prod(entries[self.axis :])], INT32)
+        places, sources, sorted_places, sorted_sources = (on.scratch(rows) for _ in range(4))
+        shaped, in_row = Spec.dense(entries, INT32), (0,) * self.axis + targets.strides[self.axis :]
         mapping.map_elements(
             on,
-            body,
-            writes={"pair": shaped},
+            self.follow(targets, index, parameters) + "target = int(inside ? place : 0x7fffffffu); source = int(own);",
+            writes={"target": View(places.storage, shaped), "source": View(sources.storage, shaped)},
             parameters=parameters,
-            indices={**indices, "own": updates.strides},
+            indices={"entry": index.strides[:-1], "base": self.around(in_row, index.shape), "own": updates.strides},
             tables={"index": index},
         )
-        sort(on, pairs, in_order := on.scratch(pairs.spec))
-        return in_order
+        sort(on, places, sorted_places, sorted_sources, payload=sources)
+        return sorted_places, sorted_sources
 
     def _combine(self, on: Lowering, x: View, index: View, updates: View, y: View) -> None:
         """Lower a reduction, in which each element collects its own updates in a fixed order. The elements of a
@@ -445,15 +446,15 @@ class Scatter(Updating, name="scatter"):
         theirs = [None if axis in indexed else axis + shift * (axis > self.axis) for axis in range(x.spec.rank)]
         together = [axis if axis is not None and index.shape[axis] == 1 else None for axis in theirs]
         targets = Spec.dense([n if axis is None else 1 for n, axis in zip(x.shape, together, strict=True)], INT32)
-        pairs = self._sorted_pairs(on, targets, index, updates)
-        starts = on.scratch(Spec.dense([*pairs.shape[:-1], math.prod(targets.shape[self.axis :]) + 1], INT32))
+        places, sources = self._sorted_updates(on, targets, index, updates)
+        starts = on.scratch(Spec.dense([*places.shape[:-1], math.prod(targets.shape[self.axis :]) + 1], INT32))
         mapping.map_elements(
             on,
             _FIND_START,
             writes={"start": starts},
-            parameters=Parameters(count=pairs.shape[-1]),
-            indices={"target": [0] * self.axis + [1], "row": [*pairs.strides[:-1], 0]},
-            tables={"pairs": pairs},
+            parameters=Parameters(count=places.shape[-1]),
+            indices={"target": [0] * self.axis + [1], "row": [*places.strides[:-1], 0]},
+            tables={"places": places},
         )
         indices = {
             "target": [*starts.strides[:-1], *targets.strides[self.axis :]],
@@ -475,7 +476,7 @@ class Scatter(Updating, name="scatter"):
                 writes={"y": result},
                 parameters=parameters,
                 indices=indices,
-                tables={"starts": starts, "pairs": pairs, "updates": updates},
+                tables={"starts": starts, "sources": sources, "updates": updates},
             )
             x = result
 

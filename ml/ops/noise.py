@@ -72,7 +72,7 @@ class Generator:
 
 def _advance(view: View, noise: Noise) -> Matrix:
     numbers = apply(noise, Matrix(view))
-    apply_all(_INCREMENT, [Matrix(view.restride((), (), 1))])
+    apply_all(_INCREMENT, [Matrix(View(view.storage, _COUNT, view.base))])
     return numbers
 
 
@@ -93,7 +93,7 @@ class Increment(Pointwise, name="increment"):
         return f"op_add({count}, uvec2(1, 0))"
 
 
-_INCREMENT = Increment()
+_INCREMENT, _COUNT = Increment(), Spec((), (), INT64, 1)
 
 
 def draw_from(generator: Generator | None, engine: Engine, noise: Noise) -> Matrix:
@@ -125,6 +125,7 @@ def randn(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, engine: E
     return _Generators.draw(_chosen(engine), _floats("randn", shape, dtype, "normal"))
 
 
+@arguments.remembered
 def _floats(name: str, shape: int | Sequence[int], dtype: DTypeLike, distribution: Distribution) -> Noise:
     sizes = arguments.as_shape(name, "a size", shape)
     if (chosen := arguments.as_dtype(name, dtype)).kind != "f":
@@ -217,8 +218,13 @@ def dropout(x: Matrix, p: float = 0.5, training: bool = True, inplace: bool = Fa
     p = real("dropout", "p", p, 0, 1)
     if not training or not p:
         return x
-    mask = _Generators.draw(x.engine, Noise("mask", x.shape, BOOL.name, x._spec.order(), p))
+    mask = _Generators.draw(x.engine, _mask(x._spec, p))
     return update("dropout", masked, x, mask, p) if inplace else masked(x, mask, p)
+
+
+@arguments.remembered
+def _mask(x: Spec, p: float) -> Noise:
+    return Noise("mask", x.shape, BOOL.name, x.order(), p)
 
 
 def masked(x: Matrix, mask: Matrix, p: float) -> Matrix:

@@ -100,6 +100,7 @@ class Sort(Operator, name="sort"):
         yield Sample(topk, draw(3, 1001, dtype="float32"), 5)
         yield Sample(topk, draw(2, 4500, dtype="float32"), 3)
         yield Sample(sort, draw(2100, dtype="int32", high=50), descending=True)
+        yield Sample(topk, draw(3, 700, dtype="float32"), 40)
         yield Sample(topk, draw(21, 2, dtype="float32"), 11, 0, False)
         yield Sample(topk, draw(3, 4, dtype="float32"), 0)
         yield BadSample(ValueError, "k must be from 0 to 4", topk, draw(3, 4), 5)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pumice.engine.ir.dtypes import named, rounded_to
-from pumice.engine.ir.spec import BOOL, INT64, Array, Shape, Spec
+from pumice.engine.ir.spec import BOOL, INT64, Array, DType, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.runtime.engine import Engine, default_engine
@@ -27,10 +27,14 @@ from pumice.ml.samples import BadSample, Sample, draw, image
 
 def arange(start: float, step: float, count: int, dtype: DTypeLike, engine: Engine | None = None) -> Matrix:
     """start, start + step, and so on: `count` numbers."""
-    contract = Arange(
-        start, step, arguments.whole("arange", "count", count, 0), arguments.as_dtype("arange", dtype).name
-    )
-    return apply_all(contract, [], engine or default_engine())[0]
+    return apply_all(_arange(arguments.as_dtype("arange", dtype), start, step, count), [], engine or default_engine())[
+        0
+    ]
+
+
+@arguments.remembered
+def _arange(dtype: DType, start: float, step: float, count: int) -> Arange:
+    return Arange(start, step, arguments.whole("arange", "count", count, 0), dtype.name)
 
 
 @dataclass(frozen=True)

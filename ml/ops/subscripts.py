@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from pumice.engine.ir.errors import CaptureError
+from pumice.engine.ir.sizes import all_same
 from pumice.engine.ir.spec import BOOL, INT64, Shape
 from pumice.ml.core import arguments, copy_on_write
 from pumice.ml.core.autograd import mode
@@ -17,6 +18,7 @@ from pumice.ml.ops import copies, creation, indexing, logic, sequences, views, w
 
 # For each leading axis, its indices or None. A mask stands for as many axes as it has.
 Indices: TypeAlias = Sequence[Matrix | None]
+_ALL = slice(None)
 
 
 def get_item(x: Matrix, key: Any) -> Matrix:
@@ -37,16 +39,19 @@ def set_item(x: Matrix, key: Any, source: Any) -> None:
         picks = _Picks.of(target, indices)
         updates, index = (_apart(one, target) for one in (picks.updates(target, values), picks.coordinates))
         writes._preserve(copy_on_write.take(target._view.storage))
-        indexing.put_nd(target.permute(picks.order), index, updates)
+        indexing.put_nd(_permuted(target, *picks.order), index, updates)
 
 
 def pick(x: Matrix, indices: Indices) -> Matrix:
     """A copy of the elements that the indices name. A mask makes the host wait, to learn how many there are."""
+    (axis, index), *others = _by_axis(x, indices).items()
+    if not others and index.dtype == BOOL:
+        x, (index,) = x.flatten(axis, axis + index.ndim - 1), _places(index.flatten())
+    if not others:
+        return indexing.index_select(x, axis, index)
     picks = _Picks.of(x, indices)
-    if picks.coordinates.shape[-1] == 1:
-        return indexing.index_select(x, picks.order[0], picks.coordinates[..., 0])
-    y, new = indexing.gather_nd(x.permute(picks.order), picks.coordinates), picks.coordinates.ndim - 1
-    return y.permute(*range(new, new + picks.place), *range(new), *range(new + picks.place, y.ndim))
+    y, new = indexing.gather_nd(_permuted(x, *picks.order), picks.coordinates), picks.coordinates.ndim - 1
+    return _permuted(y, *range(new, new + picks.place), *range(new), *range(new + picks.place, y.ndim))
 
 
 def put(x: Matrix, indices: Indices, values: Matrix, accumulate: bool = False) -> Matrix:
@@ -64,12 +69,13 @@ def _split(x: Matrix, key: Any) -> tuple[Matrix, list[Matrix | None]]:
     basic, indices = list[Any](), list[Matrix | None]()
     for item, width in zip(items, widths, strict=True):
         if isinstance(item, Matrix):
-            basic += [slice(None)] * width or [None]  # a mask with no axes adds one
+            basic += [_ALL] * width or [None]  # a mask with no axes adds one
             indices.append(item if width else item.reshape(1))
         else:
             basic.append(item)
             indices += [None] * (x.ndim - sum(widths) if item is ... else item is None or isinstance(item, slice))
-    return views.index(x, tuple(basic)), indices
+    is_whole = len(basic) <= x.ndim and all(item is _ALL for item in basic)
+    return x if is_whole else views.index(x, tuple(basic)), indices
 
 
 def _as_index(x: Matrix, item: Any) -> Any:
@@ -111,6 +117,14 @@ def _sole_mask(x: Matrix, indices: Indices, values: Matrix) -> Matrix | None:
     return mask.reshape(*mask.shape, *[1] * after)
 
 
+def _spread(x: Matrix, shape: Shape) -> Matrix:
+    return x if all_same(x.shape, shape) else x.expand(shape)
+
+
+def _permuted(x: Matrix, *axes: int) -> Matrix:
+    return x if axes == tuple(range(len(axes))) else x.permute(axes)
+
+
 def _apart(x: Matrix, target: Matrix) -> Matrix:
     return x.clone() if x._view.overlaps(target._view) else x
 
@@ -130,7 +144,7 @@ class _Picks:
             shape = arguments.broadcast_shape("the indices", *(one.shape for one in given.values()))
         except ValueError as error:
             raise IndexError(str(error)) from None
-        first, *more = (one.expand(shape) for one in given.values())
+        first, *more = (_spread(one, shape) for one in given.values())
         coordinates = copies.stack([first, *more], -1) if more else first.unsqueeze(-1)
         # The picks' axes take the place of the indexed ones, unless others lie between those.
         before = {axis - number for number, (axis, one) in enumerate(given.items()) if one.ndim or not shape}
@@ -143,10 +157,10 @@ class _Picks:
         rest, new, place = [x.shape[axis] for axis in self.order[count:]], len(picked), self.place
         shape: Shape = (*rest[:place], *picked, *rest[place:])
         values = _without_leading_ones(values, len(shape))
-        if arguments.broadcast_shape("an indexed assignment", values.shape, shape) != shape:
+        if values.shape != shape and arguments.broadcast_shape("an indexed assignment", values.shape, shape) != shape:
             raise ValueError(f"an indexed assignment: values of shape {values.shape} do not broadcast to {shape}")
-        spread = values.astype(x.dtype).expand(shape)
-        return spread.permute(*range(place, place + new), *range(place), *range(place + new, len(shape)))
+        spread = _spread(values.astype(x.dtype), shape)
+        return _permuted(spread, *range(place, place + new), *range(place), *range(place + new, len(shape)))
 
 
 def _places(mask: Matrix) -> list[Matrix]:

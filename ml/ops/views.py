@@ -105,7 +105,7 @@ class ViewRegion(Rule):
 
 
 def _rearranged(x: Matrix, spec: Spec, rule: Rule) -> Matrix:
-    """Make a view of all the same elements, which therefore starts at the same address."""
+    """Make a view of the same elements, which therefore starts at the same address."""
     return _make_view(x, View(x._view.storage, spec, x._view.base), rule)
 
 
@@ -196,10 +196,18 @@ class _Expand(Rule):
         return [node.grad]
 
 
+_EXPAND = _Expand()
+
+
 def expand(x: Matrix, shape: Sequence[int]) -> Matrix:
     """Broadcast x to a shape. A size of -1 keeps the axis as it is."""
-    old = (1,) * (len(shape) - x.ndim) + x.shape
-    if -1 in shape[: max(len(shape) - x.ndim, 0)]:
+    return _rearranged(x, _expanded(x._view.spec, shape), _EXPAND)
+
+
+@arguments.remembered
+def _expanded(x: Spec, shape: Sequence[int]) -> Spec:
+    old = (1,) * (len(shape) - x.rank) + x.shape
+    if -1 in shape[: max(len(shape) - x.rank, 0)]:
         given = arguments.shown(tuple(shape))
         raise ValueError(f"expand: the new leading axes of {given} need sizes; -1 keeps an axis of {x.shape}")
     new = tuple(
@@ -209,7 +217,7 @@ def expand(x: Matrix, shape: Sequence[int]) -> Matrix:
     if len(new) != len(old) or any(n not in (1, wanted) for wanted, n in zip(new, old, strict=True)):
         given = arguments.shown(tuple(shape))
         raise ValueError(f"expand: {x.shape} cannot become {given}; only axes of size 1 and new leading axes can grow")
-    return _make_view(x, x._view.broadcast(new), _Expand())
+    return Spec(new, x.broadcast_strides(new), x.dtype, x.offset)
 
 
 @dataclass(frozen=True)

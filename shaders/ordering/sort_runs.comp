@@ -2,7 +2,9 @@
 // Sorts each run of RUN elements of a row by a bitonic network in shared memory, and stores the first p.kept of it.
 //
 // An element is compared by its rank, an unsigned number in the wanted order, and then by its place, so equal ones keep
-// their order. generated.glsl defines locate(row), which gives the row's first element in x, key and index.
+// their order. Only the first KEEP elements of each sorted block take part in the next merge. An index is the element's
+// place in its row, or with `payload`, which is laid out as x is, what that holds there.
+// generated.glsl defines locate(row), which gives the row's first element in x, key and index.
 #include "prelude.glsl"
 #include "math.glsl"
 layout(local_size_x = THREADS) in;
@@ -11,6 +13,9 @@ INPUT(x)
 OUTPUT(key)
 #ifdef index_DTYPE
 OUTPUT(index)
+#endif
+#ifdef payload_DTYPE
+INPUT(payload)
 #endif
 
 // NaN is the largest, and the two zeros are equal.
@@ -52,11 +57,16 @@ void main() {
         }
     }
 #if RUN > 1
-    for (uint size = 2; size <= RUN; size *= 2) for (uint gap = size / 2; gap > 0; gap /= 2) {
+    for (uint size = 2; size <= RUN; size *= 2) for (uint gap = min(size / 2, KEEP); gap > 0; gap /= 2) {
+        // The first step meets one half of a block with the other's mirror image. The others stay within what is kept.
+        bool mirrors = gap == min(size / 2, KEEP);
+        uint pairs = mirrors ? gap : min(size, KEEP) / 2;
         barrier();
         UNROLLED(turn, TILE / 2 / THREADS) {
-            uint pair = turn * THREADS + gl_LocalInvocationID.x, a = 2 * pair - (pair & gap - 1);
-            uint b = a ^ (2 * gap == size ? size - 1 : gap), place_a = places[a], place_b = places[b];
+            uint pair = turn * THREADS + gl_LocalInvocationID.x, block = (pair >> findMSB(pairs)) * size, own = pair & pairs - 1;
+            if (KEEP < RUN && block >= TILE) continue;
+            uint a = block + 2 * own - (own & gap - 1), b = mirrors ? block + size / 2 + gap - 1 - own : a + gap;
+            uint place_a = places[a], place_b = places[b];
             RANK rank_a = ranks[a], rank_b = ranks[b];
             if (mix(op_less(rank_b, rank_a), place_b < place_a, rank_a == rank_b)) {
                 ranks[a] = rank_b; ranks[b] = rank_a; places[a] = place_b; places[b] = place_a;
@@ -70,7 +80,9 @@ void main() {
         uvec3 at = locate(run.x);
         uint target = run.y * p.kept + i % RUN;
         key_store(at.y + target * p.key_step, x_load(at.x + places[i] * p.x_step));
-#ifdef index_DTYPE
+#ifdef payload_DTYPE
+        index_store(at.z + target * p.index_step, payload_load(at.x + places[i] * p.x_step));
+#elif defined(index_DTYPE)
         index_store(at.z + target * p.index_step, JOIN(to_, index_DTYPE)(int(places[i])));
 #endif
     }
