@@ -15,6 +15,7 @@ import onnx
 import onnxruntime
 
 import pumice as pm
+from pumice.ml.models.feeds import each
 
 # Of the largest magnitude in an output, for the narrowest float among the inputs and outputs.
 TOLERANCES = {2: 1e-2, 4: 1e-3, 8: 1e-3}
@@ -59,23 +60,30 @@ def _feeds(path, graph, names):
         yield {one.name: _made_up(one.type, random, length, integers) for one in graph.input if one.name in names}
 
 
+def _specified(graph):
+    """A function that gives as much of an output as ONNX defines."""
+    if any(one.op_type in RANDOM or (one.op_type == "Dropout" and one.input[2:]) for one in graph.node):
+        return np.zeros_like
+    if any(one.op_type == "TopK" and onnx.helper.make_attribute("sorted", 0) in one.attribute for one in graph.node):
+        return lambda y: np.sort(y, None).reshape(y.shape)
+    return np.asarray
+
+
 def reference(path):
-    """The first feed that onnxruntime runs, its results, and whether those are random. None if there is none."""
+    """The first feed that onnxruntime runs, its results, and their `_specified` part. None if there is none."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     with contextlib.suppress(Exception):
         session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
         graph = onnx.load(path, load_external_data=False).graph
-        is_random = any(one.op_type in RANDOM or (one.op_type == "Dropout" and one.input[2:]) for one in graph.node)
         for feed in _feeds(path, graph, [one.name for one in session.get_inputs()]):
             with contextlib.suppress(Exception):
-                return feed, session.run(None, feed), is_random
+                return feed, session.run(None, feed), _specified(graph)
     return None
 
 
 def _difference(got, want, tolerance):
-    """In words. With no tolerance, only the shapes and dtypes count."""
     if isinstance(want, list):
         if not isinstance(got, list) or len(got) != len(want):
             return f"not a list of {len(want)}"
@@ -84,8 +92,6 @@ def _difference(got, want, tolerance):
         return None if got is want else "only one is None"
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"{got.dtype}{list(got.shape)}, but {want.dtype}{list(want.shape)} is due"
-    if tolerance is None:
-        return None
     room = tolerance * np.abs(want[np.isfinite(want)]).max(initial=1e-3) if want.dtype.kind == "f" else 0
     if (right := np.isclose(got, want, 0, room, equal_nan=True) if room else got == want).all():
         return None
@@ -93,7 +99,7 @@ def _difference(got, want, tolerance):
     return f"{np.count_nonzero(~right)} of {right.size} elements; at {list(map(int, at))}, {got[at]} for {want[at]}"
 
 
-def judge(path, feed, wanted, is_random):
+def judge(path, feed, wanted, specified):
     try:
         model = pm.load_onnx(path)
     except Exception as error:
@@ -104,7 +110,8 @@ def judge(path, feed, wanted, is_random):
     except Exception as error:
         return Verdict.FAILED, repr(error)
     sizes = [x.itemsize for x in (*feed.values(), *wanted) if isinstance(x, np.ndarray) and x.dtype.kind == "f"]
-    problem = _difference(results, wanted, None if is_random else TOLERANCES[min(sizes, default=4)])
+    got, want = ([each(specified, y) for y in side] for side in (results, wanted))
+    problem = _difference(got, want, TOLERANCES[min(sizes, default=4)])
     return (Verdict.WRONG, problem) if problem else (Verdict.RIGHT, "")
 
 

@@ -113,8 +113,13 @@ def as_array(value: NodeArg, given: Any) -> Array:
 
 
 def as_output(value: NodeArg, result: Any) -> Any:
-    """Read an output, in the dtype that the model declares."""
-    return each(lambda y: np.asarray(y.numpy(), numpy_dtype(y.dtype if value.dtype is None else value.dtype)), result)
+    """Read an output. A float gets the dtype that the model declares, which may not be the one it was computed in."""
+
+    def read(y: Any) -> Array:
+        is_float = value.dtype is not None and value.dtype.kind == y.dtype.kind == "f"
+        return np.asarray(y.numpy(), numpy_dtype(value.dtype if is_float else y.dtype))
+
+    return each(read, result)
 
 
 def wanted_outputs(outputs: Sequence[NodeArg], output_names: Sequence[str] | None, input_feed: Any) -> Sequence[int]:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import graphlib
 from collections import ChainMap
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -57,6 +60,24 @@ def _describe(value: ValueInfoProto) -> NodeArg:
     return NodeArg(value.name, shown, shape, dtype, tensor.HasField("shape"))
 
 
+def _reads(node: Any) -> Iterator[str]:
+    """With what the graphs inside it read."""
+    yield from node.input
+    for inner in (attribute.g for attribute in node.attribute if attribute.type == AttributeProto.GRAPH):
+        yield from (name for one in inner.node for name in _reads(one))
+        yield from (value.name for value in inner.output)
+
+
+def _in_order(nodes: Sequence[Any]) -> list[tuple[int, Any]]:
+    """With their numbers. A node should follow those that it reads, but onnxruntime takes files in any order."""
+    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    needs = {number: {makers[name] for name in _reads(node) if name in makers} for number, node in enumerate(nodes)}
+    if any(max(earlier, default=-1) > number for number, earlier in needs.items()):
+        with contextlib.suppress(graphlib.CycleError):  # which the reader reports, as a value that nothing has made
+            return [(number, nodes[number]) for number in graphlib.TopologicalSorter(needs).static_order()]
+    return list(enumerate(nodes))
+
+
 class _Reader:
     """Keeps the constants of all the graphs. An inner graph's names get a prefix, so that no two values share one."""
 
@@ -77,7 +98,7 @@ class _Reader:
         given = [value for value in proto.input if value.name not in own]
         own.update({value.name: prefix + value.name for value in given})
         inputs = [replace(_describe(value), name=own[value.name]) for value in given]
-        for number, one in enumerate(proto.node):
+        for number, one in _in_order(proto.node):
             node = self._node(one, number, known, prefix)
             if (array := _constant_of(node)) is not None:
                 self.constants[node.outputs[0]] = array

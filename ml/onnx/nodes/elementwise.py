@@ -221,7 +221,7 @@ def gelu(x: Matrix, *, approximate: Literal["none", "tanh"] = "none") -> Matrix:
     return activations.gelu(x, approximate)
 
 
-@converts("Celu")
+@converts("Celu", refuses=lambda node, graph: None if node.attributes.get("alpha", 1) else "with alpha=0")
 def celu(x: Matrix, *, alpha: float = 1.0) -> Matrix:
     return logic.where(x > 0, x, near_zero.expm1(arithmetic.clamp(x, max=0) / alpha) * alpha)
 

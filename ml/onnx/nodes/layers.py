@@ -125,7 +125,7 @@ def _moments(x: Matrix, axes: Sequence[int]) -> tuple[Matrix, Matrix]:
 
 @converts("MeanVarianceNormalization")
 def mean_variance_normalization(x: Matrix, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Matrix:
-    mean, variance = _moments(x, axes or range(x.ndim))
+    mean, variance = _moments(x, [axis for axis in axes if axis < x.ndim] or range(x.ndim))
     return (x - mean) / (root(variance) + epsilon)
 
 
@@ -145,8 +145,9 @@ def group_normalization(
     stash_type: int = 1,
     context: Context,
 ) -> Matrix:
-    if context.opset < 21 and scale.size == num_groups:  # then one for each group
-        scale, bias = (one.unsqueeze(1).expand(-1, x.shape[1] // num_groups).reshape(-1) for one in (scale, bias))
+    if context.opset < 21 and scale.size in (1, num_groups):  # then one for each group
+        shape = num_groups, x.shape[1] // num_groups
+        scale, bias = (one.reshape(-1, 1).expand(shape).reshape(-1) for one in (scale, bias))
     return norms.group_norm(x, num_groups, scale, bias, epsilon).astype(x.dtype)
 
 

@@ -57,6 +57,16 @@ def test_sequences_and_optionals_go_in_and_out():
         model.run(None, {"rows": rows[0]})
 
 
+def test_nodes_may_come_in_any_order():
+    text = """(float[2] x, bool c) => (float[2] y) {
+        y = If (c) <then_branch = a () => (float[2] t) { t = Neg (v) },
+                    else_branch = b () => (float[2] t) { t = Abs (x) }>
+        v = Add (u, x) u = Relu (x) }"""
+    compare(proto(text), {"x": np.float32([1, -2]), "c": np.array(True)})
+    with pytest.raises(ValueError, match="nothing before it makes"):
+        load(text.replace("Relu (x)", "Relu (v)"))
+
+
 def test_files_are_judged_by_onnxruntime(tmp_path):
     bodies = {
         Verdict.RIGHT: "(float[N, 2] x) => (float[N, 2] y) { y = Relu (x) }",
@@ -67,4 +77,4 @@ def test_files_are_judged_by_onnxruntime(tmp_path):
         (tmp_path / verdict.name).write_bytes(proto(text).SerializeToString())
     assert [found[1] for found in onnx_files.judge_all([tmp_path / one.name for one in bodies])] == list(bodies)
     feed, (y,), _ = onnx_files.reference(tmp_path / "RIGHT")
-    assert onnx_files.judge(tmp_path / "RIGHT", feed, [y + 0.1], False)[0] is Verdict.WRONG
+    assert onnx_files.judge(tmp_path / "RIGHT", feed, [y + 0.1], np.asarray)[0] is Verdict.WRONG
