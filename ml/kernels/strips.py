@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.sizes import are_known, hint
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, ceil_divide, round_up
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
@@ -233,6 +233,9 @@ def _shape(on: Lowering, work: WindowWork, walk: RowWalk, most: int) -> Strips |
 def choose(on: Lowering, work: WindowWork) -> Strips | None:
     """The best shape that fits, by rules fitted to timings on an H200."""
     if not isinstance(work.rows, Resampling) or work.x.dtype == FLOAT64:
+        return None
+    # A shape fits only the scales near the one it was chosen for, so a scale that varies would need many recordings.
+    if not are_known([getattr(axis, "scale", 1) for axis in (work.rows, work.columns)]):
         return None
     if (walk := RowWalk.of(work)).kept > _MAX_KEPT or walk.overlap > _MAX_OVERLAP:
         return None

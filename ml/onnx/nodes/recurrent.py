@@ -44,7 +44,9 @@ _ACTIVATIONS: dict[str, Callable[..., Matrix]] = {
 _USUAL = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
 
 
-def _bad_activations(node: OnnxNode, graph: OnnxGraph) -> str | None:
+def _bad_gates(node: OnnxNode, graph: OnnxGraph) -> str | None:
+    if node.attributes.get("clip", 1) <= 0:
+        return f"with clip={node.attributes['clip']}, which must be positive"
     names = node.attributes.get("activations")
     count = len(_USUAL[node.op]) * (2 if node.attributes.get("direction") == "bidirectional" else 1)
     if names and (len(names) < count or any(name.lower() not in _ACTIVATIONS for name in names)):
@@ -142,7 +144,7 @@ def _stacked(parts: Matrices, axis: int) -> Matrix:
     return parts[0].unsqueeze(axis) if len(parts) == 1 else copies.stack(parts, axis)
 
 
-@converts("LSTM", refuses=_bad_activations)
+@converts("LSTM", refuses=_bad_gates)
 def lstm(
     x: Matrix,
     w: Matrix,
@@ -186,7 +188,7 @@ def lstm(
     return _layer(step_for, x, w, r, b, sequence_lens, [initial_h, initial_c], more, attributes)
 
 
-@converts("GRU", refuses=_bad_activations)
+@converts("GRU", refuses=_bad_gates)
 def gru(
     x: Matrix,
     w: Matrix,
@@ -224,7 +226,7 @@ def gru(
     return _layer(step_for, x, w, r, b, sequence_lens, [initial_h], [], attributes)
 
 
-@converts("RNN", refuses=_bad_activations)
+@converts("RNN", refuses=_bad_gates)
 def rnn(
     x: Matrix,
     w: Matrix,

@@ -109,6 +109,7 @@ def expand(x: Value, shape: Ints) -> Value:
 
 @shows("Slice", sizes=(1, 2, 3, 4))
 def slice_of(x: Value, starts: Ints, ends: Ints, axes: Ints | None = None, steps: Ints | None = None) -> Value:
+    starts, ends, axes, steps = ([n] if isinstance(n, int) else n for n in (starts, ends, axes, steps))  # type: ignore[assignment]
     key, shape, whole = [slice(None)] * x.ndim, x.shape, True
     for i, (start, end) in enumerate(zip(starts, ends, strict=True)):
         axis, step = i if axes is None else axes[i], 1 if steps is None else steps[i]

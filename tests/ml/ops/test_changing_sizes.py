@@ -9,6 +9,7 @@ from onnx_graphs import proto
 
 import helpers
 import pumice as pm
+from pumice.engine.hooks.context import context
 from pumice.ml.samples import BadSample, Sample, draw
 from pumice.tracing.selfcheck import dtypes_of
 
@@ -136,6 +137,12 @@ def test_one_recording_serves_many_sizes(name):
     """The first call has a fixed graph, and one more dynamic graph may be needed where the best kernel changes."""
     graphs = graphs_after(GENERAL[name], (0, 7, 1, 2, 3, 4, 5, 6), {23: 1, 27: 1})
     assert sorted(graphs) in ([False, True], [False, True, True])
+
+
+@pytest.mark.parametrize("name", ["antialias", "another's size"])
+def test_a_changing_scale_takes_as_few_recordings_with_a_gpus_kernels(name, monkeypatch):
+    monkeypatch.setattr(context, "engine", helpers.engine_like("discrete"))
+    test_one_recording_serves_many_sizes(name)
 
 
 def test_an_onnx_pool_with_same_padding():
