@@ -95,10 +95,10 @@ def check(op, sample):
         raise Refused(str(error).partition("\n")[2].partition(": at")[0].strip()) from error
     ours = [pm.matrix(array, requires_grad=x.requires_grad) for array, x in zip(arrays, theirs, strict=True)]
     results = TorchProgram(graph, range(len(ours)), dict, {}, pm.default_engine(), "").run_eagerly(ours)
-    total = their_total = 0
     attention = [step.args[4] for step in graph.steps if step.op == "scaled_dot_product_attention"]
     drew_numbers = any(attention) or any(step.op == "dropout" and all(step.args[1:]) for step in graph.steps)
-    for y, want in zip(results, wanted, strict=True):
+    seeds = {}
+    for place, (y, want) in enumerate(zip(results, wanted, strict=True)):
         if any(word in op.name for word in _UNSETTLED) or drew_numbers:
             assert y.shape == array_of(want).shape
         elif not isinstance(want, torch.Tensor):
@@ -106,19 +106,25 @@ def check(op, sample):
         else:
             assert_near(y, want, "a result")
             if want.requires_grad:
-                seed = np.random.default_rng(0).uniform(0.5, 1, y.shape).astype(y.dtype)
-                real = torch.view_as_real(want.resolve_conj()) if want.is_complex() else want
-                total, their_total = (
-                    total + (y * pm.matrix(seed)).sum(),
-                    their_total + (real * torch.tensor(seed)).sum(),
-                )
-    if isinstance(their_total, torch.Tensor):
-        their_total.backward()
-        if total.requires_grad:
+                seeds[place] = np.random.default_rng(0).uniform(0.5, 1, y.shape).astype(y.dtype)
+    if seeds:
+        if (total := sum((results[place] * pm.matrix(seed)).sum() for place, seed in seeds.items())).requires_grad:
             total.backward()
-        for i, (x, want) in enumerate(zip(ours, theirs, strict=True)):
-            if want.grad is not None:
-                assert_near(
-                    pm.zeros_like(x) if x.grad is None else x.grad, want.grad.clone(), f"the gradient of input {i}"
-                )
+        try:
+            _assert_gradients(ours, theirs, wanted, seeds)
+        except AssertionError:
+            # PyTorch's own float32 gradient can be further off than the tolerance, as logcumsumexp's is near 10,000.
+            exact = [
+                x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in theirs
+            ]
+            _assert_gradients(ours, exact, call(*exact), seeds)
     return {step.op for step in graph.steps}
+
+
+def _assert_gradients(ours, theirs, results, seeds):
+    reals = [torch.view_as_real(y.resolve_conj()) if y.is_complex() else y for y in map(results.__getitem__, seeds)]
+    sum((y * torch.tensor(seed)).sum() for y, seed in zip(reals, seeds.values(), strict=True)).backward()
+    for i, (x, want) in enumerate(zip(ours, theirs, strict=True)):
+        if want.grad is not None:
+            grad = pm.zeros_like(x) if x.grad is None else x.grad
+            assert_near(grad, array_of(want.grad.clone()).astype(x.dtype), f"the gradient of input {i}")

@@ -7,7 +7,7 @@ import numpy as np
 
 from pumice.engine.ir.spec import FLOAT32, FLOAT64, DType
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.ops import arithmetic
+from pumice.ml.ops import arithmetic, near_zero
 from pumice.ml.ops.logic import where
 from pumice.ml.torch.table import implements
 
@@ -55,3 +55,11 @@ def erfc(x: Matrix, *, dtype: DType) -> Matrix:
     x = x.astype(FLOAT64 if dtype == FLOAT64 else FLOAT32)
     tail = arithmetic.exp(-x * x) * _of_magnitude(x)
     return where(x < 0, 2 - tail, tail)
+
+
+@implements("special_log_ndtr")
+def log_normal_below(x: Matrix, *, dtype: DType) -> Matrix:
+    """In PyTorch's decomposition, the side that is not chosen overflows, and makes the gradient NaN."""
+    t = x.astype(FLOAT64 if dtype == FLOAT64 else FLOAT32) * math.sqrt(0.5)
+    half = _of_magnitude(t) / 2
+    return where(t < 0, arithmetic.log(half) - t * t, near_zero.log1p(-arithmetic.exp(-t * t) * half))
