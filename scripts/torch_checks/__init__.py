@@ -21,6 +21,6 @@ def main(argv):
     parser.add_argument("--count", type=int, default=100, help="of architectures")
     parser.add_argument("--samples", type=int, default=1000, help="at most this many for each operator")
     parser.add_argument("--verbose", action="store_true", help="print tracebacks")
-    options = parser.parse_args(argv)
+    options = parser.parse_intermixed_args(argv)
     warnings.simplefilter("ignore")
     return int(not importlib.import_module(f"{__name__}.{options.what}").passes(options))
