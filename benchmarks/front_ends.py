@@ -11,6 +11,7 @@ import published_networks
 import torch
 
 import pumice as pm
+from pumice.ml.torch.backend import compile_graph  # A checkout that is not installed has no entry point.
 
 SECONDS = 1.2  # for each network. Its first half raises the GPU's clocks.
 
@@ -38,8 +39,8 @@ def prepared(name):
         free = {"dynamic_axes": {"x": {0: "batch"}}} if len(x) > 1 else {}
         torch.onnx.export(module, x[:2], file, input_names=["x"], opset_version=17, dynamo=False, **free)
     imported, converted = pm.load_onnx(file.getvalue()), pm.from_torch(module, x)
-    compiled = torch.compile(module, backend="pumice", dynamic=False)
-    trusting = torch.compile(module, backend="pumice", dynamic=False, options={"hash_weights": False})
+    compiled = torch.compile(module, backend=compile_graph, dynamic=False)
+    trusting = torch.compile(module, backend=compile_graph, dynamic=False, options={"hash_weights": False})
     calls = {
         "ONNX": lambda: imported.run(None, feed)[0],
         "from_torch": lambda: converted.run(None, feed)[0],

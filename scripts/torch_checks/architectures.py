@@ -9,12 +9,14 @@ import hashlib
 import inspect
 import re
 
+import huggingface_hub
 import timm
 import torch
 import torchvision
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
 
+huggingface_hub.constants.HF_HUB_OFFLINE = True  # A few default configurations would fetch another model's.
 MAX_PARAMETERS = {"transformers": 40e6, "timm": 150e6, "torchvision": 150e6}
 SIZE_WORDS = ["atto", "femto", "pico", "nano", "xxs", "xxsmall", "tiny", "xs", "ti", "t", "mini", "small", "s"]
 LARGE_WORDS = ["medium", "m", "base", "b", "large", "l", "xlarge", "xl", "huge", "h", "giant", "gigantic", "enormous"]

@@ -86,13 +86,13 @@ def compare(module, example, other, wanted, with_gradients):
 
 
 def check(place, library, name, options):
-    """The verdicts. An architecture counts if PyTorch itself runs it as it was made."""
+    """The verdicts. An architecture counts if PyTorch itself runs it as it was made, twice alike."""
     start, with_gradients = time.perf_counter(), place % 8 < 3 or bool(options.names)
     try:
         module, example, other = architectures.build(library, name, options.seed)
         with torch.no_grad():
-            wanted = leaves(module(*other[0], **other[1]))
-        assert wanted and not any(y.isnan().any() for y in wanted.values()), "its results are NaN"
+            wanted, again = (leaves(module(*other[0], **other[1])) for _ in range(2))
+        assert wanted and all(y.equal(again[path]) for path, y in wanted.items()), "its results are random or NaN"
     except Exception as error:
         print(f"{place}: {library} {name} is left out: {said(error, options)[:100]}", flush=True)
         return []
