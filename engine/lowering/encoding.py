@@ -52,8 +52,9 @@ def command(pipelines: Pipelines, dispatch: ComputeDispatch, locate: Locate, row
     ranges: list[int] = []
     for binding in dispatch.bindings:
         slot, block, start = locate(binding.slot)
+        first, width, pitch = binding.stripes
         for offset, size in splitter.pages(binding.offset, binding.size, pipelines.queue.device.limits):
-            ranges += slot, 0, start + offset, block, size, 0, int(binding.access == "write"), 0
+            ranges += slot, first, start + offset, block, size, width, int(binding.access == "write"), pitch
     across, rows, layers = dispatch.workgroups
     push = _push(pipeline.interface, dispatch.push_constants)
     handle = pipeline.handle & 0xFFFFFFFF, pipeline.handle >> 32

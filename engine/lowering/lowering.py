@@ -16,8 +16,8 @@ from pumice.engine.lowering import binding_packing
 from pumice.engine.lowering.binding_packing import MAX_TENSORS, Tensor
 from pumice.engine.lowering.tuning import Choice, Tuning
 from pumice.engine.vulkan import splitter
-from pumice.engine.vulkan.devices import Device
-from pumice.engine.vulkan.dispatch import BufferBinding, ComputeDispatch
+from pumice.engine.vulkan.devices import Device, is_validating
+from pumice.engine.vulkan.dispatch import WHOLE, BufferBinding, ComputeDispatch, stripes_of
 from pumice.shaders.kernel import KernelVariant
 
 MAX_RECIPES = 1024
@@ -205,7 +205,10 @@ class Lowering:
                     macros |= {f"{name}_REACH": "PAGED", f"{name}_PAGES": pages}
                     macros["PAGE_BYTES"] = f"{splitter.page_bytes(limits)}u"
             shifts |= view.spec.low * view.dtype.itemsize << 8 * number
-            bindings.append(BufferBinding(one.name, self._slots[view.storage], view.base, one.size, one.access))
+            # The validation layers take a dispatch to touch all that it binds, and would report a missing barrier.
+            stripes = WHOLE if pages > 1 or is_validating() else stripes_of(view.spec)
+            slot = self._slots[view.storage]
+            bindings.append(BufferBinding(one.name, slot, view.base, one.size, one.access, stripes))
         if not are_zero(shifts):
             macros["SHIFTED"] = 1
         header = {"groups": groups, "shifts": tuple(shifts >> 32 * word & 0xFFFFFFFF for word in range(3))}

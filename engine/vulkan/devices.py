@@ -180,9 +180,13 @@ def _device(index: int, raw: dict[str, Any]) -> Device:
     )
 
 
+def is_validating() -> bool:
+    return os.environ.get("PUMICE_VALIDATE", "0") not in ("", "0")
+
+
 @functools.cache
 def _found() -> tuple[Device, ...]:
-    validate = os.environ.get("PUMICE_VALIDATE", "0") not in ("", "0")
+    validate = is_validating()
     for name, value in quirks.MACOS_ENVIRONMENT.items() if sys.platform == "darwin" else ():
         os.environ.setdefault(name, value)
     with contextlib.closing(drivers.loaders()) as loaders:

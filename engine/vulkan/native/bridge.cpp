@@ -231,7 +231,7 @@ EXPORT int pm_pipeline(Context* c, const uint32_t* spirv, uint64_t words, const 
 }
 
 // Each dispatch is: pipeline, three workgroup counts, 16 words of push constants, the number of ranges, the Ranges.
-// The high half of the third count is its rowsAtOnce.
+// The high half of the third count is its rowsAtOnce. Those of a Range's slot, bytes and written are its Stripes.
 EXPORT int pm_program(Context* c, const uint64_t* words, uint64_t count, uint64_t slots, uint64_t* made) {
     return guarded([&] {
         auto program = std::make_unique<Program>();
@@ -240,7 +240,10 @@ EXPORT int pm_program(Context* c, const uint64_t* words, uint64_t count, uint64_
             Command command{reinterpret_cast<Pipeline*>(at[0]), {uint32_t(at[1]), uint32_t(at[2]), uint32_t(at[3])},
                             uint32_t(at[3] >> 32), {}, {}};
             std::memcpy(command.push, at + 4, PUSH_BYTES);
-            for (auto r = at + 21; r != at + 21 + 4 * at[20]; r += 4) command.ranges.push_back({r[0], r[1], r[2], r[3]});
+            for (auto r = at + 21; r != at + 21 + 4 * at[20]; r += 4) {
+                Stripes stripes{uint32_t(r[0] >> 32), uint32_t(r[2] >> 32), uint32_t(r[3] >> 32)};
+                command.ranges.push_back({uint32_t(r[0]), r[1], uint32_t(r[2]), uint32_t(r[3]), stripes});
+            }
             program->commands.push_back(std::move(command));
         }
         *made = keep(c, std::move(program));

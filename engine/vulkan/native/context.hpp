@@ -26,8 +26,14 @@ struct Pipeline {
     CompiledPipeline compiled;
 };
 
+// Of the bytes of a Range, a command touches only `width` in every `pitch`, from byte `first` on. A pitch of 0 means all.
+struct Stripes {
+    uint32_t first, width, pitch;
+};
+
 struct Range {
     uint64_t slot, offset, bytes, written;
+    Stripes stripes = {};
 };
 
 struct Command {

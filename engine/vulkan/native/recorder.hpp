@@ -12,28 +12,47 @@ using Access = vk::AccessFlagBits;
 constexpr uint32_t SETS_PER_POOL = 256, DESCRIPTORS_PER_POOL = 4096;
 constexpr uint32_t START_OFFSET = 12;  // the last word of prelude.glsl's HEADER
 
-// The bytes that commands since the last barrier have touched, as sorted and disjoint ranges.
+constexpr size_t MAX_STRIPED = 32;  // Any more count as whole spans, which keeps the search short.
+
+struct Span {
+    uint64_t start, end;
+    Stripes stripes = {};
+
+    // Whether the stripes of each lie between those of the other, as two slices of an image's channels do.
+    bool interleaves(const Span& other) const {
+        uint64_t pitch = stripes.pitch;
+        if (!pitch || pitch != other.stripes.pitch) return false;
+        uint64_t gap = ((other.start + other.stripes.first) % pitch + pitch - (start + stripes.first) % pitch) % pitch;
+        return gap >= stripes.width && pitch - gap >= other.stripes.width;
+    }
+};
+
+// The bytes that commands since the last barrier have touched.
 struct Touched {
-    struct Span {
-        uint64_t start, end;
-    };
-    vector<Span> spans;
+    vector<Span> spans;  // sorted and disjoint
+    vector<Span> striped;
 
     auto endingAfter(uint64_t address) {
-        return std::partition_point(spans.begin(), spans.end(), [=](Span span) { return span.end <= address; });
+        return std::partition_point(spans.begin(), spans.end(), [=](const Span& span) { return span.end <= address; });
     }
 
-    bool meets(uint64_t start, uint64_t end) {
-        auto next = endingAfter(start);
-        return next != spans.end() && next->start < end;
+    bool meets(const Span& span) {
+        for (auto& one : striped)
+            if (one.start < span.end && span.start < one.end && !one.interleaves(span)) return true;
+        auto next = endingAfter(span.start);
+        return next != spans.end() && next->start < span.end;
     }
 
-    void add(uint64_t start, uint64_t end) {
+    void add(const Span& span) {
+        if (span.stripes.pitch && striped.size() < MAX_STRIPED) return striped.push_back(span);
+        uint64_t start = span.start, end = span.end;
         auto first = endingAfter(start), last = first;
         for (; last != spans.end() && last->start <= end; last++)
             start = std::min(start, last->start), end = std::max(end, last->end);
         spans.insert(spans.erase(first, last), {start, end});
     }
+
+    void clear() { spans.clear(), striped.clear(); }
 };
 
 // Records entries, with a barrier only before a command whose bytes conflict with those of earlier ones.
@@ -108,14 +127,15 @@ struct Recorder {
             memory.dstAccessMask |= Access::eTransferRead | Access::eTransferWrite;
         }
         commands.pipelineBarrier(stages, stages | laterStages, {}, memory, {}, {});
-        read.spans.clear(), written.spans.clear();
+        read.clear(), written.clear();
     }
 
     void run(const Command& command, const uint64_t* slots) {
         bool conflict = false;
         for (auto& r : command.ranges) {
-            uint64_t start = slots[r.slot] + r.offset, end = start + r.bytes;
-            conflict |= written.meets(start, end) || (r.written && read.meets(start, end));
+            uint64_t start = slots[r.slot] + r.offset;
+            Span span{start, start + r.bytes, r.stripes};
+            conflict |= written.meets(span) || (r.written && read.meets(span));
         }
         if (conflict)
             stampAround([&] { barrier(copies ? Stage::eTransfer : vk::PipelineStageFlags(), {}); });
@@ -125,7 +145,7 @@ struct Recorder {
         buffers.clear();
         for (auto& r : command.ranges) {
             uint64_t start = slots[r.slot] + r.offset;
-            (r.written ? written : read).add(start, start + r.bytes);
+            (r.written ? written : read).add({start, start + r.bytes, r.stripes});
             buffers.emplace_back(context.buffer(start), uint32_t(start), r.bytes);
         }
         if (command.pipeline)
