@@ -57,18 +57,9 @@ class Pointwise(Operator):
     def lower_fused(self, on: Lowering, fused: Fused, *operands: View) -> None:
         count = len(operands) - (0 if self.writes else self.results)
         inputs, outputs = operands[:count], [*operands[count:], *(operands[i] for i in fused.writes)]
-        specs = fused.specs([view.spec for view in inputs])
-        values = [Value(f"x{i}", spec) for i, spec in enumerate(specs[:count])]
         root = fused.parts[0] if fused.parts[0].contract.fusion == "root" else None
         f = Formula(Parameters() if root is None else Parameters(words=0))
-        for part in fused.parts:
-            if isinstance(part.contract, Pointwise):
-                made = part.contract.formula(f, *(values[i] for i in part.operands))
-            else:
-                made = f"VALUE_{specs[count].dtype.name}(value)"
-            results = made if isinstance(made, tuple) else (made,)
-            if part is not fused.parts[-1]:
-                values.append(Value(f.let(results[0], specs[len(values)].dtype), specs[len(values)]))
+        results = f.chain(fused, [Value(f"x{i}", view.spec) for i, view in enumerate(inputs)])
         targets = (
             [f"y{i} = {code};" for i, code in enumerate(results)] if root is None else [f"value = real({results[0]});"]
         )

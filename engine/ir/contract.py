@@ -27,7 +27,7 @@ class Contract:
     version: ClassVar[int]
     writes: ClassVar[tuple[int, ...]] = ()
     # "pointwise" contracts fuse with each other. A "root" applies those that follow it as it stores (its epilogue), and
-    # may read the inputs of a "join" in place of its result (its prologue).
+    # may compute a "join" or pointwise contracts as it loads its first input (its prologue).
     fusion: ClassVar[Literal["pointwise", "root", "join"] | None] = None
     # Whether the result is a sum of products of the inputs. If so, the reference run on their absolute values bounds
     # how much may cancel.
@@ -76,8 +76,16 @@ class Contract:
 
     def takes_prologue(self, parts: Sequence[Spec], *inputs: Spec) -> bool:
         """Whether this fusion root can read its first input from these parts, without joining them. If so, `lower`
-        gets that input on an `Unjoined` storage."""
+        gets that input on a `Deferred` storage."""
         return False
+
+    def takes_pointwise_prologue(self, operands: Sequence[Spec], *inputs: Spec) -> bool:
+        """The same, for a first input that pointwise code computes from these operands."""
+        return False
+
+    def can_store(self, output: Spec) -> bool:
+        """Whether `lower` can be given this in place of its one dense output: a slice of a larger tensor."""
+        return self.fusion == "pointwise"
 
     def expected(self, specs: Sequence[Spec], inputs: Sequence[Array]) -> tuple[Array, ...]:
         """The reference's results, for inputs of any dtype."""

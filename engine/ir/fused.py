@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pumice.engine.ir.contract import Contract, finite, infer, widen
+from pumice.engine.ir.sizes import all_same
 from pumice.engine.ir.spec import Array, DType, Spec
 from pumice.engine.ir.storage import Storage, View
 
@@ -20,21 +21,23 @@ class Part:
     operands: tuple[int, ...]  # indices into the Fused's inputs followed by the results of the earlier parts
 
 
-class Unjoined(Storage):
-    """Stands for the result of a join that was fused into a root. It cannot be bound."""
+class Deferred(Storage):
+    """Stands for the result of a prologue, which is `contract` of `inputs`. It cannot be bound."""
 
-    __slots__ = ("contract", "pieces")
+    __slots__ = ("contract", "inputs")
 
-    def __init__(self, nbytes: int, contract: Contract, pieces: Sequence[View]) -> None:
+    def __init__(self, nbytes: int, contract: Contract, inputs: Sequence[View]) -> None:
         super().__init__(None, nbytes)
-        self.contract, self.pieces = contract, pieces
+        self.contract, self.inputs = contract, inputs
 
 
 @dataclass(frozen=True)
 class Fused(Contract):
-    """A chain of an optional join, an optional root, and pointwise contracts. Only the last result is stored."""
+    """A chain of pointwise contracts, perhaps after a root. Before the root there may be a join, or more pointwise
+    contracts. Only the last result is stored."""
 
     parts: tuple[Part, ...]
+    target: Spec | None = None  # the result's Spec, if it is stored in a slice of a larger tensor
 
     @property
     def name(self) -> str:  # type: ignore[override]
@@ -52,35 +55,62 @@ class Fused(Contract):
         return specs
 
     def infer(self, *inputs: Spec) -> tuple[Spec, ...]:
-        return tuple(self.specs(inputs)[len(inputs) + len(self.parts) - 1 :])
+        return (self.target,) if self.target else tuple(self.specs(inputs)[len(inputs) + len(self.parts) - 1 :])
+
+    @property
+    def _root(self) -> int | None:
+        return next((i for i, part in enumerate(self.parts) if part.contract.fusion == "root"), None)
+
+    def _prologue(self, inputs: int) -> tuple[Contract, Sequence[int]]:
+        """The parts before the root as one contract, and which of the inputs it reads."""
+        parts = self.parts[: self._root]
+        if parts[0].contract.fusion == "join":
+            return parts[0].contract, parts[0].operands
+        read = sorted({i for part in parts for i in part.operands if i < inputs})
+        values = [*read, *range(inputs, inputs + len(parts))]
+        return Fused(tuple(Part(part.contract, tuple(map(values.index, part.operands))) for part in parts)), read
 
     def lower(self, on: object, *operands: View) -> None:
-        first, *rest = self.parts
-        if first.contract.fusion != "join":
-            return self.parts[-1].contract.lower_fused(on, self, *operands)
-        *inputs, y = operands
-        pieces = [inputs[i] for i in first.operands]
-        (whole,) = infer(first.contract, [piece.spec for piece in pieces])
-        inputs.append(View(Unjoined(whole.extent, first.contract, pieces), whole))
-        if len(rest) > 1:
-            return Fused(tuple(rest)).lower(on, *inputs, y)
-        return rest[0].contract.lower(on, *(inputs[i] for i in rest[0].operands), y)
+        last, (*inputs, y) = self.parts[-1], operands
+        if root := self._root:
+            contract, read = self._prologue(len(inputs))
+            (made,) = infer(contract, [inputs[i].spec for i in read])
+            deferred = View(Deferred(made.extent, contract, [inputs[i] for i in read]), made)
+            Fused(self.parts[root:]).lower(on, *inputs, *[deferred] * root, y)
+        elif last.contract.fusion == "pointwise":
+            last.contract.lower_fused(on, self, *operands)
+        else:
+            last.contract.lower(on, *(inputs[i] for i in last.operands), y)
 
     def is_possible(self, inputs: Sequence[Spec]) -> bool:
         """Whether the `fuse` pass could have made this chain. One that was read from a trace may hold anything."""
-        roles = [part.contract.fusion for part in self.parts]
-        joins = int(roles[:2] == ["join", "root"])
-        parts, pointwise = self.parts[joins:], roles[joins + (roles[joins] == "root") :]
-        if len(parts) > MAX_PARTS + 1 or any(role != "pointwise" for role in pointwise):
+        root, count = self._root or 0, len(inputs)
+        before, parts = self.parts[:root], self.parts[root:]
+        is_join = [part.contract.fusion for part in before] == ["join"]
+        pointwise = (*before[is_join:], *parts[self._root is not None :])
+        if root > MAX_PARTS or len(parts) > MAX_PARTS + 1 or any(p.contract.fusion != "pointwise" for p in pointwise):
             return False
         specs = self.specs(inputs)
-        if joins:
-            pieces, given = ([specs[i] for i in part.operands] for part in self.parts[:2])
+        if before:
             first, *others = (i for part in parts for i in part.operands)
-            if first != len(inputs) or first in others or not parts[0].contract.takes_prologue(pieces, *given):
+            if first != count + root - 1 or any(count <= i < count + root for i in others):
                 return False
-        results = [*specs[len(inputs) + joins :], *(specs[i] for i in self.writes)]
-        return len({result.shape for result in results[: len(parts)]}) == 1
+            takes = parts[0].contract.takes_prologue if is_join else parts[0].contract.takes_pointwise_prologue
+            if not takes([specs[i] for i in self._prologue(count)[1]], *(specs[i] for i in parts[0].operands)):
+                return False
+        results = [*specs[count:], *(specs[i] for i in self.writes)]
+        return all(all_same(one.shape, some[0].shape) for some in (results[:root], results[root:]) for one in some)
+
+    def is_lowerable(self, inputs: Sequence[Spec]) -> bool:
+        """Whether a chain that the `fuse` pass made can run with other strides for its inputs and its target."""
+        storer = self.parts[-1 if self._root is None else self._root].contract
+        if self.target and not storer.can_store(self.target):
+            return False
+        if self._root is None:
+            return True
+        read = {i for part in self.parts[self._root + 1 :] for i in part.operands if i < len(inputs)}
+        (y,) = self.infer(*inputs)
+        return self.is_possible(inputs) and (not read or storer.takes_epilogue(y, [inputs[i] for i in read]))
 
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
         specs = self.specs(inputs)
@@ -105,7 +135,13 @@ class Fused(Contract):
             own_dtypes = dtypes if part is self.parts[-1] else [specs[len(values)].dtype]
             allowed = part.contract.allowed_errors(own_specs, own, results, own_dtypes)
             for place, operand in enumerate(part.operands):
-                if (error := errors[operand]) is not None and error.any():
+                if (error := errors[operand]) is None or not error.any():
+                    continue
+                if part.contract.fusion == "root":  # It is linear in a prologue's result, whose errors may not cancel.
+                    sizes = [np.abs(finite(one)) for one in own]
+                    low, high = (part.contract.reference(x, *sizes[1:]) for x in (sizes[0], sizes[0] + error))
+                    allowed[0] = allowed[0] + (np.asarray(high) - low)
+                else:
                     moved = [
                         part.contract.expected(own_specs, [*own[:place], nudged, *own[place + 1 :]])
                         for nudged in _nudged(own[place], error)

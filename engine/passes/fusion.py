@@ -1,7 +1,8 @@
 """Merges the nodes that one kernel can compute: chains of pointwise operators, and a root with its neighbours.
 
 A root is a product, a convolution or the like. The pointwise nodes after it become its epilogue, and are applied as it
-stores. A concat before it becomes its prologue: the root reads the concat's inputs where they lie.
+stores. A concat before it becomes its prologue: the root reads the concat's inputs where they lie. So does pointwise
+work that is no other root's epilogue, which is then applied as the root loads.
 """
 
 from __future__ import annotations
@@ -13,11 +14,12 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from pumice.engine.ir.dispatch import SemanticDispatch
+from pumice.engine.ir.dtypes import Format
 from pumice.engine.ir.formulas import is_fixed
 from pumice.engine.ir.fused import MAX_PARTS, Fused, Part
 from pumice.engine.ir.graph import Graph
 from pumice.engine.ir.sizes import all_same
-from pumice.engine.ir.spec import FLOAT64
+from pumice.engine.ir.spec import FLOAT16, FLOAT64, INT8, UINT8
 from pumice.engine.ir.storage import Storage, View
 
 MAX_OPERANDS = 7  # that the pointwise parts of a group read from memory
@@ -31,7 +33,7 @@ def fuse(graph: Graph) -> Graph:
     )
 
 
-def _merged(members: Sequence[SemanticDispatch]) -> SemanticDispatch:
+def merged(members: Sequence[SemanticDispatch]) -> SemanticDispatch:
     """The members are in order, and each but the last has one output, which only later members read."""
     if len(members) == 1:
         return members[0]
@@ -50,6 +52,10 @@ def _outside_inputs(members: Sequence[SemanticDispatch]) -> list[View]:
     return list({(view.storage, view.spec, view.base): view for view in views}.values())
 
 
+def _is_narrowed(node: SemanticDispatch) -> bool:
+    return node.narrowing is not None and node.outputs[0].dtype == FLOAT16
+
+
 class _Fuser:
     def __init__(self, dispatches: Sequence[SemanticDispatch], kept: Set[Storage]) -> None:
         self.dispatches, self.kept = dispatches, kept
@@ -57,6 +63,7 @@ class _Fuser:
         self.readers: dict[Storage, list[int]] = defaultdict(list)
         self.writers: dict[Storage, list[int]] = defaultdict(list)  # in place
         self.depth: list[int] = []
+        self.grown: dict[int, list[int]] = {}  # groups that were offered as a prologue, by their last member
         for i, dispatch in enumerate(dispatches):
             self.depth.append(1 + max((self.depth[j] for j in self.makers(i)), default=0))
             for view in dispatch.inputs:
@@ -75,10 +82,11 @@ class _Fuser:
         groups = []
         for last in reversed(range(len(self.dispatches))):
             if last not in taken:
-                members = self.grow(last) if self.dispatches[last].contract.fusion == "pointwise" else [last]
-                members = [*self.join_before(members), *members]
+                is_pointwise = self.dispatches[last].contract.fusion == "pointwise"
+                members = (self.grown.get(last) or self.grow(last)) if is_pointwise else [last]
+                members = [*self.prologue(members), *members]
                 taken.update(members)
-                groups.append(_merged([self.dispatches[i] for i in members]))
+                groups.append(merged([self.dispatches[i] for i in members]))
         return tuple(reversed(groups))
 
     def grow(self, last: int) -> list[int]:
@@ -115,23 +123,34 @@ class _Fuser:
                 return [i, *members]
         return members
 
-    def join_before(self, members: Sequence[int]) -> list[int]:
-        """The join, if any, that only the group's root reads, and that it can do without."""
+    def prologue(self, members: Sequence[int]) -> list[int]:
+        """The join or the pointwise chain, if any, that only the group's root reads, and that it can compute itself."""
         root = self.dispatches[members[0]]
         if root.contract.fusion != "root" or (i := self.maker.get(root.inputs[0].storage)) is None:
             return []
-        join = self.dispatches[i]
-        if join.contract.fusion != "join" or len(self.readers[join.outputs[0].storage]) > 1:
+        maker, inputs = self.dispatches[i], [view.spec for view in root.inputs]
+        is_offered = maker.contract.fusion in ("join", "pointwise") and len(self.readers[root.inputs[0].storage]) == 1
+        if not (is_offered and self.can_move(i, members)):
             return []
-        parts, inputs = ([view.spec for view in one.inputs] for one in (join, root))
-        return [i] if self.can_move(i, members) and root.contract.takes_prologue(parts, *inputs) else []
+        if maker.contract.fusion == "join":
+            return [i] if root.contract.takes_prologue([view.spec for view in maker.inputs], *inputs) else []
+        chain = self.grown[i] = self.grow(i)
+        final = self.dispatches[members[-1]]
+        is_possible = (
+            self.dispatches[chain[0]].contract.fusion == "pointwise"
+            and root.contract.takes_pointwise_prologue([view.spec for view in self.operands(chain)], *inputs)
+            and is_fixed([self.dispatches[j].contract for j in chain])
+            and all(self.can_move(j, [*chain, *members]) for j in chain)
+            and (not _is_narrowed(maker) or _is_narrowed(final))  # or nothing would watch the prologue for overflow
+        )
+        return chain if is_possible else []
 
     def keeps_precision(self, made: View, members: Sequence[int]) -> bool:
-        """A root's kernel sums in one type, and stores a float."""
+        """A root's kernel sums in one type, and stores its own dtype, a float that GLSL has, or from integers bytes."""
         dtypes = [self.dispatches[i].outputs[0].dtype for i in members]
-        return dtypes[-1].kind == "f" and all(
-            (dtype == FLOAT64) == (made.dtype == FLOAT64) for dtype in dtypes if dtype.kind == "f"
-        )
+        is_float = dtypes[-1].kind == "f" and (dtypes[-1] == made.dtype or not isinstance(dtypes[-1], Format))
+        stores = is_float or (made.dtype.kind == "i" and dtypes[-1] in (INT8, UINT8))
+        return stores and all((dtype == FLOAT64) == (made.dtype == FLOAT64) for dtype in dtypes if dtype.kind == "f")
 
     def operands(self, members: Sequence[int]) -> list[View]:
         return _outside_inputs([self.dispatches[i] for i in members])

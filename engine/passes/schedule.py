@@ -87,14 +87,18 @@ def schedule(
 
 
 def in_levels(steps: Sequence[Step]) -> list[Step]:
-    """Give each step the lowest level that its operands allow, and sort them by it."""
+    """Give each step the lowest level that its operands allow, and sort them by it.
+
+    Steps that each make a slice of one Storage do not wait for one another.
+    """
     written_at: dict[Storage, int] = {}
     used_at: dict[Storage, int] = {}
     for step in steps:
         targets, storages = [view.storage for view in step.written], step.storages
-        waits = [*(written_at.get(storage, 0) for storage in storages), *(used_at.get(s, 0) for s in targets)]
+        read, changed = (*(view.storage for view in step.inputs), *step.extras), () if step.outputs else targets
+        waits = [*(written_at.get(storage, 0) for storage in read), *(used_at.get(storage, 0) for storage in changed)]
         step.level = 1 + max(waits, default=0)
-        written_at.update(dict.fromkeys(targets, step.level))
+        written_at.update({storage: max(step.level, written_at.get(storage, 0)) for storage in targets})
         used_at.update({storage: max(step.level, used_at.get(storage, 0)) for storage in storages})
     # The next step overlaps only a plan's last dispatch, so long plans go first.
     return sorted(steps, key=lambda step: (step.level, -len(step.plan.dispatches)))

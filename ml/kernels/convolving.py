@@ -5,7 +5,8 @@ Images are [batch, group, channel, height, width], and weights are [group, outpu
 
 from dataclasses import dataclass
 
-from pumice.engine.ir.spec import Spec
+from pumice.engine.ir.sizes import smallest
+from pumice.engine.ir.spec import Shape, Spec, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import mapping
@@ -13,6 +14,7 @@ from pumice.ml.kernels import mapping
 Pair = tuple[int, int]
 BATCH, GROUP, CHANNEL, HEIGHT, WIDTH = range(5)
 CHANNELS_LAST = BATCH, HEIGHT, WIDTH, GROUP, CHANNEL
+FEW_CHANNELS = 4  # an image with no more than these is read in any layout
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,21 @@ def readable(on: Lowering, x: View, channels: int) -> View:
     """Return x, or a channels-last copy. Kernels read a few channels through any positive strides, but for more the
     copy pays for itself."""
     step = x.strides[CHANNEL] or x.strides[GROUP]
-    return channels_last_copy(on, x) if min(x.strides) < 0 or (channels > 4 and step != 1) else x
+    return channels_last_copy(on, x) if min(x.strides) < 0 or (channels > FEW_CHANNELS and step != 1) else x
+
+
+def blocks_of(y: Shape, side: int, dilation: Pair) -> Pair:
+    """How many blocks of side × side pixels, which lie `dilation` apart, cover the height and the width."""
+    down, across = (
+        ceil_divide(n, side) if d == 1 else n // (side * d) * d + smallest(n % (side * d), d)
+        for n, d in zip(y[HEIGHT:], dilation, strict=True)
+    )
+    return down, across
+
+
+def pixel_stride(y: View) -> int:
+    """Of an image whose pixels are evenly spaced."""
+    return y.strides[WIDTH] or y.strides[HEIGHT] or y.strides[BATCH]
 
 
 def image_push(x: View, geometry: Geometry) -> dict[str, int]:

@@ -1,6 +1,7 @@
-"""Lowers convolutions whose groups have one input or one output channel. They are bound by memory, not arithmetic."""
+"""Lowers convolutions whose groups have one input or one output channel, or just a few of each."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pumice.engine.ir.sizes import hint
@@ -25,9 +26,13 @@ from pumice.ml.kernels.convolving import (
 )
 from pumice.ml.kernels.depthwise_sliding import Slide
 from pumice.ml.kernels.formula import Store
+from pumice.ml.kernels.tiles import is_like_nvidia
 
 MAX_WINDOW = 128  # the most inputs under one invocation's outputs, since the kernels unroll the window
 MAX_FAN = 16
+MAX_ROW, MAX_WIDE_FAN = 32, 32  # of depthwise_rows.comp: the weights in one job, and the channels in a group
+_THREADS = 128
+_ITEMS, _MAX_SLICES = 32, 12  # in one of its workgroups
 MAX_SUMS = 28  # sums of four channels that an invocation of the weight gradient keeps in registers
 MAX_TILES = 256  # the most tiles that one invocation of the weight gradient sums
 
@@ -45,6 +50,17 @@ class Run:
 
     def __str__(self) -> str:
         return "{}x{}".format(*self.size)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """For depthwise_rows.comp: a run along one row, whose terms several invocations share."""
+
+    run: Run
+    slices: int
+
+    def __str__(self) -> str:
+        return f"rows/{self.run.size[1]}x{self.slices}"
 
 
 def _run(geometry: Geometry, wanted: Pair, kernel: Pair) -> Run:
@@ -65,6 +81,35 @@ def _runs(geometry: Geometry, kernel: Pair, wanted: list[Pair]) -> list[Run]:
     return [run for run in runs if max(math.prod(run.window), 4 * math.prod(run.size)) <= MAX_WINDOW]
 
 
+def _rows(on: Lowering, x: View, y: View, geometry: Geometry) -> list[Rows]:
+    """The variants of depthwise_rows.comp that can run, with the best first."""
+    device, (height, width), fan_in, fan_out = on.device, geometry.kernel, x.shape[CHANNEL], y.shape[CHANNEL]
+    is_depthwise = fan_in == fan_out == 1 and height > 1 and width <= MAX_ROW
+    is_wide = fan_in % 4 == fan_out % 4 == 0 and max(fan_in, fan_out) <= MAX_WIDE_FAN and 4 * width <= MAX_ROW
+    if geometry.transposed or y.shape[GROUP] == 1 or not (is_depthwise or (is_wide and _is_chunked(x))):
+        return []
+    jobs, quads = height * ceil_divide(fan_in, 4), ceil_divide(hint(y.spec.size), 4)
+    variants = []
+    for length in (4, 7, 8, 2):
+        run = _run(geometry, (1, length), geometry.kernel)
+        room = device.limits.shared_memory // (_ITEMS * run.size[1] * 4 * sum_dtype(y.dtype).itemsize)
+        most = max(min(device.limits.invocations // _ITEMS, room, _MAX_SLICES), 1)
+        if run.window[1] <= MAX_ROW + 16:
+            variants += [Rows(run, slices) for slices in (ceil_divide(jobs, ceil_divide(jobs, most)), 1)]
+    is_full = device.kind == "cpu" or quads >= 4 * 512 * device.units
+    return sorted(dict.fromkeys(variants), key=lambda rows: (rows.slices == 1) != is_full)
+
+
+def prefers_rows(on: Lowering, x: View, y: View, geometry: Geometry) -> bool:
+    """For the convolutions that `suits` refuses: whether depthwise_rows.comp is better than a GEMM."""
+    if not _rows(on, x, y, _flipped(geometry)):
+        return False
+    fans = x.shape[CHANNEL], y.shape[CHANNEL]
+    pays = max(fans) <= 16
+    key = y.dtype.name, geometry.kernel, geometry.stride, fans, bucket(y.spec.size)
+    return on.choose("conv_groups", key, ["rows", "gemm"] if pays else ["gemm", "rows"]) == "rows"
+
+
 def suits(w: View, geometry: Geometry) -> bool:
     groups, fan_out, fan_in = w.shape[:3]
     return _suits(groups, fan_in, fan_out, geometry)
@@ -80,7 +125,9 @@ def _is_large(on: Lowering, y: View) -> bool:
     return hint(y.spec.size) >= on.device.units * 16384
 
 
-def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View, slide: Slide | None) -> Run | Slide:
+def _choose(
+    on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View, slide: Slide | None, rows: Sequence[Rows] = ()
+) -> Run | Rows | Slide:
     """Choose a variant. Large runs load less in all, but on a small image only small ones keep the device busy."""
     quads, weights = ceil_divide(hint(y.spec.size), 4), family == "depthwise_weights"
     wanted = [(1, 8), (1, 4), (1, 2)] if y.shape[HEIGHT] == 1 else [(2, 4), (4, 2), (2, 2), (4, 4), (1, 4), (1, 2)]
@@ -91,6 +138,9 @@ def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View
     elif weights and y.shape[HEIGHT] > 1 and kernel == (3, 3) and geometry.stride == (1, 1):
         wanted.insert(0, (4, 4))
     runs = _runs(geometry, kernel, [*wanted, (1, 1)])
+    if not is_like_nvidia(on.device):  # An invocation may hold its whole window and its sums.
+        room = on.device.registers_for(_THREADS) - 40
+        runs = [run for run in runs if 4 * (math.prod(run.window) + math.prod(run.size)) <= room] or runs[-1:]
     enough = 0 if weights else on.device.units * 256
     runs.sort(key=lambda run: math.prod(run.size) if quads < enough * math.prod(run.size) else 0)
     key = (
@@ -103,7 +153,9 @@ def _choose(on: Lowering, family: str, geometry: Geometry, kernel: Pair, y: View
         bucket(quads),
         slide and slide.planar,
     )
-    variants: list[Run | Slide] = [] if slide and slide.planar else [*runs]
+    variants: list[Run | Rows | Slide] = [] if slide and slide.planar else [*runs]
+    place = 0 if geometry.taps >= 25 and on.device.kind != "cpu" else len(variants)
+    variants[place:place] = rows
     if slide:
         # The sliding kernel repays the loading of its weights on large images. It gains nothing with a filter along one
         # axis, where runs already share all the inputs that they can.
@@ -145,10 +197,10 @@ def _push(x: View, y: View, geometry: Geometry, run: Run) -> dict[str, int]:
         "y_height": y.shape[HEIGHT],
         "y_width": y.shape[WIDTH],
         "parts": 1,
-        "dy_image": y.strides[BATCH],
-        "dy_row": y.strides[HEIGHT],
-        "dy_column": y.strides[WIDTH],
-        "dy_channel": y.strides[CHANNEL] or y.strides[GROUP],
+        "y_image": y.strides[BATCH],
+        "y_row": y.strides[HEIGHT],
+        "y_column": y.strides[WIDTH],
+        "y_channel": y.strides[CHANNEL] or y.strides[GROUP],
     }
 
 
@@ -158,7 +210,7 @@ def _defines(x: View, y: View, geometry: Geometry, run: Run) -> dict[str, int]:
         geometry.defines()
         | run.defines()
         | fans
-        | {"X_CHUNKED": max(fans.values()) == 1 and _is_chunked(x), "THREADS": 128}
+        | {"X_CHUNKED": max(fans.values()) == 1 and _is_chunked(x), "THREADS": _THREADS}
     )
 
 
@@ -205,26 +257,38 @@ def _prepared(on: Lowering, x: View, w: View, y: View, geometry: Geometry) -> tu
     groups, _, fan_in, height, width = w.shape
     if (plain := _flipped(geometry)) is not geometry:
         w = w.narrow(HEIGHT, height - 1, height, -1).narrow(WIDTH, width - 1, width, -1)
-    planar = not y.spec.is_in_order(CHANNELS_LAST)
+    planar = not y.spec.like().is_in_order(CHANNELS_LAST)
     return _forwards(on, x) if planar else readable(on, x, groups * fan_in), _packed(on, w), plain, planar
 
 
 def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store) -> None:
-    """Lower a depthwise convolution. y is dense: plain where `keeps_planes` says so, and channels-last otherwise."""
+    """Lower a depthwise convolution. y is plain where `keeps_planes` says so, and channels-last otherwise."""
     x, packed, geometry, planar = _prepared(on, x, w, y, geometry)
-    slide = depthwise_sliding.choose(on, x, y, geometry, planar, "result")
-    run = _choose(on, "depthwise", geometry, geometry.kernel, y, slide)
+    rows = [] if planar else _rows(on, x, y, geometry)
+    run: Run | Rows | Slide
+    if suits(w, geometry):
+        slide = depthwise_sliding.choose(on, x, y, geometry, planar, "result")
+        run = _choose(on, "depthwise", geometry, geometry.kernel, y, slide, rows)
+    else:
+        run = on.choose("depthwise", (y.dtype.name, geometry, *w.shape[:3], bucket(y.spec.size)), rows)
     if isinstance(run, Slide):
         run.convolve(on, x, packed, y, geometry, store)
         return
-    push = _push(x, y, geometry, run)
+    kernel, slices, run = ("depthwise_rows", run.slices, run.run) if isinstance(run, Rows) else ("depthwise", 1, run)
+    push, defines = _push(x, y, geometry, run), _defines(x, y, geometry, run) | {"Y_LANES": 4 if _is_chunked(y) else 1}
+    if kernel == "depthwise_rows":
+        defines |= {
+            "X_CHUNKED": _is_chunked(x),
+            "SLICES": slices,
+            "THREADS": _ITEMS * slices if slices > 1 else _THREADS,
+        }
     on.dispatch(
-        "depthwise",
+        kernel,
         reads={"x": x, "w": packed, **store.reads},
         writes={"y": y},
         push=push,
-        threads=push["tiles"] * push["quads"],
-        defines=_defines(x, y, geometry, run) | {"Y_LANES": 4 if _is_chunked(y) else 1},
+        threads=push["tiles"] * push["quads"] * slices,
+        defines=defines,
         generated=store.generated,
     )
 
@@ -246,7 +310,7 @@ def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometr
     run = _choose(on, "depthwise_weights", geometry, (taps_y, width), dy, slide)
     if isinstance(run, Slide):
         run.gradient(on, x, dy, dw, geometry)
-    else:
+    elif isinstance(run, Run):
         _sum_runs(on, x, dy, dw, geometry, run, taps_y)
 
 

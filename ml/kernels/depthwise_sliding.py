@@ -18,6 +18,7 @@ from pumice.ml.kernels.codegen import longest_run
 from pumice.ml.kernels.convolving import CHANNEL, HEIGHT, Geometry, per_axis
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS
+from pumice.ml.kernels.tiles import is_like_nvidia
 
 Job: TypeAlias = Literal["result", "gradient", "both"]
 
@@ -302,6 +303,13 @@ def _strip(on: Lowering, down: RowSteps, tiles: int, height: int, ahead: int, pl
     return min(max(tiles // (down.phases * on.device.units * 256), shortest), longest)
 
 
+def _registers(x: Spec, geometry: Geometry, job: Job, channels: int, tile: int, ahead: int) -> int:
+    """About how many an invocation needs for its weights, its unfinished rows and the rows that are on their way."""
+    down, jobs = _down(geometry), 1 + (job == "both")
+    loaded = len(down.offsets) * len(_across(geometry, tile, 1).offsets) + (job != "result") * down.phases * tile
+    return channels * (jobs * (geometry.taps + down.kept * tile) + ahead * loaded * x.dtype.itemsize // 4)
+
+
 def choose(on: Lowering, x: View, y: View, geometry: Geometry, planar: bool, job: Job) -> Slide | None:
     """Choose the kernel's shape, by rules fitted to timings on an H200, or return None if it cannot run. Planar
     operands that `can_run` accepts always get one."""
@@ -317,6 +325,11 @@ def choose(on: Lowering, x: View, y: View, geometry: Geometry, planar: bool, job
             return None
     if geometry.transposed:
         tile = round_up(tile, geometry.stride[1])
+    if not is_like_nvidia(on.device):
+        room = on.device.registers_for(_THREADS) - 60
+        fitting = (n for n in range(ahead, 0, -1) if _registers(x_spec, geometry, job, channels, tile, n) <= room)
+        if not (ahead := next(fitting, int(planar))):
+            return None
     tiles, height = ceil_divide(hint(y_spec.size), channels * tile), hint(y_spec.shape[2])
     steps = _strip(on, _down(geometry), tiles, height, ahead, planar, job)
     return Slide(planar, channels, tile, ahead, steps)

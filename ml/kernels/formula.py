@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from pumice.engine.ir.sizes import all_same, divides
+from pumice.engine.ir.fused import Fused
+from pumice.engine.ir.sizes import all_same, are_known, divides, same
 from pumice.engine.ir.spec import FLOAT64, DType, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
@@ -45,6 +48,20 @@ class Formula:
         self.statements.append(f"{glsl_type(dtype)} {name} = {code};")
         return name
 
+    def chain(self, fused: Fused, inputs: Sequence[Value]) -> tuple[str, ...]:
+        """Add the statements of the parts, and return the GLSL of the last one's results. A root's is in `value`."""
+        specs, values = fused.specs([one.spec for one in inputs]), list(inputs)
+        for part in fused.parts:
+            contract: Any = part.contract
+            if contract.fusion == "pointwise":
+                made = contract.formula(self, *(values[i] for i in part.operands))
+            else:
+                made = f"VALUE_{specs[len(values)].dtype.name}(value)"
+            results = made if isinstance(made, tuple) else (made,)
+            if part is not fused.parts[-1]:
+                values.append(Value(self.let(results[0], specs[len(values)].dtype), specs[len(values)]))
+        return results
+
 
 @dataclass(frozen=True)
 class Store:
@@ -76,7 +93,8 @@ class Epilogue:
         fetches = []
         for name, view in self.reads.items():
             index = operand_index(view.spec, output, axis)
-            aligned = view.dtype.kind == "f" and divides(4, view.spec.offset)
+            pitch = 0 if index in ("0u", "index", "channel") else pitch_of(view.spec, axis) or 0
+            aligned = view.dtype.kind == "f" and divides(4, view.spec.offset) and divides(4, pitch)
             way = "ONE" if index == "0u" else "WHOLE" if aligned else "EACH"
             fetches.append(f"FETCH_{way}({name}, operands.{name}_run, {index}, 1u)")
         lines = [
@@ -91,13 +109,27 @@ class Epilogue:
 
 
 def operand_index(operand: Spec, output: Spec, axis: int) -> str | None:
-    """The GLSL index of an operand in an epilogue: 0, the output's index or its channel. None if none of them fits."""
+    """The GLSL index of an operand in an epilogue, from the output's index or its channel. None if neither gives it."""
     strides = operand.broadcast_strides(output.shape)
     if not any(strides):
         return "0u"
     if all_same(strides, output.strides):
         return "index"
-    return "channel" if strides == tuple(int(i == axis % output.rank) for i in range(output.rank)) else None
+    if strides == tuple(int(i == axis % output.rank) for i in range(output.rank)):
+        return "channel"
+    # One of the two is a slice of the channels of a wider tensor.
+    is_alike = all_same(operand.shape, output.shape) and operand.order() == output.order()
+    own, theirs = (pitch_of(operand, axis), pitch_of(output, axis)) if is_alike else (None, None)
+    return f"(index / {theirs}u * {own}u + index % {theirs}u)" if own and theirs else None
+
+
+def pitch_of(spec: Spec, axis: int) -> int | None:
+    """The distance between runs along the axis, if their elements adjoin and they are evenly spaced."""
+    others = [one for one in spec.order() if one != axis % spec.rank and spec.shape[one] > 1]
+    if not others or not same(spec.strides[axis], 1) or not are_known([pitch := spec.strides[others[-1]]]):
+        return None
+    is_even = all(same(spec.strides[a], spec.strides[b] * spec.shape[b]) for a, b in itertools.pairwise(others))
+    return pitch if is_even and pitch >= spec.shape[axis] else None
 
 
 def can_be_epilogue(output: Spec, operands: Sequence[Spec], axis: int) -> bool:

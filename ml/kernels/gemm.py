@@ -8,26 +8,32 @@ from dataclasses import replace
 from pumice.engine.ir.sizes import hint
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, Spec, ceil_divide, round_up, sum_dtype
 from pumice.engine.ir.storage import View
+from pumice.engine.lowering.binding_packing import MAX_TENSORS
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
-from pumice.ml.kernels import pieces, tiles
+from pumice.ml.kernels import pieces, prologues, tiles
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (
     BATCH,
     CHANNEL,
     GROUP,
     HEIGHT,
-    WIDTH,
     Geometry,
     Pair,
     channels_last_copy,
     image_push,
     per_axis,
+    pixel_stride,
     readable,
 )  # fmt: skip
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.mapping import map_elements
+from pumice.ml.kernels.prologues import Prologue
 from pumice.ml.kernels.tiles import GemmProblem, GemmTiling, Patches
+
+_GEMM_TENSORS = 4  # x, w, y and the record of overflow
+# Microseconds on one unit of an H100: to apply a prologue to an element, for a dispatch, and to move a byte.
+_PROLOGUE_COST, _DISPATCH_COST, _BYTE_COST = 5e-5, 3, 4.5e-5
 
 
 def convolve(
@@ -35,9 +41,11 @@ def convolve(
 ) -> None:
     """Lower a convolution. y's channels must adjoin, and its pixels be evenly spaced. With `shared_channels`, all
     groups have one bias."""
-    x = readable(on, x, x.shape[CHANNEL])
-    if _is_one_to_one(geometry, x, y.shape[HEIGHT:]) and _pixel_stride(x) is not None:
-        x, y = _in_one_line(x), _in_one_line(y)
+    given, prologue = x, prologues.of(x)
+    x = prologue.source if prologue else readable(on, prologues.computed(on, x), x.shape[CHANNEL])
+    is_line = _is_one_to_one(geometry, x, y.shape[HEIGHT:]) and _pixel_stride(x) is not None
+    is_line = is_line and not (prologue and prologue.is_per_image)
+    y = _in_one_line(y) if is_line else y
     batch, groups, columns, height, width = y.shape
     phases = geometry.stride if geometry.transposed else (1, 1)
     periods = _periods(geometry)
@@ -46,7 +54,7 @@ def convolve(
     depth = channels * math.prod(
         ceil_divide(size, period) for size, period in zip(geometry.kernel, periods, strict=True)
     )
-    product = _product(pixels, columns, depth, groups * phases[0] * phases[1], x, w, y)
+    product = _product(pixels, columns, depth, groups * phases[0] * phases[1], given, w, y)
     if product.halves and any(sum(n > 1 for n in view.shape) > 1 for view in store.reads.values()):
         product = replace(product, residual=True)
     # Weights that a kernel can read as they are, such as the other operand of attention, are not worth packing.
@@ -61,7 +69,10 @@ def convolve(
         reach = (geometry.kernel[0] - 1) * geometry.dilation[0], (geometry.kernel[1] - 1) * geometry.dilation[1]
         if 2 * math.prod(_fragments_shape(w, (8, 8, 8))) + on.red_zone <= on.device.limits.binding_range:
             product = replace(product, patches=Patches(batch, height, width, geometry.taps, reach))
-    tiling = _choose(on, "conv", product, geometry, x, (bucket(pixels), columns, channels, min(bucket(width), 32)))
+    tiling = _choose(on, "conv", product, geometry, given, (bucket(pixels), columns, channels, min(bucket(width), 32)))
+    if prologue and not _applies(on, prologue, tiling, product, store):
+        x, prologue = prologues.computed(on, given), None
+    x = _in_one_line(x) if is_line else x
     if tiling.tile.core == "patch":
         w = _fragments(on, w)
         w_row, w_group = w.strides[1], w.strides[0]
@@ -70,19 +81,43 @@ def convolve(
     else:
         w = _packed(on, w, periods)
         w_row, w_group = w.shape[-1], w.strides[0]
-    y_pixel = y.strides[WIDTH] or y.strides[HEIGHT] or y.strides[BATCH]
     push = {
         "w_row": w_row,
         "w_group": w_group,
         "y_group": y.strides[GROUP],
-        "y_pixel": y_pixel,
+        "y_pixel": pixel_stride(y),
         "y_height": height,
         "y_width": width,
         "group_channels": 0 if shared_channels else columns,
     }
     defines = {"WEIGHT_GRADIENT": 0, "W_CHUNKED": 1, "Y_LANES": 4 if y.spec.is_aligned(4, CHANNEL) else 1}
     defines |= per_axis("PERIOD", periods) if geometry.transposed else {}
-    _multiply(on, x, w, y, geometry, grid, product, tiling, defines, push, store)
+    defines["Y_EIGHTS"] = y.dtype == FLOAT16 and y.spec.is_aligned(8, CHANNEL)
+    _multiply(on, x, w, y, geometry, grid, product, tiling, defines, push, store, prologue)
+
+
+def _applies(on: Lowering, prologue: Prologue, tiling: GemmTiling, product: GemmProblem, store: Store) -> bool:
+    """Whether the kernel should apply the prologue. It does so each time that it loads an element, which may cost more
+    than a dispatch that does it once."""
+    tile, device, source = tiling.tile, on.device, prologue.source
+    is_chunked = source.spec.is_aligned(_chunk(tiling), CHANNEL)
+    if tile.core == "direct" or _GEMM_TENSORS + len(prologue.factors) + len(store.reads) > MAX_TENSORS:
+        return False
+    # Chunks of float16 move as they are stored, and a split product has no record of overflow.
+    if tile.is_cooperative and (
+        (is_chunked and source.dtype != FLOAT16) or (on.overflow and tiling.splits(product, device) > 1)
+    ):
+        return False
+    product = hint(product)
+    loaded = tile.rows * tiling.depth(product) * (1.5 if tile.core == "patch" else 1)
+    splits = tiling.splits(product, device)
+    in_kernel = ceil_divide(tiling.tiles(product) * splits, device.units) * loaded / splits * _PROLOGUE_COST
+    apart = _DISPATCH_COST + 2 * hint(source.spec.size) * source.dtype.itemsize * _BYTE_COST / device.units
+    variants = ["loading", "apart"] if prologue.only_converts or in_kernel < apart else ["apart", "loading"]
+    return (
+        on.choose("conv_prologue", (str(tile), bucket(product.rows), product.columns, product.depth), variants)
+        == "loading"
+    )
 
 
 def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> None:
@@ -164,10 +199,12 @@ def _multiply(
     defines: Mapping[str, int],
     push: Mapping[str, int],
     store: Store,
+    prologue: Prologue | None = None,
 ) -> None:
     device, tile = on.device, tiling.tile
     source = pieces.apart(on, x, 2 + len(store.reads)) if tile.core == "patch" else pieces.joined(on, x)
     is_chunked, x = x.spec.is_aligned(_chunk(tiling), CHANNEL), source.x
+    reads = {**source.reads, "w": w, **(prologue.factors if prologue else {})}
     x_pixel = _pixel_stride(x) if _is_one_to_one(geometry, x, grid) else None
     splits = tiling.splits(product, device)
     push = {
@@ -196,6 +233,7 @@ def _multiply(
             "POINTWISE": x_pixel is not None,
             "X_CHUNKED": is_chunked,
             **source.defines,
+            **(prologue.defines() if prologue else {}),
         },
         subgroup=device.subgroup if tile.is_cooperative else 0,
         unmoved=("w",) if tile.core == "patch" else (),
@@ -205,11 +243,11 @@ def _multiply(
         product.by_pixels and y.strides[1] > 1 and y.spec.size >= 1 << 18 and splits <= 8 and device.kind != "cpu"
     )
     if splits == 1 and not scatters:
-        multiply(reads={**source.reads, "w": w, **store.reads}, writes={"y": y}, generated=store.generated)
+        multiply(reads={**reads, **store.reads}, writes={"y": y}, generated=store.generated)
         return
     shape = splits, product.count, product.rows, round_up(product.columns, 4)
     partial = on.scratch(Spec.dense(shape, dtype))
-    multiply(reads={**source.reads, "w": w}, writes={"partial": partial})
+    multiply(reads=reads, writes={"partial": partial})
     on.dispatch(
         "gemm_finish",
         reads={"partial": partial, **store.reads},

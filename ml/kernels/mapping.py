@@ -1,8 +1,10 @@
 """Lowers elementwise GLSL to shaders/pointwise/map.comp."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
-from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.sizes import are_known, divides, hint, same
 from pumice.engine.ir.spec import ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
@@ -10,6 +12,8 @@ from pumice.ml.kernels.codegen import Parameters, Walk, access, origin
 
 _LEAST_BYTES = 32  # An invocation should move this much. With less, starting workgroups takes longer than their work.
 _MAX_TURNS = 8
+LARGE = 1 << 17  # elements; a smaller map is over too soon for a longer kernel to pay
+_TILE_RUNS, _TILE_LINES = 8, 8  # the sides of a tile, in invocations
 
 
 def _turns(on: Lowering, walk: Walk, views: Iterable[View]) -> int:
@@ -45,43 +49,98 @@ def map_elements(
     views = {**reads, **writes}
     strides = {name: view.spec.broadcast_strides(first.shape) for name, view in views.items()}
     walk = Walk.over("run", first.shape, first.spec.order(), {**strides, **indices})
-    walk.use_lanes()
-    share = on.device.threads * _turns(on, walk, views.values())
+    ragged = _use_lanes(on, walk)
     parameters.require("runs", walk.runs)
-    parameters.require("share", share)
-    locate, offsets, steps = walk.code(parameters)
-    moves = {
-        name: f"({name}, {name}_run, {offsets[name]}{origin(view, name, parameters)}, {steps[name]})"
-        for name, view in views.items()
-    }
-    lines = [
-        f"#define LANES {walk.lanes}",
-        parameters.declaration(),
-        *(f"INPUT({name})" for name in (*reads, *tables)),
-        *(f"OUTPUT({name})" for name in writes),
-        "void compute(uint run) {",
-        locate,
-        *(f"VALUE({name}) {name}_run[LANES];" for name in views),
-        *(f"FETCH_{access(view, name, walk)}{moves[name]}" for name, view in reads.items()),
-        "UNROLLED(at_lane, LANES) {",
-        *(f"VALUE({name}) {name} = {name}_run[at_lane];" for name in reads),
-        *(f"uint {name} = {offsets[name]} + at_lane * {steps[name]};" for name in indices),
-        *(f"VALUE({name}) {name};" for name in writes),
-        body,
-        *(f"{name}_run[at_lane] = {name};" for name in writes),
-        "}",
-        *(f"PUT_{access(view, name, walk).replace('ONE', 'EACH')}{moves[name]}" for name, view in writes.items()),
-        "}",
-    ]
+    if _turn_to_crossing(on, walk, views):
+        rows, threads, defines = _tiles(walk, parameters)
+        groups = ceil_divide(threads, on.device.threads)
+    else:
+        parameters.require("share", share := on.device.threads * _turns(on, walk, views.values()))
+        rows, groups, defines = 1, ceil_divide(walk.runs, share), {} if on.device.kind == "cpu" else {"IN_TURNS": 1}
+
+    def function(title: str, walk: Walk) -> Iterator[str]:
+        locate, offsets, steps = walk.code(parameters)
+        starts = {name: f"{offsets[name]}{origin(view, name, parameters)}" for name, view in views.items()}
+        moves = {name: f"({name}, {name}_run[at_row], {starts[name]}, {steps[name]})" for name in views}
+        down = [name for name, view in reads.items() if rows > 1 and _moves_down(view, name, walk)]
+        each_row = f"UNROLLED(at_row, {rows}) {{ uint run = first_run{' + at_row * LINE' * (rows > 1)}; {locate}"
+        yield from (
+            f"#undef LANES\n#define LANES {walk.lanes}\nvoid {title}(uint first_run) {{",
+            *(f"VALUE({name}) {name}_run[{rows}][LANES];" for name in views),
+            each_row,
+            *(f"if (at_row == 0) FETCH_DOWN({name}, {name}_run, {starts[name]}, {steps[name]})" for name in down),
+            *(f"FETCH_{access(view, name, walk)}{moves[name]}" for name, view in reads.items() if name not in down),
+            f"}} {each_row}" * (rows > 1),
+            "UNROLLED(at_lane, LANES) {",
+            *(f"VALUE({name}) {name} = {name}_run[at_row][at_lane];" for name in reads),
+            *(f"uint {name} = {offsets[name]} + at_lane * {steps[name]};" for name in indices),
+            *(f"VALUE({name}) {name};" for name in writes),
+            body,
+            *(f"{name}_run[at_row][at_lane] = {name};" for name in writes),
+            "}",
+            *(f"PUT_{access(view, name, walk).replace('ONE', 'EACH')}{moves[name]}" for name, view in writes.items()),
+            "} }",
+        )
+
+    functions = [*function("compute", walk)]
+    if ragged:
+        parameters.require("size", walk.sizes[0])
+        functions += function("compute_one", replace(walk, lanes=1))
+        defines["RAGGED"] = 1
+    declared = [*(f"INPUT({name})" for name in (*reads, *tables)), *(f"OUTPUT({name})" for name in writes)]
+    lines = [parameters.declaration(), *declared, *functions]
     on.dispatch(
         "map",
         reads={**reads, **tables},
         writes=writes,
         push=parameters.values,
-        groups=ceil_divide(walk.runs, share),
-        defines={} if on.device.kind == "cpu" else {"IN_TURNS": 1},
+        groups=groups,
+        defines=defines,
         generated="\n".join(lines) + "\n",
     )
+
+
+def _use_lanes(on: Lowering, walk: Walk) -> bool:
+    """A long walk along one axis has runs of four whatever its length. Returns whether elements may be left over."""
+    walk.use_lanes()
+    is_long = len(walk.sizes) == 1 and hint(walk.sizes[0]) >= LARGE and on.device.kind != "cpu"
+    if is_ragged := walk.lanes == 1 and is_long and walk.sizes[0] >= 4:
+        walk.lanes = 4
+    return is_ragged
+
+
+def _turn_to_crossing(on: Lowering, walk: Walk, views: Mapping[str, View]) -> bool:
+    """If a large operand's elements adjoin along another axis than the walk's first, make that axis its second."""
+    if on.device.kind == "cpu" or hint(walk.runs) * walk.lanes < LARGE or hint(walk.sizes[0]) < 16:
+        return False
+    for name in views:
+        strides = hint(tuple(walk.strides[name]))
+        if min(strides) == 1 and strides[0] > 2:
+            axis = strides.index(1)
+            for values in (walk.sizes, *walk.strides.values()):
+                values.insert(1, values.pop(axis))
+            return True
+    return False
+
+
+def _tiles(walk: Walk, parameters: Parameters) -> tuple[int, int, dict[str, int | str]]:
+    """The lines of one invocation, the number of invocations, and the defines."""
+    line, lines = walk.sizes[0] // walk.lanes, walk.sizes[1]
+    rows = 4 if divides(4, lines) else 1
+    deep = lines // rows if are_known([lines]) and lines // rows <= 3 * _TILE_LINES else _TILE_LINES
+    across, down = ceil_divide(line, _TILE_RUNS), ceil_divide(lines // rows, deep)
+    parameters.require("tiles_across", across, "Divisor")
+    parameters.require("tiles_down", down, "Divisor")
+    defines: dict[str, int | str] = {"LINE": parameters.add("line", line), "LINES": parameters.add("lines", lines)}
+    defines |= {"ROWS": rows, "TILE_RUNS": _TILE_RUNS, "TILE_LINES": deep, "DOWN_FIRST": hint(down) < hint(across)}
+    return rows, across * down * _TILE_RUNS * deep * math.prod(walk.sizes[2:]), defines
+
+
+def _moves_down(view: View, name: str, walk: Walk) -> bool:
+    """Whether the elements of four lines can be loaded as one vector."""
+    across, down, *outer = walk.strides[name]
+    is_aligned = all(divides(4, n) for n in (across, *outer, view.spec.offset, view.spec.low))
+    return same(down, 1) and is_aligned and view.dtype.kind == "f"
 
 
 def copy(on: Lowering, source: View, target: View) -> None:

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pumice.engine.ir.fused import Unjoined
+from pumice.engine.ir.fused import Deferred
 from pumice.engine.ir.spec import Spec, channels_last
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.binding_packing import MAX_TENSORS
@@ -42,16 +42,16 @@ class ConvInput(NamedTuple):
 
 
 def joined(on: Lowering, x: View) -> ConvInput:
-    if isinstance(x.storage, Unjoined):
-        x = View(on.run(x.storage.contract, *x.storage.pieces)[0].storage, x.spec, x.base)
+    if isinstance(x.storage, Deferred):
+        x = View(on.run(x.storage.contract, *x.storage.inputs)[0].storage, x.spec, x.base)
     return ConvInput(x, {"x": x}, {})
 
 
 def apart(on: Lowering, x: View, others: int) -> ConvInput:
     """Leave x in pieces if possible, for a kernel that includes pieces.glsl and has `others` other tensors."""
-    if not isinstance(x.storage, Unjoined) or len(x.storage.pieces) + others > MAX_TENSORS:
+    if not isinstance(x.storage, Deferred) or len(x.storage.inputs) + others > MAX_TENSORS:
         return joined(on, x)
-    pieces = x.storage.pieces
+    pieces = x.storage.inputs
     ends = list(itertools.accumulate(piece.shape[1] for piece in pieces))
     return ConvInput(
         x.restride(x.shape, [stride // ends[-1] for stride in x.strides]),

@@ -4,19 +4,31 @@ The staged way runs each of the three steps as a dispatch. With few channels, th
 more than the arithmetic, so the fused way does all three in one kernel.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from pumice.engine.ir.contract import finite
-from pumice.engine.ir.sizes import hint, largest
+from pumice.engine.ir.sizes import hint
 from pumice.engine.ir.spec import FLOAT32, Array, Spec, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.engine.vulkan.devices import Device
 from pumice.ml.kernels import gemm, pieces, winograd_direct, winograd_fused
-from pumice.ml.kernels.convolving import BATCH, CHANNEL, GROUP, HEIGHT, WIDTH, Geometry, Pair, readable
+from pumice.ml.kernels.convolving import (
+    BATCH,
+    CHANNEL,
+    GROUP,
+    HEIGHT,
+    WIDTH,
+    Geometry,
+    Pair,
+    blocks_of,
+    per_axis,
+    readable,
+)
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.pieces import ConvInput
 
@@ -24,26 +36,30 @@ MAX_SCRATCH = 128 << 20  # the most bytes of transformed tiles; a larger image g
 LEAST_CHANNELS, LEAST_TILES = 16, 16  # below these the transforms cost more than they save
 FUSED, STAGED = "winograd/fused", "winograd/staged"
 _PLANES = 36
+_MAX_DILATION = 64
 _LEAST_ROUND = 256  # the fewest tiles in a round, however low the workspace limit is
 
 
 def may_run(geometry: Geometry, groups: int, channels: int, columns: int) -> bool:
-    plain = (geometry.kernel, geometry.stride, geometry.dilation, groups) == ((3, 3), (1, 1), (1, 1), 1)
+    plain = (geometry.kernel, geometry.stride, groups) == ((3, 3), (1, 1), 1) and max(
+        geometry.dilation
+    ) <= _MAX_DILATION
     return plain and min(channels, columns) >= LEAST_CHANNELS and channels % 4 == columns % 4 == 0
 
 
-def spread(magnitudes: Array) -> Array:
+def spread(magnitudes: Array, dilation: Sequence[int]) -> Array:
     """Widen magnitudes for an error bound. The transforms mix a tile's inputs, so an output's error follows the
     largest magnitude near it."""
     magnitudes = finite(magnitudes)  # a tile with a NaN or an infinity is computed directly
-    for axis in (2, 3):
-        padded = np.pad(magnitudes, [(4, 4) if i == axis else (0, 0) for i in range(4)])
-        magnitudes = np.lib.stride_tricks.sliding_window_view(padded, 9, axis).max(-1)
+    for axis, d in enumerate(dilation, 2):
+        padded = np.pad(magnitudes, [(4 * d, 4 * d) if i == axis else (0, 0) for i in range(4)])
+        magnitudes = np.lib.stride_tricks.sliding_window_view(padded, 8 * d + 1, axis)[..., ::d].max(-1)
     return magnitudes
 
 
-def _tiles(y: View) -> int:
-    return hint(y.shape[BATCH] * ceil_divide(y.shape[HEIGHT], 4) * ceil_divide(y.shape[WIDTH], 4))
+def _tiles(y: View, geometry: Geometry) -> int:
+    shape = hint(y.shape)
+    return shape[BATCH] * math.prod(blocks_of(shape, 4, geometry.dilation))
 
 
 def _can_run(x: View, y: View, w: View, geometry: Geometry) -> bool:
@@ -52,13 +68,19 @@ def _can_run(x: View, y: View, w: View, geometry: Geometry) -> bool:
         return False
     if channels > winograd_direct.MAX_TILE_CHANNELS:
         return False
-    if (tiles := _tiles(y)) < LEAST_TILES or 2 * hint(y.spec.size) < 16 * tiles * hint(columns):
+    # Tiles may reach past the edge. With many channels the transforms count for little, and more of that is affordable.
+    most_waste = 2.5 if min(hint((channels, columns))) >= 256 else 2
+    if (tiles := _tiles(y, geometry)) < LEAST_TILES or most_waste * hint(y.spec.size) < 16 * tiles * hint(columns):
         return False
-    for axis, pad in zip((HEIGHT, WIDTH), geometry.before, strict=True):
-        before = 2 - pad if geometry.transposed else pad
-        if max(before, y.shape[axis] - x.shape[axis] + 2 - before) > 2:  # sums of padding alone must stay exactly zero
-            return False
-    return True
+    # Sums of padding alone must stay exactly zero.
+    axes = zip((HEIGHT, WIDTH), _padding(geometry), geometry.dilation, strict=True)
+    return all(max(before, y.shape[axis] - x.shape[axis] + 2 * d - before) <= 2 * d for axis, before, d in axes)
+
+
+def _padding(geometry: Geometry) -> Pair:
+    """Before the image. A transposed convolution runs as a plain one, with its taps reversed."""
+    (top, left), (down, across) = geometry.before, geometry.dilation
+    return (2 * down - top, 2 * across - left) if geometry.transposed else (top, left)
 
 
 def _pays(device: Device, tiles: int, channels: int, columns: int) -> bool:
@@ -71,11 +93,11 @@ def _estimate(device: Device, tiles: int, channels: int, columns: int) -> float:
     return 13 + tiles * (0.29 * channels * columns + 12 * channels + 9 * columns) / 1000 / device.units
 
 
-def _choose(on: Lowering, family: str, x: View, y: View, variants: list[str]) -> str | None:
+def _choose(on: Lowering, family: str, x: View, y: View, tiles: int, variants: list[str]) -> str | None:
     # Timing would wrongly favour Winograd: alone, its larger weights stay in the cache, and in a network they don't.
-    if variants[0] == "gemm" and _tiles(y) < 32 and not on.tuning.is_steered(family):
+    if variants[0] == "gemm" and tiles < 32 and not on.tuning.is_steered(family):
         return None
-    chosen = on.choose(family, (bucket(_tiles(y)), x.shape[CHANNEL], y.shape[CHANNEL]), variants)
+    chosen = on.choose(family, (bucket(tiles), x.shape[CHANNEL], y.shape[CHANNEL]), variants)
     return None if chosen == "gemm" else chosen
 
 
@@ -83,7 +105,7 @@ def method(on: Lowering, x: View, y: View, w: View, geometry: Geometry) -> str |
     """Choose FUSED or STAGED, or None to leave the convolution to the GEMM."""
     if not _can_run(x, y, w, geometry):
         return None
-    device, tiles, (channels, columns) = on.device, _tiles(y), hint((x.shape[CHANNEL], y.shape[CHANNEL]))
+    device, tiles, (channels, columns) = on.device, _tiles(y, geometry), hint((x.shape[CHANNEL], y.shape[CHANNEL]))
     is_deep = tiles >= 32 and bucket(tiles) * min(channels, columns) ** 2 >= 1 << 22
     pays = _pays(device, tiles, channels, columns) or is_deep
     variants = [STAGED, "gemm"] if pays else ["gemm", STAGED]
@@ -91,18 +113,19 @@ def method(on: Lowering, x: View, y: View, w: View, geometry: Geometry) -> str |
     if is_offered and winograd_fused.can_run(device, x.shape[CHANNEL]):
         is_best = (
             winograd_fused.suits(device)
-            and (pays or hint(winograd_fused.workgroups(y.shape)) >= device.units)
-            and winograd_fused.estimate(device, channels, y.shape) < _estimate(device, tiles, channels, columns)
+            and (pays or winograd_fused.workgroups(hint(y.shape), geometry.dilation) >= device.units)
+            and winograd_fused.estimate(device, channels, y.shape, geometry.dilation)
+            < _estimate(device, tiles, channels, columns)
         )
         variants.insert(0 if is_best else len(variants), FUSED)
-    return _choose(on, "conv3x3", x, y, variants)
+    return _choose(on, "conv3x3", x, y, tiles, variants)
 
 
 def suits_weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> bool:
-    if not _can_run(x, dy, dw, geometry):
+    if not _can_run(x, dy, dw, geometry) or winograd_direct.team_for(dy) is None:
         return False
-    pays = _pays(on.device, _tiles(dy), x.shape[CHANNEL], dy.shape[CHANNEL])
-    return bool(_choose(on, "conv3x3_weights", x, dy, ["winograd", "gemm"] if pays else ["gemm", "winograd"]))
+    pays = _pays(on.device, tiles := _tiles(dy, geometry), x.shape[CHANNEL], dy.shape[CHANNEL])
+    return bool(_choose(on, "conv3x3_weights", x, dy, tiles, ["winograd", "gemm"] if pays else ["gemm", "winograd"]))
 
 
 def _transform(
@@ -127,7 +150,6 @@ def _transform(
         "tiles_x": grid[1],
         "first": first,
         "tiles": tiles,
-        "parts": 1,
         "height": image.shape[HEIGHT],
         "width": image.shape[WIDTH],
         "origin": image.spec.offset - image.spec.low,
@@ -146,7 +168,14 @@ def _transform(
 
 
 def _to_planes(
-    on: Lowering, side: int, source: ConvInput, planes: View, grid: Pair, first: int = 0, before: Pair = (0, 0)
+    on: Lowering,
+    side: int,
+    source: ConvInput,
+    planes: View,
+    grid: Pair,
+    first: int = 0,
+    before: Pair = (0, 0),
+    dilation: Pair = (1, 1),
 ) -> None:
     """Transform tiles of side × side elements into planes: [36, tiles, channels], or the fused kernel's blocks."""
     _transform(
@@ -159,13 +188,13 @@ def _to_planes(
         reads=source.reads,
         y=planes,
         push={"pad_y": before[0] % 2**32, "pad_x": before[1] % 2**32},
-        defines={"SIDE": side, "IN_BLOCKS": planes.spec.rank == 4, **source.defines},
+        defines={"SIDE": side, "IN_BLOCKS": planes.spec.rank == 4, **per_axis("DILATION", dilation), **source.defines},
     )
 
 
-def _rounds(on: Lowering, x: View, y: View) -> tuple[Pair, list[tuple[int, View, View]]]:
+def _rounds(on: Lowering, x: View, y: View, dilation: Pair) -> tuple[Pair, list[tuple[int, View, View]]]:
     """The grid of tiles, and for each round its first tile and scratch memory for the planes of x and of y."""
-    grid = ceil_divide(y.shape[HEIGHT], 4), ceil_divide(y.shape[WIDTH], 4)
+    grid = blocks_of(y.shape, 4, dilation)
     total, widths = y.shape[BATCH] * grid[0] * grid[1], (x.shape[CHANNEL], y.shape[CHANNEL])
     tiles, tile_bytes = hint((total, sum(widths) * _PLANES * 4))
     limit = int(min(max(on.workspace_limit, _LEAST_ROUND * tile_bytes), MAX_SCRATCH))
@@ -193,34 +222,31 @@ def _as_weights(planes: View) -> View:
     return _as_image(planes).permute((1, 2, 4, 0, 3))
 
 
-def _taps_as_image(on: Lowering, w: View) -> ConvInput:
-    """View the weights as images of one tile, one image for each input channel."""
-    return pieces.joined(on, w.permute((2, 0, 1, 3, 4)))
-
-
 def _transformed(on: Lowering, w: View, in_blocks: bool) -> View:
     _, columns, channels, *_ = w.shape
     block = winograd_fused.COLUMNS
     shape = (ceil_divide(columns, block), channels, _PLANES, block) if in_blocks else (_PLANES, channels, columns)
 
     def pack(on: Lowering, w: View, packed: View) -> None:
-        _to_planes(on, 3, _taps_as_image(on, w), packed, (1, 1))
+        images = w.permute((2, 0, 1, 3, 4))  # of one tile, one for each input channel
+        _to_planes(on, 3, pieces.joined(on, images), packed, (1, 1))
 
     return on.prepacked("winograd", w, Spec.dense(shape, FLOAT32), pack)
 
 
 def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store, way: str) -> None:
-    x, before = readable(on, x, x.shape[CHANNEL]), geometry.before
+    x, before, dilation = readable(on, x, x.shape[CHANNEL]), _padding(geometry), geometry.dilation
     if geometry.transposed:
-        w, before = w.narrow(HEIGHT, 2, 3, -1).narrow(WIDTH, 2, 3, -1), (2 - before[0], 2 - before[1])
-    weights, fallback = _transformed(on, w, way == FUSED), winograd_direct.Fallback(w, before, geometry.transposed)
+        w = w.narrow(HEIGHT, 2, 3, -1).narrow(WIDTH, 2, 3, -1)
+    weights = _transformed(on, w, way == FUSED)
+    fallback = winograd_direct.Fallback(w, before, dilation, geometry.transposed)
     if way == FUSED:
         winograd_fused.convolve(on, x, weights, y, fallback, store)
         return
     source = pieces.apart(on, x, 3 + len(store.reads))
-    grid, rounds = _rounds(on, x, y)
+    grid, rounds = _rounds(on, x, y, dilation)
     for first, inputs, products in rounds:
-        _to_planes(on, 6, source, inputs, grid, first, before)
+        _to_planes(on, 6, source, inputs, grid, first, before, dilation)
         gemm.convolve(on, _as_image(inputs), _as_weights(weights), _as_image(products), Geometry(), Store())
         _transform(
             on,
@@ -232,23 +258,19 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
             reads={"products": products, **source.reads, "taps": w, **store.reads},
             y=y,
             push=fallback.push(source.x),
-            defines={"SIDE": 4, "TRANSPOSED": fallback.transposed, **source.defines},
+            defines=fallback.defines() | source.defines,
             generated=store.generated,
         )
 
 
 def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> None:
     images, outputs = (pieces.joined(on, readable(on, one, one.shape[CHANNEL])) for one in (x, dy))
-    grid, rounds = _rounds(on, x, dy)
+    grid, rounds = _rounds(on, x, dy, geometry.dilation)
     shape = len(rounds), _PLANES, x.shape[CHANNEL], dy.shape[CHANNEL]
-    # The direct sums reuse the products' memory afterwards, so it must hold either.
-    planes = largest(len(rounds) * _PLANES, 9 * winograd_direct.chunks_of(dy))
-    products = View(on.scratch(Spec.dense((planes, *shape[2:]), FLOAT32)).storage, Spec.dense(shape, FLOAT32))
+    products = on.scratch(Spec.dense(shape, FLOAT32))
     for i, (first, inputs, grads) in enumerate(rounds):
-        _to_planes(on, 6, images, inputs, grid, first, geometry.before)
-        _to_planes(on, 4, outputs, grads, grid, first)
+        _to_planes(on, 6, images, inputs, grid, first, geometry.before, geometry.dilation)
+        _to_planes(on, 4, outputs, grads, grid, first, (0, 0), geometry.dilation)
         part = products.restride(products.shape[1:], products.strides[1:], i * products.strides[0])
         gemm.weight_gradient(on, _as_image(inputs), _as_image(grads), _as_weights(part), Geometry())
-    taps, reads, push = _taps_as_image(on, dw).x, {"products": products}, {"parts": len(rounds)}
-    _transform(on, "winograd_out", taps, shape[2], (1, 1), 0, reads=reads, y=taps, push=push, defines={"SIDE": 3})
-    winograd_direct.redo_weight_gradient(on, images.x, outputs.x, dw, geometry, products)
+    winograd_direct.finish_weight_gradient(on, products, images.x, outputs.x, dw, geometry)

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from pumice.engine.ir.spec import FLOAT32, Spec, ceil_divide
+from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.spec import ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
-from pumice.ml.kernels.codegen import Parameters
-from pumice.ml.kernels.convolving import BATCH, CHANNEL, HEIGHT, WIDTH, Geometry, Pair, image_push
-from pumice.ml.kernels.mapping import map_elements
+from pumice.engine.lowering.tuning import bucket
+from pumice.ml.kernels.convolving import BATCH, CHANNEL, HEIGHT, WIDTH, Geometry, Pair, image_push, per_axis
 
 # lavapipe silently ends an invocation's loops after 65,535 iterations in all, and a tile takes 9 for each channel.
 MAX_TILE_CHANNELS = 6144
-CHUNK = 4096  # pixels that one invocation sums for a weight gradient
+CHUNK, _MAX_CHUNK = 8192, 60_000  # pixels that one invocation sums for a weight gradient: as a rule, and at most
+_THREADS = 128
 
 
 class Fallback(NamedTuple):
@@ -24,7 +25,11 @@ class Fallback(NamedTuple):
 
     w: View  # [1, output, input, 3, 3], flipped already for a transposed convolution
     before: Pair
+    dilation: Pair
     transposed: bool
+
+    def defines(self) -> dict[str, int]:
+        return {"TRANSPOSED": self.transposed, **per_axis("DILATION", self.dilation)}
 
     def push(self, x: View) -> dict[str, int]:
         padding = Geometry(before=(self.before[0] % 2**32, self.before[1] % 2**32))
@@ -37,32 +42,26 @@ def _weight_strides(w: View) -> dict[str, int]:
     return {name: stride % 2**32 for name, stride in zip(names, w.strides[1:], strict=True)}
 
 
-def chunks_of(dy: View) -> int:
-    return ceil_divide(dy.shape[BATCH] * dy.shape[HEIGHT] * dy.shape[WIDTH], CHUNK)
+def team_for(dy: View) -> int | None:
+    """How many invocations share a weight gradient's direct sum, or None if there are too many pixels."""
+    pixels = dy.shape[BATCH] * dy.shape[HEIGHT] * dy.shape[WIDTH]
+    team = min(bucket(ceil_divide(hint(pixels), CHUNK)), _THREADS)
+    return team if pixels <= team * _MAX_CHUNK else None
 
 
-def redo_weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry, spare: View) -> None:
-    """Replace each element of dw that is not finite. `spare` is scratch memory with room for a dw for each chunk."""
-    (batch, _, columns, height, width), channels, chunks = dy.shape, x.shape[CHANNEL], chunks_of(dy)
-    sums = dw if chunks == 1 else View(spare.storage, Spec.dense((chunks * dw.spec.size,), FLOAT32))
-    push = {
-        "channels": channels,
-        "columns": columns,
-        "height": height,
-        "width": width,
-        "pixels": batch * height * width,
-    }
+def finish_weight_gradient(on: Lowering, products: View, x: View, dy: View, dw: View, geometry: Geometry) -> None:
+    """Transform the products, [part, 36, input, output], into dw, with a direct sum wherever that is not finite."""
+    (batch, _, columns, height, width), team = dy.shape, team_for(dy)
+    assert team is not None
+    pairs = x.shape[CHANNEL] * columns
+    push = {"columns": columns, "height": height, "width": width, "pixels": batch * height * width}
+    push |= {"pairs": pairs, "parts": products.shape[0]}
     push |= {"dy_image": dy.strides[BATCH], "dy_row": dy.strides[HEIGHT], "dy_column": dy.strides[WIDTH]}
     on.dispatch(
-        "winograd_direct_weights",
-        reads={"x": x, "dy": dy, "given": dw},
-        writes={"sums": sums},
+        "winograd_weights",
+        reads={"products": products, "x": x, "dy": dy},
+        writes={"dw": dw},
         push=push | image_push(x, geometry) | _weight_strides(dw),
-        threads=chunks * channels * columns,
-        defines={"THREADS": 128, "CHUNK": CHUNK},
+        threads=pairs * team,
+        defines={"THREADS": _THREADS, "TEAM": team, **per_axis("DILATION", geometry.dilation)},
     )
-    if sums is not dw:
-        parameters = Parameters(size=dw.spec.size, end=sums.spec.size)
-        body = "y = x; if (is_not_finite(x)) { y = 0; for (uint i = own; i < p.end; i += p.size) y += sums_load(i); }"
-        indices, tables = {"own": dw.strides}, {"sums": sums}
-        map_elements(on, body, reads={"x": dw}, writes={"y": dw}, parameters=parameters, indices=indices, tables=tables)

@@ -1,12 +1,14 @@
 """Lowers a Winograd convolution to the one kernel that does all of it. See shaders/winograd/winograd_fused.comp."""
 
+import math
+
 from pumice.engine.ir.sizes import hint
 from pumice.engine.ir.spec import Shape, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.vulkan.devices import Device
 from pumice.ml.kernels import pieces, tiles
-from pumice.ml.kernels.convolving import CHANNEL, channels_last_copy
+from pumice.ml.kernels.convolving import BATCH, CHANNEL, Pair, blocks_of, channels_last_copy, pixel_stride
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.winograd_direct import MAX_TILE_CHANNELS, Fallback
 
@@ -25,14 +27,13 @@ def suits(device: Device) -> bool:
     return device.vendor == "NVIDIA"
 
 
-def workgroups(y: Shape) -> int:
-    batch, _, columns, height, width = y
-    return batch * ceil_divide(height, SIDE) * ceil_divide(width, SIDE) * ceil_divide(columns, COLUMNS)
+def workgroups(y: Shape, dilation: Pair) -> int:
+    return y[BATCH] * math.prod(blocks_of(y, SIDE, dilation)) * ceil_divide(y[CHANNEL], COLUMNS)
 
 
-def estimate(device: Device, channels: int, y: Shape) -> float:
+def estimate(device: Device, channels: int, y: Shape, dilation: Pair) -> float:
     """The kernel's time in microseconds, on compute units like an H200's, which each run two workgroups at once."""
-    pairs, single = divmod(ceil_divide(hint(workgroups(y)), device.units), 2)
+    pairs, single = divmod(ceil_divide(workgroups(hint(y), dilation), device.units), 2)
     return 9 + pairs * (0.38 * channels + 6) + single * (0.26 * channels + 1)
 
 
@@ -42,24 +43,24 @@ def convolve(on: Lowering, x: View, w: View, y: View, fallback: Fallback, store:
     x, reads, defines = pieces.apart(on, x, 3 + len(store.reads))
     *_, columns, height, width = y.shape
     push = {
-        "blocks_y": ceil_divide(height, SIDE),
-        "blocks_x": ceil_divide(width, SIDE),
+        **dict(zip(("blocks_y", "blocks_x"), blocks_of(y.shape, SIDE, fallback.dilation), strict=True)),
         "across": ceil_divide(columns, COLUMNS),
         "channels": x.shape[CHANNEL],
         "columns": columns,
         "y_height": height,
         "y_width": width,
+        "y_pixel": pixel_stride(y),
     }
     on.dispatch(
         "winograd_fused",
         reads={**reads, "w": w, "taps": fallback.w, **store.reads},
         writes={"y": y},
         push=push | fallback.push(x),
-        groups=workgroups(y.shape),
+        groups=workgroups(y.shape, fallback.dilation),
         defines={
             "THREADS": 128,
             "ROLLED": tiles.compiles_slowly(on.device),
-            "TRANSPOSED": fallback.transposed,
+            **fallback.defines(),
             **defines,
         },
         generated=store.generated,

@@ -13,15 +13,15 @@ import numpy as np
 from pumice.engine.hooks.context import context
 from pumice.engine.ir.contract import infer
 from pumice.engine.ir.sizes import largest
-from pumice.engine.ir.spec import Array, DType, Shape, Spec, channels_last
+from pumice.engine.ir.spec import FLOAT16, FLOAT64, Array, DType, Shape, Spec, channels_last
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.kernels import depthwise, gemm, mapping, pieces, thin, winograd
-from pumice.ml.kernels.convolving import Geometry, grouped
-from pumice.ml.kernels.formula import Epilogue, can_be_epilogue
+from pumice.ml.kernels import depthwise, gemm, mapping, pieces, prologues, thin, winograd
+from pumice.ml.kernels.convolving import FEW_CHANNELS, Geometry, grouped
+from pumice.ml.kernels.formula import Epilogue, can_be_epilogue, pitch_of
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.samples import BadSample, Sample, draw, image
 
@@ -293,6 +293,21 @@ class Convolution(ConvSettings):
     def takes_prologue(self, parts: Sequence[Spec], *inputs: Spec) -> bool:
         return self.groups == 1 and pieces.are_readable(parts, inputs[0])
 
+    def takes_pointwise_prologue(self, operands: Sequence[Spec], *inputs: Spec) -> bool:
+        x, w, *_ = inputs
+        if any(one.dtype == FLOAT64 for one in inputs) or (place := prologues.source_among(operands, x)) is None:
+            return False
+        source = operands[place]
+        if self.groups > 1:  # The depthwise kernels can do without a conversion, and that is all.
+            return (
+                len(operands) == 1 and source.dtype != x.dtype and source.order() == x.order() == channels_last(x.rank)
+            )
+        is_patch = x.dtype == w.dtype == FLOAT16 and max(self.stride) == 1
+        return math.prod(w.shape[2:]) == 1 or is_patch or x.shape[1] <= FEW_CHANNELS
+
+    def can_store(self, output: Spec) -> bool:
+        return output.is_dense or pitch_of(output, 1) is not None
+
     def lower(self, on: Lowering, x: View, w: View, *rest: View, epilogue: Epilogue | None = None) -> None:
         *bias, y = rest
         per_channel = (
@@ -302,10 +317,10 @@ class Convolution(ConvSettings):
         geometry = self.geometry(w.shape[2:], self.transposed)
         x, w, y = grouped(x, self.groups), grouped(w, self.groups, 0), grouped(y, self.groups)
         w = w.permute((0, 2, 1, 3, 4)) if self.transposed else w
-        if depthwise.suits(w, geometry):
-            depthwise.convolve(on, x, w, y, geometry, store)
+        if depthwise.suits(w, geometry) or depthwise.prefers_rows(on, x, y, geometry):
+            depthwise.convolve(on, prologues.unconverted(on, x), w, y, geometry, store)
         elif way := winograd.method(on, x, y, w, geometry):
-            winograd.convolve(on, x, w, y, geometry, store, way)
+            winograd.convolve(on, prologues.computed(on, x), w, y, geometry, store, way)
         elif thin.is_chosen(on, x, y, w, geometry):
             thin.convolve(on, x, w, y, geometry, store)
         else:
@@ -314,7 +329,7 @@ class Convolution(ConvSettings):
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
         x, w, *bias = inputs
         if winograd.may_run(self.geometry(w.shape[2:]), self.groups, *w.shape[:2]):
-            x = winograd.spread(np.abs(x))
+            x = winograd.spread(np.abs(x), self.dilation)
         return super().magnitudes([x, w, *bias], expected)
 
     def gradients(self, node: Node, for_x: Operator, for_w: Operator) -> list[Matrix | None]:
@@ -495,7 +510,7 @@ class WeightGradient(ConvSettings, name="conv_weight_gradient"):
         x, grad = inputs
         if not winograd.may_run(self.geometry(self.kernel), self.groups, x.shape[1], grad.shape[1]):
             return super().magnitudes(inputs, expected)
-        return [self.reference(winograd.spread(np.abs(x)), np.abs(grad)).max((2, 3), keepdims=True)]
+        return [self.reference(winograd.spread(np.abs(x), self.dilation), np.abs(grad)).max((2, 3), keepdims=True)]
 
 
 @dataclass(frozen=True)

@@ -256,6 +256,9 @@ class ExtremePooling(Pooling):
     def terms(self, *inputs: Spec) -> int:
         return math.prod(self.kernel)
 
+    def can_store(self, output: Spec) -> bool:
+        return output.dtype.kind == "f"
+
     def lower(self, on: Lowering, x: View, *outputs: View) -> None:
         lower_planes(on, "min" if self.smallest else "max", self.windows(x.shape), False, x, *outputs)
 

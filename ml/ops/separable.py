@@ -83,6 +83,9 @@ class Separable(Operator):
     def terms(self, *inputs: Spec) -> int:
         return math.prod(axis.taps(self.transposed) for axis in self.maps_for(inputs[0].shape)) if inputs[0].size else 0
 
+    def can_store(self, output: Spec) -> bool:
+        return True
+
     def backward(self, node: Node) -> list[Matrix]:
         x = node.specs[0]
         return [apply(self.gradient(**self.attributes, shape=x.shape, order=x.order()), node.grad)]

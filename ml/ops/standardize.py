@@ -18,6 +18,7 @@ from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
+from pumice.ml.kernels import moments
 from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.kernels.reducing import Total, reduce_elements
@@ -92,6 +93,9 @@ class Moments(AlongAxes, name="moments"):
     def lower(self, on: Lowering, x: View, mean: View, variance: View, rstd: View) -> None:
         """Take the squares about a pilot, the mean of a few elements, so that a single pass loses little to
         cancellation."""
+        if found := self._as_pixels(on, x, mean.spec):
+            moments.measure(on, *found, self.eps, {}, {"mean": mean, "variance": variance, "rstd": rstd})
+            return
         dtype, few, pilot = mean.dtype, self._spread_sample(x), on.scratch(mean.spec)
         parameters = Parameters()
         count = parameters.add("count", self.terms(few.spec), glsl_type(dtype))
@@ -121,6 +125,21 @@ class Moments(AlongAxes, name="moments"):
         writes = {"mean": mean, "variance": variance, "rstd": rstd}
         reads = {"x": x, "pilot": pilot}
         reduce_elements(on, x.shape, self.axes, totals, finish, reads=reads, writes=writes, parameters=parameters)
+
+    def _as_pixels(self, on: Lowering, x: View, mean: Spec) -> tuple[View, int] | None:
+        """x as the kernel for channels-last images takes it, and the channels in a group, if that kernel is chosen."""
+        rank = x.spec.rank
+        if rank > 1 and self.axes == (0, *range(2, rank)):  # A batch norm has one image with all the pixels.
+            x, splits = (
+                x.restride((1, x.shape[1], x.shape[0], *x.shape[2:]), (0, x.strides[1], x.strides[0], *x.strides[2:])),
+                [2],
+            )
+        else:  # The channels are axis 1 in an instance norm, and axes 1 and 2 in a group norm.
+            splits = [*range(2, min(rank, 4))] if self.axes == tuple(range(2, rank)) and mean.is_contiguous else []
+        for split in splits:
+            if pixels := moments.choose(on, x, split, group := math.prod(x.shape[2:split])):
+                return pixels, group
+        return None
 
     def _spread_sample(self, x: View) -> View:
         left = PILOT_TERMS

@@ -11,8 +11,10 @@ from pumice.engine.passes.hoist import hoist_constants
 from pumice.engine.passes.partition import partition
 from pumice.engine.passes.simplify import simplify
 from pumice.ml.transforms.caches import grow_in_place
+from pumice.ml.transforms.concats import place_concats
 from pumice.ml.transforms.copies import merge_copies
 from pumice.ml.transforms.decoding import fuse_vector_products
+from pumice.ml.transforms.image_patterns import match_image_patterns
 from pumice.ml.transforms.patterns import match_patterns
 from pumice.ml.transforms.precision import choose_precision
 from pumice.ml.transforms.reshapes import sink_reshapes
@@ -23,6 +25,7 @@ PASSES = (
     match_patterns,
     match_rotary,
     choose_precision,
+    match_image_patterns,
     merge_copies,
     simplify,
     hoist_constants,
@@ -30,6 +33,7 @@ PASSES = (
     grow_in_place,
     fuse_vector_products,
     fuse,
+    place_concats,
 )
 
 log = logging.getLogger("pumice.compiler")

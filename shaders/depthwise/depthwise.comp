@@ -39,6 +39,6 @@ void main() {
     UNROLLED(i, RUN_Y) UNROLLED(j, RUN_X) {
         uint y = FIRST_OUTPUT(Y, tile_y, p.pad_y) + i, x = FIRST_OUTPUT(X, tile_x, p.pad_x) + j;
         if (y < p.y_height && x < p.y_width)
-            finish(((image * p.y_height + y) * p.y_width + x) * p.channels + quad * 4, quad * 4, sums[i][j], p.channels - quad * 4);
+            finish(image * p.y_image + y * p.y_row + x * p.y_column + quad * 4, quad * 4, sums[i][j], p.channels - quad * 4);
     }
 }

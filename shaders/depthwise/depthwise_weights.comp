@@ -13,12 +13,12 @@ uint first_quad, band, part;
 
 real4 gradient(uint image, uint y, uint x, uint c) {
     bool exists = all(bvec2(y < p.y_height, x < p.y_width));
-    uint at = mix(0u, image * p.dy_image + y * p.dy_row + x * p.dy_column, exists);
+    uint at = mix(0u, image * p.y_image + y * p.y_row + x * p.y_column, exists);
     real4 four;
 #if DY_CHUNKED
     four = real4(dy_load4((at + c) / 4));
 #else
-    UNROLLED(i, 4) four[i] = real(dy_load(at + min(c + i, p.channels - 1) * p.dy_channel));
+    UNROLLED(i, 4) four[i] = real(dy_load(at + min(c + i, p.channels - 1) * p.y_channel));
 #endif
     return mix(real4(0), four, bvec4(exists));
 }

@@ -5,18 +5,19 @@ layout(push_constant) uniform Push {
     Divisor quads, tiles_x, tiles_y;  // the counts of quads (four channels each), and of an image's tiles
     uint tiles, channels, y_height, y_width, parts;
     uint x_height, x_width, x_image, x_row, x_column, x_channel, pad_y, pad_x;
-    uint dy_image, dy_row, dy_column, dy_channel;
+    uint y_image, y_row, y_column, y_channel;
 } p;
 INPUT(x)
 
 // Loads what output channels c to c + 3 read from channel `input_` of their groups. Outside the image it is zero.
+// Where groups are wide, all four are in one group, and it loads that group's channels from `input_` on.
 real4 cell(uint image, uint y, uint x, uint c, uint input_) {
     // There is no branch, so that all the loads of a window are in flight together.
     bool exists = all(bvec2(y < p.x_height, x < p.x_width));
     uint at = mix(0u, image * p.x_image + y * p.x_row + x * p.x_column, exists);
     real4 four;
 #if X_CHUNKED
-    four = real4(x_load4((at + c) / 4));
+    four = real4(x_load4((at + (FAN_IN > 1 ? c / FAN_OUT * FAN_IN + input_ : c)) / 4));
 #else
     UNROLLED(i, 4) four[i] = real(x_load(at + (min(c + i, p.channels - 1) / FAN_OUT * FAN_IN + input_) * p.x_channel));
 #endif

@@ -1,9 +1,11 @@
 // Stores results into y, through the bias and the pointwise operators that were fused into this kernel.
 // Include it after the push constants. With Y_LANES 4, every index is a multiple of 4 and all four lanes count.
 //
-// `index` counts elements of y, which is dense, and `channel` is the channel of the first lane. A compiler may not
+// `index` counts elements from the start of y, and `channel` is the channel of the first lane. A compiler may not
 // move a load above a store, so a kernel with many results fetches the Operands of several before it stores any.
+#ifndef PROLOGUE_LANE
 #include "math.glsl"
+#endif
 #include "lanes.glsl"
 #define LANES Y_LANES
 #if LANES == 4
@@ -46,6 +48,15 @@ void finish_with(Operands operands, real4 values) {
     y_store(operands.index, VALUE(y)(values.x));
 #endif
 }
+
+#if defined(Y_EIGHTS) && Y_EIGHTS
+// Eight neighbouring channels of float16, in one access.
+void finish_eight(Operands first, Operands second, vec4 low, vec4 high) {
+    low = finished(first, low), high = finished(second, high);
+    WATCH_HALF(low) WATCH_HALF(high)
+    y_put_bits(first.index / 8, uvec4(packHalf2x16(low.xy), packHalf2x16(low.zw), packHalf2x16(high.xy), packHalf2x16(high.zw)));
+}
+#endif
 
 // Four neighbouring channels, of which the first `count` exist.
 void finish(uint index, uint channel, real4 values, uint count) {

@@ -27,6 +27,7 @@ void main() {
     prepare(tile);
     fetch(tile, tile.start);
     [[dont_unroll]] for (uint k = tile.start; k < tile.end; k += BK) {
+        finish_fetch();
         EACH_A(load) tiles[a_line(load) * A_PITCH + a_place] = a_next[load];
         EACH_B(load) tiles[B_START + b_line(load) * B_PITCH + b_place] = b_next[load];
         barrier();

@@ -27,9 +27,18 @@ void fetch_a(uint k) { EACH_A(load) a_next[load] = a_chunk(pixel_at(k + a_line(l
 #else
 Place own_pixels[A_LOADS];
 void prepare(Tile tile) { UNROLLED(load, A_LOADS) own_pixels[load] = pixel_at(tile.row + a_line(load)); }
+#ifdef LATE_PROLOGUE
+Factors a_factors[A_LOADS];
+bool a_exists[A_LOADS];
+#endif
+
 void fetch_a(uint k) {
     Taps taps = taps_at(k + a_place * V);
     EACH_A(load) a_next[load] = a_chunk(own_pixels[load], taps);
+#ifdef LATE_PROLOGUE
+    UNROLLED(load, PER_IMAGE != 0 ? A_LOADS : 1) a_factors[load] = factors_of(own_pixels[load], taps.each[0]);
+    UNROLLED(load, A_LOADS) a_exists[load] = inside(own_pixels[load], taps.each[0]);
+#endif
 }
 #endif
 
@@ -38,3 +47,10 @@ void fetch(Tile tile, uint k) {
     EACH_B(load) b_next[load] = b_chunk(k + b_line(load), tile.column + b_place * V);
 }
 #endif
+
+// Call it before a_next is read.
+void finish_fetch() {
+#ifdef LATE_PROLOGUE
+    EACH_A(load) a_next[load] = with_prologue(a_next[load], a_factors[PER_IMAGE * load], a_exists[load]);
+#endif
+}

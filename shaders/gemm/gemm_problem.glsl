@@ -58,9 +58,13 @@ INPUT(x)
 INPUT(w)
 
 #include "chunks.glsl"
+#ifdef PROLOGUE_LANE
+#include "prologue.glsl"
+#endif
 
 // A place in x is a pixel's Place plus a tap's. Either is far outside the image if it is past the end of the product.
-struct Place { uint y, x, at; };
+// `which` is a pixel's image, or a tap's channel.
+struct Place { uint y, x, at, which; };
 const uint OUTSIDE = 0x60000000u;
 const uint RUN = X_CHUNKED != 0 ? 1 : V;
 struct Taps { Place each[RUN]; };
@@ -68,7 +72,7 @@ struct Taps { Place each[RUN]; };
 Place pixel_at(uint pixel) {
     bool exists = pixel < p.pixels;
 #if POINTWISE
-    return Place(exists ? 0 : OUTSIDE, 0, group * p.x_group + pixel * p.x_column);
+    return Place(exists ? 0 : OUTSIDE, 0, group * p.x_group + pixel * p.x_column, divide(divide(pixel, p.width), p.height));
 #else
     uint x = peel(pixel, p.width), y = peel(pixel, p.height);
 #if TRANSPOSED
@@ -76,7 +80,7 @@ Place pixel_at(uint pixel) {
 #else
     y = y * STRIDE_Y - p.pad_y, x = x * STRIDE_X - p.pad_x;
 #endif
-    return Place(exists ? y : OUTSIDE, x, group * p.x_group + pixel * p.x_image + y * p.x_row + x * p.x_column);
+    return Place(exists ? y : OUTSIDE, x, group * p.x_group + pixel * p.x_image + y * p.x_row + x * p.x_column, pixel);
 #endif
 }
 
@@ -84,7 +88,7 @@ Place tap_at(uint k) {
     bool exists = k < (WEIGHT_GRADIENT != 0 ? rows : depth);
     uint channel_step = X_CHUNKED != 0 ? 1 : p.x_channel;
 #if KERNEL_Y * KERNEL_X == 1
-    return Place(exists ? 0 : OUTSIDE, 0, k * channel_step);
+    return Place(exists ? 0 : OUTSIDE, 0, k * channel_step, k);
 #else
     uint channel = peel(k, p.channels);
 #if TRANSPOSED
@@ -95,7 +99,7 @@ Place tap_at(uint k) {
 #else
     uint y = k / KERNEL_X * DILATION_Y, x = k % KERNEL_X * DILATION_X;
 #endif
-    return Place(exists ? y : OUTSIDE, x, y * p.x_row + x * p.x_column + channel * channel_step);
+    return Place(exists ? y : OUTSIDE, x, y * p.x_row + x * p.x_column + channel * channel_step, channel);
 #endif
 }
 
@@ -118,9 +122,22 @@ Chunk a_chunk(Place pixel, Taps taps) {
         bool exists = inside(pixel, taps.each[i]);
         v[i] = mix(real(0), real(x_load(mix(0u, pixel.at + taps.each[i].at, exists))), exists);
     }
+#ifdef PROLOGUE_LANE
+    apply_prologue(v, factors_at(0, 0));  // it has no factors
+    UNROLLED(i, V) v[i] = mix(0.0, v[i], inside(pixel, taps.each[i]));
+    watch_chunk(v, true);
+#endif
     return chunk_of(v);
 #endif
 }
+
+// A chunk that was loaded whole gets its prologue only when it is needed, so that nothing waits for the load.
+#if defined(PROLOGUE_LANE) && X_CHUNKED
+#define LATE_PROLOGUE
+Factors factors_of(Place pixel, Place tap) {
+    return factors_at(pixel.y == OUTSIDE ? 0 : pixel.which, tap.y == OUTSIDE ? 0 : group * p.channels.value + tap.which);
+}
+#endif
 
 Chunk b_chunk(uint k, uint column) {
     uint at = w_start + k * p.w_row + column;

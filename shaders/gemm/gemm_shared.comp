@@ -26,6 +26,7 @@ const uint DOWN = BM / TM, ACROSS = BN / TN;
 shared real4 a_tile[BUFFERS * BK * A_PITCH], b_tile[BUFFERS * BK * B_PITCH];
 
 void keep(uint first) {
+    finish_fetch();
 #if !A_ALONG_DEPTH
     EACH_A(load) a_tile[(first + a_line(load)) * A_PITCH + a_place] = a_next[load];
 #else

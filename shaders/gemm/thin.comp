@@ -6,7 +6,7 @@ layout(local_size_x = THREADS) in;
 layout(push_constant) uniform Push {
     HEADER;
     Divisor columns, width, height;
-    uint size, x_height, x_width, x_image, x_row, x_column, pad_y, pad_x;
+    uint size, x_height, x_width, x_image, x_row, x_column, pad_y, pad_x, y_pixel;
 } p;
 INPUT(x)
 #define Y_LANES 1
@@ -23,9 +23,10 @@ uint source(uint at, uint tap, uint pad, uint stride, uint dilation) {
 }
 
 void main() {
-    uint index = thread_index(), image = index;
-    if (index >= p.size) return;
-    uint column = peel(image, p.columns), across = peel(image, p.width), down = peel(image, p.height);
+    uint image = thread_index();
+    if (image >= p.size) return;
+    uint column = peel(image, p.columns), index = image * p.y_pixel + column;
+    uint across = peel(image, p.width), down = peel(image, p.height);
     Operands operands = operands_at(index, column);
     real sum = 0;
     for (uint i = 0; i < KERNEL_Y; i++) {

@@ -35,6 +35,11 @@ Line to_weights(Line v) {
                 v[5] + PP * even_p + QQ * even_q, 0, 0, 0);
 }
 
+// With a dilation, the pixels that lie that far apart form an image of their own. Along an axis, the blocks of `side`
+// pixels of those images take turns. This gives the first row and column of a block.
+const uvec2 DILATION = uvec2(DILATION_Y, DILATION_X);
+uvec2 corner_of(uvec2 block, uint side) { return block / DILATION * (side * DILATION) + block % DILATION; }
+
 // The push constants that winograd_direct.glsl reads: the image's sizes and strides, and the weights' strides.
 #define DIRECT_FIELDS uint x_height, x_width, x_image, x_row, x_column, pad_y, pad_x, w_origin, w_column, w_channel, w_tap_y, w_tap_x
 

@@ -13,7 +13,7 @@ layout(local_size_x = THREADS) in;
 layout(push_constant) uniform Push {
     HEADER;
     Divisor blocks_x, blocks_y, across;
-    uint channels, columns, y_height, y_width;
+    uint channels, columns, y_height, y_width, y_pixel;
     DIRECT_FIELDS;
 } p;
 INPUT(x)
@@ -41,15 +41,15 @@ vec4 next[LOADS];
 uint spoilt;  // a bit for each of the invocation's four tiles that met a NaN or an infinity
 
 void locate() {
-    uint y = top + own_row - p.pad_y, x = left + own_cell - p.pad_x;
+    uint y = top + own_row * DILATION_Y - p.pad_y, x = left + own_cell * DILATION_X - p.pad_x;
     first_pixel = image * p.x_image + y * p.x_row + x * p.x_column, in_image = 0;
     UNROLLED(load, LOADS)
-        in_image |= uint(all(lessThan(uvec3(own_row, y + load * ROWS_AT_ONCE, x), uvec3(ROWS_AT_ONCE, p.x_height, p.x_width)))) << load;
+        in_image |= uint(all(lessThan(uvec3(own_row, y + load * ROWS_AT_ONCE * DILATION_Y, x), uvec3(ROWS_AT_ONCE, p.x_height, p.x_width)))) << load;
 }
 
 void fetch(uint first) {
     // In the padding the first pixel is negative, so a quarter of it has only 30 right bits.
-#define PLACE(unit, start) ((first_pixel * unit + first - start) / 4 + own % 2 + load * (ROWS_AT_ONCE * p.x_row * unit / 4) & 0x3fffffffu)
+#define PLACE(unit, start) ((first_pixel * unit + first - start) / 4 + own % 2 + load * (ROWS_AT_ONCE * DILATION_Y * p.x_row * unit / 4) & 0x3fffffffu)
 #define READ(t, unit, start) UNROLLED(load, LOADS) next[load] = t##_load4(mix(0u, PLACE(unit, start), exists(load)));
     IN_PIECE(first, READ)
 }
@@ -90,7 +90,7 @@ Weights weights_of(uint first, uint step) {
 
 #define LEAVE(INSIDE) { \
     Operands operands[4][4]; \
-    UNROLLED(i, 4) UNROLLED(j, 4) operands[i][j] = operands_at(INSIDE(i, j) ? at + (i * p.y_width + j) * p.columns : 0, column); \
+    UNROLLED(i, 4) UNROLLED(j, 4) operands[i][j] = operands_at(INSIDE(i, j) ? at + (i * DILATION_Y * p.y_width + j * DILATION_X) * p.y_pixel : 0, column); \
     Line tile[6]; \
     UNROLLED(i, 6) UNROLLED(j, 6) tile[i][j] = memory[(i * 6 + j) * PLANE + own / 4][own % 4]; \
     TRANSFORM(tile, to_output) \
@@ -99,13 +99,13 @@ Weights weights_of(uint first, uint step) {
 }
 
 #define FIND_TILE(tile_x) \
-    uint y = top + own / BN * 4, x = left + tile_x * 4, column = first_column + own % BN; \
-    uint at = ((image * p.y_height + y) * p.y_width + x) * p.columns + column;
+    uint y = top + own / BN * 4 * DILATION_Y, x = left + tile_x * 4 * DILATION_X, column = first_column + own % BN; \
+    uint at = ((image * p.y_height + y) * p.y_width + x) * p.y_pixel + column;
 
 // Stores one column of one tile. Most tiles are whole, and are stored with no branches.
 void leave(uint tile_x) {
     FIND_TILE(tile_x)
-#define WITHIN(i, j) all(bvec3(y + i < p.y_height, x + j < p.y_width, column < p.columns))
+#define WITHIN(i, j) all(bvec3(y + i * DILATION_Y < p.y_height, x + j * DILATION_X < p.y_width, column < p.columns))
 #define ALWAYS(i, j) true
     if (WITHIN(3, 3)) LEAVE(ALWAYS) else if (WITHIN(0, 0)) LEAVE(WITHIN)
 }
@@ -114,7 +114,9 @@ void main() {
     image = group_index();
     if (image >= p.groups) return;
     first_column = peel(image, p.across) * BN;
-    left = peel(image, p.blocks_x) * 16, top = peel(image, p.blocks_y) * 16;
+    left = peel(image, p.blocks_x), top = peel(image, p.blocks_y);
+    uvec2 corner = corner_of(uvec2(top, left), 16);
+    top = corner[0], left = corner[1];
 
     vec4 main_sums[16][2], rest_sums[4];
     UNROLLED(i, 16) UNROLLED(j, 2) main_sums[i][j] = vec4(0);
@@ -154,6 +156,6 @@ void main() {
     // Only now are the registers of the sums free.
     [[dont_unroll]] for (; spoilt != 0; spoilt &= spoilt - 1) {
         FIND_TILE(findLSB(spoilt))
-        convolve_directly(image, uvec2(y, x), column, at, uvec2(p.y_height, p.y_width), p.columns, p.channels);
+        convolve_directly(image, uvec2(y, x), column, at, uvec2(p.y_height, p.y_width), p.y_pixel, p.channels);
     }
 }

@@ -5,11 +5,11 @@ layout(push_constant) uniform Push {
     HEADER;
     Divisor channels, tiles_x, tiles_y;
     uint first, tiles, height, width, image, row, column;
-#ifdef taps_DTYPE  // the image is a convolution's output, which is dense, channels-last and not padded
+#ifdef taps_DTYPE  // the image is a convolution's output, which is channels-last and not padded
     uint x_channels;
     DIRECT_FIELDS;
 #else
-    uint parts, channel, origin, pad_y, pad_x;
+    uint channel, origin, pad_y, pad_x;
 #endif
 } p;
 
@@ -22,7 +22,9 @@ bool locate(out Corner corner) {
     corner.channel = peel(tile, p.channels);
     bool exists = tile < p.tiles;
     tile += p.first;
-    corner.x = peel(tile, p.tiles_x) * 4, corner.y = peel(tile, p.tiles_y) * 4, corner.image = tile;
+    uint across = peel(tile, p.tiles_x), down = peel(tile, p.tiles_y);
+    uvec2 first = corner_of(uvec2(down, across), 4);
+    corner.y = first[0], corner.x = first[1], corner.image = tile;
 #ifdef taps_DTYPE
     corner.at = corner.channel;
 #else
@@ -32,6 +34,6 @@ bool locate(out Corner corner) {
     return exists;
 }
 
-bool inside(Corner corner, uint y, uint x) { return all(bvec2(corner.y + y < p.height, corner.x + x < p.width)); }
-uint element(Corner corner, uint y, uint x) { return corner.at + y * p.row + x * p.column; }
+bool inside(Corner corner, uint y, uint x) { return all(bvec2(corner.y + y * DILATION_Y < p.height, corner.x + x * DILATION_X < p.width)); }
+uint element(Corner corner, uint y, uint x) { return corner.at + y * DILATION_Y * p.row + x * DILATION_X * p.column; }
 uint transformed(uint plane) { return plane * p.tiles * p.channels.value + thread_index(); }

@@ -12,7 +12,9 @@ import pytest
 import helpers
 import pumice as pm
 from pumice.engine.hooks.context import observe
+from pumice.engine.ir.fused import Fused, Part
 from pumice.engine.ir.spec import FLOAT32, Spec
+from pumice.engine.lowering import lowering
 from pumice.engine.runtime import engine as engine_module
 from pumice.engine.runtime import timing
 from pumice.engine.traces.checking import Checker
@@ -51,6 +53,23 @@ def test_a_barrier_comes_only_where_byte_ranges_conflict(moves, barriers):
         plan, memory = copying(engine), engine.allocate(6 * BYTES)
         launches = [(plan, [memory.address + place * BYTES // 4 for place in move]) for move in moves]
         assert [run[0].barrier for run in timing.time_launches(engine, launches)] == barriers
+
+
+@pytest.mark.parametrize(
+    ("pitch", "start", "barrier"), [(16, 4, 0), (16, 12, 0), (16, 3, 1), (16, 13, 1), (16, 16, 1), (12, 4, 1)]
+)
+def test_slices_that_interleave_need_no_barrier(pitch, start, barrier, monkeypatch):
+    """The first copy writes columns 0 to 3 of rows of 16. The second reads four columns from `start` on."""
+    monkeypatch.setattr(lowering, "is_validating", lambda: False)
+    dense, copy = Spec.dense((64, 4), FLOAT32), Convert("float32", (0, 1))
+    with pm.Engine() as engine:
+        into = engine.plan(Fused((Part(copy, (0,)),), Spec((64, 4), (16, 1), FLOAT32)), [dense])
+        out_of = engine.plan(copy, [Spec((64, 4), (pitch, 1), FLOAT32, start)])
+        engine.link([into, out_of])
+        a, b, c = (engine.allocate(8 * BYTES) for _ in range(3))
+        runs = timing.time_launches(engine, [(into, [a.address, b.address]), (out_of, [b.address, c.address])])
+        assert runs[1][0].barrier == barrier
+    bridge.validation_messages()  # The layers know only whole ranges.
 
 
 @pytest.mark.skipif(os.environ.get("PUMICE_VALIDATE", "0") in ("", "0"), reason="needs the validation layers")

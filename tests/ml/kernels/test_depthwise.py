@@ -72,6 +72,27 @@ def test_drawn_plain_convolutions_match_pytorch(seed, dtype):
     helpers.check(sample, dtype, helpers.engine_like("discrete") if seed % 2 else None)
 
 
+@pytest.mark.parametrize(
+    ("sample", "variant", "dtype"),
+    [
+        (Sample(pm.conv2d, image(2, 10, 9, 11), draw(10, 1, 7, 7), draw(10), 1, 3, 1, 10), "depthwise", "float32"),
+        (Sample(pm.conv2d, image(1, 8, 9, 21), draw(8, 1, 5, 5), None, 2, 2, (3, 1), 8), "depthwise", "float16"),
+        (
+            Sample(pm.conv2d, image(1, 4, 9, 15), draw(4, 1, 13, 13, grad=False), None, 1, 6, 1, 4),
+            "conv_groups",
+            "float32",
+        ),
+        (Sample(pm.conv2d, image(2, 24, 6, 7), draw(12, 8, 3, 3), draw(12), 1, 1, 1, 3), "conv_groups", "float16"),
+        (Sample(pm.conv2d, image(1, 8, 9, 9), draw(8, 4, 3, 3), None, 2, 3, 3, 2), "conv_groups", "float64"),
+    ],
+    ids=repr,
+)
+def test_large_filters_and_narrow_groups_by_rows(sample, variant, dtype):
+    with helpers.forced(f"{variant}/rows", engine=helpers.engine_like("discrete")) as engine:
+        launches = helpers.check(sample, dtype, engine).checker.launches
+    assert helpers.kernels_of(next(one.plan for one in launches if one.semantics)) == ["depthwise_rows"]
+
+
 @pytest.mark.parametrize("layout", [draw, image])
 def test_sliding_applies_an_epilogue(layout):
     with helpers.forced("depthwise/sliding") as engine:

@@ -51,11 +51,11 @@ SPOILT = pytest.mark.parametrize("spoilt", [0, 1, 2], ids=["input", "weight", "g
 
 
 @SPOILT
-@pytest.mark.parametrize("padding", [0, (1, 2)])
+@pytest.mark.parametrize(("padding", "dilation"), [(0, 1), ((1, 2), 1), (2, 2)])
 @pytest.mark.parametrize("way", ["staged", "fused"])
-def test_winograd(way, padding, spoilt):
+def test_winograd(way, padding, dilation, spoilt):
     with helpers.forced(helpers.winograd(way), "conv3x3_weights/winograd"):
-        compare(*with_settings("conv2d", padding=padding), [(2, 16, 15, 21), (24, 16, 3, 3)], spoilt)
+        compare(*with_settings("conv2d", padding=padding, dilation=dilation), [(2, 16, 15, 21), (24, 16, 3, 3)], spoilt)
 
 
 @pytest.mark.parametrize("spoilt", [0, 2], ids=["input", "gradient"])

@@ -1,7 +1,7 @@
 """Under capture, a convolution reads the inputs of a concat where they are."""
 
-import numpy as np
 import pytest
+from images import images, launches, weights
 
 import helpers
 import pumice as pm
@@ -9,25 +9,6 @@ from pumice.engine.ir.fused import MAX_PARTS, Fused, Part
 from pumice.engine.ir.spec import FLOAT32, Spec
 from pumice.ml.kernels import winograd_fused
 from pumice.ml.ops.arithmetic import Add
-
-
-def images(widths, dtype="float32", size=(9, 18), batch=2):
-    random = np.random.default_rng(0)
-    arrays = [random.uniform(-1, 1, (batch, *size, width)).astype(dtype) for width in widths]
-    return [pm.matrix(array).permute(0, -1, *range(1, array.ndim - 1)) for array in arrays]
-
-
-def weights(*shape, dtype="float32"):
-    return pm.matrix(np.random.default_rng(1).uniform(-1, 1, shape).astype(dtype))
-
-
-def launches(function, *inputs):
-    """Each launch's label and kernels. The results must be those of eager calls, and every launch within its bound."""
-    with helpers.checked() as checker:
-        got = pm.capture(function)(*inputs)
-    helpers.assert_close(got.numpy(), function(*inputs).numpy())
-    plans = [launch.plan for launch in checker.launches if launch.semantics]
-    return {plan.label: helpers.kernels_of(plan) for plan in plans}
 
 
 @pytest.mark.parametrize("way", ["staged", "fused"])

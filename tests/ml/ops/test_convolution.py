@@ -74,7 +74,8 @@ def test_winograd(padding, scratch, monkeypatch):
     sample = Sample(pm.conv2d, draw(3, 16, 17, 22), draw(20, 16, 3, 3), draw(20), padding=padding)
     with helpers.forced("conv3x3/winograd/staged", "conv3x3_weights/winograd"):
         launches = helpers.check(sample).checker.launches
-    by_winograd = {one.plan.label for one in launches for d in one.plan.dispatches if d.kernel.name == "winograd_out"}
+    ends = "winograd_out", "winograd_weights"
+    by_winograd = {one.plan.label for one in launches for d in one.plan.dispatches if d.kernel.name in ends}
     assert by_winograd == {"conv2d", "conv_transpose2d", "conv_weight_gradient"}
 
 
@@ -92,6 +93,16 @@ def test_fused_winograd(sample, engine):
     fused = {one.plan.label for one in launches if "winograd_fused" in helpers.kernels_of(one.plan)}
     widths = {"conv2d": sample.args[1].shape[1], "conv_transpose2d": sample.args[1].shape[0]}
     assert fused == {label for label, channels in widths.items() if winograd_fused.can_run(engine.device, channels)}
+
+
+@pytest.mark.parametrize(("way", "dilation", "padding"), [("staged", (2, 3), (2, 1)), ("fused", (3, 2), (0, 4))])
+def test_dilated_winograd(way, dilation, padding):
+    sample = Sample(pm.conv2d, image(2, 16, 21, 22), draw(24, 16, 3, 3), draw(24), 1, padding, dilation)
+    with helpers.forced(helpers.winograd(way), "conv3x3_weights/winograd"):
+        launches = helpers.check(sample).checker.launches
+    assert (
+        sum(any("winograd" in name for name in helpers.kernels_of(one.plan)) for one in launches if one.semantics) == 3
+    )
 
 
 @pytest.mark.parametrize("start", [4, 5])

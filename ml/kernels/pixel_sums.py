@@ -1,0 +1,42 @@
+"""The Python half of shaders/reduction/pixel_sums.glsl, which sums the pixels of channels-last images."""
+
+import math
+
+from pumice.engine.ir.sizes import hint, same, smallest
+from pumice.engine.ir.spec import ceil_divide
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.lowering import Lowering
+from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS
+
+_AT_ONCE = 8  # pixels that an invocation has in flight
+
+
+def as_pixels(x: View, split: int) -> View | None:
+    """View as [image, pixel, channel], where the channels are axes 1 to `split` - 1, if those adjoin."""
+    rank = x.spec.rank
+    moved = x.permute((0, *range(split, rank), *range(1, split)))
+    found = moved.reshape((x.shape[0], math.prod(x.shape[split:]), math.prod(x.shape[1:split])))
+    return found if found and same(found.strides[2], 1) and min(hint(found.strides)) >= 0 else None
+
+
+def parts_for(on: Lowering, x: View, across: int, threads: int, per_unit: int) -> int:
+    """Into how many parts the pixels are best cut, for about `per_unit` workgroups on each unit of the device."""
+    images, pixels, channels = hint(x.shape)
+    room = per_unit * on.device.units // (images * ceil_divide(channels, 4 * across))
+    return max(min(ceil_divide(pixels, threads // across * _AT_ONCE), room), 1)
+
+
+def describe(x: View, across: int, threads: int, parts: int) -> tuple[dict[str, int], dict[str, int]]:
+    """The push constants and the defines. There are more parts than were asked for if those would be too long."""
+    _, pixels, channels = x.shape
+    each = smallest(ceil_divide(pixels, parts), threads // across * MAX_SERIAL_TERMS)
+    push = {
+        "blocks": ceil_divide(channels, 4 * across),
+        "parts": ceil_divide(pixels, each),
+        "pixels": pixels,
+        "part_pixels": each,
+        "channels": channels,
+        "x_image": x.strides[0],
+        "x_pixel": x.strides[1],
+    }
+    return push, {"THREADS": threads, "ACROSS": across, "X_CHUNKED": x.spec.is_aligned(4, 2)}
