@@ -21,7 +21,7 @@ namespace {
 using namespace pumice;
 
 constexpr size_t KEPT_RECORDINGS = 64, KEPT_TIMES = 64;
-thread_local std::string text;
+thread_local std::string& text = perThread<std::string>();
 
 template <typename T>
 T takeLast(vector<T>& spare) {
