@@ -120,7 +120,7 @@ def _convolve(
     last: bool,
 ) -> Matrix:
     axes = kind.axes
-    unbatched = _require_ranks(kind, x, w, bias)
+    unbatched = require_ranks(kind.name, kind.axes, x, w, bias)
     x = x.unsqueeze(0) if unbatched else x
     if last:
         x, w = (one.permute(0, axes + 1, *range(1, axes + 1)) for one in (x, w))
@@ -171,7 +171,7 @@ def _transpose(
     groups: int,
     dilation: Sizes,
 ) -> Matrix:
-    unbatched = _require_ranks(kind, x, w, bias)
+    unbatched = require_ranks(kind.name, kind.axes, x, w, bias)
     operator = _transposed_operator(kind, stride, padding, output_padding, groups, dilation)
     y = apply(operator, x.unsqueeze(0) if unbatched else x, w, *([] if bias is None else [bias]))
     return y.squeeze(0) if unbatched else y
@@ -191,20 +191,33 @@ def _transposed_operator(
     )
 
 
-def _require_ranks(kind: type[Convolution], x: Matrix, w: Matrix, bias: Matrix | None) -> bool:
+def require_ranks(name: str, axes: int, x: Matrix, w: Matrix, bias: Matrix | None) -> bool:
     """Check the operands' types and ranks, and return whether x is unbatched."""
     if not (isinstance(x, Matrix) and isinstance(w, Matrix) and (bias is None or isinstance(bias, Matrix))):
-        arguments.matrices(kind.name, x=x, w=w, bias=bias)
-    rank = kind.axes + 2
+        arguments.matrices(name, x=x, w=w, bias=bias)
+    rank = axes + 2
     if len(x._view.spec.shape) == len(w._view.spec.shape) == rank:
         return False
     if x.ndim not in (rank, rank - 1):
-        raise ValueError(
-            f"{kind.name}: x has shape {x.shape}, but must have {rank} axes, or {rank - 1} without a batch"
-        )
+        raise ValueError(f"{name}: x has shape {x.shape}, but must have {rank} axes, or {rank - 1} without a batch")
     if w.ndim != rank:
-        raise ValueError(f"{kind.name}: weight has shape {w.shape}, but must have {rank} axes")
+        raise ValueError(f"{name}: weight has shape {w.shape}, but must have {rank} axes")
     return True
+
+
+def transposed_length(
+    name: str, axis: int, shape: Shape, k: int, s: int, pads: Sequence[int], d: int, extra: int
+) -> int:
+    """Of a transposed convolution along an axis of x's shape, from its kernel, stride, dilation and output padding."""
+    n, (before, after) = shape[axis], pads
+    if extra >= max(s, d):
+        raise ValueError(f"{name}: output_padding {extra} must be less than stride {s} or dilation {d}")
+    if (length := (n - 1) * s - before - after + d * (k - 1) + extra + 1) < min(shape[0], 1):
+        raise ValueError(
+            f"{name}: along axis {axis} the output would have ({n} - 1) × {s} - {before} - {after} + "
+            f"{d} × ({k} - 1) + {extra} + 1 = {length} elements. Use less padding."
+        )
+    return length
 
 
 def _pads(name: str, padding: Any, axes: int) -> Pads:
@@ -422,17 +435,8 @@ class ConvTranspose(Convolution):
             raise ValueError(
                 f"{self.name}: weight {w.shape} expects {w.shape[0]} input channels, but x {x.shape} has {x.shape[1]}"
             )
-        lengths = []
-        axes = zip(x.shape[2:], w.shape[2:], self.stride, self.padding, self.dilation, self.output_padding, strict=True)
-        for axis, (n, k, s, (before, after), d, extra) in enumerate(axes, 2):
-            if extra >= max(s, d):
-                raise ValueError(f"{self.name}: output_padding {extra} must be less than stride {s} or dilation {d}")
-            lengths.append((n - 1) * s - before - after + d * (k - 1) + extra + 1)
-            if lengths[-1] < min(x.shape[0], 1):
-                raise ValueError(
-                    f"{self.name}: along axis {axis} the output would have ({n} - 1) × {s} - {before} - {after} + "
-                    f"{d} × ({k} - 1) + {extra} + 1 = {lengths[-1]} elements. Use less padding."
-                )
+        axes = zip(w.shape[2:], self.stride, self.padding, self.dilation, self.output_padding, strict=True)
+        lengths = [transposed_length(self.name, axis, x.shape, *settings) for axis, settings in enumerate(axes, 2)]
         return self.output(x, w, bias, w.shape[1] * self.groups, lengths)
 
     def terms(self, *inputs: Spec) -> int:

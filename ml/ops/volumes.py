@@ -63,21 +63,15 @@ def conv_transpose3d(
     strides = arguments.per_axis(name, "stride", stride, 3, 1)
     dilations = arguments.per_axis(name, "dilation", dilation, 3, 1)
     extras = arguments.per_axis(name, "output_padding", output_padding, 3, 0)
-    if any(n >= max(s, d) for n, s, d in zip(extras, strides, dilations, strict=True)):
-        raise ValueError(
-            f"{name}: output_padding {output_padding} must be below stride {stride} or dilation {dilation}"
-        )
     y = convolve_transposed(batched, w, bias, strides, convolution._pads(name, padding, 3), extras, groups, dilations)
     return y if batched is x else y.squeeze(0)
 
 
 def _batched(name: str, x: Matrix, w: Matrix, bias: Matrix | None, groups: int) -> Matrix:
-    arguments.matrices(name, x=x, w=w, bias=w if bias is None else bias)
+    unbatched = convolution.require_ranks(name, 3, x, w, bias)
     arguments.floats(name, x=x._spec, w=w._spec, bias=None if bias is None else bias._spec)
     arguments.whole(name, "groups", groups, 1)
-    if x.ndim not in (4, 5) or w.ndim != 5:
-        raise ValueError(f"{name}: x {x.shape} and weight {w.shape} must have 5 axes, or x 4 without a batch")
-    return x if x.ndim == 5 else x.unsqueeze(0)
+    return x.unsqueeze(0) if unbatched else x
 
 
 def _require_channels(
@@ -135,9 +129,7 @@ def convolve_transposed(
         return run(x, w, bias, strides, pads, extras, groups, dilations)
     (n, _, depth, *_), name = x.shape, f"conv_transpose{x.ndim - 2}d"
     _require_channels(name, x, w, bias, groups, w.shape[0], w.shape[1] * groups)
-    length = (depth - 1) * strides[0] + dilations[0] * (w.shape[2] - 1) + 1 + extras[0] - sum(pads[0])
-    if length < 1:
-        raise ValueError(f"{name}: padding {pads[0]} leaves nothing of the depth of x {x.shape}. Use less.")
+    length = convolution.transposed_length(name, 2, x.shape, w.shape[2], strides[0], pads[0], dilations[0], extras[0])
     images, weight = x.transpose(1, 2).flatten(0, 1), _depth_as_channels(w)
     y = convolve_transposed(images, weight, None, strides[1:], pads[1:], extras[1:], groups, dilations[1:])
     slices = y.permute(channels_last(y.ndim)).reshape(n, depth, *y.shape[2:], groups, w.shape[2], w.shape[1])

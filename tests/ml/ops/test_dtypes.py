@@ -134,3 +134,10 @@ def test_a_trace_of_bfloat16_replays_and_is_checked(tmp_path):
     assert layer.weight.grad.dtype == "bfloat16"
     trace = pm.Trace.load(path)
     assert trace.replay().ok and trace.check().ok
+
+
+def test_a_kernel_that_stores_runs_is_not_given_a_narrow_float_to_store():
+    x, w = pm.randn((1, 4, 8, 8)), pm.randn((4, 1, 3, 3))
+    with helpers.checked() as checker:
+        pm.capture(lambda x: pm.conv2d(x, w, groups=4).astype("float8_e5m2"))(x)
+    assert checker.launches[-1].plan.label == "convert"
