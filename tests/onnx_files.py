@@ -174,17 +174,18 @@ def judge_all(paths, jobs=1, timeout=120):
 
 @contextlib.contextmanager
 def own_model_tests(wanted):
-    """The folders that hold onnx's model tests, if they are wanted. The package makes the small ones in code."""
+    """The folders that hold onnx's model tests, if they are wanted. The package makes some only in code."""
     if not wanted:
         yield []
         return
     from onnx.backend.test.case.model import collect_testcases
 
+    stored = Path(onnx.__file__).parent / "backend" / "test" / "data"
     with tempfile.TemporaryDirectory() as folder:
         for case in collect_testcases():
-            if case.model is not None:
+            if case.model is not None and not (stored / "simple" / case.name).exists():
                 (data := Path(folder, case.name, "test_data_set_0")).mkdir(parents=True)
                 onnx.save(case.model, data.parent / "model.onnx")
                 for number, array in enumerate(case.data_sets[0][0]):
                     onnx.save_tensor(onnx.numpy_helper.from_array(np.asarray(array)), data / f"input_{number}.pb")
-        yield [Path(folder), Path(onnx.__file__).parent / "backend" / "test" / "data"]
+        yield [Path(folder), stored]

@@ -23,11 +23,15 @@ R op_div(R a, R b) {
 }
 
 
+// Long division in base 2, each of whose subtractions is exact. A rounded quotient would spoil a small remainder.
 R op_remainder(R a, R b) {
-    if (isinf(b) && !isinf(a)) return a == 0 || (a < 0) == (b < 0) || isnan(a) ? a : b;
-    R r = fma(-floor(a / b), b, a);
-    // The quotient may have rounded across a whole number.
-    return r != 0 && (r < 0) != (b < 0) ? r + b : abs(r) >= abs(b) ? r - b : r;
+    if (isnan(a) || isnan(b) || isinf(a) || b == 0) return R(NAN);
+    R rest = abs(a), part = abs(b);
+    int doublings = 0;
+    for (; doublings < 2100 && part <= rest * R(0.5); doublings++) part *= 2;
+    for (; doublings >= 0; doublings--, part *= R(0.5)) rest = rest >= part ? rest - part : rest;
+    rest = a < 0 ? -rest : rest;
+    return rest != 0 && (a < 0) != (b < 0) ? rest + b : rest;
 }
 R op_floor_divide(R a, R b) {
     if (isinf(b) && !isinf(a) && !isnan(a)) return -R(a != 0 && (a < 0) != (b < 0));

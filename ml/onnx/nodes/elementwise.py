@@ -48,7 +48,7 @@ _unary("Neg", arithmetic.neg, np.negative)
 _unary("Floor", arithmetic.floor, np.floor)
 _unary("Ceil", arithmetic.ceil, np.ceil)
 _unary("Round", arithmetic.round, np.round)
-_unary("Sign", arithmetic.sign, np.sign)
+_unary("Sign", lambda x: logic.where(x == x, arithmetic.sign(x), x), np.sign)
 _unary("Sqrt", arithmetic.sqrt, np.sqrt)
 _unary("Reciprocal", lambda x: 1 / x, np.reciprocal)
 _unary("Exp", arithmetic.exp, np.exp)
@@ -131,11 +131,14 @@ def _both_matrices(a: Any, b: Any) -> tuple[Matrix, Matrix]:
 
 @_elementwise("Mod", lambda a, b, fmod=0: np.fmod(a, b) if fmod else np.mod(a, b))
 def mod(a: Operand, b: Operand, *, fmod: Literal[0, 1] = 0) -> Matrix:
-    if not fmod:
-        return arithmetic.remainder(a, b)
+    """The result has the sign of b, or with `fmod` that of a. So has a zero."""
     a, b = _both_matrices(a, b)
+    if not _is_float(a):
+        return a - div(a, b) * b if fmod else a % b
+    if not fmod:
+        return logic.where((rest := a % b) == 0, logic.where(b < 0, -0.0, 0.0), rest)
     size = abs(a) % abs(b)
-    return logic.where(a < 0, -size, size)
+    return logic.where(size == 0, a * 0, logic.where(a < 0, -size, size))
 
 
 @_elementwise("Pow", lambda a, b: np.power(a, b, dtype=FLOAT64 if (b < 0).any() else None).astype(a.dtype), 1)

@@ -6,6 +6,7 @@ import onnx_files
 import pytest
 from onnx_files import Verdict
 from onnx_graphs import compare, load, proto
+from single_nodes import feed_of, model_of
 from zoo import images
 
 import helpers
@@ -33,6 +34,22 @@ def test_bfloat16_weights_are_read_as_they_are_stored():
 def test_a_float_is_rounded_to_four_bits_and_wraps():
     text = "(float[6] x) => (int8[6] y) { a = Cast <to = 22> (x) y = Cast <to = 3> (a) }"
     compare(proto(text, 21), {"x": np.float32([-9, 9, 17, 1.7, -1.2, 7])})
+
+
+@pytest.mark.parametrize("fmod", [0, 1])
+def test_a_remainder_is_exact_and_its_zero_has_a_sign(fmod):
+    floats = np.float32([0, -0.0, 1, -1, 2.5, -0.3, 1e-3, 3e7, -1e30, np.inf, np.nan])
+    for values in (floats, np.int8([1, -7, 3, 127, -128])):
+        feed = feed_of(operands := [values[:, None], values])
+        with np.errstate(all="ignore"):
+            want = (np.fmod if fmod else np.mod)(*operands)
+        (got,) = pm.load_onnx(model_of("Mod", operands, fmod=fmod)).run(None, feed)
+        np.testing.assert_array_equal(got, want)
+        np.testing.assert_array_equal(np.signbit(got[want == 0]), np.signbit(want[want == 0]))
+
+
+def test_the_sign_of_nan_is_nan():
+    compare(proto("(float[3] x) => (bool[3] y) { s = Sign (x) y = IsNaN (s) }"), {"x": np.float32([np.nan, 0, -2])})
 
 
 SEQUENCES = """(seq(float[?]) rows, optional(float[?]) extra) => (seq(float[?]) y, optional(float[?]) same) {
