@@ -59,6 +59,9 @@ def index_select(x: Matrix, axis: int, index: Matrix) -> Matrix:
 
 def gather(x: Matrix, axis: int, index: Matrix) -> Matrix:
     """For each element of `index`, the element of x with that coordinate along the axis and its own on the others."""
+    arguments.matrices("gather", x=x, index=index)
+    if not (x.ndim and index.ndim) and max(x.ndim, index.ndim) < 2:
+        return gather(x.reshape(x.size), axis, index.reshape(index.size)).reshape(index.shape)
     axis = _elementwise_axis("gather", x, axis, index)
     covered = [n if i == axis else index.shape[i] for i, n in enumerate(x.shape)]
     x = x if all_same(covered, x.shape) else x[tuple(map(slice, covered))]
@@ -229,6 +232,7 @@ class Gather(Indexed, name="gather"):
         yield Sample(index_select, draw(3, 2, dtype="float32"), 0, draw(5, dtype="int64", values=(2, -3, -1, 1)))
         yield Sample(index_select, draw(3, 2, dtype="float32"), 0, draw(0, dtype="int64"))
         yield Sample(gather, draw(4, 5, 3, dtype="float32"), 1, draw(3, 7, 3, dtype="int64", low=0, high=4))
+        yield Sample(gather, draw(3, dtype="float32"), 0, draw(dtype="int64", values=(2,)))
         yield Sample(gather_nd, draw(2, 3, 4, 2, dtype="float32"), draw(2, 5, 2, dtype="int64", low=-3, high=2), 1)
         yield BadSample(TypeError, "int32 or int64", index_select, draw(3), 0, draw(2))
         yield BadSample(ValueError, "out of range", index_select, draw(3), 1, draw(2, dtype="int64"))

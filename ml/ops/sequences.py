@@ -68,7 +68,8 @@ class Arange(Operator, name="arange"):
 def cumsum(x: Matrix, axis: int, exclusive: bool = False) -> Matrix:
     """Each element's sum with those before it, or if `exclusive` of just those. Integers and bools give int64."""
     arguments.matrices("cumsum", x=x)
-    return apply(CumulativeSum(arguments.axis_in("cumsum", axis, x.ndim), exclusive), x)
+    y = apply(CumulativeSum(arguments.axis_in("cumsum", axis, x.ndim), exclusive), x if x.ndim else x.reshape(1))
+    return y if x.ndim else y.reshape(())
 
 
 @dataclass(frozen=True)
@@ -106,7 +107,8 @@ class CumulativeSum(Operator, name="cumsum"):
         yield Sample(cumsum, draw(3, 260), 1)
         yield Sample(cumsum, draw(2100, 5, dtype="float32"), 0)
         yield Sample(cumsum, draw(70_001, dtype="bool"), 0)
-        yield BadSample(ValueError, "has no axis", cumsum, draw(), 0)
+        yield Sample(cumsum, draw(dtype="float32"), 0)
+        yield BadSample(ValueError, "out of range", cumsum, draw(3), 1)
 
 
 def prod(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
