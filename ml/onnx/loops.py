@@ -99,6 +99,34 @@ def run(
     return [*last, *stacked][: len(node.outputs)]
 
 
+def needs_node(node: OnnxNode, given: Sequence[Any]) -> bool:
+    """Whether only the data says when it ends, and it has no results that grow with each turn."""
+    body = node.attributes["body"]
+    (last,) = (one for one in body.nodes if one.outputs == body.results[:1])
+    is_plain = all(x is not None and x is not UNTAKEN and not isinstance(x, list) for x in given)
+    waits = isinstance(given[1], Matrix) or last.op == "pumice.OnDevice"
+    return waits and is_plain and len(body.results) == 1 + node.attributes["carried"]
+
+
+def add_node(
+    node: OnnxNode, body: Callable[[Sequence[Any]], Sequence[Any]], given: Sequence[Any], context: Context
+) -> list[Matrix]:
+    """The caller's capture cannot wait for a condition, so it gets a loop node, which carries Matrices alone."""
+
+    def on_device(x: Any) -> Matrix:
+        return (
+            x if isinstance(x, Matrix) else creation.matrix(x.tolist(), x.dtype, engine=context.engine).reshape(x.shape)
+        )
+
+    def turn(number: int, carried: Sequence[Matrix], *fixed: Matrix) -> list[Matrix]:
+        results = body([np.array(number, INT64), *carried[1:], *fixed])
+        return [on_device(results[0]).reshape(carried[0].shape), *map(on_device, results[1:])]
+
+    count, rest = 1 + node.attributes["carried"], list(map(on_device, given[1:]))
+    last = control.loop_node(given[0].item(), turn, rest[:count], *rest[count:], while_first=True)
+    return last[1:][: len(node.outputs)]
+
+
 def _no_rows(declared: NodeArg, axis: int, context: Context) -> Matrix:
     shape = [size if isinstance(size, int) else 0 for size in declared.shape]
     shape.insert(axis % (len(shape) + 1), 0)

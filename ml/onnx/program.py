@@ -98,6 +98,7 @@ class Program(BaseProgram):
 
     def _branch(self, name: str, remaining: Sequence[_Stage], values: dict[str, Any]) -> list[Matrix]:
         """The caller's capture cannot read a condition. It gets a branch, and each side is the rest of the model."""
+        control.require_no_gradient("an If on data", self._on_device())
         shape = values[name].shape
 
         def side(when: bool, packed: dict[str, Any]) -> list[Matrix]:
@@ -122,6 +123,10 @@ class Program(BaseProgram):
         for node, given in zip(stage.on_host, inputs, strict=True):
             if node.op == HOST_READ:
                 made.append(_read(given[0]))
+                continue
+            if context.tracer is not None and loops.needs_node(node, given):
+                control.require_no_gradient("a Loop that ends on data", self._on_device())
+                made += loops.add_node(node, self._bodies[node]._run, given, self._setting)
                 continue
             # A sequence has another length in each turn, and each length would be another recording.
             body, has_sequence = self._bodies[node], any(isinstance(x, list) for x in given)

@@ -35,6 +35,11 @@ def loop(count: int, body: Body, carried: Sequence[Matrix], *operands: Any, whil
     """
     if context.tracer is None:
         return take_turns(count, body, carried, *operands, while_first=while_first)
+    return loop_node(count, CompiledFunction(body), carried, *operands, while_first=while_first)
+
+
+def loop_node(count: int, body: Body, carried: Sequence[Matrix], *operands: Any, while_first: bool) -> list[Matrix]:
+    """As `loop` under a tracer, for a body that is compiled already. It is called as it is in each turn."""
     return _add(_Loop, (count, list(carried), operands), carried, (body,), while_first)
 
 
@@ -50,7 +55,7 @@ def branch(condition: Matrix, then: Body, otherwise: Body, *operands: Any) -> li
     except (ValueError, IndexError):  # A side may be wrong for operands that never take it.
         like = _results_like(otherwise, operands)
     outer.use(condition.engine)
-    return _add(_Branch, (condition, operands), like, (then, otherwise))
+    return _add(_Branch, (condition, operands), like, (CompiledFunction(then), CompiledFunction(otherwise)))
 
 
 def _results_like(body: Body, operands: Any) -> Sequence[Matrix]:
@@ -85,14 +90,15 @@ def take_turns(
 @dataclass(frozen=True, eq=False)
 class _Step(HostStep):
     layout: nests.Layout  # of its operands
-    functions: tuple[CompiledFunction, ...]
+    functions: tuple[Any, ...]
     setting: Any
 
     def operands(self, inputs: Sequence[View], numbers: Sequence[int]) -> Any:
         return nests.rebuild(self.layout, list(map(Matrix, inputs)), numbers)
 
     def bodies(self) -> Iterable[str]:
-        return (str(executable.graph) for function in self.functions for executable in function.graphs())
+        compiled = (function for function in self.functions if isinstance(function, CompiledFunction))
+        return (str(executable.graph) for function in compiled for executable in function.graphs())
 
 
 class _Loop(_Step):
@@ -131,15 +137,18 @@ def _as_outputs(subject: str, results: Sequence[Matrix], like: Sequence[Spec], i
     return views
 
 
+def require_no_gradient(name: str, matrices: Iterable[Matrix]) -> None:
+    if autograd.mode.enabled and any(x.requires_grad for x in matrices):
+        raise NotImplementedError(f"{name} has no gradient inside a capture. Call it under no_grad().")
+
+
 def _add(
-    kind: type[_Step], operands: Any, like: Sequence[Matrix], bodies: Sequence[Any], setting: Any = None
+    kind: type[_Step], operands: Any, like: Sequence[Matrix], functions: tuple[Any, ...], setting: Any = None
 ) -> list[Matrix]:
     tracer, leaves = context.tracer, nests.Leaves()
     layout = leaves.flatten(operands)
-    if autograd.mode.enabled and any(x.requires_grad for x in leaves.matrices):
-        raise NotImplementedError(f"{kind.name} has no gradient inside a capture. Call it under no_grad().")
+    require_no_gradient(kind.name, leaves.matrices)
     tracer.note_used(leaves.matrices)
-    functions = tuple(body if isinstance(body, CompiledFunction) else CompiledFunction(body) for body in bodies)
     inputs = tuple(x._view for x in leaves.matrices)
     outputs = tuple(tracer.new(y.engine, y._spec.like()) for y in like)
     tracer.nodes.append(

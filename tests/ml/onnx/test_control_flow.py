@@ -132,6 +132,23 @@ def test_a_loop_ends_when_its_data_says_so():
     compare(graph(body, "float[?, 4] y, float[?] sums"), *FEEDS)
 
 
+def test_a_loop_that_ends_on_data_becomes_a_node_of_the_callers_capture():
+    body = """limit = Constant <value = float {30}> ()
+    k, u = Loop (, yes, zero, x) <body = body (int64 i, bool go, int64 j, float[?, 4] a) =>
+            (bool on, int64 next, float[?, 4] b) {
+        next = Add (j, one) b = Add (a, a) s = ReduceL1 <keepdims = 0> (b) on = Less (s, limit)
+    }> y = MatMul (u, w)"""
+    model = compare(graph(body, "int64 k, float[?, 4] y"), FEEDS[0])
+    fast = pm.capture(lambda x: [y + 1 for y in model(x)])
+    with pm.no_grad():
+        for x in (FEEDS[0]["x"], FEEDS[0]["x"] / 9, FEEDS[1]["x"], FEEDS[2]["x"]):
+            for got, want in zip(fast(pm.matrix(x)), model.run(None, {"x": x}), strict=True):
+                helpers.assert_close(got, want + 1)
+    assert ["loop(" in str(one.graph) for one in fast.graphs()] == [True, True]
+    with pytest.raises(NotImplementedError, match="under no_grad"):
+        fast(pm.matrix(x))
+
+
 def test_loops_and_branches_nest():
     body = f"""{LENGTH}
     y = Loop (n, yes, x) <body = outer (int64 i, bool go, float[?, 4] a) => (bool on, float[?, 4] b) {{
