@@ -17,7 +17,7 @@ from pumice.engine.ir.spec import DTYPES, MAX_ELEMENTS, STORED_DTYPES, DType, Sh
 from pumice.ml.core.matrix import Matrix
 
 _KINDS = {"b": 0, "u": 1, "i": 1, "f": 2}
-_USUAL_DTYPES = {key: dtype for dtype in STORED_DTYPES for key in (dtype, dtype.name)}
+_USUAL_DTYPES: dict[object, DType] = {key: dtype for dtype in STORED_DTYPES for key in (dtype, dtype.name)}
 _MAX_REMEMBERED = 1024  # the most calls that `remembered` keeps for one function
 _MAX_DEPTH = 8  # settings that nest deeper are not remembered
 

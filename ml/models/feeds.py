@@ -116,8 +116,8 @@ def as_output(value: NodeArg, result: Any) -> Any:
     """Read an output. A float gets the dtype that the model declares, which may not be the one it was computed in."""
 
     def read(y: Any) -> Array:
-        is_float = value.dtype is not None and value.dtype.kind == y.dtype.kind == "f"
-        return np.asarray(y.numpy(), numpy_dtype(value.dtype if is_float else y.dtype))
+        dtype = value.dtype if value.dtype is not None and value.dtype.kind == y.dtype.kind == "f" else y.dtype
+        return np.asarray(y.numpy(), numpy_dtype(dtype))
 
     return each(read, result)
 
