@@ -28,8 +28,8 @@ R op_remainder(R a, R b) {
     if (isnan(a) || isnan(b) || isinf(a) || b == 0) return R(NAN);
     R rest = abs(a), part = abs(b);
     int doublings = 0;
-    for (; doublings < 2100 && part <= rest * R(0.5); doublings++) part *= 2;
-    for (; doublings >= 0; doublings--, part *= R(0.5)) rest = rest >= part ? rest - part : rest;
+    [[dont_unroll]] for (; doublings < 2100 && part <= rest * R(0.5); doublings++) part *= 2;
+    [[dont_unroll]] for (; doublings >= 0; doublings--, part *= R(0.5)) rest = rest >= part ? rest - part : rest;
     rest = a < 0 ? -rest : rest;
     return rest != 0 && (a < 0) != (b < 0) ? rest + b : rest;
 }
