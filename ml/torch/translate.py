@@ -157,11 +157,19 @@ class Translator:
         for i, value in enumerate(_values(tree_leaves(module.graph.output_node().args))):
             if isinstance(value, torch.Tensor) and value.is_complex():
                 results[i] = self._emit("complex.view_as_real", [results[i]], {}, None)
-        graph = TorchGraph(self._steps, results, self._constants)
+        graph = TorchGraph(self._checkable(), results, self._constants)
         aliasing.settle(graph, self._reals)
         if lines := self._unsupported(graph):
             raise NotImplementedError("the module uses what Pumice does not support:\n  " + "\n  ".join(lines))
         return graph
+
+    def _checkable(self) -> list[Step]:
+        """The steps, without the assertions about what cannot be computed, such as an offset in PyTorch's memory."""
+        unknown = set[int]()
+        for step in self._steps if self._problems else ():
+            if step in self._problems or not unknown.isdisjoint(step.operands()):
+                unknown.add(step.slot)
+        return [s for s in self._steps if s.op != "_assert_scalar" or s in self._problems or s.slot not in unknown]
 
     def _unsupported(self, graph: TorchGraph) -> list[str]:
         places: dict[str, dict[str, None]] = defaultdict(dict)

@@ -212,6 +212,7 @@ def test_recurrent_layers_attention_and_decomposed_operators_at_other_lengths():
 
 def test_sizes_and_branches_that_depend_on_values():
     def forward(self, x):
+        torch._check(x.lgamma().argmax().item() >= 0)  # An assertion alone is no reason to refuse.
         return x[x > 0], x * x.argmax().item(), torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
 
     model = pm.from_torch(module_of(forward), torch.randn(4))
