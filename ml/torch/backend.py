@@ -18,6 +18,7 @@ from torch.fx import traceback as fx_traceback
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from pumice.engine.hooks.context import hooked
+from pumice.engine.ir.dtypes import host_dtype
 from pumice.engine.runtime.engine import default_engine
 from pumice.ml.core import autograd
 from pumice.ml.core.matrix import Matrix
@@ -166,8 +167,9 @@ class _Compiled:
                 kept = [item for item in self._programs.items() if alive.issuperset(item[1][1])]
                 self._programs = dict(kept[1 - MAX_PROGRAMS :])
                 slots = {place: one.matrix for place, one in zip(self._weights, copies, strict=True)}
+                dtypes = {place: host_dtype(x.dtype) for place, x in slots.items()}
                 known = self._programs[key] = (
-                    TorchProgram(self._graph, self._others, slots.copy, {}, key[0], ""),
+                    TorchProgram(self._graph, self._others, slots.copy, dtypes, key[0], ""),
                     copies,
                 )
         return known[0]

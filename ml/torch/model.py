@@ -59,6 +59,16 @@ def _is_tensor(value: Any) -> bool:
     return isinstance(value, Matrix | np.ndarray) or hasattr(value, "__torch_function__")
 
 
+def _in_float32(tensor: Any) -> Any:
+    return (
+        tensor.detach().cfloat()
+        if tensor.is_complex()
+        else tensor.detach().float()
+        if tensor.is_floating_point()
+        else tensor
+    )
+
+
 class TorchModel(Part):
     """What `from_torch` returns. It has the module's arguments, results, submodules and weights, under their names."""
 
@@ -107,7 +117,7 @@ class TorchModel(Part):
     _seen: tuple[int, tuple[bool, ...], bool]  # at this count of changes: the modes, and whether a parameter learns
 
     def _copy_weights(self, module: Any, parts: Mapping[int, Part]) -> None:
-        from pumice.ml.torch.translate import array_of
+        from pumice.ml.torch.translate import array_of, weight_of
 
         tensors = dict(
             (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
@@ -120,10 +130,7 @@ class TorchModel(Part):
 
         def copied(tensor: Any, is_parameter: bool) -> Matrix:
             if id(tensor) not in made:
-                array = array_of(tensor)
-                if self._dtype is not None and array.dtype.kind == "f":
-                    array = array.astype(FLOAT32, copy=False)
-                x = Matrix(self.engine.upload(array))
+                x = weight_of(tensor if self._dtype is None else _in_float32(tensor), self.engine)
                 x = x.astype(FLOAT16) if id(tensor) in halves and x.dtype.kind == "f" else x
                 made[id(tensor)] = Parameter(x, tensor.requires_grad) if is_parameter else x
             return made[id(tensor)]

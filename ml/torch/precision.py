@@ -1,4 +1,4 @@
-"""Describes a module's steps to ml/models/precision.py, which chooses the weights that are stored in float16."""
+"""Finds the weights that can be stored in 16 bits. For float16, ml/models/precision.py decides."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 
 from pumice.engine.ir.spec import Array
 from pumice.ml.models import precision
-from pumice.ml.torch.graph import Step, slots_in
+from pumice.ml.torch.graph import Step, TorchGraph, slots_in
 from pumice.ml.torch.variant import Variant
 from pumice.ml.transforms.precision import Flow
 
@@ -19,7 +19,18 @@ _CONTRACTS = {
     "cat": "concat",
     "rsub": "sub",
 }
+_WEIGHT_PLACES = {"embedding": 0, "linear": 1, "addmm.default": 2}
 _TAKE_VECTORS = {"add", "sub", "mul", "prelu", "layer_norm", "rms_norm", "group_norm"}
+
+
+def read_as_stored(graph: TorchGraph) -> set[int]:
+    """The values that only products and embeddings read, and so need no conversion from bfloat16."""
+    weights, others = set[int](), set(slots_in(graph.results))
+    for step in graph.steps:
+        place = _WEIGHT_PLACES.get(step.op)
+        for i, x in enumerate((*step.args, *step.kwargs.values())):
+            (weights if i == place else others).update(slots_in(x))
+    return weights - others
 
 
 def narrow_weights(variant: Variant, array: Callable[[str], Array]) -> set[str]:

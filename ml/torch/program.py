@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pumice.engine.hooks.context import context
+from pumice.engine.ir.dtypes import BFLOAT16
 from pumice.engine.ir.errors import OutOfMemoryError
 from pumice.engine.ir.spec import Array, DType
 from pumice.engine.runtime.engine import Engine
@@ -16,7 +17,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.models.overflow import NodeNarrowing, Repairs
 from pumice.ml.models.program import BaseProgram, with_own_memory
 from pumice.ml.torch import aliasing as aliasing  # for its operators, which a loaded model needs too
-from pumice.ml.torch import stages
+from pumice.ml.torch import precision, stages
 from pumice.ml.torch.graph import Step, TorchGraph
 from pumice.ml.torch.stages import Stage
 from pumice.ml.transforms.function import CompiledFunction
@@ -39,6 +40,7 @@ class TorchProgram(BaseProgram):
         super().__init__(engine, repairs or Repairs(), repairs is not None)
         self._weights, self._dtypes, self._name = weights, dtypes, name
         self._constants = {slot: Matrix(engine.upload(array)) for slot, array in graph.constants.items()}
+        self._read_as_stored = precision.read_as_stored(graph)
         self._whole = whole = stages.whole(graph, inputs)
         self._stages = stages.cut(graph, set(whole.held)) if graph.reads_values else [whole]
         self._functions = {  # They hold no reference back, so a model that is deleted frees its memory at once.
@@ -77,6 +79,11 @@ class TorchProgram(BaseProgram):
     def run_eagerly(self, inputs: Sequence[Any]) -> list[Any]:
         return self._call(self._whole, self._held(), inputs, always_raises=True)
 
+    def _converted(self, slot: int, x: Any) -> Any:
+        if slot not in self._dtypes or (slot in self._read_as_stored and x.dtype == BFLOAT16):
+            return x
+        return x.astype(self._dtypes[slot])
+
     def _trace(self, stage: Stage, *inputs: Any) -> list[Any]:
         return self._call(stage, self._held(), inputs)
 
@@ -90,7 +97,7 @@ class TorchProgram(BaseProgram):
 
         self._follow_repairs()
         given = {slot: held[slot] for slot in stage.held} | dict(zip(stage.takes, inputs, strict=True))
-        values = {slot: x.astype(self._dtypes[slot]) if slot in self._dtypes else x for slot, x in given.items()}
+        values = {slot: self._converted(slot, x) for slot, x in given.items()}
         converted = {slot: values[slot] for slot in stage.graph.written if values.get(slot) is not given.get(slot)}
         outer, root = context.engine, context.position.scope.path
         try:

@@ -18,8 +18,7 @@ import xxhash
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pumice.engine.runtime.engine import Engine
-from pumice.ml.core.matrix import Matrix
-from pumice.ml.torch.translate import array_of
+from pumice.ml.torch.translate import array_of, weight_of
 
 _PIECE = 2 << 20  # bytes that have one hash
 _SMALL = 1 << 16  # bytes. Fewer take less time to hash than to hand to another thread.
@@ -33,7 +32,7 @@ class Resident:
     """One weight's copy. Its Matrix stays the same object for as long as the weight keeps its shape and dtype."""
 
     def __init__(self, tensor: Any, engine: Engine, hashes: bool) -> None:
-        self.matrix, self.kind = Matrix(engine.upload(array_of(tensor))), (tensor.shape, tensor.dtype, engine)
+        self.matrix, self.kind = weight_of(tensor, engine), (tensor.shape, tensor.dtype, engine)
         self._counts_writes = not tensor.is_inference()
         self.settle(tensor, hashes)
 

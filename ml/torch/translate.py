@@ -25,7 +25,10 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from pumice.engine.hooks.locations import is_internal
 from pumice.engine.ir.dispatch import SourceLocation
+from pumice.engine.ir.dtypes import BFLOAT16
 from pumice.engine.ir.spec import DTYPES, FLOAT32, Array, DType
+from pumice.engine.runtime.engine import Engine
+from pumice.ml.core.matrix import Matrix
 from pumice.ml.torch import aliasing, tracing
 from pumice.ml.torch.conditions import FUNCTIONS, Formula
 from pumice.ml.torch.graph import Slot, Step, TorchGraph, described, renumbered, slots_in
@@ -49,7 +52,7 @@ class _Unsupported(Exception):
 
 
 def dtype_of(dtype: Any, floats: DType | None = None) -> DType | None:
-    """bfloat16 is held in float32, and a complex number as two reals. With `floats`, every float is held in that."""
+    """bfloat16 is computed in float32, and a complex number is two reals. With `floats`, every float is in that."""
     ours = _DTYPES.get(dtype)
     return floats if floats is not None and ours is not None and ours.kind == "f" else ours
 
@@ -63,6 +66,12 @@ def array_of(tensor: Any) -> Array:
         tensor = tensor.float() if tensor.is_floating_point() else tensor.long()
     array: Array = tensor.numpy()
     return array
+
+
+def weight_of(tensor: Any, engine: Engine) -> Matrix:
+    """A bfloat16 matrix stays one, since products and embeddings read it as it is. It is most of a language model."""
+    is_narrow = tensor.dtype == torch.bfloat16 and tensor.ndim == 2
+    return Matrix(engine.upload(array_of(tensor), dtype=BFLOAT16 if is_narrow else None))
 
 
 def order_of(value: Any) -> Any:

@@ -107,6 +107,18 @@ def test_weights_that_are_swapped_turned_or_moved_are_followed():
             assert_close(compiled(x), module(x), 1e-4)
 
 
+def test_bfloat16_weights_that_are_tied_follow_training():
+    torch.manual_seed(0)
+    ours = nn.Sequential(nn.Embedding(5, 4), nn.LayerNorm(4), nn.Linear(4, 5)).bfloat16()
+    ours[2].weight = ours[0].weight
+    theirs, ids = copy.deepcopy(ours), torch.tensor([1, 4, 1])
+    for call, module in ((torch.compile(ours, backend=compile_graph), ours), (theirs, theirs)):
+        for _ in range(2):
+            call(ids).sin().sum().backward()
+            torch.optim.SGD(module.parameters(), 0.05).step()
+    assert_close(ours[0].weight.detach().float(), theirs[0].weight.float(), 3e-2)
+
+
 def test_a_custom_backward_gives_the_gradients():
     ours, results = own_backwards.Network(), []
     theirs, x = copy.deepcopy(ours), torch.randn(4, 3)

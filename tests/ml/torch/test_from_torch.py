@@ -307,13 +307,21 @@ def test_the_work_between_reads_is_compiled_and_not_recorded_for_each_value():
     assert 3 <= len(list(model.graphs())) <= 8
 
 
-def test_bfloat16_is_held_in_float32():
+def test_bfloat16_is_computed_in_float32_from_matrices_that_stay_narrow(tmp_path):
     Pair = collections.namedtuple("Pair", "wide narrow")
     module = module_of(lambda self, x: Pair(self.layer(x).float(), x), layer=nn.Linear(3, 2)).bfloat16()
     x = torch.rand(2, 3).bfloat16()
     model = pm.from_torch(module, example_inputs=x)
     for given in (pm.matrix(x), pm.matrix(x, "float32")):
         assert_close(model(given).wide, module(x).wide, 1e-2)
+    assert [weight.dtype.name for weight in model.parameters()] == ["bfloat16", "float32"]
+    model.run(None, {"x": x.float().numpy()})
+    assert "bfloat16[2, 3]" in (text := str(next(model.graphs()).graph)) and "convert(@" not in text
+    model(given).wide.sum().backward(), module(x).wide.sum().backward()
+    pm.optim.Adam(model.parameters(), 0.1).step(), torch.optim.Adam(module.parameters(), 0.1).step()
+    pm.save_model(model, tmp_path / "model")
+    assert_close(pm.load_model(tmp_path / "model")(given).wide, module(x).wide, 2e-2)
+    assert pm.from_torch(module, x, dtype="float32").layer.weight.dtype == "float32"
 
 
 @pytest.mark.needs
