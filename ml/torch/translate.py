@@ -43,6 +43,7 @@ _NO_EFFECT = re.compile(r"_assert_(?!scalar)|sym_constrain|_(enter|exit)_autocas
 _READS = {"item", "_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "while_loop"}
 _READS |= {"_unique", "unique_dim", "unique_consecutive", "torchvision.nms"}
 _READS |= {"equal", "allclose", "_grouped_mm", "transformers.grouped_mm_fallback"}
+_CASTS = {"to", "_to_copy", "type_as", "prims.convert_element_type"}
 _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # and the place of the graph in their arguments
 _MAX_DEPTH, _NAMED = 12, 3
 
@@ -144,6 +145,7 @@ class Translator:
         self._fake_mode, self._floats, self._module_path = fake_mode, floats, module_path
         self._steps: list[Step] = []
         self._constants: dict[int, Array] = {}
+        self._rounds = floats is None
         self._reals: set[int] = set()  # the slots of Python floats
         self._problems: dict[Step, str] = {}
         self._count, self._inputs, self._depth, self._learns = 0, 0, 0, True
@@ -156,6 +158,8 @@ class Translator:
         self._learns = learns
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         self._count = self._inputs = len(placeholders)
+        # A bfloat16 module's casts only follow its weights. In any other, a cast to bfloat16 is meant to round.
+        self._rounds &= all(x.dtype != torch.bfloat16 for x in _tensors(_values(placeholders)))
         self._constants = {place: array_of(x).copy() for place, x in (constants or {}).items()}
         inputs = [self._from_pairs(Slot(place), _value(node)) for place, node in enumerate(placeholders)]
         for place, value in enumerate(map(_value, placeholders)):
@@ -324,7 +328,7 @@ class Translator:
 
     def _body(self, module: Any) -> TorchGraph:
         inner = Translator(self._fake_mode, self._floats, self._module_path)
-        inner.not_one, inner._location = self.not_one, self._location
+        inner.not_one, inner._location, inner._rounds = self.not_one, self._location, self._rounds
         if (graph := inner.translate(module)).constants:
             raise _Unsupported(" whose body makes a tensor from Python values")
         return graph
@@ -447,8 +451,10 @@ class Translator:
                 raise _Unsupported(" of a part of a tensor")
             ours.insert(1, list(order_of(given[0])))
             return "pumice.strided", False
-        elif name in ("to", "_to_copy", "type_as", "prims.convert_element_type") and value.is_complex():
+        elif name in _CASTS and value.is_complex():
             return "pumice.as_complex", False
+        elif name in _CASTS and value.dtype == torch.bfloat16 and self._rounds:
+            return "pumice.to_bfloat16", False
         elif name == "pumice.batch_norm":
             return "batch_norm", False
         elif name == "one_hot":

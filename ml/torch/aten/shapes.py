@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from pumice.engine.ir import sizes
+from pumice.engine.ir.dtypes import BFLOAT16
 from pumice.engine.ir.spec import FLOAT32, INT64, DType
 from pumice.engine.ir.storage import View
 from pumice.ml.core import arguments
@@ -31,6 +32,7 @@ def converted(x: Matrix, *others: Any, dtype: DType) -> Matrix:
     return x != 0 if dtype.kind == "b" and x.dtype != dtype else x.astype(dtype)
 
 
+implements("pumice.to_bfloat16")(lambda x, *others: x.astype(BFLOAT16))
 implements("detach detach_copy")(Matrix.detach)
 implements("view.default reshape _unsafe_view view_copy.default prims.reshape")(views.reshape)
 implements("view_as reshape_as")(lambda x, other: x.reshape(other.shape))

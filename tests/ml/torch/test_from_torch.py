@@ -242,6 +242,7 @@ def test_operators_that_have_no_samples_in_opinfo():
         windows = torch.hann_window(4) * torch.hamming_window(4, False) + torch.blackman_window(4)
         return (
             x * windows,
+            (x.bfloat16().float() - x) * 100,
             self.table(ids),
             self.normed(x),
             torch.stft(x, 2, 1, window=torch.ones(2), return_complex=True).real,

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.host
 
 NAMES = (
     "__getitem__ index_put index_fill scatter_reduce.mean masked_scatter searchsorted unique roll diagonal_scatter "
-    "special.log_ndtr logcumsumexp "
+    "bfloat16 special.log_ndtr logcumsumexp "
     "atan2 fmod std_mean cummax median prod linalg.vector_norm addbmm fft.hfft2 fft.ihfft fft.irfft2 "
     "nn.functional.embedding_bag "
     "nn.functional.adaptive_max_pool2d nn.functional.avg_pool3d nn.functional.interpolate.trilinear "
