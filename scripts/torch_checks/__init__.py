@@ -19,6 +19,7 @@ def main(argv):
     parser.add_argument("--jobs", type=int, default=1, help="processes that work side by side")
     parser.add_argument("--start", type=int, default=0, help="skip this many architectures or operators")
     parser.add_argument("--count", type=int, default=100, help="of architectures")
+    parser.add_argument("--gradients", type=int, default=3, help="compare those of this many architectures in 8")
     parser.add_argument("--samples", type=int, default=1000, help="at most this many for each operator")
     parser.add_argument("--verbose", action="store_true", help="print tracebacks")
     options = parser.parse_intermixed_args(argv)

@@ -87,7 +87,7 @@ def compare(module, example, other, wanted, with_gradients):
 
 def check(place, library, name, options):
     """The verdicts. An architecture counts if PyTorch itself runs it as it was made, twice alike."""
-    start, with_gradients = time.perf_counter(), place % 8 < 3 or bool(options.names)
+    start, with_gradients = time.perf_counter(), place % 8 < options.gradients
     try:
         module, example, other = architectures.build(library, name, options.seed)
         with torch.no_grad():
