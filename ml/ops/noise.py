@@ -72,8 +72,13 @@ class Generator:
 
 def _advance(view: View, noise: Noise) -> Matrix:
     numbers = apply(noise, Matrix(view))
-    apply_all(_INCREMENT, [Matrix(View(view.storage, _COUNT, view.base))])
+    increment(Matrix(View(view.storage, _COUNT, view.base)))
     return numbers
+
+
+def increment(count: Matrix) -> Matrix:
+    apply_all(_INCREMENT, [count])
+    return count
 
 
 class Increment(Pointwise, name="increment"):
@@ -91,6 +96,10 @@ class Increment(Pointwise, name="increment"):
 
     def formula(self, f: Formula, count: Value) -> str:
         return f"op_add({count}, uvec2(1, 0))"
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(increment, draw(dtype="int64", values=(2**32 - 1,)))
 
 
 _INCREMENT, _COUNT = Increment(), Spec((), (), INT64, 1)

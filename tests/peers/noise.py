@@ -30,3 +30,7 @@ def noise_from(state, distribution, shape, dtype, p=0.0):
 
 def masked(x, mask, p):
     return x * mask / (1 - p)
+
+
+def increment(count):
+    return count + 1
