@@ -12,11 +12,6 @@ layout(local_size_x = THREADS) in;
 const uint LINES = BM / LINE, REACH_Y = (KERNEL_Y - 1) * DILATION_Y, REACH_X = (KERNEL_X - 1) * DILATION_X;
 const uint WIDE = LINE + REACH_X, CELLS = (LINES + REACH_Y) * WIDE, CHUNKS = BK / V, PITCH = CHUNKS + 1;
 const uint LOADS = (CELLS * CHUNKS + THREADS - 1) / THREADS;
-// The taps of a column read the same fragments of the patch, BELOW apart. A BAND of them share each load.
-#ifndef BANDED
-#define BANDED 1
-#endif
-const uint BELOW = DILATION_Y * LINE / FM, BAND = BANDED != 0 && KERNEL_Y <= 3 && BELOW < TM / FM ? KERNEL_Y : 1;
 shared uvec4 cells[max(CELLS * PITCH, STRIPS)];
 
 #define cell_of(load) (gl_LocalInvocationID.x / CHUNKS + (load) * (THREADS / CHUNKS))
@@ -90,22 +85,17 @@ void main() {
 #else
         [[dont_unroll]]
 #endif
-        for (uint turn = 0; turn < TAPS / BAND; turn++) UNROLLED(step, BK / FK) {
-            uint band = turn / KERNEL_X * BAND, kx = turn % KERNEL_X;
-            FragmentB b[BAND][TN / FN];
-            UNROLLED(ky, BAND) UNROLLED(j, TN / FN) {
-                uint place = (band + ky) * KERNEL_X + kx, tap = TRANSPOSED != 0 ? TAPS - 1 - place : place;
-                coopMatLoad(b[ky][j], w_bits_memory.at, weights + j * (p.w_row / V) + ((channel / FK + step) * TAPS + tap) * FRAGMENT, FK / V, BY_COLUMNS);
-            }
-            uint shift = band * DILATION_Y * WIDE + kx * DILATION_X;
-            UNROLLED(source, TM / FM + (BAND - 1) * BELOW) {
+        for (uint tap = 0; tap < TAPS; tap++) UNROLLED(step, BK / FK) {
+            uint place = TRANSPOSED != 0 ? TAPS - 1 - tap : tap;
+            uint shift = place / KERNEL_X * DILATION_Y * WIDE + place % KERNEL_X * DILATION_X;
+            FragmentB b[TN / FN];
+            UNROLLED(j, TN / FN)
+                coopMatLoad(b[j], w_bits_memory.at, weights + j * (p.w_row / V) + ((channel / FK + step) * TAPS + tap) * FRAGMENT, FK / V, BY_COLUMNS);
+            UNROLLED(i, TM / FM) {
                 FragmentA a;
-                uint pixel = down + source * FM;
+                uint pixel = down + i * FM;
                 coopMatLoad(a, cells, (pixel / LINE * WIDE + pixel % LINE + shift) * PITCH + step * FK / V, PITCH, BY_ROWS);
-                UNROLLED(ky, BAND) if (source - ky * BELOW < TM / FM) UNROLLED(j, TN / FN) {
-                    uint i = min(source - ky * BELOW, TM / FM - 1);
-                    sums[i][j] = coopMatMulAdd(a, b[ky][j], sums[i][j]);
-                }
+                UNROLLED(j, TN / FN) sums[i][j] = coopMatMulAdd(a, b[j], sums[i][j]);
             }
         }
         barrier();
