@@ -50,14 +50,30 @@ def trace(path: str | os.PathLike[str], data: bool = True) -> Iterator[None]:
             writer.close(error)
 
 
+def _lock(file: BinaryIO) -> None:
+    """Lock a file until it is closed, or raise BlockingIOError if it is locked already."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        try:
+            file.seek(1 << 40)  # Nobody else can read a locked byte, so it lies far past the end.
+            msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            raise BlockingIOError from None
+        finally:
+            file.seek(0, os.SEEK_END)
+    else:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 def open_locked(path: Path) -> BinaryIO | None:
     """Open a file for appending, or return None if another trace is being written to it."""
     file = open(path, "ab", buffering=0)  # noqa: SIM115
-    if stat.S_ISREG(os.fstat(file.fileno()).st_mode) and sys.platform != "win32":
-        import fcntl
-
+    if stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            _lock(file)
             is_ours = os.path.samestat(os.fstat(file.fileno()), path.stat())  # It may have been renamed meanwhile.
         except (BlockingIOError, FileNotFoundError):
             is_ours = False

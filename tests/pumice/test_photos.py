@@ -185,15 +185,15 @@ def test_damaged_exif_is_ignored(tmp_path, name, exif):
 @pytest.mark.parametrize(
     ("make", "saying"),
     [
-        (lambda path: None, "No such file"),
+        pytest.param(lambda path: None, "No such file|not found|cannot find", id="absent"),
         (Path.mkdir, "folder"),
-        (os.mkfifo, "pipe"),
+        pytest.param(lambda path: os.mkfifo(path), "pipe", id="pipe"),  # Windows lacks the function.
         (Path.touch, "empty"),
         (lambda path: path.write_text("<html>"), "not a JPEG"),
     ],
 )
 def test_what_is_not_a_photo_is_refused(tmp_path, make, saying):
-    path = tmp_path / "two\nlines.jpg"
+    path = tmp_path / ("two\nlines.jpg" if os.name == "posix" else "two words.jpg")
     make(path)
     assert_refused(read_photo, path, saying=saying)
 

@@ -49,7 +49,8 @@ def test_a_dispatch_has_its_contract_source_kernels_and_values(tmp_path, engine)
     assert (trace.data, trace.complete, trace.devices[0].driver) == (True, True, engine.device.driver)
     assert trace.devices[0].limits["binding_range"] == engine.device.limits.binding_range
     assert (conv.contract, conv.version, conv.attributes["stride"], conv.module) == ("conv2d", 1, (2, 2), "stem")
-    assert __file__.endswith(f"/{conv.source.file}") and conv.source.text == "y = pm.conv2d(x, w, stride=2)"
+    assert __file__.replace("\\", "/").endswith(f"/{conv.source.file}")
+    assert conv.source.text == "y = pm.conv2d(x, w, stride=2)"
     assert [(one.dtype, one.shape) for one in conv.outputs] == [("float32", y.shape)]
     assert conv.dispatches[0].packs
     kernel = next(one for one in conv.dispatches if one.kernel.startswith("gemm"))
