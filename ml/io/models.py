@@ -83,10 +83,9 @@ def load_model(
         raise TypeError(f"load_model: path must be a file's path, not {type(path).__name__}")
     with open(path, "rb") as file:
         start = file.read(16)
-    # A safetensors file starts with its header's length in 8 bytes. A file that is neither is judged by its name.
-    is_module = (start[8:9] == b"{" and not any(start[4:8])) or (
-        Path(path).suffix == ".pumice" and start[:1] != b"\x08"
-    )
+    # Safetensors starts with a header's length in 8 bytes, and ONNX with a byte of 8. Else the name picks the error.
+    is_safetensors, is_onnx = start[8:9] == b"{" and not any(start[4:8]), start[:1] == b"\x08"
+    is_module = is_safetensors or (Path(path).suffix == ".pumice" and not is_onnx)
     return _load_module(path, dtype, engine) if is_module else load_onnx(path, dtype, engine)
 
 
@@ -111,8 +110,7 @@ def _load_module(path: str | os.PathLike[str], dtype: DTypeLike | None, engine: 
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             problem = f"it lacks {ascii(error.args[0])[:80]}" if isinstance(error, KeyError) else str(error)[:300]
             raise ValueError(f"{subject} is damaged or was edited: {problem}. Fetch or save it again.") from None
-    if dtype is not None and (chosen := arguments.as_dtype("load_model", dtype)) != (
-        FLOAT32 if model._dtype is None else model._dtype
-    ):
+    own = FLOAT32 if model._dtype is None else model._dtype
+    if dtype is not None and (chosen := arguments.as_dtype("load_model", dtype)) != own:
         raise ValueError(f"{subject} cannot change its dtype. Convert the module with from_torch(dtype='{chosen}').")
     return model

@@ -168,10 +168,8 @@ class _Compiled:
                 self._programs = dict(kept[1 - MAX_PROGRAMS :])
                 slots = {place: one.matrix for place, one in zip(self._weights, copies, strict=True)}
                 dtypes = {place: host_dtype(x.dtype) for place, x in slots.items()}
-                known = self._programs[key] = (
-                    TorchProgram(self._graph, self._others, slots.copy, dtypes, key[0], ""),
-                    copies,
-                )
+                program = TorchProgram(self._graph, self._others, slots.copy, dtypes, key[0], "")
+                known = self._programs[key] = program, copies
         return known[0]
 
     def _run_early(self, key: tuple[Any, ...], weights: list[Any], others: list[Any]) -> list[Any] | None:
@@ -184,7 +182,7 @@ class _Compiled:
             engine.queue.submit()
         if not residents.changed(copies, weights, self._hashes):
             return results
-        with contextlib.suppress(IndexError):  # The old weights may have held indices that no longer fit.
+        with contextlib.suppress(IndexError, ValueError):  # what the device has found wrong with the old weights
             engine.synchronize()
         return None
 
@@ -193,9 +191,7 @@ class _Compiled:
         for place in self._others:
             if isinstance(x := given[place], torch.Tensor):
                 inputs[place] = Matrix(engine.upload(array_of(x)))
-        learning = (
-            [place for place, x in enumerate(given) if getattr(x, "requires_grad", False)] if self._learns else []
-        )
+        learning = [i for i, x in enumerate(given if self._learns else ()) if getattr(x, "requires_grad", False)]
         if written and _shares_memory(given, written):
             raise ValueError(
                 "the pumice back end cannot write to an input that shares memory with another. Pass a clone()."

@@ -184,7 +184,7 @@ class _Writer:
                 return {"container": (x.base.__name__, *map(self.value, x[1:]))}
             case tuple():
                 return {"tuple": tuple(map(self.value, x))}
-        if _DTYPES.get(name := getattr(x, "name", "")) is x:
+        if (name := getattr(x, "name", "")) in _DTYPES and _DTYPES[name] == x:
             return {"dtype": name}
         raise TypeError(f"save_model: the module's arguments or results hold {x!r}, which a file cannot. Use a string.")
 

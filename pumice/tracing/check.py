@@ -98,7 +98,7 @@ def _wrong_member(contents: Contents, group: Group) -> int | None:
 
 
 def first_non_finite(contents: Contents) -> Finding | None:
-    """That of a whole check, which takes far longer."""
+    """The same finding as a whole check gives, in far less time."""
     for group in contents.groups:
         with judging.blamed(contents, group):
             if finding := _non_finite_in(contents, group, *judging.values(contents, group)):
@@ -127,10 +127,9 @@ def _non_finite_in(
             reaching.update(i for i, x in zip(part.operands, given, strict=True) if not np.isfinite(x).all())
             member = number if _turns_non_finite([part], given, made) else member
     # The last member's result is the device's own, which a faulty kernel may have spoilt anywhere.
-    is_explained = member != len(group.members) - 1 or not describe_error(
-        outputs, limits_for(contents, group, inputs) or ()
-    )
-    return Finding.of(group, problem, member if is_explained else None)
+    if member == len(group.members) - 1 and describe_error(outputs, limits_for(contents, group, inputs) or ()):
+        member = None
+    return Finding.of(group, problem, member)
 
 
 def _turns_non_finite(

@@ -73,9 +73,19 @@ def test_a_loaded_module_runs_and_trains_as_pytorchs(saved, is_kept, tmp_path):
         assert x.requires_grad == want.requires_grad
         if want.requires_grad:
             assert_close(x.grad, want.grad, 1e-4)
-    pm.save_model(model, tmp_path / "again")
-    for copy in pm.load_model(tmp_path / "again"), pickle.loads(pickle.dumps(model)):
-        assert_close(copy.norm.running_mean, module.norm.running_mean)
+    pm.save_model(pickle.loads(pickle.dumps(model)), tmp_path / "again")
+    assert_close(pm.load_model(tmp_path / "again").norm.running_mean, module.norm.running_mean)
+
+
+@pytest.mark.needs
+def test_float16_stays_and_a_batch_of_one_is_saved_too(tmp_path):
+    module, x = nn.Sequential(nn.Flatten(), nn.Linear(4, 3)), torch.rand(3, 2, 2)
+    module.register_forward_hook(lambda _, inputs, y: y * 2 if len(y) == 1 else y)
+    pm.save_model(pm.from_torch(module, x, dtype="float16"), tmp_path / "model")
+    model = pm.load_model(tmp_path / "model", "float16")
+    assert model[1].weight.dtype == "float16"
+    for given in x[:1], x[:2]:
+        assert_close(model.run(None, {"input": given.numpy()})[0], module(given), 2e-3)
 
 
 def test_a_cache_goes_back_in_whether_or_not_its_class_is_there(saved):
