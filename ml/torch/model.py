@@ -318,7 +318,7 @@ class TorchModel(Part):
         first = self._variants[0]
         if self._source is not None:
             examples, batch = self._source.examples, next((x.shape[0] for x in first.inputs if x.shape), None)
-            has_batch = [isinstance(batch, str) and x.shape[:1] == [batch] for x in first.inputs]
+            has_batch = [x.shape[:1] == [batch] for x in first.inputs]
             singles = [x[:1] if has else x for x, has in zip(examples, has_batch, strict=True)]
             for modes, given in (first.modes, singles), ((True,) * len(first.modes), examples):
                 shapes, names = self._source.shapes_of(given), [value.name for value in first.inputs]

@@ -80,7 +80,7 @@ def test_a_loaded_module_runs_and_trains_as_pytorchs(saved, is_kept, tmp_path):
 @pytest.mark.needs
 def test_float16_stays_and_a_batch_of_one_is_saved_too(tmp_path):
     module, x = nn.Sequential(nn.Flatten(), nn.Linear(4, 3)), torch.rand(3, 2, 2)
-    module.register_forward_hook(lambda _, inputs, y: y * 2 if len(y) == 1 else y)
+    module.register_forward_hook(lambda _, inputs, y: y * 2 if y.shape[0] == 1 else y)
     pm.save_model(pm.from_torch(module, x, dtype="float16"), tmp_path / "model")
     model = pm.load_model(tmp_path / "model", "float16")
     assert model[1].weight.dtype == "float16"
