@@ -56,7 +56,9 @@ def why_unwritable(path: str | os.PathLike[str]) -> str | None:
     try:
         target = Path(os.path.realpath(path))
         folder = str(target.parent)
-        if target.is_dir() or os.fspath(path).endswith(os.sep):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            target.stat()  # This raises for a name that the system forbids, which is_dir may pass over.
+        if target.is_dir() or not os.path.basename(path):
             return "it is a folder. Name a file."
         if not target.parent.is_dir():
             return f"there is no folder {folder!r}. Create it or choose another."

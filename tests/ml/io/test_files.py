@@ -86,7 +86,7 @@ def test_read_only_file_is_refused(old, monkeypatch):
 
 
 def test_folder_is_refused(tmp_path):
-    with pytest.raises(IsADirectoryError):
+    with pytest.raises(IsADirectoryError if os.name == "posix" else PermissionError):
         write(tmp_path)
 
 
