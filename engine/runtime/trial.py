@@ -64,19 +64,22 @@ class Trial:
         assert contract is not None
         wanted = contract.expected(specs, list(map(Spec.as_array, specs, self.memories)))
         with only_hooks(), contextlib.closing(open_engine(self.device)) as engine:
-            portable = self._run(engine, self.portable)
             try:
                 got = self._run(engine, self.optional)
-                if difference := _difference(got, wanted):
-                    if _difference(got, portable):
-                        return "wrong", difference
-                    return "unsure", f"{difference}, as on the portable path; `pumice selftest` can tell more"
-                for _ in range(_RACES):
-                    ours, theirs = timing.race(engine, [self.optional, self.portable], 0.001)
-                    if ours < max(_FAR_SLOWER * theirs, _NOTICEABLE_SECONDS):
-                        return "passed", ""
             except RuntimeError as error:
                 return "failed", str(error).partition("\n")[0]
+            difference = _difference(got, wanted)
+            if not difference and timing.race(engine, [self.optional], 0)[0] < _NOTICEABLE_SECONDS:
+                return "passed", ""  # Nothing that the portable kernel does could change that, so it is not compiled.
+            portable = self._run(engine, self.portable)
+            if difference and _difference(got, portable):
+                return "wrong", difference
+            if difference:
+                return "unsure", f"{difference}, as on the portable path; `pumice selftest` can tell more"
+            for _ in range(_RACES):
+                ours, theirs = timing.race(engine, [self.optional, self.portable], 0)
+                if ours < max(_FAR_SLOWER * theirs, _NOTICEABLE_SECONDS):
+                    return "passed", ""
         return "slow", f"{ours * 1e3:.2f} ms, against {theirs * 1e3:.2f} on the portable path"
 
     def _run(self, engine: Any, plan: Plan) -> list[Array]:

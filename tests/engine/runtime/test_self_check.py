@@ -106,7 +106,7 @@ def test_wrong_matrices_are_left_out_with_what_builds_on_them(plant):
 
 
 def test_a_far_slower_path_is_left_out_but_not_for_one_bad_race(monkeypatch):
-    races = iter([[1e-1, 1e-4], [1e-4, 1e-4], *[[1e-1, 1e-4]] * 3])
+    races = iter([[1e-1], [1e-1, 1e-4], [1e-4, 1e-4], [1e-1], *[[1e-1, 1e-4]] * 3])
     monkeypatch.setattr(timing, "race", lambda *_: next(races))
     with gpu() as engine:
         assert_right_softmax()
