@@ -113,7 +113,9 @@ def upload(engine: Engine, array: Array) -> Matrix:
     if array.size > 1 and 0 in array.strides:
         distinct = array[tuple(slice(None if stride else 1) for stride in array.strides)]
         return Matrix(engine.upload(distinct).broadcast(array.shape))
-    return Matrix(engine.upload(array))
+    is_laid_out = array.itemsize == 1 and not array.flags.c_contiguous  # as ml/onnx/integers.py leaves a weight
+    order = sorted(range(array.ndim), key=lambda axis: -array.strides[axis]) if is_laid_out else None
+    return Matrix(engine.upload(array, order))
 
 
 @functools.cache

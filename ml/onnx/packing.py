@@ -12,6 +12,7 @@ import numpy as np
 from pumice.engine.ir.spec import Array, ceil_divide
 from pumice.ml.onnx.converters import is_real
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
+from pumice.ml.onnx.integers import with_integer_products
 
 _BITS = {"int4": 4, "uint4": 4, "int8": 8, "uint8": 8}
 _BLOCK = 128  # codes that share a copy of a scale which the file has for a whole row
@@ -20,6 +21,7 @@ _GATHER, _PRODUCT = "com.microsoft::GatherBlockQuantized", "com.microsoft::MatMu
 
 def repacked(graph: OnnxGraph) -> OnnxGraph:
     """It changes the graph's constants and weights."""
+    graph = with_integer_products(graph)
     if not any(node.op in ("DequantizeLinear", _GATHER) for node in graph.nodes):
         return graph
     constants, nodes = graph.constants, list[OnnxNode]()

@@ -19,7 +19,7 @@ from pumice.ml.transforms.precision import LARGEST, LEAVE_RANGE, Flow
 # The contract that an operator mostly becomes, where that is not its name in lower case.
 _CONTRACTS = {
     "Conv": "conv2d", "ConvTranspose": "conv_transpose2d", "Gemm": "linear", "Einsum": "matmul",
-    "LogSoftmax": "log_softmax",
+    "LogSoftmax": "log_softmax", "com.microsoft::MatMulNBits": "quantized_linear",
     "Max": "maximum", "Min": "minimum", "Clip": "clamp", "Cast": "convert", "Reciprocal": "pow", "Sum": "add",
     "ReduceSum": "sum", "ReduceMean": "mean", "ReduceL2": "sum", "ReduceSumSquare": "sum", "ReduceProd": "prod",
 }  # fmt: skip
@@ -48,7 +48,7 @@ def narrow_weights(graph: OnnxGraph) -> set[str]:
         is_view = CONVERTERS[node.op].is_view
         name = "convert" if is_view else _CONTRACTS.get(node.op, node.op.lower())
         takes_vectors = name not in LEAVE_RANGE and node.op != "BatchNormalization"
-        bias = node.inputs[2] if len(node.inputs) > 2 else None
+        bias = next(iter(node.inputs[5 if name == "quantized_linear" else 2 :]), None)
         return precision.Use(Flow(name, node.inputs, node.outputs), is_view, takes_vectors, bias)
 
     floats: dict[Hashable, str] = {name: name for name, array in graph.constants.items() if array.dtype == FLOAT32}

@@ -124,7 +124,7 @@ def matmul_integer_to_float(
     b_zero: Matrix | None = None,
     bias: Matrix | None = None,
 ) -> Matrix:
-    y = matmul_integer(a, b, a_zero, b_zero).astype(FLOAT32) * (a_scale * b_scale)
+    y = matmul_integer(a, b, a_zero, b_zero).astype(FLOAT32) * a_scale * b_scale
     return y if bias is None else y + bias
 
 

@@ -12,8 +12,8 @@ from pumice.ml.onnx.graph import OnnxGraph, OnnxNode, type_name
 from pumice.ml.onnx.nodes import windows
 from pumice.ml.onnx.nodes.casts import converted
 from pumice.ml.onnx.nodes.checks import bad_window
-from pumice.ml.ops import arithmetic, creation, logic, padding, quantized
-from pumice.ml.ops.integer_products import integer_convolution, integer_matmul
+from pumice.ml.ops import arithmetic, creation, padding, quantized
+from pumice.ml.ops.integer_products import dynamic_quantize, integer_convolution, integer_matmul
 
 Bits = Literal[4, 8]
 
@@ -87,11 +87,8 @@ def dequantize_linear(
 
 @converts("DynamicQuantizeLinear")
 def dynamic_quantize_linear(x: Matrix) -> tuple[Matrix, Matrix, Matrix]:
-    zero = creation.zeros((), x.dtype, engine=x.engine)
-    low, high = (arithmetic.minimum(x.min(), 0), arithmetic.maximum(x.max(), 0)) if x.size else (zero, zero)
-    scale = logic.where(high == low, 1, (high - low) / 255)
-    zero_point = to_codes(-low / scale, None, UINT8)
-    return to_codes(x / scale, zero_point, UINT8), scale, zero_point
+    codes, scale, zero_point = dynamic_quantize(x if x.size else creation.zeros(1, x.dtype, engine=x.engine))
+    return codes if x.size else x.astype(UINT8), scale, zero_point
 
 
 def _zero_point(given: Matrix | None, x: Matrix) -> Matrix:
@@ -109,8 +106,6 @@ def matmul_integer(
     a: Matrix, b: Matrix, a_zero_point: Matrix | None = None, b_zero_point: Matrix | None = None
 ) -> Matrix:
     zeros = _for_rows(_zero_point(a_zero_point, a)), _zero_point(b_zero_point, b)
-    if a.ndim > 2 and b.ndim == 2 and not zeros[0].ndim:  # the rows of a batch fill the tiles together
-        return integer_matmul(a.flatten(0, -2), b, *zeros).reshape(*a.shape[:-1], b.shape[1])
     y = integer_matmul(a.unsqueeze(0) if a.ndim == 1 else a, b.unsqueeze(1) if b.ndim == 1 else b, *zeros)
     vectors = [axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1]
     return y.squeeze(vectors) if vectors else y

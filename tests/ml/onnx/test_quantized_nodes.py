@@ -7,6 +7,7 @@ import pytest
 from onnx_graphs import compare, proto
 from single_nodes import Stored, agree, floats, model_of, whole
 
+import helpers
 import pumice as pm
 
 pytestmark = pytest.mark.host
@@ -169,3 +170,40 @@ def test_int8_passes_through_other_nodes():
 def test_other_element_types_are_refused_at_load():
     with pytest.raises(ValueError, match="QuantizeLinear with output_dtype=float16"):
         pm.load_onnx(model_of("QuantizeLinear", [floats(2), floats()], output_dtype=10))
+
+    with pytest.raises(ValueError, match="QuantizeLinear with output_dtype=float8e4m3fn"):
+        pm.load_onnx(model_of("QuantizeLinear", [floats(2), floats()], output_dtype=17))
+
+
+@pytest.mark.parametrize(
+    ("product", "shapes", "axis"),
+    [
+        ("Conv <pads = [1, 1, 1, 1]> (real, w, b)", [(2, 16, 5, 4), (8, 16, 3, 3)], 0),
+        ("Gemm <transB = 1> (real, w, b)", [(5, 32), (8, 32)], 0),
+        ("MatMul (real, w)", [(2, 5, 20), (20, 8)], 1),
+    ],
+)
+def test_a_product_between_dequantizing_and_quantizing_is_one_dispatch_on_the_codes(product, shapes, axis):
+    unknown = ", ".join("?" * len(shapes[0]))
+    text = f"""(uint8[{unknown}] x) => (uint8[{unknown}] y) {{
+        real = DequantizeLinear (x, step, zero) w = DequantizeLinear <axis = {axis}> (q, s, z)
+        sums = {product} positive = Relu (sums) codes = QuantizeLinear (positive, coarse, zero)
+        y = {"Transpose <perm = [0, 2, 3, 1]>" if "Conv" in product else "Identity"} (codes) }}"""
+    weights = {"q": codes(np.int8, *shapes[1], part=2), "s": scales(8), "z": np.zeros(8, np.int8)}
+    numbers = {
+        "step": np.float32(1 / 64),
+        "coarse": np.float32(1 / 4),
+        "zero": np.uint8(100),
+        "b": np.arange(8, dtype="f"),
+    }
+    with helpers.checked():
+        model = compare(proto(text, 21, **weights, **numbers), {"x": codes(np.uint8, *shapes[0])}, tolerance=0)
+    (launch,) = next(model.graphs()).launches
+    assert helpers.kernels_of(launch.plan)[-1] == "integer_product"
+
+
+def test_an_epilogue_sees_sums_that_no_float_holds():
+    text = """(uint8[5, 999] x) => (float[5, 8] y) <int32 ten = {10}> {
+        sums = MatMulInteger (x, w) last = Mod (sums, ten) y = Cast <to = 1> (last) }"""
+    model = pm.load_onnx(proto(text, w=np.full((999, 8), 255, np.uint8)).SerializeToString())
+    assert (model.run(None, {"x": np.full((5, 999), 255, np.uint8)})[0] == 999 * 255 * 255 % 10).all()

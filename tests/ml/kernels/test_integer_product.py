@@ -1,0 +1,21 @@
+"""Each core of the integer kernel, where the driver has it at all."""
+
+import pytest
+
+import helpers
+from pumice.ml.ops.integer_products import IntegerConv2d, IntegerMatmul
+from pumice.ml.samples import BadSample
+
+SAMPLES = [one for kind in (IntegerMatmul, IntegerConv2d) for one in kind.samples() if not isinstance(one, BadSample)]
+
+
+@pytest.mark.needs
+@pytest.mark.parametrize("sample", [SAMPLES[i] for i in (0, 3, 5)], ids=str)
+@pytest.mark.parametrize("tile", ["dot/32x32", "dot/64x64", "cooperative/32x32"])
+def test_sums_are_exact(tile, sample):
+    feature = "integer_dot_product" if "dot" in tile else "cooperative_matrix_int8"
+    engine = helpers.engine_like("discrete", emulating=(feature,))
+    if feature not in engine.device.features:
+        pytest.skip(f"the driver has no {feature}")
+    with helpers.forced(f"integer_product/{tile}", engine=engine):
+        helpers.check(sample, engine=engine)
