@@ -2,6 +2,7 @@
 
 ONLY: tuple[str, ...] = ()
 TUNE = False
+FILES = None  # the folder that scripts/check-models --save has filled
 
 
 def wanted(name: str) -> bool:

@@ -29,6 +29,8 @@ SECTIONS = (
     "dynamic",
     "published",
     "engines",
+    "generation",
+    "files",
 )
 
 
@@ -52,10 +54,11 @@ def main():
     parser.add_argument("--json", type=Path, help="write every row there, with each network's profile")
     parser.add_argument("--only", nargs="+", default=(), metavar="NAME", help="the cases whose names hold one of these")
     parser.add_argument("--tune", action="store_true", help="call engine.tune() on the networks; it takes minutes")
+    parser.add_argument("--files", type=Path, metavar="FOLDER", help="what scripts/check-models --save has written")
     options = parser.parse_args()
     if unknown := set(options.sections) - set(SECTIONS):
         parser.error(f"no section is named {', '.join(sorted(unknown))}; choose from {', '.join(SECTIONS)}")
-    choices.ONLY, choices.TUNE = tuple(options.only), options.tune
+    choices.ONLY, choices.TUNE, choices.FILES = tuple(options.only), options.tune, options.files
     device = pm.default_engine().device
     peer = f"CUDA, cuDNN {torch.backends.cudnn.version()}" if torch.cuda.is_available() else "the CPU"
     results = {"device": f"{device.name}, {device.driver}; PyTorch {torch.__version__} on {peer}"}

@@ -47,18 +47,24 @@ def _webgpu_device():
     return devices[0]
 
 
-def webgpu_calls(path, feed, **sizes):
-    """One for each layout. `sizes` fixes the file's free axes."""
+def webgpu_session(path, layout, **sizes):
+    """`sizes` fixes the file's free axes."""
     import onnxruntime as ort
 
+    options = ort.SessionOptions()
+    for axis, size in sizes.items():
+        options.add_free_dimension_override_by_name(axis, size)
+    options.add_provider_for_devices([_webgpu_device()], {"preferredLayout": layout, "validationMode": "disabled"})
+    session = ort.InferenceSession(str(path), options)
+    if "webgpu" not in session.get_providers()[0].lower():
+        raise SystemExit(f"onnxruntime fell back to {session.get_providers()[0]}")
+    return session
+
+
+def webgpu_calls(path, feed, **sizes):
+    """One for each layout."""
     for layout in ("NHWC", "NCHW"):
-        options = ort.SessionOptions()
-        for axis, size in sizes.items():
-            options.add_free_dimension_override_by_name(axis, size)
-        options.add_provider_for_devices([_webgpu_device()], {"preferredLayout": layout, "validationMode": "disabled"})
-        session = ort.InferenceSession(str(path), options)
-        if "webgpu" not in session.get_providers()[0].lower():
-            raise SystemExit(f"onnxruntime fell back to {session.get_providers()[0]}")
+        session = webgpu_session(path, layout, **sizes)
         yield lambda session=session: session.run(None, feed)[0]
 
 

@@ -36,6 +36,10 @@ def rewritten(node: OnnxNode, opset: int) -> list[OnnxNode]:
         order = part("pumice.SortSlices", *node.inputs, **axis)
         starts = part("pumice.StartsRun", *node.inputs, order, **axis)
         node.inputs = [*node.inputs, order, starts, part("NonZero", starts)]
+    elif node.op == "com.microsoft::DynamicQuantizeLSTM" and len(node.inputs) == 12:
+        # Each call unpacks the weights. onnxruntime also rounds each step's inputs to bytes, which is not done.
+        weights = [part("pumice.RecurrentWeight", node.inputs[1 + i], *node.inputs[8 + 2 * i :][:2]) for i in range(2)]
+        node.op, node.inputs = "LSTM", [node.inputs[0], *weights, *node.inputs[3:8]]
     elif node.op == "NonMaxSuppression" and len(node.outputs) == 1:
         rows = part(node.op, *node.inputs, **attributes)
         places = part("NonZero", part("pumice.IsChosen", rows))

@@ -19,13 +19,23 @@ from pumice.engine.ir.graph import Graph, moved
 from pumice.engine.ir.sizes import are_zero, hint
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, DType
 from pumice.engine.ir.storage import NOWHERE, Storage, View
+from pumice.ml.kernels.attention_tiles import FEW_QUERIES
 from pumice.ml.ops.copies import Convert
 from pumice.ml.pointwise import Elementwise
 from pumice.ml.transforms.rewriter import Rewriter, can_stand_for
 
 SMALLEST, LARGEST = 2.0**-11, 2.0**12  # of a constant's scale, with room for what it is multiplied by
 
-PRODUCTS = {"conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d", "matmul", "linear", "attention"}
+PRODUCTS = {
+    "conv1d",
+    "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
+    "matmul",
+    "linear",
+    "quantized_linear",
+    "attention",
+}
 LEAVE_RANGE = {"exp", "expm1", "log", "pow", "sum", "prod", "cumsum"}
 # These compute in float32 whatever they are given, and store in the dtype of their first operand.
 _NORMS = {"layer_norm", "rms_norm", "batch_norm", "scale_shift", "moments", "standardize"}
@@ -96,6 +106,7 @@ class _Narrower(Rewriter):
         super().__init__()
         self._kept, self._written = graph.kept(), graph.written()
         self._wholes = {view.storage: view for view in (*graph.inputs, *(y for n in graph.nodes for y in n.results))}
+        self._half_arguments = {view.storage for view in graph.inputs if view.dtype == FLOAT16}
         self._converted: dict[Storage, View] = {}
         self._normed: set[Storage] = set()
 
@@ -122,6 +133,10 @@ class _Narrower(Rewriter):
             if not is_copy and can_stand_for(source, result):
                 return self.redirect(result, source)
             contract = contract if is_wide or result.storage in self._kept else replace(contract, dtype="float16")
+        elif contract.name == "attention" and hint(inputs[0].shape[-2]) <= FEW_QUERIES and inputs[1].dtype == FLOAT32:
+            pass  # It reads a cache once, which is quicker than converting that.
+        elif contract.name == "concat" and inputs[0].storage in self._half_arguments and not is_wide:
+            inputs = [self._as(view, FLOAT16) for view in inputs]  # a cache keeps its dtype
         elif contract.name in PRODUCTS:
             inputs = self._factors(inputs, is_wide)
         elif is_wide or (contract.name not in _NORMS and self._needs_float32(node, inputs)):

@@ -134,3 +134,10 @@ def dynamic_quantize_matmul(
 ) -> Matrix:
     codes, a_scale, a_zero = dynamic_quantize_linear(a)
     return matmul_integer_to_float(codes, b, a_scale, b_scale, a_zero, b_zero, bias)
+
+
+@converts("pumice.RecurrentWeight")
+def recurrent_weight(codes: Matrix, scale: Matrix, zero: Matrix) -> Matrix:
+    """A weight [directions, in, out] of DynamicQuantizeLSTM, as LSTM takes it."""
+    scale, zero = (one.reshape(codes.shape[0], 1, -1) for one in (scale, zero))
+    return ((codes.astype(FLOAT32) - zero) * scale).transpose(1, 2)

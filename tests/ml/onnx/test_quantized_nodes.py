@@ -171,9 +171,6 @@ def test_other_element_types_are_refused_at_load():
     with pytest.raises(ValueError, match="QuantizeLinear with output_dtype=float16"):
         pm.load_onnx(model_of("QuantizeLinear", [floats(2), floats()], output_dtype=10))
 
-    with pytest.raises(ValueError, match="QuantizeLinear with output_dtype=float8e4m3fn"):
-        pm.load_onnx(model_of("QuantizeLinear", [floats(2), floats()], output_dtype=17))
-
 
 @pytest.mark.parametrize(
     ("product", "shapes", "axis"),

@@ -1,0 +1,86 @@
+"""Files as people download them, from arrays to arrays, beside onnxruntime's CPU and WebGPU providers.
+
+`scripts/check-models --save` writes the files, unless --files names a folder that it has filled already.
+"""
+
+import contextlib
+import json
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import choices
+import engines
+import file_peer
+import measure
+import numpy as np
+import peer
+
+MODELS = [
+    "minilm",
+    "minilm-int8",
+    "minilm-optimized",
+    "resnet-18",
+    "kokoro",
+    "silero-vad",
+    "rapidocr",
+    "detr",
+    "yolov8n-nms",
+]
+ENGINES = "Pumice", "Pumice float16", "WebGPU", "CPU"
+
+
+@contextlib.contextmanager
+def saved(models):
+    """The paths of the files of these models of scripts/check-models."""
+    with tempfile.TemporaryDirectory() as scratch:
+        if (folder := choices.FILES) is None:
+            script, folder = Path(__file__).parents[1] / "scripts" / "check-models", Path(scratch)
+            subprocess.run([sys.executable, script, "--save", folder, *models], check=False)
+        yield [path for name in models for path in sorted(folder.glob(f"{name}, *.onnx")) if choices.wanted(path.stem)]
+
+
+@contextlib.contextmanager
+def loaded(kind, cases):
+    """For each engine and path, a function that times it and gives the figures. They are empty if it has failed."""
+
+    def figures(engine, path):
+        process = processes[engine, path]
+        lines = process.communicate("\n")[0].splitlines()
+        if lines and lines[-1].startswith("{"):
+            return json.loads(lines[-1])
+        logs[engine, path].seek(0)
+        print(f"{engine} failed on {path.stem}: {logs[engine, path].read()[-400:]}", file=sys.stderr)
+        return {}
+
+    with contextlib.ExitStack() as stack:
+        logs, processes = {case: stack.enter_context(tempfile.TemporaryFile("w+")) for case in cases}, {}
+        for case, log in logs.items():
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": log, "text": True}
+            processes[case] = subprocess.Popen(
+                [sys.executable, file_peer.__file__, kind, *case], env=engines.environment(), **pipes
+            )
+            stack.callback(processes[case].kill)
+        waiting = list(processes.values())
+        patience = threading.Timer(engines.LOAD_SECONDS, lambda: [process.kill() for process in waiting.copy()])
+        patience.start()
+        while waiting:
+            any(line.strip() == peer.READY for line in waiting[-1].stdout)
+            waiting.pop()
+        patience.cancel()
+        yield figures
+
+
+def run():
+    with saved(MODELS) as paths, loaded("network", [(engine, path) for path in paths for engine in ENGINES]) as figures:
+        for path in paths:
+            found = {engine: figures(engine, path) for engine in ENGINES}
+            row, ms = {"file": path.stem}, found["Pumice"].get("ms")
+            row |= {f"{engine} ms": found[engine].get("ms") for engine in ENGINES}
+            row |= {f"× {engine}": ms and found[engine] and found[engine]["ms"] / ms for engine in ENGINES[2:]}
+            got, want = (found[engine] and np.load(f"{path}.{engine}.npy") for engine in ("Pumice", "CPU"))
+            is_alike = ms and found["CPU"] and got.shape == want.shape and got.size
+            row |= {"error": measure.error(got, want) if is_alike else None}
+            yield row | {key: found["Pumice"].get(key) for key in ("dispatches", "GPU ms")} | {"_found": found}
