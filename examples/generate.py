@@ -8,7 +8,6 @@ already, such as one with 4-bit weights, if its inputs and outputs have the name
 """
 
 import argparse
-import itertools
 from pathlib import Path
 
 import numpy as np
@@ -54,23 +53,23 @@ def export(model, path):
     )
 
 
-def generate(model, prompt):
-    """The likeliest next token, again and again. It is all that the host reads."""
+def generate(model, prompt, count, at_once=8):
+    """The likeliest next token, `count` times. The host reads only those, several at once, so that it can work ahead."""
     inputs, outputs = model.get_inputs(), [value.name for value in model.get_outputs()]
     names, pasts = [value.name for value in inputs], [name.replace("present.", PAST) for name in outputs]
     given = {x.name: pm.zeros((1, x.shape[1], 0, x.shape[3]), x.dtype) for x in inputs if x.name.startswith(PAST)}
-    tokens, seen = pm.matrix([prompt]), 0
-    while True:
-        total = seen + tokens.shape[1]
-        given["input_ids"], given["attention_mask"] = tokens, pm.matrix(np.ones((1, total), np.int64))
-        if "position_ids" in names:
-            given["position_ids"] = pm.matrix(np.arange(seen, total, dtype=np.int64)[None])
-        if "use_cache_branch" in names:
-            given["use_cache_branch"] = pm.matrix([seen > 0])
+    tokens, seen, unread = pm.matrix([prompt]), 0, []
+    for step, total in enumerate(range(len(prompt), len(prompt) + count), 1):
+        given["input_ids"], given["use_cache_branch"] = tokens, np.array([seen > 0])
+        given["attention_mask"] = np.ones((1, total), np.int64)
+        given["position_ids"] = np.arange(seen, total, dtype=np.int64)[None]
         with pm.no_grad():
             given = dict(zip(pasts, model(*map(given.get, names)), strict=True))
-        tokens, seen = given.pop("logits")[:, -1].argmax(-1, keepdims=True), total
-        yield tokens.item()
+        tokens, seen = given.pop("logits")[:, -1:].argmax(-1), total
+        unread.append(tokens)
+        if step % at_once == 0 or step == count:
+            yield from pm.concat(unread, 1).tolist()[0]
+            unread.clear()
 
 
 def main():
@@ -96,7 +95,7 @@ def main():
         export(AutoModelForCausalLM.from_pretrained(options.model, dtype="float32"), path)
 
     tokens, shown = [], ""
-    for token in itertools.islice(generate(pm.load_onnx(path, options.dtype), prompt), options.tokens):
+    for token in generate(pm.load_onnx(path, options.dtype), prompt, options.tokens):
         if token == tokenizer.eos_token_id:
             break
         tokens.append(token)

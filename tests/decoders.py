@@ -19,7 +19,7 @@ export = _EXAMPLE["export"]
 def our_tokens(path, prompt, count, dtype=None):
     """With the model that gave them."""
     model = pm.load_onnx(path, dtype)
-    return list(itertools.islice(_EXAMPLE["generate"](model, prompt), count)), model
+    return list(_EXAMPLE["generate"](model, prompt, count)), model
 
 
 def their_tokens(path, prompt, count):

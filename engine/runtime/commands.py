@@ -16,8 +16,9 @@ from pumice.engine.runtime.engine import Engine
 from pumice.engine.vulkan import bridge
 from pumice.engine.vulkan.queue import SUBMIT_SECONDS, Program
 
-# The device starts on the first few commands while the host prepares the next, twice as many each time.
-_FIRST_COMMANDS = 24
+# An idle device starts on the first few commands while the host prepares the next, _GROWTH times as many each time.
+# A submit costs the host as much as a hundred commands, so a busy device gets them all at once.
+_FIRST_COMMANDS, _GROWTH = 24, 4
 
 
 class Location(NamedTuple):
@@ -43,7 +44,7 @@ class Commands:
     def __init__(self, engine: Engine, steps: Sequence[Step], locations: Mapping[Storage, Location], table: Table):
         self._queue, self._labels = engine.queue, [step.plan.label for step in steps]
         self._counts = [0, *itertools.accumulate(len(step.plan.dispatches) for step in steps)]
-        self._cuts = _doubling_runs(self._counts)
+        self._cuts = _growing_runs(self._counts)
         halves: list[Any] = []
         self._starts = [0]  # of each step's commands, in bytes
         for step in steps:
@@ -61,7 +62,11 @@ class Commands:
         """A program for each submit, with the steps that it holds. Its addresses are 0, then the bases."""
         queue, halves = self._queue, self._halves.copy()
         halves[self._holes] = np.array(numbers, np.int64)[self._fillers]
-        cuts = self._cuts if sum(seconds) <= SUBMIT_SECONDS else range(len(seconds) + 1)
+        cuts: Sequence[int] = self._cuts
+        if sum(seconds) > SUBMIT_SECONDS:
+            cuts = range(len(seconds) + 1)
+        elif len(cuts) > 2 and not queue.has_ended(queue.submitted):
+            cuts = 0, len(seconds)
         for first, end in itertools.pairwise(cuts):
             start, words = self._starts[first], (self._starts[end] - self._starts[first]) // 8
             handle = queue.make(bridge.library().pm_program, halves.ctypes.data + start, words, 1 + bases)
@@ -79,11 +84,11 @@ def _locate(
     return 0, storage.address >> 32, (storage.address & 0xFFFFFFFF) + start
 
 
-def _doubling_runs(counts: Sequence[int]) -> list[int]:
+def _growing_runs(counts: Sequence[int]) -> list[int]:
     """The steps at which a submit starts, and the end. `counts` are of the commands before each step."""
     cuts, wanted = [0], _FIRST_COMMANDS
     for i in range(1, len(counts)):
         if counts[i] - counts[cuts[-1]] >= wanted or i == len(counts) - 1:
             cuts.append(i)
-            wanted *= 2
+            wanted *= _GROWTH
     return cuts

@@ -257,7 +257,6 @@ class CompiledRegion:
             bases = [*self._addresses(inputs), *[storage.address for storage in new]]
             programs = self._commands.programs(numbers, seconds, len(bases))
             try:
-                queue.submit()  # barriers cost more in a batch that has copies
                 if is_long:
                     launches = self._sized_launches(bases, sized)
                     engine.link([launch.plan for launch in launches])

@@ -149,7 +149,6 @@ def _dispatch(
             "BM": tile.rows,
             "BN": tile.columns,
             "BK": tile.depth,
-            "ROLLED": tile.core == "plain",
             "IS_EXACT": y.dtype == INT32,
             "Y_BYTES": y.dtype.itemsize == 1,
             "Y_LANES": 4 if divides(4, columns) else 1,

@@ -39,10 +39,10 @@ class BaseProgram(ABC):
     def graphs(self) -> Iterator[Executable]:
         return (graph for function in self._compiled() for graph in function.graphs())
 
-    def run(self, inputs: Sequence[Matrix]) -> list[Matrix]:
+    def run(self, inputs: Sequence[Matrix], arrays: Sequence[Any] = ()) -> list[Matrix]:
         """Compiled, with no gradients. It does not wait, so an overflow is raised at the next read."""
         self._repairs.has_unread_results = self._narrows
-        return self._run(inputs)
+        return self._run(inputs, arrays)
 
     def run_on_arrays(
         self, arrays: Sequence[Array], wanted: Sequence[int], declared: Sequence[NodeArg], out: Out = None

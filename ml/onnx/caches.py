@@ -1,15 +1,20 @@
 """Finds a file's key-value caches, so that they can grow in place as ml/transforms/caches.py describes.
 
-GroupQueryAttention writes each row of a batch at a place that is data. It only appends if no row has padding, so a
-small graph of its own tells the host that before each call.
+GroupQueryAttention writes each row of a batch at a place that is data. It only appends if no row has padding, so the
+host works that out before each call.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Any
 
-from pumice.engine.ir.spec import INT32
-from pumice.ml.models.feeds import NodeArg
+import numpy as np
+
+from pumice.ml.core.matrix import Matrix
+from pumice.ml.onnx.converters import CONVERTERS, Context
+from pumice.ml.onnx.folding import SHAPE_READERS
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.onnx.subgraphs import MERGE, SWITCH
 
@@ -30,30 +35,46 @@ def cache_values(graph: OnnxGraph) -> set[str]:
     return caches
 
 
-def padding_check(graph: OnnxGraph) -> OnnxGraph | None:
-    """A graph whose results are all ones if no row has padding. None if there is no cheap one, or no need of it."""
-    pairs = {
-        (n.inputs[6], n.inputs[5]) for n in graph.nodes if n.op == _GROUPED and n.inputs[6:] and all(n.inputs[3:7])
-    }
-    nodes = [OnnxNode("Sub", "padding", list(pair), [f"padding\0{i}"]) for i, pair in enumerate(pairs)]
-    results, needed = [node.outputs[0] for node in nodes], {name for pair in pairs for name in pair}
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            nodes.append(node)
-            needed.update(filter(None, node.inputs))
-    if not pairs or not needed.isdisjoint(graph.weights) or any(node.op.startswith("pumice.") for node in nodes):
-        return None
-    return replace(
-        graph,
-        nodes=nodes[::-1],
-        constants={name: x for name, x in graph.constants.items() if name in needed},
-        weights=set(),
-        outputs=[NodeArg(name, "tensor(int32)", [], INT32, False) for name in results],
-        results=results,
-    )
+class PaddingCheck:
+    """The few nodes that give GroupQueryAttention its lengths, on the host."""
+
+    def __init__(self, graph: OnnxGraph, context: Context) -> None:
+        grouped = [node for node in graph.nodes if node.op == _GROUPED]
+        self._lengths = {
+            (node.inputs[5], node.inputs[6]) for node in grouped if node.inputs[6:] and all(node.inputs[3:7])
+        }
+        needed, nodes = {name for pair in self._lengths for name in pair}, list[OnnxNode]()
+        for node in reversed(graph.nodes):
+            if not needed.isdisjoint(node.outputs):
+                nodes.insert(0, node)
+                needed.update(node.inputs)
+        self._known = {name: x for name, x in graph.constants.items() if name in needed} | {"": None}
+        self._inputs = {value.name: i for i, value in enumerate(graph.inputs) if value.name in needed}
+        self._steps: list[tuple[OnnxNode, Callable[..., Any]]] = []
+        for node in nodes:
+            converter = CONVERTERS[node.op]
+            if converter.fold is None or len(node.outputs) > 1 or node.op.startswith("pumice."):
+                self._lengths.clear()
+                return
+            self._steps.append((node, converter.bound(converter.fold, node, context)))
+
+    def passes(self, inputs: Sequence[Any]) -> bool:
+        """Whether it is sure that no row has padding. This waits for any Matrix whose values it needs."""
+        if not self._lengths:
+            return False
+        values = self._known | {name: inputs[i] for name, i in self._inputs.items()}
+
+        def read(name: str) -> Any:
+            values[name] = x = x.numpy() if isinstance(x := values[name], Matrix) else x
+            return x
+
+        for node, fold in self._steps:
+            given = [values[name] if node.op in SHAPE_READERS else read(name) for name in node.inputs]
+            values[node.outputs[0]] = np.asarray(fold(*CONVERTERS[node.op].with_lists(given)))
+        return all((read(lasts) + 1 == read(total)).all() for lasts, total in self._lengths)
 
 
 def without_padding(graph: OnnxGraph) -> OnnxGraph:
-    """For the calls that pass the `padding_check`."""
+    """For the calls that pass the PaddingCheck."""
     nodes = [replace(n, attributes={**n.attributes, "is_padded": 0}) if n.op == _GROUPED else n for n in graph.nodes]
     return replace(graph, nodes=nodes)

@@ -107,9 +107,9 @@ class OnnxModel(Module):
             program = self._programs[names] = Program(self._folded(graph), self.engine, self._dtype)
         return program
 
-    def _compiled_program(self, inputs: Sequence[Matrix]) -> Program:
-        """For a call on Matrices with no gradients. Where the file has a padding check, this waits for it."""
-        if self._padding_check is None or any((y.numpy() != 1).any() for y in self._padding_check.run(inputs)):
+    def _compiled_program(self, inputs: Sequence[Any]) -> Program:
+        """For a call on Matrices with no gradients."""
+        if not self._padding_check.passes(inputs):
             return self._program()
         if (program := self._programs.get(_UNPADDED)) is None:
             graph = caches.without_padding(self._folded(self._graph))
@@ -117,9 +117,8 @@ class OnnxModel(Module):
         return program
 
     @functools.cached_property
-    def _padding_check(self) -> Program | None:
-        graph = caches.padding_check(self._graph)
-        return None if graph is None else Program(self._folded(graph), self.engine, None)
+    def _padding_check(self) -> caches.PaddingCheck:
+        return caches.PaddingCheck(self._folded(self._graph) if self._graph.overridable else self._graph, self._context)
 
     def __getstate__(self) -> dict[str, Any]:
         return {
@@ -192,25 +191,28 @@ class OnnxModel(Module):
         array = feeds.as_array(value, given)
         return array if self._dtype is None else array.astype(self._context.stored(array.dtype), copy=False)
 
-    def forward(self, /, *args: Matrix, **kwargs: Matrix) -> Any:
-        """Takes the inputs in order or by name, and gives a Matrix, or a tuple if the model has several outputs."""
+    def forward(self, /, *args: Matrix | Array, **kwargs: Matrix | Array) -> Any:
+        """Takes the inputs in order or by name, and gives a Matrix, or a tuple if the model has several outputs.
+
+        An input of integers or bools may be an array. If a size or a branch depends on it, that saves a wait.
+        """
         if kwargs or len(args) != len(self._inputs):
             args = self._in_order(args, kwargs)
-        inputs, engine, checked = list(args), self.engine, set()
+        inputs, engine, checked = list[Any](args), self.engine, set()
         for i, (x, kind) in enumerate(zip(args, self._kinds, strict=True)):
             # A decoder has dozens of inputs that are declared alike and have one Spec. One check serves them all.
             if type(x) is not Matrix or x._view.storage.engine is not engine or (kind, x._view.spec) not in checked:
                 inputs[i] = feeds.checked(self._checked, self._inputs[i], x)
-                checked.update([(kind, x._view.spec)] if inputs[i] is x is not None else [])
+                checked.update([(kind, x._view.spec)] if inputs[i] is x and isinstance(x, Matrix) else [])
         learns = autograd.mode.enabled and any(x.requires_grad for x in (*self.parameters(), *feeds.tensors(inputs)))
         if learns or context.tracer is not None:
             results = self._program().run_eagerly(inputs)
         else:
             with autograd.no_grad():
-                results = self._compiled_program(inputs).run(inputs)
+                results = self._compiled_program(args).run(inputs, args)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _in_order(self, args: Sequence[Matrix], kwargs: dict[str, Matrix]) -> tuple[Any, ...]:
+    def _in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         given = dict(zip([value.name for value in self._inputs], args, strict=False))
         if len(args) > len(given) or not given.keys().isdisjoint(kwargs):
             names = ", ".join(repr(value.name) for value in self._inputs)
@@ -225,7 +227,9 @@ class OnnxModel(Module):
     def _kinds(self) -> list[str]:
         return [value.type + feeds.described(value) for value in self._inputs]
 
-    def _checked(self, value: NodeArg, x: Matrix) -> Matrix:
+    def _checked(self, value: NodeArg, x: Matrix | Array) -> Matrix:
+        if isinstance(x, np.ndarray) and x.dtype.kind in "biu":
+            return Matrix(self.engine.upload(feeds.as_array(value, x)))
         if not isinstance(x, Matrix):
             raise TypeError(
                 f"input {value.name!r} must be a Matrix, not {type(x).__name__}. "

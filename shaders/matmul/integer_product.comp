@@ -59,18 +59,20 @@ shared uvec4 a_tile[BM * PITCH], b_tile[BN * PITCH];
 shared int a_totals[BM], b_totals[BN];
 uint product;
 
-int dot16(uvec4 a, uvec4 b) {
-    int sum = 0;
+int dot4(uint a, uint b) {
 #if DOT_PRODUCT
-    UNROLLED(i, 4) sum += dotPacked4x8EXT(int(a[i]), int(b[i]));
+    return dotPacked4x8EXT(int(a), int(b));
 #else
-    UNROLLED(i, 4) UNROLLED(j, 4) sum += bitfieldExtract(int(a[i]), int(8 * j), 8) * bitfieldExtract(int(b[i]), int(8 * j), 8);
+    ivec4 products = (ivec4(a) << ivec4(24, 16, 8, 0) >> 24) * (ivec4(b) << ivec4(24, 16, 8, 0) >> 24);
+    return products.x + products.y + products.z + products.w;
 #endif
-    return sum;
 }
+
+int dot16(uvec4 a, uvec4 b) { return dot4(a.x, b.x) + dot4(a.y, b.y) + dot4(a.z, b.z) + dot4(a.w, b.w); }
 
 // Where a line's value k lies, or OUTSIDE if that is in the padding of an image.
 const uint OUTSIDE = ~0u;
+#define b_line(column) (column)
 uint b_at(uint line, uint k) { return product * p.b_product + line * p.b_pitch + k * p.b_step; }
 #if WINDOWS
 #define ALine uvec3  // the image's start, and the window's first row and column
@@ -91,28 +93,34 @@ ALine a_line(uint row) { return product * p.a_product + row * p.a_pitch; }
 uint a_at(ALine line, uint k) { return line + k * p.a_step; }
 #endif
 
-// Sixteen signed bytes of a line. Past the depth they are zero, and in an image's padding they are its zero point.
-#define CHUNK_READER(t, Line) \
-    uvec4 t##_chunk(Line line, uint k, uint padding) { \
-        uvec4 bits = uvec4(0); \
-        if (t##_CHUNKED != 0) { \
-            uint at = t##_at(line, min(k, p.depth - 16)); \
-            bits = mix(t##_bits(mix(at, 0u, at == OUTSIDE) / 16), uvec4(padding * ONES), bvec4(at == OUTSIDE)); \
-            return mix(uvec4(0), bits ^ t##_FLIP * ONES, bvec4(k < p.depth)); \
-        } \
-        [[dont_unroll]] for (uint word = 0; word < 4 && k + 4 * word < p.depth; word++) { \
-            uint four = 0; \
-            UNROLLED(i, 4) { \
-                uint step = k + 4 * word + i, at = t##_at(line, min(step, p.depth - 1)); \
-                uint code = mix(uint(t##_load(mix(at, 0u, at == OUTSIDE))) & 255u, padding, at == OUTSIDE); \
-                four |= mix(0u, code ^ t##_FLIP, step < p.depth) << 8 * i; \
-            } \
-            bits = mix(bits, uvec4(four), equal(uvec4(word), uvec4(0, 1, 2, 3))); \
-        } \
-        return bits; \
+// Signed bytes of a line. Past the depth they are zero, and in an image's padding they are its zero point.
+uint padding;
+#define READERS(t, Line) \
+    uvec4 t##_chunk(Line line, uint k) { \
+        uint at = t##_at(line, min(k, p.depth - 16)); \
+        uvec4 bits = mix(t##_bits(mix(at, 0u, at == OUTSIDE) / 16), uvec4(padding * ONES), bvec4(at == OUTSIDE)); \
+        return mix(uvec4(0), bits ^ t##_FLIP * ONES, bvec4(k < p.depth)); \
+    } \
+    uint t##_byte(Line line, uint k) { \
+        uint at = t##_at(line, min(k, p.depth - 1)); \
+        uint code = mix(uint(t##_load(mix(at, 0u, at == OUTSIDE))) & 255u, padding, at == OUTSIDE); \
+        return mix(0u, code ^ t##_FLIP, k < p.depth); \
     }
-CHUNK_READER(a, ALine)
-CHUNK_READER(b, uint)
+READERS(a, ALine)
+READERS(b, uint)
+
+// Lines past the edge repeat the last one, and their results are not stored. Aligned chunks are fetched a step ahead.
+#define FETCH(t, TURNS, start) if (t##_CHUNKED != 0) UNROLLED(i, TURNS) t##_next[i] = t##_chunk(t##_lines[i], start + 16 * chunk);
+#define STAGE(t, TURNS, first, count) \
+    if (t##_CHUNKED != 0) UNROLLED(i, TURNS) { \
+        PUT(t##_tile, (line + i * LINES_AT_ONCE) * PITCH + chunk, t##_next[i]); \
+        t##_sums[i] += dot16(t##_next[i], uvec4(ONES)); \
+    } else [[dont_unroll]] for (uint i = gl_LocalInvocationID.x; i < TURNS * LINES_AT_ONCE * BK / 4; i += THREADS) { \
+        uint own = i / (BK / 4), word = i % (BK / 4), four = 0, at = own * PITCH * 4 + word; \
+        UNROLLED(j, 4) four |= t##_byte(t##_line(min(first + own, count - 1)), start + 4 * word + j) << 8 * j; \
+        t##_tile[at / (BYTES / 4)][at % (BYTES / 4)] = four; \
+        atomicAdd(t##_totals[own], dot4(four, ONES)); \
+    }
 
 #if CORE == 2
 // Four subgroups share the tile, and their sums leave through shared memory.
@@ -127,17 +135,15 @@ void main() {
     uint first_column = group_index() % across * BN, first_row = group_index() / across % down * BM;
     product = group_index() / across / down;
 
-    // Lines past the edge repeat the last one, and their results are not stored.
-    uint line = t / CHUNKS, chunk = t % CHUNKS, padding = WINDOWS != 0 ? uint(a_zero_load(0)) & 255u : 0;
+    uint line = t / CHUNKS, chunk = t % CHUNKS, b_lines[B_TURNS];
+    padding = WINDOWS != 0 ? uint(a_zero_load(0)) & 255u : 0;
     ALine a_lines[A_TURNS];
     uvec4 a_next[A_TURNS], b_next[B_TURNS];
     int a_sums[A_TURNS], b_sums[B_TURNS];
     UNROLLED(i, A_TURNS) a_lines[i] = a_line(min(first_row + line + i * LINES_AT_ONCE, p.rows - 1)), a_sums[i] = 0;
-    UNROLLED(i, B_TURNS) b_sums[i] = 0;
-#define FETCH(start) \
-    UNROLLED(i, A_TURNS) a_next[i] = a_chunk(a_lines[i], start + 16 * chunk, padding); \
-    UNROLLED(i, B_TURNS) b_next[i] = b_chunk(min(first_column + line + i * LINES_AT_ONCE, p.columns - 1), start + 16 * chunk, 0);
-    FETCH(0)
+    UNROLLED(i, B_TURNS) b_lines[i] = min(first_column + line + i * LINES_AT_ONCE, p.columns - 1), b_sums[i] = 0;
+    FETCH(a, A_TURNS, 0)
+    FETCH(b, B_TURNS, 0)
     for (uint i = t; i < BM; i += THREADS) a_totals[i] = 0;
     for (uint i = t; i < BN; i += THREADS) b_totals[i] = 0;
 
@@ -154,10 +160,11 @@ void main() {
 #endif
     [[dont_unroll]] for (uint start = 0; start < p.depth; start += BK) {
         barrier();
-        UNROLLED(i, A_TURNS) PUT(a_tile, (line + i * LINES_AT_ONCE) * PITCH + chunk, a_next[i]), a_sums[i] += dot16(a_next[i], uvec4(ONES));
-        UNROLLED(i, B_TURNS) PUT(b_tile, (line + i * LINES_AT_ONCE) * PITCH + chunk, b_next[i]), b_sums[i] += dot16(b_next[i], uvec4(ONES));
+        STAGE(a, A_TURNS, first_row, p.rows)
+        STAGE(b, B_TURNS, first_column, p.columns)
         barrier();
-        FETCH(start + BK)
+        FETCH(a, A_TURNS, start + BK)
+        FETCH(b, B_TURNS, start + BK)
 #if CORE == 2
         UNROLLED(k, BK / FK) {
             coopmat<int8_t, gl_ScopeSubgroup, FM, FK, gl_MatrixUseA> lefts[DOWN];
@@ -168,8 +175,11 @@ void main() {
                 UNROLLED(i, DOWN) sums[i][j] = coopMatMulAdd(lefts[i], right, sums[i][j]);
             }
         }
+#elif CORE == 0
+        [[dont_unroll]] for (uint k = 0; k < BK / 4; k++) UNROLLED(j, 4) UNROLLED(i, Y_TURNS)
+            own[i][j] += dot4(a_tile[(own_row + i * ROW_STEP) * PITCH + k / 4][k % 4], b_tile[(own_column + j) * PITCH + k / 4][k % 4]);
 #else
-        MAYBE_UNROLLED(k, CHUNKS) UNROLLED(j, 4) {
+        UNROLLED(k, CHUNKS) UNROLLED(j, 4) {
             uvec4 right = b_tile[(own_column + j) * PITCH + k];
             UNROLLED(i, Y_TURNS) own[i][j] += dot16(a_tile[(own_row + i * ROW_STEP) * PITCH + k], right);
         }

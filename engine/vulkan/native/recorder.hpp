@@ -63,7 +63,8 @@ struct Recorder {
     Timing timing;
     vk::CommandBuffer commands = {};
     Touched read = {}, written = {};
-    bool copies = false;  // whether the entries include any
+    size_t copiesLeft = 0;  // among the entries. Barriers cover transfers until one has followed the last copy.
+    bool hasCopied = false;  // since the last barrier
     size_t pool = 0, sets = 0, descriptors = 0;
     const Pipeline* bound = nullptr;
     vector<vk::DescriptorBufferInfo> buffers = {};  // of one command; kept here to save their allocation
@@ -87,7 +88,7 @@ struct Recorder {
         begin();
         for (auto& used : recording.pools) context.device->resetDescriptorPool(*used);
         if (timing) prepareQueries();
-        for (auto entry = first; entry != last; entry = nextEntry(entry)) copies |= *entry == COPY;
+        for (auto entry = first; entry != last; entry = nextEntry(entry)) copiesLeft += *entry == COPY;
         for (auto entry = first; entry != last; entry = nextEntry(entry)) {
             if (*entry == COPY)
                 run(Command{nullptr, {}, 0, {}, {{0, 0, entry[3], 0}, {1, 0, entry[3], 1}}}, entry + 1);
@@ -127,7 +128,7 @@ struct Recorder {
             memory.dstAccessMask |= Access::eTransferRead | Access::eTransferWrite;
         }
         commands.pipelineBarrier(stages, stages | laterStages, {}, memory, {}, {});
-        read.clear(), written.clear();
+        read.clear(), written.clear(), hasCopied = false;
     }
 
     void run(const Command& command, const uint64_t* slots) {
@@ -138,7 +139,7 @@ struct Recorder {
             conflict |= written.meets(span) || (r.written && read.meets(span));
         }
         if (conflict)
-            stampAround([&] { barrier(copies ? Stage::eTransfer : vk::PipelineStageFlags(), {}); });
+            stampAround([&] { barrier(copiesLeft || hasCopied ? Stage::eTransfer : vk::PipelineStageFlags(), {}); });
         else if (timing)
             stamp(Stage::eBottomOfPipe);
         if (timing) recording.barriers += conflict ? '1' : '0';
@@ -148,11 +149,10 @@ struct Recorder {
             (r.written ? written : read).add({start, start + r.bytes, r.stripes});
             buffers.emplace_back(context.buffer(start), uint32_t(start), r.bytes);
         }
-        if (command.pipeline)
-            dispatch(command);
-        else
-            commands.copyBuffer(buffers[0].buffer, buffers[1].buffer,
-                                vk::BufferCopy(buffers[0].offset, buffers[1].offset, buffers[0].range));
+        if (command.pipeline) return dispatch(command);
+        commands.copyBuffer(buffers[0].buffer, buffers[1].buffer,
+                            vk::BufferCopy(buffers[0].offset, buffers[1].offset, buffers[0].range));
+        copiesLeft--, hasCopied = true;
     }
 
     void dispatch(const Command& command) {

@@ -7,6 +7,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
+from pumice.engine.hooks.locations import named
 from pumice.engine.ir import sizes
 from pumice.engine.ir.spec import BOOL, INT32
 from pumice.ml.core.matrix import Matrix
@@ -299,8 +300,11 @@ def group_query_attention(
     appends = not is_padded and past_key is not None and past_key.shape[2] + length == total
     first = total - length if appends else 0 if length == total else _per_batch(seqlens_k) + (1 - length)
     if do_rotary and cos_cache is not None and sin_cache is not None:
-        places = _places(length, q).reshape(1, 1, 1, length) + first
-        angles = _rows(cos_cache, sin_cache, places[:, 0, 0] if position_ids is None else position_ids)
+        if position_ids is None and not isinstance(first, Matrix) and total <= cos_cache.shape[0]:
+            angles = cos_cache[None, first : first + length], sin_cache[None, first : first + length]
+        else:
+            places = _places(length, q).reshape(1, 1, 1, length) + first
+            angles = _rows(cos_cache, sin_cache, places[:, 0, 0] if position_ids is None else position_ids)
         q, k = (_rotated(x, *angles, 2 * cos_cache.shape[1], rotary_interleaved) for x in (q, k))
     k, v = (
         _appended(past, x) if appends else _cached(past, x, first, total)
@@ -314,7 +318,8 @@ def group_query_attention(
 
 
 def _rows(cos: Matrix, sin: Matrix, places: Matrix) -> tuple[Matrix, Matrix]:
-    return indexing.index_select(cos, 0, places), indexing.index_select(sin, 0, places)
+    with named("the rotary angles"):  # With one name, the layers' lookups are the same node, and so are merged.
+        return indexing.index_select(cos, 0, places), indexing.index_select(sin, 0, places)
 
 
 def _rotated(x: Matrix, cos: Matrix, sin: Matrix, width: int, interleaved: int) -> Matrix:
