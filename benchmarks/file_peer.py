@@ -86,27 +86,29 @@ def profile(call):
 
 
 def step_ms(steps):
-    """The mean, since a step that grows the cache counts too."""
-    started = time.perf_counter()
-    for _ in range(STEPS):
-        next(steps)
-    return 1e3 * (time.perf_counter() - started) / STEPS
+    """The mean, since a step that grows the cache counts too. A slow engine takes fewer steps."""
+    started, count = time.perf_counter(), 0
+    while count < STEPS and time.perf_counter() < started + 0.3:
+        count += len(list(itertools.islice(steps, 8)))
+    return 1e3 * (time.perf_counter() - started) / count
 
 
 def decoder(engine, path):
-    """Yields once it is ready, and then the figures."""
+    """Yields once it is ready, and then the figures. Pumice is also timed with a read after every token."""
     if engine == "Pumice":
         import pumice as pm
 
         generate = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "generate.py"))["generate"]
-        ways = [functools.partial(generate, pm.load_onnx(path))] * 3
+        way = functools.partial(generate, pm.load_onnx(path), count=STEPS + 24)
+        ways = {"step ms": [way] * 3, "read ms": [functools.partial(way, at_once=1)] * 2}
     else:
-        ways = [functools.partial(session_tokens, *sessions(engine, path, True), device="webgpu")]
-    runs = [[way(list(range(100, 100 + length))) for length in CONTEXTS] for way in ways]
-    tokens = [list(itertools.islice(steps, 4)) for run in runs for steps in run]
+        ways = {"step ms": [functools.partial(session_tokens, *sessions(engine, path, True), device="webgpu")]}
+    prompts = [list(range(100, 100 + length)) for length in CONTEXTS]
+    runs = {name: [[way(prompt) for way in own] for prompt in prompts] for name, own in ways.items()}
+    tokens = [list(itertools.islice(steps, 8)) for run in runs.values() for tries in run for steps in tries]
     yield
-    found = {"step ms": [min(map(step_ms, column)) for column in zip(*runs, strict=True)], "tokens": tokens[0]}
-    yield found | (profile(runs[0][0].__next__) if engine == "Pumice" else {})
+    found = {name: [min(map(step_ms, tries)) for tries in run] for name, run in runs.items()} | {"tokens": tokens[0]}
+    yield found | (profile(runs["read ms"][0][0].__next__) if engine == "Pumice" else {})
 
 
 def network(engine, path):

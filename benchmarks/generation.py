@@ -1,6 +1,6 @@
 """Tokens a second of examples/generate.py, beside onnxruntime's WebGPU provider and llama.cpp's Vulkan build.
 
-Each engine reads every token back before the next. llama-bench, if it is on the PATH, runs the same architecture with
+The peers read every token back before the next. llama-bench, if it is on the PATH, runs the same architecture with
 seeded weights, in float16 or Q4_0, with the better of flash attention on and off. That needs the package gguf.
 """
 
@@ -99,6 +99,7 @@ def run():
             ours, *peers = (rates := {engine: ms and 1e3 / ms[i] for engine, ms in times.items()}).values()
             ratio = ours and any(peers) and ours / max(filter(None, peers))
             row = {"file": path.stem, "context": context, **rates, "× the better": ratio or None}
+            row["Pumice, reading each"] = ours and 1e3 / found[path]["Pumice"]["read ms"][i]
             yield (
                 row
                 | {key: found[path]["Pumice"].get(key) for key in ("dispatches", "GPU ms")}

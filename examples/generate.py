@@ -54,7 +54,7 @@ def export(model, path):
 
 
 def generate(model, prompt, count, at_once=8):
-    """The likeliest next token, `count` times. The host reads only those, several at once, so that it can work ahead."""
+    """The likeliest next token, `count` times. The host reads only those, several at once, to work ahead."""
     inputs, outputs = model.get_inputs(), [value.name for value in model.get_outputs()]
     names, pasts = [value.name for value in inputs], [name.replace("present.", PAST) for name in outputs]
     given = {x.name: pm.zeros((1, x.shape[1], 0, x.shape[3]), x.dtype) for x in inputs if x.name.startswith(PAST)}

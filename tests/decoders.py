@@ -12,14 +12,15 @@ from onnx import helper
 import pumice as pm
 from benchmarks.file_peer import session_tokens
 
-_EXAMPLE = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "generate.py"))
-export = _EXAMPLE["export"]
+_EXAMPLES = Path(__file__).parents[1] / "examples"
+_EXAMPLE, TRANSCRIBE, SPEAK = (runpy.run_path(str(_EXAMPLES / f"{n}.py")) for n in ("generate", "transcribe", "speak"))
+export, generate = _EXAMPLE["export"], _EXAMPLE["generate"]
 
 
 def our_tokens(path, prompt, count, dtype=None):
     """With the model that gave them."""
     model = pm.load_onnx(path, dtype)
-    return list(_EXAMPLE["generate"](model, prompt, count)), model
+    return list(generate(model, prompt, count)), model
 
 
 def their_tokens(path, prompt, count):

@@ -39,9 +39,9 @@ def _tiles(on: Lowering, count: int, rows: int, columns: int, depth: int) -> lis
     device, tiles = on.device, list[Tile]()
     is_small = count * ceil_divide(rows, 64) * ceil_divide(columns, 64) < device.units or columns <= 32
     step = 32 if depth <= 32 else 64
-    if "cooperative_matrix_int8" in device.features:
+    if "cooperative_matrix_int8" in device.features and device.kind != "cpu":
         threads = 4 * device.subgroup
-        deep = 256 if depth > 512 else 128
+        deep = min(256 if depth > 512 else 128, 2 * threads)
         sizes = [(64, 64, 128 if depth > 256 else 64), (32, 32, deep if depth > 64 else max(64, threads // 2))]
         tiles += [Tile("cooperative", *size, threads) for size in (sizes[::-1] if is_small else sizes)]
     for core in ("dot", "plain")["integer_dot_product" not in device.features :]:

@@ -12,6 +12,7 @@ from pumice.ml.onnx.node import OnnxNode
 from pumice.ml.ops.noise import Generator
 
 _ONCE_BROADCAST_BY_AXIS = {"Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less"}
+_ROTARY = {"RotaryEmbedding": (3, 1, 2), "com.microsoft::RotaryEmbedding": (1, 2, 3)}  # the places, and the two tables
 
 
 def rewritten(node: OnnxNode, opset: int) -> list[OnnxNode]:
@@ -36,6 +37,11 @@ def rewritten(node: OnnxNode, opset: int) -> list[OnnxNode]:
         order = part("pumice.SortSlices", *node.inputs, **axis)
         starts = part("pumice.StartsRun", *node.inputs, order, **axis)
         node.inputs = [*node.inputs, order, starts, part("NonZero", starts)]
+    elif node.op in _ROTARY and len(node.inputs) == 4 and all(node.inputs):
+        # As nodes of their own, the lookups of all the layers are merged.
+        places, *tables = _ROTARY[node.op]
+        lookups = {i: part("pumice.RotaryRows", node.inputs[i], node.inputs[places]) for i in tables}
+        node.inputs = [lookups.get(i, name) for i, name in enumerate(node.inputs)]
     elif node.op == "com.microsoft::DynamicQuantizeLSTM" and len(node.inputs) == 12:
         # Each call unpacks the weights. onnxruntime also rounds each step's inputs to bytes, which is not done.
         weights = [part("pumice.RecurrentWeight", node.inputs[1 + i], *node.inputs[8 + 2 * i :][:2]) for i in range(2)]

@@ -1,4 +1,6 @@
-"""examples/generate.py gives the tokens that onnxruntime gives."""
+"""The examples that generate give the tokens that onnxruntime and PyTorch give."""
+
+import types
 
 import decoders
 import pytest
@@ -17,3 +19,25 @@ def test_a_small_llama_needs_no_recording_for_each_token(tmp_path):
     tokens, model = decoders.our_tokens(path, [5, 17, 3], 12)
     assert tokens == decoders.their_tokens(path, [5, 17, 3], 12) and len(set(tokens)) > 4
     assert len(list(model.graphs())) <= 3
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_small_whisper_writes_pytorchs_tokens_with_a_cache_that_grows_in_place():
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 24}
+    config = transformers.WhisperConfig(
+        vocab_size=99, d_model=16, num_mel_bins=4, max_source_positions=10, max_target_positions=14, init_std=0.5,
+        pad_token_id=0, **{f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()},
+    )  # fmt: skip
+    whisper, features = transformers.WhisperForConditionalGeneration(config).eval(), torch.randn(1, 4, 20)
+    whisper.generation_config = types.SimpleNamespace(
+        decoder_start_token_id=1, no_timestamps_token_id=2, eos_token_id=0, is_multilingual=False,
+        suppress_tokens=[0], begin_suppress_tokens=[],
+    )  # fmt: skip
+    transcriber, want = decoders.TRANSCRIBE["Transcriber"](whisper), [1, 2]
+    while len(want) < 14:
+        want.append(1 + int(whisper(features, decoder_input_ids=torch.tensor([want])).logits[0, -1, 1:].argmax()))
+    assert transcriber.tokens(features.numpy()) == want[2:] and len(set(want)) > 4
+    graphs = list(transcriber.writer.graphs())
+    assert len(graphs) <= 4 and any(graph.extends for graph in graphs)

@@ -7,7 +7,6 @@ import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pumice.engine.hooks.locations import named
 from pumice.engine.ir import sizes
 from pumice.engine.ir.spec import BOOL, INT32
 from pumice.ml.core.matrix import Matrix
@@ -318,8 +317,13 @@ def group_query_attention(
 
 
 def _rows(cos: Matrix, sin: Matrix, places: Matrix) -> tuple[Matrix, Matrix]:
-    with named("the rotary angles"):  # With one name, the layers' lookups are the same node, and so are merged.
-        return indexing.index_select(cos, 0, places), indexing.index_select(sin, 0, places)
+    return rotary_rows(cos, places), rotary_rows(sin, places)
+
+
+@converts("pumice.RotaryRows")
+def rotary_rows(table: Matrix, places: Matrix) -> Matrix:
+    """The angles of these places, unless the table has just those already, or only the first place is given."""
+    return indexing.index_select(table, 0, places) if table.ndim == places.ndim == 2 else table
 
 
 def _rotated(x: Matrix, cos: Matrix, sin: Matrix, width: int, interleaved: int) -> Matrix:
@@ -366,5 +370,5 @@ def microsoft_rotary_embedding(
         position_ids = _places(x.shape[-2], x).unsqueeze(0) + position_ids
     return rotary_embedding(
         x, cos_cache, sin_cache, position_ids, interleaved=interleaved, rotary_embedding_dim=rotary_embedding_dim,
-        num_heads=num_heads or x.shape[-1] // (2 * cos_cache.shape[1]),
+        num_heads=num_heads or x.shape[-1] // (2 * cos_cache.shape[-1]),
     )  # fmt: skip

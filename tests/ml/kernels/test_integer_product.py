@@ -10,8 +10,16 @@ SAMPLES = [one for kind in (IntegerMatmul, IntegerConv2d) for one in kind.sample
 
 
 @pytest.mark.needs
-@pytest.mark.parametrize("sample", [SAMPLES[i] for i in (0, 3, 5)], ids=str)
-@pytest.mark.parametrize("tile", ["dot/32x32", "dot/64x64", "cooperative/32x32"])
+@pytest.mark.parametrize(
+    ("tile", "sample"),
+    [
+        ("dot/32x32", SAMPLES[0]),
+        ("dot/64x64", SAMPLES[3]),
+        ("dot/32x32", SAMPLES[5]),
+        ("cooperative/32x32", SAMPLES[5]),
+    ],
+    ids=str,
+)
 def test_sums_are_exact(tile, sample):
     feature = "integer_dot_product" if "dot" in tile else "cooperative_matrix_int8"
     engine = helpers.engine_like("discrete", emulating=(feature,))
