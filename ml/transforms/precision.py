@@ -91,7 +91,12 @@ def choose_precision(graph: Graph) -> Graph:
         for place, node in enumerate(graph.nodes):
             narrower.speak_for(node)
             is_cast = isinstance(node.contract, Convert) and node.contract.dtype != "float32"
-            if node.narrowing and node.inputs and not is_cast and fixed.isdisjoint(flows[place].outputs):
+            is_free = not is_cast and fixed.isdisjoint(flows[place].outputs)
+            source = node.inputs[0] if isinstance(node.contract, Convert) and is_free else None
+            if source and source.dtype == FLOAT16 and source.storage.address != NOWHERE and not node.narrowing:
+                narrower.rewrite(node, True)  # A front end has widened a weight that it stores in float16.
+                continue
+            if node.narrowing and node.inputs and is_free:
                 narrower.rewrite(node, place in wide or node.narrowing.is_wide)
                 continue
             narrower.narrowing = None  # The program's own cast to float16 may give infinity.

@@ -31,6 +31,7 @@ def test_a_small_whisper_writes_pytorchs_tokens_with_a_cache_that_grows_in_place
         pad_token_id=0, **{f"{side}_{name}": n for side in ("encoder", "decoder") for name, n in sizes.items()},
     )  # fmt: skip
     whisper, features = transformers.WhisperForConditionalGeneration(config).eval(), torch.randn(1, 4, 20)
+    torch.nn.init.normal_(whisper.model.decoder.layer_norm.weight)  # or it would repeat its last token
     whisper.generation_config = types.SimpleNamespace(
         decoder_start_token_id=1, no_timestamps_token_id=2, eos_token_id=0, is_multilingual=False,
         suppress_tokens=[0], begin_suppress_tokens=[],
