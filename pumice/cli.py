@@ -1,6 +1,7 @@
 """The `pumice` command. The subcommands are the modules of pumice.commands."""
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -13,6 +14,9 @@ BAD_INPUT, INTERRUPTED = 2, 130
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # On Windows a pipe has the local code page, which may lack × or a letter of a file's name.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(prog="pumice", description="Run and train neural networks on any GPU.")
     parser.add_argument("--version", action="version", version=f"pumice {__version__}")
     subparsers = parser.add_subparsers(required=True, metavar="COMMAND")

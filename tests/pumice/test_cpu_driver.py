@@ -1,4 +1,5 @@
 import asyncio
+import io
 import json
 import os
 import shutil
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import rattler
 
-from pumice import cpu_driver
+from pumice import cli, cpu_driver
 from pumice.engine.vulkan import drivers
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the stand-in packages hold Linux libraries")
@@ -75,6 +76,20 @@ def test_an_installed_driver_is_offered_and_its_manifest_leads_to_it(folder):
     assert os.listdir(folder) == [drivers.DRIVER_PART]
     manifest = folder / drivers.DRIVER_PART / drivers.DRIVER_MANIFEST
     assert (manifest.parent / json.loads(manifest.read_text())["ICD"]["library_path"]).is_file()
+
+
+def test_the_command_names_a_folder_that_the_code_page_cannot_spell(tmp_path, monkeypatch):
+    monkeypatch.setenv("PUMICE_DRIVERS", str(tmp_path / "Zoë"))
+    monkeypatch.setattr(sys, "stdout", pipe := io.TextIOWrapper(io.BytesIO(), "cp1251", write_through=True))
+    assert cli.main(["install-cpu-driver"]) == 0
+    assert pipe.buffer.getvalue().endswith(b"Zo\\xeb\n")
+
+
+def test_a_frozen_app_is_not_started_again_to_check_the_driver(folder, monkeypatch):
+    monkeypatch.setattr(sys, "frozen", True, raising=False)
+    monkeypatch.setattr(sys, "executable", "false")
+    cpu_driver.install()
+    assert is_offered(folder)
 
 
 def test_only_what_is_missing_is_fetched(folder, channel):
