@@ -3,18 +3,18 @@
 Usage: fit_products.py SWEEP.json
 """
 
-import dataclasses
 import json
 import sys
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from scipy.optimize import least_squares
+from scipy.optimize import least_squares, nnls
 
 from pumice.ml.kernels import matmul_tiles, tiles
 
-LAUNCH = 3.5  # microseconds that every variant pays
+LAUNCH = 4.0  # microseconds that every variant pays
 TRIALS = 800
 
 
@@ -60,47 +60,48 @@ def shown(values):
     return ", ".join(f"{value:.3g}" for value in values)
 
 
+def fit_tile(timed, device):
+    """A tile's costs, from (way, problem, microseconds). For each size of a wave, the estimate is linear in them."""
+    took = np.array([one[-1] for one in timed])
+
+    def solved(resident):
+        def estimates(values):
+            costs = matmul_tiles.TileCosts(resident, *values)
+            return np.array([matmul_tiles.tiled_estimate(way, problem, device, costs) for way, problem, _ in timed])
+
+        fixed = estimates([0] * 5)
+        terms = np.stack([estimates(unit) - fixed for unit in np.eye(5)], 1)
+        values, misfit = nnls(terms / took[:, None], (took - LAUNCH - fixed) / took)
+        return misfit * 1.01**resident, [resident, *values]
+
+    return min(map(solved, range(1, 9)))[1]
+
+
 def main(path):
     sweep = json.loads(Path(path).read_text())
     limits = SimpleNamespace(shared_memory=48 << 10, invocations=1024)
     device = SimpleNamespace(units=sweep["units"], subgroup=32, kind="discrete", limits=limits)
-    offered = (*matmul_tiles.SHARED, *matmul_tiles.COOPERATIVE, *matmul_tiles.WORKGROUP)
-    tilings = [tiles.GemmTiling(tile, fill) for tile in offered for fill in tiles.FILLS]
-    groups = {"streaming": [], ("shared",): [], ("cooperative", "workgroup"): []}
+    tilings = [tiles.GemmTiling(tile, fill) for tile in matmul_tiles.TILES for fill in tiles.FILLS]
+    few, by_tile = [], defaultdict(list)
     for row in sweep["rows"]:
-        problem = tiles.GemmProblem(**row["product"]["problem"])
+        problem, times = tiles.GemmProblem(**row["product"]["problem"]), row["times"]
         product = matmul_tiles.Product(**row["product"] | {"problem": problem})
-        times, old = row["times"], row["times"].get("convolution", np.inf)
         if problem.rows <= matmul_tiles.FEW_ROWS:
-            group, ways = "streaming", matmul_tiles.streaming(product, device)
-            timed = {way: times[str(way)] for way in ways if str(way) in times}
-        else:
-            _, rows, depth, columns, *_ = row["case"]
-            exact = dataclasses.replace(problem, rows=rows, depth=depth, columns=columns)
-            product = dataclasses.replace(exact, rows=matmul_tiles.rounded(rows))
-            group = ("cooperative", "workgroup") if problem.halves else ("shared",)
-            # Fills that come to the same number of splits were timed once.
-            runs = {way: (way.tile, way.splits(exact, device)) for way in tilings if way.tile.columns > 16}
-            seen = {run: times[str(way)] for way, run in runs.items() if str(way) in times}
-            timed = {way: seen[run] for way, run in runs.items() if run in seen}
-        # Losing to the convolution kernels counts twice, and hopeless ways are left out to save time.
-        timed = {way: max(took, 2 * took - old) for way, took in timed.items() if took < 3 * min(timed.values())}
-        groups[group].append((row["name"], product, timed))
+            timed = {way: times[str(way)] for way in matmul_tiles.streaming(product, device) if str(way) in times}
+            # Hopeless ways are left out to save time.
+            few.append((row["name"], product, {way: t for way, t in timed.items() if t < 3 * min(timed.values())}))
+        elif product.b_bits >= 16:
+            for way in (way for way in tilings if str(way) in times):
+                by_tile[way.tile].append((way, problem, times[str(way)]))
+
+    for tile, timed in by_tile.items():
+        print(f"{tile}: TileCosts({shown(fit_tile(timed, device))})")
 
     def streaming(way, product, values):
         return matmul_tiles.estimate(way, product, device, matmul_tiles.StreamingCosts(*values))
 
-    print(f"StreamingCosts({shown(fit(groups.pop('streaming'), matmul_tiles.STREAMING_COSTS, streaming))})")
-    count = len(tiles.Costs._fields)
-    for cores, cases in groups.items():
-
-        def tiled(way, problem, values, cores=cores):
-            first = cores.index(way.tile.core) * count
-            return tiles.estimate(way, problem, device, {way.tile.core: tiles.Costs(*values[first : first + count])})
-
-        values = fit(cases, [value for core in cores for value in matmul_tiles.COSTS[core]], tiled)
-        for i, core in enumerate(cores):
-            print(f'"{core}": Costs({shown(values[i * count : (i + 1) * count])}),')
+    if few:
+        print(f"StreamingCosts({shown(fit(few, matmul_tiles.STREAMING_COSTS, streaming))})")
 
 
 if __name__ == "__main__":

@@ -46,13 +46,11 @@ def plans_of(work):
     with mock.patch.object(matmul_tiles, "rank", wraps=matmul_tiles.rank) as rank:
         work.plan()
     product, device = rank.call_args.args
-    ways = [matmul_tiles.rank(product, device)[0], *["convolution"] * (product.b_bits >= 16)]
+    ways = [matmul_tiles.rank(product, device)[0]]
     if product.problem.rows <= 8:
         ways += matmul_tiles.streaming(product, device)
     if product.problem.rows > 1:
-        offered = (
-            [*matmul_tiles.WORKGROUP, *matmul_tiles.COOPERATIVE] if product.problem.halves else matmul_tiles.ALL_SHARED
-        )
+        offered = matmul_tiles.COOPERATIVE if product.problem.halves else matmul_tiles.SHARED
         ways += matmul_tiles.tilings(
             product, device, [t for t in offered if t.rows <= max(4 * product.problem.rows, 32)]
         )
@@ -91,7 +89,7 @@ def measure(work, plans):
 def main(path, *wanted):
     engine, rows = pm.default_engine(), []
     cases = [case for case in dict.fromkeys(CASES) if not wanted or any(p in f"{case} {case.dtype}" for p in wanted)]
-    for work in map(Work, cases):
+    for work in (Work(case, is_cold=True) for case in cases):  # as in a network
         product, plans = plans_of(work)
         engine.link(list(plans.values()))
         times, wrong = measure(work, plans)

@@ -1,5 +1,7 @@
 """Traces small functions into graphs, for the tests that read a graph's text after a pass."""
 
+import dataclasses
+import functools
 import textwrap
 
 import numpy as np
@@ -43,3 +45,16 @@ def counted(fn):
 def launches(captured):
     """Of its newest executable."""
     return list(captured.graphs())[-1].launches
+
+
+@functools.cache
+def large_gpu():
+    """An engine that chooses kernels as an H100 does. It is only for making plans."""
+    device = pm.default_engine().device
+    limits = dataclasses.replace(device.limits, shared_memory=48 << 10, invocations=1024, bindings=64)
+    features = {"float16", "subgroup_operations", *(f"cooperative_matrix{end}" for end in ("", "2", "2_reductions"))}
+    details = {"units": 132, "subgroup": 32, "fragment": (16, 16, 16), "registers": 255, "register_file": 65536}
+    device = dataclasses.replace(device, kind="discrete", features=device.features | features, limits=limits, **details)
+    gpu = pm.Engine(device)
+    gpu.tuning.timed.clear()
+    return gpu

@@ -4,11 +4,12 @@ shaders/matmul/matmul_problem.glsl states the problem, and matmul_tiles.py choos
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from pumice.engine.ir.sizes import all_same, are_known, divides, hint
-from pumice.engine.ir.spec import FLOAT16, FLOAT64, Spec, round_up, sum_dtype
+from pumice.engine.ir.spec import FLOAT16, FLOAT64, Spec, ceil_divide, round_up, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.binding_packing import MAX_TENSORS
 from pumice.engine.lowering.lowering import Lowering
@@ -16,19 +17,34 @@ from pumice.ml.kernels import gemm, mapping, matmul_tiles, quantized
 from pumice.ml.kernels.codegen import Parameters, Walk, origin
 from pumice.ml.kernels.convolving import Geometry
 from pumice.ml.kernels.formula import Epilogue, Store
-from pumice.ml.kernels.matmul_tiles import Product, Streaming
+from pumice.ml.kernels.matmul_tiles import Product, SlicedTile, Streaming
 from pumice.ml.kernels.tiles import GemmProblem, GemmTiling
 
 _BATCH_AXES = 3  # that the kernels can walk
 # An operand that cannot be read in vectors is first copied into one that can, if the product has this many
 # multiplications, and this many for each value of the operand.
 _LEAST_PADDED_WORK, _LEAST_PADDED_USES = 1 << 26, 256
+_MOST_UNSTACKED_ROWS = 2048
+_LEAST_WARMED = 1 << 18  # values of B. Fewer arrive with the first steps anyway.
+_ORDINALS = "first", "second", "third"
+MOST_SIBLINGS = len(_ORDINALS)
 
 
 class Operand(NamedTuple):
     """What a dispatch needs in order to read one side of a product."""
 
     reads: dict[str, View]
+    defines: dict[str, Any]
+    push: dict[str, Any]
+
+
+class Result(NamedTuple):
+    """Where the sums go: so many matrices with the product's rows, and at most so many columns."""
+
+    products: int
+    columns: int
+    writes: dict[str, View]
+    store: Store
     defines: dict[str, Any]
     push: dict[str, Any]
 
@@ -85,9 +101,9 @@ def multiply(on: Lowering, a: View, b: View, y: View, epilogue: Epilogue) -> Non
         axes = {"batch": walk.sizes[:-1], "a_batch": walk.strides["a"], "b_batch": walk.strides["b"]}
         for name, values in axes.items():
             push[name] = (*(n % 2**32 for n in values), *[0] * (_BATCH_AXES - len(walk.sizes)))
-        return Operand(reads, {**defines, "BATCH_AXES": len(walk.sizes)}, push)
+        return Operand(reads, {**defines, "BATCH_AXES": len(walk.sizes), "WARMS": is_weight and _is_cold(b)}, push)
 
-    _dispatch(on, product, way, a, right, y, store)
+    _dispatch(on, product, way, a, right, _result(y, store))
 
 
 def multiply_quantized(
@@ -99,10 +115,77 @@ def multiply_quantized(
     right = Operand(*quantized.bound(on, weights))
     dtypes = [view.dtype for view in (a, *right.reads.values())]
     problem = _problem(a, y, store, weights.scales.dtype == FLOAT16, FLOAT64 in dtypes)
-    product = Product(problem, weights.bits, b_along_depth=transposed)
+    product = Product(problem, weights.bits, b_along_depth=transposed, a_is_transposed=_line_axis(a, -1) == -2)
     way = matmul_tiles.choose(on, product)
     assert not isinstance(way, str), "a convolution cannot read quantized weights"
-    _dispatch(on, product, way, a, lambda run: right, y, store)
+    _dispatch(on, product, way, a, lambda run: right, _result(y, store))
+
+
+def multiply_siblings(
+    on: Lowering, a: View, weights: Sequence[Sequence[View]], biases: Sequence[View | None], ys: Sequence[View]
+) -> bool:
+    """Each y = a @ weight.T + bias, all in one dispatch. Returns False, and does nothing, if that cannot be.
+
+    A weight is one matrix, or the parts of quantized weights.
+    """
+    tensors = [a, *(x for own in weights for x in own), *filter(None, biases), *ys]
+    widths, depth, rows = [y.shape[-1] for y in ys], a.shape[-1], math.prod(a.shape[:-1])
+    is_usual = (
+        2 + len(ys) * (len(weights[0]) + 1 + any(biases)) <= MAX_TENSORS <= on.device.limits.bindings
+        and are_known([depth, *widths])
+        and all(n and n % 8 == 0 for n in (depth, *widths))
+        and all(x.dtype != FLOAT64 and x.spec.is_dense and divides(8, x.spec.offset) for x in tensors[1:])
+        and a.dtype != FLOAT64
+        and len({tuple((x.dtype, x.spec.order(), x.shape[1:]) for x in own) for own in weights}) == 1
+    )
+    if not is_usual:
+        return False
+    packed, b = [quantized.Weights(*own) for own in weights if len(own) > 1], weights[0][0]
+    b_axis = -1 if packed else _line_axis(b, -1)
+    is_half = (packed[0].scales if packed else b).dtype == FLOAT16
+    count = len(ys) if len(set(widths)) == 1 else 1  # as the rule sees it
+    problem = GemmProblem(rows, sum(widths) // count, depth, count, 4, a.dtype == FLOAT16 and is_half)
+    bits, lines = packed[0].bits if packed else 8 * b.dtype.itemsize, a.reshape((rows, depth))
+    product = Product(problem, bits, b_axis == -1, a_is_transposed=lines is not None and _line_axis(lines, -1) == -2)
+    if isinstance(way := matmul_tiles.choose(on, product), str):
+        return False
+
+    def right(run: int) -> Operand:
+        if packed:
+            each = [Operand(*quantized.bound(on, one)) for one in packed]
+        else:
+            each = [_operand("b", one, b_axis, run) for (one,) in weights]
+        defines = {**each[0].defines, "WARMS": not packed and _is_cold(b)}
+        return Operand(_numbered([one.reads for one in each]), defines, each[0].push)
+
+    store = Store()
+    if some := next(filter(None, biases), None):
+        zeros = Spec.dense((max(widths),), some.dtype)
+        reads = [{"bias": one or on.constant("zeros", zeros, mapping.fill_zero)} for one in biases]
+        store = replace(Epilogue().with_bias(on, some).generate(ys[0].spec, -1), reads=_numbered(reads))
+    push = {"y_product": 0, "y_pitch": 0, "widths": (*widths, *[0] * (MOST_SIBLINGS - len(ys)))}
+    writes = _numbered([{"y": y} for y in ys])
+    result = Result(len(ys), max(widths), writes, store, {"Y_LANES": 4, "SIBLINGS": len(ys)}, push)
+    _dispatch(on, product, way, _reshaped(on, a, (rows, depth)), right, result)
+    return True
+
+
+def _numbered(tensors: Sequence[Mapping[str, View]]) -> dict[str, View]:
+    """Those of each sibling, under the names that matmul_siblings.glsl expects."""
+    return {f"{ordinal}_{name}": own[name] for ordinal, own in zip(_ORDINALS, tensors, strict=False) for name in own}
+
+
+def _result(y: View, store: Store) -> Result:
+    defines, push = (
+        {"Y_LANES": 4 if y.spec.is_aligned(4, -1) else 1},
+        {"y_product": y.strides[0], "y_pitch": y.strides[1]},
+    )
+    return Result(y.shape[0], y.shape[2], {"y": y}, store, defines, push)
+
+
+def _is_cold(weight: View) -> bool:
+    """Whether waiting for main memory would be much of the time of a product with it. In float32 it is not."""
+    return weight.dtype == FLOAT16 and weight.spec.is_dense and weight.spec.size >= _LEAST_WARMED
 
 
 def _reshaped(on: Lowering, x: View, shape: tuple[int, ...]) -> View:
@@ -201,46 +284,48 @@ def _dispatch(
     way: Streaming | GemmTiling,
     a: View,
     read_b: Callable[[int], Operand],
-    y: View,
-    store: Store,
+    result: Result,
 ) -> None:
-    device, problem = on.device, product.problem
-    splits, a_axis, subgroup = way.splits(problem, device), _line_axis(a, -1), 0
+    device, problem, store = on.device, product.problem, result.store
+    splits, split_depth = way.splits(problem, device), way.split_depth(problem, device)
+    a_axis, subgroup = _line_axis(a, -1), 0
     if isinstance(way, Streaming):
         kernel, run, a_axis, defines = "matmul_streaming", way.run, -1, way.defines(product, device)
     else:
         tile = way.tile
-        kernel = "matmul_workgroup" if tile.core == "workgroup" else f"gemm_{tile.core}"
-        run, defines = 8 if tile.is_cooperative else 4, tile.defines(device, None)
+        kernel, run, defines = "matmul_workgroup", 8 if tile.is_cooperative else 4, tile.defines(device, None)
         subgroup = device.subgroup if tile.is_cooperative else 0
+        if isinstance(tile, SlicedTile):
+            kernel = "matmul_tiled"
+            defines |= {"ROUND": tile.round(device, a_axis == -1), "WHOLE_STEPS": divides(tile.depth, problem.depth)}
     left, right = _operand("a", a, a_axis, run), read_b(run)
-    sizes = {
+    is_split = problem.depth > split_depth
+    push = {
         "rows": problem.rows,
-        "columns": problem.columns,
+        "columns": result.columns,
         "depth": problem.depth,
-        "products": problem.count,
-        "splits": splits,
-        "split_depth": way.split_depth(problem, device),
+        "products": result.products,
+        "splits": splits if is_split else 1,
+        "split_depth": split_depth,
+        **result.push,
     }
-    push = {**sizes, "y_product": y.strides[0], "y_pitch": y.strides[1]}
-    common = {"MATMUL": 1, "Y_LANES": 4 if y.spec.is_aligned(4, -1) else 1}
-    defines = {**common, **defines, **left.defines, **right.defines}
+    down, across = ceil_divide(problem.rows, defines["BM"]), ceil_divide(result.columns, defines["BN"])
+    defines = {"WARMS": False, **result.defines, **defines, **left.defines, **right.defines}
     defines |= {"A_ALONG_DEPTH": a_axis == -1, "B_ALONG_DEPTH": product.b_along_depth}
-    is_split = problem.depth > sizes["split_depth"]
+    defines["STACKED"] = hint(problem.rows) > _MOST_UNSTACKED_ROWS
+    writes, own = result.writes, store
     if is_split:
-        shape = splits, problem.count, problem.rows, round_up(problem.columns, 4)
-        target = on.scratch(Spec.dense(shape, FLOAT64 if problem.itemsize == 8 else sum_dtype()))
-        writes, own = {"partial": target}, Store()
-    else:
-        writes, own, target, push["splits"] = {"y": y}, store, y, 1
+        shape = splits, result.products, problem.rows, round_up(result.columns, 4)
+        partial = on.scratch(Spec.dense(shape, FLOAT64 if problem.itemsize == 8 else sum_dtype()))
+        writes, own = {"partial": partial}, Store()
     if kernel == "matmul_workgroup":
-        defines |= {"Y_LANES": 1, "RESULT_BYTES": target.dtype.itemsize}
+        defines |= {"Y_LANES": 1, "RESULT_BYTES": next(iter(writes.values())).dtype.itemsize}
     on.dispatch(
         kernel,
         reads={**left.reads, **right.reads, **own.reads},
         writes=writes,
-        push={**push, **left.push, **right.push},
-        groups=way.tiles(problem) * push["splits"],
+        push={**push, "down": down, "across": across, **left.push, **right.push},
+        groups=down * across * result.products * push["splits"],
         defines=defines,
         generated=own.generated,
         subgroup=subgroup,
@@ -248,11 +333,11 @@ def _dispatch(
     if is_split:
         on.dispatch(
             "gemm_finish",
-            reads={"partial": target, **store.reads},
-            writes={"y": y},
+            reads={"partial": partial, **store.reads},
+            writes=result.writes,
             push=push,
             threads=math.prod(shape[1:]) // 4,
-            defines={**common, "ROWS_ADJOIN": 0, "THREADS": 128},
+            defines={**result.defines, "MATMUL": 1, "ROWS_ADJOIN": 0, "THREADS": 128},
             generated=store.generated,
         )
 

@@ -18,7 +18,6 @@ const uint A_LOADS = (A_LINES * A_LINE + THREADS - 1) / THREADS, B_LOADS = (B_LI
 Chunk a_next[A_LOADS], b_next[B_LOADS];
 
 #ifdef MATMUL
-#include "matmul_fetch.glsl"
 #else
 #if WEIGHT_GRADIENT
 Taps own_taps;

@@ -3,34 +3,52 @@
 // An operand is lines of values. A_ALONG_DEPTH and B_ALONG_DEPTH say whether a line runs along the depth (so it is a
 // row of A, or a column of B) or across it. Lines are `pitch` apart, and the values of a line `step` apart. With
 // a_CHUNKED, runs of V values adjoin and are aligned; with a_RAGGED, the last run of a line may be short.
-// With BITS, B is quantized weights: see quantized.glsl.
+// With BITS, B is quantized weights: see quantized.glsl. With SIBLINGS, p.columns is the most that a product has.
 layout(push_constant) uniform Push {
     HEADER;
     uint rows, columns, depth, products, splits, split_depth, y_pitch, y_product;
-#ifdef BITS
-    uint a_origin, a_pitch, a_step, blocks, block_shift;
-#elif defined(a_DTYPE)
+#ifdef a_DTYPE
+    Divisor down, across;  // tiles in one product
     uint a_origin, a_pitch, a_step;
+#ifdef BITS
+    uint blocks, block_shift;
+#else
     uint b_origin, b_pitch, b_step;
+#endif
+#endif
+#ifdef BATCH_AXES
     uint batch[2], a_batch[3], b_batch[3];  // sizes and strides of the batch's axes, fastest first
 #endif
+#ifdef SIBLINGS
+    uint widths[3];
+#endif
 } p;
+#include "matmul_siblings.glsl"
 
 #define all_rows p.rows
-uint rows, a_start, b_start;
+uint rows, columns, a_start, a_pitch, b_start, b_pitch, y_start, y_pitch;
 
 // Finds the operands of one product.
 void begin(uint product) {
-    rows = p.rows;
-#ifdef BITS
-    a_start = p.a_origin;
-#elif defined(a_DTYPE)
-    a_start = p.a_origin, b_start = p.b_origin;
+    rows = p.rows, columns = p.columns, y_start = product * p.y_product, y_pitch = p.y_pitch;
+#ifdef a_DTYPE
+    a_start = p.a_origin, a_pitch = p.a_pitch;
+#ifndef BITS
+    b_start = p.b_origin, b_pitch = p.b_pitch;
+#endif
+#endif
+#ifdef BATCH_AXES
     UNROLLED(axis, BATCH_AXES) {
         uint place = product;
         if (axis + 1 < BATCH_AXES) product /= p.batch[axis % 2], place -= product * p.batch[axis % 2];
         a_start += place * p.a_batch[axis], b_start += place * p.b_batch[axis];
     }
+#endif
+#ifdef SIBLINGS
+    sibling = product, y_pitch = columns = mix(mix(p.widths[0], p.widths[1], product == 1), p.widths[2], product == 2);
+#if defined(a_DTYPE) && !B_ALONG_DEPTH
+    b_pitch = columns;
+#endif
 #endif
 }
 
@@ -41,7 +59,7 @@ struct Run { real4 fours[V / 4]; };
 #define RUN_READER(t) \
     INPUT(t) \
     uint t##_at(uint line, uint position) { \
-        return t##_start + line * p.t##_pitch + position * (t##_CHUNKED != 0 ? 1 : p.t##_step); \
+        return t##_start + line * t##_pitch + position * (t##_CHUNKED != 0 ? 1 : p.t##_step); \
     } \
     Run t##_run(uint line, uint position, uint count) { \
         uint at = t##_at(line, position); \
@@ -90,16 +108,16 @@ struct Target { bool exists; uint at, column; Operands operands; };
 
 Target aim(uint split, uint product, uint row, uint column) {
     Target target;
-    target.exists = row < p.rows && column < p.columns, target.column = column;
-    target.at = product * p.y_product + row * p.y_pitch + column;
-    if (Y_LANES == 4) target.operands = operands_at(target.exists ? target.at : 0, column < p.columns ? column : 0);
+    target.exists = row < p.rows && column < columns, target.column = column;
+    target.at = y_start + row * y_pitch + column;
+    if (Y_LANES == 4) target.operands = operands_at(target.exists ? target.at : 0, column < columns ? column : 0);
     return target;
 }
 
 void store(Target target, real4 sums) {
     if (!target.exists) return;
     if (Y_LANES == 4) finish_with(target.operands, sums);
-    else finish(target.at, target.column, sums, p.columns - target.column);
+    else finish(target.at, target.column, sums, columns - target.column);
 }
 #endif
 
@@ -107,18 +125,24 @@ void store(Target target, real4 sums) {
 // This workgroup's tile of Y, and its part of the depth.
 struct Tile { uint product, split, row, column, start, end; };
 
-// Workgroups go down a band of tiles before they move across, so that those that run together share their operands.
-const uint BAND = 8;
+// With many rows, workgroups go down a stack of tiles before they move across, so that those that run together share
+// their operands. That takes divisions, which delay the first load.
+const uint STACK = 8;
 
 Tile begin_tile() {
-    uint index = group_index(), across = ceil_divide(p.columns, BN), down = ceil_divide(p.rows, BM);
+    uint layer = group_index(), row = peel(layer, p.down), column = peel(layer, p.across);
+#if STACKED
+    uint index = column * p.down.value + row, top = divide(index / STACK, p.across) * STACK, height = min(STACK, p.down.value - top);
+    index -= top * p.across.value;
+    row = top + index % height, column = index / height;
+#endif
     Tile tile;
-    uint layer = index / (across * down);
-    index -= layer * across * down;
-    uint top = index / (BAND * across) * BAND, height = min(BAND, down - top);
-    index -= top * across;
-    tile.row = (top + index % height) * BM, tile.column = index / height * BN;
+    tile.row = row * BM, tile.column = column * BN;
+#ifdef y_DTYPE
+    tile.split = 0, tile.product = layer;
+#else
     tile.split = layer % p.splits, tile.product = layer / p.splits;
+#endif
     begin(tile.product);
     tile.start = tile.split * p.split_depth, tile.end = min(p.depth, tile.start + p.split_depth);
     return tile;

@@ -15,7 +15,7 @@ void add_terms(uint row, uint column, uint k, uint terms, uint width) {
     UNROLLED(i, BM) a[i] = a_run(min(row + i, p.rows - 1), k, terms);
 #if B_ALONG_DEPTH
     UNROLLED(j, TN) {
-        uint line = min(column + j, p.columns - 1);
+        uint line = min(column + j, columns - 1);
         Run b = b_run(line, k, terms);
         real scale = b_scale(line, k);
         UNROLLED(i, BM) {
@@ -35,6 +35,16 @@ void add_terms(uint row, uint column, uint k, uint terms, uint width) {
 #endif
 }
 
+void add_part(Tile tile, uint column, uint part) {
+    uint k = tile.start + part * V;
+    if (B_ALONG_DEPTH != 0 ? column < columns : column + TN <= columns)
+        for (; k + V <= tile.end; k += PARTS * V) add_terms(tile.row, column, k, V, TN);
+#if RAGGED
+    if (column < columns)
+        [[dont_unroll]] for (; k < tile.end; k += PARTS * V) add_terms(tile.row, column, k, tile.end - k, columns - column);
+#endif
+}
+
 #if PARTS > 1
 // Each invocation hands in AT_ONCE of its fours at a time. A line holds those of one part, and is padded for the banks.
 const uint RESULTS = AT_ONCE * SLOTS, PITCH = RESULTS + 1, ROUNDS = BM * FOURS / AT_ONCE;
@@ -45,6 +55,7 @@ shared real4 handed_in[PARTS * PITCH];
 void main() {
     if (group_index() >= p.groups) return;
     Tile tile = begin_tile();
+    if (tile.column >= columns) return;
     // Neighbouring invocations read neighbouring memory.
     uint t = gl_LocalInvocationID.x;
     uint part = B_ALONG_DEPTH != 0 ? t % PARTS : t / SLOTS, slot = B_ALONG_DEPTH != 0 ? t / PARTS : t % SLOTS;
@@ -58,13 +69,7 @@ void main() {
 #endif
 
     UNROLLED(i, BM) UNROLLED(j, FOURS) sums[i][j] = real4(0);
-    uint k = tile.start + part * V;
-    if (B_ALONG_DEPTH != 0 ? column < p.columns : column + TN <= p.columns)
-        for (; k + V <= tile.end; k += PARTS * V) add_terms(tile.row, column, k, V, TN);
-#if RAGGED
-    if (column < p.columns)
-        [[dont_unroll]] for (; k < tile.end; k += PARTS * V) add_terms(tile.row, column, k, tile.end - k, p.columns - column);
-#endif
+    FOR_OWN_SIBLING(add_part(tile, column, part))
 
 #if PARTS == 1
     UNROLLED(i, BM) UNROLLED(j, FOURS) store(aim(tile.split, tile.product, tile.row + i, column + j * 4), sums[i][j]);

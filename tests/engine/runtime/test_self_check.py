@@ -101,7 +101,7 @@ def test_wrong_matrices_are_left_out_with_what_builds_on_them(plant):
     a = X[:64, :64].astype(np.float16)
     with gpu("cooperative_matrix") as engine:
         helpers.assert_close((pm.matrix(a) @ pm.matrix(a)).numpy(), a.astype(float) @ a.astype(float))
-        assert outcomes(engine)["gemm_cooperative"] == "wrong"
+        assert outcomes(engine)["matmul_tiled"] == "wrong"
         assert not [name for name in engine.device.features if "cooperative" in name]
 
 

@@ -12,7 +12,7 @@ from pumice.engine.ir.spec import ceil_divide
 from pumice.ml.ops.quantized import as_uint4x2, quantized_embedding, quantized_linear
 from pumice.ml.samples import Sample, draw
 
-KERNELS = {"streaming": "matmul_streaming", "shared": "gemm_shared", "cooperative": "gemm_cooperative"}
+KERNELS = {"streaming": "matmul_streaming", "shared": "matmul_tiled", "cooperative": "matmul_tiled"}
 
 
 def normal(*shape):

@@ -1,0 +1,159 @@
+// A product through shared memory. A workgroup owns a BM×BN tile, and its SLICES teams share out the depth of each step,
+// so a small result keeps many invocations busy without a second dispatch. In a team, DOWN×ACROSS owners have TM×TN sums
+// each. With FM an owner is a subgroup, which uses float16 cooperative matrices, and otherwise it is one invocation.
+//
+// The operands lie in shared memory as they do in their own, in lines of chunks, and no side need be a power of two.
+// The includer states the problem, defines `fetch`, calls it for the first step, and then calls `multiply`.
+const uint DOWN = BM / TM, ACROSS = BN / TN, OWN_DEPTH = BK / SLICES;
+const uint A_LINES = int(A_ALONG_DEPTH) != 0 ? BM : BK, A_LINE = BM * BK / V / A_LINES, A_CHUNKS = A_LINES * A_LINE;
+const uint B_LINES = int(B_ALONG_DEPTH) != 0 ? BN : BK, B_LINE = BN * BK / V / B_LINES, B_CHUNKS = B_LINES * B_LINE;
+// Where neighbours read different lines, an odd pitch spreads those over the banks.
+const uint A_PITCH = A_LINE | uint(V == 8 || int(A_ALONG_DEPTH) != 0), B_PITCH = B_LINE | uint(V == 8 || int(B_ALONG_DEPTH) != 0);
+const uint B_START = A_LINES * A_PITCH;
+// An owner's rows are in bands, which take turns with those of the other owners. The sums leave through shared memory in
+// rounds, ROUND bands of each owner at a time.
+#ifdef FM
+const uint BAND_ROWS = FM;
+#else
+const uint BAND_ROWS = int(A_ALONG_DEPTH) != 0 ? 1 : 4;
+#endif
+const uint OWN_BANDS = TM / BAND_ROWS, ROUNDS = (OWN_BANDS + ROUND - 1) / ROUND, ROUND_ROWS = ROUND * DOWN * BAND_ROWS;
+const uint SUM_PITCH = BN / 4 + 1, ROUND_FOURS = ROUND_ROWS * BN / 4;
+shared Chunk memory[max(B_START + B_LINES * B_PITCH, SLICES * ROUND_ROWS * SUM_PITCH)];
+
+// The workgroup shares out `count` items, which are in lines of `length`.
+#define turns(count) ((count + THREADS - 1) / THREADS)
+#define item (turn * THREADS + gl_LocalInvocationID.x)
+#define EACH_ITEM(count) UNROLLED(turn, turns(count)) if ((turn + 1) * THREADS <= count || item < count)
+#define line_of(length) (THREADS % (length) == 0 ? turn * (THREADS / (length)) + gl_LocalInvocationID.x / (length) : item / (length))
+#define place_of(length) (THREADS % (length) == 0 ? gl_LocalInvocationID.x % (length) : item % (length))
+
+// Fills a_next and b_next with the items of the step that starts at k.
+void fetch(Tile tile, uint k);
+Chunk a_next[turns(A_CHUNKS)], b_next[turns(B_CHUNKS)];
+#ifndef a_kept
+#define a_kept(turn) a_next[turn]
+#endif
+uint slice, down, across;
+
+#ifdef FM
+Sums sums[TM / FM][TN / FN];
+#define b_line(line) (line)
+
+void begin_sums() {
+    slice = SLICES == 1 ? 0 : gl_SubgroupID / (DOWN * ACROSS), down = gl_SubgroupID / ACROSS % DOWN, across = gl_SubgroupID % ACROSS;
+    UNROLLED(i, TM / FM) UNROLLED(j, TN / FN) sums[i][j] = Sums(0);
+}
+
+#define cell_at(pitch, along_depth, side, k) (int(along_depth) != 0 ? (side) * pitch + (k) / 8 : (k) * pitch + (side) / 8)
+#define a_cell(row, k) cell_at(A_PITCH, A_ALONG_DEPTH, row, k)
+#define b_cell(column, k) cell_at(B_PITCH, B_ALONG_DEPTH, column, k)
+const int A_LAYOUT = int(A_ALONG_DEPTH) != 0 ? BY_ROWS : BY_COLUMNS, B_LAYOUT = int(B_ALONG_DEPTH) != 0 ? BY_COLUMNS : BY_ROWS;
+
+void add_terms() {
+    uint a_first = a_cell(down * FM, slice * OWN_DEPTH), b_first = B_START + b_cell(across * TN, slice * OWN_DEPTH);
+    UNROLLED(step, OWN_DEPTH / FK) {
+        FragmentB b[TN / FN];
+        UNROLLED(j, TN / FN) coopMatLoad(b[j], memory, b_first + b_cell(j * FN, step * FK), B_PITCH, B_LAYOUT);
+        UNROLLED(i, TM / FM) {
+            FragmentA a;
+            coopMatLoad(a, memory, a_first + a_cell(i * DOWN * FM, step * FK), A_PITCH, A_LAYOUT);
+            UNROLLED(j, TN / FN) sums[i][j] = coopMatMulAdd(a, b[j], sums[i][j]);
+        }
+    }
+}
+
+void hand_in(uint band, uint at) {
+    UNROLLED(j, TN / FN) coopMatStore(sums[band][j], memory, at + across * (TN / 4) + j * (FN / 4), SUM_PITCH, BY_ROWS);
+}
+#define handed_in(at) uintBitsToFloat(memory[at])
+#else
+real4 sums[TM][TN / 4];
+// Columns are dealt out to the lines, so that an invocation gets four neighbours and still meets no bank twice.
+#define b_line(line) (int(B_ALONG_DEPTH) != 0 ? (line) % 4 * (BN / 4) + (line) / 4 : (line))
+
+void begin_sums() {
+    uint t = gl_LocalInvocationID.x % (DOWN * ACROSS);
+    slice = SLICES == 1 ? 0 : gl_LocalInvocationID.x / (DOWN * ACROSS);
+    // Four neighbours form a square. NVIDIA serves their load sooner if they ask for only two addresses.
+    down = t / (2 * ACROSS) * 2 + t / 2 % 2, across = t / 4 % (ACROSS / 2) * 2 + t % 2;
+    UNROLLED(i, TM) UNROLLED(j, TN / 4) sums[i][j] = real4(0);
+}
+
+// Term k of the ith row or column, among chunks that hold four terms of each.
+#define term(chunks, along_depth, i, k) (int(along_depth) != 0 ? chunks[i][k] : chunks[(i) / 4 * 4 + (k)][(i) % 4])
+
+void add_terms() {
+    MAYBE_UNROLLED(step, OWN_DEPTH / 4) {
+        uint four = slice * (OWN_DEPTH / 4) + step;
+        real4 a[TM], b[TN];
+        UNROLLED(i, TM)
+            a[i] = memory[int(A_ALONG_DEPTH) != 0 ? (i * DOWN + down) * A_PITCH + four : (four * 4 + i % 4) * A_PITCH + i / 4 * DOWN + down];
+        UNROLLED(j, TN) {
+            uint own = j / 4 * ACROSS + across;
+            b[j] = memory[B_START + (int(B_ALONG_DEPTH) != 0 ? (j % 4 * (BN / 4) + own) * B_PITCH + four : (four * 4 + j % 4) * B_PITCH + own)];
+        }
+#if B_ALONG_DEPTH
+        UNROLLED(j, TN) UNROLLED(k, 4) UNROLLED(i, TM)
+#else
+        UNROLLED(k, 4) UNROLLED(i, TM) UNROLLED(j, TN)
+#endif
+            sums[i][j / 4][j % 4] = fma(term(a, A_ALONG_DEPTH, i, k), term(b, B_ALONG_DEPTH, j, k), sums[i][j / 4][j % 4]);
+    }
+}
+
+void hand_in(uint band, uint at) {
+    UNROLLED(i, BAND_ROWS) UNROLLED(j, TN / 4) memory[at + i * SUM_PITCH + j * ACROSS + across] = sums[band * BAND_ROWS + i][j];
+}
+#define handed_in(at) memory[at]
+#endif
+
+void keep() {
+    EACH_ITEM(A_CHUNKS) memory[line_of(A_LINE) * A_PITCH + place_of(A_LINE)] = a_kept(turn);
+    EACH_ITEM(B_CHUNKS) memory[B_START + b_line(line_of(B_LINE)) * B_PITCH + place_of(B_LINE)] = b_next[turn];
+}
+
+Target targets[turns(ROUND_FOURS)];
+// Where registers allow, the epilogue's operands are on their way from the start.
+const bool AIMS_EARLY = ROUNDS == 1 && turns(ROUND_FOURS) <= 4;
+
+void aim_round(Tile tile, uint round) {
+    UNROLLED(turn, turns(ROUND_FOURS)) {
+        uint row = round * ROUND_ROWS + line_of(BN / 4);
+        bool is_own = all(bvec2(line_of(BN / 4) < ROUND_ROWS, row < BM));
+        targets[turn] = aim(tile.split, tile.product, is_own ? tile.row + row : all_rows, tile.column + place_of(BN / 4) * 4);
+    }
+}
+
+void multiply(Tile tile) {
+    if (AIMS_EARLY) aim_round(tile, 0);
+    begin_sums();
+    keep();
+    // With one test in place of these two, NVIDIA compiles the last step apart, and fetching that code takes longer.
+    [[dont_unroll]] for (uint k = tile.start + BK, steps = ceil_divide(tile.end - tile.start, BK);; k += BK) {
+        barrier();
+        if (k < tile.end) fetch(tile, k);
+        else {  // If the chunks kept their last values, every step would copy them.
+            UNROLLED(turn, turns(A_CHUNKS)) a_next[turn] = Chunk(0);
+            UNROLLED(turn, turns(B_CHUNKS)) b_next[turn] = Chunk(0);
+        }
+        add_terms();
+        barrier();
+        if (--steps == 0) break;
+        keep();
+    }
+    // Unrolled, the epilogue would be fetched more slowly than it runs.
+    [[dont_unroll]] for (uint round = 0; round < ROUNDS; round++) {
+        if (!AIMS_EARLY || round > 0) aim_round(tile, round);
+        if (round > 0) barrier();
+        UNROLLED(band, OWN_BANDS) if (ROUNDS == 1 || band / ROUND == round)
+            hand_in(band, (slice * ROUND_ROWS + (band % ROUND * DOWN + down) * BAND_ROWS) * SUM_PITCH);
+        barrier();
+        EACH_ITEM(ROUND_FOURS) {
+            uint at = line_of(BN / 4) * SUM_PITCH + place_of(BN / 4);
+            real4 sum = handed_in(at);
+            UNROLLED(other, SLICES - 1) sum += handed_in(at + (other + 1) * ROUND_ROWS * SUM_PITCH);
+            store(targets[turn], sum);
+        }
+    }
+}
