@@ -15,6 +15,8 @@ from pumice.ml.kernels.attention_tiles import FEW_QUERIES, Pass, Tiling, Work, m
 from pumice.ml.kernels.codegen import Number, Parameters, Walk, glsl_type
 from pumice.ml.kernels.reducing import Total, reduce_elements
 
+_SHORT_CACHE = 640  # keys
+
 
 @dataclass(frozen=True)
 class Problem:
@@ -119,7 +121,8 @@ def _work(problem: Problem, kind: Pass, reads: Mapping[str, View]) -> Work:
     own, other = reads["own_qk"].shape, reads["other_v"].shape
     is_half = all(view.dtype == FLOAT16 for name, view in reads.items() if name.startswith(("own", "other")))
     dtype = FLOAT16 if is_half and problem.sums != FLOAT64 else problem.sums
-    return Work(kind, hint(math.prod(own[:-2])), hint(own[-2]), hint(other[-2]), int(own[-1]), int(other[-1]), dtype)
+    lengths = hint((math.prod(own[:-2]), own[-2], other[-2]))
+    return Work(kind, *lengths, int(own[-1]), int(other[-1]), dtype, problem.mask is not None)
 
 
 def _choose(on: Lowering, problem: Problem, kind: Pass, reads: Mapping[str, View]) -> tuple[Tiling, int]:
@@ -129,8 +132,10 @@ def _choose(on: Lowering, problem: Problem, kind: Pass, reads: Mapping[str, View
     tiling = on.choose("attention", key, tilings(on.device, work))
     parts = tiling.parts
     if not are_known([length]) and work.own <= FEW_QUERIES and (most := most_parts(on.device, work, tiling)) > 1:
-        # A cache may grow far beyond its present length, so the parts grow with it.
-        parts = largest(smallest(ceil_divide(length, 128), most), 2)
+        # A cache may grow far beyond its present length, so the parts grow with it. A short one is quicker without a
+        # join, which is worth one more plan once it has grown.
+        is_short = on.device.kind != "cpu" and work.other <= _SHORT_CACHE // 2 and length <= _SHORT_CACHE
+        parts = 1 if is_short else largest(smallest(ceil_divide(length, 128), most), 2)
     return tiling, largest(parts, ceil_divide(length, tiling.longest)) if tiling.longest else parts
 
 

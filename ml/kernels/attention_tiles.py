@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
+from typing import NamedTuple
 
 from pumice.engine.ir.spec import FLOAT16, FLOAT64, DType, ceil_divide, round_up
 from pumice.engine.lowering.tuning import bucket
 from pumice.engine.vulkan.devices import Device
-from pumice.ml.kernels.tiles import compiles_slowly
+from pumice.ml.kernels.tiles import compiles_slowly, is_like_nvidia
 
 FEW_QUERIES = 8
 _CPU_ITERATIONS = 1 << 15  # lavapipe silently ends an invocation's loops after 65,535 iterations in all
@@ -34,10 +35,14 @@ class Work:
     width_qk: int
     width_v: int
     dtype: DType  # float16 only if all the rows are
+    is_masked: bool = False
 
     @property
     def widest(self) -> int:
         return max(self.width_qk, self.width_v)
+
+    def tiles(self, rows: int) -> int:
+        return self.heads * ceil_divide(self.own, rows)
 
     @property
     def result_width(self) -> int:
@@ -56,14 +61,18 @@ class Tiling:
     longest: int | None = None  # other rows in one part
 
     def __str__(self) -> str:
-        details = "".join(
-            f"-{name.lower()}{value}" for name, value in self.details if name in ("ACROSS", "BK", "RELAY")
-        )
+        shown = "ACROSS", "BK", "TEAMS", "RELAY", "BY_ELEMENT"
+        details = "".join(f"-{name.lower()}{value}" for name, value in self.details if name in shown)
         return f"{self.kernel}/{self.rows}x{self.step}-t{self.threads}{details}/{self.parts}"
 
     def groups(self, work: Work) -> int:
         """Without parts."""
-        return work.heads * ceil_divide(work.own, self.rows) * ceil_divide(work.result_width, self.wide)
+        return work.tiles(self.rows) * ceil_divide(work.result_width, self.wide)
+
+
+def _spills(device: Device, registers: float, threads: int) -> bool:
+    """The counts are fitted to scripts/check-vendors. On NVIDIA, what a spill costs is part of the timings."""
+    return not is_like_nvidia(device) and registers > device.registers_for(threads)
 
 
 def _direct(work: Work) -> Tiling:
@@ -82,6 +91,8 @@ def _few(device: Device, work: Work) -> Iterator[Tiling]:
     is_small = work.heads * work.own * work.other * work.widest <= device.units << 15
     for rows in dict.fromkeys((1, most) if is_small else (most, 1)):
         for turns in (8, 4, 2) if rows == 1 and team > 4 else (4, 2):
+            if turns > 2 and _spills(device, 4 * size * (rows + turns) + 40, threads):
+                continue
             step = turns * threads // team
             if (rows * step * (team + 2) + 10 * threads) * size <= device.limits.shared_memory:
                 yield Tiling("few", rows, step, wide, threads, (("ROLLED", compiles_slowly(device)),))
@@ -90,7 +101,7 @@ def _few(device: Device, work: Work) -> Iterator[Tiling]:
 def _tallest(device: Device, work: Work) -> int:
     """The most own rows for a workgroup that leave few rows empty and few of the device's units idle."""
     for rows in (64, 32):
-        is_busy = work.heads * ceil_divide(work.own, rows) > device.units // 2 or work.other > 1024
+        is_busy = work.tiles(rows) > device.units // 2 or work.other > 1024
         if is_busy and work.own > rows // 2:
             return rows
     return 16
@@ -107,44 +118,88 @@ def _shared(device: Device, work: Work) -> Iterator[Tiling]:
         shapes = [*narrow[1:], narrow[0]]
     else:
         shapes = [*broad, *narrow] if width > 96 else [narrow[0], *broad, *narrow[1:]]
-    for rows, step, threads, across, depth in sorted([*shapes, (16, 32, 64, 8, 16)], key=lambda one: one[0] > tallest):
+    lean = [(32, 64, 256, 16, 32), (16, 64, 256, 16, 32)]  # for devices with few registers
+    shapes = sorted([*shapes, (16, 32, 64, 8, 16), *lean], key=lambda one: one[0] > tallest)
+    if work.kind == Pass.FORWARD and width <= 32:
+        shapes[:0] = [(rows, 64, 128, 8, 32) for rows in (16, 32) if work.tiles(rows) <= 3 * device.units]
+    elif work.kind == Pass.FORWARD and width <= 64 and work.other > 128:
+        # One long step for each unit is quicker than parts that must be joined.
+        shapes[:0] = [(rows, 128, 256, 16, 32) for rows in (32, 48, 64) if device.units >= work.tiles(rows)]
+    for rows, step, threads, across, depth in shapes:
         wide, depth = round_up(width, 4 * across), min(depth, max(bucket(work.widest), 16))
         summed = max(min(step, depth * 64 // bucket(wide)), 4)
         memory = max((rows + step) * (depth + 4), rows * (step + 4) + summed * wide) + rows * across
         held = step * (1 if work.kind == Pass.FORWARD else 2) + wide * (2 if work.kind == Pass.KEY_GRADIENT else 1)
         fits = memory * size <= device.limits.shared_memory and threads <= device.limits.invocations
+        live = (rows * held + (rows + step) * depth + summed * wide) * size / 4 / threads
+        # The leanest shape is the last resort of a device with still fewer registers.
+        fits &= (rows, step, threads) == lean[-1][:3] or not _spills(device, 1.2 * live + 56, threads)
         if fits and (rows * held * size <= 4 * 128 * threads or rows == 16):  # 128 registers for sums
             details = ("ACROSS", across), ("BK", depth), ("BJ", summed), ("ROLLED", compiles_slowly(device))
             yield Tiling("shared", rows, step, wide, threads, details)
 
 
+class _Shape(NamedTuple):
+    """For attention_cooperative.comp."""
+
+    subgroups: int  # in a team
+    rows: int  # of a subgroup
+    step: int  # of a team
+    teams: int = 1
+    relay: bool = False  # weights always become operands through shared memory
+
+
+def _cooperative_shapes(device: Device, work: Work) -> list[_Shape]:
+    tall = device.fragment[0]
+    if compiles_slowly(device):
+        shapes = [_Shape(1, tall, 16), _Shape(2, tall, 8, relay=True), _Shape(1, 2 * tall, 8, relay=True)]
+        return [*shapes, *[_Shape(1, tall, 8, 2)] * (work.kind == Pass.FORWARD)]
+    usual = [_Shape(4, 16, 64), _Shape(4, 16, 32), _Shape(2, 16, 32), _Shape(8, 16, 64), _Shape(4, 16, 32, relay=True)]
+    if work.kind != Pass.FORWARD or work.widest > _MAX_WIDE:
+        return usual if _tallest(device, work) == 64 else [usual[2], *usual]
+    # A subgroup that has its unit to itself mostly waits, so where the queries are few, teams share out the keys.
+    in_teams = [_Shape(1, 16, 32, 4), _Shape(2, 16, 32, 4), _Shape(4, 16, 64, 2), _Shape(2, 16, 32, 2)]
+    waves = work.tiles(64) / device.units
+    if work.other <= 64:
+        best = [in_teams[3]] * (waves <= 2)
+    elif waves <= 1:
+        best = [one for one in in_teams if work.tiles(16 * one.subgroups) <= device.units or one is in_teams[3]]
+    else:
+        best = [_Shape(4, 16, 128)] * (waves <= 2 and work.widest <= 64 and not work.is_masked)
+    return [*best, *usual, *in_teams, _Shape(4, 32, 32)]
+
+
 def _cooperative(device: Device, work: Work) -> Iterator[Tiling]:
     if work.dtype != FLOAT16 or "cooperative_matrix" not in device.features or device.subgroup < device.fragment[0]:
         return
+    ways = (True, False) if "cooperative_matrix2_reductions" in device.features else (False,)
+    for shape in dict.fromkeys(_cooperative_shapes(device, work)):
+        yield from filter(None, (_cooperative_tiling(device, work, shape, by_element) for by_element in ways))
+
+
+def _cooperative_tiling(device: Device, work: Work, shape: _Shape, by_element: bool) -> Tiling | None:
+    """None if it does not fit the device."""
     tall, chunks = device.fragment[0], ceil_divide(work.widest, _MAX_WIDE)
-    wide = round_up(ceil_divide(work.widest, chunks), 16)
-    common = (*zip(("FM", "FN", "FK"), device.fragment, strict=True), ("SUBGROUP", device.subgroup), ("CHUNKS", chunks))
-    # Subgroups, the own rows of each, other rows, and whether weights always become operands through shared memory.
-    shapes = [(4, 16, 64, False), (4, 16, 32, False), (2, 16, 32, False), (8, 16, 64, False), (4, 16, 32, True)]
-    is_crowded = work.heads * ceil_divide(work.own, 64) >= 3 * device.units
-    if _tallest(device, work) < 64:
-        shapes.insert(0, shapes.pop(2))
-    elif work.kind == Pass.FORWARD and wide <= 64 and (is_crowded or wide <= 32):
-        shapes.insert(0, shapes.pop(1))  # with fewer registers each, more workgroups fit on a unit
-    if compiles_slowly(device):
-        shapes = [(1, tall, 16, False), (2, tall, 8, True), (1, 2 * tall, 8, True)]
-    for subgroups, rows, step, relay in shapes:
-        threads = subgroups * device.subgroup
-        held = step * (1 if work.kind == Pass.FORWARD else 2) + wide * (1.5, 2, 3)[work.kind]
-        registers = (rows * held + step * wide / subgroups) / max(device.subgroup, 32)
-        # lavapipe takes a subgroup's barrier for the workgroup's, so there all subgroups must take the same branches.
-        is_lazy = subgroups == 1 or device.vendor != "Mesa"
-        for piece in (step, min(step, 32)):
-            memory = 4 * step * (wide + 8) + 4 * subgroups * tall * (piece + 4) + 12 * step
-            if memory <= device.limits.shared_memory and threads <= device.limits.invocations and registers <= 260:
-                details = (*common, ("PIECE", piece), ("RELAY", int(relay)), ("LAZY", int(is_lazy)))
-                yield Tiling("cooperative", subgroups * rows, step, wide, threads, details)
-                break
+    wide, subgroups = round_up(ceil_divide(work.widest, chunks), 16), shape.subgroups * shape.teams
+    rows, step, threads = shape.subgroups * shape.rows, shape.step * shape.teams, subgroups * device.subgroup
+    pairs = 1 if work.kind == Pass.FORWARD else 2
+    held = shape.step * pairs + wide * (1.5, 2, 3)[work.kind]
+    registers = (shape.rows * held + step * wide / subgroups) / max(device.subgroup, 32)
+    if threads > device.limits.invocations or registers > 260 or (by_element and shape.relay):
+        return None
+    if _spills(device, registers + 112, threads):  # RDNA3 stores each float16 operand twice.
+        return None
+    panels = max(2 * max(pairs * rows, 2 * step) * (wide + 8), 4 * shape.teams * rows * (wide + 12))
+    for piece in dict.fromkeys(min(shape.step, most) for most in (64, 32, 16)):
+        strips = 4 * subgroups * tall * (piece + 4) * (work.is_masked or not by_element)
+        if panels + strips + 12 * step * (work.kind == Pass.KEY_GRADIENT) <= device.limits.shared_memory:
+            details = dict(zip(("FM", "FN", "FK"), device.fragment, strict=True), SUBGROUP=device.subgroup)
+            details |= {"CHUNKS": chunks, "DOWN": shape.rows // tall, "PIECE": piece, "PIECES": shape.step // piece}
+            details |= {"TEAMS": shape.teams, "RELAY": int(shape.relay), "BY_ELEMENT": int(by_element)}
+            # lavapipe takes a subgroup's barrier for the workgroup's, so all its subgroups must take the same branches.
+            details["LAZY"] = int(subgroups == 1 or device.vendor != "Mesa")
+            return Tiling("cooperative", rows, step, wide, threads, tuple(details.items()))
+    return None
 
 
 def most_parts(device: Device, work: Work, tiling: Tiling) -> int:
@@ -156,6 +211,8 @@ def _best_parts(device: Device, work: Work, tiling: Tiling) -> int:
     most = most_parts(device, work, tiling)
     if tiling.kernel in ("direct", "few"):
         return 1 if work.other <= 256 else min(most, ceil_divide(work.other, 128))
+    if tiling.step >= 128 and (2 * tiling.groups(work) > device.units or work.other <= 4 * tiling.step):
+        return 1
     # In steps of 64 rows: what a workgroup costs besides its walk, and what joining costs. Measured on an H200.
     setup, joining = (2, 2.5) if tiling.kernel == "cooperative" else (0.5, 0.8)
 

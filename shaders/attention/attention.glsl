@@ -61,15 +61,16 @@ void begin() {
 // columns past the last read zeros.
 #define ROWS_INPUT(t, rows, width) \
     real4 t##_four(uint row, uint column) { \
-        uint at = t##_start + min(row, rows - 1) * t##_ROW; \
+        row = min(row, rows - 1); \
+        uint at = t##_start + row * t##_ROW; \
         real4 four = real4(0); \
         if (t##_VECTOR < 4) { EACH_LANE if (column + lane < width) four[lane] = t##_load(at + (column + lane) * t##_COLUMN); } \
-        else if (RAGGED == 0 || column < width) four = t##_load4((at + column) / 4); \
+        else if (RAGGED == 0 || column < width) four = t##_load4(t##_start / 4 + column / 4 + row * uint(int(t##_ROW) >> 2)); \
         return four; \
     } \
     uvec4 t##_eight(uint row, uint column) { \
         if (t##_VECTOR == 8) \
-            return RAGGED == 0 || column < width ? t##_bits((t##_start + min(row, rows - 1) * t##_ROW + column) / 8) : uvec4(0); \
+            return RAGGED == 0 || column < width ? t##_bits(t##_start / 8 + column / 8 + min(row, rows - 1) * uint(int(t##_ROW) >> 3)) : uvec4(0); \
         return halves(vec4(t##_four(row, column)), vec4(t##_four(row, column + 4))); \
     }
 #define ROWS_OUTPUT(t, width) \

@@ -1,18 +1,27 @@
 #version 460
-// Attention on float16 cooperative matrices with float32 sums. A subgroup owns DOWN lines of fragments.
+// Attention on float16 cooperative matrices with float32 sums. A subgroup owns DOWN lines of fragments. In the forward
+// pass, TEAMS of subgroups may own the same rows and share out the keys of each step, and their sums meet at the end.
 //
 // Which invocation holds which element of a fragment is not specified, so whatever depends on an element's place goes
-// through the subgroup's strip of shared memory. A row's maximum is such a thing. It is therefore only taken when a
-// score exceeds `top` by more than LAG, which after the first step is rare; all else is elementwise.
+// through the subgroup's strip of shared memory, or with BY_ELEMENT through GL_NV_cooperative_matrix2. A row's maximum
+// is such a thing. It is therefore only taken when a score exceeds `top` by more than LAG, which after the first step is
+// rare; all else is elementwise.
 //
 // Without LAZY, all subgroups take the same branches: the maximum is taken in every step, and none idles.
 //
 // Heads wider than WIDE are multiplied in CHUNKS, in an order that ends with the workgroup's own slice.
+//
+// A loop that indexes fragments must have no branch beside a barrier. NVIDIA would leave it rolled, and keep the
+// fragments in memory.
 #extension GL_KHR_cooperative_matrix : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_vote : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#if BY_ELEMENT
+#extension GL_NV_cooperative_matrix2 : require
+#endif
 #include "prelude.glsl"
+#include "runs.glsl"
 layout(local_size_x = THREADS) in;
 #include "attention.glsl"
 
@@ -22,134 +31,146 @@ layout(local_size_x = THREADS) in;
 #define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
 #define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
-const uint SUBGROUPS = THREADS / SUBGROUP, DOWN = BM / SUBGROUPS / FM, SCORES = BN / FN, SUMS = WIDE / FN, DEEP = WIDE / FK;
+const uint SUBGROUPS = THREADS / SUBGROUP, IN_TEAM = SUBGROUPS / TEAMS, STEP = BN / TEAMS;
+const uint SCORES = STEP / FN, SUMS = WIDE / FN, DEEP = WIDE / FK, IN_PIECE = PIECE / FN;
+const uint QK = 0, V = 1, PAIRS = PASS == FORWARD ? 1 : 2;
 // Lines are padded by 16 bytes, which spreads a fragment's rows over the banks. A strip is FM lines of PIECE floats.
-const uint PITCH = WIDE / 8 + 1, STRIP_PITCH = PIECE / 4 + 1, IN_PIECE = PIECE / FN, PANEL = BN * WIDE / 8;
-const uint QK = 0, V = 1;
+// A line of results starts with a cell for its row's `top` and one for its `whole`.
+const uint EIGHTS = WIDE / 8, PITCH = EIGHTS + 1, STRIP_PITCH = PIECE / 4 + 1, RESULT_PITCH = WIDE / 4 + 3;
 // Weights are rounded to float16 before they are divided by their sum. Slopes need more room above them.
 const float LAG = (PASS == FORWARD ? 5.5 : 2.0) * UNIT;
-shared uvec4 panels[2 * BN * PITCH], strips[SUBGROUPS * FM * STRIP_PITCH];
+// The panels hold the own rows first, then the other rows of each step, and last the results.
+shared uvec4 panels[max(max(PAIRS * BM, 2 * BN) * PITCH, TEAMS * BM * RESULT_PITCH)];
+#if !BY_ELEMENT || defined(mask_DTYPE)
+#define HAS_STRIPS
+shared uvec4 strips[SUBGROUPS * FM * STRIP_PITCH];
+#endif
 #if PASS == KEY_GRADIENT
 shared float by_query[3 * BN];
 vec3 by_query_next[(BN + THREADS - 1) / THREADS];
 #endif
-uvec4 next[2][(PANEL + THREADS - 1) / THREADS];
-FragmentA mine[PASS == FORWARD ? 1 : 2][DOWN][DEEP];
+uvec4 next[2][(BN * EIGHTS + THREADS - 1) / THREADS];
+FragmentA mine[PAIRS][DOWN][DEEP];
 
-#define strip (gl_SubgroupID * FM * STRIP_PITCH)
-#define own_row(i) (own_first + (gl_SubgroupID * DOWN + (i)) * FM)
-#define place (load * THREADS + gl_SubgroupID * SUBGROUP + gl_SubgroupInvocationID)
-#define EACH_LOAD(count) UNROLLED(load, (count + THREADS - 1) / THREADS) if (count % THREADS == 0 || place < count)
+#define team (TEAMS == 1 ? 0 : gl_SubgroupID / IN_TEAM)
+#define own_line(i) (((TEAMS == 1 ? gl_SubgroupID : gl_SubgroupID % IN_TEAM) * DOWN + (i)) * FM)
+#define own_row(i) (own_first + own_line(i))
+#define other_line(pair, line) ((pair) * BN + team * STEP + (line))
 #define EACH_ELEMENT [[unroll]] for (int e = 0; e < Sums(0).length(); e++)
 #define EACH_SCORES UNROLLED(i, DOWN) UNROLLED(j, SCORES)
+#define EACH_SUMS UNROLLED(i, DOWN) UNROLLED(c, SUMS)
+
+// The workgroup shares out `count` items, which are in lines of `length`.
+#define item (load * THREADS + gl_LocalInvocationID.x)
+#define EACH_ITEM(count) UNROLLED(load, (count + THREADS - 1) / THREADS) if (count % THREADS == 0 || item < count)
+#define line_of(length) (THREADS % (length) == 0 ? load * (THREADS / (length)) + gl_LocalInvocationID.x / (length) : item / (length))
+#define place_of(length) (THREADS % (length) == 0 ? gl_LocalInvocationID.x % (length) : item % (length))
+
+uint chunk_column(uint turn) { return CHUNKS == 1 ? 0 : (slice + 1 + turn) % CHUNKS * WIDE; }
+
+void fetch(uint first, uint column) {
+    EACH_ITEM(BN * EIGHTS) next[QK][load] = other_qk_eight(first + line_of(EIGHTS), column + place_of(EIGHTS) * 8);
+    EACH_ITEM(BN * EIGHTS) next[V][load] = other_v_eight(first + line_of(EIGHTS), column + place_of(EIGHTS) * 8);
+#if PASS == KEY_GRADIENT
+    EACH_ITEM(BN) by_query_next[load] = vec3(top_of(first + item), share_of(first + item), delta_of(first + item));
+#endif
+}
+
+void keep() {
+    UNROLLED(pair, 2) EACH_ITEM(BN * EIGHTS) panels[(pair * BN + line_of(EIGHTS)) * PITCH + place_of(EIGHTS)] = next[pair][load];
+#if PASS == KEY_GRADIENT
+    EACH_ITEM(BN) UNROLLED(k, 3) by_query[k * BN + item] = by_query_next[load][k];
+#endif
+}
+
+void load_own(uint column) {
+    if (CHUNKS > 1) barrier();
+#define KEEP_OWN(pair, t) EACH_ITEM(BM * EIGHTS) \
+    panels[(pair * BM + line_of(EIGHTS)) * PITCH + place_of(EIGHTS)] = t##_eight(own_first + line_of(EIGHTS), column + place_of(EIGHTS) * 8);
+    KEEP_OWN(QK, own_qk)
+#if PASS != FORWARD
+    KEEP_OWN(V, own_v)
+#endif
+    barrier();
+    UNROLLED(pair, PAIRS) UNROLLED(i, DOWN) UNROLLED(d, DEEP)
+        coopMatLoad(mine[pair][i][d], panels, (pair * BM + own_line(i)) * PITCH + d * (FK / 8), PITCH, BY_ROWS);
+}
+
+#ifdef HAS_STRIPS
 // The subgroup shares out the cells, of 16 bytes, in the first lines of its strip.
+#define strip (gl_SubgroupID * FM * STRIP_PITCH)
 #define cell_number (turn * SUBGROUP + gl_SubgroupInvocationID)
 #define EACH_CELL(count) UNROLLED(turn, (count + SUBGROUP - 1) / SUBGROUP) if (count % SUBGROUP == 0 || cell_number < count)
 #define line (cell_number / (PIECE / 4))
 #define cell (cell_number % (PIECE / 4))
 #define strip_cell strips[strip + line * STRIP_PITCH + cell]
 const uint CELLS = FM * PIECE / 4;
-
-uint chunk_column(uint turn) { return CHUNKS == 1 ? 0 : (slice + 1 + turn) % CHUNKS * WIDE; }
-
-void fetch(uint first, uint column) {
-    EACH_LOAD(PANEL) next[QK][load] = other_qk_eight(first + place / (WIDE / 8), column + place % (WIDE / 8) * 8);
-    EACH_LOAD(PANEL) next[V][load] = other_v_eight(first + place / (WIDE / 8), column + place % (WIDE / 8) * 8);
-#if PASS == KEY_GRADIENT
-    EACH_LOAD(BN) by_query_next[load] = vec3(top_of(first + place), share_of(first + place), delta_of(first + place));
 #endif
-}
 
-void keep() {
-    UNROLLED(pair, 2) EACH_LOAD(PANEL) panels[(pair * BN + place / (WIDE / 8)) * PITCH + place % (WIDE / 8)] = next[pair][load];
-#if PASS == KEY_GRADIENT
-    EACH_LOAD(BN) UNROLLED(k, 3) by_query[k * BN + place] = by_query_next[load][k];
+// Does something for each piece of each line of the scores, in code that is written out.
+#if DOWN == 1
+#define EACH_PIECE(f) { const uint i = 0; TIMES(PIECES, f) }
+#else
+#define EACH_PIECE(f) { const uint i = 0; TIMES(PIECES, f) } { const uint i = 1; TIMES(PIECES, f) }
 #endif
-}
 
-void load_own(uint column) {
-    const uint AT_ONCE = 2 * PIECE / FK;
-    UNROLLED(pair, mine.length()) UNROLLED(i, DOWN) UNROLLED(d, DEEP) {
-        if (d % AT_ONCE == 0) {
-            subgroupBarrier();
-            EACH_CELL(CELLS) if (d * FK + cell * 8 < WIDE) {
-#if PASS != FORWARD
-                if (pair == V) strip_cell = own_v_eight(own_row(i) + line, column + d * FK + cell * 8); else
-#endif
-                strip_cell = own_qk_eight(own_row(i) + line, column + d * FK + cell * 8);
-            }
-            subgroupBarrier();
-        }
-        coopMatLoad(mine[pair][i][d], strips, strip + d % AT_ONCE * FK / 8, STRIP_PITCH, BY_ROWS);
-    }
-}
-
-// Fragment j of line i of something that depends on the place. It must be asked for in the order of j.
+// What depends on the place, for the fragments of one piece.
 const uint BIASES = 0, SURVIVALS = 1, DELTAS = 2;
-Sums staged(uint what, uint i, uint j, uint first) {
-    bool one_line = what == BIASES && SAME_BIAS_FOR_ALL_ROWS != 0;
-    if (j % IN_PIECE == 0 && (i == 0 || !one_line || SCORES > IN_PIECE)) {
-        subgroupBarrier();
-        EACH_CELL(CELLS) if (!one_line || turn * SUBGROUP < PIECE / 4 && line == 0) {
-            uint own = own_row(i) + line, other = first + j * FN + cell * 4;
-            vec4 four;
-            if (what == BIASES) four = biases(own, other);
-            if (what == SURVIVALS) EACH_LANE four[lane] = survival(own, other + lane);
+Sums staged[IN_PIECE];
+
+float staged_at(const in uint down, const in uint across, const in float unused, const in uint what, const in uint own, const in uint other) {
 #if PASS == QUERY_GRADIENT
-            if (what == DELTAS) four = vec4(delta_of(own));
+    if (what == DELTAS) return delta_of(own + down);
 #endif
-            strip_cell = floatBitsToUint(four);
-        }
-        subgroupBarrier();
-    }
-    Sums fragment;
-    coopMatLoad(fragment, strips, strip + j % IN_PIECE * FN / 4, one_line ? 0 : STRIP_PITCH, BY_ROWS);
-    return fragment;
+    return what == BIASES ? bias(own + down, other + across) : survival(own + down, other + across);
 }
 
-// Stores fragment j of `count` in line i. They must be given in the order of j.
-const uint SLOPES = 2;
-void drain(uint what, Sums fragment, uint i, uint j, uint count, uint first) {
-    if (j % IN_PIECE == 0) subgroupBarrier();
-    coopMatStore(fragment, strips, strip + j % IN_PIECE * FN / 4, STRIP_PITCH, BY_ROWS);
-    if ((j + 1) % IN_PIECE != 0 && j + 1 < count) return;
+void stage(uint what, uint own, uint other) {
+#ifdef HAS_STRIPS
+    bool one_line = what == BIASES && SAME_BIAS_FOR_ALL_ROWS != 0;
     subgroupBarrier();
-    EACH_CELL(CELLS) if (cell * 4 < (j % IN_PIECE + 1) * FN) {
-        uint own = own_row(i) + line, column = first + j / IN_PIECE * PIECE + cell * 4;
-        vec4 four = uintBitsToFloat(strip_cell);
-#if PASS != FORWARD
-        if (what == QK) out_qk_put(own, column, four);
-#endif
-#if PASS != QUERY_GRADIENT
-        if (what == V) out_v_put(own, column, four);
-#endif
-#if PASS == KEY_GRADIENT
-        if (what == SLOPES) EACH_LANE put_slope(own, column + lane, four[lane]);
-#endif
+    EACH_CELL(CELLS) if (!one_line || turn * SUBGROUP < PIECE / 4 && line == 0) {
+        vec4 four;
+        if (what == BIASES) four = biases(own + line, other + cell * 4);
+        else EACH_LANE four[lane] = staged_at(line, cell * 4 + lane, 0, what, own, other);
+        strip_cell = floatBitsToUint(four);
     }
+    subgroupBarrier();
+    UNROLLED(j, IN_PIECE) coopMatLoad(staged[j], strips, strip + j * (FN / 4), one_line ? 0 : STRIP_PITCH, BY_ROWS);
+#else
+    UNROLLED(j, IN_PIECE) coopMatPerElementNV(staged[j], Sums(0), staged_at, what, own, other + j * FN);
+#endif
 }
 
-// Gives each element its row's maximum or sum. The invocation numbered as a row also returns that row's.
-float across_rows(bool is_sum, inout Sums fragment) {
+// Gives each element its row's maximum or sum.
+#if BY_ELEMENT
+float larger(const in float a, const in float b) { return max(a, b); }
+float added(const in float a, const in float b) { return a + b; }
+
+void across_rows(bool is_sum, inout Sums fragment) {
+    if (is_sum) coopMatReduceNV(fragment, fragment, gl_CooperativeMatrixReduceRowNV, added);
+    else coopMatReduceNV(fragment, fragment, gl_CooperativeMatrixReduceRowNV, larger);
+}
+#else
+void across_rows(bool is_sum, inout Sums fragment) {
     subgroupBarrier();
     coopMatStore(fragment, strips, strip, STRIP_PITCH, BY_ROWS);
     subgroupBarrier();
-    float total = 0;
     if (gl_SubgroupInvocationID < FM) {
         uint at = strip + gl_SubgroupInvocationID * STRIP_PITCH;
         vec4 four = uintBitsToFloat(strips[at]);
         UNROLLED(k, FN / 4 - 1) four = is_sum ? four + uintBitsToFloat(strips[at + k + 1]) : max(four, uintBitsToFloat(strips[at + k + 1]));
-        total = is_sum ? (four.x + four.y) + (four.z + four.w) : max(max(four.x, four.y), max(four.z, four.w));
+        float total = is_sum ? (four.x + four.y) + (four.z + four.w) : max(max(four.x, four.y), max(four.z, four.w));
         UNROLLED(k, FN / 4) strips[at + k] = uvec4(floatBitsToUint(total));
     }
     subgroupBarrier();
     coopMatLoad(fragment, strips, strip, STRIP_PITCH, BY_ROWS);
-    return total;
 }
+#endif
 
 // Whether every invocation holds the same elements of a Sums and of a FragmentA, found by loading numbered elements.
 bool layouts_agree() {
-#if FN == FK && !RELAY
+#if FN == FK && !RELAY && !BY_ELEMENT
     Sums sums;
     FragmentA operand;
     if (sums.length() != operand.length()) return false;
@@ -168,31 +189,45 @@ bool layouts_agree() {
 #endif
 }
 
+#ifdef HAS_STRIPS
+#define TO_STRIP(fragments, piece) \
+    subgroupBarrier(); \
+    UNROLLED(j, IN_PIECE) coopMatStore(fragments[i][piece * IN_PIECE + j], strips, strip + j * (FN / 4), STRIP_PITCH, BY_ROWS); \
+    subgroupBarrier();
+
+// Rounds the strip's floats to float16, in place.
+void narrow_strip() {
+    const uint COUNT = CELLS / 2, IN_LINE = PIECE / 8;
+    uvec4 rounded[(COUNT + SUBGROUP - 1) / SUBGROUP];
+    EACH_CELL(COUNT) {
+        uint at = strip + cell_number / IN_LINE * STRIP_PITCH + cell_number % IN_LINE * 2;
+        rounded[turn] = halves(uintBitsToFloat(strips[at]), uintBitsToFloat(strips[at + 1]));
+    }
+    subgroupBarrier();
+    EACH_CELL(COUNT) strips[strip + cell_number / IN_LINE * STRIP_PITCH + cell_number % IN_LINE] = rounded[turn];
+    subgroupBarrier();
+}
+#endif
+
 // Adds weights times the other rows. Unless the layouts agree, the weights become operands by way of the strip.
 void accumulate(uint pair, bool agree, Sums weights[DOWN][SCORES], inout Sums sums[DOWN][SUMS]) {
-    FragmentA operands[DOWN][BN / FK];
+    FragmentA operands[DOWN][STEP / FK];
+#if BY_ELEMENT
+    EACH_SCORES operands[i][j] = FragmentA(weights[i][j]);
+#else
+#define RELAY_PIECE(piece) \
+    TO_STRIP(weights, piece) \
+    narrow_strip(); \
+    UNROLLED(k, PIECE / FK) coopMatLoad(operands[i][piece * PIECE / FK + k], strips, strip + k * (FK / 8), STRIP_PITCH, BY_ROWS)
     if (agree) {
 #if FN == FK
         EACH_SCORES EACH_ELEMENT operands[i][j][e] = float16_t(weights[i][j][e]);
 #endif
-    } else UNROLLED(i, DOWN) UNROLLED(piece, BN / PIECE) {
-        const uint EIGHTS = CELLS / 2, IN_LINE = PIECE / 8;
-        uvec4 rounded[(EIGHTS + SUBGROUP - 1) / SUBGROUP];
-        subgroupBarrier();
-        UNROLLED(j, IN_PIECE) coopMatStore(weights[i][piece * IN_PIECE + j], strips, strip + j * FN / 4, STRIP_PITCH, BY_ROWS);
-        subgroupBarrier();
-        EACH_CELL(EIGHTS) {
-            uint at = strip + cell_number / IN_LINE * STRIP_PITCH + cell_number % IN_LINE * 2;
-            rounded[turn] = halves(uintBitsToFloat(strips[at]), uintBitsToFloat(strips[at + 1]));
-        }
-        subgroupBarrier();
-        EACH_CELL(EIGHTS) strips[strip + cell_number / IN_LINE * STRIP_PITCH + cell_number % IN_LINE] = rounded[turn];
-        subgroupBarrier();
-        UNROLLED(k, PIECE / FK) coopMatLoad(operands[i][piece * PIECE / FK + k], strips, strip + k * FK / 8, STRIP_PITCH, BY_ROWS);
-    }
-    UNROLLED(k, BN / FK) UNROLLED(c, SUMS) {
+    } else { EACH_PIECE(RELAY_PIECE) }
+#endif
+    UNROLLED(k, STEP / FK) UNROLLED(c, SUMS) {
         FragmentB b;
-        coopMatLoad(b, panels, (pair * BN + k * FK) * PITCH + c * FN / 8, PITCH, BY_ROWS);
+        coopMatLoad(b, panels, other_line(pair, k * FK) * PITCH + c * (FN / 8), PITCH, BY_ROWS);
         UNROLLED(i, DOWN) sums[i][c] = coopMatMulAdd(operands[i][k], b, sums[i][c]);
     }
 }
@@ -200,8 +235,37 @@ void accumulate(uint pair, bool agree, Sums weights[DOWN][SCORES], inout Sums su
 void multiply(uint pair, inout Sums products[DOWN][SCORES]) {
     UNROLLED(d, DEEP) UNROLLED(j, SCORES) {
         FragmentB b;
-        coopMatLoad(b, panels, (pair * BN + j * FN) * PITCH + d * FK / 8, PITCH, BY_COLUMNS);
+        coopMatLoad(b, panels, other_line(pair, j * FN) * PITCH + d * (FK / 8), PITCH, BY_COLUMNS);
         UNROLLED(i, DOWN) products[i][j] = coopMatMulAdd(mine[pair][i][d], b, products[i][j]);
+    }
+}
+
+#define result_at(which_team, line) (((which_team) * BM + (line)) * RESULT_PITCH)
+
+// Stores the sums of all teams, through the panels. Except in the keys' pass, the cells before them are filled.
+void drain(uint pair, Sums sums[DOWN][SUMS]) {
+    EACH_SUMS coopMatStore(sums[i][c], panels, result_at(team, own_line(i)) + 2 + c * (FN / 4), RESULT_PITCH, BY_ROWS);
+    barrier();
+    [[dont_unroll]] for (uint four = gl_LocalInvocationID.x; four < BM * WIDE / 4; four += THREADS) {
+        uint row = four / (WIDE / 4), place = four % (WIDE / 4);
+#define RESULT(one, cell) uintBitsToFloat(panels[result_at(one, row) + cell])
+        vec4 sum = RESULT(0, 2 + place);
+#if PASS != KEY_GRADIENT
+        float top = RESULT(0, 0).x, whole = RESULT(0, 1).x;
+        UNROLLED(other, TEAMS - 1) {
+            float theirs = RESULT(other + 1, 0).x, higher = max(top, theirs);
+            float fade = power(top - higher), share = power(theirs - higher);
+            top = higher, whole = whole * fade + RESULT(other + 1, 1).x * share, sum = sum * fade + RESULT(other + 1, 2 + place) * share;
+        }
+        sum *= inverse_of(whole);
+        if (place == 0) put_statistics(own_first + row, top, whole);
+#endif
+#if PASS != FORWARD
+        if (pair == QK) out_qk_put(own_first + row, slice * WIDE + place * 4, sum * n_scale);
+#endif
+#if PASS != QUERY_GRADIENT
+        if (pair == V) out_v_put(own_first + row, slice * WIDE + place * 4, sum);
+#endif
     }
 }
 
@@ -209,18 +273,18 @@ void main() {
     if (group_index() >= p.groups) return;
     begin();
     fetch(start, chunk_column(0));
-    bool agree = layouts_agree();
     if (CHUNKS == 1) load_own(0);
+    bool agree = layouts_agree();
     Sums sums_qk[DOWN][SUMS], sums_v[DOWN][SUMS], top[DOWN], whole[DOWN], delta[DOWN];
-    UNROLLED(i, DOWN) {
-        UNROLLED(c, SUMS) sums_qk[i][c] = sums_v[i][c] = Sums(0);
-        top[i] = Sums(LOWEST), whole[i] = Sums(0);
-        if (PASS == QUERY_GRADIENT) delta[i] = staged(DELTAS, i, 0, 0);
-    }
-    [[dont_unroll]] for (uint first = start; first < end; first += BN) {
+    EACH_SUMS sums_qk[i][c] = sums_v[i][c] = Sums(0);
+    UNROLLED(i, DOWN) top[i] = Sums(LOWEST), whole[i] = Sums(0);
+#define STAGE_DELTAS(i) stage(DELTAS, own_row(i), 0); delta[i] = staged[0]
+    if (PASS == QUERY_GRADIENT) TIMES(DOWN, STAGE_DELTAS)
+    [[dont_unroll]] for (uint step = start; step < end; step += BN) {
         // A subgroup whose rows are past the last, or see nothing in this step, only helps to fetch.
-        bool is_hidden = PASS == KEY_GRADIENT ? own_row(0) >= first + BN : own_row(DOWN) <= first;
-        bool is_idle = LAZY != 0 && (own_row(0) >= n_own || CAUSAL != 0 && is_hidden);
+        uint first = step + team * STEP;
+        bool is_hidden = PASS == KEY_GRADIENT ? own_row(0) >= first + STEP : own_row(DOWN) <= first;
+        bool is_idle = LAZY != 0 && any(bvec3(own_row(0) >= n_own, TEAMS > 1 && first >= end, CAUSAL != 0 && is_hidden));
         Sums weights[DOWN][SCORES], slopes[DOWN][SCORES];
         EACH_SCORES weights[i][j] = slopes[i][j] = Sums(0);
 #if CHUNKS > 1
@@ -233,8 +297,8 @@ void main() {
             barrier();
             keep();
             barrier();
-            uint ahead = turn + 1 < CHUNKS ? first : first + BN;
-            if (ahead < end) fetch(ahead, chunk_column(turn + 1));
+            // The last step fetches in vain, since a branch would take more registers.
+            fetch(turn + 1 < CHUNKS ? step : step + BN, chunk_column(turn + 1));
             if (CHUNKS == 1 && is_idle) continue;
             multiply(QK, weights);
 #if PASS != FORWARD
@@ -242,10 +306,10 @@ void main() {
 #endif
         }
         EACH_SCORES EACH_ELEMENT weights[i][j][e] = scaled(weights[i][j][e]);
-        if (has_bias(first)) EACH_SCORES {
-            Sums added = staged(BIASES, i, j, first);
-            EACH_ELEMENT weights[i][j][e] = biased(weights[i][j][e], added[e]);
-        }
+#define EACH_STAGED(what, piece) stage(what, own_row(i), first + piece * PIECE); UNROLLED(j, IN_PIECE) EACH_ELEMENT
+#define staged_in(fragments, piece) fragments[i][piece * IN_PIECE + j][e]
+#define ADD_BIASES(piece) EACH_STAGED(BIASES, piece) staged_in(weights, piece) = biased(staged_in(weights, piece), staged[j][e])
+        if (has_bias(step)) { EACH_PIECE(ADD_BIASES) }
 #if PASS == KEY_GRADIENT
         UNROLLED(j, SCORES) {
             Sums tops, shares;
@@ -258,9 +322,10 @@ void main() {
         bool exceeds = false;
         EACH_SCORES EACH_ELEMENT higher[i][e] = max(higher[i][e], weights[i][j][e]);
         UNROLLED(i, DOWN) EACH_ELEMENT { bool own = higher[i][e] - top[i][e] > LAG; exceeds = exceeds || own; }
-        if (LAZY == 0 || subgroupAny(exceeds)) UNROLLED(i, DOWN) {
-            across_rows(false, higher[i]);
-            EACH_ELEMENT {
+        if (LAZY == 0 || subgroupAny(exceeds)) {
+#define ROW_MAXIMA(i) across_rows(false, higher[i])
+            TIMES(DOWN, ROW_MAXIMA)
+            UNROLLED(i, DOWN) EACH_ELEMENT {
                 float fade = power(top[i][e] - higher[i][e]);
                 top[i][e] = higher[i][e], whole[i][e] *= fade;
                 UNROLLED(c, SUMS) if (PASS == FORWARD) sums_v[i][c][e] *= fade; else sums_qk[i][c][e] *= fade;
@@ -268,23 +333,28 @@ void main() {
         }
         EACH_SCORES EACH_ELEMENT whole[i][e] += weights[i][j][e] = power(weights[i][j][e] - top[i][e]);
 #endif
-        EACH_SCORES {
 #ifdef seed_DTYPE
-            Sums kept = staged(SURVIVALS, i, j, first);
-            EACH_ELEMENT slopes[i][j][e] *= kept[e];
+        Sums kept[DOWN][SCORES];
+#define DROP_OUT(piece) EACH_STAGED(SURVIVALS, piece) staged_in(kept, piece) = staged[j][e]
+        EACH_PIECE(DROP_OUT)
+        EACH_SCORES EACH_ELEMENT slopes[i][j][e] *= kept[i][j][e];
 #endif
+#if PASS != FORWARD
+        EACH_SCORES {
 #if PASS == KEY_GRADIENT
             coopMatLoad(delta[i], by_query, 2 * BN + j * FN, 0, BY_ROWS);
 #endif
-#if PASS != FORWARD
             EACH_ELEMENT slopes[i][j][e] = weights[i][j][e] * (slopes[i][j][e] - delta[i][e]);
+        }
 #endif
 #ifdef seed_DTYPE
-            EACH_ELEMENT weights[i][j][e] *= kept[e];
+        EACH_SCORES EACH_ELEMENT weights[i][j][e] *= kept[i][j][e];
 #endif
-        }
 #ifdef slopes_DTYPE
-        EACH_SCORES drain(SLOPES, slopes[i][j], i, j, SCORES, first);
+#define PUT_SLOPES(piece) \
+    TO_STRIP(slopes, piece) \
+    EACH_CELL(CELLS) EACH_LANE put_slope(own_row(i) + line, first + piece * PIECE + cell * 4 + lane, uintBitsToFloat(strip_cell[lane]))
+        EACH_PIECE(PUT_SLOPES)
 #endif
 #if PASS != QUERY_GRADIENT
         accumulate(V, agree, weights, sums_v);
@@ -293,17 +363,19 @@ void main() {
         accumulate(QK, agree, slopes, sums_qk);
 #endif
     }
-    UNROLLED(i, DOWN) {
-        Sums factor = Sums(1);
 #if PASS != KEY_GRADIENT
-        float row_whole = across_rows(true, whole[i]);
-        EACH_ELEMENT factor[e] = inverse_of(whole[i][e]);
-#ifdef statistics_DTYPE
-        float row_top = across_rows(false, top[i]);
-        if (gl_SubgroupInvocationID < FM) put_statistics(own_row(i) + gl_SubgroupInvocationID, row_top, row_whole);
+#define ROW_SUMS(i) across_rows(true, whole[i])
+    TIMES(DOWN, ROW_SUMS)
+    // All of a row's elements are equal. Each fragment covers all but the first cell of the one before it.
+    barrier();
+    UNROLLED(i, DOWN) coopMatStore(top[i], panels, result_at(team, own_line(i)), RESULT_PITCH, BY_ROWS);
+    subgroupBarrier();
+    UNROLLED(i, DOWN) coopMatStore(whole[i], panels, result_at(team, own_line(i)) + 1, RESULT_PITCH, BY_ROWS);
+    subgroupBarrier();
+#else
+    barrier();
 #endif
-#endif
-        if (PASS != FORWARD) UNROLLED(c, SUMS) drain(QK, sums_qk[i][c] * factor * n_scale, i, c, SUMS, slice * WIDE);
-        if (PASS != QUERY_GRADIENT) UNROLLED(c, SUMS) drain(V, sums_v[i][c] * factor, i, c, SUMS, slice * WIDE);
-    }
+    if (PASS != FORWARD) drain(QK, sums_qk);
+    if (PASS == KEY_GRADIENT) barrier();
+    if (PASS != QUERY_GRADIENT) drain(V, sums_v);
 }

@@ -17,8 +17,9 @@ const uint OWN_FOURS = BM * BK / 4, OTHER_FOURS = BN * BK / 4, ROW_FOURS = BJ * 
 #define loads(fours) ((fours + THREADS - 1) / THREADS)
 #define place (load * THREADS + gl_LocalInvocationID.x)
 #define EACH_LOAD(fours) UNROLLED(load, loads(fours)) if (fours % THREADS == 0 || place < fours)
-#define down (gl_LocalInvocationID.x / ACROSS)
-#define across (gl_LocalInvocationID.x % ACROSS)
+// Four neighbours form a square. NVIDIA serves their load sooner if they ask for only two addresses.
+#define down (gl_LocalInvocationID.x / (2 * ACROSS) * 2 + gl_LocalInvocationID.x / 2 % 2)
+#define across (gl_LocalInvocationID.x / 4 % (ACROSS / 2) * 2 + gl_LocalInvocationID.x % 2)
 // 32 neighbouring invocations own neighbouring rows. Where all of those are past the last, they only help to fetch.
 const uint TOGETHER = 32 / ACROSS;
 #define line_of(i) ((down / TOGETHER * TM + (i)) * TOGETHER + down % TOGETHER)

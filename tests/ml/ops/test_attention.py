@@ -5,6 +5,7 @@ import random
 import numpy as np
 import opinfo
 import pytest
+from graphs import large_gpu
 
 import helpers
 import pumice as pm
@@ -46,7 +47,9 @@ def test_portable_kernel_matches_pytorch(call, kernel):
 
 
 @pytest.mark.needs
-@pytest.mark.parametrize(("call", "which"), [("plain", 0), ("dropout", 1), ("ragged", -1)])
+@pytest.mark.parametrize(
+    ("call", "which"), [("plain", 0), ("dropout", 1), ("ragged", 2), ("plain", -1), ("ragged", -1)]
+)
 def test_cooperative_kernel_matches_pytorch(call, which):
     sample = CALLS[call] if THOROUGH or call == "dropout" else without_gradients(CALLS[call])
     q, k, v = (Spec.dense(one.shape, np.dtype("float16")) for one in sample.draws()[:3])
@@ -171,12 +174,21 @@ def test_dropout_keeps_its_share_and_draws_anew():
 @pytest.mark.parametrize("one_query", [True, False])
 def test_one_plan_serves_every_length(kind, one_query):
     symbols = sizes.Symbols()
-    keys, queries = symbols.unknown(40), 1 if one_query else symbols.unknown(30)
+    keys, queries = symbols.unknown(400 if one_query else 40), 1 if one_query else symbols.unknown(30)
     q, k = Spec.dense((2, 8, queries, 64), FLOAT32, (0, 2, 1, 3)), Spec.dense((2, 2, keys, 64), FLOAT32)
     mask = Spec.dense((2, 1, queries, keys), FLOAT32)
     plan = make_plan(helpers.engine_like(kind), Attention(0.125, masked=True), [q, k, k, mask])
     formulas = compile_formulas(symbols, [plan.dispatches[0].push_constants["groups"]])
     assert all(formulas([n, m][: 2 - one_query]) for n, m in ((2, 3), (41, 64), (64, 64), (3001, 200)))
+
+
+@pytest.mark.host
+def test_a_short_cache_takes_one_dispatch_until_it_has_grown():
+    symbols = sizes.Symbols()
+    q, k = Spec.dense((1, 3, 1, 64), FLOAT32), Spec.dense((1, 1, symbols.unknown(40), 64), FLOAT32)
+    plan = make_plan(large_gpu(), Attention(0.125), [q, k, k])
+    holds = compile_formulas(symbols, [1])
+    assert helpers.kernels_of(plan) == ["attention_few"] and holds([2]) and holds([600]) and not holds([5000])
 
 
 @pytest.mark.host
