@@ -5,13 +5,14 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter, mul
 from typing import NamedTuple
 
 import numpy as np
 
-from pumice.engine.ir.sizes import hint
-from pumice.engine.ir.spec import INT64, Array, Spec
+from pumice.engine.ir.sizes import all_same, hint
+from pumice.engine.ir.spec import INT64, Array, Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -25,19 +26,41 @@ _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 
 
 class _Operand(NamedTuple):
-    x: Matrix
+    """A value of the plan, which is made from shapes alone and serves every call with those shapes."""
+
+    compute: Callable[[Sequence[Matrix]], Matrix]  # from einsum's operands
+    shape: Shape
     labels: list[str]  # a letter for each axis; an axis under the ellipsis has its distance from the ellipsis's end
 
-    def arranged(self, *groups: Sequence[str]) -> Matrix:
+    def then(self, step: Callable[[Matrix], Matrix], shape: Sequence[int], labels: list[str]) -> _Operand:
+        return _Operand(lambda operands: step(self.compute(operands)), tuple(shape), labels)
+
+    def permuted(self, axes: Sequence[int]) -> _Operand:
+        if list(axes) == sorted(axes):
+            return self
+        return self.then(lambda x: x.permute(axes), [self.shape[a] for a in axes], [self.labels[a] for a in axes])
+
+    def reshaped(self, shape: Sequence[int], labels: list[str]) -> _Operand:
+        if all_same(shape, self.shape):
+            return self._replace(labels=labels)
+        return self.then(lambda x: x.reshape(shape), shape, labels)
+
+    def arranged(self, *groups: Sequence[str]) -> _Operand:
         """With an axis for each group of labels. A group that the operand lacks gets size 1."""
         axes = [[self.labels.index(label) for label in group if label in self.labels] for group in groups]
-        shape = [math.prod(self.x.shape[axis] for axis in group) for group in axes]
-        return self.x.permute([axis for group in axes for axis in group]).reshape(shape)
+        shape = tuple(math.prod(self.shape[axis] for axis in group) for group in axes)
+        return self.permuted(tuple(axis for group in axes for axis in group)).reshaped(
+            shape, list(map("".join, groups))
+        )
 
     def summed_to(self, wanted: Sequence[str]) -> _Operand:
         axes = [axis for axis, label in enumerate(self.labels) if label not in wanted]
-        kept = [label for label in self.labels if label in wanted]
-        return _Operand(self.x.sum(axes), kept) if axes else self
+        kept = {label: n for label, n in zip(self.labels, self.shape, strict=True) if label in wanted}
+        return self.then(lambda x: x.sum(axes), list(kept.values()), list(kept)) if axes else self
+
+    def diagonal(self, pair: tuple[int, int]) -> _Operand:
+        moved = self.permuted((*(axis for axis in range(len(self.shape)) if axis not in pair), *pair))
+        return moved.then(lambda x: x.flatten(-2)[..., :: x.shape[-1] + 1], moved.shape[:-1], moved.labels[:-1])
 
 
 def parse(equation: str, count: int) -> tuple[list[str], str]:
@@ -71,9 +94,14 @@ def einsum(equation: str, *operands: Matrix) -> Matrix:
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
     arguments.matrices("einsum", **{f"operands[{i}]": x for i, x in enumerate(operands)})
-    terms, result = parse(equation, len(operands))
-    dotted = [x.ndim - len(term.replace(".", "")) for term, x in zip(terms, operands, strict=True)]
-    given = [_Operand(x, _labels(term, n)) for term, x, n in zip(terms, operands, dotted, strict=True)]
+    return _plan(tuple([x._spec for x in operands]), equation).compute(operands)
+
+
+@arguments.remembered
+def _plan(specs: tuple[Spec, ...], equation: str) -> _Operand:
+    terms, result = parse(equation, len(specs))
+    dotted = [x.rank - len(term.replace(".", "")) for term, x in zip(terms, specs, strict=True)]
+    given = [_Operand(itemgetter(i), x.shape, _labels(terms[i], dotted[i])) for i, x in enumerate(specs)]
     sizes, wanted = _sizes(equation, given), _labels(result, max(dotted))
     left = [_simplified(one, sizes) for one in given]
 
@@ -89,14 +117,16 @@ def einsum(equation: str, *operands: Matrix) -> Matrix:
         pair = min(itertools.combinations(range(len(left)), 2), key=result_size)
         product = _product(left[pair[0]], left[pair[1]], outside(pair), sizes)
         left = [product, *(one for i, one in enumerate(left) if i not in pair)]
-    return left[0].summed_to(wanted).arranged(*([label] for label in wanted))
+    last = left[0].summed_to(wanted).arranged(*([label] for label in wanted))
+    is_given = any(last.compute is one.compute for one in given)  # then the result is still a view of its own
+    return last.then(lambda x: x.reshape(x.shape), last.shape, wanted) if is_given else last
 
 
 def _sizes(equation: str, operands: Sequence[_Operand]) -> dict[str, int]:
     """Between operands a size of 1 broadcasts."""
     sizes: dict[str, int] = {}
-    for i, (x, labels) in enumerate(operands):
-        if len(labels) != x.ndim:
+    for i, x in enumerate(operands):
+        if len(labels := x.labels) != len(x.shape):
             raise ValueError(f"einsum: {equation!r} names {len(labels)} axes of operands[{i}], which is {x.shape}")
         for label, n in zip(labels, x.shape, strict=True):
             known = sizes.setdefault(label, n)
@@ -109,16 +139,12 @@ def _sizes(equation: str, operands: Sequence[_Operand]) -> dict[str, int]:
     return sizes
 
 
-def _simplified(operand: _Operand, sizes: dict[str, int]) -> _Operand:
+def _simplified(x: _Operand, sizes: dict[str, int]) -> _Operand:
     """With a diagonal for each label that comes twice, and without the axes that are broadcast."""
-    x, labels = operand
-    while twice := [axis for axis, label in enumerate(labels) if label in labels[:axis]]:
-        pair = labels.index(labels[twice[0]]), twice[0]
-        others = [axis for axis in range(x.ndim) if axis not in pair]
-        x = x.permute(*others, *pair).flatten(-2)[..., :: x.shape[pair[0]] + 1]
-        labels = [labels[axis] for axis in (*others, pair[0])]
-    kept = [axis for axis, label in enumerate(labels) if x.shape[axis] == sizes[label]]
-    return _Operand(x.reshape([x.shape[axis] for axis in kept]), [labels[axis] for axis in kept])
+    while twice := [axis for axis, label in enumerate(x.labels) if label in x.labels[:axis]]:
+        x = x.diagonal((x.labels.index(x.labels[twice[0]]), twice[0]))
+    kept = [axis for axis, label in enumerate(x.labels) if x.shape[axis] == sizes[label]]
+    return x.reshaped([x.shape[axis] for axis in kept], [x.labels[axis] for axis in kept])
 
 
 def _product(a: _Operand, b: _Operand, wanted: Sequence[str], sizes: dict[str, int]) -> _Operand:
@@ -126,12 +152,16 @@ def _product(a: _Operand, b: _Operand, wanted: Sequence[str], sizes: dict[str, i
     batch, inner = ([one for one in a.labels if one in b.labels and (one in wanted) == kept] for kept in (True, False))
     rows, columns = ([one for one in own.labels if one not in other.labels] for own, other in ((a, b), (b, a)))
     labels = [*batch, *rows, *columns]
-    if not inner:
+    multiply: Callable[[Matrix, Matrix], Matrix]
+    if inner:
+        each = [[label] for label in batch]
+        a, b, multiply = a.arranged(*each, rows, inner), b.arranged(*each, inner, columns), any_matmul
+        shape = (*a.shape[:-1], b.shape[-1])
+    else:
         each = [[label] for label in labels]
-        return _Operand(a.arranged(*each) * b.arranged(*each), labels)
-    each = [[label] for label in batch]
-    y = any_matmul(a.arranged(*each, rows, inner), b.arranged(*each, inner, columns))
-    return _Operand(y.reshape([sizes[label] for label in labels]), labels)
+        a, b, multiply, shape = a.arranged(*each), b.arranged(*each), mul, tuple(sizes[label] for label in labels)
+    y = _Operand(lambda operands: multiply(a.compute(operands), b.compute(operands)), shape, labels)
+    return y.reshaped(tuple(sizes[label] for label in labels), labels)
 
 
 def any_matmul(a: Matrix, b: Matrix) -> Matrix:
