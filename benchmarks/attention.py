@@ -1,10 +1,11 @@
-"""Attention, softmax and the norms beside PyTorch's own kernels, forward and backward.
+"""Attention, softmax and the norms beside PyTorch's own kernels, forward and backward, and attention beside ggml's.
 
 Each side runs a call many times in one submit, one after the other, so no figure holds any time of Python's. Heads lie
 as a projection leaves them, [batch, tokens, heads, width]. Every result is checked against PyTorch in float32.
 """
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass, field, replace
 
 import choices
 import measure
@@ -83,8 +84,7 @@ CASES = (
 )
 
 
-def our_microseconds(launches, repeats):
-    engine = pm.default_engine()
+def our_microseconds(engine, launches, repeats):
     with engine.queue.lock:
         recorded = engine.queue.record([(launch.plan.program, launch.addresses) for launch in launches] * repeats)
 
@@ -104,11 +104,27 @@ def their_microseconds(call, repeats):
     return 1e3 * timed(measure.graphed(repeated), measure.synchronize, 0.06)[0] / repeats
 
 
+@functools.cache
+def khr_engine():
+    """The default device without cooperative matrix 2."""
+    device = pm.default_engine().device
+    features = frozenset(name for name in device.features if not name.startswith("cooperative_matrix2"))
+    return pm.Engine(replace(device, features=features))
+
+
+def for_ggml(case, q, k, v, mask=None):
+    """Heads first. It has no causal flag, and each query needs its own row of a mask."""
+    q, k, v = (one.transpose(1, 2).cpu().numpy() for one in (q, k, v))
+    queries, keys = q.shape[2], k.shape[2]
+    if case.options.get("is_causal"):
+        mask = torch.full((1, 1, queries, keys), -torch.inf).triu(1)
+    return q.astype("float32"), k, v, mask if mask is None else mask.expand(-1, -1, queries, keys).half().cpu().numpy()
+
+
 def compare(case, dtype, trains):
-    """Our microseconds and PyTorch's, for the forward alone or with the backward."""
+    """The columns for the forward alone, or with the backward."""
     torch.manual_seed(0)
     given = [torch.randn(shape, device=measure.DEVICE).to(measure.use_precision(dtype)) for shape in case.operands()]
-    ours = [pm.matrix(one.cpu().numpy(), requires_grad=trains) for one in given]
     seed = None
 
     def theirs(operands):
@@ -118,23 +134,38 @@ def compare(case, dtype, trains):
         seed = torch.randn_like(y) if seed is None else seed
         return [y, *(torch.autograd.grad(y, operands, seed.to(y.dtype)) if trains else ())]
 
+    def ours(engine):
+        operands = [pm.matrix(one.cpu().numpy(), requires_grad=trains, engine=engine) for one in given]
+        our_seed = pm.matrix(seed.cpu().numpy(), engine=engine) if trains else None
+        with observe(measure.Launches()) as launches:
+            y = case.call(pm, *operands)
+            if trains:
+                y.backward(our_seed)
+        for got, want in zip([y.detach(), *(one.grad for one in operands if trains)], wanted, strict=True):
+            measure.require_close(f"{case.name}, {dtype}", measure.error(got, want), ALLOWED[dtype])
+        repeats = 1 if measure.is_small() else min(max(int(1000 / our_microseconds(engine, launches, 1)), 2), 200)
+        return our_microseconds(engine, launches, repeats), repeats
+
     theirs(given)
-    wanted, our_seed = theirs([one.float() for one in given]), pm.matrix(seed.cpu().numpy()) if trains else None
-    with observe(measure.Launches()) as launches:
-        y = case.call(pm, *ours)
-        if trains:
-            y.backward(our_seed)
-    for got, want in zip([y.detach(), *(one.grad for one in ours if trains)], wanted, strict=True):
-        measure.require_close(f"{case.name}, {dtype}", measure.error(got, want), ALLOWED[dtype])
-    repeats = 1 if measure.is_small() else min(max(int(1000 / our_microseconds(launches, 1)), 2), 200)
-    return our_microseconds(launches, repeats), their_microseconds(lambda: theirs(given), repeats)
+    wanted = theirs([one.float() for one in given])
+    took, repeats = ours(pm.default_engine())
+    their_time = their_microseconds(lambda: theirs(given), repeats)
+    row = {f"{dtype} µs": took, f"PyTorch {dtype} µs": their_time, f"{dtype} ratio": their_time / took}
+    if dtype == "float32":
+        return row
+    is_shared = isinstance(case, Attention) and not trains
+    row["KHR µs"] = khr = ours(khr_engine())[0] if is_shared else None
+    call = ("attention", *for_ggml(case, *given), repeats) if is_shared else ()
+    result = wanted[0].transpose(1, 2) if is_shared else None
+    return row | measure.beside_ggml(case.name, (took, khr), result, ALLOWED[dtype], *call)
 
 
 def run():
+    rows = []
     for case in CASES:
         for trains in (False, True)[: 1 + case.trains] if choices.wanted(case.name) else ():
-            row = {"work": case.name + ", with backward" * trains}
+            rows.append({"work": case.name + ", with backward" * trains})
             for dtype in ALLOWED:
-                ours, theirs = compare(case, dtype, trains)
-                row |= {f"{dtype} µs": ours, f"PyTorch {dtype} µs": theirs, f"{dtype} ratio": theirs / ours}
-            yield row
+                rows[-1] |= compare(case, dtype, trains)
+            yield rows[-1]
+    yield from measure.means_beside_ggml(rows)

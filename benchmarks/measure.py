@@ -7,6 +7,7 @@ import math
 import statistics
 
 import choices
+import ggml_peer
 import networks
 import numpy as np
 import torch
@@ -86,6 +87,9 @@ def graphed(call):
 
 
 def build(name, nn, concat):
+    if name == "vit":
+        library = torch.nn.functional if nn is torch.nn else pm
+        return networks.vit(nn, library.scaled_dot_product_attention, *(1, 64, 2) if is_small() else ())
     options = {"blocks": 1} if name == "rrdb" and is_small() else {}
     return getattr(networks, name)(nn, concat, **options) if name in ("unet", "rrdb") else getattr(networks, name)(nn)
 
@@ -131,6 +135,23 @@ def error(got, want):
 def require_close(label, found, allowed):
     if not found <= allowed:
         raise SystemExit(f"{label}: the output is off by {found:.2g} of its scale, and {allowed:.2g} is allowed")
+
+
+def beside_ggml(label, ours, wanted, allowed, *call):
+    """ggml's times and our ratios to them. `ours` has our microseconds with and without cooperative matrix 2."""
+    row = {}
+    for (name, peer), took in zip(ggml_peer.peers().items(), ours, strict=False):
+        theirs, got = (peer(*call) if call else None) or (None, None)
+        if theirs:
+            require_close(f"{label} in {name}", error(got, wanted), allowed)
+        row |= {f"{name} µs": theirs, f"× {name}": theirs and theirs / took}
+    return row
+
+
+def means_beside_ggml(rows):
+    for name in ggml_peer.peers():
+        if ratios := [row[f"× {name}"] for row in rows if row[f"× {name}"]]:
+            yield {"peer": name, "×, geometric mean": geometric_mean(ratios), "at worst": min(ratios)}
 
 
 def geometric_mean(values):

@@ -176,3 +176,32 @@ def rrdb(nn, concat, blocks=23, width=64, growth=32):
             return self.conv_last(self.lrelu(self.conv_hr(x)))
 
     return RRDBNet()
+
+
+def vit(nn, attend, blocks=12, width=768, heads=12, classes=1000):
+    """ViT-B/16 with the mean of its tokens in place of a class token. `attend` is scaled_dot_product_attention."""
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+            self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+            self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
+
+        def forward(self, x):
+            q, k, v = self.qkv(self.norm1(x)).reshape(*x.shape[:2], 3, heads, -1).permute(2, 0, 3, 1, 4)
+            x = x + self.proj(attend(q, k, v).transpose(1, 2).reshape(x.shape))
+            return x + self.mlp(self.norm2(x))
+
+    class ViT(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.patches, self.places = nn.Conv2d(3, width, 16, 16), nn.Embedding(196, width)
+            self.blocks = nn.Sequential(*(Block() for _ in range(blocks)))
+            self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, classes)
+
+        def forward(self, x):
+            x = self.patches(x).flatten(2).transpose(1, 2)
+            return self.head(self.norm(self.blocks(x + self.places.weight[: x.shape[1]])).mean(1))
+
+    return ViT()

@@ -1,4 +1,4 @@
-"""Matrix products beside PyTorch's, and beside the convolution kernels and a copy of the weights.
+"""Matrix products beside PyTorch's, ggml's in float16, and a copy of the weights.
 
 Both sides repeat each call in one graph, so that its launch hardly counts, and TF32 is off. A product with few rows
 takes turns among copies of its second operand, so that, as in a decoder, it does not find that in the device's cache.
@@ -70,7 +70,7 @@ def _pattern(dtype):
 class Work:
     """A case's operands on the device."""
 
-    def __init__(self, case):
+    def __init__(self, case, is_cold=False):
         self.case, self.engine = case, pm.default_engine()
         form, rows, depth, columns, dtype, count = case
         batch, flips = (count,) * (count > 1), FORMS[form]
@@ -96,9 +96,8 @@ class Work:
         ]
         self.specs = [view.spec for view in self.inputs]
         self.bytes = sum(spec.extent for spec in self.specs[1:])
-        self.copies = (
-            min(-(-COLD_BYTES // self.bytes), MOST_COPIES) if rows <= FEW_ROWS and not measure.is_small() else 1
-        )
+        is_cold = (is_cold or rows <= FEW_ROWS) and not measure.is_small()
+        self.copies = min(-(-COLD_BYTES // self.bytes), MOST_COPIES) if is_cold else 1
 
     @functools.cached_property
     def turns(self):
@@ -112,12 +111,10 @@ class Work:
         return copy
 
     def plan(self, *disabled):
-        """Without the named kernels. None if no other can do the work."""
+        """Without the named kernels."""
         self.engine.tuning.disabled = {f"matmul/{name}" for name in disabled}
         try:
             return make_plan(self.engine, self.contract, self.specs)
-        except RuntimeError:
-            return None
         finally:
             self.engine.tuning.disabled = set()
 
@@ -164,13 +161,9 @@ class Work:
 
 
 def plans_of(work):
-    """The rule's, the one for a device with KHR cooperative matrices alone, and the one on the convolution kernels."""
+    """The rule's, and the one for a device with KHR cooperative matrices alone."""
     rule = work.plan()
-    return {
-        "µs": rule,
-        "KHR µs": work.plan("workgroup") if rule.choices[0].chosen.startswith("workgroup") else None,
-        "as a convolution µs": work.plan("workgroup", "cooperative", "shared", "streaming"),
-    }
+    return {"µs": rule, "KHR µs": work.plan("workgroup") if rule.choices[0].chosen.startswith("workgroup") else None}
 
 
 def compare(work, plans):
@@ -183,6 +176,10 @@ def compare(work, plans):
             times[name], got = work.our_time(plan, repeats)
             allowed = 2e-3 if case.dtype == "float16" else 2e-5
             measure.require_close(f"{case} {case.dtype}, {name}", measure.error(got, wanted), allowed)
+    is_shared = case.dtype == "float16" and not case.form.endswith("bit")  # ggml's float32 products round to float16
+    call = ("product", work.a, work.b.swapaxes(-1, -2), work.copies, repeats) if is_shared else ()
+    ours = times["µs"], times["KHR µs"] or times["µs"]
+    unbiased = wanted if work.bias is None else wanted - torch.from_numpy(work.bias).to(measure.DEVICE)
     return {
         "product": str(case),
         "dtype": case.dtype,
@@ -190,6 +187,7 @@ def compare(work, plans):
         "copy µs": work.copy_time(repeats) if case.rows <= FEW_ROWS else None,
         "PyTorch µs": theirs,
         "× PyTorch": theirs / times["µs"],
+        **measure.beside_ggml(case, ours, unbiased, 2e-3, *call),
         "TFLOP/s": flops / times["µs"] / 1e6,
         "kernel": plans["µs"].choices[0].chosen,
     }
@@ -200,5 +198,8 @@ def run():
     cases = [case for case in (SMALL if measure.is_small() else CASES) if choices.wanted(f"{case} {case.dtype}")]
     waiting = [(work, plans_of(work)) for work in map(Work, cases)]
     pm.default_engine().link([plan for _, plans in waiting for plan in plans.values() if plan is not None])
+    rows = []
     while waiting:
-        yield compare(*waiting.pop(0))
+        rows.append(compare(*waiting.pop(0)))
+        yield rows[-1]
+    yield from measure.means_beside_ggml(rows)

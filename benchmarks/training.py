@@ -7,7 +7,7 @@ import torch
 
 import pumice as pm
 
-CASES = ("unet", 8, 256), ("resnet18", 64, 224)
+CASES = ("unet", 8, 256), ("resnet18", 64, 224), ("vit", 32, 224)
 MIB = 2**20
 
 
