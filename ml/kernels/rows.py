@@ -41,6 +41,8 @@ class RowProgram:
     reads: Mapping[str, View]  # broadcast to the result's shape; the first sets the order of the walk
     parameters: Parameters = field(default_factory=Parameters)
     statistics: Mapping[str, View] = field(default_factory=dict)  # values to store, with 1 at the axes
+    # A matrix whose first row is all that the read named x shows. The read named `entry` says which row to take.
+    moved: View | None = None
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def map_rows(on: Lowering, program: RowProgram, out: View, epilogue: Epilogue | 
     reads = {**program.reads, **epilogue.reads}
     body = f"real value; {program.body} {epilogue.body} mapped = VALUE(mapped)(value);"
     dtype = FLOAT64 if any(view.dtype == FLOAT64 for view in (out, *reads.values())) else FLOAT32
-    order = next(iter(reads.values())).broadcast(shape).spec.order()
+    order = (out if program.moved else next(iter(reads.values())).broadcast(shape)).spec.order()
     adjoin = next((axis in program.axes for axis in reversed(order) if shape[axis] != 1), True)
     strides = {name: view.spec.broadcast_strides(shape) for name, view in {**reads, "mapped": out}.items()}
     stored = {f"{name}_out": view.strides for name, view in program.statistics.items()}
@@ -73,7 +75,8 @@ def map_rows(on: Lowering, program: RowProgram, out: View, epilogue: Epilogue | 
     variants: list[_Layout | str] = [one for one in layouts if 0 < terms.runs <= one.along * MAX_SERIAL_TERMS]
     is_long = bool(layouts[0].kept) and hint(terms.runs) > 2 * layouts[0].along * layouts[0].kept
     is_few = hint(rows.runs) * layouts[0].along < on.device.units * layouts[0].threads
-    variants.insert(0 if (is_long and is_few) or layouts[0] not in variants else len(variants), "staged")
+    if not program.moved:
+        variants.insert(0 if (is_long and is_few) or layouts[0] not in variants else len(variants), "staged")
     layout = on.choose("rows", (bucket(rows.runs), bucket(terms.runs), terms.lanes, adjoin), variants)
     if isinstance(layout, _Layout):
         _in_one_dispatch(on, program, reads, body, out, rows, terms, layout, adjoin)
@@ -83,8 +86,7 @@ def map_rows(on: Lowering, program: RowProgram, out: View, epilogue: Epilogue | 
 
 def _layouts(device: Device, rows: int, runs: int, lanes: int, adjoin: bool, dtype: DType) -> list[_Layout]:
     """The rule's choice comes first."""
-    # Where cooperative matrices are, a kernel can require a subgroup size.
-    can_shuffle = adjoin and dtype != FLOAT64 and "cooperative_matrix" in device.features
+    can_shuffle = adjoin and dtype != FLOAT64 and "subgroup_operations" in device.features
     most_kept = _MAX_KEPT // lanes
 
     def layout(share: int, shuffles: bool) -> _Layout:
@@ -162,10 +164,15 @@ def _in_one_dispatch(
     for name, view in {**reads, "mapped": out}.items():
         offset = f"{row_offsets[name]} + {term_offsets[name]}{origin(view, name, parameters)}"
         way = access(view, name, terms, rows)
+        if program.moved and name == "x":
+            count, width = program.moved.shape
+            offset += (
+                f" + min(uint(run_.entry[0]), {parameters.add('last', count - 1)}) * {parameters.add('width', width)}"
+            )
         verb = f"PUT_{way.replace('ONE', 'EACH')}" if name == "mapped" else f"FETCH_{way}"
         moves[name] = f"{verb}({name}, run_.{name}, {offset}, {steps[name]})"
     # What only the result needs, such as a weight, is also fetched at the start if there are registers to spare.
-    early = _named((term for stage in stages for term in stage.terms.values()), reads)
+    early = _named(["entry", *(term for stage in stages for term in stage.terms.values())], reads)
     if 0 < layout.kept * terms.lanes * len(reads) <= _MAX_KEPT:
         early = list(reads)
 
@@ -217,7 +224,7 @@ def _in_one_dispatch(
     subgroup = on.device.subgroup if layout.shuffles else 0
     on.dispatch(
         "rows",
-        reads=reads,
+        reads={**reads, "x": program.moved} if program.moved else reads,
         writes=writes,
         push=parameters.values,
         groups=ceil_divide(rows.runs, layout.threads // layout.along),

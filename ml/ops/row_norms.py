@@ -129,13 +129,15 @@ class RowNorm(RowStatistics):
         return [dx, *(total.reshape(node.specs[1].shape) for total in [moment] * self.weighted + [plain] * self.biased)]
 
     def lower(self, on: Lowering, x: View, *operands: View, epilogue: Epilogue | None = None) -> None:
-        *affine, y = operands
+        map_rows(on, self.program(x, operands[:-1]), operands[-1], epilogue)
+
+    def program(self, x: View, affine: Sequence[View]) -> RowProgram:
         names, parameters = ["weight"] * self.weighted + ["shift"] * self.biased, Parameters()
         reads = {"x": x, **{name: self.along_rows(one, x) for name, one in zip(names, affine, strict=True)}}
         stages = self.stages(x.spec, sum_dtype(*(one.dtype for one in reads.values())), parameters, {}, {})
         result = f"op_mul({'x - mean' if self.centred else 'real(x)'}, rstd)"
         result += " * weight" * self.weighted + " + shift" * self.biased
-        map_rows(on, RowProgram(self.axes, stages, f"value = {result};", reads, parameters), y, epilogue)
+        return RowProgram(self.axes, stages, f"value = {result};", reads, parameters)
 
 
 class RowNormBackward(RowStatistics):

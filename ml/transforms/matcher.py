@@ -2,7 +2,8 @@
 
 A pattern is a tuple of a contract's name and the patterns of its first operands. "name:label" keeps that node under the
 label. A float matches that number. A string matches any Matrix, or any number if it starts with "#", and the same one
-wherever it comes again. The operands of add and mul match in either order.
+wherever it comes again. The operands of add and mul match in either order. A list matches any of its patterns, the
+first preferred, and ("reshaped", pattern) matches that pattern's contiguous result in any shape.
 """
 
 from __future__ import annotations
@@ -15,15 +16,15 @@ from typing import Any, TypeAlias
 
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.graph import Graph
-from pumice.engine.ir.sizes import all_same
-from pumice.engine.ir.spec import FLOAT16, FLOAT64
+from pumice.engine.ir.sizes import all_same, same
+from pumice.engine.ir.spec import FLOAT16, FLOAT64, Shape
 from pumice.engine.ir.storage import Storage, View
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops.reductions import Reduction
 from pumice.ml.pointwise import Elementwise
 from pumice.ml.transforms.rewriter import Rewriter
 
-Pattern: TypeAlias = "tuple[Any, ...] | float | str"
+Pattern: TypeAlias = "tuple[Any, ...] | list[Any] | float | str"
 Found: TypeAlias = dict[Any, Any]  # operands and labelled nodes by their names, and each matched node as a key
 
 
@@ -44,6 +45,11 @@ class Match:
 
     def contract(self, label: str) -> Any:
         return self._found[label].contract
+
+    def shape(self, label: str) -> Shape:
+        """Of that node's result."""
+        shape: Shape = self._found[label].outputs[0].shape
+        return shape
 
     def operands(self, label: str) -> list[Matrix]:
         return [self._rewriter.matrix(view) for view in self._found[label].inputs]
@@ -157,7 +163,10 @@ class _Search:
 
     def _operand(self, pattern: Pattern, operand: Any, found: Found) -> Iterator[Found]:
         is_view = isinstance(operand, View)
-        if isinstance(pattern, str):
+        if isinstance(pattern, list):
+            for alternative in pattern:
+                yield from self._operand(alternative, operand, found)
+        elif isinstance(pattern, str):
             if pattern.startswith("#") != is_view and _are_same(found.get(pattern, operand), operand):
                 yield {**found, pattern: operand}
         elif not isinstance(pattern, tuple):
@@ -165,9 +174,12 @@ class _Search:
                 operand, pattern, rel_tol=self._tolerance if pattern % 0.5 else 0
             ):
                 yield found
-        elif is_view:
-            maker = self._makers.get(operand.storage)
-            if maker and maker.contract.name == _name(pattern) and _shows(operand, maker):
+        elif is_view and (maker := self._makers.get(operand.storage)):
+            if pattern[0] == "reshaped":
+                whole = maker.outputs[0]
+                if whole.spec.is_contiguous and operand.spec.is_contiguous and same(whole.spec.size, operand.spec.size):
+                    yield from self._operand(pattern[1], whole, found)
+            elif maker.contract.name == _name(pattern) and _shows(operand, maker):
                 yield from self._node(pattern, maker, found)
 
     def _node(self, pattern: Any, node: SemanticDispatch, found: Found) -> Iterator[Found]:

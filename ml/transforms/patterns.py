@@ -21,7 +21,7 @@ from pumice.ml.transforms import attention_patterns
 from pumice.ml.transforms.matcher import Match, Pattern, Rules
 
 _rules = Rules()
-_rules.add(*attention_patterns.spellings())(attention_patterns.attention)
+_rules.add(attention_patterns.SPELLING)(attention_patterns.attention)
 
 
 def match_patterns(graph: Graph) -> Graph:

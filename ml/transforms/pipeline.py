@@ -10,15 +10,18 @@ from pumice.engine.passes.fusion import fuse
 from pumice.engine.passes.hoist import hoist_constants
 from pumice.engine.passes.partition import partition
 from pumice.engine.passes.simplify import simplify
+from pumice.ml.transforms.attention_operands import simplify_attention
 from pumice.ml.transforms.caches import grow_in_place
 from pumice.ml.transforms.concats import place_concats
 from pumice.ml.transforms.copies import merge_copies
 from pumice.ml.transforms.decoding import fuse_vector_products
 from pumice.ml.transforms.image_patterns import match_image_patterns
+from pumice.ml.transforms.moved_rows import move_rows
 from pumice.ml.transforms.patterns import match_patterns
 from pumice.ml.transforms.precision import choose_precision
 from pumice.ml.transforms.reshapes import sink_reshapes
 from pumice.ml.transforms.rotary import match_rotary
+from pumice.ml.transforms.siblings import merge_siblings
 
 PASSES = (
     simplify,
@@ -28,7 +31,10 @@ PASSES = (
     match_image_patterns,
     merge_copies,
     simplify,
+    simplify_attention,
+    move_rows,
     hoist_constants,
+    merge_siblings,
     sink_reshapes,
     grow_in_place,
     fuse_vector_products,

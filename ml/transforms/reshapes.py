@@ -1,4 +1,4 @@
-"""Moves a reshape or a transpose of a product's result past the pointwise work on it, so that the two can fuse.
+"""Moves a reshape or a transpose of a product's or a copy's result past the pointwise work on it, so that they fuse.
 
 An exporter flattens a linear layer's input, and restores the shape before it adds the residual. The sum is the same
 numbers in the same memory if it is taken in the product's own shape.
@@ -21,13 +21,15 @@ from pumice.ml.pointwise import Elementwise
 def sink_reshapes(graph: Graph) -> Graph:
     readers = Counter(storage for node in graph.nodes for storage in {view.storage for view in node.inputs})
     fixed, nodes = graph.kept() | graph.written(), []
-    fusible: dict[Storage, View] = {}  # the results of fusion roots, and of the pointwise work that may join them
+    fusible: dict[
+        Storage, View
+    ] = {}  # the results of fusion roots and copies, and of the pointwise work that may join them
     for node in graph.nodes:
         made = next((fusible[view.storage] for view in node.inputs if view.storage in fusible), None)
         if made is not None and isinstance(node.contract, Elementwise | Convert):
             node = _in_shape_of(made, node)
         follows = made is not None and node.contract.fusion == "pointwise" and any(map(made.same, node.inputs))
-        if (node.contract.fusion == "root" or follows) and len(node.results) == 1:
+        if (node.contract.fusion == "root" or follows or isinstance(node.contract, Convert)) and len(node.results) == 1:
             (y,) = node.results
             fusible.update({y.storage: y} if readers[y.storage] == 1 and y.storage not in fixed else {})
         nodes.append(node)

@@ -30,7 +30,7 @@ CANNOT_RUN = [(CALLS[2], "rows/shuffle"), (CALLS[3], "rows/serial")]
     ("sample", "variant"), [(s, v) for s in CALLS for v in VARIANTS if (s, v) not in CANNOT_RUN], ids=str
 )
 def test_every_variant_matches_pytorch(sample, variant, engine):
-    if variant == "rows/shuffle" and "cooperative_matrix" not in engine.device.features:
+    if variant == "rows/shuffle" and "subgroup_operations" not in engine.device.features:
         pytest.skip("this device cannot require a subgroup size")
     with helpers.forced(variant):
         helpers.check(sample)

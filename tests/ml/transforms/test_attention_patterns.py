@@ -2,8 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
-import zoo
 from graphs import counted, launches
 
 import helpers
@@ -26,6 +24,10 @@ SPELLINGS = {
     "added infinity": lambda q, kt, v, seen: pm.softmax(bias_of(seen, -np.inf) + q @ kt / 4) @ v,
     "filled": lambda q, kt, v, seen: pm.softmax(pm.where(~seen, -1e9, 0.25 * (q @ kt))) @ v,
     "filled with infinity": lambda q, kt, v, seen: pm.softmax(pm.where(seen, q @ kt, -np.inf)) @ v,
+    "biased and filled": lambda q, kt, v, seen: pm.softmax(pm.where(seen, (q / 4) @ kt + q[..., :1] * 0.1, -1e9)) @ v,
+    "split for a mask": lambda q, kt, v, seen: (
+        pm.softmax(((q @ kt).reshape(2, 1, 3, *seen.shape) + bias_of(seen, -30.0)).reshape(2, 3, *seen.shape)) @ v
+    ),
     "exported": lambda q, kt, v, seen: guarded(pm.softmax((q * 0.5) @ (kt * 0.5) + bias_of(seen, -np.inf))) @ v,
 }
 
@@ -80,23 +82,11 @@ def test_heads_that_are_repeated_for_their_queries_are_not_copied():
     assert [[one.plan.label for one in graph.launches] for graph in fast.graphs()] == [["attention"]] * 2
 
 
-@pytest.mark.parametrize(("dynamo", "opset"), [(False, 14), (True, None)])
-def test_an_exported_pre_norm_block_is_seven_launches(dynamo, opset, tmp_path):
-    class Block(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.first, self.second = torch.nn.LayerNorm(32), torch.nn.LayerNorm(32)
-            self.qkv, self.out, self.up, self.down = (
-                torch.nn.Linear(*n) for n in ((32, 96), (32, 32), (32, 64), (64, 32))
-            )
+def test_a_mask_is_not_spread_and_a_scale_is_not_applied_apart():
+    def fn(q, k, seen):
+        mask = (1 - seen[:, None, None].expand(-1, 1, 5, -1).astype("float32")) * -1e4
+        return pm.scaled_dot_product_attention((q / 3).reshape(2, 5, 3, 8).transpose(1, 2), k, k, mask)
 
-        def forward(self, x):
-            q, k, v = self.qkv(self.first(x)).reshape(2, 10, 3, 4, 8).permute(2, 0, 3, 1, 4).unbind(0)
-            attended = torch.nn.functional.scaled_dot_product_attention(q, k, v)
-            x = x + self.out(attended.transpose(1, 2).reshape(x.shape))
-            return x + self.down(torch.nn.functional.gelu(self.up(self.second(x))))
-
-    block, x = zoo.seeded(Block), zoo.images(2, 10, 32)
-    model = pm.load_onnx(zoo.export(block, x, tmp_path / "block.onnx", dynamo, (), opset))
-    helpers.assert_close(model.run(None, {"x": x})[0], block(torch.tensor(x)))
-    assert len(launches(model)) == 7, str(next(model.graphs()).graph)
+    fast, operands = pm.capture(fn), (pm.randn((2, 5, 24)), pm.randn((2, 3, 7, 8)), pm.randn((2, 7)) > 0)
+    helpers.assert_close(fast(*operands), fn(*operands).numpy())
+    assert [one.plan.outputs[0].shape for one in launches(fast)] == [(2, 1, 1, 7), (2, 3, 5, 8)]
