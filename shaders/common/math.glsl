@@ -26,9 +26,19 @@ float erf_of(float a) {
     return 1 - erfc_of(a);
 }
 
+// The bits of 2 / pi, starting with that for 2^63.
+const uint TWO_OVER_PI_BITS[] = {
+    0x00000000u, 0x00000000u, 0xA2F9836Eu, 0x4E441529u, 0xFC2757D1u, 0xF534DDC0u, 0xDB629599u, 0x3C439041u,
+    0xFE5163ABu, 0xDEBBC561u, 0xB7246E3Au, 0x424DD2E0u, 0x06492EEAu, 0x09D1921Cu, 0xFE1DEB1Cu, 0xB129A73Eu,
+    0xE88235F5u, 0x2EBB4484u, 0xE99C7026u, 0xB45F7E41u, 0x3991D639u, 0x835339F4u, 0x9C845F8Bu, 0xBDF9283Bu,
+    0x1FF897FFu, 0xDE05980Fu, 0xEF2F118Bu, 0x5A0A6D1Fu, 0x6D367ECFu, 0x27CB09B7u, 0x4F463F66u, 0x9E5FEA2Du,
+    0x7527BAC7u, 0xEBE5F17Bu, 0x3D0739F7u, 0x8A5292EAu, 0x6BFB5FB1u,
+};
+
 #define R float
 #define SERIES_TERMS 8
 #define TWO_OVER_PI 0.636619772
+#define NEAR_ANGLE 8192.0
 #define HALF_PI_1 1.5703125
 #define HALF_PI_2 4.8351287841796875e-4
 #define HALF_PI_3 3.1385570764541626e-7
@@ -37,6 +47,7 @@ float erf_of(float a) {
 #undef R
 #undef SERIES_TERMS
 #undef TWO_OVER_PI
+#undef NEAR_ANGLE
 #undef HALF_PI_1
 #undef HALF_PI_2
 #undef HALF_PI_3
@@ -97,6 +108,7 @@ double erfc_of(double a) { return 1 - erf_of(a); }
 #define R double
 #define SERIES_TERMS 14
 #define TWO_OVER_PI 0.6366197723675814lf
+#define NEAR_ANGLE 1e6lf
 #define HALF_PI_1 1.57079632673412561417lf
 #define HALF_PI_2 6.07710050630396597660e-11lf
 #define HALF_PI_3 2.02226624871116645580e-21lf

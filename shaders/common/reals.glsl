@@ -22,7 +22,6 @@ R op_div(R a, R b) {
     return mix(quotient, whole, op_equal(back, a));
 }
 
-
 // Long division in base 2, each of whose subtractions is exact. A rounded quotient would spoil a small remainder.
 R op_remainder(R a, R b) {
     if (isnan(a) || isnan(b) || isinf(a) || b == 0) return R(NAN);
@@ -70,11 +69,33 @@ R op_pow(R a, R b) {
     return !(a < 0) ? magnitude : !whole && !isinf(a) ? R(NAN) : whole && fract(b / 2) == R(0.5) ? -magnitude : magnitude;
 }
 
-// sin(a + quarter turns). Pi / 2 is subtracted in parts whose products with a whole number are exact.
+// What is left of a large angle after the nearest whole number of quarter turns, by Payne and Hanek's method. The angle's
+// digits are multiplied by just those 128 bits of 2 / pi that count modulo 4, with the highest word first.
+R far_angle(R a, out int quadrant) {
+    int exponent;
+    R digits = frexp(abs(a), exponent);
+    uint word = uint(exponent + 9) / 32, shift = uint(exponent + 9) % 32;
+    uvec4 factor, turns = uvec4(0), carry;
+    UNROLLED(k, 4) factor[k] = TWO_OVER_PI_BITS[word + k] << shift | TWO_OVER_PI_BITS[word + k + 1] >> 1 >> (31 - shift);
+    [[dont_unroll]] for (int digit = 0; digit < 53; digit++, digits = fract(2 * digits)) {
+        turns = uaddCarry(turns << 1 | uvec4(turns.yzw >> 31, 0), digits < R(0.5) ? uvec4(0) : factor, carry);
+        UNROLLED(k, 3) turns = uaddCarry(turns, uvec4(carry.yzw, 0), carry);
+    }
+    bool rounds_up = (turns.x & 1u << 29) != 0;
+    quadrant = int((turns.x >> 30) + uint(rounds_up)) * (a < 0 ? 3 : 1);
+    turns = (rounds_up ? ~turns : turns) & uvec4((1u << 30) - 1, ~0u, ~0u, ~0u);
+    R rest = 0;
+    UNROLLED(k, 4) rest = (rest + R(turns[3 - k])) * R(1.0 / 4294967296.0);
+    return rest * (rounds_up == a < 0 ? R(6.283185307179586lf) : -R(6.283185307179586lf));
+}
+
+// sin(a + quarter turns). Pi / 2 is subtracted in parts, whose multiples are exact up to NEAR_ANGLE.
 R sine(R a, int quarters) {
     R n = roundEven(a * TWO_OVER_PI);
     precise R r = a - n * HALF_PI_1 - n * HALF_PI_2 - n * HALF_PI_3 - n * HALF_PI_4;
-    int quadrant = int(n - 4 * floor(n / 4)) + quarters;
+    int quadrant = int(n - 4 * floor(n / 4));
+    [[dont_flatten]] if (op_less(NEAR_ANGLE, abs(a)) && !isinf(a)) r = far_angle(a, quadrant);
+    quadrant += quarters;
     bool cosine = (quadrant & 1) != 0;
     R sum = 1;
     [[unroll]] for (int k = SERIES_TERMS * 2 / 3; k > 0; k--)

@@ -34,3 +34,15 @@ def test_a_flat_function_gives_zeros_for_an_infinite_gradient(flat):
     x = pm.matrix([0.5, 2.5], requires_grad=True)
     flat(x).backward(pm.full(2, float("inf")))
     assert x.grad.tolist() == [0, 0]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_an_angle_of_any_size_keeps_its_digits(name, dtype):
+    info, random = np.finfo(dtype), np.random.default_rng(0)
+    sizes = np.exp2(np.concatenate([random.uniform(10, 30, 500), random.uniform(30, info.maxexp - 1, 500)]))
+    near_zeros = np.arange(5000, 500_000, 997) * (np.pi / 2)
+    x = np.concatenate([sizes, -sizes, near_zeros, [info.max, 8192, 8193, np.inf, np.nan]]).astype(dtype)
+    with np.errstate(invalid="ignore"):
+        wanted = getattr(np, name)(x.astype("float64"))
+    np.testing.assert_allclose(getattr(pm, name)(pm.matrix(x)).numpy(), wanted, rtol=8 * info.eps)
