@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from pumice.engine.hooks.context import context, hooked, recordings
-from pumice.engine.hooks.hook import GraphPart, Hook, origins_of
+from pumice.engine.hooks.hook import GraphPart, origins_of
 from pumice.engine.hooks.locations import current_location, new_origin, serials
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
@@ -384,7 +384,7 @@ class Engine:
         queue = self.queue
         if not (hooked and (hooks := context.position.hooks)):
             return queue.launch_between(before, parts, after)
-        self._copy(before, hooks)
+        self._copy_each(before)
         for hook in hooks:
             hook.graph_begins(queue, sum([len(part.launches) for part in parts]))
         for part in parts:
@@ -396,13 +396,11 @@ class Engine:
                 queue.launch(part.program, part.addresses)
                 for hook in hooks:
                     hook.ran(queue, part)
-        self._copy(after, hooks)
+        self._copy_each(after)
 
-    def _copy(self, copies: Sequence[int], hooks: Sequence[Hook]) -> None:
+    def _copy_each(self, copies: Sequence[int]) -> None:
         for at in range(0, len(copies), 4):
-            self.queue.copy(*(copy := copies[at + 1 : at + 4]))
-            for hook in hooks:
-                hook.copied(self.queue, *copy)
+            self.copy(*copies[at + 1 : at + 4])
 
     @functools.cached_property
     def nothing(self) -> View:
