@@ -36,6 +36,10 @@ class _Moved(NamedTuple):
     numbers: Array  # for each row in memory, that of the source counted from 1, or 0 for zeros
     copies: int  # that it took
 
+    @property
+    def is_in_order(self) -> bool:
+        return np.array_equal(self.numbers, np.arange(1, self.source.shape[0] + 1))
+
 
 def move_rows(graph: Graph) -> Graph:
     moved = _follow_rows(graph := _with_rows_in_order(graph))
@@ -47,10 +51,9 @@ def move_rows(graph: Graph) -> Graph:
         rewriter.speak_for(node)
         y = node.outputs[0]
         if own := moved.get(y.storage):
-            norm = makers.get(own.source.storage)
+            norm = makers.get(_before_cast(own.source, y, moved).storage)
             rows = _normed_rows(norm) if norm and written.isdisjoint(x.storage for x in norm.inputs) else None
-            is_reordered = not np.array_equal(own.numbers, np.arange(1, own.source.shape[0] + 1))
-            if is_reordered and norm and rows and rows.shape == own.source.shape:
+            if not own.is_in_order and norm and rows and rows.shape == own.source.shape:
                 rewriter.speak_for(norm)
                 _stand_in(rewriter, node, _emit_norm(rewriter, norm, rows, own.numbers))
                 continue
@@ -66,6 +69,13 @@ def move_rows(graph: Graph) -> Graph:
                 continue
         rewriter.keep(node)
     return simplify(rewriter.finish(graph))
+
+
+def _before_cast(source: View, y: View, moved: dict[Storage, _Moved]) -> View:
+    """What `source` is a cast of, if casting that to y's dtype gives the same rows."""
+    own = moved.get(source.storage)
+    is_cast = own and source.dtype == y.dtype and own.source.shape == source.shape
+    return own.source if own and is_cast and own.is_in_order else source
 
 
 def _with_rows_in_order(graph: Graph) -> Graph:
