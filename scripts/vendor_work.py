@@ -21,6 +21,7 @@ from pumice.engine.ir.spec import DType
 from pumice.engine.lowering.plan import Plan
 from pumice.engine.vulkan.dispatch import ComputeDispatch
 from pumice.ml import load_contracts
+from pumice.ml.ops.integer_products import integer_matmul
 from pumice.ml.ops.quantized import quantized_linear
 from pumice.ml.samples import Sample
 from pumice.tracing.dry_run import DryChecker, DryEngine
@@ -104,6 +105,8 @@ def _decode(rows: int, width: int, dtype: str) -> None:
     pm.linear(x, pm.zeros((2 * width, width), dtype=dtype))
     for bits in (4, 8):
         quantized_linear(x, pm.zeros((*scales.shape, 4 * bits), dtype="uint8"), scales, bits=bits)
+    a, b, zero = (pm.zeros(shape, dtype="int8") for shape in ((rows, width), (width, 2 * width), ()))
+    integer_matmul(a, b, zero, zero)
     q, k = (pm.zeros((1, 8, length, 64 if width < 2048 else 128), dtype=dtype) for length in (rows, 1024))
     pm.scaled_dot_product_attention(q, k, k, is_causal=rows > 8)
 

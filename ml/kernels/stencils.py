@@ -12,11 +12,14 @@ import numpy as np
 from pumice.engine.ir.sizes import apply
 from pumice.engine.ir.spec import FLOAT64, Array, ceil_divide
 from pumice.engine.lowering.lowering import Lowering
+from pumice.engine.vulkan.devices import Device
 from pumice.ml.kernels import axes
 from pumice.ml.kernels.axes import AxisMap, Window
 from pumice.ml.kernels.codegen import longest_run
 from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, WindowWork
+from pumice.ml.kernels.tiles import is_like_nvidia
 
+_THREADS = 128
 # Beyond these a kernel runs out of registers, or takes seconds to compile.
 _MAX_REACH = 24
 _MAX_STEP = 8
@@ -173,6 +176,11 @@ class Stencil:
             longest_run(work.y.spec, COLUMN, self.columns * self.across.phases),
         )
 
+    def spills(self, device: Device, work: WindowWork) -> bool:
+        """Whether its totals leave too few registers for the rest. On NVIDIA that is part of the timings."""
+        words = 2 if work.x.dtype == FLOAT64 else 1
+        return not is_like_nvidia(device) and 2 * self.totals * words + 16 > device.registers_for(_THREADS)
+
     def scatters(self, work: WindowWork) -> bool:
         """Whether an invocation stores several runs side by side: the gaps in each store halve the speed."""
         return (
@@ -205,7 +213,7 @@ class Stencil:
             launcher.defines |= {f"{name}_{key}": value for key, value in own.items()}
         launcher.defines["COLUMN_SKEW"] = self.across.first % (runs[0] // self.lanes)
         launcher.defines["WINDOW_WIDTH"] = work.columns.width
-        launcher.defines["THREADS"] = 128
+        launcher.defines["THREADS"] = _THREADS
         return launcher
 
 

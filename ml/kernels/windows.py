@@ -20,7 +20,8 @@ Variant: TypeAlias = gathering.Gathering | sliding.Sliding | stencils.Stencil | 
 
 
 def _variants(on: Lowering, work: WindowWork) -> list[Variant]:
-    general, unrolled = gathering.variants(on, work), stencils.variants(work)
+    general = gathering.variants(on, work)
+    unrolled = [one for one in stencils.variants(work) if not one.spills(on.device, work)]
     if on.device.kind != "cpu":
         variants: list[Variant] = [*general]
         if strip := strips.choose(on, work):

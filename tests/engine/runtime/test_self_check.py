@@ -11,6 +11,7 @@ import pumice as pm
 from pumice.engine.ir.spec import FLOAT16, Spec
 from pumice.engine.runtime import timing, trial
 from pumice.engine.vulkan import verdicts
+from pumice.ml.ops.integer_products import integer_matmul
 from pumice.ml.ops.products import Linear
 from pumice.shaders import kernel
 
@@ -103,6 +104,17 @@ def test_wrong_matrices_are_left_out_with_what_builds_on_them(plant):
         helpers.assert_close((pm.matrix(a) @ pm.matrix(a)).numpy(), a.astype(float) @ a.astype(float))
         assert outcomes(engine)["matmul_tiled"] == "wrong"
         assert not [name for name in engine.device.features if "cooperative" in name]
+
+
+def test_wrong_integer_products_fall_back_one_feature_at_a_time(plant):
+    plant("integer_product.comp", "dotPacked4x8EXT(int(a), int(b))", "int(dotPacked4x8EXT(a, b))")  # as if unsigned
+    plant("integer_product.comp", "coopMatMulAdd(lefts[i], right, sums[i][j])", "sums[i][j]")
+    a, zero = (X[:64, :64] * 30).astype(np.int8), np.int8(0)
+    with gpu("integer_dot_product") as engine:
+        got = integer_matmul(*map(pm.matrix, (a, a, zero, zero))).numpy()
+        np.testing.assert_array_equal(got, a.astype(np.int32) @ a)
+        assert not engine.device.features & {"integer_dot_product", "cooperative_matrix_int8"}
+        assert ("cooperative_matrix" in engine.device.features) == bool(engine.device.fragment)
 
 
 def test_a_far_slower_path_is_left_out_but_not_for_one_bad_race(monkeypatch):
