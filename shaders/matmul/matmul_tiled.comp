@@ -27,7 +27,7 @@ Chunk chunk_of(Run run) {
     Chunk t##_chunk(uvec2 at, uvec2 size) { \
         bool is_plain = t##_CHUNKED != 0 && t##_RAGGED == 0, exists = all(lessThan(at, size)); \
         if (is_plain && WHOLE_STEPS != 0) \
-            return along_depth != 0 ? t##_aligned(min(at.x, size.x - 1), at.y) : t##_aligned(at.x, min(at.y, size.y - V)); \
+            return along_depth != 0 ? t##_aligned(min(at.x, size.x - 1), at.y) : t##_aligned(at.x, min(at.y, size.y - 1)); \
         if (is_plain) return exists ? t##_aligned(at.x, at.y) : Chunk(0); \
         uint count = exists ? size.y - at.y : 0; \
         if (t##_CHUNKED != 0 && count >= V) return t##_aligned(at.x, at.y); \

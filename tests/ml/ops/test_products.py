@@ -122,6 +122,14 @@ def test_operands_that_cannot_be_read_in_vectors_are_padded(batch, order, monkey
     assert (helpers.kernels_of(plan).count("map"), len(plan.prepacks)) == ((2, 0) if batch else (1, 1))
 
 
+def test_the_last_columns_of_a_padded_operand_count_when_the_steps_are_whole(monkeypatch, use):
+    monkeypatch.setattr(matmul, "_LEAST_PADDED_WORK", 0)
+    use(helpers.engine_like("integrated"))
+    a, b = noise(20, 128), noise(128, 41)
+    with helpers.forced("matmul/shared"):
+        helpers.assert_close(a @ b, a.numpy() @ b.numpy())
+
+
 def drawn_view(pick, shape, dtype):
     """Of a larger Matrix that is NaN elsewhere, with its axes in any order, and perhaps stepped or reversed."""
     order = pick.sample(range(len(shape)), len(shape))
