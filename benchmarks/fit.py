@@ -9,17 +9,30 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from scipy.optimize import least_squares
+from scipy.optimize import least_squares, nnls
 
 from pumice.ml.kernels import tiles
 
 LAUNCH = 3.0  # microseconds that every variant pays
 
 
+def fit_tile(estimate, timed, device, launch, weights=1) -> tiles.TileCosts:
+    """A tile's costs, from (tiling, product, microseconds). For each size of a wave, the estimate is linear in them."""
+    took = np.array([one[-1] for one in timed])
+    weights, fits = np.asarray(weights) / took, []
+    for resident in range(1, 9):
+        units = [tiles.TileCosts(resident, *row) for row in np.eye(6)[:, 1:]]
+        guesses = np.array([[estimate(*one[:2], device, unit) for unit in units] for one in timed])
+        fixed = guesses[:, :1]
+        costs, misfit = nnls((guesses[:, 1:] - fixed) * weights[:, None], (took - launch - fixed[:, 0]) * weights)
+        fits.append((misfit * 1.01**resident, tiles.TileCosts(resident, *(float(f"{cost:.3g}") for cost in costs))))
+    return min(fits)[1]
+
+
 def main(path: str, shared: str = "") -> None:
     sweep = json.loads(Path(path).read_text())
-    device = SimpleNamespace(units=sweep["units"], subgroup=32)
-    every = (*tiles.SHARED, *tiles.COOPERATIVE, *tiles.PATCH)
+    device = SimpleNamespace(units=sweep["units"], subgroup=32, vendor="NVIDIA", register_file=65536)
+    every = (*tiles.SHARED, *tiles.COOPERATIVE, *tiles.FORWARD)
     named = {str(tiling): tiling for tile in every for tiling in (tiles.GemmTiling(tile, fill) for fill in tiles.FILLS)}
     cases = []
     for row in sweep["rows"]:
@@ -32,7 +45,13 @@ def main(path: str, shared: str = "") -> None:
         return np.array([LAUNCH + tiles.estimate(tiling, product, device) for tiling in timed])
 
     tiles.SHARED_PER_UNIT = int(shared) if shared else tiles.SHARED_PER_UNIT
-    for cores in (["shared"], ["cooperative", "patch"]):
+    for tile in dict.fromkeys(tiling.tile for *_, timed in cases for tiling in timed if tiling.tile in tiles.FORWARD):
+        found = [(way, product, timed) for _, product, timed in cases for way in timed if way.tile == tile]
+        timings = [(way, product, timed[way]) for way, product, timed in found]
+        weights = [(min(timed.values()) / timed[way]) ** 1.5 for way, _, timed in found]  # most where it is the best
+        print(f"{tile}: {tuple(fit_tile(tiles.tile_estimate, timings, device, LAUNCH, weights))}")
+    cases = [case for case in cases if next(iter(case[2])).tile not in tiles.FORWARD]
+    for cores in (["shared"], ["cooperative"]):
         own = [case for case in cases if next(iter(case[2])).tile.core in cores]
 
         if not own:

@@ -10,7 +10,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
-from scipy.optimize import least_squares, nnls
+from fit import fit_tile
+from scipy.optimize import least_squares
 
 from pumice.ml.kernels import matmul_tiles, tiles
 
@@ -60,23 +61,6 @@ def shown(values):
     return ", ".join(f"{value:.3g}" for value in values)
 
 
-def fit_tile(timed, device):
-    """A tile's costs, from (way, problem, microseconds). For each size of a wave, the estimate is linear in them."""
-    took = np.array([one[-1] for one in timed])
-
-    def solved(resident):
-        def estimates(values):
-            costs = matmul_tiles.TileCosts(resident, *values)
-            return np.array([matmul_tiles.tiled_estimate(way, problem, device, costs) for way, problem, _ in timed])
-
-        fixed = estimates([0] * 5)
-        terms = np.stack([estimates(unit) - fixed for unit in np.eye(5)], 1)
-        values, misfit = nnls(terms / took[:, None], (took - LAUNCH - fixed) / took)
-        return misfit * 1.01**resident, [resident, *values]
-
-    return min(map(solved, range(1, 9)))[1]
-
-
 def main(path):
     sweep = json.loads(Path(path).read_text())
     limits = SimpleNamespace(shared_memory=48 << 10, invocations=1024)
@@ -95,7 +79,7 @@ def main(path):
                 by_tile[way.tile].append((way, problem, times[str(way)]))
 
     for tile, timed in by_tile.items():
-        print(f"{tile}: TileCosts({shown(fit_tile(timed, device))})")
+        print(f"{tile}: TileCosts({shown(fit_tile(matmul_tiles.tiled_estimate, timed, device, LAUNCH))})")
 
     def streaming(way, product, values):
         return matmul_tiles.estimate(way, product, device, matmul_tiles.StreamingCosts(*values))

@@ -31,6 +31,8 @@ FORWARD = [
     (1, 64, 32, 256, 3, 1), (1, 128, 128, 128, 3, 1), (1, 64, 64, 256, 3, 1), (1, 64, 128, 128, 3, 1),
     (1, 144, 24, 56, 1, 1), (1, 96, 576, 14, 1, 1), (1, 128, 256, 64, 3, 1), (1, 128, 64, 128, 3, 1),
     (1, 256, 128, 64, 3, 1), (1, 96, 96, 96, 3, 1), (1, 32, 96, 512, 3, 1), (1, 128, 384, 128, 3, 1),
+    *((1, 128, 32, side, 3, 1) for side in (56, 28, 14, 7)), (1, 16, 96, 112, 1, 1), (1, 40, 240, 28, 1, 1),
+    (1, 480, 80, 14, 1, 1), (1, 1152, 192, 7, 1, 1), (1, 992, 128, 7, 1, 1), (1, 2048, 512, 64, 1, 1),
 ]  # fmt: skip
 # With a residual added in the store.
 RESIDUAL = [
@@ -57,9 +59,8 @@ def main(path: str, *wanted: str) -> None:
 
     def every_tiling(product: tiles.GemmProblem, device: object) -> list[tiles.GemmTiling]:
         products.append(product)
-        return tiles.candidates(
-            product, engine.device, [*tiles.PATCH, *tiles.COOPERATIVE] if product.halves else tiles.SHARED
-        )
+        patches, cooperative, shared = tiles.offered(product)
+        return tiles.candidates(product, engine.device, [*patches, *cooperative] if product.halves else shared)
 
     engine.tuning.disabled = {"conv3x3/winograd", "conv3x3_weights/winograd"}
     tiles.rank = every_tiling  # type: ignore[assignment]

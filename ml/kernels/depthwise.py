@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pumice.engine.ir.sizes import hint
-from pumice.engine.ir.spec import Spec, ceil_divide, round_up, sum_dtype
+from pumice.engine.ir.spec import FLOAT16, Spec, ceil_divide, round_up, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
@@ -90,13 +90,14 @@ def _rows(on: Lowering, x: View, y: View, geometry: Geometry) -> list[Rows]:
         return []
     jobs, quads = height * ceil_divide(fan_in, 4), ceil_divide(hint(y.spec.size), 4)
     variants = []
-    for length in (4, 7, 8, 2):
+    is_full = device.kind == "cpu" or quads >= 2048 * device.units
+    long = sorted((8, 7), key=lambda n: round_up(hint(y.shape[WIDTH]), n))
+    for length in (*long, 4) if is_full and is_like_nvidia(device) else (4, *long):
         run = _run(geometry, (1, length), geometry.kernel)
         room = device.limits.shared_memory // (_ITEMS * run.size[1] * 4 * sum_dtype(y.dtype).itemsize)
         most = max(min(device.limits.invocations // _ITEMS, room, _MAX_SLICES), 1)
         if run.window[1] <= MAX_ROW + 16:
             variants += [Rows(run, slices) for slices in (ceil_divide(jobs, ceil_divide(jobs, most)), 1)]
-    is_full = device.kind == "cpu" or quads >= 4 * 512 * device.units
     return sorted(dict.fromkeys(variants), key=lambda rows: (rows.slices == 1) != is_full)
 
 
@@ -105,7 +106,8 @@ def prefers_rows(on: Lowering, x: View, y: View, geometry: Geometry) -> bool:
     if not _rows(on, x, y, _flipped(geometry)):
         return False
     fans = x.shape[CHANNEL], y.shape[CHANNEL]
-    pays = max(fans) <= 16
+    cooperates = x.dtype == FLOAT16 and "cooperative_matrix" in on.device.features and fans[0] % 8 == 0
+    pays = max(fans) <= (8 if cooperates else 16)
     key = y.dtype.name, geometry.kernel, geometry.stride, fans, bucket(y.spec.size)
     return on.choose("conv_groups", key, ["rows", "gemm"] if pays else ["gemm", "rows"]) == "rows"
 
@@ -154,14 +156,14 @@ def _choose(
         slide and slide.planar,
     )
     variants: list[Run | Rows | Slide] = [] if slide and slide.planar else [*runs]
-    place = 0 if geometry.taps >= 25 and on.device.kind != "cpu" else len(variants)
-    variants[place:place] = rows
     if slide:
         # The sliding kernel repays the loading of its weights on large images. It gains nothing with a filter along one
         # axis, where runs already share all the inputs that they can.
         pays = _is_large(on, y) and (min(kernel) > 1 or weights)
         variants.insert(0 if pays and on.device.kind != "cpu" else len(variants), slide)
-    return on.choose(family, key, variants)
+    most = on.device.units * (32768 if geometry.taps >= 25 else 1024)  # quads; beyond that the others are better
+    is_best = on.device.kind != "cpu" and (quads <= most or (geometry.taps >= 25 and not slide))
+    return on.choose(family, key, [*rows, *variants] if is_best else [*variants, *rows])
 
 
 def _forwards(on: Lowering, x: View) -> View:

@@ -29,8 +29,9 @@ from pumice.ml.kernels.convolving import (
 from pumice.ml.kernels.formula import Store
 from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.kernels.prologues import Prologue
-from pumice.ml.kernels.tiles import GemmProblem, GemmTiling, Patches
+from pumice.ml.kernels.tiles import GemmProblem, GemmTiling, Patches, SlicedTile
 
+_MOST_WARMED = 1 << 14  # pixels; with more, the wait for the weights is a small part of the time
 _GEMM_TENSORS = 4  # x, w, y and the record of overflow
 # Microseconds on one unit of an H100: to apply a prologue to an element, for a dispatch, and to move a byte.
 _PROLOGUE_COST, _DISPATCH_COST, _BYTE_COST = 5e-5, 3, 4.5e-5
@@ -41,7 +42,7 @@ def convolve(
 ) -> None:
     """Lower a convolution. y's channels must adjoin, and its pixels be evenly spaced. With `shared_channels`, all
     groups have one bias."""
-    given, prologue = x, prologues.of(x)
+    given, prologue = x, prologues.of(x) if x.shape[GROUP] == geometry.taps == 1 else None
     x = prologue.source if prologue else readable(on, prologues.computed(on, x), x.shape[CHANNEL])
     is_line = _is_one_to_one(geometry, x, y.shape[HEIGHT:]) and _pixel_stride(x) is not None
     is_line = is_line and not (prologue and prologue.is_per_image)
@@ -88,10 +89,12 @@ def convolve(
         "y_pixel": pixel_stride(y),
         "y_height": height,
         "y_width": width,
+        "w_size": w.spec.size,
         "group_channels": 0 if shared_channels else columns,
     }
     defines = {"WEIGHT_GRADIENT": 0, "W_CHUNKED": 1, "Y_LANES": 4 if y.spec.is_aligned(4, CHANNEL) else 1}
     defines |= per_axis("PERIOD", periods) if geometry.transposed else {}
+    defines["WARMS"] = product.halves and w.spec.is_dense and hint(pixels) <= _MOST_WARMED
     defines["Y_EIGHTS"] = y.dtype == FLOAT16 and y.spec.is_aligned(8, CHANNEL)
     _multiply(on, x, w, y, geometry, grid, product, tiling, defines, push, store, prologue)
 
@@ -100,16 +103,13 @@ def _applies(on: Lowering, prologue: Prologue, tiling: GemmTiling, product: Gemm
     """Whether the kernel should apply the prologue. It does so each time that it loads an element, which may cost more
     than a dispatch that does it once."""
     tile, device, source = tiling.tile, on.device, prologue.source
-    is_chunked = source.spec.is_aligned(_chunk(tiling), CHANNEL)
-    if tile.core == "direct" or _GEMM_TENSORS + len(prologue.factors) + len(store.reads) > MAX_TENSORS:
+    if not isinstance(tile, SlicedTile) or _GEMM_TENSORS + len(prologue.factors) + len(store.reads) > MAX_TENSORS:
         return False
     # Chunks of float16 move as they are stored, and a split product has no record of overflow.
-    if tile.is_cooperative and (
-        (is_chunked and source.dtype != FLOAT16) or (on.overflow and tiling.splits(product, device) > 1)
-    ):
+    if tile.is_cooperative and (source.dtype != FLOAT16 or (on.overflow and tiling.splits(product, device) > 1)):
         return False
     product = hint(product)
-    loaded = tile.rows * tiling.depth(product) * (1.5 if tile.core == "patch" else 1)
+    loaded = tile.rows * product.depth
     splits = tiling.splits(product, device)
     in_kernel = ceil_divide(tiling.tiles(product) * splits, device.units) * loaded / splits * _PROLOGUE_COST
     apart = _DISPATCH_COST + 2 * hint(source.spec.size) * source.dtype.itemsize * _BYTE_COST / device.units
@@ -136,6 +136,7 @@ def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometr
     push = {"w_row": dy_pixel, "w_group": dy.strides[GROUP], **dict(zip(names, dw.strides, strict=True))}
     defines = {
         "WEIGHT_GRADIENT": 1,
+        "WARMS": 0,
         "W_CHUNKED": dy.spec.is_aligned(_chunk(tiling), CHANNEL),
         "Y_LANES": 4 if dw.spec.is_aligned(4, 1) else 1,
     }
@@ -224,12 +225,13 @@ def _multiply(
     defines = {**geometry.defines(), **defines}
     multiply = functools.partial(
         on.dispatch,
-        f"gemm_{tile.core}",
+        tile.kernel,
         push=push,
         groups=tiling.tiles(product) * splits,
         defines={
             **defines,
             **tile.defines(device, product.patches),
+            **({"ROUND": tile.round(device, True)} if isinstance(tile, SlicedTile) else {}),
             "POINTWISE": x_pixel is not None,
             "X_CHUNKED": is_chunked,
             **source.defines,

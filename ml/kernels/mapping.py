@@ -13,7 +13,8 @@ from pumice.ml.kernels.codegen import Parameters, Walk, access, origin
 _LEAST_BYTES = 32  # An invocation should move this much. With less, starting workgroups takes longer than their work.
 _MAX_TURNS = 8
 LARGE = 1 << 17  # elements; a smaller map is over too soon for a longer kernel to pay
-_TILE_RUNS, _TILE_LINES = 8, 8  # the sides of a tile, in invocations
+_TILE_RUNS, _TILE_LINES = 4, 16  # the sides of a tile, in invocations
+_WHOLE_SIDE = 24  # A side this short is one tile.
 
 
 def _turns(on: Lowering, walk: Walk, views: Iterable[View]) -> int:
@@ -127,13 +128,14 @@ def _tiles(walk: Walk, parameters: Parameters) -> tuple[int, int, dict[str, int 
     """The lines of one invocation, the number of invocations, and the defines."""
     line, lines = walk.sizes[0] // walk.lanes, walk.sizes[1]
     rows = 4 if divides(4, lines) else 1
-    deep = lines // rows if are_known([lines]) and lines // rows <= 3 * _TILE_LINES else _TILE_LINES
-    across, down = ceil_divide(line, _TILE_RUNS), ceil_divide(lines // rows, deep)
+    deep = lines // rows if are_known([lines]) and lines // rows <= _WHOLE_SIDE else _TILE_LINES
+    wide = line if are_known([line]) and line <= _WHOLE_SIDE else _TILE_RUNS
+    across, down = ceil_divide(line, wide), ceil_divide(lines // rows, deep)
     parameters.require("tiles_across", across, "Divisor")
     parameters.require("tiles_down", down, "Divisor")
     defines: dict[str, int | str] = {"LINE": parameters.add("line", line), "LINES": parameters.add("lines", lines)}
-    defines |= {"ROWS": rows, "TILE_RUNS": _TILE_RUNS, "TILE_LINES": deep, "DOWN_FIRST": hint(down) < hint(across)}
-    return rows, across * down * _TILE_RUNS * deep * math.prod(walk.sizes[2:]), defines
+    defines |= {"ROWS": rows, "TILE_RUNS": wide, "TILE_LINES": deep, "DOWN_FIRST": hint(down) < hint(across)}
+    return rows, across * down * wide * deep * math.prod(walk.sizes[2:]), defines
 
 
 def _moves_down(view: View, name: str, walk: Walk) -> bool:

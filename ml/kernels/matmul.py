@@ -17,8 +17,8 @@ from pumice.ml.kernels import gemm, mapping, matmul_tiles, quantized
 from pumice.ml.kernels.codegen import Parameters, Walk, origin
 from pumice.ml.kernels.convolving import Geometry
 from pumice.ml.kernels.formula import Epilogue, Store
-from pumice.ml.kernels.matmul_tiles import Product, SlicedTile, Streaming
-from pumice.ml.kernels.tiles import GemmProblem, GemmTiling
+from pumice.ml.kernels.matmul_tiles import Product, Streaming
+from pumice.ml.kernels.tiles import GemmProblem, GemmTiling, SlicedTile
 
 _BATCH_AXES = 3  # that the kernels can walk
 # An operand that cannot be read in vectors is first copied into one that can, if the product has this many

@@ -21,7 +21,7 @@ from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.engine.vulkan.devices import Device
 from pumice.ml.kernels import tiles
-from pumice.ml.kernels.tiles import MAX_TERMS, GemmProblem, GemmTiling, Patches, Tile
+from pumice.ml.kernels.tiles import MAX_TERMS, GemmProblem, GemmTiling, Patches, SlicedTile, Tile, TileCosts, sliced
 
 FEW_ROWS = 8
 WORKGROUP_FEATURE = "cooperative_matrix2"
@@ -94,45 +94,6 @@ class Streaming:
 
 
 @dataclass(frozen=True)
-class SlicedTile(Tile):
-    """For tiled.glsl, which explains the terms."""
-
-    slices: int = 1
-
-    @property
-    def owners(self) -> int:
-        return super().owners * self.slices
-
-    def shared_bytes(self, itemsize: int, patches: Patches | None) -> int:
-        """Whichever way the operands lie, but see `takes_transposed`."""
-        run, size = (8, 2) if self.is_cooperative else (4, itemsize)
-        operands = sum(max(side * (self.depth + run), self.depth * (side + run)) for side in (self.rows, self.columns))
-        return max(operands * size, self._band_bytes(16 if self.is_cooperative else 1) * itemsize // 4)
-
-    def takes_transposed(self, itemsize: int, device: Device) -> bool:
-        """Whether A's values may adjoin across the depth. An invocation then owns its rows in bands of four."""
-        has_room = self._band_bytes(4) * itemsize // 4 <= device.limits.shared_memory
-        return self.is_cooperative or (self.own_rows % 4 == 0 and has_room)
-
-    def _band_bytes(self, band_rows: int) -> int:
-        """Of one band of float32 sums from each owner."""
-        return self.slices * self.rows // self.own_rows * min(band_rows, self.own_rows) * (self.columns + 4) * 4
-
-    def round(self, device: Device, a_along_depth: bool) -> int:
-        """As many bands as fit where the operands were, but at most 32 sums for an invocation to store."""
-        band_rows = device.fragment[0] if self.is_cooperative else 1 if a_along_depth else 4
-        bands, sums = self.own_rows // band_rows, self.rows * self.columns // self.threads(device)
-        most = min(self.shared_bytes(4, None) // self._band_bytes(band_rows), 32 * bands // sums)
-        return ceil_divide(bands, ceil_divide(bands, max(most, 1)))
-
-    def defines(self, device: Device, patches: Patches | None) -> dict[str, int]:
-        return super().defines(device, patches) | {"SLICES": self.slices}
-
-    def __str__(self) -> str:
-        return f"{super().__str__()}-slices{self.slices}"
-
-
-@dataclass(frozen=True)
 class WorkgroupTile(Tile):
     """For matmul_workgroup.comp.
 
@@ -156,25 +117,6 @@ class WorkgroupTile(Tile):
 Way: TypeAlias = Streaming | GemmTiling | str
 
 
-class TileCosts(NamedTuple):
-    """Microseconds on one unit. Registers decide how many workgroups run together, so each tile has its own."""
-
-    resident: int  # workgroups in a wave
-    start: float  # of a wave
-    latency: float  # of one step of a wave
-    store: float  # of a workgroup's result
-    step: float  # of a workgroup
-    crowding: float  # added to a step, if the other units are as busy
-
-
-def _shared(*sizes: int) -> Tile:
-    return replace(SlicedTile("shared", *sizes[:-1]), slices=sizes[-1])
-
-
-def _cooperative(*sizes: int) -> Tile:
-    return replace(SlicedTile("cooperative", *sizes[:-1]), slices=sizes[-1])
-
-
 def _workgroup(*sizes: int) -> Tile:
     return WorkgroupTile("workgroup", *sizes)
 
@@ -182,35 +124,35 @@ def _workgroup(*sizes: int) -> Tile:
 # From benchmarks/fit_products.py, on an H200. Only the order that they give matters.
 TILES = {
     _workgroup(96, 128, 64, 48, 64, 4): TileCosts(2, 2, 0.725, 3.19, 0.4, 0),
-    _cooperative(128, 128, 64, 64, 64, 1): TileCosts(2, 2.12, 0.493, 1.88, 0.501, 0.083),
-    _cooperative(128, 128, 64, 64, 32, 1): TileCosts(1, 3.14, 0.972, 0, 0, 0.1),
-    _cooperative(128, 96, 64, 32, 48, 1): TileCosts(2, 0, 0.0611, 2.51, 0.754, 0.114),
-    _cooperative(128, 64, 64, 32, 32, 1): TileCosts(3, 0.755, 0.223, 0.689, 0.474, 0.0547),
-    _cooperative(96, 128, 64, 48, 64, 1): TileCosts(2, 1.99, 0.618, 1.13, 0.24, 0.19),
-    _cooperative(64, 64, 128, 32, 32, 2): TileCosts(1, 0, 0.732, 1.54, 0, 0.111),
-    _cooperative(64, 64, 64, 32, 32, 1): TileCosts(3, 0, 0.347, 0.471, 0.269, 0),
-    _cooperative(48, 128, 128, 48, 32, 2): TileCosts(1, 0, 0.982, 1.91, 0, 0.172),
-    _cooperative(48, 64, 128, 48, 32, 4): TileCosts(1, 0, 0.594, 1.82, 0, 0.0775),
-    _cooperative(48, 32, 256, 48, 32, 8): TileCosts(1, 1.83, 0.702, 0, 0, 0.255),
-    _cooperative(32, 64, 128, 32, 32, 4): TileCosts(2, 0.202, 0.321, 0.809, 0.285, 0.0121),
-    _cooperative(32, 64, 128, 32, 32, 2): TileCosts(2, 0, 0.344, 0.439, 0.303, 0),
-    _cooperative(16, 48, 256, 16, 48, 8): TileCosts(2, 0.168, 0.36, 0.709, 0.454, 0),
-    _cooperative(16, 32, 256, 16, 32, 8): TileCosts(2, 0.802, 0.311, 0, 0.375, 0.0793),
-    _cooperative(128, 16, 32, 32, 16, 1): TileCosts(6, 0.5, 0.4, 0.3, 0.2, 0.05),
-    _cooperative(32, 32, 16, 16, 16, 1): TileCosts(8, 0.5, 0.4, 0.2, 0.1, 0.05),
-    _shared(128, 96, 32, 8, 8, 2): TileCosts(1, 0, 2.3, 3.37, 0, 0.0489),
-    _shared(96, 96, 32, 6, 12, 2): TileCosts(1, 0, 1.78, 2.8, 0, 0.0084),
-    _shared(96, 64, 32, 6, 8, 2): TileCosts(1, 0, 1.17, 1.92, 0, 0.0479),
-    _shared(64, 64, 16, 8, 4, 1): TileCosts(4, 1.3, 0.263, 0.382, 0.309, 0.0403),
-    _shared(40, 64, 64, 5, 8, 4): TileCosts(1, 0, 1.12, 1.72, 0, 0.0531),
-    _shared(40, 32, 128, 10, 4, 8): TileCosts(1, 2.06, 1.2, 0, 0, 0.206),
-    _shared(32, 96, 64, 8, 4, 4): TileCosts(1, 0, 1.26, 2.18, 0, 0.0504),
-    _shared(32, 64, 64, 8, 8, 8): TileCosts(1, 0, 0.859, 2.12, 0, 0.0304),
-    _shared(32, 32, 32, 4, 4, 2): TileCosts(5, 0, 0.516, 0.439, 0.05, 0.102),
-    _shared(24, 32, 128, 6, 4, 8): TileCosts(2, 0.207, 0.181, 0.64, 0.644, 0.082),
-    _shared(16, 48, 128, 4, 8, 8): TileCosts(2, 1.31, 0.49, 0.0734, 0.615, 0.0333),
-    _shared(128, 16, 16, 4, 4, 1): TileCosts(6, 0.5, 0.4, 0.4, 0.25, 0.05),
-    _shared(256, 8, 8, 4, 4, 1): TileCosts(6, 0.5, 0.4, 0.4, 0.2, 0.05),
+    sliced("cooperative", 128, 128, 64, 64, 64, 1): TileCosts(2, 2.12, 0.493, 1.88, 0.501, 0.083),
+    sliced("cooperative", 128, 128, 64, 64, 32, 1): TileCosts(1, 3.14, 0.972, 0, 0, 0.1),
+    sliced("cooperative", 128, 96, 64, 32, 48, 1): TileCosts(2, 0, 0.0611, 2.51, 0.754, 0.114),
+    sliced("cooperative", 128, 64, 64, 32, 32, 1): TileCosts(3, 0.755, 0.223, 0.689, 0.474, 0.0547),
+    sliced("cooperative", 96, 128, 64, 48, 64, 1): TileCosts(2, 1.99, 0.618, 1.13, 0.24, 0.19),
+    sliced("cooperative", 64, 64, 128, 32, 32, 2): TileCosts(1, 0, 0.732, 1.54, 0, 0.111),
+    sliced("cooperative", 64, 64, 64, 32, 32, 1): TileCosts(3, 0, 0.347, 0.471, 0.269, 0),
+    sliced("cooperative", 48, 128, 128, 48, 32, 2): TileCosts(1, 0, 0.982, 1.91, 0, 0.172),
+    sliced("cooperative", 48, 64, 128, 48, 32, 4): TileCosts(1, 0, 0.594, 1.82, 0, 0.0775),
+    sliced("cooperative", 48, 32, 256, 48, 32, 8): TileCosts(1, 1.83, 0.702, 0, 0, 0.255),
+    sliced("cooperative", 32, 64, 128, 32, 32, 4): TileCosts(2, 0.202, 0.321, 0.809, 0.285, 0.0121),
+    sliced("cooperative", 32, 64, 128, 32, 32, 2): TileCosts(2, 0, 0.344, 0.439, 0.303, 0),
+    sliced("cooperative", 16, 48, 256, 16, 48, 8): TileCosts(2, 0.168, 0.36, 0.709, 0.454, 0),
+    sliced("cooperative", 16, 32, 256, 16, 32, 8): TileCosts(2, 0.802, 0.311, 0, 0.375, 0.0793),
+    sliced("cooperative", 128, 16, 32, 32, 16, 1): TileCosts(6, 0.5, 0.4, 0.3, 0.2, 0.05),
+    sliced("cooperative", 32, 32, 16, 16, 16, 1): TileCosts(8, 0.5, 0.4, 0.2, 0.1, 0.05),
+    sliced("shared", 128, 96, 32, 8, 8, 2): TileCosts(1, 0, 2.3, 3.37, 0, 0.0489),
+    sliced("shared", 96, 96, 32, 6, 12, 2): TileCosts(1, 0, 1.78, 2.8, 0, 0.0084),
+    sliced("shared", 96, 64, 32, 6, 8, 2): TileCosts(1, 0, 1.17, 1.92, 0, 0.0479),
+    sliced("shared", 64, 64, 16, 8, 4, 1): TileCosts(4, 1.3, 0.263, 0.382, 0.309, 0.0403),
+    sliced("shared", 40, 64, 64, 5, 8, 4): TileCosts(1, 0, 1.12, 1.72, 0, 0.0531),
+    sliced("shared", 40, 32, 128, 10, 4, 8): TileCosts(1, 2.06, 1.2, 0, 0, 0.206),
+    sliced("shared", 32, 96, 64, 8, 4, 4): TileCosts(1, 0, 1.26, 2.18, 0, 0.0504),
+    sliced("shared", 32, 64, 64, 8, 8, 8): TileCosts(1, 0, 0.859, 2.12, 0, 0.0304),
+    sliced("shared", 32, 32, 32, 4, 4, 2): TileCosts(5, 0, 0.516, 0.439, 0.05, 0.102),
+    sliced("shared", 24, 32, 128, 6, 4, 8): TileCosts(2, 0.207, 0.181, 0.64, 0.644, 0.082),
+    sliced("shared", 16, 48, 128, 4, 8, 8): TileCosts(2, 1.31, 0.49, 0.0734, 0.615, 0.0333),
+    sliced("shared", 128, 16, 16, 4, 4, 1): TileCosts(6, 0.5, 0.4, 0.4, 0.25, 0.05),
+    sliced("shared", 256, 8, 8, 4, 4, 1): TileCosts(6, 0.5, 0.4, 0.4, 0.2, 0.05),
 }
 COOPERATIVE = [tile for tile in TILES if tile.is_cooperative]
 SHARED = [tile for tile in TILES if not tile.is_cooperative]
@@ -320,12 +262,8 @@ def tilings(product: Product, device: Device, offered: Iterable[Tile]) -> list[G
 
 def tiled_estimate(way: GemmTiling, problem: GemmProblem, device: Device, costs: TileCosts) -> float:
     splits = way.splits(problem, device)
-    steps = ceil_divide(min(way.split_depth(problem, device), problem.depth), way.tile.depth)
-    average = way.tiles(problem) * splits / device.units
-    waves = math.ceil((most := math.ceil(average)) / costs.resident)
-    summing = waves * (costs.start + steps * costs.latency) + most * (costs.store + steps * costs.step)
     finish = _FINISH + splits * problem.count * problem.rows * problem.columns * _PARTIAL
-    return summing + average * steps * costs.crowding + finish * (splits > 1)
+    return tiles.unit_estimate(way, problem, device, costs) + finish * (splits > 1)
 
 
 def streaming(product: Product, device: Device) -> list[Streaming]:

@@ -12,7 +12,7 @@ from pumice.ml.kernels import pixel_sums
 
 _MAX_GROUP = 128  # channels
 _LEAST_PIXELS = 16
-_ALONE_BYTES = 96 << 10  # A workgroup reads this much in less time than a second dispatch takes.
+_ALONE_BYTES = 256 << 10  # A workgroup reads this much in less time than a second dispatch takes.
 
 
 def choose(on: Lowering, x: View, split: int, group: int) -> View | None:
@@ -65,5 +65,5 @@ def measure(
         writes=writes,
         push=push,
         groups=partial.shape[0],
-        defines={"THREADS": 64, "ACROSS": 1, "GROUP": group},
+        defines={"THREADS": min(max(bucket(count), 32), device.threads), "ACROSS": 1, "GROUP": group},
     )

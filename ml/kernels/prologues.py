@@ -14,7 +14,7 @@ from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, Spec, channels_last
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.codegen import Parameters
-from pumice.ml.kernels.convolving import FEW_CHANNELS, GROUP, grouped
+from pumice.ml.kernels.convolving import GROUP, grouped
 from pumice.ml.kernels.formula import Formula, Value
 
 MAX_FACTORS = 3  # each takes up to 8 registers of an invocation
@@ -29,9 +29,8 @@ def source_among(operands: Sequence[Spec], x: Spec) -> int | None:
     if place is None or any(one.dtype not in (FLOAT16, FLOAT32) for one in (x, *operands)):
         return None
     source, factors = operands[place], [*operands[:place], *operands[place + 1 :]]
-    is_chunked = source.is_aligned(8 if x.dtype == FLOAT16 else 4, 1)
-    is_readable = len(factors) <= MAX_FACTORS if is_chunked else not factors and x.shape[1] <= FEW_CHANNELS
-    return place if is_readable and min(source.strides) >= 0 and all(_is_factor(one, x) for one in factors) else None
+    is_readable = source.is_aligned(8 if x.dtype == FLOAT16 else 4, 1) and min(source.strides) >= 0
+    return place if is_readable and len(factors) <= MAX_FACTORS and all(_is_factor(one, x) for one in factors) else None
 
 
 def _is_factor(operand: Spec, x: Spec) -> bool:

@@ -11,7 +11,7 @@ from pumice.engine.ir.spec import FLOAT16, Spec, round_up, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
-from pumice.ml.kernels import gemm, prologues
+from pumice.ml.kernels import gemm
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (
     BATCH,
@@ -78,7 +78,7 @@ def _by_taps(on: Lowering, w: View) -> View:
 
 def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store) -> None:
     shares = on.scratch(_shares(x, y, w, geometry))
-    gemm.convolve(on, prologues.computed(on, x), _by_taps(on, w), shares, Geometry(), Store())
+    gemm.convolve(on, x, _by_taps(on, w), shares, Geometry(), Store())
     sizes = {"columns": y.shape[CHANNEL], "height": y.shape[HEIGHT], "width": y.shape[WIDTH], "size": y.spec.size}
     on.dispatch(
         "thin",

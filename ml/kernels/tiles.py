@@ -66,6 +66,10 @@ class Tile:
         return self.core in ("cooperative", "patch", "workgroup")
 
     @property
+    def kernel(self) -> str:
+        return f"gemm_{self.core}"
+
+    @property
     def owners(self) -> int:
         return self.rows // self.own_rows * (self.columns // self.own_columns)
 
@@ -97,6 +101,50 @@ class Tile:
         return f"{self.core}/{self.rows}x{self.columns}x{self.depth}-{self.own_rows}x{self.own_columns}{extras}"
 
 
+@dataclass(frozen=True)
+class SlicedTile(Tile):
+    """For tiled.glsl, which explains the terms."""
+
+    slices: int = 1
+
+    @property
+    def kernel(self) -> str:
+        return "gemm_tiled"
+
+    @property
+    def owners(self) -> int:
+        return super().owners * self.slices
+
+    def shared_bytes(self, itemsize: int, patches: Patches | None) -> int:
+        """Whichever way the operands lie, but see `takes_transposed`."""
+        run, size = (8, 2) if self.is_cooperative else (4, itemsize)
+        operands = sum(max(side * (self.depth + run), self.depth * (side + run)) for side in (self.rows, self.columns))
+        return max(operands * size, self._band_bytes(16 if self.is_cooperative else 1) * itemsize // 4)
+
+    def takes_transposed(self, itemsize: int, device: Device) -> bool:
+        """Whether A's values may adjoin across the depth. An invocation then owns its rows in bands of four."""
+        has_room = self._band_bytes(4) * itemsize // 4 <= device.limits.shared_memory
+        return self.is_cooperative or (self.own_rows % 4 == 0 and has_room)
+
+    def _band_bytes(self, band_rows: int) -> int:
+        """Of one band of float32 sums from each owner."""
+        return self.slices * self.rows // self.own_rows * min(band_rows, self.own_rows) * (self.columns + 4) * 4
+
+    def round(self, device: Device, a_along_depth: bool) -> int:
+        """As many bands as fit where the operands were, but at most 32 sums for an invocation to store."""
+        band_rows = device.fragment[0] if self.is_cooperative else 1 if a_along_depth else 4
+        bands, sums = self.own_rows // band_rows, self.rows * self.columns // self.threads(device)
+        most = min(self.shared_bytes(4, None) // self._band_bytes(band_rows), 32 * bands // max(sums, 1))
+        return ceil_divide(bands, ceil_divide(bands, max(most, 1)))
+
+    def defines(self, device: Device, patches: Patches | None) -> dict[str, int]:
+        return super().defines(device, patches) | {"SLICES": self.slices}
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}-slices{self.slices}"
+
+
+# These two lists are for weight gradients, and the first also for the largest float32 convolutions.
 SHARED = [
     Tile("shared", *sizes)
     for sizes in (
@@ -116,17 +164,54 @@ COOPERATIVE = [
         (64, 32, 64, 16, 16), (128, 16, 32, 32, 16), (16, 64, 128, 16, 16), (32, 32, 16, 16, 16),
     )
 ]  # fmt: skip
-# For these, `buffers` 2 means that the next patch is fetched during the sums.
-PATCH = [
-    Tile("patch", *sizes)
-    for sizes in (
-        (128, 128, 32, 128, 32, 2), (128, 128, 32, 128, 32), (128, 128, 64, 128, 32),
-        (128, 64, 64, 128, 16), (128, 64, 32, 64, 32), (128, 64, 32, 128, 32), (256, 64, 32, 128, 32),
-        (128, 32, 32, 64, 32), (256, 32, 32, 64, 32), (256, 16, 32, 64, 16),
-        (64, 128, 64, 64, 32, 2), (64, 32, 64, 32, 16, 2), (32, 64, 64, 32, 16, 2),
-        (32, 32, 64, 16, 16, 2), (128, 16, 32, 32, 16, 2), (32, 32, 16, 16, 16),
-    )
-]  # fmt: skip
+
+
+class TileCosts(NamedTuple):
+    """Microseconds on one unit. Registers decide how many workgroups run together, so each tile has its own."""
+
+    resident: int  # workgroups in a wave
+    start: float  # of a wave
+    latency: float  # of one step of a wave
+    store: float  # of a workgroup's result
+    step: float  # of a workgroup
+    crowding: float  # added to a step, if the other units are as busy
+
+
+def sliced(core: Core, *sizes: int) -> Tile:
+    return replace(SlicedTile(core, *sizes[:-1]), slices=sizes[-1])
+
+
+# The tiles of a convolution, from benchmarks/fit.py on an H200. A patch's step is for nine taps, and its `buffers` 2
+# means that the next patch is fetched during the sums. The last of each kind is for devices that fit no other.
+FORWARD = {
+    Tile("patch", 128, 128, 64, 128, 32): TileCosts(3, 2.19, 3.84, 0.771, 3.68, 0),
+    Tile("patch", 256, 32, 32, 64, 32): TileCosts(2, 1.61, 2.15, 0.359, 1.37, 0.006),
+    Tile("patch", 128, 64, 32, 128, 16): TileCosts(2, 2.37, 1.32, 0.06, 1.2, 0),
+    Tile("patch", 128, 64, 32, 128, 32): TileCosts(5, 3.73, 2.32, 0.11, 0.983, 0),
+    Tile("patch", 256, 16, 32, 64, 16): TileCosts(2, 1.37, 1.42, 0.128, 0.812, 0.097),
+    Tile("patch", 64, 32, 64, 32, 16, 2): TileCosts(3, 0.612, 1.82, 0.357, 1.11, 0.188),
+    Tile("patch", 32, 32, 16, 16, 16): TileCosts(4, 1.5, 1.5, 0.2, 0.4, 0.1),
+    sliced("cooperative", 128, 128, 64, 64, 64, 1): TileCosts(2, 2.52, 1.04, 1.21, 0.471, 0),
+    sliced("cooperative", 128, 64, 32, 64, 32, 1): TileCosts(3, 1.71, 0.542, 0.453, 0.165, 0.045),
+    sliced("cooperative", 64, 64, 64, 32, 32, 1): TileCosts(3, 1.16, 0.497, 0.115, 0.2, 0.012),
+    sliced("cooperative", 32, 64, 128, 32, 32, 2): TileCosts(3, 0.822, 0.566, 0.114, 0.272, 0.004),
+    sliced("cooperative", 64, 32, 64, 16, 32, 2): TileCosts(2, 0.79, 0.389, 0.147, 0.11, 0.036),
+    sliced("cooperative", 128, 16, 32, 32, 16, 1): TileCosts(5, 0.814, 0.282, 0.232, 0.144, 0.026),
+    sliced("cooperative", 32, 32, 256, 16, 16, 4): TileCosts(2, 0, 0.252, 0.976, 0.678, 0.192),
+    sliced("cooperative", 32, 32, 128, 16, 32, 4): TileCosts(2, 0.662, 0.505, 0.23, 0.071, 0.092),
+    sliced("cooperative", 32, 32, 32, 16, 16, 1): TileCosts(8, 0.558, 0.347, 0.103, 0.023, 0.033),
+    sliced("cooperative", 16, 32, 256, 16, 32, 8): TileCosts(2, 0.689, 0.524, 0.159, 0.235, 0.108),
+    sliced("cooperative", 16, 16, 256, 16, 16, 8): TileCosts(3, 0.675, 0.485, 0.12, 0.103, 0.145),
+    sliced("shared", 64, 64, 32, 8, 4, 2): TileCosts(2, 0.864, 0.77, 0.672, 0.502, 0.115),
+    sliced("shared", 128, 32, 16, 8, 4, 1): TileCosts(5, 2.43, 0.733, 0.617, 0.465, 0.144),
+    sliced("shared", 64, 64, 16, 8, 4, 1): TileCosts(4, 1.4, 0.529, 0.31, 0.305, 0.056),
+    sliced("shared", 128, 16, 16, 4, 4, 1): TileCosts(2, 0.754, 0.417, 0.185, 0.095, 0.018),
+    sliced("shared", 32, 32, 64, 4, 4, 4): TileCosts(2, 0.161, 0.77, 0.436, 0.279, 0),
+    sliced("shared", 32, 32, 32, 4, 4, 2): TileCosts(5, 0.727, 0.657, 0.141, 0.026, 0.111),
+    sliced("shared", 24, 32, 128, 6, 4, 8): TileCosts(6, 0, 0.285, 0.784, 1.08, 0.025),
+    sliced("shared", 16, 32, 128, 4, 4, 8): TileCosts(2, 0.451, 0.752, 0.187, 0.41, 0.004),
+    sliced("shared", 16, 16, 128, 4, 4, 16): TileCosts(2, 0.175, 0.767, 0.261, 0.117, 0.197),
+}
 PATCH_PADDING = 128, 64  # packed weights serve every tile, so their columns and channels are padded for the largest
 
 
@@ -199,21 +284,44 @@ class Costs(NamedTuple):
 COSTS = {
     "shared": Costs(5.2, 0.00255, 84.7, 88.5, 0.253, 0.715, 2.51, 147, 4.94, 0.355, 0.01, 0.001, 48),
     "cooperative": Costs(0.238, 3.48e-05, 38.1, 29.9, 0.377, 0.851, 1.84, 166, 4.62, 0.665, 427, 0.0103, 41.3),
-    "patch": Costs(0.122, 6.39, 31.3, 30.2, 0.322, 1.55, 2.13, 190, 4.52, 0.526, 492, 0.0717, 55.8),
 }
+_FINISH, _PARTIAL = 4.5, 0.7e-6  # microseconds for the second dispatch of a split, and for each sum that it reads
+_RESIDUAL, _GATHER = 7e-5, 1e-4  # for each result that reads a residual, and each value of x that is loaded by itself
+_CODE = 0.04  # for each sum of an invocation. A network must fetch a kernel's code, which a sweep finds in the cache.
+
+
+def unit_estimate(tiling: GemmTiling, product: GemmProblem, device: Device, costs: TileCosts, work: float = 1) -> float:
+    """How long the busiest unit takes over its workgroups, if a step is `work` times the one that `costs` is for."""
+    steps = work * ceil_divide(min(tiling.split_depth(product, device), tiling.depth(product)), tiling.tile.depth)
+    average = tiling.tiles(product) * tiling.splits(product, device) / device.units
+    waves = math.ceil((most := math.ceil(average)) / costs.resident)
+    summing = waves * (costs.start + steps * costs.latency) + most * (costs.store + steps * costs.step)
+    return summing + average * steps * costs.crowding
+
+
+def tile_estimate(tiling: GemmTiling, product: GemmProblem, device: Device, costs: TileCosts) -> float:
+    tile, splits, work = tiling.tile, tiling.splits(product, device), 1.0
+    if tile.core == "patch" and (patches := product.patches):  # Under a widely dilated filter, loading takes longest.
+        work = (max(patches.taps, (patches.reach[0] + 1) * (patches.reach[1] + 1) / 5) + 1) / 10
+    gathering = (
+        round_up(product.depth, tile.depth) / splits * _GATHER * (tile.is_cooperative and product.depth % 8 != 0)
+    )
+    storing = tile.rows * (gathering + tile.columns * _RESIDUAL * (product.residual and splits == 1))
+    finish = _FINISH + splits * product.count * product.rows * product.columns * _PARTIAL
+    costs = costs._replace(store=costs.store + storing)
+    return unit_estimate(tiling, product, device, costs, work) + finish * (splits > 1)
 
 
 def estimate(tiling: GemmTiling, product: GemmProblem, device: Device, fitted: Mapping[str, Costs] = COSTS) -> float:
-    tile, splits, taps = tiling.tile, tiling.splits(product, device), tiling.taps(product)
+    if own := FORWARD.get(tiling.tile):
+        sums = tiling.tile.own_rows * tiling.tile.own_columns / (device.subgroup if tiling.tile.is_cooperative else 1)
+        return tile_estimate(tiling, product, device, own) + sums * _CODE
+    tile, splits = tiling.tile, tiling.splits(product, device)
     costs, area, threads = fitted[tile.core], tile.rows * tile.columns, tile.threads(device)
-    reads = 1 / tile.own_columns + (1 / tile.own_rows if tile.core != "patch" else 0)
-    b_values = tile.columns * (taps * tile.rows // tile.own_rows if tile.core == "patch" else 1)
-    work = (
-        tile.depth
-        * 1e-6
-        * (taps * area * (costs.product + costs.operand * reads) + tile.rows * costs.a + b_values * costs.b)
-    )
-    fetched = tile.depth * (tile.rows + tile.columns * (tile.core != "patch")) * (0.5 if tile.is_cooperative else 1)
+    reads = 1 / tile.own_columns + 1 / tile.own_rows
+    work = area * (costs.product + costs.operand * reads) + tile.rows * costs.a + tile.columns * costs.b
+    work *= tile.depth * 1e-6
+    fetched = tile.depth * (tile.rows + tile.columns) * (0.5 if tile.is_cooperative else 1)
     registers = threads * costs.registers + area + fetched
     shared = SHARED_PER_UNIT if is_like_nvidia(device) else device.limits.shared_memory
     resident = min(device.register_file // registers, shared // tile.shared_bytes(product.itemsize, product.patches))
@@ -248,7 +356,8 @@ def spills(tile: Tile, product: GemmProblem, device: Device) -> bool:
 
 def fits(tile: Tile, product: GemmProblem, device: Device) -> bool:
     if tile.is_cooperative:
-        small = not compiles_slowly(device) or tile.own_rows * tile.own_columns * tile.depth <= 1 << 12
+        slices = tile.slices * 2 if isinstance(tile, SlicedTile) else 1  # whose code is shorter, too
+        small = not compiles_slowly(device) or tile.own_rows * tile.own_columns * tile.depth <= slices << 12
         if not (product.halves and "cooperative_matrix" in device.features and small):
             return False
     elif product.itemsize == 8 and tile.own_rows * tile.own_columns > 32:
@@ -270,24 +379,38 @@ def candidates(product: GemmProblem, device: Device, tiles: Sequence[Tile]) -> l
     return sorted(distinct.values(), key=lambda tiling: estimate(tiling, product, device))
 
 
-def _typical(size: int) -> int:
+def _middle(size: int) -> int:
     return size if size <= 32 else bucket(size) * 7 // 8
+
+
+def _typical(size: int, usual: float = 7 / 8) -> int:
+    """One of two sizes in each bucket: its end, or the share of it that networks for 224×224 pictures have."""
+    end = bucket(size)
+    return size if size <= 32 else int(end * usual) if size <= end * (usual + 1 / 32) else end
+
+
+def _is_large(product: GemmProblem) -> bool:
+    """With this much to sum in float32, and weights that come from main memory, two buffers win by up to a quarter."""
+    has_much = product.rows * product.columns * product.depth * product.count >= 1 << 29
+    return has_much and (product.count > 1 or product.depth > 4096)
 
 
 def rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
     """The default tiling, followed by its near rivals.
 
-    All numbers of pixels in a bucket get one answer, so that a new image size seldom needs a new kernel.
+    All numbers of pixels in a bucket get one of two answers, so that a new image size seldom needs a new kernel.
     """
     if product.by_pixels:
-        return _rank(replace(product, depth=_typical(product.depth)), device)
+        return _rank(replace(product, depth=_middle(product.depth)), device)
+    is_large = _is_large(product) and not product.halves
     if patches := product.patches:
-        images, height, width = map(_typical, (patches.images, patches.height, patches.width))
+        images, height, width = map(_middle if is_large else _typical, (patches.images, patches.height, patches.width))
         patches = Patches(images, height, width, patches.taps, patches.reach)
         return _rank(replace(product, rows=images * height * width, patches=patches), device)
     # Channels come in multiples of 16. Other columns and depths are mostly lengths, as in attention.
     columns, depth = (_typical(n) if n % 16 else n for n in (product.columns, product.depth))
-    return _rank(replace(product, rows=_typical(product.rows), columns=columns, depth=depth), device)
+    rows = _middle(product.rows) if is_large else _typical(product.rows, 49 / 64)
+    return _rank(replace(product, rows=rows, columns=columns, depth=depth), device)
 
 
 def _direct(product: GemmProblem, device: Device) -> list[GemmTiling]:
@@ -303,8 +426,20 @@ def _direct(product: GemmProblem, device: Device) -> list[GemmTiling]:
 def _rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
     if device.kind == "cpu":
         return _direct(product, device)
-    ranked = candidates(product, device, [*PATCH, *COOPERATIVE]) or candidates(product, device, SHARED)
+    patches, cooperative, shared = offered(product)
+    has_taps = product.patches is not None and product.patches.taps > 1
+    ranked = candidates(product, device, [*patches * has_taps, *cooperative]) or candidates(product, device, shared)
     return ranked[:SHORTLIST] or _direct(product, device)
+
+
+def offered(product: GemmProblem) -> list[list[Tile]]:
+    """The tiles of each core: patch, cooperative and shared."""
+    if product.by_pixels:
+        return [[], COOPERATIVE, SHARED]
+    patches, cooperative, shared = (
+        [t for t in FORWARD if t.core == core] for core in ("patch", "cooperative", "shared")
+    )
+    return [patches, cooperative, SHARED if _is_large(product) else shared]
 
 
 def every(product: GemmProblem, device: Device) -> list[GemmTiling]:
@@ -312,7 +447,7 @@ def every(product: GemmProblem, device: Device) -> list[GemmTiling]:
 
     A GPU is offered every tile that it might take at other sizes. A CPU driver never takes those.
     """
-    others = [candidates(product, device, tiles) for tiles in (PATCH, COOPERATIVE, SHARED)]
+    others = [candidates(product, device, tiles) for tiles in offered(product)]
     rest = [GemmTiling(t.tile, fill) for some in others for t in some for fill in FILLS if device.kind != "cpu"]
     return list(
         dict.fromkeys([*rank(product, device), *(some[0] for some in others if some), *_direct(product, device), *rest])

@@ -68,9 +68,7 @@ def _can_run(x: View, y: View, w: View, geometry: Geometry) -> bool:
         return False
     if channels > winograd_direct.MAX_TILE_CHANNELS:
         return False
-    # Tiles may reach past the edge. With many channels the transforms count for little, and more of that is affordable.
-    most_waste = 2.5 if min(hint((channels, columns))) >= 256 else 2
-    if (tiles := _tiles(y, geometry)) < LEAST_TILES or most_waste * hint(y.spec.size) < 16 * tiles * hint(columns):
+    if (tiles := _tiles(y, geometry)) < LEAST_TILES or 2 * hint(y.spec.size) < 16 * tiles * hint(columns):
         return False
     # Sums of padding alone must stay exactly zero.
     axes = zip((HEIGHT, WIDTH), _padding(geometry), geometry.dilation, strict=True)
@@ -245,6 +243,7 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
         return
     source = pieces.apart(on, x, 3 + len(store.reads))
     grid, rounds = _rounds(on, x, y, dilation)
+    fetches_late = 16 * len(store.reads) + 64 > on.device.registers_for(128)
     for first, inputs, products in rounds:
         _to_planes(on, 6, source, inputs, grid, first, before, dilation)
         gemm.convolve(on, _as_image(inputs), _as_weights(weights), _as_image(products), Geometry(), Store())
@@ -258,7 +257,7 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
             reads={"products": products, **source.reads, "taps": w, **store.reads},
             y=y,
             push=fallback.push(source.x),
-            defines=fallback.defines() | source.defines,
+            defines=fallback.defines() | source.defines | {"FETCHES_LATE": fetches_late},
             generated=store.generated,
         )
 

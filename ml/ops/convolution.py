@@ -13,14 +13,14 @@ import numpy as np
 from pumice.engine.hooks.context import context
 from pumice.engine.ir.contract import infer
 from pumice.engine.ir.sizes import largest
-from pumice.engine.ir.spec import FLOAT16, FLOAT64, Array, DType, Shape, Spec, channels_last
+from pumice.engine.ir.spec import FLOAT64, Array, DType, Shape, Spec, channels_last
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import depthwise, gemm, mapping, pieces, prologues, thin, winograd
-from pumice.ml.kernels.convolving import FEW_CHANNELS, Geometry, grouped
+from pumice.ml.kernels.convolving import Geometry, grouped
 from pumice.ml.kernels.formula import Epilogue, can_be_epilogue, pitch_of
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.samples import BadSample, Sample, draw, image
@@ -315,8 +315,7 @@ class Convolution(ConvSettings):
             return (
                 len(operands) == 1 and source.dtype != x.dtype and source.order() == x.order() == channels_last(x.rank)
             )
-        is_patch = x.dtype == w.dtype == FLOAT16 and max(self.stride) == 1
-        return math.prod(w.shape[2:]) == 1 or is_patch or x.shape[1] <= FEW_CHANNELS
+        return math.prod(w.shape[2:]) == 1 and not self.transposed  # A larger filter would load each element too often.
 
     def can_store(self, output: Spec) -> bool:
         return output.is_dense or pitch_of(output, 1) is not None
@@ -333,7 +332,7 @@ class Convolution(ConvSettings):
         if depthwise.suits(w, geometry) or depthwise.prefers_rows(on, x, y, geometry):
             depthwise.convolve(on, prologues.unconverted(on, x), w, y, geometry, store)
         elif way := winograd.method(on, x, y, w, geometry):
-            winograd.convolve(on, prologues.computed(on, x), w, y, geometry, store, way)
+            winograd.convolve(on, x, w, y, geometry, store, way)
         elif thin.is_chosen(on, x, y, w, geometry):
             thin.convolve(on, x, w, y, geometry, store)
         else:

@@ -12,32 +12,22 @@
 
 // Which invocation holds which sum is not specified, so sums leave through shared memory, a strip at a time.
 // The kernel defines aim_own(i, row, column) for a row of its subgroup's i-th line of fragments.
-#ifndef EIGHTS
-#define EIGHTS 0
-#endif
-#ifndef AIM
-#define AIM 4
-#endif
-#if defined(y_DTYPE) && defined(Y_EIGHTS) && Y_EIGHTS && EIGHTS
+#if defined(y_DTYPE) && defined(Y_EIGHTS) && Y_EIGHTS
 const uint FOURS = 2;  // that an invocation stores at once
 #define store_run(targets, sums) if (targets[0].exists) finish_eight(targets[0].operands, targets[1].operands, sums[0], sums[1]);
 #else
 const uint FOURS = 1;
 #define store_run(targets, sums) store(targets[0], sums[0]);
 #endif
-#if defined(DRAIN_ROLLED) && DRAIN_ROLLED
-#define EACH_BATCH(i, count) [[dont_unroll]] for (uint i = 0; i < (count); i++)
-#else
-#define EACH_BATCH(i, count) UNROLLED(i, count)
-#endif
 const uint STRIP_WIDE = min(TN, 32), STRIP_PITCH = STRIP_WIDE / 4 + 1, STRIP = FM * STRIP_PITCH, STRIP_RUNS = STRIP_WIDE / 4 / FOURS;
 const uint STRIPS = THREADS / SUBGROUP * STRIP, TURNS = (FM * STRIP_RUNS + SUBGROUP - 1) / SUBGROUP;
 #define strip_row(turn) (((turn) * SUBGROUP + gl_SubgroupInvocationID) / STRIP_RUNS)
 #define strip_four(four) (gl_SubgroupInvocationID % STRIP_RUNS * FOURS + four)
-const uint AIMED = min(AIM, TM / FM);  // strips whose epilogue operands are on their way at once
+const uint AIMED = min(2, TM / FM);  // strips whose epilogue operands are on their way at once
 const uint BATCHES_DOWN = TM / FM / AIMED, BATCHES = BATCHES_DOWN * TN / STRIP_WIDE;
+// Unrolled, the code of all batches would be fetched more slowly than it runs.
 #define DRAIN(memory, sums) \
-    EACH_BATCH(batch, BATCHES) { \
+    [[dont_unroll]] for (uint batch = 0; batch < BATCHES; batch++) { \
         Target targets[AIMED][TURNS][FOURS]; \
         UNROLLED(i, AIMED) UNROLLED(turn, TURNS) UNROLLED(four, FOURS) targets[i][turn][four] = \
             aim_own((batch % BATCHES_DOWN * AIMED + i), strip_row(turn), batch / BATCHES_DOWN * STRIP_WIDE + strip_four(four) * 4); \

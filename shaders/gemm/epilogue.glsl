@@ -3,9 +3,7 @@
 //
 // `index` counts elements from the start of y, and `channel` is the channel of the first lane. A compiler may not
 // move a load above a store, so a kernel with many results fetches the Operands of several before it stores any.
-#ifndef PROLOGUE_LANE
 #include "math.glsl"
-#endif
 #include "lanes.glsl"
 #define LANES Y_LANES
 #if LANES == 4

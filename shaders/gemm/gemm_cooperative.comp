@@ -1,15 +1,10 @@
 #version 460
-// A convolution or a matrix product on cooperative matrices. A workgroup owns a BM×BN tile, and each subgroup TM×TN of
-// its sums.
+// A weight gradient on cooperative matrices. A workgroup owns a BM×BN tile, and each subgroup TM×TN of its sums.
 #include "cooperative.glsl"
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 #define V 8
-#ifdef MATMUL
-#include "matmul_problem.glsl"
-#else
 #include "gemm_problem.glsl"
-#endif
 #include "gemm_fetch.glsl"
 
 // Lines are padded by 16 bytes, which spreads a fragment's rows over the banks. There is one buffer: a second
@@ -27,7 +22,6 @@ void main() {
     prepare(tile);
     fetch(tile, tile.start);
     [[dont_unroll]] for (uint k = tile.start; k < tile.end; k += BK) {
-        finish_fetch();
         EACH_A(load) tiles[a_line(load) * A_PITCH + a_place] = a_next[load];
         EACH_B(load) tiles[B_START + b_line(load) * B_PITCH + b_place] = b_next[load];
         barrier();
@@ -42,11 +36,7 @@ void main() {
 #endif
             UNROLLED(j, TN / FN) {
                 FragmentB b;
-#if !B_ALONG_DEPTH
                 coopMatLoad(b, tiles, B_START + step * FK * B_PITCH + (across + j * FN) / 8, B_PITCH, BY_ROWS);
-#else
-                coopMatLoad(b, tiles, B_START + (across + j * FN) * B_PITCH + step * FK / 8, B_PITCH, BY_COLUMNS);
-#endif
                 UNROLLED(i, TM / FM) sums[i][j] = coopMatMulAdd(a[i], b, sums[i][j]);
             }
         }

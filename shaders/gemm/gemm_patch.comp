@@ -12,6 +12,10 @@ layout(local_size_x = THREADS) in;
 const uint LINES = BM / LINE, REACH_Y = (KERNEL_Y - 1) * DILATION_Y, REACH_X = (KERNEL_X - 1) * DILATION_X;
 const uint WIDE = LINE + REACH_X, CELLS = (LINES + REACH_Y) * WIDE, CHUNKS = BK / V, PITCH = CHUNKS + 1;
 const uint LOADS = (CELLS * CHUNKS + THREADS - 1) / THREADS;
+// The taps of a column read the same fragments of the patch, BELOW apart. A BAND of them share each load.
+// Keep branches out of these loops: with one, NVIDIA's driver leaves them rolled, and the sums go to local memory.
+const uint BELOW = DILATION_Y * LINE / FM, BAND = KERNEL_Y <= 3 && BELOW <= 2 && TM % LINE == 0 ? KERNEL_Y : 1;
+const uint AHEAD = (BAND - 1) * BELOW;
 shared uvec4 cells[max(CELLS * PITCH, STRIPS)];
 
 #define cell_of(load) (gl_LocalInvocationID.x / CHUNKS + (load) * (THREADS / CHUNKS))
@@ -70,13 +74,9 @@ void main() {
     if (false) weights = w_bits_memory.at[0].x;
     locate();
     if (BUFFERS > 1) fetch(start);
+    warm_weights();
     [[dont_unroll]] for (uint channel = start; channel < end; channel += BK) {
         if (BUFFERS == 1) fetch(channel);
-#ifdef PROLOGUE_LANE
-        bool exists = channel + own_chunk * V < p.channels.value;
-        Factors factors = factors_at(image, exists ? group * p.channels.value + channel + own_chunk * V : 0);
-        UNROLLED(load, LOADS) next[load] = with_prologue(next[load], factors, all(bvec2(exists, places[load] != NOWHERE)));
-#endif
         UNROLLED(load, LOADS) if (cell_of(load) < CELLS) cells[cell_of(load) * PITCH + own_chunk] = next[load];
         barrier();
         if (BUFFERS > 1 && channel + BK < end) fetch(channel + BK);
@@ -85,21 +85,25 @@ void main() {
 #else
         [[dont_unroll]]
 #endif
-        for (uint tap = 0; tap < TAPS; tap++) UNROLLED(step, BK / FK) {
-            uint place = TRANSPOSED != 0 ? TAPS - 1 - tap : tap;
-            uint shift = place / KERNEL_X * DILATION_Y * WIDE + place % KERNEL_X * DILATION_X;
-            FragmentB b[TN / FN];
-            UNROLLED(j, TN / FN)
-                coopMatLoad(b[j], w_bits_memory.at, weights + j * (p.w_row / V) + ((channel / FK + step) * TAPS + tap) * FRAGMENT, FK / V, BY_COLUMNS);
+        for (uint turn = 0; turn < TAPS / BAND; turn++) UNROLLED(step, BK / FK) {
+            uint band = turn / KERNEL_X * BAND, kx = turn % KERNEL_X;
+            FragmentB b[BAND][TN / FN];
+            UNROLLED(ky, BAND) UNROLLED(j, TN / FN) {
+                uint place = (band + ky) * KERNEL_X + kx, tap = TRANSPOSED != 0 ? TAPS - 1 - place : place;
+                coopMatLoad(b[ky][j], w_bits_memory.at, weights + j * (p.w_row / V) + ((channel / FK + step) * TAPS + tap) * FRAGMENT, FK / V, BY_COLUMNS);
+            }
+            uint first = ((down / LINE + band * DILATION_Y) * WIDE + down % LINE + kx * DILATION_X) * PITCH + step * FK / V;
+            FragmentA a[TM / FM + AHEAD];
+#define LOAD_A(i) coopMatLoad(a[i], cells, first + ((i) * FM / LINE * WIDE + (i) * FM % LINE) * PITCH, PITCH, BY_ROWS);
+            UNROLLED(i, AHEAD) LOAD_A(i)
             UNROLLED(i, TM / FM) {
-                FragmentA a;
-                uint pixel = down + i * FM;
-                coopMatLoad(a, cells, (pixel / LINE * WIDE + pixel % LINE + shift) * PITCH + step * FK / V, PITCH, BY_ROWS);
-                UNROLLED(j, TN / FN) sums[i][j] = coopMatMulAdd(a, b[j], sums[i][j]);
+                LOAD_A(i + AHEAD)
+                UNROLLED(ky, BAND) UNROLLED(j, TN / FN) sums[i][j] = coopMatMulAdd(a[i + ky * BELOW], b[ky][j], sums[i][j]);
             }
         }
         barrier();
     }
 #define aim_own(i, row, column) aim(split, product, pixel_of(down + i * FM, row), first_column + column)
     DRAIN(cells, sums)
+    if (never()) store(aim(split, product, 0, 0), vec4(0));
 }

@@ -14,7 +14,7 @@ layout(push_constant) uniform Push {
 #if WEIGHT_GRADIENT
     uint y_column, y_channel, y_tap_y, y_tap_x;
 #else
-    uint y_pixel, y_height, y_width, group_channels;
+    uint y_pixel, y_height, y_width, group_channels, w_size;
 #endif
 } p;
 
@@ -58,13 +58,9 @@ INPUT(x)
 INPUT(w)
 
 #include "chunks.glsl"
-#ifdef PROLOGUE_LANE
-#include "prologue.glsl"
-#endif
 
 // A place in x is a pixel's Place plus a tap's. Either is far outside the image if it is past the end of the product.
-// `which` is a pixel's image, or a tap's channel.
-struct Place { uint y, x, at, which; };
+struct Place { uint y, x, at, image; };
 const uint OUTSIDE = 0x60000000u;
 const uint RUN = X_CHUNKED != 0 ? 1 : V;
 struct Taps { Place each[RUN]; };
@@ -88,7 +84,7 @@ Place tap_at(uint k) {
     bool exists = k < (WEIGHT_GRADIENT != 0 ? rows : depth);
     uint channel_step = X_CHUNKED != 0 ? 1 : p.x_channel;
 #if KERNEL_Y * KERNEL_X == 1
-    return Place(exists ? 0 : OUTSIDE, 0, k * channel_step, k);
+    return Place(exists ? 0 : OUTSIDE, 0, k * channel_step, 0);
 #else
     uint channel = peel(k, p.channels);
 #if TRANSPOSED
@@ -99,7 +95,7 @@ Place tap_at(uint k) {
 #else
     uint y = k / KERNEL_X * DILATION_Y, x = k % KERNEL_X * DILATION_X;
 #endif
-    return Place(exists ? y : OUTSIDE, x, y * p.x_row + x * p.x_column + channel * channel_step, channel);
+    return Place(exists ? y : OUTSIDE, x, y * p.x_row + x * p.x_column + channel * channel_step, 0);
 #endif
 }
 
@@ -122,22 +118,9 @@ Chunk a_chunk(Place pixel, Taps taps) {
         bool exists = inside(pixel, taps.each[i]);
         v[i] = mix(real(0), real(x_load(mix(0u, pixel.at + taps.each[i].at, exists))), exists);
     }
-#ifdef PROLOGUE_LANE
-    apply_prologue(v, factors_at(0, 0));  // it has no factors
-    UNROLLED(i, V) v[i] = mix(0.0, v[i], inside(pixel, taps.each[i]));
-    watch_chunk(v, true);
-#endif
     return chunk_of(v);
 #endif
 }
-
-// A chunk that was loaded whole gets its prologue only when it is needed, so that nothing waits for the load.
-#if defined(PROLOGUE_LANE) && X_CHUNKED
-#define LATE_PROLOGUE
-Factors factors_of(Place pixel, Place tap) {
-    return factors_at(pixel.y == OUTSIDE ? 0 : pixel.which, tap.y == OUTSIDE ? 0 : group * p.channels.value + tap.which);
-}
-#endif
 
 Chunk b_chunk(uint k, uint column) {
     uint at = w_start + k * p.w_row + column;
@@ -149,6 +132,24 @@ Chunk b_chunk(uint k, uint column) {
     return chunk_of(v);
 #endif
 }
+
+#if WARMS
+// A network's weights come from main memory, and each step would wait for them. So at the start the workgroups share
+// them out, and read one value in each 64 bytes, which brings them into the device's cache.
+float touched[4];
+void warm_weights() {
+    UNROLLED(i, 4) {
+        uint at = ((i * p.groups + group_index()) * THREADS + gl_LocalInvocationID.x) * 32;
+        touched[i] = at < p.w_size ? w_load(at) : 0;
+    }
+}
+
+// A store under this condition keeps the compiler from dropping those reads.
+bool never() { return (floatBitsToUint(touched[0] + touched[1] + touched[2] + touched[3]) & p.splits >> 31) != 0; }
+#else
+void warm_weights() {}
+bool never() { return false; }
+#endif
 
 // The same with no branch, for a k that is within the depth. Columns past the last are never stored.
 Chunk b_within(uint k, uint column) {

@@ -1,42 +1,25 @@
 #version 460
-// A convolution or a matrix product through shared memory. A workgroup owns a BM×BN tile, and each invocation TM×TN
-// of its sums. Nothing depends on the subgroup size.
+// A convolution or its weight gradient through shared memory. A workgroup owns a BM×BN tile, and each invocation
+// TM×TN of its sums. Nothing depends on the subgroup size.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 #define V 4
-#ifdef MATMUL
-#include "matmul_problem.glsl"
-#else
 #include "gemm_problem.glsl"
-#endif
 #include "gemm_fetch.glsl"
 
-// Both tiles are stored by depth, and the writes that transpose an operand must spread over the banks. Padding the
-// lines does that well enough, except in a product's small, deep tiles, where each four of the depth shuffles its lines.
-#if defined(MATMUL) && BK == 32 && TM == 4
-const uint A_PITCH = BM / 4, B_PITCH = BN / 4;
-#define a_shuffle(four) (A_ALONG_DEPTH != 0 ? (four) % (BM / 4) : 0)
-#define b_shuffle(four) (B_ALONG_DEPTH != 0 ? (four) % (BN / 4) : 0)
-#else
-const uint A_PITCH = BM / 4 + 1, B_PITCH = BN / 4 + B_ALONG_DEPTH;
-#define a_shuffle(four) 0
-#define b_shuffle(four) 0
-#endif
+// Both tiles are stored by depth. The lines are padded, so that the writes that transpose an operand spread over the
+// banks.
+const uint A_PITCH = BM / 4 + 1, B_PITCH = BN / 4;
 const uint DOWN = BM / TM, ACROSS = BN / TN;
 shared real4 a_tile[BUFFERS * BK * A_PITCH], b_tile[BUFFERS * BK * B_PITCH];
 
 void keep(uint first) {
-    finish_fetch();
 #if !A_ALONG_DEPTH
     EACH_A(load) a_tile[(first + a_line(load)) * A_PITCH + a_place] = a_next[load];
 #else
-    EACH_A(load) UNROLLED(i, 4) a_tile[(first + a_place * 4 + i) * A_PITCH + (a_line(load) / 4 ^ a_shuffle(a_place))][a_line(load) % 4] = a_next[load][i];
+    EACH_A(load) UNROLLED(i, 4) a_tile[(first + a_place * 4 + i) * A_PITCH + a_line(load) / 4][a_line(load) % 4] = a_next[load][i];
 #endif
-#if !B_ALONG_DEPTH
     EACH_B(load) b_tile[(first + b_line(load)) * B_PITCH + b_place] = b_next[load];
-#else
-    EACH_B(load) UNROLLED(i, 4) b_tile[(first + b_place * 4 + i) * B_PITCH + (b_line(load) / 4 ^ b_shuffle(b_place))][b_line(load) % 4] = b_next[load][i];
-#endif
 }
 
 void main() {
@@ -58,8 +41,8 @@ void main() {
         if (k + BK < tile.end) fetch(tile, k + BK);
         MAYBE_UNROLLED(step, BK) {
             real4 a[TM / 4], b[TN / 4];
-            UNROLLED(i, TM / 4) a[i] = a_tile[(first + step) * A_PITCH + (down ^ a_shuffle(step / 4)) + i * DOWN];
-            UNROLLED(j, TN / 4) b[j] = b_tile[(first + step) * B_PITCH + (across ^ b_shuffle(step / 4)) + j * ACROSS];
+            UNROLLED(i, TM / 4) a[i] = a_tile[(first + step) * A_PITCH + down + i * DOWN];
+            UNROLLED(j, TN / 4) b[j] = b_tile[(first + step) * B_PITCH + across + j * ACROSS];
             UNROLLED(i, TM) UNROLLED(j, TN / 4) sums[i][j] += a[i / 4][i % 4] * b[j];
         }
         if (BUFFERS == 1) barrier();

@@ -1,6 +1,8 @@
-// Applies to x, as it is loaded, the pointwise operators that were fused in before this kernel. Besides an element of x
-// they may read factors, which depend only on the image and the channel. Include it after chunks.glsl.
+// Applies to the x of a 1×1 convolution, as it is loaded, the pointwise operators that were fused in before it. Besides an
+// element of x they may read factors, which depend only on the image and the channel. Include it after gemm_problem.glsl.
+#ifndef y_DTYPE
 #include "math.glsl"
+#endif
 PROLOGUE_INPUTS
 
 struct FourFactors { uint unused; PROLOGUE_FIELDS };
@@ -18,33 +20,21 @@ Factors factors_at(uint image, uint first) {
     return all_factors;
 }
 
-void apply_prologue(inout float values[V], Factors all_factors) {
-    UNROLLED(i, V / 4) UNROLLED(at_lane, 4) {
-        FourFactors factors = all_factors.fours[i];
-        float value = values[4 * i + at_lane];
-        PROLOGUE_LANE
-        values[4 * i + at_lane] = value;
-    }
-}
-
-// A Chunk of float16 is where the prologue's result is rounded, and so where it may overflow.
-void watch_chunk(float values[V], bool exists) {
+// What lies outside x stays zero.
+Chunk with_prologue(Chunk chunk, Factors all_factors, bool exists) {
+    float values[V], largest = 0;
+    UNROLLED(i, V) {
+        FourFactors factors = all_factors.fours[i / 4];
+        uint at_lane = i % 4;
 #if V == 8
-    float largest = 0;
-    UNROLLED(i, V) largest = max(largest, abs(values[i]));
-    WATCH_HALF(mix(0.0, largest, exists))
-#endif
-}
-
-// The padding stays zero.
-Chunk with_prologue(Chunk chunk, Factors factors, bool exists) {
-    float values[V];
-#if V == 8
-    UNROLLED(i, V) values[i] = unpackHalf2x16(chunk[i / 2])[i % 2];
+        float value = unpackHalf2x16(chunk[i / 2])[i % 2];
 #else
-    UNROLLED(i, V) values[i] = chunk[i];
+        float value = chunk[i];
 #endif
-    apply_prologue(values, factors);
-    watch_chunk(values, exists);
+        PROLOGUE_LANE
+        values[i] = value, largest = max(largest, abs(value));
+    }
+    // A Chunk of float16 is where the prologue's result is rounded, and so where it may overflow.
+    if (V == 8) { WATCH_HALF(mix(0.0, largest, exists)) }
     return mix(Chunk(0), chunk_of(values), bvec4(exists));
 }

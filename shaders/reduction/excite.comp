@@ -49,7 +49,7 @@ OUTPUT(partial)
 
 void main() {
     if (group_index() >= p.groups) return;
-    locate();
+    begin();
     fetch_weights(block * INPUTS, p.channels, own % WIDE, FOURS);
     add_pixels(real4(0));
     if (own < ACROSS) inputs[own] = totals[0][own] / real(p.pixels);

@@ -46,10 +46,15 @@ void conclude(uint image, uint channel, real mean, real squares) {
 OUTPUT(partial)
 #endif
 #define of_channel(s, c) totals[s][(c) / 4][(c) % 4]
+#if GROUP <= 16
+#define EACH_IN_GROUP(i) UNROLLED(i, GROUP)
+#else
+#define EACH_IN_GROUP(i) for (uint i = 0; i < GROUP; i++)
+#endif
 
 void main() {
     if (group_index() >= p.groups) return;
-    locate();
+    begin();
     // Squares are taken about the median of three pixels, so that little cancels, and one outlier does no harm.
     uint count = end - first;
     real4 a = pixel_at(first + count / 4), b = pixel_at(first + count / 2), c = pixel_at(end - 1 - count / 4);
@@ -65,9 +70,9 @@ void main() {
         uint start = place / GROUP * GROUP, channel = block * 4 * ACROSS + place;
         if (channel >= p.channels) break;
         real mean = 0, squares = 0;
-        for (uint i = 1; i < GROUP; i++) mean += of_channel(0, start + i) - of_channel(0, start);
+        EACH_IN_GROUP(i) mean += of_channel(0, start + i) - of_channel(0, start);
         mean = of_channel(0, start) + mean / GROUP;
-        for (uint i = 0; i < GROUP; i++) {
+        EACH_IN_GROUP(i) {
             real gap = of_channel(0, start + i) - mean;
             squares += of_channel(1, start + i) + real(count) * gap * gap;
         }
@@ -85,11 +90,14 @@ INPUT(partial)
 void main() {
     if (group_index() >= p.groups) return;
     uint start = group_index() * p.parts.value * 2;
-    real pilot = partial_load(start);
+    // The loads that the loop starts with go out together with the pilot's.
+    uint part = own, at = start + 2 * min(part, p.parts.value - 1);
+    real pilot = partial_load(start), mean = partial_load(at), squares = partial_load(at + 1);
     real4 sums[SUMS] = real4[](real4(0), real4(0));
-    for (uint part = own; part < p.parts.value; part += THREADS) {
-        real count = real(min(p.part_pixels, p.pixels - part * p.part_pixels)) * GROUP, gap = partial_load(start + 2 * part) - pilot;
-        sums[0].x += count * gap, sums[1].x += partial_load(start + 2 * part + 1) + count * gap * gap;
+    [[dont_unroll]] while (part < p.parts.value) {
+        real count = real(min(p.part_pixels, p.pixels - part * p.part_pixels)) * GROUP, gap = mean - pilot;
+        sums[0].x += count * gap, sums[1].x += squares + count * gap * gap;
+        if ((part += THREADS) < p.parts.value) mean = partial_load(start + 2 * part), squares = partial_load(start + 2 * part + 1);
     }
     ADD_UP(sums, 1)
     real gap = op_div(totals[0][0].x, real(p.pixels) * GROUP);

@@ -32,11 +32,6 @@ INPUT(x)
 const uint ALONG = THREADS / ACROSS;
 uint image, part, block, first, end;
 
-void locate() {
-    image = group_index(), block = peel(image, p.blocks), part = peel(image, p.parts);
-    first = part * p.part_pixels, end = min(first + p.part_pixels, p.pixels);
-}
-
 // The invocation's four channels. Those past the last repeat others.
 real4 pixel_at(uint pixel) {
     uint at = image * p.x_image + pixel * p.x_pixel, channel = (block * ACROSS + own % ACROSS) * 4;
@@ -49,17 +44,31 @@ real4 pixel_at(uint pixel) {
 #endif
 }
 
+uint pixel;
+real4 some[8];
+
+void fetch_pixels(uint from) {
+    pixel = from;
+    UNROLLED(i, 8) some[i] = pixel_at(min(pixel + i * ALONG, end - 1));
+}
+
+// Finds the workgroup's pixels, and asks for the first few.
+void begin() {
+    image = group_index(), block = peel(image, p.blocks), part = peel(image, p.parts);
+    first = part * p.part_pixels, end = min(first + p.part_pixels, p.pixels);
+    fetch_pixels(first + own / ACROSS);
+}
+
 // Leaves in `totals` the sums of the pixels less the pilot, and with two SUMS those of their squares.
 void add_pixels(real4 pilot) {
     real4 sums[SUMS];
     UNROLLED(s, SUMS) sums[s] = real4(0);
-    [[dont_unroll]] for (uint pixel = first + own / ACROSS; pixel < end; pixel += 8 * ALONG) {
-        real4 some[8];
-        UNROLLED(i, 8) some[i] = pixel_at(min(pixel + i * ALONG, end - 1));
+    [[dont_unroll]] for (;; fetch_pixels(pixel + 8 * ALONG)) {
         UNROLLED(i, 8) {
             real4 gap = mix(real4(0), some[i] - pilot, bvec4(pixel + i * ALONG < end));
             UNROLLED(s, SUMS) sums[s] += s == 0 ? gap : gap * gap;
         }
+        if (pixel + 8 * ALONG >= end) break;
     }
     ADD_UP(sums, ACROSS)
 }

@@ -12,29 +12,19 @@ def steered(core, engine):
     return helpers.forced(f"conv/{core if can_run else 'shared'}", "conv_prologue/loading")
 
 
-@pytest.mark.parametrize("per_image", [False, True])
 @pytest.mark.parametrize(
-    ("core", "dtype", "side"),
-    [("shared", "float32", 1), ("cooperative", "float16", 1), ("cooperative", "float16", 3), ("patch", "float16", 3)],
+    ("core", "dtype", "per_image"), [("shared", "float32", False), ("cooperative", "float16", True)]
 )
-def test_each_kernel_applies_it_and_the_padding_stays_zero(core, dtype, side, per_image, engine):
-    w, shift = weights(12, 40, side, side, dtype=dtype), weights(40, 1, 1) + 1
+def test_each_kernel_applies_it_and_the_padding_stays_zero(core, dtype, per_image, engine):
+    w, shift = weights(12, 40, 1, 1, dtype=dtype), weights(40, 1, 1) + 1
     scale = weights(1 + per_image, 40, 1, 1, dtype=dtype)
 
     def function(x):
-        return pm.conv2d(pm.relu(x * scale + shift).astype(dtype), w, padding=side // 2) + 1
+        return pm.conv2d(pm.relu(x * scale + shift).astype(dtype), w, padding=int(per_image)) + 1
 
     with steered(core, engine):
         ((label, kernels),) = launches(function, *images([40], dtype, (5, 7))).items()
-    assert label.startswith("mul+add+relu+") and kernels[0].startswith("gemm_")
-
-
-@pytest.mark.needs
-def test_a_picture_is_converted_as_it_is_loaded(engine):
-    w, x = weights(8, 3, 3, 3, dtype="float16"), weights(2, 3, 9, 8)
-    with steered("cooperative", engine):
-        (kernels,) = launches(lambda x: pm.conv2d((x - 0.5).astype("float16"), w, None, 2, 1), x).values()
-    assert kernels[0].startswith("gemm_")
+    assert label.startswith("mul+add+relu+") and kernels[0] == "gemm_tiled"
 
 
 @pytest.mark.needs

@@ -43,16 +43,17 @@ def test_every_gemm_kernel(sample, core, dtype):
 def usable_tiles():
     device = pm.default_engine().device
     product = tiles.GemmProblem(342, 24, 360, 1, 4, True, patches=tiles.Patches(2, 9, 19, 9, (2, 2)))
-    every = [*tiles.SHARED, *tiles.COOPERATIVE, *tiles.PATCH]
-    for tile in dict.fromkeys(tiling.tile for tiling in tiles.candidates(product, device, every)):
+    every = [*tiles.FORWARD, *tiles.SHARED, *tiles.COOPERATIVE]
+    for tile in [tile for tile in every if tiles.fits(tile, product, device)][:: 1 if helpers.FULL else 4]:
         yield pytest.param(tile, "float16" if tile.is_cooperative else "float32", id=str(tile))
 
 
 @pytest.mark.parametrize(("tile", "dtype"), list(usable_tiles()))
 def test_every_tile(tile, dtype, monkeypatch):
-    """Forward with its depth split, on an output that no tile divides. PUMICE_TEST_FULL adds the gradients."""
+    """Forward with its depth split, on an output that no tile divides. PUMICE_TEST_FULL adds the gradients, and
+    takes all tiles in place of each fourth."""
     rank = tiles.rank
-    fits = lambda product: tile.core != "patch" or product.patches  # noqa: E731
+    fits = lambda product: tile not in tiles.FORWARD or product.patches  # noqa: E731
     monkeypatch.setattr(
         tiles,
         "every",
@@ -64,7 +65,7 @@ def test_every_tile(tile, dtype, monkeypatch):
     # Forcing anything makes the lowering ask for every tiling, and only float32 has Winograd to keep away from.
     not_winograd = ["conv3x3/gemm", "conv3x3_weights/gemm"][: 1 + helpers.FULL] if dtype == "float32" else []
     with helpers.forced(f"conv/{tile.core}", *not_winograd):
-        assert {f"gemm_{tile.core}", "gemm_finish"} <= kernels_of(helpers.check(sample, dtype))
+        assert {tile.kernel, "gemm_finish"} <= kernels_of(helpers.check(sample, dtype))
 
 
 @pytest.mark.parametrize("scratch", [winograd.MAX_SCRATCH, 100_000])

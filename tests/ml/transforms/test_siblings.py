@@ -7,8 +7,8 @@ from graphs import counted, launches, names, traced
 import helpers
 import pumice as pm
 from pumice.ml.kernels import matmul_tiles
-from pumice.ml.kernels.matmul_tiles import SlicedTile, Streaming
-from pumice.ml.kernels.tiles import GemmTiling
+from pumice.ml.kernels.matmul_tiles import Streaming
+from pumice.ml.kernels.tiles import GemmTiling, SlicedTile
 from pumice.ml.ops.quantized import quantized_linear
 from pumice.ml.transforms.siblings import merge_siblings
 
