@@ -121,8 +121,11 @@ def _workgroup(*sizes: int) -> Tile:
     return WorkgroupTile("workgroup", *sizes)
 
 
+_FOR_GRADIENTS = _workgroup(128, 128, 64, 64, 64, 4)  # of weights: it wins where A is transposed, and only there
+
 # From benchmarks/fit_products.py, on an H200. Only the order that they give matters.
 TILES = {
+    _FOR_GRADIENTS: TileCosts(2, 2, 0.5, 3.7, 0.18, 0.45),
     _workgroup(96, 128, 64, 48, 64, 4): TileCosts(2, 2, 0.725, 3.19, 0.4, 0),
     sliced("cooperative", 128, 128, 64, 64, 64, 1): TileCosts(2, 2.12, 0.493, 1.88, 0.501, 0.083),
     sliced("cooperative", 128, 128, 64, 64, 32, 1): TileCosts(1, 3.14, 0.972, 0, 0, 0.1),
@@ -248,6 +251,8 @@ def tilings(product: Product, device: Device, offered: Iterable[Tile]) -> list[G
     problem = product.problem
 
     def fits(tile: Tile) -> bool:
+        if tile == _FOR_GRADIENTS and not product.a_is_transposed:
+            return False
         if not isinstance(tile, SlicedTile):
             is_full = tile.rows <= problem.rows and tile.columns <= problem.columns  # else every load is checked
             return product.is_aligned and problem.halves and is_full and "cooperative_matrix" in device.features
@@ -257,7 +262,8 @@ def tilings(product: Product, device: Device, offered: Iterable[Tile]) -> list[G
     fills = tiles.FILLS[::-1] if problem.depth >= _LEAST_SPLIT_DEPTH else (0,)
     every_fill = (GemmTiling(tile, fill) for tile in offered if fits(tile) for fill in fills)
     distinct = {(tiling.tile, tiling.splits(problem, device)): tiling for tiling in every_fill}
-    return sorted(distinct.values(), key=lambda way: tiled_estimate(way, problem, device, TILES[way.tile]))
+    ranked = sorted(distinct.values(), key=lambda way: tiled_estimate(way, problem, device, TILES[way.tile]))
+    return sorted(ranked, key=lambda way: way.tile != _FOR_GRADIENTS)
 
 
 def tiled_estimate(way: GemmTiling, problem: GemmProblem, device: Device, costs: TileCosts) -> float:

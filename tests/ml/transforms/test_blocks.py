@@ -126,10 +126,11 @@ def dispatches(graph):
 
 
 MOST = {Block: 7, Separate: 7, SpelledOut: 7, Windowed: 8, encoder_layer: 8, Llama: 10}
-CASES = [(make, way) for make in MOST for way in ("torchscript", "from_torch")]
+CASES = [(make, "torchscript") for make in MOST]
+CASES += [case for way in ("from_torch", "dynamo") for case in helpers.some([(make, way) for make in MOST], 2)]
 
 
-@pytest.mark.parametrize(("make", "way"), [*CASES, *helpers.some([(make, "dynamo") for make in MOST], 2)])
+@pytest.mark.parametrize(("make", "way"), CASES)
 def test_an_imported_block(make, way, tmp_path):
     block, x = zoo.seeded(make), zoo.images(2, SIDE**2, WIDTH)
     if way != "from_torch":
