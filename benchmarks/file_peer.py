@@ -137,3 +137,4 @@ if __name__ == "__main__":
     print(READY, flush=True)
     sys.stdin.readline()
     print(json.dumps(next(work)), flush=True)
+    sys.stdin.readline()  # Closing its device now would disturb the next one's timing.

@@ -47,10 +47,12 @@ def loaded(kind, cases):
     """For each engine and path, a function that times it and gives the figures. They are empty if it has failed."""
 
     def figures(engine, path):
-        process = processes[engine, path]
-        lines = process.communicate("\n")[0].splitlines()
-        if lines and lines[-1].startswith("{"):
-            return json.loads(lines[-1])
+        if (process := processes.get((engine, path))) is None:
+            return {}
+        with contextlib.suppress(BrokenPipeError):
+            print(file=process.stdin, flush=True)
+        if line := next((line for line in process.stdout if line.startswith("{")), None):
+            return json.loads(line)
         logs[engine, path].seek(0)
         print(f"{engine} failed on {path.stem}: {logs[engine, path].read()[-400:]}", file=sys.stderr)
         return {}
@@ -73,8 +75,12 @@ def loaded(kind, cases):
         yield figures
 
 
+def cases_of(paths):
+    return [(engine, path) for path in paths for engine in ENGINES if not ("16" in engine and "int8" in path.stem)]
+
+
 def run():
-    with saved(MODELS) as paths, loaded("network", [(engine, path) for path in paths for engine in ENGINES]) as figures:
+    with saved(MODELS) as paths, loaded("network", cases_of(paths)) as figures:
         for path in paths:
             found = {engine: figures(engine, path) for engine in ENGINES}
             row, ms = {"file": path.stem}, found["Pumice"].get("ms")

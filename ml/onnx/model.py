@@ -79,7 +79,7 @@ class OnnxModel(Module):
         return Context(self.engine, self._graph.opset, 1, self._dtype)
 
     def _folded(self, graph: OnnxGraph) -> OnnxGraph:
-        shared = share_shapes(graph := fold_constants(graph, self._context))
+        shared = share_shapes(graph := fold_constants(caches.without_cache_casts(graph), self._context))
         return graph if shared is None else fold_constants(shared, self._context)
 
     def _upload_weights(self, graph: OnnxGraph) -> None:

@@ -232,10 +232,12 @@ def _are_distinct_matrices(args: Sequence[Any]) -> bool:
 
 def _numbers(ints: Sequence[int], views: Sequence[View]) -> tuple[int, ...]:
     """The values of a dynamic executable's unknowns."""
-    numbers = list(ints)
+    numbers, spec, own = list(ints), None, list[int]()
     for view in views:
-        spec = view.spec
-        numbers += spec.shape + spec.strides + (spec.offset,)
+        if view.spec is not spec:  # A decoder has dozens of caches with one Spec.
+            spec = view.spec
+            own = [*spec.shape, *spec.strides, spec.offset]
+        numbers += own
     return tuple(numbers)
 
 

@@ -7,6 +7,7 @@ import zoo
 from onnx_graphs import proto
 from single_nodes import Stored, feed_of, floats, model_of
 
+import helpers
 import pumice as pm
 
 pytestmark = pytest.mark.host
@@ -44,9 +45,9 @@ FORMS = {
 }
 
 
-def stepped(data, feed_at, caches, steps=8, tolerance=2e-5):
+def stepped(data, feed_at, caches, steps=8, tolerance=2e-5, dtype=None):
     """The addresses of the last few steps' caches. `caches` are the inputs that the last outputs come back as."""
-    model, session, ours, theirs, held = pm.load_onnx(data), zoo.session(data), {}, {}, []
+    model, session, ours, theirs, held = pm.load_onnx(data, dtype), zoo.session(data), {}, {}, []
     for i in range(steps):
         feed = feed_at(i)
         with pm.no_grad():
@@ -101,3 +102,34 @@ def test_a_merged_decoder_grows_its_cache_in_a_branch():
         return {"past": floats(1, 2, 0, 4), "x": floats(1, 2, 1, 4) + i, "cached": np.array([i > 0])}
 
     assert len(stepped(proto(text).SerializeToString(), feed, ["past"])) == 1
+
+
+@pytest.mark.needs
+@pytest.mark.parametrize("inner", ["float16", "float"])
+def test_a_float32_cache_around_float16_attention_is_never_converted(inner):
+    to = onnx.TensorProto.DataType.Value(inner.upper())
+    text = f"""(float[1, 2, P, 8] past, float[1, 2, 1, 8] x) => (float[1, 2, 1, 8] y, float[1, 2, ?, 8] present) {{
+        old = Cast <to = {to}> (past) q = Cast <to = {to}> (x) keys = Concat <axis = 2> (old, q)
+        turned = Transpose <perm = [0, 1, 3, 2]> (keys) scores = MatMul (q, turned) weights = Softmax (scores)
+        mixed = MatMul (weights, keys) y = Cast <to = 1> (mixed) present = Cast <to = 1> (keys) }}"""
+
+    def feed(i):
+        return {"past": floats(1, 2, 3, 8), "x": floats(1, 2, 1, 8) + i / 4}
+
+    data, dtype = proto(text).SerializeToString(), "float16" if inner == "float" else None
+    with helpers.checked() as checker:
+        assert len(stepped(data, feed, ["past"], tolerance=1e-2, dtype=dtype)) == 1
+    assert all(spec.dtype == "float32" for one in checker.launches for spec in one.plan.inputs if spec.size > 64)
+
+
+def test_a_mask_that_is_an_array_costs_no_wait(monkeypatch):
+    def inputs(i):
+        return grouped(floats(1, 1, HEADS * SIZE), floats(1, HEADS, 2 + i, SIZE), 2 + i)
+
+    op = f"{MS}GroupQueryAttention"
+    data = model_of(op, inputs(0), **FORMS[op][1])
+    model, feed = pm.load_onnx(data), feed_of(inputs(1))
+    with monkeypatch.context() as patch, pm.no_grad():
+        patch.setattr(model.engine, "download", None)
+        got = model(**{name: pm.matrix(x) if x.dtype.kind == "f" else np.asarray(x) for name, x in feed.items()})
+    assert zoo.error_of([y.numpy() for y in got], zoo.session(data).run(None, feed)) <= 2e-5
