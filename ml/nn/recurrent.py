@@ -16,8 +16,8 @@ from pumice.ml.nn.module import Layer
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.ops import copies, creation, noise
 from pumice.ml.ops.products import linear
-from pumice.ml.ops.recurrent import gru_cell, lstm_cell
-from pumice.ml.transforms.recurrence import recur
+from pumice.ml.ops.recurrent import gru_cell
+from pumice.ml.transforms.recurrence import LSTMStep, recur
 
 
 class Recurrent(Layer):
@@ -115,10 +115,7 @@ class LSTM(Recurrent):
     """
 
     gates, states = 4, ("h_0", "c_0")
-
-    @staticmethod
-    def _step(state: Sequence[Matrix], rows: Sequence[Matrix], weight: Matrix, bias: Matrix | None) -> list[Matrix]:
-        return lstm_cell(rows[0], linear(state[0], weight, bias), state[1])
+    _step = LSTMStep("ifgo")
 
     def forward(self, x: Matrix, hx: tuple[Matrix, Matrix] | None = None) -> tuple[Matrix, tuple[Matrix, Matrix]]:
         if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):

@@ -1,4 +1,5 @@
-"""The cells of recurrent layers: all that one step does after its two products, in one dispatch.
+"""The cells of recurrent layers: all that one step does after its two products, in one dispatch. A small LSTM
+runs its whole sequence in one.
 
 A cell is given the gates' sums from the input and from the hidden state, each [batch, gates * hidden], and the state
 that it updates, [batch, hidden]. `order` has a letter for each gate, as they lie side by side.
@@ -13,7 +14,7 @@ from typing import ClassVar, Literal, get_args
 import numpy as np
 
 from pumice.engine.ir.contract import finite
-from pumice.engine.ir.spec import Array, Spec
+from pumice.engine.ir.spec import FLOAT64, Array, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -27,6 +28,7 @@ from pumice.ml.ops.activations import sigmoid_reference
 from pumice.ml.samples import BadSample, Sample, draw
 
 Order = Literal["ifgo", "iofg", "rzn", "zrn"]  # for each cell, PyTorch's and then ONNX's
+_MOST_UNITS, _LONGEST, _RUN = 256, 4096, 8  # for lstm_sequence, whose kernel takes _RUN units at a time
 
 
 def lstm_cell(from_input: Matrix, from_hidden: Matrix, c: Matrix, order: Order = "ifgo") -> list[Matrix]:
@@ -217,3 +219,88 @@ class GRUCellBackward(Cell, name="gru_cell_backward"):
         both = {"r": "dn * n_h * r * (1 - r)", "z": "grad0 * (state - n) * z * (1 - z)"}
         parts = [both.get(gate, own) for own in ("dn", "dn * r") for gate in self.order]
         self._map(on, inputs, _chosen([*parts, "grad0 * z"]), {"y": y})
+
+
+def lstm_sequence(
+    from_input: Matrix, weight: Matrix, h: Matrix, c: Matrix, order: Order = "ifgo", reverse: bool = False
+) -> list[Matrix]:
+    """Each step's hidden state, and the last two states, for input sums [length, batch, 4 * hidden]. No gradient."""
+    return apply_all(LSTMSequence(order, reverse), [x.detach() for x in (from_input, weight, h, c)])
+
+
+@dataclass(frozen=True)
+class LSTMSequence(Operator, name="lstm_sequence"):
+    """One workgroup reads the whole weight in each step. For a small one, that is quicker than a step's dispatches."""
+
+    order: Order
+    reverse: bool
+
+    @staticmethod
+    def takes(length: int, units: int) -> bool:
+        return 0 < units <= _MOST_UNITS and not units % _RUN and length <= _LONGEST
+
+    def infer(self, from_input: Spec, weight: Spec, h: Spec, c: Spec) -> tuple[Spec, ...]:
+        dtype = arguments.floats(self.name, from_input=from_input, weight=weight, h=h, c=c)
+        arguments.one_of(self.name, "order", self.order, ("ifgo", "iofg"))
+        batch, units = h.shape if h.rank == 2 else (0, 0)
+        fits = (from_input.shape[1:], weight.shape, c.shape) == ((batch, 4 * units), (4 * units, units), h.shape)
+        if not (fits and from_input.size and self.takes(from_input.shape[0], units)):
+            raise ValueError(
+                f"{self.name}: from_input {from_input.shape}, weight {weight.shape}, h {h.shape} and c {c.shape} "
+                f"must be those of up to {_LONGEST} steps and {_MOST_UNITS} units, in a multiple of {_RUN}"
+            )
+        return Spec.dense((from_input.shape[0], batch, units), dtype), *[Spec.dense(h.shape, dtype)] * 2
+
+    def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
+        return 2 * inputs[0].size * inputs[1].shape[1]
+
+    def reference(self, from_input: Array, weight: Array, h: Array, c: Array) -> tuple[Array, ...]:
+        cell, states, way = LSTMCell(self.order), [], slice(None, None, -1 if self.reverse else 1)
+        for row in from_input[way]:
+            h, c = (x.astype(row.dtype) for x in cell.reference(row, h @ weight.T, c))
+            states.append(h)
+        return np.stack(states[way]), h, c
+
+    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
+        """That of one step's sums, plus how much the recurrence magnifies the roundings of a run in float32."""
+        sums = np.abs(finite(inputs[0])).max() + np.abs(finite(inputs[1])).sum(1).max()
+        pairs = zip(self.reference(*(x.astype(np.float32) for x in inputs)), expected, strict=True)
+        drift = max(np.abs(finite(a - b)).max() for a, b in pairs) / float(np.finfo(np.float32).eps)
+        return [np.asarray(1 + sums + 4 * drift)] * 3
+
+    def lower(self, on: Lowering, xs: View, weight: View, h: View, c: View, ys: View, *last: View) -> None:
+        def dense(x: View) -> View:
+            if not x.spec.is_contiguous:
+                mapping.copy(on, x, x := on.scratch(Spec.dense(x.shape, x.dtype)))
+            return x
+
+        def pack(on: Lowering, weight: View, packed: View) -> None:
+            for place, gate in enumerate(LSTMCell.gates):
+                rows = weight.narrow(0, self.order.index(gate) * units, units)
+                mapping.copy(on, rows, packed.restride((units, units), (4, 4 * units), place))
+
+        units, limits, itemsize = int(h.shape[1]), on.device.limits, 8 if ys.dtype == FLOAT64 else 4
+        room = min(limits.invocations, 1024, (limits.shared_memory // itemsize - 2 * units) // 4)
+        parts = max(n for n in (1, 2, 4, 8) if n == 1 or (n * units <= room and not units % (n * _RUN)))
+        packed = on.prepacked(self.order, weight, Spec.dense((units, units, 4), weight.dtype), pack)
+        on.dispatch(
+            "lstm_sequence",
+            reads={"xs": dense(xs), "weights": packed, "first_h": dense(h), "first_c": dense(c)},
+            writes={"ys": ys, "last_h": last[0], "last_c": last[1]},
+            push={"steps": xs.shape[0], "batch": xs.shape[1]},
+            groups=xs.shape[1],
+            defines={
+                "THREADS": min(parts * units, limits.invocations),
+                "UNITS": units,
+                "PARTS": parts,
+                "REVERSE": self.reverse,
+                "GATES": ", ".join(str(self.order.index(gate)) for gate in LSTMCell.gates),
+            },
+        )
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        weight, h = draw(64, 16, low=-0.4, high=0.4, grad=False), draw(3, 16, grad=False)
+        yield Sample(lstm_sequence, draw(9, 3, 64, grad=False), weight, h, h)
+        yield Sample(lstm_sequence, draw(5, 3, 64, order=(1, 0, 2), grad=False), weight, h, h, "iofg", True)
+        yield BadSample(ValueError, "in a multiple of 8", lstm_sequence, draw(2, 1, 12), draw(12, 3), *[draw(1, 3)] * 2)

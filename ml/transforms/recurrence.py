@@ -4,17 +4,39 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from pumice.engine.hooks.context import context
 from pumice.engine.ir import sizes
 from pumice.ml.core import autograd
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.ops import copies, creation
+from pumice.ml.ops import copies, creation, recurrent
+from pumice.ml.ops.products import linear
 
 Step = Callable[..., Sequence[Matrix]]
 STEPS_IN_A_TURN = 16  # of the loop. The host's work for a turn is about the device's for this many small steps.
 MAX_UNROLLED = 32  # steps of a fixed length that go into the caller's own graph
+_LEAST_WHOLE = 4  # steps that are worth one dispatch for them all
+
+
+@dataclass(frozen=True)
+class LSTMStep:
+    """The usual one, which `recur` knows."""
+
+    order: recurrent.Order
+
+    def __call__(
+        self, state: Sequence[Matrix], rows: Sequence[Matrix], weight: Matrix, bias: Matrix | None
+    ) -> list[Matrix]:
+        return recurrent.lstm_cell(rows[0], linear(state[0], weight, bias), state[1], self.order)
+
+
+def _suits_one_dispatch(length: int, state: Matrix) -> bool:
+    """It needs a GPU with a compute unit for each entry of the batch."""
+    device, (batch, units) = state.engine.device, state.shape
+    is_worth = device.kind != "cpu" and sizes.hint(length) >= _LEAST_WHOLE and 0 < sizes.hint(batch) <= device.units
+    return is_worth and recurrent.LSTMSequence.takes(length, units)
 
 
 def recur(
@@ -28,6 +50,12 @@ def recur(
     if not length:
         return creation.zeros((0, *first.shape), first.dtype, engine=first.engine), list(state)
     learns = autograd.mode.enabled and any(x is not None and x.requires_grad for x in (*state, *sequences, *weights))
+    if isinstance(step, LSTMStep) and not learns and _suits_one_dispatch(length, first):
+        (weight, bias), (h, c) = weights, state
+        assert weight is not None
+        sums = sequences[0] if bias is None else sequences[0] + bias
+        results, *state = recurrent.lstm_sequence(sums, weight, h, c, step.order, reverse)
+        return results, list(state)
     if learns or context.tracer is None or (sizes.are_known([length]) and length <= MAX_UNROLLED):
         return _unrolled(step, state, sequences, weights, reverse)
     from pumice.ml.transforms import control  # so that a program which only uses nn does not load the compiler

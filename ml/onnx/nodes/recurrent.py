@@ -13,8 +13,8 @@ from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.onnx.nodes import elementwise
 from pumice.ml.ops import activations, arithmetic, copies, creation, logic, sequences
 from pumice.ml.ops.products import linear
-from pumice.ml.ops.recurrent import gru_cell, lstm_cell
-from pumice.ml.transforms.recurrence import Step, recur
+from pumice.ml.ops.recurrent import gru_cell
+from pumice.ml.transforms.recurrence import LSTMStep, Step, recur
 
 Activation = Callable[[Matrix], Matrix]
 Matrices = Sequence[Matrix]
@@ -158,9 +158,6 @@ def lstm(
     input_forget: Literal[0, 1] = 0,
     attributes: RecurrentAttributes,
 ) -> tuple[Matrix, ...]:
-    def usual(state: Matrices, rows: Matrices, weight: Matrix, bias: Matrix | None) -> list[Matrix]:
-        return lstm_cell(rows[0], linear(state[0], weight, bias), state[1], "iofg")
-
     def general(
         functions: Sequence[Activation],
         state: Matrices,
@@ -181,7 +178,7 @@ def lstm(
     def step_for(number: int) -> Step:
         functions = attributes.functions("LSTM", number)
         if functions is None and peepholes is None and not input_forget:
-            return usual
+            return LSTMStep("iofg")
         return functools.partial(general, functions or _usual("LSTM"))
 
     more = [] if peepholes is None else [peepholes]
