@@ -39,8 +39,8 @@ def rewritten(node: OnnxNode, opset: int) -> list[OnnxNode]:
         node.inputs = [*node.inputs, order, starts, part("NonZero", starts)]
     elif node.op in _ROTARY and len(node.inputs) == 4 and all(node.inputs):
         # As nodes of their own, the lookups of all the layers are merged.
-        places, *tables = _ROTARY[node.op]
-        lookups = {i: part("pumice.RotaryRows", node.inputs[i], node.inputs[places]) for i in tables}
+        positions, *tables = _ROTARY[node.op]
+        lookups = {i: part("pumice.RotaryRows", node.inputs[i], node.inputs[positions]) for i in tables}
         node.inputs = [lookups.get(i, name) for i, name in enumerate(node.inputs)]
     elif node.op == "com.microsoft::DynamicQuantizeLSTM" and len(node.inputs) == 12:
         # Each call unpacks the weights. onnxruntime also rounds each step's inputs to bytes, which is not done.

@@ -46,7 +46,7 @@ def integer_convolution(
     terms = math.prod(w.shape[1:])
     if groups > 1 and w.shape[1] == 1 and terms <= _EXACT_TERMS:  # the depthwise kernels are far faster for these
         x, w = x.astype(FLOAT32) - x_zero, w.astype(FLOAT32) - w_zero.reshape(-1, *[1] * (w.ndim - 1))
-        return volumes.convolve(x, w, None, strides, pads, dilations, groups).astype(INT32)
+        return volumes.convolve(x, w, None, strides, tuple(pads), dilations, groups).astype(INT32)
     if x.ndim == 5:  # The first axis becomes more images, and its taps more channels.
         x = padding.pad(x - x_zero, [0, 0, 0, 0, *pads[0]]) + x_zero  # with the zero point, since bytes wrap around
         reach = (w.shape[2] - 1) * dilations[0]
