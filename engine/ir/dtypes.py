@@ -42,6 +42,8 @@ class Format:
         raise NotImplementedError
 
     def __eq__(self, other: object) -> bool:
+        if isinstance(other, np.dtype) and other.isbuiltin == 1:  # NumPy is slow to give a name
+            return False
         return self.name == (other.name if isinstance(other, np.dtype | Format) else other)
 
     def __hash__(self) -> int:

@@ -10,6 +10,7 @@ from pumice.engine.ir.spec import FLOAT32, INT32, UINT8, Shape, Spec, ceil_divid
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
+from pumice.engine.vulkan.devices import Device
 from pumice.ml.kernels import mapping
 from pumice.ml.kernels.formula import Epilogue
 
@@ -25,10 +26,16 @@ class Tile(NamedTuple):
     depth: int
     threads: int
 
-    @property
-    def shared_bytes(self) -> int:
-        results = 4 * self.rows * (self.columns + 4) * (self.core == "cooperative")
-        return (self.rows + self.columns) * (self.depth + _CHUNK + 4) + results
+    def fits(self, device: Device) -> bool:
+        shared = (self.rows + self.columns) * (self.depth + _CHUNK + 4)
+        if self.core == "cooperative":
+            shared += 4 * self.rows * (self.columns + 4)
+            own = self.rows // 2, self.columns // 2, self.depth  # of a subgroup
+            if any(n % side for n, side in zip(own, device.integer_fragment, strict=True)):
+                return False
+        has_work = 4 <= self.rows * self.columns // self.threads <= _MOST_SUMS
+        has_work &= self.rows * self.depth >= _CHUNK * self.threads
+        return has_work and shared <= device.limits.shared_memory and self.threads <= device.limits.invocations
 
     def __str__(self) -> str:
         return f"{self.core}/{self.rows}x{self.columns}/{self.depth}"
@@ -47,8 +54,7 @@ def _tiles(on: Lowering, count: int, rows: int, columns: int, depth: int) -> lis
     for core in ("dot", "plain")["integer_dot_product" not in device.features :]:
         both = [Tile(core, 64, 64, step, 128), Tile(core, 32, 32, step, 64)]
         tiles += both[::-1] if is_small or core == "plain" else both
-    limits, tiles = device.limits, [one for one in tiles if one.rows * one.columns <= _MOST_SUMS * one.threads]
-    return [one for one in tiles if one.shared_bytes <= limits.shared_memory and one.threads <= limits.invocations]
+    return [one for one in tiles if one.fits(device)]
 
 
 def _forward(on: Lowering, x: View, order: Sequence[int] | None = None) -> View:

@@ -126,10 +126,8 @@ class _Follower:
         y = node.outputs[0]
         for chain in self._longer(node) if y.dtype.kind == "f" else ():
             contract, inputs = replace(chain.contract, shape=y.shape, dtype=y.dtype.name), chain.operands.flat()
-            # The chain reads its operands later than its first nodes did.
-            if y.spec.is_contiguous and self._written.isdisjoint(
-                v.storage for v in inputs[: -contract.in_place or None]
-            ):
+            read = (view.storage for view in inputs[: len(inputs) - contract.in_place])
+            if y.spec.is_contiguous and self._written.isdisjoint(read):  # It reads them later than its first nodes did.
                 with contextlib.suppress(TypeError, ValueError):  # the kernel does not take these dtypes or sizes
                     contract.infer(*(view.spec for view in inputs))
                     self._chains[y.storage] = _Chain(contract, chain.operands)

@@ -66,3 +66,17 @@ def test_a_product_does_not_move_past_a_write_to_its_row():
 
     given = [pm.matrix(floats(WIDTH), engine=engine) for _ in range(2)]
     helpers.assert_close(pm.capture(gated)(given[0]), gated(given[1]).numpy())
+
+
+def test_bfloat16_weights_join_their_norm_on_the_least_device():
+    engine = helpers.engine_like("discrete", bindings=4, invocations=128, shared_memory=16384)
+    x, w = pm.matrix(floats(1, WIDTH), engine=engine), pm.matrix(floats(WIDTH, 48), "bfloat16", engine=engine)
+
+    def gated(x):
+        normal = pm.rms_norm(x, WIDTH, w.flatten()[:WIDTH])
+        return pm.silu(normal @ w) * (normal @ w.flip(1))
+
+    with helpers.checked():
+        y = (fast := pm.capture(gated))(x)
+    helpers.assert_close(y, gated(x).numpy(), 1e-4)
+    assert names(fast) == ["vector_product"]
