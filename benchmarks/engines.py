@@ -69,6 +69,15 @@ def environment():
     return os.environ | {name: str(value) for name, value in settings.items()}
 
 
+def becomes_ready(process, deadline):
+    """It is killed if it has not said so by then."""
+    patience = threading.Timer(max(deadline - time.perf_counter(), 1), process.kill)
+    patience.start()
+    loaded = any(line.strip() == peer.READY for line in process.stdout)
+    patience.cancel()
+    return loaded
+
+
 def start_peers(folder, name, engines, dtypes, stack):
     """The process of each engine and dtype, once it has loaded the network or failed."""
     np.save(folder / f"{name}.npy", image(name))
@@ -83,10 +92,7 @@ def start_peers(folder, name, engines, dtypes, stack):
         stack.callback(started[key].kill)
     exported = time.perf_counter()
     for (engine, dtype), process in started.items():
-        patience = threading.Timer(max(exported + LOAD_SECONDS - time.perf_counter(), 1), process.kill)
-        patience.start()
-        loaded = any(line.strip() == peer.READY for line in process.stdout)
-        patience.cancel()
+        loaded = becomes_ready(process, exported + LOAD_SECONDS)
         print(f"{engine} {'loaded' if loaded else 'did not load'} {name} {dtype}", file=sys.stderr)
     return started
 

@@ -8,7 +8,7 @@ import json
 import subprocess
 import sys
 import tempfile
-import threading
+import time
 from pathlib import Path
 
 import choices
@@ -16,7 +16,6 @@ import engines
 import file_peer
 import measure
 import numpy as np
-import peer
 
 MODELS = [
     "minilm",
@@ -65,13 +64,9 @@ def loaded(kind, cases):
                 [sys.executable, file_peer.__file__, kind, *case], env=engines.environment(), **pipes
             )
             stack.callback(processes[case].kill)
-        waiting = list(processes.values())
-        patience = threading.Timer(engines.LOAD_SECONDS, lambda: [process.kill() for process in waiting.copy()])
-        patience.start()
-        while waiting:
-            any(line.strip() == peer.READY for line in waiting[-1].stdout)
-            waiting.pop()
-        patience.cancel()
+        deadline = time.perf_counter() + engines.LOAD_SECONDS
+        for process in processes.values():
+            engines.becomes_ready(process, deadline)
         yield figures
 
 
