@@ -112,12 +112,12 @@ def as_array(value: NodeArg, given: Any) -> Array:
     return array
 
 
-def as_output(value: NodeArg, result: Any) -> Any:
-    """Read an output. A float gets the dtype that the model declares, which may not be the one it was computed in."""
+def as_output(value: NodeArg, result: Any, known: Mapping[int, Array]) -> Any:
+    """Read an output, unless its id is `known`. A float gets the dtype that the model declares."""
 
     def read(y: Any) -> Array:
         dtype = value.dtype if value.dtype is not None and value.dtype.kind == y.dtype.kind == "f" else y.dtype
-        return np.asarray(y.numpy(), numpy_dtype(dtype))
+        return np.asarray(known[id(y)] if id(y) in known else y.numpy(), numpy_dtype(dtype))
 
     return each(read, result)
 

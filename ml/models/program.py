@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from pumice.engine.hooks.context import context
 from pumice.engine.ir.dtypes import host_dtype
-from pumice.engine.ir.spec import Array
+from pumice.engine.ir.spec import UINT8, Array, Spec, round_up
+from pumice.engine.ir.storage import View
 from pumice.engine.runtime.engine import Engine
 from pumice.engine.runtime.executable import Executable
 from pumice.ml.core.matrix import Matrix, require_out
@@ -16,6 +18,7 @@ from pumice.ml.models.feeds import NodeArg, as_output, each, numpy_dtype
 from pumice.ml.models.overflow import Repairs
 from pumice.ml.transforms.function import CompiledFunction
 
+_SMALL = 1 << 18  # bytes of a result that take less time to copy once more than to wait for
 Out: TypeAlias = Sequence[Array | None] | None  # the arrays that `run` writes its outputs into
 
 
@@ -99,16 +102,31 @@ def _read(results: Sequence[Matrix], declared: Sequence[NodeArg], targets: Seque
             raise TypeError(f"run: the out for {value.name!r} must be None, since that is a {value.type}")
         if target is not None:
             require_out(f"run: the out for {value.name!r}", target, y.shape, numpy_dtype(value.dtype or y.dtype))
-    arrays = []
+    arrays, small = [], _read_together([y for y, target in zip(results, targets, strict=True) if target is None])
     for y, value, target in zip(results, declared, targets, strict=True):
         if target is None:
-            target = as_output(value, y)
+            target = as_output(value, y, small)
         elif target.dtype == host_dtype(y.dtype):
             y.numpy(out=target)
         else:
             target[...] = y.numpy()
         arrays.append(target)
     return arrays
+
+
+def _read_together(results: Sequence[Any]) -> dict[int, Array]:
+    """The values of the small Matrices, by their ids, for one wait in place of one each."""
+    views = {id(y): y._view for y in results if isinstance(y, Matrix) and 0 < y._spec.extent <= _SMALL}
+    if len(views) < 2:
+        return {}
+    engine = next(iter(views.values())).storage.engine
+    *starts, size = itertools.accumulate((round_up(view.spec.extent, 8) for view in views.values()), initial=0)
+    with engine.queue.lock:
+        whole = View(engine.allocate(size), Spec.dense((size,), UINT8))
+        for view, start in zip(views.values(), starts, strict=True):
+            engine.copy(view.address, whole.address + start, view.spec.extent)
+    data = engine.download(whole)
+    return {key: view.spec.as_array(data[at:]).copy() for (key, view), at in zip(views.items(), starts, strict=True)}
 
 
 def with_own_memory(results: Sequence[Any], others: Iterable[Any]) -> list[Any]:

@@ -84,7 +84,7 @@ def test_sizes_that_depend_on_data_follow_it_through_replays():
 def test_a_repeated_shape_runs_no_node_in_python_and_weights_never_return_to_the_host(text, monkeypatch, engine):
     model, feed = load(text, w=W), {"x": np.ones((3, 4) if text is SCALED else 4, np.float32)}
     counts, downloads, download = count_node_runs(monkeypatch), [], engine.download
-    monkeypatch.setattr(engine, "download", lambda view, out: [downloads.append(view.storage), download(view, out)][1])
+    monkeypatch.setattr(engine, "download", lambda view, *out: [downloads.append(view.storage), download(view)][1])
     first = model.run(None, feed)
     model.run(None, feed)
     assert counts
