@@ -92,7 +92,8 @@ def training() -> Iterator[Rows]:
 
     import pumice as pm
 
-    for (name, batch, side), dtype in itertools.product(training.CASES, measure.ALLOWED):
+    cases = [case for case in training.CASES if case[0] in ("unet", "resnet18")]  # which both checkouts have
+    for (name, batch, side), dtype in itertools.product(cases, measure.ALLOWED):
         with pm.Engine() as engine:
             x, target = training.data(name, batch, side)
             step = functools.partial(training.our_step(name, dtype), pm.matrix(x, dtype), pm.matrix(target))
