@@ -28,6 +28,7 @@ from pumice.ml.onnx.graph import NodeArg, OnnxGraph
 from pumice.ml.onnx.known_shapes import share_shapes
 from pumice.ml.onnx.program import Program
 from pumice.ml.onnx.reading import read_graph
+from pumice.ml.onnx.rewrites import with_whole_softmaxes
 from pumice.ml.onnx.saving import SourceFile, Template
 from pumice.ml.ops.creation import widened
 
@@ -79,7 +80,8 @@ class OnnxModel(Module):
         return Context(self.engine, self._graph.opset, 1, self._dtype)
 
     def _folded(self, graph: OnnxGraph) -> OnnxGraph:
-        shared = share_shapes(graph := fold_constants(caches.without_cache_casts(graph), self._context))
+        graph = with_whole_softmaxes(caches.without_cache_casts(graph))
+        shared = share_shapes(graph := fold_constants(graph, self._context))
         return graph if shared is None else fold_constants(shared, self._context)
 
     def _upload_weights(self, graph: OnnxGraph) -> None:

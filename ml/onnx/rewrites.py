@@ -5,9 +5,11 @@ An operator whose result has a size that depends on data is split around a NonZe
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from pumice.ml.onnx.graph import OnnxGraph
 from pumice.ml.onnx.node import OnnxNode
 from pumice.ml.ops.noise import Generator
 
@@ -51,3 +53,22 @@ def rewritten(node: OnnxNode, opset: int) -> list[OnnxNode]:
         places = part("NonZero", part("pumice.IsChosen", rows))
         node = OnnxNode("Compress", node.name, [rows, places], node.outputs, {"axis": 0})
     return [*parts, node]
+
+
+def with_whole_softmaxes(graph: OnnxGraph) -> OnnxGraph:
+    """onnx's version converter puts a Flatten and a Reshape around each Softmax, which would hide an attention."""
+    makers = {name: node for node in graph.nodes for name in node.outputs}
+    reads = Counter([*graph.results, *(name for node in graph.nodes for name in node.inputs)])
+    flattens = set()
+    for node in graph.nodes:
+        softmax, shape = (
+            map(makers.get, node.inputs) if node.op == "Reshape" and len(node.inputs) == 2 else (None, None)
+        )
+        if not (softmax and shape and (softmax.op, softmax.attributes, shape.op) == ("Softmax", {"axis": -1}, "Shape")):
+            continue
+        flatten = makers.get(softmax.inputs[0])
+        is_around = flatten and (flatten.op, flatten.inputs) == ("Flatten", shape.inputs) and not shape.attributes
+        if is_around and reads[softmax.inputs[0]] == reads[softmax.outputs[0]] == 1:
+            flattens.add(flatten)
+    nodes = [replace(node, op="pumice.FlattenFrom") if node in flattens else node for node in graph.nodes]
+    return replace(graph, nodes=nodes)

@@ -372,3 +372,9 @@ def microsoft_rotary_embedding(
         x, cos_cache, sin_cache, position_ids, interleaved=interleaved, rotary_embedding_dim=rotary_embedding_dim,
         num_heads=num_heads or x.shape[-1] // (2 * cos_cache.shape[-1]),
     )  # fmt: skip
+
+
+@converts("pumice.FlattenFrom")
+def flatten_from(x: Matrix, *, axis: int = 1) -> Matrix:
+    """As Flatten, but the axes before `axis` stay apart."""
+    return x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))

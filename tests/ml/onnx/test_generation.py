@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from onnx_graphs import compare, proto
 from single_nodes import Stored, agree, floats, model_of, whole
 
 import pumice as pm
@@ -163,3 +164,12 @@ def test_rows_of_a_packed_table(bits, zeros):
 def test_other_forms_are_refused_at_load(op, count, details, says):
     with pytest.raises(ValueError, match=f"{op} {says}"):
         pm.load_onnx(model_of(MS + op, [floats(2, 32)] * count, **details))
+
+
+@pytest.mark.parametrize("axis", [2, 1])
+def test_attention_is_recognized_after_onnxs_version_converter(axis):
+    text = f"""(float[2, N, N] x) => (float[2, N, N] y) {{
+        scores = MatMul (x, x) shape = Shape (scores) flat = Flatten <axis = {axis}> (scores)
+        rows = Softmax <axis = -1> (flat) weights = Reshape (rows, shape) y = MatMul (weights, x) }}"""
+    model = compare(proto(text), {"x": floats(2, 8, 8)})
+    assert ("attention" in str(next(model.graphs()).graph)) == (axis == 2)
