@@ -112,7 +112,7 @@ def as_array(value: NodeArg, given: Any) -> Array:
     return array
 
 
-def as_output(value: NodeArg, result: Any, known: Mapping[int, Array]) -> Any:
+def as_output(value: NodeArg, result: Any, known: Mapping[int, Array] = {}) -> Any:
     """Read an output, unless its id is `known`. A float gets the dtype that the model declares."""
 
     def read(y: Any) -> Array:
