@@ -129,8 +129,9 @@ void multiply(Tile tile) {
     if (AIMS_EARLY) aim_round(tile, 0);
     begin_sums();
     keep();
+    // A phase of a transposed convolution may have no taps, and then takes one step over zeros.
     // With one test in place of these two, NVIDIA compiles the last step apart, and fetching that code takes longer.
-    [[dont_unroll]] for (uint k = tile.start + BK, steps = ceil_divide(tile.end - tile.start, BK);; k += BK) {
+    [[dont_unroll]] for (uint k = tile.start + BK, steps = ceil_divide(max(tile.end, tile.start + 1) - tile.start, BK);; k += BK) {
         barrier();
         if (k < tile.end) fetch(tile, k);
         else {  // If the chunks kept their last values, every step would copy them.
