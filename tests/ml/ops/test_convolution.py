@@ -19,7 +19,7 @@ from pumice.ml.samples import Sample, draw, image
 GEMM_SAMPLES = [
     Sample(pm.conv2d, image(2, 40, 9, 19), draw(24, 40, 3, 3), draw(24), padding=1),
     Sample(pm.conv2d, draw(2, 3, 11, 10), draw(5, 3, 3, 2), draw(5), (2, 3), (2, 1), (1, 2)),
-    Sample(pm.conv1d, image(2, 16, 70), draw(16, 8, 3), None, 1, 1, 2, 2),
+    Sample(pm.conv1d, image(2, 48, 70), draw(16, 24, 3), None, 1, 1, 2, 2),
     Sample(pm.conv1d, image(1, 792, 37), draw(48, 264, 1), groups=3),
 ]
 CORES = [("shared", "float32"), ("shared", "float64"), ("cooperative", "float16"), ("patch", "float16")]
