@@ -56,7 +56,8 @@ def convolve(
         ceil_divide(size, period) for size, period in zip(geometry.kernel, periods, strict=True)
     )
     product = _product(pixels, columns, depth, groups * phases[0] * phases[1], given, w, y)
-    if product.halves and any(sum(n > 1 for n in view.shape) > 1 for view in store.reads.values()):
+    minds_residual = product.halves or not tiles.is_like_nvidia(on.device)  # elsewhere it decides what spills
+    if minds_residual and any(sum(n > 1 for n in view.shape) > 1 for view in store.reads.values()):
         product = replace(product, residual=True)
     # Weights that a kernel can read as they are, such as the other operand of attention, are not worth packing.
     ready = geometry.taps == 1 and w.spec.is_aligned(8, 1)
