@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from pumice.engine.ir.errors import NoDriverError
+from pumice.engine.ir.spec import round_up
 from pumice.engine.vulkan import bridge, drivers, quirks
 from pumice.engine.vulkan.verdicts import Verdict, load_verdicts
 
@@ -101,7 +102,8 @@ class Device:
 
     def registers_for(self, threads: int) -> int:
         """The 32-bit registers that each invocation of a workgroup of this size can have before it spills."""
-        return min(self.registers, self.register_file // threads)
+        # A unit has four SIMDs with a quarter of the file each, and the one that gets the most subgroups decides.
+        return min(self.registers, self.register_file // round_up(threads, 4 * self.subgroup))
 
     @property
     def threads(self) -> int:

@@ -1,5 +1,6 @@
 """What is made of a driver's description of a device."""
 
+import dataclasses
 import json
 
 import pytest
@@ -37,6 +38,11 @@ def test_only_a_trusted_driver_is_asked_for_its_matrices(
     raw = {"vendor_id": vendor_id, "driver_id": driver_id, "type": type, "subgroup_min": subgroup_min}
     shapes = devices._fragments(5, raw | {"mixed_dot": mixed_dot, "lists_matrices": True, "subgroup": subgroup_min})
     assert (shapes, asked) == (([[16, 16, 16]], [5]) if is_trusted else ([], []))
+
+
+def test_a_workgroup_gets_the_registers_of_its_fullest_simd(engine):
+    vega = dataclasses.replace(engine.device, subgroup=64, registers=256, register_file=65536)
+    assert [vega.registers_for(threads) for threads in (64, 256, 384, 1024)] == [256, 256, 128, 64]
 
 
 def test_a_loader_that_is_missing_or_is_another_library_is_passed_over(tmp_path):
