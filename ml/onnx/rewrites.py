@@ -1,4 +1,4 @@
-"""Turns a node of the file into the nodes that run, where a converter alone cannot do its job.
+"""Turns the nodes of a file into those that run, where a converter alone cannot do its job.
 
 An operator whose result has a size that depends on data is split around a NonZero, at which the graph is cut.
 """

@@ -71,7 +71,7 @@ class CompiledFunction:
 
     def forget(self) -> None:
         """Drop every recording, with its memory."""
-        self._fixed, self._dynamic = {}, []
+        self._fixed, self._dynamic, self._cache_layouts = {}, [], {}
 
     def give_up_memory(self) -> None:
         """Drop the recordings that keep arenas."""
