@@ -201,3 +201,11 @@ def test_a_growing_cache_compiles_nothing_new_and_memory_is_linear():
 
     assert len({tuple(one.kernel for one in plan(1, keys).dispatches) for keys in range(600, 5000, 37)}) == 1
     assert plan(50_000, 50_000).scratch[0] == 0
+
+
+def test_many_equal_keys_add_no_more_than_the_allowed_error():
+    """As in the silence that pads Whisper's input. Equal terms round the same way each time that they are added."""
+    noise = np.random.default_rng(0)
+    q, k, v = (noise.standard_normal((64, n, 16), np.float32) for n in (32, 2, 2))
+    with helpers.checked():
+        pm.scaled_dot_product_attention(pm.matrix(q), *(pm.matrix(x.repeat([1, 2999], 1)) for x in (k, v)))
