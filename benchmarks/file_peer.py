@@ -125,7 +125,15 @@ def network(engine, path):
     for call in calls:
         np.save(f"{path}.{engine}.npy", call()[0])
     yield
-    found = {"ms": min(timed(call, seconds=0.3 / len(calls))[0] for call in calls)}
+
+    def ms(call):
+        """A call that takes over a second, as onnxruntime's on Kokoro in int8 does, is timed only once."""
+        started = time.perf_counter()
+        call()
+        seconds = time.perf_counter() - started
+        return 1e3 * seconds if seconds > 1 else timed(call, seconds=0.3 / len(calls))[0]
+
+    found = {"ms": min(map(ms, calls))}
     yield found | (profile(calls[0]) if engine.startswith("Pumice") else {})
 
 
