@@ -56,6 +56,8 @@ def convolve(
         ceil_divide(size, period) for size, period in zip(geometry.kernel, periods, strict=True)
     )
     product = _product(pixels, columns, depth, groups * phases[0] * phases[1], given, w, y)
+    has_empty_phases = any(phase > size for phase, size in zip(phases, geometry.kernel, strict=True))
+    product = replace(product, is_uneven=has_empty_phases or (columns > 128 and columns % 8 != 0))
     minds_residual = product.halves or not tiles.is_like_nvidia(on.device)  # elsewhere it decides what spills
     if minds_residual and any(sum(n > 1 for n in view.shape) > 1 for view in store.reads.values()):
         product = replace(product, residual=True)

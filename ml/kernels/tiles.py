@@ -144,7 +144,7 @@ class SlicedTile(Tile):
         return f"{super().__str__()}-slices{self.slices}"
 
 
-# These two lists are for weight gradients, and the first also for the largest float32 convolutions.
+# These two lists are for weight gradients, and the first also for some float32 convolutions.
 SHARED = [
     Tile("shared", *sizes)
     for sizes in (
@@ -228,6 +228,7 @@ class GemmProblem:
     by_pixels: bool = False  # the depth is pixels, as in a weight gradient
     patches: Patches | None = None
     residual: bool = False  # the store reads a tensor as large as the result
+    is_uneven: bool = False  # some of the products have no depth, or the columns are taps that fill no tile
 
 
 @dataclass(frozen=True)
@@ -390,10 +391,12 @@ def _typical(size: int, usual: float = 7 / 8) -> int:
     return size if size <= 32 else int(end * usual) if size <= end * (usual + 1 / 32) else end
 
 
-def _is_large(product: GemmProblem) -> bool:
-    """With this much to sum in float32, and weights that come from main memory, two buffers win by up to a quarter."""
-    has_much = product.rows * product.columns * product.depth * product.count >= 1 << 29
-    return has_much and (product.count > 1 or product.depth > 4096)
+def _is_unsliced(product: GemmProblem) -> bool:
+    """Whether gemm_shared.comp is the faster in float32, as it was on an H100 for these."""
+    rows, columns, depth = product.rows, product.columns, product.depth
+    is_large = rows * columns * depth * product.count >= 1 << 29 and (product.count > 1 or depth > 4096)
+    is_narrow = rows > 1 << 14 and min(columns, depth) <= 32
+    return product.is_uneven or is_narrow or is_large
 
 
 def rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
@@ -403,14 +406,14 @@ def rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
     """
     if product.by_pixels:
         return _rank(replace(product, depth=_middle(product.depth)), device)
-    is_large = _is_large(product) and not product.halves
+    unsliced = _is_unsliced(product) and not product.halves
     if patches := product.patches:
-        images, height, width = map(_middle if is_large else _typical, (patches.images, patches.height, patches.width))
+        images, height, width = map(_middle if unsliced else _typical, (patches.images, patches.height, patches.width))
         patches = Patches(images, height, width, patches.taps, patches.reach)
         return _rank(replace(product, rows=images * height * width, patches=patches), device)
     # Channels come in multiples of 16. Other columns and depths are mostly lengths, as in attention.
     columns, depth = (_typical(n) if n % 16 else n for n in (product.columns, product.depth))
-    rows = _middle(product.rows) if is_large else _typical(product.rows, 49 / 64)
+    rows = _middle(product.rows) if unsliced else _typical(product.rows, 49 / 64)
     return _rank(replace(product, rows=rows, columns=columns, depth=depth), device)
 
 
@@ -440,7 +443,7 @@ def offered(product: GemmProblem) -> list[list[Tile]]:
     patches, cooperative, shared = (
         [t for t in FORWARD if t.core == core] for core in ("patch", "cooperative", "shared")
     )
-    return [patches, cooperative, SHARED if _is_large(product) else shared]
+    return [patches, cooperative, SHARED if _is_unsliced(product) else shared]
 
 
 def every(product: GemmProblem, device: Device) -> list[GemmTiling]:
