@@ -345,7 +345,7 @@ class Engine:
         """
         held = []
         for prepack in plan.prepacks:
-            source = inputs[prepack.source]
+            source = self.nothing if prepack.is_constant else inputs[prepack.source]
             known = (source.storage.prepacked or _NONE).get((prepack.key, source.base))
             if known is None or known.version != source.storage.version:  # Mostly it is fresh, which saves the call.
                 known = self.prepack(prepack, source)
