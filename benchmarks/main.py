@@ -28,6 +28,7 @@ SECTIONS = (
     "front_ends",
     "dynamic",
     "published",
+    "video",
     "engines",
     "generation",
     "files",

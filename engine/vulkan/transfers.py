@@ -17,7 +17,7 @@ from pumice.engine.vulkan.queue import Queue
 CHUNK = 8 << 20
 _PIECE = 4 << 20  # The device copies one piece while the host copies the next.
 _UPLOAD_BLOCKS = 3
-_DOWNLOAD_BLOCKS = 4  # A result that fits in these leaves the device before another thread's next work starts.
+_DOWNLOAD_BLOCKS = 4  # A result that fits in these leaves the device with no wait for the host between its pieces.
 _OFFSET = 0xFFFFFFFF  # the part of an address that lies within its block
 _PAGE, _PAGES_AT_ONCE = 4096, 128
 _BYTES_PER_THREAD = 256 << 10  # Copying this much takes longer than waking a thread.
