@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast, get_args
 
 import numpy as np
 
@@ -30,7 +30,8 @@ from pumice.ml.ops.quantized import QuantizedLinear, as_uint4x2
 from pumice.ml.ops.row_norms import RowNorm
 from pumice.ml.samples import BadSample, Sample, draw
 
-GATES = "silu", "gelu", "gelu_tanh", "relu"
+Gate = Literal["", "silu", "gelu", "gelu_tanh", "relu"]
+GATES = get_args(Gate)[1:]
 MAX_INPUTS = MAX_TENSORS - 2  # the result and an error record take the rest
 _NORMS: dict[str, type[RowNorm]] = {"rms_norm": RMSNorm, "layer_norm": LayerNorm}
 _STEEPEST = 1.2  # the largest slope of any gate
@@ -78,10 +79,10 @@ class VectorProduct(Operator, name="vector_product"):
     weight_tensors: int = 1
     in_place: bool = False
     biased: bool = False
-    norm: str = ""
+    norm: Literal["", "rms_norm", "layer_norm"] = ""
     eps: float = 0.0
     affine: int = 0
-    gate: str = ""
+    gate: Gate = ""
     is_rotary: bool = False
     tolerance = 64
 

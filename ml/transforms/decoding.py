@@ -12,6 +12,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.graph import Graph
@@ -162,7 +163,7 @@ class _Follower:
             vectors = [one for view in (self._source(row), *affine, *weight) if (one := _vector(view))]
             is_usual = norm.weighted >= norm.biased and not (affine and weight) and norm.terms(row.spec) == x.spec.size
             if is_usual and len(vectors) == len(node_before.inputs) + len(weight):
-                normed = replace(contract, norm=norm.name, eps=norm.eps, affine=len(vectors) - 1)
+                normed = replace(contract, norm=cast(Any, norm.name), eps=norm.eps, affine=len(vectors) - 1)
                 yield _Chain(normed, Operands(vectors[0], vectors[1:], [side]))
         yield _Chain(contract, Operands(x.restride(x.shape[-1:], x.strides[-1:]), (), [side]))
 
@@ -178,7 +179,9 @@ class _Follower:
             rows = [[chain.operands.x, *chain.operands.affine] for chain in (gate, up)]
             if up.is_plain and gate.contract == up.contract and all(map(View.same, *rows)):
                 sides = [*gate.operands.sides, *up.operands.sides]
-                yield _Chain(replace(up.contract, gate=node.contract.name), replace(up.operands, sides=sides))
+                yield _Chain(
+                    replace(up.contract, gate=cast(Any, node.contract.name)), replace(up.operands, sides=sides)
+                )
 
     def _turned(self, a: View, b: View) -> Iterator[_Chain]:
         """The sum that ml/ops/rotary.py writes."""
