@@ -26,19 +26,19 @@ def bit_cast(x: Matrix, dtype: DTypeLike) -> Matrix:
 
 @dataclass(frozen=True)
 class BitCast(Operator, name="bit_cast"):
-    source: str
-    target: str
+    given_dtype: str
+    dtype: str
     exact, tolerance = True, 0
 
     def infer(self, x: Spec) -> Spec:
-        target = arguments.as_dtype("bit_cast", self.target)
-        if x.dtype != self.source or target.itemsize != x.dtype.itemsize or target == BOOL:
+        target = arguments.as_dtype("bit_cast", self.dtype)
+        if x.dtype != self.given_dtype or target.itemsize != x.dtype.itemsize or target == BOOL:
             raise TypeError(f"bit_cast: {x.dtype} can become only numbers of the same size, not {target}")
         return x.like(dtype=target)
 
     def reference(self, x: Array) -> Array:
-        target = named(self.target)
-        return decoded(encoded(x, named(self.source)).view(encoded(np.zeros(1), target).dtype), target)
+        target = named(self.dtype)
+        return decoded(encoded(x, named(self.given_dtype)).view(encoded(np.zeros(1), target).dtype), target)
 
     def lower(self, on: Lowering, x: View, y: View) -> None:
         """As integers, since a float that passes through a register may lose its NaN's payload."""

@@ -342,7 +342,7 @@ def test_convolution_norm_residual_and_activation_are_one_launch_that_is_never_s
             write()
             helpers.assert_close(fast(x), forward(x).numpy())
             assert not np.array_equal(fast(x).numpy(), before)
-    assert len(labels(fast)) == 1
+    assert labels(fast) == ["convert", "conv2d+scale_shift+add+relu"]  # The first makes x channels-last.
 
 
 def test_fusion_keeps_what_backward_needs():

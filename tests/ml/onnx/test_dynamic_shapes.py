@@ -301,8 +301,8 @@ def test_kernels_scratch_does_not_take_a_models_memory_far_above_its_live_tensor
 @pytest.mark.host
 def test_a_product_splits_its_depth_less_where_there_is_little_room(engine):
     device = dataclasses.replace(engine.device, kind="discrete", units=132)
-    product = tiles.GemmProblem(3136, 64, 576, 1, 4, False)
-    ranked, part = tiles.rank(product, device), 3136 * 64 * 4
+    product = tiles.GemmProblem(196, 256, 2304, 1, 4, False)
+    ranked, part = tiles.rank(product, device), 196 * 256 * 4
     assert ranked[0].splits(product, device) > 3
     for most in (1, 3):
         assert max(one.splits(product, device) for one in tiles.within(most * part, ranked, product, device)) <= most

@@ -53,7 +53,7 @@ def test_every_tile(tile, dtype, monkeypatch):
     """Forward with its depth split, on an output that no tile divides. PUMICE_TEST_FULL adds the gradients, and
     takes all tiles in place of each fourth."""
     rank = tiles.rank
-    fits = lambda product: tile not in tiles.FORWARD or product.patches  # noqa: E731
+    fits = lambda product: tile not in tiles.FORWARD or not product.by_pixels  # noqa: E731
     monkeypatch.setattr(
         tiles,
         "every",

@@ -223,7 +223,7 @@ def test_every_contract_has_fields_that_a_trace_can_hold_and_no_free_text():
         for field, annotation in schema.field_types(kind).items():
             if name != contracts.USER_KERNEL and ("str" in str(annotation) or "Any" in str(annotation)):
                 texts.add(field)
-    assert texts <= {"dtype", "scalars", "value"}
+    assert texts <= {"dtype", "given_dtype", "scalars", "value"}
 
 
 def test_every_sample_survives_the_way_through_json():
