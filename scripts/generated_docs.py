@@ -22,7 +22,7 @@ NOTICE = "<!-- Made by scripts/update-docs. Edit the source, not this page. -->"
 # Each section of the reference, with the modules that define what is in it.
 SECTIONS = {
     "Devices and errors": "devices engine errors shaderc",
-    "Matrices": "matrix creation noise copies parts indexing ordering sequences images",
+    "Matrices": "matrix creation noise sampling copies parts indexing ordering sequences images",
     "Gradients and capture": "autograd capture",
     "Convolutions and products": "convolution volumes products contraction attention",
     "Pooling, resizing and padding": "pooling resize warping padding",
@@ -166,7 +166,7 @@ def contract_row(contract: type[Contract]) -> list[str]:
         ", ".join(calls),
         ", ".join(field.name for field in dataclasses.fields(contract)),
         "yes" if has_gradient else "",
-        contract.fusion or "",
+        "depends on its fields" if isinstance(contract.fusion, property) else contract.fusion or "",
         f"{contract.tolerance:g}" if has_reference else "",
     ]
 
