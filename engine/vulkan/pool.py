@@ -12,8 +12,8 @@ SMALLEST_BLOCK, LARGEST_SHARED_BLOCK = 4 << 20, 256 << 20
 
 
 def footprint(nbytes: int, red_zone: int) -> int:
-    """The bytes that a tensor takes from the pool. It is never zero, so that an empty tensor can still be bound."""
-    return (nbytes + red_zone + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT or ALIGNMENT
+    """The bytes that a tensor takes from the pool. An empty one takes some too, so that it can still be bound."""
+    return ((nbytes or 1) + red_zone + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
 
 
 @dataclass(frozen=True)

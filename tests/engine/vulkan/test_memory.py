@@ -10,6 +10,7 @@ import pytest
 import pumice as pm
 from pumice.engine.ir.spec import ALIGNMENT
 from pumice.engine.passes import arena
+from pumice.engine.vulkan.pool import footprint
 from pumice.ml.ops.sequences import cumsum
 
 pytestmark = pytest.mark.host
@@ -140,3 +141,7 @@ def test_freeing_runs_no_python_code_in_which_ctrl_c_would_be_lost():
         doomed.clear()
         sys.setprofile(None)
         assert (called, engine.memory().used, len(engine.queue.forgotten)) == ([], 0, 1)
+
+
+def test_an_empty_tensor_has_room_for_its_word_before_the_red_zone():
+    assert footprint(0, 256) >= 4 + 256

@@ -185,7 +185,7 @@ def test_selftest_names_a_broken_variant_and_turning_it_off_mends_the_device(mon
     start = '#include "gemm_problem.glsl"'
 
     def patch(text):
-        direct = start in text and "barrier()" not in text and "begin_tile" in text
+        direct = start in text and "barrier()" not in text and "tiled.glsl" not in text and "begin_tile" in text
         return (text.replace(start, f"#define DIRECT_KERNEL\n{start}") if direct else text).replace(
             "values[at_lane] = value;", marked
         )
