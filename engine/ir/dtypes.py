@@ -178,6 +178,11 @@ def info(dtype: DType) -> Any:
     return dtype if isinstance(dtype, Format) else np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
 
 
+def holds(wide: DType, narrow: DType) -> bool:
+    """Whether a float dtype has room for another's values. Neither of float16 and bfloat16 has for the other's."""
+    return wide == narrow or wide.itemsize > narrow.itemsize
+
+
 def encoded(array: Array, dtype: DType) -> Array:
     """The values in that dtype, as an array whose bytes the device reads."""
     if array.dtype is dtype:

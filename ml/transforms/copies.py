@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from pumice.engine.ir.contract import Contract, infer
 from pumice.engine.ir.dispatch import SemanticDispatch
+from pumice.engine.ir.dtypes import holds
 from pumice.engine.ir.graph import Graph
 from pumice.engine.ir.sizes import all_same, are_known, are_zero, divides, hint, same
 from pumice.engine.ir.spec import Shape, Spec, channels_last
@@ -157,7 +158,7 @@ class _Layouts(Rewriter):
         if not (maker and type(maker.contract) is Resize and large.same(maker.outputs[0]) and self._is_private(large)):
             return None
         small = self.current(maker.inputs[0])
-        is_exact = y.dtype == large.dtype or (y.dtype.kind == "f" and y.dtype.itemsize > large.dtype.itemsize)
+        is_exact = y.dtype == large.dtype or (y.dtype.kind == "f" and holds(y.dtype, large.dtype))
         pays = contract.order != large.spec.order() and 4 * hint(small.spec.size) <= hint(large.spec.size)
         if not (is_exact and pays) or small.storage in self._written:
             return None

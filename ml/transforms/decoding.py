@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 from pumice.engine.ir.dispatch import SemanticDispatch
+from pumice.engine.ir.dtypes import holds
 from pumice.engine.ir.graph import Graph
 from pumice.engine.ir.sizes import all_same, are_known, same
 from pumice.engine.ir.spec import Spec
@@ -230,6 +231,9 @@ class _Follower:
 
 def _is_silent_conversion(node: SemanticDispatch) -> bool:
     """Whether it is between floats, and rounds nothing that the program asked to have rounded."""
-    if not (isinstance(node.contract, Convert) and node.inputs[0].dtype.kind == node.outputs[0].dtype.kind == "f"):
+    if not isinstance(node.contract, Convert):
         return False
-    return node.narrowing is not None or node.inputs[0].dtype.itemsize <= node.outputs[0].dtype.itemsize <= 4
+    before, after = node.inputs[0].dtype, node.outputs[0].dtype
+    if not before.kind == after.kind == "f":
+        return False
+    return node.narrowing is not None or (after.itemsize <= 4 and holds(after, before))

@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from pumice.engine.ir.dispatch import Narrowing, SemanticDispatch
+from pumice.engine.ir.dtypes import holds
 from pumice.engine.ir.graph import Graph
 from pumice.engine.ir.sizes import are_zero, hint, same
 from pumice.engine.ir.storage import View
@@ -114,7 +115,7 @@ def _as_layer(node: SemanticDispatch, follower: Callable[[SemanticDispatch], Sem
     if layer.bias is None and added and added.contract.name == "add" and added.outputs[0].spec is y.spec:
         for term in (view for view in added.inputs if view.storage is not y.storage and view.dtype.kind == "f"):
             is_vector = term.shape and are_zero(*term.strides[:-1]) and same(term.shape[-1], y.shape[-1])
-            if is_vector and term.dtype.itemsize <= y.dtype.itemsize:
+            if is_vector and holds(y.dtype, term.dtype):
                 return _Layer((node, added), layer.weight, term.restride(y.shape[-1:], term.strides[-1:]))
     return layer
 

@@ -80,3 +80,12 @@ def test_bfloat16_weights_join_their_norm_on_the_least_device():
         y = (fast := pm.capture(gated))(x)
     helpers.assert_close(y, gated(x).numpy(), 1e-4)
     assert names(fast) == ["vector_product"]
+
+
+@pytest.mark.needs
+@pytest.mark.parametrize(("computed", "stored"), [("float16", "bfloat16"), ("bfloat16", "float16")])
+def test_a_cast_between_floats_of_one_size_still_rounds(computed, stored):
+    engine = helpers.engine_like("discrete")
+    x, w = (pm.matrix(one, computed, engine=engine) for one in (floats(1, WIDTH), floats(WIDTH, WIDTH)))
+    y = pm.capture(lambda x: (pm.rms_norm(x, (WIDTH,)) @ w).astype(stored).astype("float32"))(x)
+    np.testing.assert_array_equal(y.numpy(), y.astype(stored).astype("float32").numpy())
