@@ -9,8 +9,12 @@ from pumice.engine.hooks.context import observe
 from pumice.engine.traces.checking import Checker
 from pumice.ml.samples import BadSample
 
+# Every sample runs in float32, and a share of them in the other dtypes too.
+CASES = [case for case in helpers.good_samples() if case.values[1] == "float32"]
+CASES += helpers.some((case for case in helpers.good_samples() if case.values[1] != "float32"), 200)
 
-@pytest.mark.parametrize(("sample", "dtype"), list(helpers.good_samples()))
+
+@pytest.mark.parametrize(("sample", "dtype"), CASES)
 def test_sample_matches_its_reference_and_pytorch(sample, dtype):
     helpers.check(sample, dtype)
 

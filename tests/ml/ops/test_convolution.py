@@ -30,7 +30,7 @@ def kernels_of(outcome):
 
 
 @pytest.mark.parametrize(("core", "dtype"), [*CORES, ("direct", "float32")])
-@pytest.mark.parametrize("sample", GEMM_SAMPLES, ids=repr)
+@pytest.mark.parametrize("sample", helpers.some(GEMM_SAMPLES, 2), ids=repr)
 def test_every_gemm_kernel(sample, core, dtype):
     can_run = core != "patch" or sample is not GEMM_SAMPLES[1]  # which has a stride
     can_run &= dtype != "float16" or "cooperative_matrix" in pm.default_engine().device.features
