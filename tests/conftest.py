@@ -65,13 +65,21 @@ def pytest_collection_finish():
     gc.freeze()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--sample", type=int, default=0, help="how many of the selected tests to run; 0 runs all")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         dtype = getattr(item, "callspec", None) and item.callspec.params.get("dtype")
         if str(dtype) not in ("float16", "float64") and not item.get_closest_marker("needs"):
             item.add_marker(pytest.mark.plain)
             if not item.get_closest_marker("host"):
                 item.add_marker(pytest.mark.portable)
+    yield  # -m and -k select
+    if count := config.getoption("sample"):
+        items[:] = helpers.some(items, count)
 
 
 @pytest.fixture(autouse=True)

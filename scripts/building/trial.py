@@ -93,11 +93,11 @@ class Emulated:
         """Run the tests from a copy that lacks Pumice's source, so that they can import only the wheel."""
         for name in ("tests", "benchmarks", "examples", "docs"):
             shutil.copytree(ROOT / name, self.folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-        for file in (ROOT / "pyproject.toml", ROOT / "README.md", Path(__file__).with_name("sample_tests.py")):
+        for file in (ROOT / "pyproject.toml", ROOT / "README.md"):
             shutil.copy(file, self.folder)
         left_out = {**HOST_ONLY, **unable}
         print("Not run:", *(f"{name}: {why}" for name, why in left_out.items()), sep="\n  ", flush=True)
-        options = ["-q", "-m", "portable and not peer and not download", "-p", "sample_tests", f"--sample={count}"]
+        options = ["-q", "-m", "portable and not peer and not download", f"--sample={count}"]
         options += [f"--{'deselect' if '::' in name else 'ignore'}={name}" for name in left_out]
         self.run(*self.python, "-m", "pytest", *options, *arguments)
 

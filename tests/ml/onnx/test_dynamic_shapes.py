@@ -150,6 +150,7 @@ def test_fused_winograd_and_shares_take_their_sizes_from_a_dynamic_graph(use, tm
     assert "thin" in used and ("winograd_fused" in used) == winograd_fused.can_run(engine.device, 16)
 
 
+@pytest.mark.host
 @pytest.mark.download
 def test_piper_matches_onnxruntime_captured_and_from_dynamic_graphs(monkeypatch):
     path, feed = zoo.piper()

@@ -74,6 +74,7 @@ def test_integers_compute_as_numpys_do(name):
 @pytest.mark.parametrize(
     "pair", ["bfloat16 float16", "bfloat16 float32", "bfloat16 int64", "int8 uint8", "int16 uint8", "int16 bool"]
 )
+@pytest.mark.needs
 def test_promotion_is_pytorchs(pair):
     a, b = pair.split()
     want = torch.promote_types(getattr(torch, a), getattr(torch, b))
