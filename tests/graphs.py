@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import textwrap
 
 import numpy as np
@@ -34,6 +35,7 @@ def names(graph):
 def counted(fn):
     """The captured function, and a list that grows each time it is recorded."""
     recordings = []
+    gc.collect()  # what earlier tests have left
 
     def counting(*args, **kwargs):
         recordings.append(None)
