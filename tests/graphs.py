@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import gc
 import textwrap
 
 import numpy as np
@@ -35,7 +34,6 @@ def names(graph):
 def counted(fn):
     """The captured function, and a list that grows each time it is recorded."""
     recordings = []
-    gc.collect()  # what earlier tests have left
 
     def counting(*args, **kwargs):
         recordings.append(None)

@@ -100,12 +100,7 @@ class Symbols:
 
 def _is_asked_by_user() -> bool:
     """Whether the code that made Python call our caller is outside Pumice."""
-    frame = sys._getframe(2)
-    while (module := frame.f_globals.get("__name__", "")) == "weakref" and frame.f_back is not None:
-        if frame.f_code.co_name == "remove":  # A weak table drops a dead entry, in whatever code is running.
-            return False
-        frame = frame.f_back
-    return not module.startswith("pumice.")
+    return not sys._getframe(2).f_globals.get("__name__", "").startswith("pumice.")
 
 
 def _opaque(function: Callable[[Any, Any], Any], swapped: bool = False) -> Callable[[Any, Any], Any]:

@@ -14,7 +14,7 @@ import numpy as np
 from pumice.engine.ir.dtypes import BFLOAT16, SMALL_DTYPES, Format, decoded, name_of
 from pumice.engine.ir.dtypes import Array as Array
 from pumice.engine.ir.dtypes import DType as DType
-from pumice.engine.ir.sizes import divides
+from pumice.engine.ir.sizes import Symbolic, divides
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -70,11 +70,13 @@ class Spec:
     def _intern(cls, shape: Shape, strides: Shape, dtype: DType, offset: int) -> Spec:
         size = math.prod(shape)
         strides = tuple(stride if n > 1 and size else 0 for n, stride in zip(shape, strides, strict=True))
-        key = shape, strides, dtype, offset if size else 0
+        offset = offset if size else 0
+        # The weak table hashes a key again when its Spec dies, in any code. To a Size that would be a use of its value.
+        key = dtype, *[(id(n),) if isinstance(n, Symbolic) else n for n in (*shape, *strides, offset)]
         if (known := _specs.get(key)) is not None:
             return known
         spec = super().__new__(cls)
-        spec.shape, spec.strides, spec.dtype, spec.offset = key
+        spec.shape, spec.strides, spec.dtype, spec.offset = shape, strides, dtype, offset
         reaches = [(n - 1) * stride for n, stride in zip(shape, strides, strict=True)]
         spec.size, spec.low = size, spec.offset + sum(reach for reach in reaches if reach < 0)
         spec.extent = (spec.low + sum(map(abs, reaches)) + 1) * dtype.itemsize if size else 0
@@ -173,7 +175,7 @@ class Spec:
         return f"{name_of(self.dtype)}{list(self.shape)}{layout}" + (f" offset {self.offset}" if self.offset else "")
 
 
-_specs: weakref.WeakValueDictionary[tuple[Shape, Shape, DType, int], Spec] = weakref.WeakValueDictionary()
+_specs: weakref.WeakValueDictionary[tuple[Any, ...], Spec] = weakref.WeakValueDictionary()
 # This cache is quicker than interning, and keeps the Specs of short-lived views from being built again.
 _spec = functools.lru_cache(maxsize=8192)(Spec._intern)
 _interning = threading.RLock()

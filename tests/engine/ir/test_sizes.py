@@ -108,3 +108,10 @@ def test_squeezing_leaves_room_for_scratch_between_tensors_that_take_turns():
     assert (max(arena.live(lifetimes)), arena.place(lifetimes)[0]) == (9, [13])
     assert arena.squeeze(lifetimes, 10)[0] == [9]
     assert arena.squeeze(lifetimes, 8) is None
+
+
+def test_a_spec_that_dies_in_the_users_code_fixes_no_size():
+    symbols = sizes.Symbols()
+    dying = Spec._intern((symbols.unknown(7), 3), (3, 1), FLOAT32, 0)
+    del dying
+    assert not symbols.specialized
