@@ -8,6 +8,7 @@ changes its operand in place, and the nodes after it read the new values.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
@@ -34,6 +35,14 @@ class Graph:
 
     def kept(self) -> set[Storage]:
         return {view.storage for view in self.outputs}
+
+    def readers(self) -> dict[Storage, list[tuple[SemanticDispatch, View]]]:
+        """For any Storage, the nodes that read it, in order, each with the View that it reads."""
+        readers = defaultdict(list)
+        for node in self.nodes:
+            for view in node.inputs:
+                readers[view.storage].append((node, view))
+        return readers
 
     def __str__(self) -> str:
         return "\n".join(_Printer().lines(self))

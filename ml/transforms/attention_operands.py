@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from dataclasses import replace
 
 from pumice.engine.ir.dispatch import SemanticDispatch
@@ -23,7 +22,7 @@ def simplify_attention(graph: Graph) -> Graph:
     if not any(isinstance(node.contract, Attention) for node in graph.nodes):
         return graph
     written, rewriter = graph.written(), Rewriter()
-    readers = Counter(view.storage for node in graph.nodes for view in node.inputs)
+    readers = graph.readers()
     makers = {
         node.outputs[0].storage: node
         for node in graph.nodes
@@ -37,7 +36,7 @@ def simplify_attention(graph: Graph) -> Graph:
         inputs = list(map(rewriter.current, node.inputs))
         for i, view in enumerate(node.inputs[:2]):
             # The backward pass also reads the scaled operand, if there is one.
-            if (maker := makers.get(view.storage)) and readers[view.storage] == 1 and (factor := _factor(maker)):
+            if (maker := makers.get(view.storage)) and len(readers[view.storage]) == 1 and (factor := _factor(maker)):
                 (x,), (y,) = map(rewriter.current, maker.inputs), maker.outputs
                 if view.same(y) or can_stand_for(x, y):
                     inputs[i] = x if view.same(y) else moved(view, x.storage, x.spec)

@@ -7,7 +7,6 @@ only pass that leaves several nodes' results in one Storage.
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -39,7 +38,7 @@ def place_concats(graph: Graph) -> Graph:
         return graph
     made = {y.storage for node in graph.nodes for y in node.results}
     nodes = [one for node in graph.nodes for one in _apart(node, made)]
-    homes = _Homes(graph, nodes)
+    homes = _Homes(replace(graph, nodes=tuple(nodes)))
     # Last first, so that the largest of nested concats is the one that holds the pieces.
     replaced = {node: homes.place(node, node.contract) for node in nodes[::-1] if isinstance(node.contract, Concat)}
     kept = (one for node in nodes for one in replaced.get(node, [node]))
@@ -58,14 +57,11 @@ def _apart(node: SemanticDispatch, made: set[Storage]) -> Sequence[SemanticDispa
 
 
 class _Homes:
-    def __init__(self, graph: Graph, nodes: Sequence[SemanticDispatch]) -> None:
+    def __init__(self, graph: Graph) -> None:
         self._written = graph.written()
         self._fixed = graph.kept() | self._written  # These stay where they are.
-        self._makers = {node.results[0].storage: node for node in nodes if len(node.results) == 1}
-        self._reads: dict[Storage, list[tuple[SemanticDispatch, View]]] = defaultdict(list)
-        for node in nodes:
-            for view in node.inputs:
-                self._reads[view.storage].append((node, view))
+        self._makers = {node.results[0].storage: node for node in graph.nodes if len(node.results) == 1}
+        self._reads = graph.readers()
         self._homes: dict[Storage, tuple[View, View]] = {}  # all of a Storage, and where its values now lie
 
     def _at(self, view: View) -> View | None:

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -62,7 +61,7 @@ class _Layouts(Rewriter):
     def __init__(self, graph: Graph) -> None:
         super().__init__()
         self._written, self._kept = graph.written(), graph.kept()
-        self._readers = Counter(view.storage for node in graph.nodes for view in node.inputs)
+        self._readers = graph.readers()
         self._copies: dict[Storage, _Copy] = {}
         self._makers: dict[Storage, SemanticDispatch] = {}  # in the old graph
         self._factors: dict[Storage, Factors] = {}  # of the pointwise results that were computed with split axes
@@ -168,7 +167,9 @@ class _Layouts(Rewriter):
 
     def _is_private(self, old: View) -> bool:
         """Whether just one node reads it."""
-        return self._readers[old.storage] == 1 and old.storage not in self._kept and old.storage not in self._written
+        return (
+            len(self._readers[old.storage]) == 1 and old.storage not in self._kept and old.storage not in self._written
+        )
 
     def _split(self, node: SemanticDispatch, contract: Contract, inputs: Sequence[View]) -> View | None:
         """Pointwise work with some axes split, which lets it read a copy's source, or fuse with such work before it."""

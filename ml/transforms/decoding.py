@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
@@ -63,24 +62,16 @@ def _span(view: View) -> tuple[int, int]:
     return view.base // size + view.spec.low, (view.base + view.spec.extent) // size
 
 
-def _reads(graph: Graph) -> dict[Storage, list[tuple[SemanticDispatch | None, View]]]:
-    reads = defaultdict(list)
-    for node, views in (*((node, node.inputs) for node in graph.nodes), (None, graph.outputs)):
-        for view in views:
-            reads[view.storage].append((node, view))
-    return reads
-
-
 def _split_by_use(graph: Graph, products: Sequence[SemanticDispatch]) -> Graph:
     """A product that gives queries, keys and values together becomes three, since each has other work after it."""
-    reads, written, nodes = _reads(graph), graph.written(), list[SemanticDispatch]()
+    reads, fixed, nodes = graph.readers(), graph.written() | graph.kept(), list[SemanticDispatch]()
     parts: dict[Storage, dict[tuple[int, int], View]] = {}
     for node in products:
         uses, y = reads[node.outputs[0].storage], node.outputs[0]
-        if y.storage in written or not all(user and are_known(_span(view)) for user, view in uses):
+        if y.storage in fixed or not all(are_known(_span(view)) for _, view in uses):
             continue
         spans = sorted({_span(view) for _, view in uses})
-        is_cached = any(user and isinstance(user.contract, Assign) for user, _ in uses)
+        is_cached = any(isinstance(user.contract, Assign) for user, _ in uses)
         if is_cached and len(spans) > 1 and all(a[1] <= b[0] for a, b in itertools.pairwise(spans)):
             specs = {(start, end): Spec.dense((end - start,), y.dtype) for start, end in spans}
             parts[y.storage] = {at: View(Storage(y.storage.engine, spec.extent), spec) for at, spec in specs.items()}
@@ -117,7 +108,7 @@ class _Chain:
 
 class _Follower:
     def __init__(self, graph: Graph) -> None:
-        self._graph, self._reads, self._written = graph, _reads(graph), graph.written()
+        self._graph, self._readers, self._written, self._kept = graph, graph.readers(), graph.written(), graph.kept()
         self._makers = {node.results[0].storage: node for node in graph.nodes if len(node.results) == 1}
         self._chains: dict[Storage, _Chain] = {}
 
@@ -207,11 +198,12 @@ class _Follower:
         y = node.outputs[0].spec
         return view.spec.is_contiguous and y.is_contiguous and same(view.spec.size, y.size)
 
+    def _reads(self, view: View) -> int:
+        return len(self._readers[view.storage]) + (view.storage in self._kept)
+
     def _chain(self, view: View, reads: int = 1) -> _Chain | None:
         """The chain that makes the view, unless something else needs its result."""
-        return (
-            self._chains.get(view.storage) if self._is_whole(view) and len(self._reads[view.storage]) == reads else None
-        )
+        return self._chains.get(view.storage) if self._is_whole(view) and self._reads(view) == reads else None
 
     def _source(self, view: View) -> View:
         while self._is_whole(view) and _is_silent_conversion(node := self._makers[view.storage]):
@@ -220,7 +212,7 @@ class _Follower:
 
     def _maker(self, view: View, alone: bool = False) -> SemanticDispatch | None:
         view = view if alone else self._source(view)
-        is_found = self._is_whole(view) and not (alone and len(self._reads[view.storage]) > 1)
+        is_found = self._is_whole(view) and not (alone and self._reads(view) > 1)
         return self._makers[view.storage] if is_found else None
 
     def _operands(self, view: View, name: str, alone: bool = False) -> list[tuple[View, ...]]:

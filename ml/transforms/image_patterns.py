@@ -7,7 +7,6 @@ intermediate values, as a backward pass does. This runs once precisions are chos
 from __future__ import annotations
 
 import math
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +14,7 @@ from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.graph import Graph
 from pumice.engine.ir.sizes import all_same, are_known, are_zero, hint, same
 from pumice.engine.ir.spec import sum_dtype
-from pumice.engine.ir.storage import Storage, View
+from pumice.engine.ir.storage import View
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import excitation
 from pumice.ml.operator import apply, apply_all
@@ -56,11 +55,7 @@ def match_image_patterns(graph: Graph) -> Graph:
 
 class _Uses:
     def __init__(self, graph: Graph) -> None:
-        self.written, self._kept = graph.written(), graph.kept()
-        self._reads: dict[Storage, list[tuple[SemanticDispatch, View]]] = defaultdict(list)
-        for node in graph.nodes:
-            for view in node.inputs:
-                self._reads[view.storage].append((node, view))
+        self.written, self._kept, self._reads = graph.written(), graph.kept(), graph.readers()
 
     def views(self, y: View) -> list[View]:
         """All in which it is read."""

@@ -52,11 +52,9 @@ class _AllOf:
 
 def merge_siblings(graph: Graph) -> Graph:
     """The merged node takes the place of the first layer."""
-    readers, fixed = defaultdict(list), graph.kept() | graph.written()
+    readers, fixed = graph.readers(), graph.kept() | graph.written()
     changes = defaultdict(list)  # the places of the nodes that make or write each Storage
     for place, node in enumerate(graph.nodes):
-        for view in node.inputs:
-            readers[view.storage].append(node)
         for view in node.outputs:
             changes[view.storage].append(place)
     places = {node: place for place, node in enumerate(graph.nodes)}
@@ -64,7 +62,7 @@ def merge_siblings(graph: Graph) -> Graph:
     def follower(node: SemanticDispatch) -> SemanticDispatch | None:
         """The pointwise node that alone reads the result, which could be its epilogue."""
         y = node.outputs[0]
-        first, *others = dict.fromkeys(readers[y.storage] or [node])
+        first, *others = dict.fromkeys([reader for reader, _ in readers[y.storage]] or [node])
         is_whole = all(view.same(y) for view in first.inputs if view.storage is y.storage)
         is_pointwise = first.contract.fusion == "pointwise" and len(first.results) == 1
         return (
