@@ -23,10 +23,18 @@ def row(scale: int) -> dict[str, Any]:
     frame = measure.noise((1, 3, 8, 8) if measure.is_small() else (1, 3, 540, 960))
     wanted = upscale(given := pm.matrix(frame)).numpy()
     out = np.empty_like(wanted)
+    last = [upscale(given)]
+
+    def stream() -> None:
+        """Starts a frame, and reads the one before it."""
+        last.append(upscale(pm.matrix(frame)))
+        last.pop(0).numpy(out=out)
+
     times = {
         "device ms": measure.timed(lambda: upscale(given), given.engine.synchronize, 0.7)[0],
         "arrays ms": measure.timed(lambda: upscale(pm.matrix(frame)).numpy())[0],
         "with out ms": measure.timed(lambda: upscale(pm.matrix(frame)).numpy(out=out))[0],
+        "a frame ahead ms": measure.timed(stream)[0],
     }
     np.testing.assert_array_equal(out, wanted)
     return {"scale": scale, "result MB": wanted.nbytes / 1e6, **times}

@@ -18,6 +18,7 @@ class Storage:
         "__weakref__",
         "address",
         "engine",
+        "made",
         "nbytes",
         "pooled",
         "prepacked",
@@ -35,6 +36,7 @@ class Storage:
         self.address = address
         self.pooled = pooled  # the bytes that go back to the pool when this dies
         self.version = 0
+        self.made = 0  # for a graph's result, the submission that wrote its version 0
         self.watched = False  # whether an executable keeps something that it computed from these values
         self.tracer: object = None  # of the unfinished capture that will produce the values
         self.prepacked: dict[Hashable, Prepacked] | None = None
@@ -72,7 +74,7 @@ class Prefix(Storage):
             if self.reserve is not None:
                 owner = self.engine.allocate(self.nbytes)
                 self.engine.copy(self.address, owner.address, self.nbytes)
-                self.owner, self.address, self.reserve = owner, owner.address, None
+                self.owner, self.address, self.reserve, self.made = owner, owner.address, None, 0
 
 
 def unshare(views: Iterable[View]) -> None:

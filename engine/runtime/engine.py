@@ -231,9 +231,10 @@ class Engine:
                 "not read it again. Return the Matrix, and read it after the call."
             )
         require_values(view.storage)
-        span: tuple[Any, ...] = view.address, view.spec.extent
+        made = 0 if view.storage.version or not view.spec.size else view.storage.made
+        span: tuple[Any, ...] = view.address, view.spec.extent, None, made
         if out is not None:
-            span = view.address + view.spec.offset * out.itemsize, out.nbytes, np.ravel(out).view(np.uint8)
+            span = view.address + view.spec.offset * out.itemsize, out.nbytes, np.ravel(out).view(np.uint8), made
         try:
             data = self.transfers.download(*span)
         except OutOfMemoryError:

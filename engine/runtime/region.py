@@ -170,7 +170,9 @@ class CompiledRegion:
                 after += COPY, address, inputs[i].address, size
             try:
                 engine.launch_graph(parts, before, after)
-                engine.queue.submit()
+                submission = engine.queue.submit()
+                for i, _, _ in self._copies_out:
+                    outputs[i].storage.made = submission
                 return outputs
             finally:  # after Ctrl-C or an error too, since the writes may be in the batch
                 for i in self.written_inputs:
@@ -270,7 +272,9 @@ class CompiledRegion:
                     for program, _ in programs:
                         queue.launch(program, [0, *bases])
                         queue.submit()
-                queue.submit()
+                submission = queue.submit()
+                for storage in new:
+                    storage.made = submission
                 return list(map(View, new, self._specs))
             finally:
                 for storage in (*self.written_state, *[inputs[i].storage for i in self.written_inputs]):

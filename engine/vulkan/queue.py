@@ -74,7 +74,7 @@ class Tap(Protocol):
 
 
 class Queue:
-    """Callers hold `lock` for everything but `wait`."""
+    """Callers hold `lock` for everything but the waits."""
 
     def __init__(self, device: Device, pipeline_cache: bytes) -> None:
         self.device = device
@@ -247,14 +247,20 @@ class Queue:
         self.call(self._bridge.pm_times, submission)
         return bridge.text()
 
+    def read_back(self, source: int, target: int, size: int) -> int:
+        """Start a copy to the host beside the queue's work, which must not write the source. It is for `wait_for`."""
+        return self.make(self._bridge.pm_read_back, source, target, size)
+
     def wait(self, submission: int) -> None:
+        """Wait for a submission, and so for all before it."""
         if submission > self.finished:
-            spin = self._spin
-            while (
-                self.call_unlocked(self._bridge.pm_wait, submission, spin << 32 | _WAIT_NANOSECONDS) == bridge.TIMEOUT
-            ):
-                spin = 0
+            self.wait_for(submission)
             self.finished = max(self.finished, submission)
+
+    def wait_for(self, work: int) -> None:
+        spin = self._spin
+        while self.call_unlocked(self._bridge.pm_wait, work, spin << 32 | _WAIT_NANOSECONDS) == bridge.TIMEOUT:
+            spin = 0
 
     def has_ended(self, submission: int) -> bool:
         return submission <= self.finished or self.call_unlocked(self._bridge.pm_wait, submission, 0) != bridge.TIMEOUT

@@ -1,7 +1,8 @@
 """Moves bytes between the host and the device.
 
 They pass through staging blocks that are used again and again. A device that shares the host's memory needs none while
-it is idle. While it works, a staged copy takes its turn in the queue, and so needs no wait.
+it is idle. While it works, a staged copy takes its turn in the queue, and so needs no wait. A result
+that an earlier submission has finished is read beside the later ones, by the GPU's copy engine where it has one.
 """
 
 import os
@@ -46,7 +47,8 @@ class Transfers:
         self._queue = queue
         self._uploads: deque[HostBlock] = deque()  # the last one is being filled
         self._filled = CHUNK
-        self._downloads: list[HostBlock] = []  # those that no reader holds
+        # Those that no reader holds. Each queue has its own, since an interrupted read may leave copies running.
+        self._downloads: dict[bool, list[HostBlock]] = {False: [], True: []}
 
     def upload(self, address: int, data: Array) -> None:
         """Put a copy in the batch. `data` is a flat array of bytes, free to change once this returns."""
@@ -89,61 +91,82 @@ class Transfers:
             return False
         return True
 
-    def download(self, address: int, size: int, out: Array | None = None) -> Array:
-        """Submit the batch, and wait for the bytes without holding the lock. `out` is a flat array of that many."""
+    def download(self, address: int, size: int, out: Array | None = None, made: int = 0) -> Array:
+        """Submit the batch, and wait for the bytes without holding the lock. `out` is a flat array of that many.
+
+        `made` is the submission that last wrote them, if that is known. Later work is then not waited for.
+        """
         queue, data = self._queue, np.empty(size, np.uint8) if out is None else out
-        if (mapping := queue.mappings.get(address >> 32)) is not None and mapping.is_cached:
+        mapping = queue.mappings.get(address >> 32)
+        is_mapped = mapping is not None and mapping.is_cached
+        # A small copy in the queue's own order saves a wait. A large one would hold up what other threads submit.
+        is_beside = bool(made) and (made < queue.submitted or size > _PIECE)
+        if is_mapped or is_beside:
             with queue.lock:
-                submission = queue.submit()
-            queue.wait(submission)
+                newest = queue.submit()
+            self._wait(made or newest, data if out is None else None)
+        if is_mapped:
             with queue.lock:
                 queue.require_open()
-                if queue.is_idle():
-                    _move(data, mapping.bytes[address & _OFFSET :][:size])
+                if made or queue.is_idle():
+                    _move(data, queue.mappings[address >> 32].bytes[address & _OFFSET :][:size])
                     return data
-        blocks, starts = [self._borrow()], range(0, size, _PIECE)
-
-        def fetch(start: int) -> int:
-            with queue.lock:
-                target = blocks[start // CHUNK % len(blocks)].address + start % CHUNK
-                queue.copy(address + start, target, min(size - start, _PIECE))
-                return queue.submit()
-
+        blocks: list[HostBlock] = []
         try:
-            while size > (room := len(blocks) * CHUNK) and len(blocks) < _DOWNLOAD_BLOCKS:
-                try:
-                    blocks.append(self._borrow())
-                except OutOfMemoryError:  # More blocks only save waiting.
-                    break
-            submissions = deque(map(fetch, starts[: room // _PIECE]))
-            if out is None and size > _PAGE * _PAGES_AT_ONCE:
-                self._touch(data, submissions[0])
-            for start in starts:
-                queue.wait(submissions.popleft())
-                part = data[start : start + _PIECE]
-                with queue.lock:  # Otherwise `close` could unmap the block meanwhile.
-                    queue.require_open()
-                    _move(part, blocks[start // CHUNK % len(blocks)].bytes[start % CHUNK :][: len(part)])
-                if start + room < size:
-                    submissions.append(fetch(start + room))
+            self._borrow(blocks, size, is_beside)
+            self._read_staged(address, data, blocks, is_beside, is_new=out is None)
         finally:
-            self._downloads += blocks
+            self._downloads[is_beside] += blocks
         return data
 
-    def _touch(self, data: Array, submission: int) -> None:
-        """New memory gets its pages at the first write, which is slower than the copy. Do that while waiting."""
-        pages = data[::_PAGE]
-        for first in range(0, len(pages), _PAGES_AT_ONCE):
-            if self._queue.has_ended(submission):
-                break
-            pages[first : first + _PAGES_AT_ONCE] = 0
+    def _read_staged(self, address: int, data: Array, blocks: list[HostBlock], is_beside: bool, is_new: bool) -> None:
+        queue, starts, room = self._queue, range(0, len(data), _PIECE), len(blocks) * CHUNK
 
-    def _borrow(self) -> HostBlock:
+        def fetch(start: int) -> int:
+            target = blocks[start // CHUNK % len(blocks)].address + start % CHUNK
+            with queue.lock:
+                if is_beside:
+                    return queue.read_back(address + start, target, min(len(data) - start, _PIECE))
+                queue.copy(address + start, target, min(len(data) - start, _PIECE))
+                return queue.submit()
+
+        copies = deque(map(fetch, starts[: room // _PIECE]))
+        for start in starts:
+            if is_beside:
+                queue.wait_for(copies.popleft())
+            else:
+                self._wait(copies.popleft(), data if is_new and not start else None)
+            part = data[start : start + _PIECE]
+            with queue.lock:  # Otherwise `close` could unmap the block meanwhile.
+                queue.require_open()
+                _move(part, blocks[start // CHUNK % len(blocks)].bytes[start % CHUNK :][: len(part)])
+            if start + room < len(data):
+                copies.append(fetch(start + room))
+
+    def _wait(self, submission: int, new: Array | None) -> None:
+        """New memory gets its pages at the first write, which is slower than the copy. Do that while waiting."""
+        if new is not None and len(new) > _PAGE * _PAGES_AT_ONCE:
+            pages = new[::_PAGE]
+            for first in range(0, len(pages), _PAGES_AT_ONCE):
+                if self._queue.has_ended(submission):
+                    break
+                pages[first : first + _PAGES_AT_ONCE] = 0
+        self._queue.wait(submission)
+
+    def _borrow(self, blocks: list[HostBlock], size: int, is_beside: bool) -> None:
+        """Fill the list. More blocks only save waiting, so only the first must succeed."""
+        spare = self._downloads[is_beside]
         with self._queue.lock:
             self._queue.require_open()
-            return self._downloads.pop() if self._downloads else HostBlock(self._queue, CHUNK)
+            try:
+                while not blocks or (len(blocks) * CHUNK < size and len(blocks) < _DOWNLOAD_BLOCKS):
+                    blocks.append(spare.pop() if spare else HostBlock(self._queue, CHUNK))
+            except OutOfMemoryError:
+                if not blocks:
+                    raise
 
     def trim(self) -> None:
         """Free the blocks that large or concurrent reads left behind. The caller holds the lock."""
-        while len(self._downloads) > 1:
-            self._queue.free_block(self._downloads.pop().address)
+        for is_beside, blocks in self._downloads.items():
+            while len(blocks) > (0 if is_beside else 1):
+                self._queue.free_block(blocks.pop().address)

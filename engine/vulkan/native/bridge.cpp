@@ -180,8 +180,10 @@ EXPORT int pm_open(uint32_t index, const char* cache, uint64_t cacheBytes, Conte
         c->device = make_shared<vk::Device>(open.device);
         c->queue = make_shared<vk::Queue>(open.device.getQueue(open.family, 0));
         c->family = open.family, c->timestampBits = open.timestampBits;
+        auto transfers = make_shared<vk::Queue>(open.device.getQueue(open.transferFamily, 0));
+        c->transfers = {c->physical, c->device, transfers, open.transferFamily};
         c->cache = open.device.createPipelineCacheUnique({{}, size_t(cacheBytes), cache});
-        c->placeholder = makeBlock(*c, 256, DEVICE);
+        c->placeholder = makeBlock(*c, c->family, 256, DEVICE);
         *opened = c.release();
     });
 }
@@ -200,7 +202,7 @@ EXPORT int pm_pipeline_cache(Context* c, char* room, size_t* bytes) {
 // Gives three words: the block's address, its mapping or 0, and whether the host caches that.
 EXPORT int pm_allocate(Context* c, uint32_t bytes, Placement placement, uint64_t* made) {
     return guarded([&] {
-        auto block = makeBlock(*c, bytes, placement);
+        auto block = makeBlock(*c, c->transfers.family, bytes, placement);
         auto isFree = [](const Block& one) { return !one.owner; };
         size_t index = std::find_if(c->blocks.begin(), c->blocks.end(), isFree) - c->blocks.begin();
         c->blocks.resize(std::max(c->blocks.size(), index + 1));
@@ -210,7 +212,10 @@ EXPORT int pm_allocate(Context* c, uint32_t bytes, Placement placement, uint64_t
 }
 
 EXPORT int pm_free(Context* c, uint64_t address) {
-    return guarded([&] { reap(*c), c->keptRecordings.clear(), c->blocks.at(address >> 32) = {}; });
+    return guarded([&] {
+        if (!c->readbacks.empty()) c->transfers.queue->waitIdle();  // An interrupted read may have left copies.
+        reap(*c), c->keptRecordings.clear(), c->blocks.at(address >> 32) = {};
+    });
 }
 
 EXPORT int pm_pipeline(Context* c, const uint32_t* spirv, uint64_t words, const uint32_t* counts, uint32_t bindings,
@@ -308,6 +313,29 @@ EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, Timing t
     });
 }
 
+// Copies to the host on the transfer queue, beside whatever runs. The caller has waited for the work that wrote the
+// source. The id is for pm_wait alone.
+EXPORT int pm_read_back(Context* c, uint64_t source, uint64_t target, uint64_t bytes, uint64_t* id) {
+    return guarded([&] {
+        std::lock_guard guard(c->lock);
+        auto isFree = [&](const Readback& one) {
+            return one.fence.use_count() == 1 && (!one.id || c->device->getFenceStatus(**one.fence) == vk::Result::eSuccess);
+        };
+        auto found = std::find_if(c->readbacks.begin(), c->readbacks.end(), isFree);
+        auto& readback = found != c->readbacks.end() ? *found : c->readbacks.emplace_back(Readback{
+            Commands(c->transfers), make_shared<vk::UniqueFence>(c->device->createFenceUnique({}))});
+        readback.id = 0;
+        c->device->resetFences(**readback.fence);
+        auto commands = readback.commands.begin();
+        commands.copyBuffer(c->buffer(source), c->buffer(target), vk::BufferCopy(uint32_t(source), uint32_t(target), bytes));
+        vk::MemoryBarrier written(Access::eTransferWrite, Access::eHostRead | Access::eTransferWrite);
+        commands.pipelineBarrier(Stage::eTransfer, Stage::eHost | Stage::eTransfer, {}, written, {}, {});
+        readback.commands.end();
+        c->transfers.queue->submit(vk::SubmitInfo({}, {}, commands), **readback.fence);
+        *id = readback.id = ++c->lastReadback;
+    });
+}
+
 // Leaves the times of a timed submission that has ended in pm_text(), once, or else nothing. They are two lines:
 //   [[tick, command], ...]       where each program of the stream starts in the lists below
 //   base, [ticks], "barriers"    a tick before each entry and after each of its commands; a digit for each command
@@ -333,6 +361,8 @@ EXPORT int pm_wait(Context* c, uint64_t id, uint64_t nanoseconds) {
         std::lock_guard guard(c->lock);
         for (auto& submission : c->running)
             if (submission.id == id) fence = submission.fence;
+        for (auto& readback : c->readbacks)
+            if (readback.id == id) fence = readback.fence;
     }
     auto waited = vk::Result::eSuccess;
     static std::atomic<uint32_t> waiters{0};

@@ -86,6 +86,13 @@ struct Submission {
     std::unique_ptr<Times> times;
 };
 
+// A copy on the transfer queue. It can be used again once its fence is signalled, and no thread holds that.
+struct Readback {
+    Commands commands;
+    shared_ptr<vk::UniqueFence> fence;
+    uint64_t id = 0;
+};
+
 // The device is a base class, and the first, so that it is destroyed after everything that was made from it.
 struct DeviceOwner {
     vk::UniqueDevice owner;
@@ -105,8 +112,10 @@ struct Context : DeviceOwner, Handles {
     std::map<uint64_t, std::unique_ptr<Times>> times;  // by submission id, until they are asked for
     vector<shared_ptr<vk::UniqueFence>> spareFences;
     std::deque<Submission> running;
-    uint64_t lastSubmission = 0, programsMade = 0;
-    std::mutex lock;  // guards pipelines and running
+    Handles transfers;  // with the transfer queue, if there is one
+    std::deque<Readback> readbacks;
+    uint64_t lastSubmission = 0, lastReadback = 1ull << 63, programsMade = 0;
+    std::mutex lock;  // guards pipelines, running and readbacks
 
     vk::Buffer buffer(uint64_t address) { return blocks.at(address >> 32).buffer; }
 };

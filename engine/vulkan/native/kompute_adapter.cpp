@@ -26,6 +26,7 @@ thread_local struct {
 
 // Kompute takes the first memory type that would do. It is shown only these, a bit for each, if any of them would.
 thread_local uint32_t preferredTypes;
+thread_local uint32_t families[2];  // whose queues will use the next buffer
 
 using Property = vk::MemoryPropertyFlagBits;
 
@@ -71,8 +72,9 @@ struct KeepHandle : kp::OpBase {
 
 }  // namespace
 
-Block makeBlock(const Handles& handles, uint32_t bytes, Placement placement) {
+Block makeBlock(const Handles& handles, uint32_t otherFamily, uint32_t bytes, Placement placement) {
     using T = kp::Tensor;
+    families[0] = handles.family, families[1] = otherFamily;
     auto memory = handles.physical->getMemoryProperties();
     preferredTypes = typesFor(memory, placement);
     bool host = placement == HOST;
@@ -127,6 +129,10 @@ void adaptDispatcher() {
     d.vkCreateBuffer = [](VkDevice device, const VkBufferCreateInfo* given, auto allocator, VkBuffer* buffer) {
         auto info = *given;
         info.usage |= VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT;
+        if (families[0] != families[1]) {
+            info.sharingMode = VK_SHARING_MODE_CONCURRENT;
+            info.queueFamilyIndexCount = 2, info.pQueueFamilyIndices = families;
+        }
         auto result = defer("vkCreateBuffer", real.vkCreateBuffer, device, &info, allocator, buffer);
         unowned.buffer = *buffer = result ? VK_NULL_HANDLE : *buffer;
         return result;

@@ -33,7 +33,8 @@ struct Block {
 };
 // SHARED is device memory that is also mapped, if the device has such memory in its main heap.
 enum Placement : uint32_t { DEVICE, HOST, SHARED };
-Block makeBlock(const Handles& handles, uint32_t bytes, Placement placement);
+// Queues of `otherFamily` may use the block too.
+Block makeBlock(const Handles& handles, uint32_t otherFamily, uint32_t bytes, Placement placement);
 
 struct PipelineSettings {
     vk::PipelineLayout layout;

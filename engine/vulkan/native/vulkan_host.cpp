@@ -112,6 +112,15 @@ int computeFamily(vk::PhysicalDevice physical) {
     return best;
 }
 
+// The family of a discrete GPU's copy engines, which work beside its kernels. Otherwise the compute family.
+uint32_t transferFamily(vk::PhysicalDevice physical) {
+    auto families = physical.getQueueFamilyProperties();
+    bool isDiscrete = physical.getProperties().deviceType == vk::PhysicalDeviceType::eDiscreteGpu;
+    for (uint32_t i = 0; isDiscrete && i < families.size(); i++)
+        if ((families[i].queueFlags & ~vk::QueueFlagBits::eSparseBinding) == vk::QueueFlagBits::eTransfer) return i;
+    return computeFamily(physical);
+}
+
 uint32_t timestampBits(vk::PhysicalDevice physical) {
     return physical.getQueueFamilyProperties()[computeFamily(physical)].timestampValidBits;
 }
@@ -258,11 +267,12 @@ std::string fragments(uint32_t index) {
 OpenDevice openDevice(uint32_t index) {
     auto physical = physicals.at(index);
     Features features(physical);
-    uint32_t family = computeFamily(physical);
+    uint32_t family = computeFamily(physical), transfers = transferFamily(physical);
     float priority = 1;
-    vk::DeviceQueueCreateInfo queue({}, family, 1, &priority);
-    vk::DeviceCreateInfo info({}, queue, {}, features.extensions, nullptr, &features.core);
-    return {physical, physical.createDevice(info), family, timestampBits(physical)};
+    std::vector<vk::DeviceQueueCreateInfo> queues{{{}, family, 1, &priority}};
+    if (transfers != family) queues.push_back({{}, transfers, 1, &priority});
+    vk::DeviceCreateInfo info({}, queues, {}, features.extensions, nullptr, &features.core);
+    return {physical, physical.createDevice(info), family, transfers, timestampBits(physical)};
 }
 
 std::string takeMessages() {

@@ -27,7 +27,7 @@ std::string fragments(uint32_t index);
 struct OpenDevice {
     vk::PhysicalDevice physical;
     vk::Device device;
-    uint32_t family, timestampBits;
+    uint32_t family, transferFamily, timestampBits;  // The families are the same if none is for transfers alone.
 };
 OpenDevice openDevice(uint32_t index);
 

@@ -78,3 +78,22 @@ def test_large_reads_on_several_threads_stay_as_they_were_returned(engine, monke
         arrays = list(threads.map(lambda n: (x + n).numpy(), range(6)))
     for n, array in enumerate(arrays):
         assert np.array_equal(array, values + n)
+
+
+@pytest.mark.parametrize("sizes", [[5] * 4, [5, 6, 7, 8], [transfers.CHUNK * 5 // 4 + 3] * 4])
+def test_reading_a_captured_result_does_not_wait_for_later_calls(engine, sizes):
+    double, last = pm.capture(lambda x: 2 * x), None
+    for turn, size in enumerate(sizes):
+        started, values = double(pm.matrix(np.arange(size, dtype=np.int32) + turn)), np.arange(size) + turn
+        if last is not None:
+            newest = engine.queue.submitted
+            assert np.array_equal(last[0].numpy(), 2 * last[1])
+            assert engine.queue.finished < newest
+        last = started, values
+
+
+def test_a_captured_result_that_was_written_since_is_read_after_that_write(engine):
+    double = pm.capture(lambda x: 2 * x)
+    y, _later = double(pm.ones(3)), double(pm.ones(3))
+    y[1:] += 1
+    assert y.tolist() == [2, 3, 3]
