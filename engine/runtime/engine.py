@@ -75,6 +75,8 @@ class Engine:
         self.pipelines = Pipelines(self.queue, len(saved))
         self.tuning = Tuning(self.device.key)
         self.plans: dict[tuple[Any, ...], Plan] = {}
+        # A dataclass hashes slowly, in Python. So eager calls find a plan by the id of the contract that it keeps alive.
+        self._linked: dict[tuple[Any, ...], Plan] = {}
         self.packing_recipes: dict[Hashable, PackingRecipe] = {}
         self.state: dict[str, Any] = {}  # for what operators keep on the device, such as the random state
         # Called after each wait for a result. Each may raise an error that a kernel has noted on the device.
@@ -144,6 +146,7 @@ class Engine:
     def forget_plans(self) -> None:
         """Call this after changing `tuning`. Captured functions then plan their graphs again too."""
         self.plans.clear()
+        self._linked.clear()
         self.packing_recipes.clear()
         self.generation += 1
 
@@ -250,6 +253,7 @@ class Engine:
             plan = make_plan(self, contract, inputs, None, math.inf, watches_overflow)
             with self.queue.lock:
                 if len(self.plans) >= MAX_PLANS:
+                    self._linked.clear()
                     for oldest in list(self.plans)[: MAX_PLANS // 4]:
                         del self.plans[oldest]
                 self.plans[key] = plan
@@ -264,7 +268,7 @@ class Engine:
 
     def run(self, contract: Contract, inputs: Sequence[View]) -> Sequence[View]:
         """Put a contract in the batch, or in the capture that is being recorded. Returns its new outputs."""
-        key: list[Any] = [contract]
+        key: list[Any] = [id(contract)]
         addresses = []
         for view in inputs:
             storage = view.storage
@@ -280,9 +284,12 @@ class Engine:
         if recordings and context.tracer is not None:
             recorded: Sequence[View] = context.tracer.add(self, contract, tuple(inputs))
             return recorded
-        plan = self.plans.get(tuple(key)) or self.plan(contract, key[1:])
-        if plan.program is None:
-            self.link([plan])
+        if (plan := self._linked.get(tuple(key))) is None:
+            plan = self.plans.get((contract, *key[1:])) or self.plan(contract, key[1:])
+            if plan.program is None:
+                self.link([plan])
+            if plan.contract is contract:
+                self._linked[tuple(key)] = plan
         with self.queue.lock:
             outputs = []
             for spec, size in plan.footprints:
