@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from pumice.engine.ir.dispatch import Origin, SourceLocation
+from pumice.engine.ir.dispatch import Origin
 from pumice.engine.lowering.plan import Launch, Plan
 from pumice.engine.vulkan.queue import Program, Queue
 
@@ -41,17 +41,9 @@ class Hook:
     def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin]) -> None:
         """One launch has entered the batch. It has an origin for each SemanticDispatch, and none if it only packs."""
 
-    def launched_eagerly(
-        self,
-        queue: Queue,
-        plan: Plan,
-        addresses: Sequence[int],
-        location: SourceLocation | None,
-        serial: int,
-        forward: int,
-    ) -> None:
-        """`launched` for an eager call, with the origin in parts, which is quicker. Packing has no location."""
-        self.launched(queue, plan, addresses, [(location, serial, forward)] if location else [])
+    def launched_eagerly(self, queue: Queue, plan: Plan, addresses: Sequence[int], origin: Origin | None) -> None:
+        """`launched` for an eager call, of which there are many. Packing has no origin."""
+        self.launched(queue, plan, addresses, [origin] if origin else [])
 
     def graph_begins(self, queue: Queue, launches: int) -> None:
         """That many launches follow as one run of a graph, either singly or in parts."""

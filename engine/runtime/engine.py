@@ -16,7 +16,7 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from pumice.engine.hooks.context import context, hooked, recordings
+from pumice.engine.hooks.context import Position, context, hooked, recordings
 from pumice.engine.hooks.hook import GraphPart, origins_of
 from pumice.engine.hooks.locations import current_location, new_origin, serials
 from pumice.engine.ir.contract import Contract
@@ -75,7 +75,7 @@ class Engine:
         self.pipelines = Pipelines(self.queue, len(saved))
         self.tuning = Tuning(self.device.key)
         self.plans: dict[tuple[Any, ...], Plan] = {}
-        # A dataclass hashes slowly, in Python. So eager calls find a plan by the id of the contract that it keeps alive.
+        # A dataclass is slow to hash. So eager calls find a plan by the id of the contract that it keeps alive.
         self._linked: dict[tuple[Any, ...], Plan] = {}
         self.packing_recipes: dict[Hashable, PackingRecipe] = {}
         self.state: dict[str, Any] = {}  # for what operators keep on the device, such as the random state
@@ -299,11 +299,14 @@ class Engine:
                     storage = self._storage(spec.extent)
                 outputs.append(View(storage, spec))
                 addresses.append(storage.address)
-            if hooked or contract.writes:
+            position = context.position if hooked else None
+            if contract.writes or (position and position.stepwise):
                 self.launch(plan, inputs, outputs, None, addresses)
             else:  # This is all that `launch` would do.
                 _held = plan.extras and self._add_extras(plan, inputs, addresses)
                 self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
+                if position and position.hooks:
+                    _tell_hooks(position, self.queue, plan, addresses)
         return outputs
 
     def launch(
@@ -334,12 +337,7 @@ class Engine:
                 self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
             elif semantics is None and not position.stepwise:  # A Launch is slow to make, and no hook needs one.
                 self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
-                location, serial = None, 0
-                if contract is not None:  # This is `new_origin`, inlined for speed.
-                    location, serial = position.scope.location or current_location(4), next(serials)
-                    position.origin = location, serial, position.forward
-                for hook in position.hooks:
-                    hook.launched_eagerly(self.queue, plan, addresses, location, serial, position.forward)
+                _tell_hooks(position, self.queue, plan, addresses)
             else:
                 self._step(_describe(plan, inputs, outputs, semantics, addresses))
         finally:  # After Ctrl-C too, since the write may be in the batch.
@@ -435,6 +433,16 @@ class Engine:
             self.launch(prepack.plan, sources, [View(prepacked.storage, prepack.spec)])
             prepacked.version = version
         return prepacked
+
+
+def _tell_hooks(position: Position, queue: Queue, plan: Plan, addresses: Sequence[int]) -> None:
+    """Of an eager launch that has entered the batch."""
+    if plan.contract is None:
+        origin = None
+    else:  # This is `new_origin`, inlined for speed.
+        origin = position.origin = position.scope.location or current_location(4), next(serials), position.forward
+    for hook in position.hooks:
+        hook.launched_eagerly(queue, plan, addresses, origin)
 
 
 def _describe(

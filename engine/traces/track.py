@@ -50,8 +50,8 @@ class DeviceTrack:
         self._events = [encode(("device", plain(describe_device(queue.device))))]
         self._definitions = Definitions(self._events)
         self._verdicts: Mapping[str, object] = {}  # those that are in the events
-        # Six items for each eager launch that has no event yet: how many programs the batch held with it, its plan, its
-        # addresses, and the three of its Origin. A flat list is the quickest to fill and to compare.
+        # Four items for each eager launch that has no event yet: how many programs the batch held with it, its plan,
+        # its addresses, and its Origin or None. A flat list is the quickest to fill and to compare.
         self.pending: list[Any] = []
         self._ended = 0  # the number of launch and run events in earlier batches
         self._offsets: list[Offset] = []  # of those in this batch
@@ -104,10 +104,11 @@ class DeviceTrack:
     def _settle(self) -> None:
         """Turn the pending launches into events."""
         pending = self.pending
-        programs, plans, serials, forwards = pending[0::6], pending[1::6], pending[4::6], pending[5::6]
+        locations, serials, forwards = zip(*[origin or (None, 0, -1) for origin in pending[3::4]], strict=True)
         base = max(serials)
         backwards = max(forwards) >= 0 and [None if forward < 0 else forward - base for forward in forwards]
-        pattern = programs, plans, pending[3::6], [serial - base if serial else None for serial in serials], backwards
+        order = [serial - base if serial else None for serial in serials]
+        pattern = pending[0::4], pending[1::4], locations, order, backwards
         # The batch's bytes stand for the launches' addresses, and are much quicker to compare.
         self._repeat(self._queue.stream(), pattern, base, _unflatten(pending))
 
@@ -160,6 +161,6 @@ class DeviceTrack:
 
 
 def _unflatten(pending: list[Any]) -> Iterator[_Launch]:
-    for at in range(0, len(pending), 6):
-        program, plan, addresses, location, serial, forward = pending[at : at + 6]
-        yield (program, 0), plan, addresses, [(location, serial, forward)] if location else []
+    for at in range(0, len(pending), 4):
+        program, plan, addresses, origin = pending[at : at + 4]
+        yield (program, 0), plan, addresses, [origin] if origin else []

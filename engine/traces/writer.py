@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pumice.engine.hooks.hook import GraphPart, Hook
-from pumice.engine.ir.dispatch import Origin, SourceLocation
+from pumice.engine.ir.dispatch import Origin
 from pumice.engine.ir.spec import Array
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.plan import Launch, Plan
@@ -95,17 +95,9 @@ class Writer(Hook):
         if track := self._track(queue):
             track.launched(plan, addresses, origins)
 
-    def launched_eagerly(
-        self,
-        queue: Queue,
-        plan: Plan,
-        addresses: Sequence[int],
-        location: SourceLocation | None,
-        serial: int,
-        forward: int,
-    ) -> None:
+    def launched_eagerly(self, queue: Queue, plan: Plan, addresses: Sequence[int], origin: Origin | None) -> None:
         if track := self._tracks.get(queue) or self._track(queue):
-            track.pending += len(queue.programs), plan, addresses, location, serial, forward
+            track.pending += len(queue.programs), plan, addresses, origin
 
     def graph_begins(self, queue: Queue, launches: int) -> None:
         if track := self._track(queue):
