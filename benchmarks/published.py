@@ -53,13 +53,18 @@ class Contest:
 
     def load_theirs(self) -> None:
         self.peers, self.truths = {dtype: [] for dtype in DTYPES}, {}
-        torch.nn.Conv2d(1, 1, 1, device=measure.DEVICE)(torch.ones(1, 1, 1, device=measure.DEVICE))  # loads cuDNN
+        layouts = measure.LAYOUTS if self.x.ndim == 4 else measure.LAYOUTS[:1]
+        calls = [(dtype, functools.partial(*self._typed(dtype, layout))) for dtype in DTYPES for layout in layouts]
+        cudnn = torch.backends.cudnn
+        cudnn.benchmark, cudnn.deterministic = False, True  # Choices for this setting are cached apart.
+        for _, call in calls:
+            call()  # loads the libraries, which needs no lock
+        cudnn.benchmark, cudnn.deterministic = True, False
         with FileLock(self.folder.parent / "gpu.lock"):  # cuDNN times its algorithms
-            for dtype in DTYPES:
-                for layout in measure.LAYOUTS if self.x.ndim == 4 else measure.LAYOUTS[:1]:
-                    call = functools.partial(*self._typed(dtype, layout))
-                    self.truths[dtype] = call()
-                    self.peers[dtype].append((call, measure.graphed(call)))
+            for dtype, call in calls:
+                measure.use_precision(dtype)
+                self.truths[dtype] = call()
+                self.peers[dtype].append((call, measure.graphed(call)))
 
     def _typed(self, dtype: str, layout: torch.memory_format) -> tuple[torch.nn.Module, torch.Tensor]:
         kind = measure.use_precision(dtype)
