@@ -100,5 +100,13 @@ def in_levels(steps: Sequence[Step]) -> list[Step]:
         step.level = 1 + max(waits, default=0)
         written_at.update({storage: max(step.level, written_at.get(storage, 0)) for storage in targets})
         used_at.update({storage: max(step.level, used_at.get(storage, 0)) for storage in storages})
+    # A step with no operands, such as a fill, would hold its memory from the start. It waits until it is needed.
+    needed_at: dict[Storage, int] = {}
+    for step in steps:
+        for view in step.inputs:
+            needed_at[view.storage] = min(step.level, needed_at.get(view.storage, step.level))
+    for step in steps:
+        if not (step.inputs or step.extras):
+            step.level = max(step.level, min(needed_at.get(view.storage, 0) for view in step.outputs) - 1)
     # The next step overlaps only a plan's last dispatch, so long plans go first.
     return sorted(steps, key=lambda step: (step.level, -len(step.plan.dispatches)))

@@ -56,6 +56,14 @@ class Rule:
         raise NotImplementedError(f"{self.name} has no gradient. Call it under no_grad(), or on detach()ed inputs.")
 
 
+class Selection(Rule):
+    """The gradient of a part of one input, such as a slice. Its `backward` gives a new Matrix."""
+
+    def add_to(self, total: Matrix, grad: Matrix) -> None:
+        """Add the part's gradient in place, so that taking a Matrix apart costs no more than its size."""
+        raise NotImplementedError
+
+
 class Node:
     __slots__ = ("_saved", "grads", "needs", "number", "origin", "rule", "sources", "specs")
 
@@ -156,17 +164,36 @@ def propagate(result: Matrix, grad: Matrix, retain_graph: bool) -> list[tuple[Ma
     waiting: list[tuple[int, Node]] = []
     arrived: dict[Node, list[Matrix | None]] = {}
     leaves: dict[int, tuple[Matrix, Matrix]] = {}
+    private: set[int | tuple[Node, int]] = set()  # the sources whose gradient so far nothing else holds
+
+    def key(source: Matrix | tuple[Node, int]) -> int | tuple[Node, int]:
+        return id(source) if isinstance(source, Matrix) else source
+
+    def so_far(source: Matrix | tuple[Node, int]) -> Matrix | None:
+        if isinstance(source, Matrix):
+            return leaves[id(source)][1] if id(source) in leaves else None
+        return arrived[source[0]][source[1]] if source[0] in arrived else None
 
     def send(source: Matrix | tuple[Node, int], grad: Matrix) -> None:
+        if (earlier := so_far(source)) is not None:
+            grad = earlier + grad
+            private.add(key(source))
         if isinstance(source, Matrix):
-            leaves[id(source)] = source, leaves[id(source)][1] + grad if id(source) in leaves else grad
+            leaves[id(source)] = source, grad
             return
         node, which = source
         if node not in arrived:
             arrived[node] = [None] * len(node.grads)
             heapq.heappush(waiting, (-node.number, node))
-        earlier = arrived[node][which]
-        arrived[node][which] = grad if earlier is None else earlier + grad
+        arrived[node][which] = grad
+
+    def gradients(node: Node) -> Gradients:
+        if isinstance(node.rule, Selection) and (source := node.sources[0]) is not None:
+            if key(source) in private and (total := so_far(source)) is not None:
+                node.rule.add_to(total, node.grad)
+                return ()
+            private.add(key(source))
+        return node.rule.backward(node)
 
     position = context.position
     scope, forward = position.scope, position.forward
@@ -184,7 +211,7 @@ def propagate(result: Matrix, grad: Matrix, retain_graph: bool) -> list[tuple[Ma
                 if node.origin is not None:  # a backward has the module path of its forward
                     (_, _, _, path), position.forward, _ = node.origin
                     position.scope = scope_named(TOP, path)
-                for source, spec, one in zip(node.sources, node.specs, node.rule.backward(node), strict=False):
+                for source, spec, one in zip(node.sources, node.specs, gradients(node), strict=False):
                     if source is not None and one is not None:
                         send(source, _fitted(one, spec))
             finally:

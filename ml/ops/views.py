@@ -15,7 +15,7 @@ from pumice.engine.ir.spec import Shape, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import arguments
-from pumice.ml.core.autograd import Node, Rule, mode
+from pumice.ml.core.autograd import Node, Rule, Selection, mode
 from pumice.ml.core.matrix import Axes, Matrix, MatrixWatcher
 from pumice.ml.ops.copies import in_order
 from pumice.ml.ops.creation import filled
@@ -221,7 +221,7 @@ def _expanded(x: Spec, shape: Sequence[int]) -> Spec:
 
 
 @dataclass(frozen=True)
-class _Select(Rule):
+class _Select(Selection):
     name = "index"
     pick: Callable[[View], View]
 
@@ -229,6 +229,10 @@ class _Select(Rule):
         grad = filled(node.specs[0].like(dtype=node.grad.dtype), 0, node.grad.engine)
         Matrix(self.pick(grad._view)).copy_(node.grad)
         return [grad]
+
+    def add_to(self, total: Matrix, grad: Matrix) -> None:
+        part = Matrix(self.pick(total._view))
+        part += grad
 
 
 def _sliced(n: int, item: slice) -> tuple[int, int, int]:

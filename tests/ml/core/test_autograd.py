@@ -5,6 +5,7 @@ import weakref
 
 import numpy as np
 import pytest
+from graphs import launches
 
 import pumice as pm
 
@@ -139,3 +140,33 @@ def test_a_history_that_saves_nothing_serves_many_backwards():
         total += first
         total.sum().backward()
     assert w.grad.tolist() == [12, 0]
+
+
+def test_the_gradients_of_slices_share_one_tensor():
+    def gradient(x):
+        x = pm.nn.Parameter(x)
+        y = x * 2
+        whole = y + 1  # Its gradient is y's too, and must not be written.
+        (sum((row * i).sum() for i, row in enumerate(y)) + y[1:3, ::2].sum() + whole.sum() + x[0].sum()).backward()
+        return x.grad
+
+    expected = 2.0 * np.arange(1, 7)[:, None] + np.zeros((6, 4))
+    expected[1:3, ::2] += 2
+    expected[0] += 1
+    fast = pm.capture(gradient)
+    np.testing.assert_array_equal(gradient(pm.zeros((6, 4))).numpy(), expected)
+    np.testing.assert_array_equal(fast(pm.zeros((6, 4))).numpy(), expected)
+    filled = [one for one in launches(fast) if one.plan.label == "fill" and one.plan.outputs[0].shape == (6, 4)]
+    assert len(filled) <= 2  # one for x, and one for y
+
+
+def test_the_zeros_of_a_slices_gradient_take_memory_only_once_they_are_needed():
+    def gradient(x):
+        y = x = pm.nn.Parameter(x)
+        for _ in range(8):
+            y = pm.tanh(y.reshape(1, -1).expand(64, -1)[0])
+        y.sum().backward()
+        return x.grad
+
+    (fast := pm.capture(gradient))(pm.zeros(1024))
+    assert sum(arena.nbytes for arena in list(fast.graphs())[-1].arenas) < 3 * 64 * 1024 * 4
