@@ -64,7 +64,7 @@ def shown(values):
 def main(path):
     sweep = json.loads(Path(path).read_text())
     limits = SimpleNamespace(shared_memory=48 << 10, invocations=1024)
-    device = SimpleNamespace(units=sweep["units"], subgroup=32, kind="discrete", limits=limits)
+    device = SimpleNamespace(units=sweep["units"], subgroup=32, kind="discrete", limits=limits, register_file=65536)
     tilings = [tiles.GemmTiling(tile, fill) for tile in matmul_tiles.TILES for fill in tiles.FILLS]
     few, by_tile = [], defaultdict(list)
     for row in sweep["rows"]:

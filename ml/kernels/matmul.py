@@ -86,6 +86,7 @@ def multiply(on: Lowering, a: View, b: View, y: View, epilogue: Epilogue) -> Non
         is_aligned=is_aligned,
         a_is_transposed=a_axis == -2,
         b_is_scattered=not _has_runs(b, b_axis, _vector(b)),
+        b_skew=_skew(b) if b_axis == -1 else 0,
     )
     way = matmul_tiles.choose(on, product)
     if isinstance(way, str):
@@ -218,6 +219,12 @@ def _has_runs(x: View, axis: int, run: int) -> bool:
     """Whether every line along the axis starts with that many adjoining, aligned values. Its length may be any."""
     others = (stride for i, stride in enumerate(x.strides) if i != axis % x.spec.rank)
     return all_same([x.strides[axis]], [1]) and all(divides(run, n) for n in (x.spec.offset, x.spec.low, *others))
+
+
+def _skew(x: View) -> int:
+    """The distance between its rows modulo 8, if nothing else keeps them from being aligned. Otherwise 0."""
+    pitch, first_rows = x.strides[-2], x.narrow(x.spec.rank - 2, 0, 1)
+    return pitch % 8 if are_known([pitch]) and pitch >= 16 and _has_runs(first_rows, -1, 8) else 0
 
 
 def _fits_one_binding(on: Lowering, x: View) -> bool:

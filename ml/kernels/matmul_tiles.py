@@ -41,7 +41,8 @@ class Product:
     b_along_depth: bool  # B's values adjoin along the depth, as those of a linear layer's weights do
     is_aligned: bool = False  # for matmul_workgroup.comp
     a_is_transposed: bool = False
-    b_is_scattered: bool = False  # B is read a value at a time
+    b_is_scattered: bool = False  # B cannot be read in aligned runs as it is
+    b_skew: int = 0  # see matmul_streaming.comp
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class Streaming:
             "PARTS": self.parts,
             "AT_ONCE": at_once,
             "THREADS": self.slots * self.parts,
+            "SKEW": product.b_skew % self.run,
             "RAGGED": not (whole_columns and divides(self.run, problem.depth)),
         }
 
@@ -311,13 +313,10 @@ def estimate(way: Streaming, product: Product, device: Device, costs: StreamingC
     adjoining = (way.parts if product.b_along_depth else way.slots) * way.run * size
     a_values = way.rows * depth * threads / way.parts / (1 if product.b_along_depth else min(way.slots, 32))
     for_each = size * (costs.byte + costs.piece / adjoining) + costs.value + way.rows * costs.product
-    for_each += product.b_is_scattered * way.own_columns * costs.gather
+    is_gathered = product.b_is_scattered and not product.b_skew  # a value at a time
+    for_each += is_gathered * way.own_columns * costs.gather
     work = depth * way.slots * way.own_columns * for_each + a_values * costs.a + threads * sums * costs.hand_in
-    resident = min(max(65536 / (threads * (costs.registers + sums + way.rows * way.run)), 1), per_unit)
-    step = (
-        costs.latency
-        + sums * way.run * 1e-3 * costs.alone
-        + product.b_is_scattered * way.own_columns * way.run * costs.wait
-    )
+    resident = min(max(device.register_file / (threads * (costs.registers + sums + way.rows * way.run)), 1), per_unit)
+    step = costs.latency + sums * way.run * 1e-3 * costs.alone + is_gathered * way.own_columns * way.run * costs.wait
     stalled = per_unit / resident * (costs.start + ceil_divide(depth, way.parts * way.run) * step)
     return math.hypot(per_unit * work * 1e-6, stalled) + (costs.finish + splits * costs.split) * (splits > 1)

@@ -61,22 +61,25 @@ struct Run { real4 fours[V / 4]; };
     uint t##_at(uint line, uint position) { \
         return t##_start + line * t##_pitch + position * (t##_CHUNKED != 0 ? 1 : p.t##_step); \
     } \
-    Run t##_run(uint line, uint position, uint count) { \
-        uint at = t##_at(line, position); \
+    Run t##_whole_run(uint at) { \
         Run run; \
-        if (t##_CHUNKED == 0 || count < V) { \
-            UNROLLED(i, V) { \
-                real value = real(t##_load(mix(0u, at + i * p.t##_step, i < count))); \
-                run.fours[i / 4][i % 4] = mix(real(0), value, i < count); \
-            } \
-        } else if (V >= 8 && t##_HALVES != 0) { \
-            uvec4 bits; \
-            UNROLLED(i, V / 4) { \
+        uvec4 bits; \
+        UNROLLED(i, V / 4) { \
+            if (V < 8 || t##_HALVES == 0) run.fours[i] = real4(t##_load4(at / 4 + i)); \
+            else { \
                 if (i % 2 == 0) bits = t##_bits(at / 8 + i / 2); \
                 run.fours[i] = real4(unpackHalf2x16(bits[i % 2 * 2]), unpackHalf2x16(bits[i % 2 * 2 + 1])); \
             } \
-        } else { \
-            UNROLLED(i, V / 4) run.fours[i] = real4(t##_load4(at / 4 + i)); \
+        } \
+        return run; \
+    } \
+    Run t##_run(uint line, uint position, uint count) { \
+        uint at = t##_at(line, position); \
+        Run run; \
+        if (t##_CHUNKED != 0 && count >= V) run = t##_whole_run(at); \
+        else UNROLLED(i, V) { \
+            real value = real(t##_load(mix(0u, at + i * p.t##_step, i < count))); \
+            run.fours[i / 4][i % 4] = mix(real(0), value, i < count); \
         } \
         return run; \
     }

@@ -9,8 +9,21 @@ layout(local_size_x = THREADS) in;
 const uint SLOTS = THREADS / PARTS, FOURS = TN / 4;
 real4 sums[BM][FOURS];
 
+#if SKEW
+// Each line of B starts SKEW values further from an aligned run than the line before it, as with an odd number of
+// columns. So the nth line of a step is cut out of two aligned runs, of which the second may reach into the next line.
+Run skewed_run(uint n, uint line, uint position) {
+    uint skew = n * SKEW % V, at = b_start + line * b_pitch + position - skew;
+    Run both[2] = {b_whole_run(at), b_whole_run(at + V)}, run;
+    UNROLLED(i, V) run.fours[i / 4][i % 4] = both[(i + skew) / V].fours[(i + skew) % V / 4][(i + skew) % 4];
+    return run;
+}
+#else
+#define skewed_run(n, line, position) b_run(line, position, V)
+#endif
+
 // Adds V terms to each sum, of which `terms` exist. So do `width` of the columns.
-void add_terms(uint row, uint column, uint k, uint terms, uint width) {
+void add_terms(uint row, uint column, uint k, uint terms, uint width, bool is_at_edge) {
     Run a[BM];
     UNROLLED(i, BM) a[i] = a_run(min(row + i, p.rows - 1), k, terms);
 #if B_ALONG_DEPTH
@@ -28,7 +41,7 @@ void add_terms(uint row, uint column, uint k, uint terms, uint width) {
     UNROLLED(n, V) UNROLLED(j, TN / V) {
         bool exists = n < terms && j * V < width;
         uint line = exists ? k + n : k, position = exists ? column + j * V : column;
-        Run b = b_run(line, position, exists ? width - j * V : 0);
+        Run b = is_at_edge ? b_run(line, position, exists ? width - j * V : 0) : skewed_run(n, line, position);
         real scale = b_scale(line, position);
         UNROLLED(i, BM) UNROLLED(four, V / 4) sums[i][j * V / 4 + four] += a[i].fours[n / 4][n % 4] * scale * b.fours[four];
     }
@@ -38,10 +51,10 @@ void add_terms(uint row, uint column, uint k, uint terms, uint width) {
 void add_part(Tile tile, uint column, uint part) {
     uint k = tile.start + part * V;
     if (B_ALONG_DEPTH != 0 ? column < columns : column + TN <= columns)
-        for (; k + V <= tile.end; k += PARTS * V) add_terms(tile.row, column, k, V, TN);
-#if RAGGED
+        for (; k + V <= (SKEW != 0 ? min(tile.end, p.depth - 1) : tile.end); k += PARTS * V) add_terms(tile.row, column, k, V, TN, false);
+#if RAGGED || SKEW
     if (column < columns)
-        [[dont_unroll]] for (; k < tile.end; k += PARTS * V) add_terms(tile.row, column, k, tile.end - k, columns - column);
+        [[dont_unroll]] for (; k < tile.end; k += PARTS * V) add_terms(tile.row, column, k, tile.end - k, columns - column, true);
 #endif
 }
 

@@ -250,3 +250,11 @@ def test_the_workgroup_kernel_compiles(transposed):
     with helpers.forced("matmul/workgroup", engine=large_gpu()) as gpu:
         (dispatch,) = make_plan(gpu, Linear(), [*specs, Spec.dense((3072,), FLOAT16)]).dispatches
     assert dispatch.kernel.name == "matmul_workgroup" and dispatch.kernel.spirv()
+
+
+@pytest.mark.parametrize(("dtype", "run"), [("float32", 4), *[("float16", 8)] * len(helpers.present("float16"))])
+def test_one_row_reads_an_odd_number_of_columns_in_aligned_runs(dtype, run, monkeypatch):
+    monkeypatch.setattr(matmul_tiles, "every", lambda product, device: [Streaming(1, run, run, 4, 2)])
+    with helpers.forced("matmul/streaming"):
+        checker = helpers.check(Sample(pm.matmul, draw(1, 40, grad=False), draw(40, 43, grad=False)), dtype).checker
+    assert dict(checker.launches[0].plan.dispatches[0].kernel.defines)["SKEW"] == "3"
