@@ -9,13 +9,14 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from typing import Literal, NamedTuple, Protocol
 
-from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.sizes import are_zero, hint
 from pumice.engine.ir.spec import ALIGNMENT, INT32, Spec, ceil_divide, round_up
 from pumice.engine.ir.storage import View
 from pumice.engine.vulkan import splitter
 from pumice.engine.vulkan.devices import Device
 
-MAX_TENSORS = 12  # in one dispatch: prelude.glsl's HEADER has a shift for each
+# In one dispatch: prelude.glsl's HEADER has a shift for each. With `can_bind`, more may follow that need no shift.
+MAX_TENSORS = 12
 NAME = "bundle"  # what the shared binding is called in GLSL and in traces
 _COST = {"read": 1, "write": 3}  # how many times packing copies a tensor
 
@@ -37,6 +38,13 @@ class Tensor(NamedTuple):
     view: View
     access: Literal["read", "write"]
     size: int  # bytes from the view's base
+
+
+def can_bind(on: Dispatcher, views: Collection[View]) -> bool:
+    """Whether one dispatch can have all of these and an error record, without packing, however many they are."""
+    limits = on.device.limits
+    pages = sum([splitter.page_count(view.spec.extent + on.red_zone + 4, limits) for view in views])
+    return pages < limits.bindings and sum(not are_zero(view.spec.low) for view in views) < MAX_TENSORS
 
 
 def tensors_to_pack(on: Dispatcher, tensors: Collection[Tensor], unmoved: Collection[str]) -> list[Tensor] | None:

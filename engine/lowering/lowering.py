@@ -167,12 +167,15 @@ class Lowering:
         tensors = [Tensor(name, view, "read", self._size(view)) for name, view in reads.items()]
         tensors += [Tensor(name, view, "write", self._size(view)) for name, view in writes.items()]
         # Only a concat of many pieces can have no binding left for the record, and a copy cannot overflow.
-        if self.overflow and len(tensors) < MAX_TENSORS and any(view.dtype == FLOAT16 for view in writes.values()):
+        has_room = len(tensors) < MAX_TENSORS or binding_packing.can_bind(self, [one.view for one in tensors])
+        if self.overflow and has_room and any(view.dtype == FLOAT16 for view in writes.values()):
             tensors.append(Tensor("overflow", self.overflow, "write", self._size(self.overflow)))
             unmoved = (*unmoved, "overflow")
         to_pack = binding_packing.tensors_to_pack(self, tensors, unmoved)
         if len(tensors) > MAX_TENSORS:
-            raise ValueError(f"{kernel}: a dispatch can have {MAX_TENSORS} operands, not {len(tensors)}")
+            if not has_room:
+                raise ValueError(f"{kernel}: a dispatch can have {MAX_TENSORS} operands, not {len(tensors)}")
+            tensors.sort(key=lambda one: are_zero(one.view.spec.low))
         if to_pack is None:
             sizes = ", ".join(f"{one.size:,}" for one in tensors)
             raise ValueError(

@@ -63,7 +63,7 @@ uint ceil_divide(uint n, uint d) { return (n + d - 1) / d; }
 
 // A binding starts on a multiple of 256 bytes, and a byte of p.shifts says how much further its view starts.
 #ifdef SHIFTED
-#define OWN_SHIFT(binding) (p.shifts[binding / 4] >> binding % 4 * 8 & 255u)
+#define OWN_SHIFT(binding) (binding < 12 ? p.shifts[binding / 4 % 3] >> binding % 4 * 8 & 255u : 0u)
 #else
 #define OWN_SHIFT(binding) 0u
 #endif
