@@ -57,11 +57,15 @@ class Commands:
         self._holes = np.array(holes, np.intp)
         self._fillers = np.array(table.add(halves[i] for i in holes), np.intp)
         self._halves = np.array([half & 0xFFFFFFFF if type(half) is int else 0 for half in halves], np.uint32)
+        self._address = self._halves.ctypes.data
 
     def programs(self, numbers: Sequence[int], seconds: Sequence[float], bases: int) -> Iterator[tuple[Program, slice]]:
-        """A program for each submit, with the steps that it holds. Its addresses are 0, then the bases."""
-        queue, halves = self._queue, self._halves.copy()
-        halves[self._holes] = np.array(numbers, np.int64)[self._fillers]
+        """A program for each submit, with the steps that it holds. Its addresses are 0, then the bases.
+
+        The caller holds the lock until it has taken them all.
+        """
+        queue = self._queue
+        self._halves[self._holes] = np.fromiter(numbers, np.int64, len(numbers))[self._fillers]
         cuts: Sequence[int] = self._cuts
         if sum(seconds) > SUBMIT_SECONDS:
             cuts = range(len(seconds) + 1)
@@ -69,7 +73,7 @@ class Commands:
             cuts = 0, len(seconds)
         for first, end in itertools.pairwise(cuts):
             start, words = self._starts[first], (self._starts[end] - self._starts[first]) // 8
-            handle = queue.make(bridge.library().pm_program, halves.ctypes.data + start, words, 1 + bases)
+            handle = queue.make(bridge.library().pm_program, self._address + start, words, 1 + bases)
             label = f"a graph from {self._labels[first]} to {self._labels[end - 1]}"
             commands = self._counts[end] - self._counts[first]
             yield Program(queue, handle, label, sum(seconds[first:end]), commands), slice(first, end)

@@ -241,10 +241,12 @@ EXPORT int pm_program(Context* c, const uint64_t* words, uint64_t count, uint64_
     return guarded([&] {
         auto program = std::make_unique<Program>();
         program->slots = slots;
+        program->commands.reserve(count / 25);  // each has at least one range
         for (auto at = words; at != words + count; at += 21 + 4 * at[20]) {
             Command command{reinterpret_cast<Pipeline*>(at[0]), {uint32_t(at[1]), uint32_t(at[2]), uint32_t(at[3])},
                             uint32_t(at[3] >> 32), {}, {}};
             std::memcpy(command.push, at + 4, PUSH_BYTES);
+            command.ranges.reserve(at[20]);
             for (auto r = at + 21; r != at + 21 + 4 * at[20]; r += 4) {
                 Stripes stripes{uint32_t(r[0] >> 32), uint32_t(r[2] >> 32), uint32_t(r[3] >> 32)};
                 command.ranges.push_back({uint32_t(r[0]), r[1], uint32_t(r[2]), uint32_t(r[3]), stripes});
