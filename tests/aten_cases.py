@@ -47,15 +47,11 @@ def table():
     return {f"{op.name}.{op.variant_test_name}".rstrip("."): op for op in op_db}
 
 
-def samples(op):
-    supported = op.supported_dtypes("cpu")
-    dtype = next((one for one in (torch.float32, torch.int64, torch.bool) if one in supported), None)
+def samples(op, dtype=torch.float32):
+    if dtype not in op.supported_dtypes("cpu"):
+        return []
     torch.manual_seed(0)
-    return (
-        []
-        if dtype is None
-        else list(op.sample_inputs("cpu", dtype, requires_grad=op.supports_autograd and dtype.is_floating_point))
-    )
+    return list(op.sample_inputs("cpu", dtype, requires_grad=dtype in op.supported_backward_dtypes("cpu")))
 
 
 def assert_near(got, want, what):
@@ -115,7 +111,10 @@ def check(op, sample):
         except AssertionError:
             # PyTorch's own float32 gradient can be further off than the tolerance, as logcumsumexp's is near 10,000.
             exact = [
-                x.detach().double().requires_grad_(x.requires_grad) if x.is_floating_point() else x for x in theirs
+                x.detach().to(torch.promote_types(x.dtype, torch.float64)).requires_grad_(x.requires_grad)
+                if x.is_floating_point() or x.is_complex()
+                else x
+                for x in theirs
             ]
             _assert_gradients(ours, exact, call(*exact), seeds)
     return {step.op for step in graph.steps}

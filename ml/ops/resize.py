@@ -73,6 +73,13 @@ def interpolate(
     return (pooling.adaptive_avg_pool1d if len(how) == 1 else pooling.adaptive_avg_pool2d)(x, how)
 
 
+def interpolate_to(
+    x: Matrix, size: Sequence[int], factors: Sequence[float], mode: str, align_corners: bool, antialias: bool
+) -> Matrix:
+    """As `interpolate`, with the coordinates that `factors` give, and any `size`. ATen's operators take both."""
+    return apply(cast(Resize, _resizing(x._view.spec, size, factors, mode, align_corners, antialias, True)), x)
+
+
 @arguments.remembered
 def _resizing(
     x: Spec,
@@ -81,10 +88,11 @@ def _resizing(
     mode: str,
     align_corners: bool | None,
     antialias: bool,
+    takes_both: bool = False,
 ) -> Resize | Shape:
     """The contract for these settings. The mode "area" is a pooling, so for it this gives just the output's sizes."""
     arguments.one_of("interpolate", "mode", mode, tuple(_FILTERS))
-    if (size is None) == (scale_factor is None):
+    if (size is None) == (scale_factor is None) and not takes_both:
         raise ValueError(f"interpolate: give one of size and scale_factor, not {size!r} and {scale_factor!r}")
     kind = _FILTERS[mode]
     if kind in ("nearest_float32", "box") and (align_corners or antialias):
@@ -98,9 +106,8 @@ def _resizing(
     else:
         spatial = 2 if x.rank > 3 or (x.rank == 3 and isinstance(given, Sequence) and len(given) == 2) else 1
     inputs = spatial_sizes(f"interpolate with mode {mode!r}", x.shape, spatial)
-    factors: Sequence[float | None] = [None] * spatial
+    factors: Sequence[Any] = [None] * spatial if scale_factor is None else _factors(scale_factor, spatial)
     if size is None:
-        factors = _factors(scale_factor, spatial)
         size = [_scaled(n, factor) for n, factor in zip(inputs, factors, strict=True)]
     outputs = arguments.per_axis("interpolate", "size", size, spatial, 0)
     if mode == "area":

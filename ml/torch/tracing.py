@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -28,6 +29,7 @@ _library.define(
     "batch_norm(Tensor x, Tensor? weight, Tensor? bias, Tensor mean, Tensor variance, bool training, float momentum, "
     "float eps) -> Tensor"
 )
+_library.define("batched_nms(Tensor boxes, Tensor scores, Tensor classes, float threshold) -> Tensor")
 OWN_GRADIENT = torch.ops.pumice.own_gradient.default
 _RECURRENT = {getattr(torch, kind): kind for kind in ("lstm", "gru", "rnn_tanh", "rnn_relu")}
 lock = threading.RLock()  # PyTorch's tracers keep global state
@@ -42,11 +44,25 @@ def _alike(outputs: list[Any], *rest: Any) -> list[Any]:
     return list(map(torch.empty_like, outputs))
 
 
+def _some_places(x: Any, *rest: Any) -> Any:
+    return x.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:
+    """torchvision's chooses between two methods by the number of boxes, which an export does not know."""
+    if not torch._guards.detect_fake_mode([boxes]):  # on another thread
+        from torchvision.ops.boxes import _batched_nms_vanilla
+
+        return _batched_nms_vanilla(boxes, scores, idxs, iou_threshold)
+    return torch.ops.pumice.batched_nms(boxes, scores, idxs, iou_threshold)
+
+
 for _name, _fake in (
     ("begin_backward", _alike),
     ("own_gradient", _alike),
     ("recurrent", _recurrent_results),
     ("batch_norm", lambda x, *rest: torch.empty_like(x)),
+    ("batched_nms", _some_places),
 ):
     torch.library.register_fake(f"pumice::{_name}", _fake, lib=_library)
 
@@ -151,9 +167,11 @@ def _apply(thread: int, mode: _Substitutes, function: Any, *args: Any, **kwargs:
 @contextlib.contextmanager
 def faithfully() -> Iterator[None]:
     """For the traced call itself. The tracers record an autograd.Function's forward as if it had no backward."""
-    with lock, _Substitutes() as mode:
+    with lock, _Substitutes() as mode, contextlib.ExitStack() as undo:
+        # Others have imported this function by name, so its code is replaced.
+        if function := getattr(sys.modules.get("torchvision.ops.boxes"), "batched_nms", None):
+            undo.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = _batched_nms.__code__
         _SingleLevelFunction.apply = classmethod(functools.partial(_apply, threading.get_ident(), mode))
-        try:
-            yield
-        finally:
-            del _SingleLevelFunction.apply
+        undo.callback(delattr, _SingleLevelFunction, "apply")
+        yield

@@ -21,6 +21,7 @@ def main(argv):
     parser.add_argument("--count", type=int, default=100, help="of architectures")
     parser.add_argument("--gradients", type=int, default=3, help="compare those of this many architectures in 8")
     parser.add_argument("--samples", type=int, default=1000, help="at most this many for each operator")
+    parser.add_argument("--dtypes", nargs="+", default=["float32", "int64", "bool", "complex64"], help="of the samples")
     parser.add_argument("--verbose", action="store_true", help="print tracebacks")
     options = parser.parse_intermixed_args(argv)
     warnings.simplefilter("ignore")

@@ -6,15 +6,25 @@ from pumice.engine.ir.spec import INT64
 from pumice.ml.composites import windows
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import boxes, creation, indexing, ordering, sequences
-from pumice.ml.torch.table import implements
+from pumice.ml.torch.table import OPERATORS, implements
 
 
 @implements("torchvision.nms")
 def non_maximum_suppression(corners: Matrix, scores: Matrix, threshold: float) -> Matrix:
+    return _survivors(corners, scores, creation.ones((1, scores.size), "bool"), threshold)
+
+
+@implements("pumice.batched_nms")
+def suppress_within_classes(corners: Matrix, scores: Matrix, classes: Matrix, threshold: float) -> Matrix:
+    return _survivors(corners, scores, OPERATORS["_unique"](classes, True)[0].unsqueeze(1) == classes, threshold)
+
+
+def _survivors(corners: Matrix, scores: Matrix, members: Matrix, threshold: float) -> Matrix:
+    """Their places, the best first. `members` [classes, boxes] says which boxes compete with one another."""
     order = ordering.sort(scores.detach(), descending=True).indices
-    ranked = indexing.index_select(corners.detach(), 0, order)
-    kept = boxes.suppress(ranked, creation.ones(order.shape, "bool"), creation.full((), float(threshold)))
-    return indexing.index_select(order, 0, sequences.nonzero(kept)[:, 0])
+    ranked = indexing.index_select(corners.detach(), 0, order).expand(*members.shape, 4)
+    kept = boxes.suppress(ranked, indexing.index_select(members, 1, order), creation.full((), float(threshold)))
+    return indexing.index_select(order, 0, sequences.nonzero(kept.sum(0))[:, 0])
 
 
 @implements("torchvision.roi_align")

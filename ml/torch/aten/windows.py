@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from pumice.engine.ir.spec import FLOAT32, INT64
 from pumice.ml.composites import windows
@@ -127,7 +127,8 @@ for _count in (1, 2, 3):
 
 def _resized(x: Matrix, size: Any, factors: Any, mode: str, corners: bool = False, antialias: bool = False) -> Matrix:
     if x.ndim < 5:
-        return resize.interpolate(x, size and tuple(size), factors and tuple(factors), mode, corners, antialias)
+        function: Any = resize.interpolate_to if size and factors else resize.interpolate
+        return cast(Matrix, function(x, size and tuple(size), factors and tuple(factors), mode, corners, antialias))
 
     def along_depth(y: Matrix) -> Matrix:
         return _resized(y, size and (size[0], y.shape[3]), factors and (factors[0], 1.0), mode, corners)
@@ -142,13 +143,11 @@ def _resizes(names: str, mode: str, antialias: bool = False) -> None:
 
     @implements(" ".join(f"{name}.default" for name in names.split()))
     def run_with_both(x: Matrix, size: Ints, *settings: Any) -> Matrix:
-        """The factors decide the coordinates if they are given, and the size is what they lead to."""
+        """Each factor that is given decides the coordinates along its axis."""
         corners, factors = settings[: 2 - x.ndim], settings[2 - x.ndim :]
         if not any(factors):
             return run(x, size, *corners, None)
-        if not all(factors) or (y := run(x, None, *corners, factors)).shape[2:] != tuple(size):
-            raise ValueError(f"the size {size} must be what the factors {factors} make of x {x.shape}")
-        return y
+        return run(x, size, *corners, [f or m / n for f, m, n in zip(factors, size, x.shape[2:], strict=True)])
 
 
 _resizes("upsample_nearest1d upsample_nearest2d upsample_nearest3d", "nearest")

@@ -1,5 +1,8 @@
 """A draw of OpInfo's samples through the table of operators. `scripts/check-models torch operators` runs them all."""
 
+import sys
+import types
+
 import aten_cases
 import numpy as np
 import pytest
@@ -26,6 +29,32 @@ def test_values_and_gradients(name):
     op = aten_cases.table()[name]
     for sample in helpers.some(aten_cases.samples(op), 2):
         aten_cases.check(op, sample)
+
+
+def test_resizing_takes_a_size_and_factors_that_do_not_lead_to_it():
+    op = aten_cases.table()["_upsample_bilinear2d_aa"]
+    for sample in aten_cases.samples(op)[-2:]:
+        assert sample.kwargs["scales_h"]
+        aten_cases.check(op, sample)
+
+
+def test_a_detector_may_call_batched_nms_on_any_number_of_boxes(monkeypatch):
+    """The tests have no torchvision, so a function that cannot be exported stands for its own."""
+
+    def batched_nms(boxes, scores, idxs, iou_threshold):
+        return "many" if boxes.numel() > 4000 else "few"
+
+    class Detector(torch.nn.Module):
+        def forward(self, boxes, scores, classes):
+            sure = scores > 0.1
+            return scores[sure][batched_nms(boxes[sure], scores[sure], classes[sure], iou_threshold=0.5)]
+
+    monkeypatch.setitem(sys.modules, "torchvision.ops.boxes", types.SimpleNamespace(batched_nms=batched_nms))
+    boxes, classes = pm.matrix([[0.0, 0, 2, 2]] * 4 + [[5, 5, 6, 6]]), pm.matrix([7, 7, -3, -3, 7])
+    model = pm.from_torch(Detector(), (boxes, scores := pm.matrix([0.5, 0.75, 0.25, 0, 1]), classes))
+    assert model(boxes, scores, classes).tolist() == [1, 0.75, 0.25]
+    assert model(boxes, scores * 0, classes).tolist() == []
+    assert batched_nms(torch.ones(1), None, None, 0) == "few"
 
 
 def test_torchvisions_operators():
