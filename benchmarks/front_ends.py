@@ -2,6 +2,8 @@
 
 import gc
 import io
+import multiprocessing
+import os
 import statistics
 import time
 import warnings
@@ -9,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import choices
 import measure
+import networks
 import published_networks
 import torch
 from published import Remote
@@ -16,19 +19,28 @@ from published import Remote
 import pumice as pm
 from pumice.ml.torch.backend import compile_graph  # A checkout that is not installed has no entry point.
 
-SECONDS = 1.2  # for each network. Its first half raises the GPU's clocks.
+SECONDS = 0.6  # for each row. Its first half raises the GPU's clocks.
+BATCHES = 1, 32
 
 
-def _own(name, batch=1):
-    return published_networks.FirstResult(measure.torch_network(name)), torch.randn(measure.input_shape(name, batch))
+def _own(name, batch):
+    return measure.torch_network(name), torch.randn(measure.input_shape(name, batch))
+
+
+def _vit(batch):
+    return networks.vit(torch.nn, torch.nn.functional.scaled_dot_product_attention), torch.randn(batch, 3, 224, 224)
+
+
+def _bert(batch):
+    module, x = published_networks.seeded("BERT-base, 128 tokens")
+    return module.model, x.repeat(batch, 1)
 
 
 NETWORKS = {
-    "ResNet-50": lambda: _own("resnet50"),
-    "ResNet-50, batch 32": lambda: _own("resnet50", 32),
-    "U-Net": lambda: _own("unet"),
-    "ViT-B/16": lambda: published_networks.seeded("ViT-B/16"),
-    "BERT-base, 128 tokens": lambda: published_networks.seeded("BERT-base, 128 tokens"),
+    "ResNet-18": lambda batch: _own("resnet18", batch),
+    "ResNet-50": lambda batch: _own("resnet50", batch),
+    "ViT-B/16": _vit,
+    "BERT-base, 128 tokens": _bert,
 }
 
 
@@ -36,48 +48,62 @@ class FrontEnds:
     """One network, in a process of its own, so that all are prepared side by side."""
 
     @torch.no_grad()
-    def __init__(self, name):
+    def __init__(self, name, batch):
         torch.set_num_threads(2)
-        module, x = NETWORKS[name]()
-        module, feed, file = module.eval(), {"x": x.numpy()}, io.BytesIO()
+        module, x = NETWORKS[name](batch)
+        module, feed, file = published_networks.FirstResult(module).eval(), {"x": x.numpy()}, io.BytesIO()
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             free = {"dynamic_axes": {"x": {0: "batch"}}} if len(x) > 1 else {}
             torch.onnx.export(module, x[:2], file, input_names=["x"], opset_version=17, dynamo=False, **free)
         imported, converted = pm.load_onnx(file.getvalue()), pm.from_torch(module, x)
-        compiled = torch.compile(module, backend=compile_graph, dynamic=False)
-        trusting = torch.compile(module, backend=compile_graph, dynamic=False, options={"hash_weights": False})
-        calls = {
+        compiled = torch.compile(module, backend=self._timed_back_end, dynamic=False)
+        self.calls = {
             "ONNX": lambda: imported.run(None, feed)[0],
             "from_torch": lambda: converted.run(None, feed)[0],
             "back end": lambda: compiled(torch.from_numpy(feed["x"])).numpy(),
-            "back end, no hash": lambda: trusting(torch.from_numpy(feed["x"])).numpy(),
         }
-        wanted = module(x[:2])
-        for label, call in calls.items():
+        wanted, self.inside = module(x[:2]), []
+        for label, call in self.calls.items():
             error = float((torch.from_numpy(call()[:2]) - wanted).abs().max() / wanted.abs().max())
             measure.require_close(f"{name} by {label}", error, measure.ALLOWED["float32"])
-        self.name, self.calls = name, calls
+        self.title = {"network": name, "batch": len(x)}
         gc.freeze()
+
+    def _timed_back_end(self, module, examples):
+        """The rest of a call is Dynamo's: it checks its guards and fetches the weights, whatever the back end."""
+        compiled = compile_graph(module, examples)
+
+        def call(*inputs):
+            start = time.perf_counter()
+            results = compiled(*inputs)
+            self.inside.append(1e3 * (time.perf_counter() - start))
+            return results
+
+        return call
 
     @torch.no_grad()
     def row(self):
         """The front ends take turns, since the host's speed changes."""
-        times, end = {label: [] for label in self.calls}, time.perf_counter() + SECONDS
-        while len(times["ONNX"]) < 4 or time.perf_counter() < end:
+        times, end, self.inside = {label: [] for label in self.calls}, time.perf_counter() + SECONDS, []
+        while len(times["ONNX"]) < 8 or time.perf_counter() < end:
             for label, call in self.calls.items():
                 start = time.perf_counter()
                 call()
                 times[label].append(1e3 * (time.perf_counter() - start))
+        times["back end less Dynamo"] = self.inside
         first, *others = (statistics.median(own[len(own) // 2 :]) for own in times.values())
-        ratios = {f"{label} / ONNX": ms / first for label, ms in zip(list(self.calls)[1:], others, strict=True)}
-        return {"network": self.name, "ONNX, ms": first, **ratios}
+        ratios = {f"{label} / ONNX": ms / first for label, ms in zip(list(times)[1:], others, strict=True)}
+        return {**self.title, "ONNX, ms": first, **ratios}
 
 
 def run():
-    names = filter(choices.wanted, list(NETWORKS)[: 3 if measure.is_small() else None])
-    with ThreadPoolExecutor(len(NETWORKS)) as pool:
-        prepared = list(pool.map(lambda name: Remote(FrontEnds, name), names))
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check starts CUDA, which a fork cannot use.
+    multiprocessing.set_forkserver_preload(["torch", "torch.onnx", "torch._dynamo", "onnx"])
+    names = filter(choices.wanted, list(NETWORKS)[: 2 if measure.is_small() else None])
+    cases = [(name, batch) for name in names for batch in BATCHES]
+    with ThreadPoolExecutor(len(cases) or 1) as pool:
+        prepared = list(pool.map(lambda case: Remote(FrontEnds, *case), cases))
     for one in prepared:
         with one:
             yield one("row").result()

@@ -102,7 +102,7 @@ def _read(results: Sequence[Matrix], declared: Sequence[NodeArg], targets: Seque
             raise TypeError(f"run: the out for {value.name!r} must be None, since that is a {value.type}")
         if target is not None:
             require_out(f"run: the out for {value.name!r}", target, y.shape, numpy_dtype(value.dtype or y.dtype))
-    arrays, small = [], _read_together([y for y, target in zip(results, targets, strict=True) if target is None])
+    arrays, small = [], read_together([y for y, target in zip(results, targets, strict=True) if target is None])
     for y, value, target in zip(results, declared, targets, strict=True):
         if target is None:
             target = as_output(value, y, small)
@@ -114,7 +114,7 @@ def _read(results: Sequence[Matrix], declared: Sequence[NodeArg], targets: Seque
     return arrays
 
 
-def _read_together(results: Sequence[Any]) -> dict[int, Array]:
+def read_together(results: Sequence[Any]) -> dict[int, Array]:
     """The values of the small Matrices, by their ids, for one wait in place of one each."""
     views = {id(y): y._view for y in results if isinstance(y, Matrix) and 0 < y._spec.extent <= _SMALL}
     if len(views) < 2:

@@ -22,19 +22,24 @@ from pumice.engine.ir.dtypes import host_dtype
 from pumice.engine.runtime.engine import default_engine
 from pumice.ml.core import autograd
 from pumice.ml.core.matrix import Matrix
+from pumice.ml.models.program import read_together
 from pumice.ml.torch import residents, tracing
 from pumice.ml.torch.program import TorchProgram
-from pumice.ml.torch.residents import Resident
+from pumice.ml.torch.residents import Hashing, Resident
 from pumice.ml.torch.translate import Translator, array_of, order_of
+from pumice.ml.torch.watching import address_of
 
 MAX_PROGRAMS = 256  # of one graph, which may serve every layer of a class, each with its own weights
 
 
-def _tensor(x: Any, dtype: Any) -> Any:
-    if not isinstance(x, Matrix):
-        return x
-    tensor = torch.from_numpy(x.numpy())
-    return (torch.view_as_complex(tensor) if dtype.is_complex else tensor).to(dtype)
+def _tensors(values: Sequence[Any], dtypes: Sequence[Any]) -> list[Any]:
+    """With each Matrix read into a tensor."""
+    tensors, small = list(values), read_together(values) if len(values) > 1 else {}
+    for i, (x, dtype) in enumerate(zip(values, dtypes, strict=True)):
+        if isinstance(x, Matrix):
+            y = torch.from_numpy(np.asarray(small[id(x)], host_dtype(x.dtype)) if id(x) in small else x.numpy())
+            tensors[i] = y if y.dtype is dtype else (torch.view_as_complex(y) if dtype.is_complex else y).to(dtype)
+    return tensors
 
 
 class _View(NamedTuple):
@@ -62,7 +67,7 @@ class _OnTape(torch.autograd.Function):  # type: ignore[misc]
     def forward(ctx: Any, inputs: list[Any], results: list[Any], dtypes: list[Any], *tensors: Any) -> tuple[Any, ...]:
         ctx.inputs, ctx.results, ctx.dtypes = inputs, results, [x.dtype for x in tensors]
         ctx.set_materialize_grads(False)
-        return tuple(map(_tensor, results, dtypes))
+        return tuple(_tensors(results, dtypes))
 
     @staticmethod
     @torch.autograd.function.once_differentiable  # type: ignore[untyped-decorator]
@@ -75,12 +80,7 @@ class _OnTape(torch.autograd.Function):  # type: ignore[misc]
         autograd.Node(_Seeds(seeds), ctx.results, (start,))
         found = {id(leaf): grad for leaf, grad in autograd.propagate(start, start, keeps)}
         ctx.results = ctx.results if keeps else None
-        return (
-            None,
-            None,
-            None,
-            *(_tensor(found.pop(id(x), None), t) for x, t in zip(ctx.inputs, ctx.dtypes, strict=True)),
-        )
+        return None, None, None, *_tensors([found.pop(id(x), None) for x in ctx.inputs], ctx.dtypes)
 
 
 def _module_path(source: str) -> str:
@@ -97,8 +97,8 @@ class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
 
 
 class _Compiled:
-    def __init__(self, module: Any, examples: Sequence[Any], hashes: bool) -> None:
-        self._hashes = hashes
+    def __init__(self, module: Any, examples: Sequence[Any], hashing: Hashing) -> None:
+        self._hashing = hashing
         known = torch._guards.TracingContext.get()
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         self._weights, self._others, fakes = list[int](), list[int](), []
@@ -178,9 +178,7 @@ class _Compiled:
             return None
         (program, copies), engine = known, key[0]
         results = program.run(others)
-        with engine.queue.lock:
-            engine.queue.submit()
-        if not residents.changed(copies, weights, self._hashes):
+        if not residents.changed(copies, weights, self._hashing):
             return results
         with contextlib.suppress(IndexError, ValueError):  # what the device has found wrong with the old weights
             engine.synchronize()
@@ -199,7 +197,7 @@ class _Compiled:
         weights = [given[place] for place in self._weights]
         key = engine, *map(id, weights)
         if learning or (results := self._run_early(key, weights, [inputs[place] for place in self._others])) is None:
-            copies = dict(zip(self._weights, residents.follow(weights, engine, self._hashes), strict=True))
+            copies = dict(zip(self._weights, residents.follow(weights, engine, self._hashing), strict=True))
             program = self._program(key, list(copies.values()))
             for place, one in copies.items():
                 inputs[place] = one.matrix
@@ -219,14 +217,14 @@ class _Compiled:
                 )
             for i, y in zip(tracked, made, strict=True):
                 results[i] = y
-        results = list(map(_tensor, results, dtypes))
+        results = _tensors(results, dtypes)
         for place, value in zip(written, results[len(self._dtypes) :], strict=True):
             with torch.set_grad_enabled(
                 value.requires_grad and not (given[place].is_leaf and given[place].requires_grad)
             ):
                 given[place].copy_(value)
             if place in copies:
-                copies[place].settle(given[place], self._hashes)
+                copies[place].settle(given[place], self._hashing)
         self._restore_views(given, results)
         if self._leaves_grad_mode is not None:
             torch.set_grad_enabled(self._leaves_grad_mode)
@@ -244,15 +242,15 @@ class _Compiled:
 
 
 def _shares_memory(given: Sequence[Any], places: Sequence[int]) -> bool:
-    counts = Counter(x.untyped_storage().data_ptr() for x in given if isinstance(x, torch.Tensor) and x.numel())
-    return any(counts[given[place].untyped_storage().data_ptr()] > 1 for place in places)
+    counts = Counter(address_of(x) for x in given if isinstance(x, torch.Tensor) and x.numel())
+    return any(counts[address_of(given[place])] > 1 for place in places)
 
 
 def compile_graph(
     module: Any, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     """What the entry point names. `options` are those of torch.compile."""
-    options = {"hash_weights": True, **(options or {})}
+    options = {"hash_weights": None, **(options or {})}
     if len(options) > 1:
         raise ValueError(f"the pumice back end has only the option 'hash_weights', not {list(options)[1]!r}")
     return _Compiled(module, example_inputs, options["hash_weights"]).__call__

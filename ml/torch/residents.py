@@ -1,24 +1,29 @@
 """Keeps copies of PyTorch's weights on the device, and finds out when one has changed.
 
-A tensor's version misses writes through `.data`, NumPy or a pointer. Only its bytes show all of them, so by default
-each call hashes every weight, on several threads.
+A tensor's version misses writes through `.data` or NumPy. So a weight's memory is watched where that is safe (see
+watching.py), and elsewhere each call hashes it, on several threads.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import os
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 import xxhash
 from torch.utils.weak import WeakIdKeyDictionary
 
 from pumice.engine.runtime.engine import Engine
+from pumice.ml.torch import watching
 from pumice.ml.torch.translate import array_of, weight_of
+from pumice.ml.torch.watching import address_of, is_watched
+
+Hashing: TypeAlias = bool | None  # of every weight, of none, or of those that are not watched
 
 _PIECE = 2 << 20  # bytes that have one hash
 _SMALL = 1 << 16  # bytes. Fewer take less time to hash than to hand to another thread.
@@ -31,22 +36,41 @@ _residents = WeakIdKeyDictionary()
 class Resident:
     """One weight's copy. Its Matrix stays the same object for as long as the weight keeps its shape and dtype."""
 
-    def __init__(self, tensor: Any, engine: Engine, hashes: bool) -> None:
+    def __init__(self, tensor: Any, engine: Engine, hashing: Hashing) -> None:
         self.matrix, self.kind = weight_of(tensor, engine), (tensor.shape, tensor.dtype, engine)
         self._counts_writes = not tensor.is_inference()
-        self.settle(tensor, hashes)
+        # A watched weight cannot be resized, and modules do resize small buffers, such as a quantizer's scales.
+        self._suits_watch = isinstance(tensor, torch.nn.Parameter) or tensor.nbytes > _SMALL
+        self.was_doubted = False
+        self.settle(tensor, hashing)
 
     def state(self, tensor: Any) -> tuple[Any, ...]:
-        return tensor.data_ptr(), self._counts_writes and tensor._version, tensor.stride()
+        """It keeps the memory alive, so no other tensor can get its address."""
+        version = self._counts_writes and tensor._version
+        return tensor.untyped_storage(), address_of(tensor), version, tensor.storage_offset(), tensor.stride()
 
-    def settle(self, tensor: Any, hashes: bool) -> None:
-        """Note that the two are equal. The pieces keep the memory alive, so no other tensor can get its address."""
-        self.seen = self.state(tensor)
-        span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
-        flat = tensor.detach().as_strided((span if tensor.numel() else 0,), (1,))
-        data = memoryview(flat.view(torch.uint8).numpy()) if flat.numel() else memoryview(b"")
-        self.pieces = [data[start : start + _PIECE] for start in range(0, len(data), _PIECE)]
-        self.hashes = _hashes_of([self])[0] if hashes else None
+    def settle(self, tensor: Any, hashing: Hashing) -> None:
+        """Note that the two are equal."""
+        self.seen: tuple[Any, ...] | None = self.state(tensor)
+        self.pieces = _pieces_of(tensor)
+        self.start_watch(tensor, hashing)
+        # A watch also ends when something only reads through a pointer. Where that happens, a hash saves sending.
+        needs_hashes = hashing is not False and (self.mark is None or self.was_doubted)
+        self.hashes = _hashes_of([self])[0] if needs_hashes else None
+
+    def start_watch(self, tensor: Any, hashing: Hashing) -> None:
+        self.mark = watching.watch(tensor) if hashing is None and self._suits_watch else None
+
+
+def _pieces_of(tensor: Any) -> list[memoryview]:
+    """Its bytes. Unlike an array, these are no further owner of the storage, and reading them ends no watch."""
+    if not tensor.numel():
+        return []
+    span = 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+    first = address_of(tensor) + tensor.storage_offset() * tensor.itemsize
+    memory: Any = (ctypes.c_char * (span * tensor.itemsize)).from_address(first)
+    memory.storage, data = tensor.untyped_storage(), memoryview(memory)  # A thread may still read it after Ctrl-C.
+    return [data[start : start + _PIECE] for start in range(0, len(data), _PIECE)]
 
 
 @functools.cache
@@ -68,27 +92,39 @@ def _hashes_of(copies: Sequence[Resident]) -> list[list[int]]:
     return [[next(each) if len(x) > _SMALL else xxhash.xxh3_64_intdigest(x) for x in one.pieces] for one in copies]
 
 
-def changed(copies: Sequence[Resident], tensors: Sequence[Any], hashes: bool) -> set[Resident]:
-    """The copies that may differ from their weights."""
-    found = {one for one, tensor in zip(copies, tensors, strict=True) if one.seen != one.state(tensor)}
-    rest = [one for one in copies if one not in found] if hashes else []
-    return found.union(one for one, own in zip(rest, _hashes_of(rest), strict=True) if own != one.hashes)
+def changed(copies: Sequence[Resident], tensors: Sequence[Any], hashing: Hashing) -> list[tuple[Resident, Any]]:
+    """The copies that may differ from their weights, with those weights. They count as changed until they settle."""
+    with lock:
+        doubtful = []
+        for one, tensor in zip(copies, tensors, strict=True):
+            if one.seen != one.state(tensor):
+                one.seen = None
+            elif hashing is not False and (hashing or not is_watched(tensor, one.mark)):
+                one.was_doubted = True
+                one.start_watch(tensor, hashing)
+                doubtful.append(one)
+        for one, hashes in zip(doubtful, _hashes_of(doubtful), strict=True):
+            if hashes != one.hashes:
+                one.seen = None
+        return [(one, tensor) for one, tensor in zip(copies, tensors, strict=True) if one.seen is None]
 
 
-def follow(tensors: Sequence[Any], engine: Engine, hashes: bool) -> list[Resident]:
+def follow(tensors: Sequence[Any], engine: Engine, hashing: Hashing) -> list[Resident]:
     """The copies of these weights, brought up to date."""
     with lock:
+        if hashing is None:
+            watching.leave_files([tensor for tensor in tensors if tensor not in _residents])
         known: dict[Resident, Any] = {}
         for tensor in tensors:
             if (one := _residents.get(tensor)) is None or one.kind != (tensor.shape, tensor.dtype, engine):
-                one = _residents[tensor] = Resident(tensor, engine, hashes)
+                one = _residents[tensor] = Resident(tensor, engine, hashing)
             else:
                 known[one] = tensor
             if one.matrix.requires_grad != tensor.requires_grad:
                 one.matrix.requires_grad = tensor.requires_grad
-        for one in changed(list(known), list(known.values()), hashes):
-            one.matrix.detach().copy_(array_of(known[one]))
-            one.settle(known[one], hashes)
+        for one, tensor in changed(list(known), list(known.values()), hashing):
+            one.matrix.detach().copy_(array_of(tensor))
+            one.settle(tensor, hashing)
         return [_residents[tensor] for tensor in tensors]
 
 

@@ -37,11 +37,12 @@ from pumice.ml.torch.table import OPERATORS
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES if hasattr(torch, dtype.name)}
+_NUMPY_DTYPES = _DTYPES.keys() - {torch.bfloat16}
 _DTYPES |= {torch.bfloat16: FLOAT32, torch.complex64: FLOAT32, torch.complex128: np.dtype("float64")}
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "requires_grad", "generator", "dtype"}
 _NO_EFFECT = re.compile(r"_assert_(?!scalar)|sym_constrain|_(enter|exit)_autocast|_record_function|_log_api|_print")
 _READS = {"item", "_local_scalar_dense", "nonzero", "masked_select", "_unique2", "bincount", "while_loop"}
-_READS |= {"_unique", "unique_dim", "unique_consecutive", "torchvision.nms"}
+_READS |= {"_unique", "unique_dim", "unique_consecutive", "torchvision.nms", "pumice.batched_nms"}
 _READS |= {"equal", "allclose", "_grouped_mm", "transformers.grouped_mm_fallback"}
 _CASTS = {"to", "_to_copy", "type_as", "prims.convert_element_type"}
 _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # and the place of the graph in their arguments
@@ -60,12 +61,14 @@ def dtype_of(dtype: Any, floats: DType | None = None) -> DType | None:
 
 def array_of(tensor: Any) -> Array:
     """It may share the tensor's memory. A complex tensor gains a last axis of 2."""
-    tensor = tensor.detach().cpu()
-    if tensor.is_complex():
-        tensor = torch.view_as_real(tensor.resolve_conj())
-    if tensor.dtype == torch.bfloat16 or tensor.dtype not in _DTYPES:
-        tensor = tensor.float() if tensor.is_floating_point() else tensor.long()
-    array: Array = tensor.numpy()
+    if tensor.dtype not in _NUMPY_DTYPES or not tensor.is_cpu or tensor.is_neg():
+        tensor = tensor.detach().cpu().resolve_neg()
+        if tensor.is_complex():
+            tensor = torch.view_as_real(tensor.resolve_conj())
+        if tensor.dtype not in _NUMPY_DTYPES:
+            tensor = tensor.float() if tensor.is_floating_point() else tensor.long()
+    # The tensor's own numpy() would forbid resizing it ever after.
+    array: Array = torch._C._from_dlpack(torch._C._to_dlpack(tensor)).numpy()
     return array
 
 
@@ -485,6 +488,7 @@ class Translator:
         def call(*inputs: Any) -> Any:
             given = dict(zip(nodes, inputs, strict=True))
             positional, named = tree_map_only(torch.fx.Node, given.__getitem__, (args, kwargs))
+            positional = [list(x) if isinstance(x, list) else x for x in positional]  # A graph's own are immutable.
             results = rule(*positional, **named)
             return list(results) if isinstance(results, tuple) else results
 

@@ -1,18 +1,24 @@
 """torch.compile with Pumice as its back end."""
 
 import copy
+import ctypes
 import importlib.metadata
+import io
 import re
+import sys
 from pathlib import Path
 
+import numpy as np
 import own_backwards
 import pytest
+import safetensors.torch
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import pumice as pm
 from helpers import assert_close
+from pumice.ml.torch import residents
 from pumice.ml.torch.backend import compile_graph
 
 pytestmark = pytest.mark.host
@@ -82,29 +88,121 @@ def test_weights_stay_on_the_device_and_follow_the_module(monkeypatch):
     assert sends_head(5)
 
 
-@pytest.mark.parametrize("write", ["data", "numpy", "counted"])
-def test_a_write_to_one_element_of_a_weight_is_seen(write):
-    module, x = nn.Linear(300, 4000).requires_grad_(False), torch.ones(1, 300)
-    options = {"hash_weights": False} if write == "counted" else None
-    compiled = torch.compile(lambda x: module(x), backend=compile_graph, options=options)
-    target = {"data": module.weight.data, "numpy": module.weight.numpy(), "counted": module.weight}[write]
-    for row in (1, 2000, 3999):  # one in each piece that is hashed
-        target[row, 7] = 100
-        assert_close(compiled(x), module(x), 1e-4)
+ALIASES = {
+    "itself": lambda w: w,
+    "data": lambda w: w.data,
+    "state_dict": lambda w: w.detach().data,
+    "numpy": lambda w: w.detach().numpy(),
+    "numpy and back": lambda w: torch.from_numpy(w.numpy()),
+    "dlpack": lambda w: torch.from_dlpack(w),
+    "dlpack of an alias": lambda w: torch.from_dlpack(w.detach()),
+    "storage": lambda w: torch.empty(0).set_(w.untyped_storage()[:]).view_as(w),
+}
 
 
-def test_weights_that_are_swapped_turned_or_moved_are_followed():
-    module, other, x = nn.Linear(3, 3), nn.Linear(3, 3), torch.rand(1, 3)
-    compiled = torch.compile(lambda x: module(x), backend=compile_graph)
+def compiled_layer(module, **options):
+    """A function that calls it through the back end, and compares with what its weights are then."""
+    compiled, x = torch.compile(lambda x: module(x), backend=compile_graph, options=options), torch.ones(1, 300)
+
+    @torch.no_grad()
+    def check():
+        assert_close(compiled(x), x @ module.weight.T + module.bias, 1e-4)
+
+    return check
+
+
+@pytest.fixture
+def hashed(monkeypatch):
+    """The shapes of the weights that have been hashed."""
+    shapes, hashes_of = [], residents._hashes_of
+    monkeypatch.setattr(residents, "_hashes_of", lambda some: shapes.extend(x.kind[0] for x in some) or hashes_of(some))
+    return shapes
+
+
+@pytest.mark.parametrize("is_early", [False, True])
+def test_a_write_through_any_alias_is_seen(is_early):
+    for alias in ALIASES.values():
+        module = nn.Linear(300, 4000).requires_grad_(False)
+        check, kept = compiled_layer(module), alias(module.weight) if is_early else None
+        check()
+        for row in (1, 2000, 3999):  # one in each piece that is hashed
+            (kept := alias(module.weight) if kept is None else kept)[row, 7] = 100
+            check()
+        del kept
+        check()
+        alias(module.weight)[5, 5] = 100
+        check()
+        torch.compiler.reset()
+
+
+@pytest.mark.parametrize("hash_weights", [True, False])
+def test_hashing_can_be_forced_or_left_out(hash_weights, hashed):
+    module = nn.Linear(300, 2).requires_grad_(False)
+    check, raw = compiled_layer(module, hash_weights=hash_weights), module.weight.data_ptr()
+    check()
+    if hash_weights:
+        ctypes.c_float.from_address(raw).value = 100
+    else:
+        module.weight[0, 0] = 100
+    check()
+    assert bool(hashed) == hash_weights
+
+
+def test_weights_are_not_read_until_something_may_have_written_them(hashed):
+    module, other = nn.Linear(300, 300), nn.Linear(300, 300)
+    check, check_other = compiled_layer(module), compiled_layer(other)
+
+    def swap():
+        module.weight.data, other.weight.data = other.weight.data, module.weight.data
+
+    for change in (
+        lambda: module.weight.data.mul_(2),
+        lambda: module.weight.detach().numpy().fill(1),
+        lambda: torch.save(module.weight, io.BytesIO()),
+        lambda: module.load_state_dict(nn.Linear(300, 300).state_dict()),
+        lambda: (swap(), other.weight.data.add_(1), check_other(), swap()),
+        lambda: (swap(), check_other()),
+        lambda: setattr(module.weight, "data", module.weight.data.T),
+    ):
+        check(), change()
+        check(), hashed.clear(), check()
+        assert not hashed
+
+
+def test_memory_that_is_not_the_weights_own_is_followed():
+    module, other, array = nn.Linear(300, 2), nn.Linear(300, 2), np.ones((2, 300), "f")
+    check = compiled_layer(module)
+    for share, write in (
+        (lambda: setattr(module.weight, "data", other.weight.data), lambda: other.weight.data.add_(1)),
+        (lambda: setattr(module.weight, "data", torch.from_numpy(array)), lambda: array.fill(2)),
+        (lambda: module.bias.share_memory_(), lambda: module.bias.data.zero_()),
+    ):
+        check(), share(), check(), write(), check()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux lists a process's mappings")
+def test_weights_from_a_safetensors_file_are_not_hashed_but_a_mapped_array_is(tmp_path, hashed):
+    module = nn.Linear(300, 2)
+    safetensors.torch.save_file({"weight": torch.ones(2, 300)}, tmp_path / "blob")
+    np.save(tmp_path / "bias.npy", np.ones(2, "f"))
+    bias = np.load(tmp_path / "bias.npy", "c")
+    module.load_state_dict(
+        safetensors.torch.load_file(tmp_path / "blob") | {"bias": torch.from_numpy(bias)}, assign=True
+    )
+    (check := compiled_layer(module))()
+    bias[1] = 100
+    check()
+    assert set(hashed) == {(2,)}
+
+
+def test_tensors_stay_sound_when_they_are_resized():
+    module, x = nn.BatchNorm1d(2).eval(), torch.ones(3, 2)
     with torch.no_grad():
-        for change in (
-            lambda: setattr(module.weight, "data", other.weight.data),
-            lambda: other.weight.data.add_(1),
-            lambda: setattr(module.weight, "data", module.weight.data.T),
-            lambda: module.share_memory().bias.data.zero_(),
-        ):
-            compiled(x), change()
-            assert_close(compiled(x), module(x), 1e-4)
+        torch.compile(lambda x: module(x), backend=compile_graph)(x)
+    assert x.resize_(99).fill_(1).sum() == module.running_mean.resize_(99).fill_(1).sum() == 99
+    with pytest.raises(RuntimeError, match="not resizable"):
+        module.weight.data.resize_(99)
+    assert module.weight.data.fill_(2).sum() == 4
 
 
 def test_bfloat16_weights_that_are_tied_follow_training():
