@@ -9,7 +9,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from pumice.engine.ir.spec import INT32, INT64, Array, DType, Shape, Spec, sum_dtype
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, INT32, INT64, Array, DType, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -221,19 +221,18 @@ class ExtremeIndex(Extreme):
         return np.asarray(getattr(x, f"arg{self.combine}")(axis, keepdims=self.keepdims))
 
     def lower(self, on: Lowering, x: View, y: View) -> None:
-        (best,) = on.run((Max if self.combine == "max" else Min)(self.axes, True), x)
-        places = Spec.dense([n if axis in self.axes else 1 for axis, n in enumerate(x.shape)], INT32).strides
-        found = "op_equal(x, best)" + (" || isnan(x)" if x.dtype.kind == "f" else "")
-        reduce_elements(
-            on,
-            x.shape,
-            self.axes,
-            {"first": Total("min", f"{found} ? int(place) : 0x7fffffff", INT32)},
-            "y = to_int64(first);",
-            reads={"x": x, "best": best},
-            writes={"y": self.with_axes(y, x)},
-            indices={"place": places},
-        )
+        places, reads = Spec.dense([n if axis in self.axes else 1 for axis, n in enumerate(x.shape)], INT32), {"x": x}
+        if x.dtype in (FLOAT16, FLOAT32):
+            # One pass finds the largest int64 whose high word sorts as x does, and whose low word falls with the place.
+            sign = "" if self.combine == "max" else "-"
+            rank = f"isnan(x) ? 0x7fffffff : {sign}(floatBitsToInt(x) & 0x7fffffff) * (floatBitsToInt(x) >> 31 | 1)"
+            first, finish = Total("max", f"uvec2(~place, {rank})", INT64), "y = uvec2(~first.x, 0);"
+        else:
+            (reads["best"],) = on.run((Max if self.combine == "max" else Min)(self.axes, True), x)
+            found = "op_equal(x, best)" + (" || isnan(x)" if x.dtype.kind == "f" else "")
+            first, finish = Total("min", f"{found} ? int(place) : 0x7fffffff", INT32), "y = to_int64(first);"
+        writes, indices = {"y": self.with_axes(y, x)}, {"place": places.strides}
+        reduce_elements(on, x.shape, self.axes, {"first": first}, finish, reads=reads, writes=writes, indices=indices)
 
 
 def argmax(x: Matrix, axis: int | None = None, keepdims: bool = False) -> Matrix:
