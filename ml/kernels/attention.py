@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from pumice.engine.ir.sizes import are_known, are_zero, hint, largest, same, smallest
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, DType, Spec, ceil_divide, round_up, sum_dtype
@@ -37,6 +38,15 @@ class Problem:
         return sum_dtype(*(view.dtype for view in (self.q, self.k, self.v, self.mask or self.q)))
 
 
+class Parts(NamedTuple):
+    """Attention over each share of the keys on its own. Only the first parts are `used`."""
+
+    results: View  # [most, *heads, 1, columns], dense
+    statistics: View  # [most, heads, 2], as attention.glsl describes
+    used: int
+    defines: Mapping[str, int]  # for softmax_units.glsl
+
+
 def dropout_threshold(p: float) -> int:
     """A weight is kept if 24 bits of its hash are at least this."""
     return math.ceil(p * 2**24)
@@ -49,6 +59,22 @@ def dropout_boost(p: float) -> float:
 def forward(on: Lowering, problem: Problem, y: View) -> None:
     problem, y = _with_shared_keys_as_queries(problem, y)
     _over_keys(on, problem, Pass.FORWARD, {}, y, None)
+
+
+def forward_in_parts(on: Lowering, problem: Problem, most: int) -> Parts:
+    """For one query in each head, and a caller whose own kernel joins the parts."""
+    y = on.scratch(Spec.dense((most, *problem.q.shape[:-1], problem.v.shape[-1]), problem.sums))
+    defines = {"FLOAT_MASK": problem.mask is not None and problem.mask.dtype.kind == "f", **_for_empty_rows(problem)}
+    problem, one = _with_shared_keys_as_queries(problem, y.restride(y.shape[1:], y.strides[1:]))
+    reads = {"own_qk": problem.q, "other_qk": problem.k, "other_v": problem.v}
+    work = replace(_work(problem, Pass.FORWARD, reads), other=_SHORT_CACHE // most)
+    key = "in parts", bucket(work.heads), bucket(work.own), work.width_qk, work.width_v, work.dtype.name
+    tiling = on.choose("attention", key, [way for way in tilings(on.device, work) if way.parts == 1])
+    parts = smallest(ceil_divide(problem.k.shape[-2], tiling.step), most)
+    statistics = on.scratch(Spec.dense((most, *one.shape[:-1], 2), problem.sums))
+    writes = {"out_v": y.restride((most, *one.shape), (y.strides[0], *one.strides)), "statistics": statistics}
+    _walk(on, replace(problem, nan_if_all_hidden=False), Pass.FORWARD, tiling, parts, reads, writes)
+    return Parts(y, statistics, parts, defines)
 
 
 def backward(
@@ -166,7 +192,7 @@ def _walk(
         "CAUSAL": problem.causal,
         "SAME_BIAS_FOR_ALL_ROWS": not problem.causal and (mask is None or are_zero(mask.strides[-2])),
     }
-    defines |= _for_empty_rows(problem) if parts == 1 else {}
+    defines |= _for_empty_rows(problem) if same(parts, 1) else {}
     counts = {"n_own": reads["own_qk"].shape[-2], "n_other": reads["other_v"].shape[-2], "n_parts": parts}
     _dispatch(on, problem, kind, tiling, counts, defines, ceil_divide(work.result_width, tiling.wide), reads, writes)
 

@@ -14,7 +14,7 @@ import numpy as np
 
 from pumice.engine.ir.contract import CONTRACTS, Contract
 from pumice.engine.ir.sizes import are_known
-from pumice.engine.ir.spec import Array, Shape, Spec
+from pumice.engine.ir.spec import Array, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.binding_packing import MAX_TENSORS
 from pumice.engine.lowering.lowering import Lowering
@@ -103,7 +103,7 @@ class VectorProduct(Operator, name="vector_product"):
         sides = [self.weight_tensors + self.biased] * (2 if self.gate else 1)
         return [self.affine, *sides, 2 * self.is_rotary, self.in_place]
 
-    def _split(self, inputs: Sequence[Tensor]) -> Operands[Tensor]:
+    def split(self, inputs: Sequence[Tensor]) -> Operands[Tensor]:
         rest = iter(inputs[1:])
         affine, *sides, angles, target = ([next(rest) for _ in range(count)] for count in self._counts())
         return Operands(inputs[0], affine, sides, angles, target)
@@ -122,21 +122,22 @@ class VectorProduct(Operator, name="vector_product"):
         arguments.one_of(self.name, "gate", self.gate, ("", *GATES * (not self.is_rotary)))
         if len(inputs) != self.count or self.count > MAX_INPUTS or self.weight_tensors not in (1, 2, 3):
             raise ValueError(f"{self.name}: it needs {self.count} inputs, at most {MAX_INPUTS}, not {len(inputs)}")
-        given, y = self._split(inputs), Spec.dense(self.shape, arguments.as_dtype(self.name, self.dtype))
+        given, y = self.split(inputs), Spec.dense(self.shape, arguments.as_dtype(self.name, self.dtype))
         arguments.floats(self.name, y=y, **dict(zip(("cosines", "sines"), given.angles, strict=False)))
         x = self._norm().infer(given.x, *given.affine) if self.norm else given.x
         half = given.angles[0].size // 2 if given.angles else kernel.RUN
         fits = (
             are_known((*x.shape, *y.shape))
             and x.rank == 1
-            and all(n and not n % kernel.RUN for n in (x.size, y.size, half))
+            and y.size
+            and all(n and not n % kernel.RUN for n in (x.size, half))
             and all(cast(Spec, self._linear().infer(x, *side)).shape == (y.size,) for side in given.sides)
             and len({tuple((one.shape, one.dtype) for one in side) for side in given.sides}) == 1
             and all(one.shape == (2, half) and not y.size % (2 * half) for one in given.angles)
             and all((one.shape, one.dtype) == (y.shape, y.dtype) and one.is_contiguous for one in given.target)
         )
         if not fits:
-            raise ValueError(f"{self.name}: {list(inputs)} do not give {y} in multiples of {kernel.RUN}")
+            raise ValueError(f"{self.name}: {list(inputs)} do not give {y}, with a depth in multiples of {kernel.RUN}")
         return () if self.in_place else (y,)
 
     def terms(self, *inputs: Spec) -> int:
@@ -154,13 +155,13 @@ class VectorProduct(Operator, name="vector_product"):
         return [cast(Array, self._linear().reference(x, *side)) for side in given.sides]
 
     def reference(self, *inputs: Array) -> Array:
-        given = self._split(inputs)
+        given = self.split(inputs)
         y, *up = self._products(given)
         y = self._activation().numpy(y) * up[0] if up else y
         return _turned(y, given.angles).reshape(self.shape)
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        given = self._split(inputs)
+        given = self.split(inputs)
         (x,) = self._norm().magnitudes([given.x, *given.affine], ()) if self.norm else [given.x]
         size, *up = (cast(Contract, self._linear()).magnitudes([x, *side], ())[0] for side in given.sides)
         if up:
@@ -169,12 +170,22 @@ class VectorProduct(Operator, name="vector_product"):
         return [_turned(size, list(map(np.abs, given.angles))).reshape(self.shape)]
 
     def lower(self, on: Lowering, *operands: View, epilogue: Epilogue | None = None) -> None:
-        given, count = self._split(operands), self.weight_tensors
-        sides = [kernel.Side(side[:count], side[count] if self.biased else None) for side in given.sides]
-        gate = self._activation().glsl.format("v", T="real") if self.gate else ""
-        norm = ["", *_NORMS].index(self.norm)
-        problem = kernel.Problem(given.x, norm, self.eps, given.affine, sides, gate, given.angles)
-        kernel.multiply(on, problem, operands[-1], epilogue or Epilogue())
+        kernel.multiply(on, self.problem(on, operands), epilogue or Epilogue())
+
+    def product(self, operands: Sequence[View]) -> kernel.Product:
+        count = self.weight_tensors
+        sides = [kernel.Side(side[:count], side[count] if self.biased else None) for side in self.split(operands).sides]
+        return kernel.Product(sides, operands[-1], self.is_rotary)
+
+    def problem(self, on: Lowering, operands: Sequence[View]) -> kernel.Problem:
+        """A norm that is too long for the kernel gets a dispatch of its own."""
+        given, gate = self.split(operands), self._activation().glsl.format("v", T="real") if self.gate else ""
+        problem = kernel.Problem(given.x, [self.product(operands)], gate=gate, angles=given.angles)
+        wide = sum_dtype(*(view.dtype for view in operands))
+        if self.norm and not kernel.can_prepare(on.device, given.x.spec.size, wide.itemsize):
+            self._norm().lower(on, given.x, *given.affine, normal := on.scratch(Spec.dense(given.x.shape, wide)))
+            return problem._replace(x=normal)
+        return problem._replace(norm=["", *_NORMS].index(self.norm), eps=self.eps, affine=given.affine)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

@@ -20,14 +20,16 @@ from pumice.engine.ir.sizes import all_same, are_known, same
 from pumice.engine.ir.spec import Spec
 from pumice.engine.ir.storage import Storage, View
 from pumice.engine.passes.simplify import simplify
+from pumice.ml.kernels.vector_product import RUN
 from pumice.ml.ops.copies import Convert
 from pumice.ml.ops.products import Linear, Matmul
 from pumice.ml.ops.quantized import QuantizedLinear
 from pumice.ml.ops.row_norms import RowNorm
 from pumice.ml.ops.vector_products import GATES, Operands, VectorProduct
 from pumice.ml.ops.writes import Assign
+from pumice.ml.transforms.decoder_attention import attend_in_products, merge_cached_products
 
-_LARGEST = 1 << 24  # weights. A larger product takes so long that a few more dispatches do not matter.
+_LARGEST = 1 << 26  # weights. A larger product takes so long that a few more dispatches do not matter.
 
 
 def fuse_vector_products(graph: Graph) -> Graph:
@@ -35,15 +37,19 @@ def fuse_vector_products(graph: Graph) -> Graph:
     products = [node for node in graph.nodes if _is_vector_product(node)]
     if not products or products[0].outputs[0].storage.engine.device.kind == "cpu":
         return graph
-    return simplify(_Follower(_split_by_use(graph, products)).rewritten())
+    graph = simplify(_Follower(_split_by_use(graph, products)).rewritten())
+    return merge_cached_products(simplify(attend_in_products(graph)))
 
 
 def _is_vector_product(node: SemanticDispatch) -> bool:
     if not isinstance(node.contract, Matmul | Linear | QuantizedLinear):
         return False
     x, y = node.inputs[0], node.outputs[0]
-    is_known = all(are_known((*view.shape, *view.strides)) for view in node.inputs)
-    return is_known and x.spec.size == x.shape[-1] and y.spec.size == y.shape[-1] <= _LARGEST // max(x.spec.size, 1)
+    if not all(are_known((*view.shape, *view.strides)) for view in node.inputs):
+        return False
+    is_one_row = x.spec.size == x.shape[-1] and y.spec.size == y.shape[-1] <= _LARGEST // max(x.spec.size, 1)
+    w, *_ = _side(node)
+    return is_one_row and (isinstance(node.contract, QuantizedLinear) or any(w.spec.is_aligned(RUN, i) for i in (0, 1)))
 
 
 def _vector(view: View) -> View | None:
@@ -124,8 +130,7 @@ class _Follower:
                 with contextlib.suppress(TypeError, ValueError):  # the kernel does not take these dtypes or sizes
                     contract.infer(*(view.spec for view in inputs))
                     self._chains[y.storage] = _Chain(contract, chain.operands)
-                    if contract.norm or contract.in_place or not chain.is_plain:
-                        return replace(node, contract=contract, inputs=tuple(inputs))
+                    return replace(node, contract=contract, inputs=tuple(inputs))
         return node
 
     def _longer(self, node: SemanticDispatch) -> Iterator[_Chain]:

@@ -26,10 +26,10 @@ def names(fast):
 
 
 @pytest.mark.parametrize(("kind", "is_packed"), [("columns", False), ("rows", True), ("4 bits", True)])
-def test_a_layer_is_four_products_and_its_attention(kind, is_packed):
+def test_a_layer_is_the_products_of_its_row_then_attention_and_a_gate(kind, is_packed):
     engine = helpers.engine_like("discrete")
     qkv = [weights(kind, engine, WIDTH * (3 if is_packed else 1), i) for i in range(3)]
-    gate, up = weights(kind, engine, 48, 4), weights(kind, engine, 48, 5)
+    out, gate, up = (weights(kind, engine, n, 4 + i) for i, n in enumerate((WIDTH, 48, 48)))
     gamma, cos, sin = (pm.matrix(x, engine=engine) for x in (floats(WIDTH), floats(1, 32), floats(32)))
 
     def turned(x):
@@ -40,7 +40,8 @@ def test_a_layer_is_four_products_and_its_attention(kind, is_packed):
         parts = qkv[0](normal).reshape(3, WIDTH) if is_packed else [product(normal) for product in qkv]
         q, k, v = (part.reshape(1, HEADS, 1, -1) for part in parts)
         keys, values = pm.concat([keys, turned(k)], 2), pm.concat([values, v], 2)
-        normal = pm.layer_norm(pm.scaled_dot_product_attention(turned(q), keys, values).reshape(1, WIDTH), WIDTH)
+        attended = pm.scaled_dot_product_attention(turned(q), keys, values).reshape(1, WIDTH)
+        normal = pm.layer_norm(x + out(attended), WIDTH)
         return pm.silu(gate(normal)) * up(normal), keys, values
 
     fast = pm.capture(layer)
@@ -51,8 +52,31 @@ def test_a_layer_is_four_products_and_its_attention(kind, is_packed):
             got = fast(x, *got[1:])
         for a, b in zip(got, want := layer(x, *want[1:]), strict=True):
             helpers.assert_close(a, b.numpy(), 1e-4)
-    work = [name for name in names(fast) if name not in ("extend", "arange", "mul")]
-    assert sorted(work) == ["attention", *["vector_product"] * 4]
+    work = [name.partition("+")[0] for name in names(fast) if name not in ("extend", "arange", "mul", "fill")]
+    assert work == ["vector_products", "attended_product", "vector_product"]
+
+
+@pytest.mark.parametrize(("keys", "without"), [(1, ()), (300, ("subgroup_operations",)), (1100, ()), (2100, ())])
+def test_a_product_joins_the_parts_of_attention(keys, without):
+    engine = helpers.engine_like("discrete", without)
+    q, k = (pm.matrix(floats(1, heads, rows, 16), engine=engine) for heads, rows in ((4, 1), (2, keys)))
+    mask, out = pm.matrix(np.arange(keys) >= keys // 3, engine=engine), weights("rows", engine, 20, 0)
+
+    def attend(q, k):
+        return out(pm.scaled_dot_product_attention(q, k, k.flip(3), mask, enable_gqa=True).reshape(1, WIDTH))
+
+    with helpers.checked():
+        y = (fast := pm.capture(attend))(q, k)
+    helpers.assert_close(y, attend(q, k).numpy(), 1e-4)
+    assert names(fast) == ["attended_product"]
+
+
+def test_a_norm_that_does_not_fit_in_shared_memory_is_done_apart():
+    engine = helpers.engine_like("discrete", shared_memory=16384)
+    x, w = (pm.matrix(floats(rows, 4096), engine=engine) for rows in (1, 3))
+    with helpers.checked():
+        (fast := pm.capture(lambda x: pm.linear(pm.rms_norm(x, 4096), w)))(x)
+    assert [one.kernel.name for one in next(fast.graphs()).launches[0].plan.dispatches] == ["rows", "vector_product"]
 
 
 def test_a_product_does_not_move_past_a_write_to_its_row():
@@ -70,11 +94,11 @@ def test_a_product_does_not_move_past_a_write_to_its_row():
 
 def test_bfloat16_weights_join_their_norm_on_the_least_device():
     engine = helpers.engine_like("discrete", bindings=4, invocations=128, shared_memory=16384)
-    x, w = pm.matrix(floats(1, WIDTH), engine=engine), pm.matrix(floats(WIDTH, 48), "bfloat16", engine=engine)
+    x, w = pm.matrix(floats(1, WIDTH), engine=engine), pm.matrix(floats(WIDTH, 96), "bfloat16", engine=engine)
 
     def gated(x):
         normal = pm.rms_norm(x, WIDTH, w.flatten()[:WIDTH])
-        return pm.silu(normal @ w) * (normal @ w.flip(1))
+        return pm.silu(normal @ w[:, :48]) * (normal @ w[:, 48:])
 
     with helpers.checked():
         y = (fast := pm.capture(gated))(x)
