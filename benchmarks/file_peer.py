@@ -17,6 +17,7 @@ import numpy as np
 
 PAST = "past_key_values."
 CONTEXTS, STEPS = (8, 896), 96  # the lengths of the prompts, and the tokens that are timed after each
+AT_ONCE = 16  # tokens that the example reads together
 
 
 def session_tokens(session, prompt, device=None):
@@ -89,7 +90,7 @@ def step_ms(steps):
     """The mean, since a step that grows the cache counts too. A slow engine takes fewer steps."""
     started, count = time.perf_counter(), 0
     while count < STEPS and time.perf_counter() < started + 0.3:
-        count += len(list(itertools.islice(steps, 8)))
+        count += len(list(itertools.islice(steps, AT_ONCE)))
     return 1e3 * (time.perf_counter() - started) / count
 
 
@@ -98,14 +99,14 @@ def decoder(engine, path):
     if engine == "Pumice":
         import pumice as pm
 
-        generate = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "generate.py"))["generate"]
-        way = functools.partial(generate, pm.load_onnx(path), count=STEPS + 24)
+        example = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "generate.py"))
+        way = functools.partial(example["Generator"](pm.load_onnx(path)), count=STEPS + 2 * AT_ONCE, at_once=AT_ONCE)
         ways = {"step ms": [way] * 3, "read ms": [functools.partial(way, at_once=1)] * 2}
     else:
         ways = {"step ms": [functools.partial(session_tokens, *sessions(engine, path, True), device="webgpu")]}
     prompts = [list(range(100, 100 + length)) for length in CONTEXTS]
     runs = {name: [[way(prompt) for way in own] for prompt in prompts] for name, own in ways.items()}
-    tokens = [list(itertools.islice(steps, 8)) for run in runs.values() for tries in run for steps in tries]
+    tokens = [list(itertools.islice(steps, AT_ONCE)) for run in runs.values() for tries in run for steps in tries]
     yield
     found = {name: [min(map(step_ms, tries)) for tries in run] for name, run in runs.items()} | {"tokens": tokens[0]}
     yield found | (profile(runs["read ms"][0][0].__next__) if engine == "Pumice" else {})

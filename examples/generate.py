@@ -53,23 +53,34 @@ def export(model, path):
     )
 
 
-def generate(model, prompt, count, at_once=8):
-    """The likeliest next token, `count` times. The host reads only those, several at once, to work ahead."""
-    inputs, outputs = model.get_inputs(), [value.name for value in model.get_outputs()]
-    names, pasts = [value.name for value in inputs], [name.replace("present.", PAST) for name in outputs]
-    given = {x.name: pm.zeros((1, x.shape[1], 0, x.shape[3]), x.dtype) for x in inputs if x.name.startswith(PAST)}
-    tokens, seen, unread = pm.matrix([prompt]), 0, []
-    for step, total in enumerate(range(len(prompt), len(prompt) + count), 1):
-        given["input_ids"], given["use_cache_branch"] = tokens, np.array([seen > 0])
-        given["attention_mask"] = np.ones((1, total), np.int64)
-        given["position_ids"] = np.arange(seen, total, dtype=np.int64)[None]
-        with pm.no_grad():
-            given = dict(zip(pasts, model(*map(given.get, names)), strict=True))
-        tokens, seen = given.pop("logits")[:, -1:].argmax(-1), total
-        unread.append(tokens)
-        if step % at_once == 0 or step == count:
-            yield from pm.concat(unread, 1).tolist()[0]
-            unread.clear()
+class Generator:
+    """A whole step is one captured call, from the last token and the cache to the next token and the longer cache."""
+
+    def __init__(self, model):
+        inputs, outputs = model.get_inputs(), [value.name.replace("present.", PAST) for value in model.get_outputs()]
+        names = [value.name for value in inputs]
+        empty = {x.name: pm.zeros((1, x.shape[1], 0, x.shape[3]), x.dtype) for x in inputs if x.name.startswith(PAST)}
+        pasts = tuple(empty)
+
+        def step(tokens, *cache):
+            seen, total = cache[0].shape[2], cache[0].shape[2] + tokens.shape[1]
+            given = dict(zip(pasts, cache, strict=True), input_ids=tokens, use_cache_branch=np.array([bool(seen)]))
+            given |= {"attention_mask": pm.ones((1, total), "int64"), "position_ids": pm.arange(seen, total)[None]}
+            results = dict(zip(outputs, model(*map(given.get, names)), strict=True))
+            return results["logits"][:, -1:].argmax(-1), *map(results.get, pasts)
+
+        self.step, self.empty_cache = pm.capture(step), list(empty.values())
+
+    def __call__(self, prompt, count, at_once=16):
+        """The likeliest next token, `count` times. The host reads only those, several at once, to work ahead."""
+        state, unread = (pm.matrix([prompt]), *self.empty_cache), []
+        for done in range(1, count + 1):
+            with pm.no_grad():
+                state = self.step(*state)
+            unread.append(state[0])
+            if done % at_once == 0 or done == count:
+                yield from pm.concat(unread, 1).tolist()[0]
+                unread.clear()
 
 
 def main():
@@ -95,7 +106,7 @@ def main():
         export(AutoModelForCausalLM.from_pretrained(options.model, dtype="float32"), path)
 
     tokens, shown = [], ""
-    for token in generate(pm.load_onnx(path, options.dtype), prompt, options.tokens):
+    for token in Generator(pm.load_onnx(path, options.dtype))(prompt, options.tokens):
         if token == tokenizer.eos_token_id:
             break
         tokens.append(token)

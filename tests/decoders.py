@@ -14,13 +14,13 @@ from benchmarks.file_peer import session_tokens
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
 _EXAMPLE, TRANSCRIBE, SPEAK = (runpy.run_path(str(_EXAMPLES / f"{n}.py")) for n in ("generate", "transcribe", "speak"))
-export, generate = _EXAMPLE["export"], _EXAMPLE["generate"]
+export, Generator = _EXAMPLE["export"], _EXAMPLE["Generator"]
 
 
 def our_tokens(path, prompt, count, dtype=None):
-    """With the model that gave them."""
-    model = pm.load_onnx(path, dtype)
-    return list(generate(model, prompt, count)), model
+    """With the generator that gave them."""
+    generator = Generator(pm.load_onnx(path, dtype))
+    return list(generator(prompt, count)), generator
 
 
 def their_tokens(path, prompt, count):

@@ -1,30 +1,20 @@
-"""Finds a file's key-value caches, so that they can grow in place as ml/transforms/caches.py describes.
-
-GroupQueryAttention writes each row of a batch at a place that is data. It only appends if no row has padding, so the
-host works that out before each call.
-"""
+"""Finds a file's key-value caches, so that they can grow in place as ml/transforms/caches.py describes."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
 
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, DType
-from pumice.ml.core.matrix import Matrix
-from pumice.ml.onnx.converters import CONVERTERS, Context
 from pumice.ml.onnx.files import ELEMENT_TYPES
-from pumice.ml.onnx.folding import SHAPE_READERS
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.onnx.subgraphs import MERGE, SWITCH
 
-_GROUPED = "com.microsoft::GroupQueryAttention"
+GROUPED = "com.microsoft::GroupQueryAttention"
 # The places of the caches among each node's inputs.
 _PASTS = {
     "Attention": (4, 5), "com.microsoft::Attention": (4,), "com.microsoft::MultiHeadAttention": (6, 7),
-    _GROUPED: (3, 4),
+    GROUPED: (3, 4),
 }  # fmt: skip
 
 
@@ -40,6 +30,18 @@ def cache_values(graph: OnnxGraph) -> set[str]:
         elif node.op in _PASTS:
             caches.update(node.outputs[1:3])
     return caches
+
+
+def weights_of_steps(graph: OnnxGraph) -> set[str]:
+    """A decoder mostly multiplies one row, which is quickest if each column of these weights lies together."""
+    if cache_values(graph).isdisjoint(graph.results):
+        return set()
+    wanted, others = set[str](), set[str]()
+    for node in graph.nodes:
+        is_product = node.op in ("MatMul", "Gemm") and not node.attributes.get("transB")
+        for i, name in enumerate(node.inputs):
+            (wanted if is_product and i == 1 else others).add(name)
+    return {name for name in (wanted - others) & graph.weights if graph.constants[name].ndim == 2}
 
 
 def without_cache_casts(graph: OnnxGraph) -> OnnxGraph:
@@ -61,48 +63,3 @@ def without_cache_casts(graph: OnnxGraph) -> OnnxGraph:
 
 def _gives(cast: OnnxNode, dtype: DType) -> bool:
     return ELEMENT_TYPES.get(cast.attributes["to"]) == dtype
-
-
-class PaddingCheck:
-    """The few nodes that give GroupQueryAttention its lengths, on the host."""
-
-    def __init__(self, graph: OnnxGraph, context: Context) -> None:
-        grouped = [node for node in graph.nodes if node.op == _GROUPED]
-        self._lengths = {
-            (node.inputs[5], node.inputs[6]) for node in grouped if node.inputs[6:] and all(node.inputs[3:7])
-        }
-        needed, nodes = {name for pair in self._lengths for name in pair}, list[OnnxNode]()
-        for node in reversed(graph.nodes):
-            if not needed.isdisjoint(node.outputs):
-                nodes.insert(0, node)
-                needed.update(node.inputs)
-        self._known = {name: x for name, x in graph.constants.items() if name in needed} | {"": None}
-        self._inputs = {value.name: i for i, value in enumerate(graph.inputs) if value.name in needed}
-        self._steps: list[tuple[OnnxNode, Callable[..., Any]]] = []
-        for node in nodes:
-            converter = CONVERTERS[node.op]
-            if converter.fold is None or len(node.outputs) > 1 or node.op.startswith("pumice."):
-                self._lengths.clear()
-                return
-            self._steps.append((node, converter.bound(converter.fold, node, context)))
-
-    def passes(self, inputs: Sequence[Any]) -> bool:
-        """Whether it is sure that no row has padding. This waits for any Matrix whose values it needs."""
-        if not self._lengths:
-            return False
-        values = self._known | {name: inputs[i] for name, i in self._inputs.items()}
-
-        def read(name: str) -> Any:
-            values[name] = x = x.numpy() if isinstance(x := values[name], Matrix) else x
-            return x
-
-        for node, fold in self._steps:
-            given = [values[name] if node.op in SHAPE_READERS else read(name) for name in node.inputs]
-            values[node.outputs[0]] = np.asarray(fold(*CONVERTERS[node.op].with_lists(given)))
-        return all((read(lasts) + 1 == read(total)).all() for lasts, total in self._lengths)
-
-
-def without_padding(graph: OnnxGraph) -> OnnxGraph:
-    """For the calls that pass the PaddingCheck."""
-    nodes = [replace(n, attributes={**n.attributes, "is_padded": 0}) if n.op == _GROUPED else n for n in graph.nodes]
-    return replace(graph, nodes=nodes)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,8 @@ from pumice.ml.models import feeds
 from pumice.ml.models.program import Out
 from pumice.ml.nn.module import IncompatibleKeys, Module
 from pumice.ml.nn.parameter import Parameter
-from pumice.ml.onnx import caches, pickles, precision, support
+from pumice.ml.onnx import caches, padded_rows, pickles, precision, support
+from pumice.ml.onnx.cache_logs import CacheLogs, with_logs
 from pumice.ml.onnx.converters import Context
 from pumice.ml.onnx.folding import fold_constants
 from pumice.ml.onnx.graph import NodeArg, OnnxGraph
@@ -30,9 +31,10 @@ from pumice.ml.onnx.program import Program
 from pumice.ml.onnx.reading import read_graph
 from pumice.ml.onnx.rewrites import with_whole_softmaxes
 from pumice.ml.onnx.saving import SourceFile, Template
+from pumice.ml.ops.copies import in_order
 from pumice.ml.ops.creation import widened
 
-_UNPADDED = frozenset([""])  # among the programs, whose other keys are names of initializers
+_NOT_PICKLED = "engine", "_programs", "_uploaded", "_padding_check", "_cache_logs"
 
 
 def _chosen_dtype(dtype: DTypeLike | None) -> DType | None:
@@ -68,7 +70,8 @@ class OnnxModel(Module):
             raise file.error(str(error)) from None
         self._template = file.template(folded)
         self._upload_weights(folded)
-        self._programs = {frozenset[str](): Program(folded, engine, chosen)}
+        # By the names of the initializers that a call feeds, or by the function that rewrites the graph.
+        self._programs: dict[Hashable, Program] = {frozenset(): Program(folded, engine, chosen, self._uploaded)}
         if self._graph.overridable:  # then the constants may have to be folded again
             self._graph.constants.update({name: folded.constants[name] for name in folded.weights})
             self._graph.weights = folded.weights
@@ -91,8 +94,10 @@ class OnnxModel(Module):
             )
         narrow = precision.narrow_weights(graph) if self._dtype is FLOAT16 else set()
         statistics = {name for node in graph.nodes if node.op == "BatchNormalization" for name in node.inputs[3:]}
+        by_columns = caches.weights_of_steps(graph)
         for name in [name for name in graph.constants if name in graph.weights]:
             weight = Matrix(self.engine.upload(graph.constants[name]))
+            weight = in_order(weight, (1, 0)) if name in by_columns else weight
             weight = weight.astype(FLOAT16) if name in narrow else weight
             graph.constants[name] = weight = weight if name in statistics else Parameter(weight)
             # Not through register_parameter, since these names have dots.
@@ -106,26 +111,44 @@ class OnnxModel(Module):
             graph = replace(
                 graph, inputs=[*graph.inputs, *overrides], constants=constants, weights=graph.weights - names
             )
-            program = self._programs[names] = Program(self._folded(graph), self.engine, self._dtype)
+            program = self._programs[names] = Program(self._folded(graph), self.engine, self._dtype, self._uploaded)
         return program
 
-    def _compiled_program(self, inputs: Sequence[Any]) -> Program:
-        """For a call on Matrices with no gradients."""
-        if not self._padding_check.passes(inputs):
-            return self._program()
-        if (program := self._programs.get(_UNPADDED)) is None:
-            graph = caches.without_padding(self._folded(self._graph))
-            program = self._programs[_UNPADDED] = Program(graph, self.engine, self._dtype)
+    def _variant(self, rewrite: Callable[[OnnxGraph], OnnxGraph]) -> Program:
+        if (program := self._programs.get(rewrite)) is None:
+            graph = self._folded(rewrite(self._folded(self._graph)))
+            program = self._programs[rewrite] = Program(graph, self.engine, self._dtype, self._uploaded)
         return program
+
+    def _without_gradients(self, inputs: Sequence[Any], args: Sequence[Any]) -> list[Any]:
+        """A call on Matrices, in which a cache grows in place. `args` are the inputs as the caller gave them."""
+        lengths = self._padding_check.lengths(args)
+        is_unpadded = lengths is not None and not lengths.is_padded
+        if context.tracer is not None:
+            return (self._variant(padded_rows.without_padding) if is_unpadded else self._program()).run_eagerly(inputs)
+        if lengths is None:
+            return self._program().run(inputs, args)
+        logs = self._cache_logs
+        if results := logs.continued(inputs, lengths, lambda given: self._variant(with_logs).run(given, args)):
+            return results
+        program = self._variant(padded_rows.without_padding) if is_unpadded else self._program()
+        return logs.started(program.run(inputs, args), lengths)
 
     @functools.cached_property
-    def _padding_check(self) -> caches.PaddingCheck:
-        return caches.PaddingCheck(self._folded(self._graph) if self._graph.overridable else self._graph, self._context)
+    def _uploaded(self) -> dict[str, Matrix]:
+        return {}
+
+    @functools.cached_property
+    def _cache_logs(self) -> CacheLogs:
+        return CacheLogs(self._folded(self._graph) if self._graph.overridable else self._graph)
+
+    @functools.cached_property
+    def _padding_check(self) -> padded_rows.PaddingCheck:
+        graph = self._folded(self._graph) if self._graph.overridable else self._graph
+        return padded_rows.PaddingCheck(graph, self._context)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            name: value for name, value in vars(self).items() if name not in ("engine", "_programs", "_padding_check")
-        }
+        return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(pickles.migrated(state) if "_recipe" in state else state, _programs={})
@@ -205,13 +228,13 @@ class OnnxModel(Module):
             # A decoder has dozens of inputs that are declared alike and have one Spec. One check serves them all.
             if type(x) is not Matrix or x._view.storage.engine is not engine or (kind, x._view.spec) not in checked:
                 inputs[i] = feeds.checked(self._checked, self._inputs[i], x)
-                checked.update([(kind, x._view.spec)] if inputs[i] is x and isinstance(x, Matrix) else [])
+                checked.update([(kind, x._view.spec)] if inputs[i] is x and type(x) is Matrix else [])
         learns = autograd.mode.enabled and any(x.requires_grad for x in (*self.parameters(), *feeds.tensors(inputs)))
-        if learns or context.tracer is not None:
+        if learns:
             results = self._program().run_eagerly(inputs)
         else:
             with autograd.no_grad():
-                results = self._compiled_program(args).run(inputs, args)
+                results = self._without_gradients(inputs, args)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _in_order(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -243,7 +266,7 @@ class OnnxModel(Module):
         if x.dtype != (stored := self._context.stored(value.dtype)):
             feeds.check_dtype(value, x.dtype)
         feeds.check_shape(value, x.shape)
-        return x.astype(stored)
+        return x if x.dtype == stored else x.astype(stored)
 
     def extra_repr(self) -> str:
         sides = (", ".join(f"{v.name}: {feeds.described(v)}" for v in side) for side in (self._inputs, self._outputs))

@@ -38,9 +38,19 @@ class _Stage:
 
 
 class Program(BaseProgram):
-    def __init__(self, graph: OnnxGraph, engine: Engine, dtype: DType | None, outer: Program | None = None) -> None:
-        """The graph's weights are Matrices. `dtype` is load_onnx's. With `outer`, it is the body of a loop in that."""
-        self._uploaded = dict[str, Matrix]()
+    def __init__(
+        self,
+        graph: OnnxGraph,
+        engine: Engine,
+        dtype: DType | None,
+        uploaded: dict[str, Matrix],
+        outer: Program | None = None,
+    ) -> None:
+        """The graph's weights are Matrices. `dtype` is load_onnx's. With `outer`, it is the body of a loop in that.
+
+        `uploaded` gets the other constants that the device needs, such as packed weights. A model's programs share it.
+        """
+        self._uploaded = uploaded
         self._inputs = [value.name for value in graph.inputs]
         self._setting = setting = Context(engine, graph.opset, 1, dtype)
         self._constants = {
@@ -56,7 +66,7 @@ class Program(BaseProgram):
         super().__init__(engine, Repairs() if outer is None else outer._repairs, bool(narrow))
         self._results = graph.results
         self._bodies = {
-            node: Program(node.attributes["body"], engine, dtype, self) for node in graph.nodes if node.op == LOOP
+            node: Program(node.attributes["body"], engine, dtype, {}, self) for node in graph.nodes if node.op == LOOP
         }
         self._narrows |= any(body._narrows for body in self._bodies.values())
         self._stages = _stages(graph, setting, narrow)

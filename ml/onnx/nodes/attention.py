@@ -285,7 +285,7 @@ def group_query_attention(
     smooth_softmax: Literal[-1, 0] = 0,
     softcap: float = 0.0,
 ) -> tuple[Matrix, Matrix, Matrix]:
-    """`is_padded` is not onnxruntime's: see ml/onnx/caches.py."""
+    """`is_padded` is not onnxruntime's: see ml/onnx/padded_rows.py."""
     if seqlens_k is None or total_sequence_length is None:
         raise ValueError("seqlens_k and total_sequence_length must be given")
     if key is None or value is None:
@@ -314,6 +314,20 @@ def group_query_attention(
         scale=scale or None, first=first, before=max(local_window_size - 1, -1), after=0, softcap=softcap,
     )  # fmt: skip
     return _merge_heads(y), k, v
+
+
+@converts("pumice.LogPlaces", sizes=(3,))
+def log_places(
+    query: Matrix, places: Matrix, seqlens_k: Matrix, total: int | list[int], *, window: int
+) -> tuple[Matrix, Matrix, Matrix]:
+    """For ml/onnx/cache_logs.py: the places of all rows, those of the new ones, and the rows that each query sees."""
+    length, total = query.shape[1], total[0] if isinstance(total, list) else total
+    first = _per_batch(seqlens_k)[:, 0, 0] + (1 - length)
+    first = first * 0 if length == total else first
+    new = first + _places(length, query)
+    places = copies.concat([logic.where(places < first, places, 2**30), new], 1)
+    ahead = places[:, None, None] - new[:, None, :, None]
+    return places, new, ahead <= 0 if window < 1 else (ahead <= 0) & (ahead > -window)
 
 
 def _rows(cos: Matrix, sin: Matrix, places: Matrix) -> tuple[Matrix, Matrix]:

@@ -55,9 +55,12 @@ def stepped(data, feed_at, caches, steps=8, tolerance=2e-5, dtype=None):
         got, want = got if isinstance(got, tuple) else (got,), session.run(None, feed | theirs)
         ours, theirs = (dict(zip(caches, results[-len(caches) :], strict=True)) for results in (got, want))
         held.append((got, want))
+    last = (y for got, _ in held[3:] for y in got[-len(caches) :])
+    addresses = {(y.log[0] if getattr(y, "log", None) else y)._view.address for y in last}
     for got, want in held:
+        assert [y.shape for y in got] == [y.shape for y in want]
         assert zoo.error_of([y.numpy() for y in got], want) <= tolerance
-    return {y._view.address for got, _ in held[3:] for y in got[-len(caches) :]}
+    return addresses
 
 
 @pytest.mark.parametrize(("batch", "dtype"), [(2, "float32"), pytest.param(1, "float16", marks=pytest.mark.needs)])
@@ -82,14 +85,26 @@ def test_a_cache_stays_where_it_is(op, batch, dtype, monkeypatch):
     assert len(addresses) == len(caches)
 
 
-def test_a_padded_row_is_written_at_its_own_place_and_spares_the_past():
+@pytest.mark.parametrize(
+    ("kept", "lasts", "window", "moves"),
+    [
+        (2, [(2 + i, 2 + i - 2 * (i > 0)) for i in range(8)], -1, False),  # a padded row
+        (12, [(2 + i, 1 + i) for i in range(8)], 3, False),  # a past with room to spare
+        (12, [(n, n) for n in (2, 3, 4, 5, 6, 3, 4, 5)], -1, False),  # steps that are taken back
+        (12, [(n, n) for n in (2, 3, 4, 5, 8, 9, 10, 11)], -1, True),  # places that are skipped
+    ],
+)
+def test_a_row_is_written_at_its_own_place_with_no_copy_and_spares_the_past(kept, lasts, window, moves, monkeypatch):
+    monkeypatch.setenv("PUMICE_STRICT_SIZES", "1")
+
     def inputs(i):
-        given = grouped(floats(2, 1, HEADS * SIZE) + i, floats(2, HEADS, 2, SIZE), 2 + i)
-        given[5][1] -= 2 * (i > 4)
+        given = grouped(floats(2, 1, HEADS * SIZE) + i / 4, floats(2, HEADS, kept, SIZE), lasts[i][0])
+        given[5][1] = lasts[i][1]
         return given
 
     op = f"{MS}GroupQueryAttention"
-    stepped(model_of(op, inputs(0), **FORMS[op][1]), lambda i: feed_of(inputs(i)), ["x3", "x4"])
+    data = model_of(op, inputs(0), **FORMS[op][1], local_window_size=window)
+    assert (len(stepped(data, lambda i: feed_of(inputs(i)), ["x3", "x4"])) > 2) == moves
 
 
 def test_a_merged_decoder_grows_its_cache_in_a_branch():
