@@ -21,7 +21,7 @@ from pumice.ml.models import feeds
 from pumice.ml.models.program import Out
 from pumice.ml.nn.module import IncompatibleKeys, Module
 from pumice.ml.nn.parameter import Parameter
-from pumice.ml.onnx import caches, padded_rows, pickles, precision, support
+from pumice.ml.onnx import caches, padded_rows, pickles, precision, stages, support
 from pumice.ml.onnx.cache_logs import CacheLogs, with_logs
 from pumice.ml.onnx.converters import Context
 from pumice.ml.onnx.folding import fold_constants
@@ -116,9 +116,17 @@ class OnnxModel(Module):
 
     def _variant(self, rewrite: Callable[[OnnxGraph], OnnxGraph]) -> Program:
         if (program := self._programs.get(rewrite)) is None:
-            graph = self._folded(rewrite(self._folded(self._graph)))
-            program = self._programs[rewrite] = Program(graph, self.engine, self._dtype, self._uploaded)
+            graph = rewrite(plain := self._plain_graph())
+            program = self._programs[rewrite] = (
+                self._program()
+                if graph is plain
+                else Program(self._folded(graph), self.engine, self._dtype, self._uploaded)
+            )
         return program
+
+    def _plain_graph(self) -> OnnxGraph:
+        """For calls that feed no initializer."""
+        return self._folded(self._graph) if self._graph.overridable else self._graph
 
     def _without_gradients(self, inputs: Sequence[Any], args: Sequence[Any]) -> list[Any]:
         """A call on Matrices, in which a cache grows in place. `args` are the inputs as the caller gave them."""
@@ -140,12 +148,11 @@ class OnnxModel(Module):
 
     @functools.cached_property
     def _cache_logs(self) -> CacheLogs:
-        return CacheLogs(self._folded(self._graph) if self._graph.overridable else self._graph)
+        return CacheLogs(self._plain_graph())
 
     @functools.cached_property
     def _padding_check(self) -> padded_rows.PaddingCheck:
-        graph = self._folded(self._graph) if self._graph.overridable else self._graph
-        return padded_rows.PaddingCheck(graph, self._context)
+        return padded_rows.PaddingCheck(self._plain_graph(), self._context)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in _NOT_PICKLED}
@@ -191,7 +198,7 @@ class OnnxModel(Module):
 
     def graphs(self) -> Iterator[Executable]:
         """The executables that are kept."""
-        return (graph for program in self._programs.values() for graph in program.graphs())
+        return (graph for program in dict.fromkeys(self._programs.values()) for graph in program.graphs())
 
     def run(
         self,
@@ -210,7 +217,8 @@ class OnnxModel(Module):
         feeds.check_names(inputs := [*self._inputs, *overrides], input_feed)
         arrays = [feeds.checked(self._array, value, input_feed.get(value.name)) for value in inputs]
         with autograd.no_grad():
-            return self._program(overrides).run_on_arrays(arrays, wanted, [self._outputs[i] for i in wanted], out)
+            program = self._program(overrides) if overrides else self._variant(stages.with_input_reads)
+            return program.run_on_arrays(arrays, wanted, [self._outputs[i] for i in wanted], out)
 
     def _array(self, value: NodeArg, given: Any) -> Array:
         array = feeds.as_array(value, given)

@@ -9,11 +9,15 @@ from dataclasses import replace
 from pumice.ml.onnx import loops
 from pumice.ml.onnx.caches import cache_values
 from pumice.ml.onnx.converters import CONVERTERS, Context
-from pumice.ml.onnx.folding import HOST_READ, SHAPE_READERS
+from pumice.ml.onnx.folding import HOST_READ, SHAPE_READERS, static_values
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.onnx.subgraphs import LOOP
 
 ON_HOST = (HOST_READ, LOOP)  # before their stage starts
+_ON_NUMBERS = {
+    "Add", "Sub", "Mul", "Div", "Cast", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Not", "And", "Or",
+    "Squeeze", "Unsqueeze",
+}  # fmt: skip
 
 
 def _in_parts(node: OnnxNode) -> list[OnnxNode]:
@@ -43,6 +47,40 @@ def with_host_reads(graph: OnnxGraph, context: Context) -> OnnxGraph:
             static.update(node.outputs)
         nodes += loops.prepared(node, graph, static, context) if node.op == LOOP else [node]
     return replace(graph, nodes=nodes)
+
+
+def with_input_reads(graph: OnnxGraph) -> OnnxGraph:
+    """For calls on arrays. A size or a condition that follows from single integers among the inputs, such as a test of
+    a sample rate, is worked out on the host, which has those with no wait. Gives the graph itself if it has none.
+    """
+    static = static_values(graph, graph.constants.keys() - graph.weights)
+    numbers = {
+        value.name
+        for value in graph.inputs
+        if value.has_rank
+        and set(value.shape) <= {1}
+        and value.type in ("tensor(int64)", "tensor(int32)", "tensor(bool)")
+    }
+    makers, nodes, known = dict[str, OnnxNode](), list[OnnxNode](), set[str]()
+
+    def on_host(name: str) -> str:
+        if name in static:
+            return name
+        if (read := f"{name}\0host") not in known:
+            maker = makers.get(name)
+            inputs = [*map(on_host, maker.inputs)] if maker else [name]
+            nodes.append(replace(maker or OnnxNode(HOST_READ, name, [], []), inputs=inputs, outputs=[read]))
+            known.add(read)
+        return read
+
+    for node in graph.nodes:
+        converter = CONVERTERS[node.op]
+        inputs = [on_host(x) if i in converter.sizes and x in makers else x for i, x in enumerate(node.inputs)]
+        nodes.append(replace(node, inputs=inputs))
+        is_on_numbers = all(x in numbers or x in makers or x in static for x in node.inputs)
+        if is_on_numbers and node.op in _ON_NUMBERS and not static.issuperset(node.inputs):
+            makers[node.outputs[0]] = node
+    return replace(graph, nodes=nodes) if known else graph
 
 
 def with_outputs(graph: OnnxGraph) -> OnnxGraph:

@@ -59,6 +59,18 @@ def test_a_branch_on_a_shape_costs_no_wait_even_if_it_gives_a_size(monkeypatch):
     assert reads_in(model, FEEDS[1], monkeypatch) == 0
 
 
+def test_a_branch_on_an_integer_among_the_arrays_costs_no_wait(monkeypatch):
+    text = f"""(float[N, 4] x, int64 rate) => (float[?, ?] y) {{
+        usual = Constant <value = int64 {{16000}}> () twice = Add (rate, rate) c = Less (twice, usual)
+        y = {branches("t = Neg (x)", "t = Concat <axis = 0> (x, x)")} }}"""
+    feeds = [FEEDS[0] | {"rate": np.array(rate)} for rate in (16000, 4000, 8000, 7999)]
+    model, reads = compare(proto(text), *feeds), []
+    download = model.engine.download
+    monkeypatch.setattr(model.engine, "download", lambda *given: reads.append(given) or download(*given))
+    model.run(None, feeds[1])
+    assert len(reads) == 1
+
+
 def test_branches_on_data_nest_and_give_any_shapes(monkeypatch):
     inner = f"{LENGTH} big = Greater (n, three) t = " + branches("u = Neg (x)", "u = MatMul (x, w)").replace(
         "(c)", "(big)"
