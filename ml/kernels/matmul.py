@@ -129,36 +129,17 @@ def multiply_siblings(
 
     A weight is one matrix, or the parts of quantized weights.
     """
-    tensors = [a, *(x for own in weights for x in own), *filter(None, biases), *ys]
-    widths, depth, rows = [y.shape[-1] for y in ys], a.shape[-1], math.prod(a.shape[:-1])
+    widths, tensors = [y.shape[-1] for y in ys], [*(x for own in weights for x in own), *filter(None, biases), *ys]
     is_usual = (
-        2 + len(ys) * (len(weights[0]) + 1 + any(biases)) <= MAX_TENSORS <= on.device.limits.bindings
-        and are_known([depth, *widths])
-        and all(n and n % 8 == 0 for n in (depth, *widths))
-        and all(x.dtype != FLOAT64 and x.spec.is_dense and divides(8, x.spec.offset) for x in tensors[1:])
-        and a.dtype != FLOAT64
-        and len({tuple((x.dtype, x.spec.order(), x.shape[1:]) for x in own) for own in weights}) == 1
+        2 + len(ys) * (len(weights[0]) + 1 + any(biases)) <= MAX_TENSORS
+        and all(x.spec.is_dense for x in tensors)
+        and _are_usual(on, a, weights, tensors, widths)
     )
     if not is_usual:
         return False
-    packed, b = [quantized.Weights(*own) for own in weights if len(own) > 1], weights[0][0]
-    b_axis = -1 if packed else _line_axis(b, -1)
-    is_half = (packed[0].scales if packed else b).dtype == FLOAT16
-    count = len(ys) if len(set(widths)) == 1 else 1  # as the rule sees it
-    problem = GemmProblem(rows, sum(widths) // count, depth, count, 4, a.dtype == FLOAT16 and is_half)
-    bits, lines = packed[0].bits if packed else 8 * b.dtype.itemsize, a.reshape((rows, depth))
-    product = Product(problem, bits, b_axis == -1, a_is_transposed=lines is not None and _line_axis(lines, -1) == -2)
+    product = _as_one_product(a, weights[0], sum(widths), len(ys) if len(set(widths)) == 1 else 1)
     if isinstance(way := matmul_tiles.choose(on, product), str):
         return False
-
-    def right(run: int) -> Operand:
-        if packed:
-            each = [Operand(*quantized.bound(on, one)) for one in packed]
-        else:
-            each = [_operand("b", one, b_axis, run) for (one,) in weights]
-        defines = {**each[0].defines, "WARMS": not packed and _is_cold(b)}
-        return Operand(_numbered([one.reads for one in each]), defines, each[0].push)
-
     store = Store()
     if some := next(filter(None, biases), None):
         zeros = Spec.dense((max(widths),), some.dtype)
@@ -167,8 +148,81 @@ def multiply_siblings(
     push = {"y_product": 0, "y_pitch": 0, "widths": (*widths, *[0] * (MOST_SIBLINGS - len(ys)))}
     writes = _numbered([{"y": y} for y in ys])
     result = Result(len(ys), max(widths), writes, store, {"Y_LANES": 4, "SIBLINGS": len(ys)}, push)
-    _dispatch(on, product, way, _reshaped(on, a, (rows, depth)), right, result)
+    _dispatch_siblings(on, product, way, a, weights, result)
     return True
+
+
+def multiply_gated(
+    on: Lowering, a: View, weights: Sequence[Sequence[View]], biases: Sequence[View | None], y: View, activation: str
+) -> bool:
+    """The same for two siblings, of which y gets the first times the activation of the second.
+
+    `activation` is GLSL, with {0} for its operand.
+    """
+    width, named = y.shape[-1], {name: one for name, one in zip(("bias", "gate_bias"), biases, strict=True) if one}
+    is_usual = (
+        _are_usual(on, a, weights, [*weights[0], *weights[1], *named.values(), y], [width])
+        and all(all_same(first.strides, second.strides) for first, second in zip(*weights, strict=True))
+        and all(x.spec.is_dense for x in (*named.values(), y))
+        and min(weights[0][0].strides) >= 0
+    )
+    if not is_usual:
+        return False
+    way = matmul_tiles.choose(on, product := _as_one_product(a, weights[0], 2 * width, 1))
+    if not isinstance(way, GemmTiling) or way.splits(product.problem, on.device) > 1:
+        return False
+    body = f"real gate = gates[at_lane]{' + gate_bias' * bool(biases[1])};"
+    body += f" value = (value{' + bias' * bool(biases[0])}) * {activation.format('gate', T='real')};"
+    result = _result(_reshaped(on, y, (1, product.problem.rows, width)), Epilogue(body, named).generate(y.spec, -1))
+    _dispatch_siblings(on, product, way, a, weights, result._replace(defines={"Y_LANES": 4, "SIBLINGS": 2, "GATED": 1}))
+    return True
+
+
+def _are_usual(
+    on: Lowering, a: View, weights: Sequence[Sequence[View]], tensors: Sequence[View], widths: Sequence[int]
+) -> bool:
+    """Whether one kernel can read all the siblings' tensors in the same way, and in aligned runs."""
+    sizes = a.shape[-1], *widths
+    return (
+        on.device.limits.bindings >= MAX_TENSORS
+        and are_known(sizes)
+        and all(n and n % 8 == 0 for n in sizes)
+        and all(x.dtype != FLOAT64 and divides(8, x.spec.offset) for x in tensors)
+        and a.dtype != FLOAT64
+        and len({tuple((x.dtype, x.spec.order(), x.shape[1:]) for x in own) for own in weights}) == 1
+    )
+
+
+def _as_one_product(a: View, weight: Sequence[View], columns: int, count: int) -> Product:
+    """Siblings with such weights and so many columns in all, as the rule sees them."""
+    rows, depth = math.prod(a.shape[:-1]), a.shape[-1]
+    packed, b, lines = quantized.Weights(*weight) if len(weight) > 1 else None, weight[0], a.reshape((rows, depth))
+    halves = a.dtype == (packed.scales if packed else b).dtype == FLOAT16
+    return Product(
+        GemmProblem(rows, columns // count, depth, count, 4, halves),
+        packed.bits if packed else 8 * b.dtype.itemsize,
+        b_along_depth=bool(packed) or _line_axis(b, -1) == -1,
+        a_is_transposed=lines is not None and _line_axis(lines, -1) == -2,
+    )
+
+
+def _dispatch_siblings(
+    on: Lowering,
+    product: Product,
+    way: Streaming | GemmTiling,
+    a: View,
+    weights: Sequence[Sequence[View]],
+    result: Result,
+) -> None:
+    def right(run: int) -> Operand:
+        if is_packed := len(weights[0]) > 1:
+            each = [Operand(*quantized.bound(on, quantized.Weights(*own))) for own in weights]
+        else:
+            each = [_operand("b", one, -1 if product.b_along_depth else -2, run) for (one,) in weights]
+        defines = {**each[0].defines, "WARMS": not is_packed and _is_cold(weights[0][0])}
+        return Operand(_numbered([one.reads for one in each]), defines, each[0].push)
+
+    _dispatch(on, product, way, _reshaped(on, a, (product.problem.rows, product.problem.depth)), right, result)
 
 
 def _numbered(tensors: Sequence[Mapping[str, View]]) -> dict[str, View]:
@@ -316,7 +370,8 @@ def _dispatch(
         "split_depth": split_depth,
         **result.push,
     }
-    down, across = ceil_divide(problem.rows, defines["BM"]), ceil_divide(result.columns, defines["BN"])
+    down = ceil_divide(problem.rows, defines["BM"])
+    across = ceil_divide(result.columns, defines["BN"] // (2 if "GATED" in result.defines else 1))
     defines = {"WARMS": False, **result.defines, **defines, **left.defines, **right.defines}
     defines |= {"A_ALONG_DEPTH": a_axis == -1, "B_ALONG_DEPTH": product.b_along_depth}
     defines["STACKED"] = hint(problem.rows) > _MOST_UNSTACKED_ROWS

@@ -3,12 +3,13 @@
 A pattern is a tuple of a contract's name and the patterns of its first operands. "name:label" keeps that node under the
 label. A float matches that number. A string matches any Matrix, or any number if it starts with "#", and the same one
 wherever it comes again. The operands of add and mul match in either order. A list matches any of its patterns, the
-first preferred, and ("reshaped", pattern) matches that pattern's contiguous result in any shape.
+first preferred, and ("reshaped", pattern) matches that pattern's result in any shape that a view can give.
 """
 
 from __future__ import annotations
 
 import bisect
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -22,6 +23,7 @@ from pumice.engine.ir.storage import Storage, View
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops.reductions import Reduction
 from pumice.ml.pointwise import Elementwise
+from pumice.ml.transforms.composition import start_of
 from pumice.ml.transforms.rewriter import Rewriter
 
 Pattern: TypeAlias = "tuple[Any, ...] | list[Any] | float | str"
@@ -31,11 +33,11 @@ Found: TypeAlias = dict[Any, Any]  # operands and labelled nodes by their names,
 class Match:
     """What a rule is given. Indexing gives the operand of that name."""
 
-    def __init__(self, found: Found, rewriter: Rewriter) -> None:
-        self._found, self._rewriter = found, rewriter
+    def __init__(self, found: Found, rewriter: Rewriter, search: _Search, result: View) -> None:
+        self._found, self._rewriter, self._search, self._result = found, rewriter, search, result
 
     def __getitem__(self, name: str) -> Any:
-        return self._found[name] if name.startswith("#") else self._rewriter.matrix(self._found[name])
+        return self._found[name] if name.startswith("#") else self.matrix(self._found[name])
 
     def has(self, name: str) -> bool:
         return name in self._found
@@ -52,7 +54,22 @@ class Match:
         return shape
 
     def operands(self, label: str) -> list[Matrix]:
-        return [self._rewriter.matrix(view) for view in self._found[label].inputs]
+        return list(map(self.matrix, self._found[label].inputs))
+
+    def matrix(self, view: View) -> Matrix:
+        return self._rewriter.matrix(view)
+
+    def nodes(self) -> list[SemanticDispatch]:
+        return [key for key in self._found if isinstance(key, SemanticDispatch)]
+
+    def maker(self, view: View) -> SemanticDispatch | None:
+        """The node that makes a view's values, whoever else reads them, unless its operands may have changed since."""
+        node = self._search.makers.get(view.storage)
+        return node if node and self._search.written.isdisjoint(x.storage for x in node.inputs) else None
+
+    def readers(self) -> list[SemanticDispatch]:
+        """Of the pattern's result, as they are in the old graph."""
+        return [node for node, _ in self._search.readers[self._result.storage]]
 
 
 Rule: TypeAlias = Callable[[Match], Matrix | None]
@@ -95,8 +112,8 @@ class _Search:
 
     def __init__(self, graph: Graph, rewriter: Rewriter) -> None:
         self.dropped: set[SemanticDispatch] = set()
-        self._rewriter, self._written = rewriter, graph.written()
-        self._makers: dict[Storage, SemanticDispatch] = {}
+        self._graph, self._rewriter, self.written = graph, rewriter, graph.written()
+        self.makers: dict[Storage, SemanticDispatch] = {}
         self._places: dict[SemanticDispatch, int] = {}
         self._writes: dict[Storage, list[int]] = defaultdict(list)
         self._reads: dict[Storage, int] = defaultdict(int)
@@ -104,22 +121,26 @@ class _Search:
             self._reads[view.storage] += 1
         self._tolerance = 0.0
 
+    @functools.cached_property
+    def readers(self) -> dict[Storage, list[tuple[SemanticDispatch, View]]]:
+        return self._graph.readers()
+
     def index_new_nodes(self) -> None:
         for node in self._rewriter.nodes[len(self._places) :]:
             self._places[node] = place = len(self._places)
             for view in node.outputs:
                 if node.contract.writes:
                     self._writes[view.storage].append(place)
-                elif len(node.outputs) == 1 and view.storage not in self._written:
-                    self._makers[view.storage] = node
+                elif len(node.outputs) == 1 and view.storage not in self.written:
+                    self.makers[view.storage] = node
 
     def apply(self, node: SemanticDispatch, rules: list[tuple[Pattern, Rule, set[str]]]) -> bool:
         rewriter, old = self._rewriter, node.outputs[0]
-        makers = (self._makers.get(rewriter.current(view).storage) for view in node.inputs)
+        makers = (self.makers.get(rewriter.current(view).storage) for view in node.inputs)
         before = {maker.contract.name for maker in makers if maker}
         # Constants are written with as many digits as their dtype needs.
         self._tolerance = 1e-3 if node.narrowing or old.dtype == FLOAT16 else 1e-14 if old.dtype == FLOAT64 else 1e-5
-        for pattern, rule, needs in rules if old.storage not in self._written else ():
+        for pattern, rule, needs in rules if old.storage not in self.written else ():
             for found in self._node(pattern, node, {}) if needs <= before else ():
                 matched = [key for key in found if isinstance(key, SemanticDispatch)]
                 if self._can_replace(node, matched) and self._replace(node, rule, found, matched):
@@ -130,7 +151,7 @@ class _Search:
         rewriter, old, count = self._rewriter, node.outputs[0], len(self._rewriter.nodes)
         rewriter.speak_for(node)
         try:
-            made = rule(Match(found, rewriter))
+            made = rule(Match(found, rewriter, self, old))
         except (TypeError, ValueError):  # The one operator refuses what the several took, such as ints.
             made = None
         # An intermediate value may also be an operand, as `q` is in `softmax(q @ q.T)` with `q = x * scale`.
@@ -174,10 +195,9 @@ class _Search:
                 operand, pattern, rel_tol=self._tolerance if pattern % 0.5 else 0
             ):
                 yield found
-        elif is_view and (maker := self._makers.get(operand.storage)):
+        elif is_view and (maker := self.makers.get(operand.storage)):
             if pattern[0] == "reshaped":
-                whole = maker.outputs[0]
-                if whole.spec.is_contiguous and operand.spec.is_contiguous and same(whole.spec.size, operand.spec.size):
+                if is_reshaped(operand, whole := maker.outputs[0]):
                     yield from self._operand(pattern[1], whole, found)
             elif maker.contract.name == _name(pattern) and _shows(operand, maker):
                 yield from self._node(pattern, maker, found)
@@ -198,6 +218,15 @@ class _Search:
 
 def _are_same(a: Any, b: Any) -> bool:
     return a.same(b) if isinstance(a, View) else bool(a == b)
+
+
+def is_reshaped(view: View, other: View) -> bool:
+    """Whether the two show the same elements in the same order."""
+    if view.storage is not other.storage or not same(view.spec.size, other.spec.size):
+        return False
+    if view.spec.is_contiguous and other.spec.is_contiguous:
+        return same(start_of(view), start_of(other))
+    return (reshaped := other.reshape(view.shape)) is not None and reshaped.same(view)
 
 
 def _shows(view: View, maker: SemanticDispatch) -> bool:

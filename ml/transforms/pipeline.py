@@ -20,8 +20,8 @@ from pumice.ml.transforms.moved_rows import move_rows
 from pumice.ml.transforms.patterns import match_patterns
 from pumice.ml.transforms.precision import choose_precision
 from pumice.ml.transforms.reshapes import sink_reshapes
-from pumice.ml.transforms.rotary import match_rotary
-from pumice.ml.transforms.siblings import merge_siblings
+from pumice.ml.transforms.rotary import match_rotary, pair_rotaries
+from pumice.ml.transforms.siblings import merge_gates, merge_siblings
 
 PASSES = (
     simplify,
@@ -34,7 +34,9 @@ PASSES = (
     simplify_attention,
     move_rows,
     hoist_constants,
+    merge_gates,
     merge_siblings,
+    pair_rotaries,
     sink_reshapes,
     grow_in_place,
     fuse_vector_products,

@@ -38,7 +38,7 @@ PRODUCTS = {
 }
 LEAVE_RANGE = {"exp", "expm1", "log", "pow", "sum", "prod", "cumsum"}
 # These compute in float32 whatever they are given, and store in the dtype of their first operand.
-_NORMS = {"layer_norm", "rms_norm", "batch_norm", "scale_shift", "moments", "standardize"}
+_NORMS = {"layer_norm", "rms_norm", "batch_norm", "scale_shift", "moments", "standardize", "rotary"}
 # An angle of 4,000 has no fraction left in float16, and the logarithm of a spectrum shows its quietest bins. For each
 # such operator: how many products before it stay in float32, as a Fourier transform and a mel filter bank do.
 _MAGNIFY = {"sin": 1, "cos": 1, "log": 2}

@@ -4,9 +4,17 @@
 //
 // The operands lie in shared memory as they do in their own, in lines of chunks, and no side need be a power of two.
 // The includer states the problem, defines `fetch`, calls it for the first step, and then calls `multiply`.
+//
+// With GATED, the two halves of the tile's columns come from two Bs, and `store` finds the second's sums in `gates`.
+#ifdef GATED
+const uint SIDES = 2;
+#else
+const uint SIDES = 1;
+#endif
 const uint DOWN = BM / TM, ACROSS = BN / TN, OWN_DEPTH = BK / SLICES;
 const uint A_LINES = int(A_ALONG_DEPTH) != 0 ? BM : BK, A_LINE = BM * BK / V / A_LINES, A_CHUNKS = A_LINES * A_LINE;
-const uint B_LINES = int(B_ALONG_DEPTH) != 0 ? BN : BK, B_LINE = BN * BK / V / B_LINES, B_CHUNKS = B_LINES * B_LINE;
+const uint B_LINES = int(B_ALONG_DEPTH) != 0 ? BN : BK, B_LINE = BN * BK / V / B_LINES, B_CHUNKS = B_LINES * B_LINE / SIDES;
+const uint SIDE_COLUMNS = BN / SIDES, SIDE_LINE = int(B_ALONG_DEPTH) != 0 ? B_LINE : B_LINE / SIDES;
 // Where neighbours read different lines, an odd pitch spreads those over the banks.
 const uint A_PITCH = A_LINE | uint(V == 8 || int(A_ALONG_DEPTH) != 0), B_PITCH = B_LINE | uint(V == 8 || int(B_ALONG_DEPTH) != 0);
 const uint B_START = A_LINES * A_PITCH;
@@ -18,7 +26,7 @@ const uint BAND_ROWS = FM;
 const uint BAND_ROWS = int(A_ALONG_DEPTH) != 0 ? 1 : 4;
 #endif
 const uint OWN_BANDS = TM / BAND_ROWS, ROUNDS = (OWN_BANDS + ROUND - 1) / ROUND, ROUND_ROWS = ROUND * DOWN * BAND_ROWS;
-const uint SUM_PITCH = BN / 4 + 1, ROUND_FOURS = ROUND_ROWS * BN / 4;
+const uint SUM_PITCH = BN / 4 + 1, SIDE_FOURS = SIDE_COLUMNS / 4, ROUND_FOURS = ROUND_ROWS * SIDE_FOURS;
 shared Chunk memory[max(B_START + B_LINES * B_PITCH, SLICES * ROUND_ROWS * SUM_PITCH)];
 
 // The workgroup shares out `count` items, which are in lines of `length`.
@@ -30,7 +38,7 @@ shared Chunk memory[max(B_START + B_LINES * B_PITCH, SLICES * ROUND_ROWS * SUM_P
 
 // Fills a_next and b_next with the items of the step that starts at k.
 void fetch(Tile tile, uint k);
-Chunk a_next[turns(A_CHUNKS)], b_next[turns(B_CHUNKS)];
+Chunk a_next[turns(A_CHUNKS)], b_next[SIDES * turns(B_CHUNKS)];
 #ifndef a_kept
 #define a_kept(turn) a_next[turn]
 #endif
@@ -110,7 +118,16 @@ void hand_in(uint band, uint at) {
 
 void keep() {
     EACH_ITEM(A_CHUNKS) memory[line_of(A_LINE) * A_PITCH + place_of(A_LINE)] = a_kept(turn);
-    EACH_ITEM(B_CHUNKS) memory[B_START + b_line(line_of(B_LINE)) * B_PITCH + place_of(B_LINE)] = b_next[turn];
+    UNROLLED(side, SIDES) EACH_ITEM(B_CHUNKS) {
+        uint line = line_of(SIDE_LINE) + (int(B_ALONG_DEPTH) != 0 ? side * SIDE_COLUMNS : 0);
+        memory[B_START + b_line(line) * B_PITCH + place_of(SIDE_LINE) + side * (B_LINE - SIDE_LINE)] = b_next[side * turns(B_CHUNKS) + turn];
+    }
+}
+
+real4 sum_of_slices(uint at) {
+    real4 sum = handed_in(at);
+    UNROLLED(other, SLICES - 1) sum += handed_in(at + (other + 1) * ROUND_ROWS * SUM_PITCH);
+    return sum;
 }
 
 Target targets[turns(ROUND_FOURS)];
@@ -119,9 +136,9 @@ const bool AIMS_EARLY = ROUNDS == 1 && turns(ROUND_FOURS) <= 4;
 
 void aim_round(Tile tile, uint round) {
     UNROLLED(turn, turns(ROUND_FOURS)) {
-        uint row = round * ROUND_ROWS + line_of(BN / 4);
-        bool is_own = all(bvec2(line_of(BN / 4) < ROUND_ROWS, row < BM));
-        targets[turn] = aim(tile.split, tile.product, is_own ? tile.row + row : all_rows, tile.column + place_of(BN / 4) * 4);
+        uint row = round * ROUND_ROWS + line_of(SIDE_FOURS);
+        bool is_own = all(bvec2(line_of(SIDE_FOURS) < ROUND_ROWS, row < BM));
+        targets[turn] = aim(tile.split, tile.product, is_own ? tile.row + row : all_rows, tile.column + place_of(SIDE_FOURS) * 4);
     }
 }
 
@@ -136,7 +153,7 @@ void multiply(Tile tile) {
         if (k < tile.end) fetch(tile, k);
         else {  // If the chunks kept their last values, every step would copy them.
             UNROLLED(turn, turns(A_CHUNKS)) a_next[turn] = Chunk(0);
-            UNROLLED(turn, turns(B_CHUNKS)) b_next[turn] = Chunk(0);
+            UNROLLED(turn, SIDES * turns(B_CHUNKS)) b_next[turn] = Chunk(0);
         }
         add_terms();
         barrier();
@@ -151,10 +168,11 @@ void multiply(Tile tile) {
             hand_in(band, (slice * ROUND_ROWS + (band % ROUND * DOWN + down) * BAND_ROWS) * SUM_PITCH);
         barrier();
         EACH_ITEM(ROUND_FOURS) {
-            uint at = line_of(BN / 4) * SUM_PITCH + place_of(BN / 4);
-            real4 sum = handed_in(at);
-            UNROLLED(other, SLICES - 1) sum += handed_in(at + (other + 1) * ROUND_ROWS * SUM_PITCH);
-            store(targets[turn], sum);
+            uint at = line_of(SIDE_FOURS) * SUM_PITCH + place_of(SIDE_FOURS);
+#ifdef GATED
+            gates = sum_of_slices(at + SIDE_FOURS);
+#endif
+            store(targets[turn], sum_of_slices(at));
         }
     }
 }

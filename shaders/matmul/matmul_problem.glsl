@@ -4,6 +4,7 @@
 // row of A, or a column of B) or across it. Lines are `pitch` apart, and the values of a line `step` apart. With
 // a_CHUNKED, runs of V values adjoin and are aligned; with a_RAGGED, the last run of a line may be short.
 // With BITS, B is quantized weights: see quantized.glsl. With SIBLINGS, p.columns is the most that a product has.
+// With GATED, two siblings make one Y: the epilogue has the first's sum in `value`, and the second's in `gates`.
 layout(push_constant) uniform Push {
     HEADER;
     uint rows, columns, depth, products, splits, split_depth, y_pitch, y_product;
@@ -19,7 +20,7 @@ layout(push_constant) uniform Push {
 #ifdef BATCH_AXES
     uint batch[2], a_batch[3], b_batch[3];  // sizes and strides of the batch's axes, fastest first
 #endif
-#ifdef SIBLINGS
+#if defined(SIBLINGS) && !defined(GATED)
     uint widths[3];
 #endif
 } p;
@@ -44,7 +45,7 @@ void begin(uint product) {
         a_start += place * p.a_batch[axis], b_start += place * p.b_batch[axis];
     }
 #endif
-#ifdef SIBLINGS
+#if defined(SIBLINGS) && !defined(GATED)
     sibling = product, y_pitch = columns = mix(mix(p.widths[0], p.widths[1], product == 1), p.widths[2], product == 2);
 #if defined(a_DTYPE) && !B_ALONG_DEPTH
     b_pitch = columns;
@@ -105,6 +106,9 @@ RUN_READER(b)
 #include "partial.glsl"
 
 // Where four sums of a row go. A kernel aims at several Targets before it stores any; see epilogue.glsl.
+#ifdef GATED
+real4 gates;
+#endif
 #ifdef y_DTYPE
 #include "epilogue.glsl"
 struct Target { bool exists; uint at, column; Operands operands; };
@@ -141,6 +145,9 @@ Tile begin_tile() {
 #endif
     Tile tile;
     tile.row = row * BM, tile.column = column * BN;
+#ifdef GATED
+    tile.column /= 2;
+#endif
 #ifdef y_DTYPE
     tile.split = 0, tile.product = layer;
 #else

@@ -50,12 +50,18 @@ CHUNK_READER(b, B_ALONG_DEPTH)
 
 #define by_lines(along_depth, side, k) (along_depth != 0 ? uvec2(side, k) : uvec2(k, side))
 
-void fetch_b(uvec2 first, uvec2 size) {
-    EACH_ITEM(B_CHUNKS) b_next[turn] = b_chunk(first + uvec2(line_of(B_LINE), place_of(B_LINE) * V), size);
+#ifdef GATED
+#define FOR_EACH_SIDE(call) UNROLLED(side, SIDES) { sibling = side; call; }
+#else
+#define FOR_EACH_SIDE(call) { const uint side = 0; FOR_OWN_SIBLING(call) }
+#endif
+
+void fetch_b(uint side, uvec2 first, uvec2 size) {
+    EACH_ITEM(B_CHUNKS) b_next[side * turns(B_CHUNKS) + turn] = b_chunk(first + uvec2(line_of(SIDE_LINE), place_of(SIDE_LINE) * V), size);
 }
 
 void fetch(Tile tile, uint k) {
-    FOR_OWN_SIBLING(fetch_b(by_lines(B_ALONG_DEPTH, tile.column, k), by_lines(B_ALONG_DEPTH, columns, p.depth)))
+    FOR_EACH_SIDE(fetch_b(side, by_lines(B_ALONG_DEPTH, tile.column, k), by_lines(B_ALONG_DEPTH, columns, p.depth)))
     uvec2 first = by_lines(A_ALONG_DEPTH, tile.row, k), size = by_lines(A_ALONG_DEPTH, p.rows, p.depth);
     EACH_ITEM(A_CHUNKS) a_next[turn] = a_chunk(first + uvec2(line_of(A_LINE), place_of(A_LINE) * V), size);
 }
@@ -66,12 +72,12 @@ void fetch(Tile tile, uint k) {
 const uint TOUCHES = 4, TOUCH_STEP = 32;
 float touched[TOUCHES];
 
-void warm(Tile tile) {
-    uint across = ceil_divide(columns, BN), groups = p.down.value * across * p.splits;
-    uint own = (tile.split * across + tile.column / BN) * p.down.value + tile.row / BM;
-    UNROLLED(i, TOUCHES) {
+void warm(uint side, Tile tile) {
+    uint across = ceil_divide(columns, SIDE_COLUMNS), groups = p.down.value * across * p.splits;
+    uint own = (tile.split * across + tile.column / SIDE_COLUMNS) * p.down.value + tile.row / BM;
+    UNROLLED(i, TOUCHES / SIDES) {
         uint at = ((i * groups + own) * THREADS + gl_LocalInvocationID.x) * TOUCH_STEP;
-        touched[i] = at < columns * p.depth ? b_load(at) : 0;
+        touched[i * SIDES + side] = at < columns * p.depth ? b_load(at) : 0;
     }
 }
 #endif
@@ -82,7 +88,7 @@ void main() {
     if (tile.column >= columns) return;
     fetch(tile, tile.start);
 #if WARMS
-    FOR_OWN_SIBLING(warm(tile))
+    FOR_EACH_SIDE(warm(side, tile))
 #endif
     multiply(tile);
 #if WARMS

@@ -101,15 +101,56 @@ class Llama(Block):
     def norm(self, x):
         return self.scale * (x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6))
 
+    def turn(self, x):
+        return x * self.cos + torch.cat([-x[..., 8:], x[..., :8]], -1) * self.sin
+
     def attend(self, x):
         q, k, v = (split(layer(x)) for layer in (self.q, self.k, self.v))
-        q, k = (one * self.cos + torch.cat([-one[..., 8:], one[..., :8]], -1) * self.sin for one in (q, k))
+        q, k = self.turn(q), self.turn(k)
         k, v = (one[:, :, None].expand(-1, -1, HEADS, -1, -1).reshape(q.shape) for one in (k, v))
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
     def forward(self, x):
         x = x + self.mix(self.norm(x))
         return x + self.down(F.silu(self.gate(normed := self.norm(x))) * self.up(normed))
+
+
+class PartlyTurned(Llama):
+    """As transformers writes GPT-NeoX's rotary embedding."""
+
+    def turn(self, x):
+        part, cos, sin = x[..., :8], self.cos[:, :8], self.sin[:, :8]
+        return torch.cat([part * cos + torch.cat([-part[..., 4:], part[..., :4]], -1) * sin, x[..., 8:]], -1)
+
+
+class TurnedInPairs(Llama):
+    """As many small programs write it, with one angle for each pair."""
+
+    def turn(self, x):
+        (a, b), cos, sin = x.reshape(*x.shape[:-1], 8, 2).unbind(-1), self.cos[:, :8], self.sin[:, :8]
+        return torch.stack([a * cos - b * sin, b * cos + a * sin], -1).flatten(3)
+
+
+class WithClassToken(Llama):
+    """As timm writes it: neighbours are pairs, the first token is not turned, and one layer gives value and gate."""
+
+    def __init__(self):
+        super().__init__()
+        self.up = nn.Linear(WIDTH, 128)
+
+    def turn(self, x):
+        patches = x[:, :, 1:]
+        swapped = torch.stack([-patches[..., 1::2], patches[..., ::2]], -1).reshape(patches.shape)
+        return torch.cat([x[:, :, :1], patches * self.cos[1:] + swapped * self.sin[1:]], 2).type_as(x)
+
+    def attend(self, x):
+        q, k, v = self.heads(x)
+        return F.scaled_dot_product_attention(self.turn(q), self.turn(k), v)
+
+    def forward(self, x):
+        x = x + self.mix(self.first(x))
+        gate, value = self.up(self.second(x)).chunk(2, -1)
+        return x + self.down(F.silu(gate) * value)
 
 
 def encoder_layer():
@@ -125,7 +166,8 @@ def dispatches(graph):
     return [(plan.label, name) for plan in plans for name in helpers.kernels_of(plan)]
 
 
-MOST = {Block: 7, Separate: 7, SpelledOut: 7, Windowed: 8, encoder_layer: 8, Llama: 10}
+MOST = {Block: 7, Separate: 7, SpelledOut: 7, Windowed: 8, encoder_layer: 8, Llama: 8}
+MOST |= {PartlyTurned: 8, TurnedInPairs: 8, WithClassToken: 8}
 CASES = [(make, "torchscript") for make in MOST]
 CASES += [case for way in ("from_torch", "dynamo") for case in helpers.some([(make, way) for make in MOST], 2)]
 
