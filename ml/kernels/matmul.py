@@ -278,7 +278,11 @@ def _has_runs(x: View, axis: int, run: int) -> bool:
 def _skew(x: View) -> int:
     """The distance between its rows modulo 8, if nothing else keeps them from being aligned. Otherwise 0."""
     pitch, first_rows = x.strides[-2], x.narrow(x.spec.rank - 2, 0, 1)
-    return pitch % 8 if are_known([pitch]) and pitch >= 16 and _has_runs(first_rows, -1, 8) else 0
+    return (
+        pitch % 8
+        if are_known([pitch, x.shape[-1]]) and pitch >= x.shape[-1] >= 16 and _has_runs(first_rows, -1, 8)
+        else 0
+    )
 
 
 def _fits_one_binding(on: Lowering, x: View) -> bool:

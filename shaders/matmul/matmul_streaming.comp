@@ -50,8 +50,9 @@ void add_terms(uint row, uint column, uint k, uint terms, uint width, bool is_at
 
 void add_part(Tile tile, uint column, uint part) {
     uint k = tile.start + part * V;
-    if (B_ALONG_DEPTH != 0 ? column < columns : column + TN <= columns)
-        for (; k + V <= (SKEW != 0 ? min(tile.end, p.depth - 1) : tile.end); k += PARTS * V) add_terms(tile.row, column, k, V, TN, false);
+    uint end = SKEW != 0 && column + 2 * TN > columns ? min(tile.end, p.depth - 1) : tile.end;  // The last line has no next.
+    if (B_ALONG_DEPTH != 0 || SKEW != 0 ? column < columns : column + TN <= columns)
+        for (; k + V <= end; k += PARTS * V) add_terms(tile.row, column, k, V, TN, false);
 #if RAGGED || SKEW
     if (column < columns)
         [[dont_unroll]] for (; k < tile.end; k += PARTS * V) add_terms(tile.row, column, k, tile.end - k, columns - column, true);
