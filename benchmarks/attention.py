@@ -5,6 +5,7 @@ as a projection leaves them, [batch, tokens, heads, width]. Every result is chec
 """
 
 import functools
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 
 import choices
@@ -160,10 +161,21 @@ def compare(case, dtype, trains):
     return row | measure.beside_ggml(case.name, (took, khr), result, ALLOWED[dtype], *call)
 
 
+def compile_ours(case, dtype, engine, trains):
+    operands = [pm.zeros(shape, dtype, engine=engine) for shape in case.operands()]
+    y = case.call(pm, *(pm.nn.Parameter(one) if trains else one for one in operands))
+    if trains:
+        y.backward(pm.zeros(y.shape, dtype, engine=engine))
+
+
 def run():
-    rows = []
-    for case in CASES:
-        for trains in (False, True)[: 1 + case.trains] if choices.wanted(case.name) else ():
+    rows, cases = [], [case for case in CASES if choices.wanted(case.name)]
+    calls = [(case, dtype, pm.default_engine(), case.trains) for case in cases for dtype in ALLOWED]
+    calls += [(case, "float16", khr_engine(), False) for case in cases]
+    with ThreadPoolExecutor(8) as workers:  # One after the other, the kernels take longer to compile than to time.
+        list(workers.map(lambda call: compile_ours(*call), calls))
+    for case in cases:
+        for trains in (False, True)[: 1 + case.trains]:
             rows.append({"work": case.name + ", with backward" * trains})
             for dtype in ALLOWED:
                 rows[-1] |= compare(case, dtype, trains)

@@ -111,6 +111,6 @@ def inference_row(name, batch, dtype):
 
 def run():
     for dtype in ("float16", "float32"):
-        yield from (training_row(*case, dtype) for case in CASES if choices.wanted(case[0]))
+        yield from (training_row(*case, dtype) for case in CASES if choices.wanted(f"{case[0]} {dtype}"))
     for name, batch in ("resnet50", 32), ("unet", 1):
         yield from (inference_row(name, batch, dtype) for dtype in ("float32", "float16") if choices.wanted(name))
