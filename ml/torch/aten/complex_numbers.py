@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from pumice.ml.composites.reductions import root
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import arithmetic, contraction, copies, creation, fourier, padding, parts
 from pumice.ml.ops.logic import where
@@ -22,7 +21,7 @@ class Complex(NamedTuple):
 
 def _pair(x: Any) -> Complex:
     if isinstance(x, Matrix):
-        return Complex(x, creation.zeros_like(x))
+        return Complex(real := elementwise.as_floats(x), creation.zeros_like(real))
     return x if isinstance(x, Complex) else Complex(x.real, x.imag)
 
 
@@ -76,7 +75,7 @@ implements("complex.real")(lambda x: x.real)
 implements("complex.imag")(lambda x: x.imag)
 implements("complex.sym_size.int")(lambda x, axis: x.real.shape[axis])
 implements("complex.conj complex._conj complex.conj_physical")(lambda x: Complex(x.real, -x.imag))
-implements("complex.abs")(lambda x: root(x.real * x.real + x.imag * x.imag))
+implements("complex.abs")(lambda x: elementwise.hypot(*x))
 implements("complex.angle")(lambda x: elementwise.atan2(x.imag, x.real))
 implements("complex.polar")(_polar)
 implements("complex.exp")(lambda x: _polar(arithmetic.exp(x.real), x.imag))
@@ -90,7 +89,7 @@ implements("pumice.as_complex")(lambda x, *others, dtype: Complex(*(part.astype(
 
 def _transformed(x: Any, axis: int, n: int | None, norm: str | None, inverse: bool, half: bool = False) -> Complex:
     """Along one axis, which is first padded or cut to n. With `half`, only the frequencies from 0 to n / 2."""
-    given = [part.transpose(axis, -1) for part in (x if isinstance(x, Complex) else [x])]
+    given = [elementwise.as_floats(part).transpose(axis, -1) for part in (x if isinstance(x, Complex) else [x])]
     if n is not None and n != given[0].shape[-1]:
         given = [padding.pad(part, (0, n - part.shape[-1])) for part in given]
     n, sign = given[0].shape[-1], -1 if inverse else 1
@@ -149,11 +148,16 @@ def short_time_transform(x: Any, n: int, hop: int | None, length: int | None, wi
     is_normalized, is_onesided, is_complex = settings[:3]
     frames = (_on_each_part(shapes.unfold) if isinstance(x, Complex) else shapes.unfold)(x, -1, n, hop or n // 4)
     window = creation.ones(length or n, _pair(x).real.dtype) if window is None else window
-    gap = n - window.shape[0]
-    window = padding.pad(window, (gap // 2, gap - gap // 2))
-    frames = _times(frames, window) if isinstance(x, Complex) else frames * window
-    half = isinstance(x, Matrix) if is_onesided is None else is_onesided
+    gap = n - _pair(window).real.shape[0]
+    window = (_on_each_part(padding.pad) if isinstance(window, Complex) else padding.pad)(
+        window, (gap // 2, gap - gap // 2)
+    )
+    is_real = isinstance(x, Matrix) and isinstance(window, Matrix)
+    frames, half = (
+        frames * window if is_real else _times(frames, window),
+        is_real if is_onesided is None else is_onesided,
+    )
     y = [
         part.transpose(-2, -1) for part in _transformed(frames, -1, n, "ortho" if is_normalized else None, False, half)
     ]
-    return Complex(*y) if is_complex or isinstance(x, Complex) else copies.stack(y, -1)
+    return Complex(*y) if (not is_real if is_complex is None else is_complex) else copies.stack(y, -1)

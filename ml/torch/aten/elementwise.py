@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from pumice.engine.ir.spec import BOOL, DType
+import numpy as np
+
+from pumice.engine.ir.spec import BOOL, FLOAT32, DType
+from pumice.ml.composites.reductions import root
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import activations, arithmetic, creation, logic, near_zero, noise, parts, trigonometry
 from pumice.ml.ops.logic import where
@@ -45,11 +48,16 @@ implements("__rshift__ bitwise_right_shift")(lambda a, b: a // 2**b)
 implements("mish")(lambda x: x * activations.tanh(activations.softplus(x)))
 implements("log_sigmoid")(lambda x: -activations.softplus(-x))
 implements("mul prims.mul")(lambda a, b: _operand(a, b) * b)
+implements("prims.fma")(lambda a, b, c: a * b + c)
 implements("pow prims.pow")(arithmetic.pow)
 
 
 def truth(x: Matrix) -> Matrix:
     return x if x.dtype == BOOL else x != 0
+
+
+def as_floats(x: Matrix) -> Matrix:
+    return x if x.dtype.kind == "f" else x.astype(FLOAT32)
 
 
 def _operand(a: Any, b: Any) -> Any:
@@ -108,6 +116,7 @@ def fmod(a: Matrix, b: Any) -> Matrix:
 @implements("atan2 prims.atan2")
 def atan2(y: Matrix, x: Matrix) -> Matrix:
     """The smaller coordinate is divided by the larger, so that the quotient and its gradient stay finite."""
+    y, x = (one.astype(FLOAT32) if one.dtype == BOOL else one for one in (y, x))
     is_steep, below = abs(y) > abs(x), (y < 0) | (1 / y.detach() < 0)
     larger = where(is_steep, y, x)
     angle = trigonometry.atan(where(is_steep, x, y) / where(larger == 0, 1, larger))
@@ -186,8 +195,16 @@ implements("randint_like.low_dtype")(lambda x, low, high: arithmetic.floor(noise
 implements("randint_like.default")(lambda x, high: arithmetic.floor(noise.rand(x.shape) * high))
 implements("prims.normal")(lambda shape, *, mean, std, dtype: noise.randn(shape, dtype) * std + mean)
 implements("prims.uniform")(lambda shape, *, low, high, stride, dtype: noise.rand(shape, dtype) * (high - low) + low)
-implements("hypot")(lambda a, b: arithmetic.sqrt(a * a + b * b))
 implements("angle")(lambda x: where(x != x, x.detach(), (x < 0) * math.pi))
+
+
+@implements("hypot")
+def hypot(a: Matrix, b: Matrix) -> Matrix:
+    """Both are divided by the larger, so that their squares stay in range."""
+    larger = arithmetic.maximum(abs(a), abs(b)).detach()
+    scale = arithmetic.clamp(larger, tiny := float(np.finfo(larger.dtype).tiny), 1 / tiny)
+    a, b = a / scale, b / scale
+    return root(a * a + b * b) * scale
 
 
 @implements("rrelu")

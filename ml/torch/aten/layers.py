@@ -1,5 +1,6 @@
 """Products, norms, attention, losses and recurrent layers."""
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -24,6 +25,7 @@ from pumice.ml.ops import (
 )
 from pumice.ml.ops.logic import where
 from pumice.ml.ops.products import linear
+from pumice.ml.torch.aten.elementwise import truth
 from pumice.ml.torch.table import implements
 
 _REDUCTIONS: Any = "none", "mean", "sum"
@@ -45,9 +47,10 @@ implements("l1_loss")(lambda x, target, reduction: losses.l1_loss(x, target, _RE
 
 @implements("linear")
 def dense(x: Matrix, weight: Matrix, bias: Matrix | None) -> Matrix:
-    if weight.ndim == 2 and (bias is None or bias.shape == weight.shape[:1]):
+    if weight.ndim == 2 and weight.dtype.kind == "f" and (bias is None or bias.shape == weight.shape[:1]):
         return linear(x, weight, bias)
-    return x @ weight.T if bias is None else x @ weight.T + bias
+    y = contraction.any_matmul(x, weight.T)
+    return y if bias is None else y + bias
 
 
 @implements("addmm.default baddbmm.default addmv")
@@ -55,6 +58,7 @@ def add_product(x: Matrix, a: Matrix, b: Matrix, *, beta: float = 1, alpha: floa
     if alpha == beta == 1 and b.ndim == 2 and b.dtype.kind == "f":
         return dense(a, b.T, x)
     y = contraction.any_matmul(a, b)
+    alpha, beta = (alpha, beta) if y.dtype.kind == "f" else (int(alpha), int(beta))
     y = y if alpha == 1 else y * alpha
     return y if beta == 0 else y + (x if beta == 1 else x * beta)
 
@@ -83,6 +87,27 @@ def grouped_product(x: Matrix, weights: Matrix, ends: Matrix | None, bias: Matri
     cuts = [0, *ends.tolist()]
     runs = [x[start:end] @ weights[i] for i, (start, end) in enumerate(itertools.pairwise(cuts)) if end > start]
     return copies.concat([*runs, creation.zeros((len(x) - cuts[-1], weights.shape[2]), x.dtype)])
+
+
+@implements("_transformer_encoder_layer_fwd")
+def encoder_layer(x: Matrix, width: int, heads: int, *rest: Any) -> Matrix:
+    """nn.TransformerEncoderLayer calls this in eval mode. Whatever is not zero in the mask is hidden."""
+    packed, projection, (uses_gelu, norm_first, eps) = rest[:2], rest[2:4], rest[4:7]
+    scales, expansion, reduction, (mask, mask_kind) = (rest[7:9], rest[9:11]), rest[11:13], rest[13:15], rest[15:]
+    if mask is not None:
+        mask = ~truth(mask[:, None, None] if mask_kind == 1 else mask)
+
+    def attend(y: Matrix) -> Matrix:
+        q, k, v = linear(y, *packed).reshape(*y.shape[:2], 3, heads, width // heads).permute(2, 0, 3, 1, 4)
+        return linear(attention.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2), *projection)
+
+    def feed_forward(y: Matrix) -> Matrix:
+        return linear((activations.gelu if uses_gelu else activations.relu)(linear(y, *expansion)), *reduction)
+
+    for block, (weight, bias) in zip((attend, feed_forward), scales, strict=True):
+        norm = functools.partial(norms.layer_norm, normalized_shape=[width], weight=weight, bias=bias, eps=eps)
+        x = x + block(norm(x)) if norm_first else norm(x + block(x))
+    return x
 
 
 @implements("batch_norm")

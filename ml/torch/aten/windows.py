@@ -4,10 +4,11 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
-from pumice.engine.ir.spec import FLOAT32, INT64
+from pumice.engine.ir.spec import INT64
 from pumice.ml.composites import windows
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import convolution, creation, indexing, pooling, resize, sequences, volumes, warping
+from pumice.ml.torch.aten.elementwise import as_floats
 from pumice.ml.torch.table import implements
 
 Ints = Sequence[int]
@@ -56,11 +57,11 @@ def _batched(count: int, function: Callable[..., Any], x: Matrix, *settings: Any
 
 def _max_pool(count: int, x: Matrix, *settings: Any) -> Matrix:
     largest = functools.partial(windows.window_max, ceil=settings[4])
-    return windows.pooled(largest, x if x.dtype.kind == "f" else x.astype(FLOAT32), _window(count, *settings[:4]))
+    return windows.pooled(largest, as_floats(x), _window(count, *settings[:4]))
 
 
 def _max_pool_with_indices(count: int, x: Matrix, *settings: Any) -> list[Matrix]:
-    places = windows.places_of_largest(x.detach(), _window(count, *settings[:4]), settings[4])
+    places = windows.places_of_largest(as_floats(x.detach()), _window(count, *settings[:4]), settings[4])
     return [_max_pool(count, x, *settings), places]
 
 

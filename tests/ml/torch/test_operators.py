@@ -22,6 +22,10 @@ NAMES = (
     "nn.functional.adaptive_max_pool2d nn.functional.avg_pool3d nn.functional.interpolate.trilinear "
     "nn.functional.conv_transpose1d nn.functional.unfold nn.functional.nll_loss nn.functional.smooth_l1_loss"
 )
+IN_OTHER_DTYPES = (
+    "abs:complex64 stft:complex64 addbmm:int64 nn.functional.linear:int64 nn.functional.max_pool2d:int64 "
+    "linspace.tensor_overload:int64 fft.hfft2:bool atan2:bool _unsafe_masked_index:float32"
+)
 
 
 @pytest.mark.parametrize("name", NAMES.split())
@@ -29,6 +33,21 @@ def test_values_and_gradients(name):
     op = aten_cases.table()[name]
     for sample in helpers.some(aten_cases.samples(op), 2):
         aten_cases.check(op, sample)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("case", IN_OTHER_DTYPES.split())
+def test_other_dtypes(case):
+    name, dtype = case.split(":")
+    op = aten_cases.table()[name]
+    for sample in helpers.some(aten_cases.samples(op, getattr(torch, dtype)), 3):
+        aten_cases.check(op, sample)
+
+
+def test_a_convolution_of_integers_is_refused_by_name():
+    op = aten_cases.table()["nn.functional.conv2d"]
+    with pytest.raises(aten_cases.Refused, match=r"conv2d.* on torch\.int64"):
+        aten_cases.check(op, aten_cases.samples(op, torch.int64)[0])
 
 
 def test_resizing_takes_a_size_and_factors_that_do_not_lead_to_it():
