@@ -2,6 +2,7 @@
 
 import gc
 import io
+import itertools
 import multiprocessing
 import os
 import statistics
@@ -20,6 +21,7 @@ import pumice as pm
 from pumice.ml.torch.backend import compile_graph  # A checkout that is not installed has no entry point.
 
 SECONDS = 0.6  # for each row. Its first half raises the GPU's clocks.
+TURN = 8  # calls
 BATCHES = 1, 32
 
 
@@ -84,12 +86,12 @@ class FrontEnds:
 
     @torch.no_grad()
     def row(self):
-        """The front ends take turns, since the host's speed changes."""
+        """The front ends take turns, since the host's speed changes. A turn is a short loop, as a program's is."""
         times, end, self.inside = {label: [] for label in self.calls}, time.perf_counter() + SECONDS, []
-        while len(times["ONNX"]) < 8 or time.perf_counter() < end:
-            for label, call in self.calls.items():
+        while len(times["ONNX"]) < 2 * TURN or time.perf_counter() < end:
+            for label, _ in itertools.product(self.calls, range(TURN)):
                 start = time.perf_counter()
-                call()
+                self.calls[label]()
                 times[label].append(1e3 * (time.perf_counter() - start))
         times["back end less Dynamo"] = self.inside
         first, *others = (statistics.median(own[len(own) // 2 :]) for own in times.values())

@@ -15,20 +15,8 @@ from pumice.ml.torch import tracing
 from pumice.ml.torch.program import TorchProgram
 from pumice.ml.torch.translate import Translator, array_of
 
-# Their results are random or unset, so only the shapes can be compared.
-_UNSETTLED = (
-    "rand",
-    "multinomial",
-    "dropout",
-    "empty",
-    "bernoulli",
-    "normal",
-    "uniform",
-    "rrelu",
-    "exponential",
-    "geometric",
-    "cauchy",
-)
+# They may give the place of any of several equal elements, so integer samples are made distinct.
+_TIES_UNSPECIFIED = "topk", "kthvalue"
 
 
 class Untraceable(Exception):
@@ -51,7 +39,10 @@ def samples(op, dtype=torch.float32):
     if dtype not in op.supported_dtypes("cpu"):
         return []
     torch.manual_seed(0)
-    return list(op.sample_inputs("cpu", dtype, requires_grad=dtype in op.supported_backward_dtypes("cpu")))
+    found = list(op.sample_inputs("cpu", dtype, requires_grad=dtype in op.supported_backward_dtypes("cpu")))
+    for sample in found if op.name in _TIES_UNSPECIFIED and dtype == torch.int64 else ():
+        sample.input = sample.input * (count := sample.input.numel()) + torch.arange(count).view_as(sample.input)
+    return found
 
 
 def assert_near(got, want, what):
@@ -91,11 +82,9 @@ def check(op, sample):
         raise Refused(str(error).partition("\n")[2].partition(": at")[0].strip()) from error
     ours = [pm.matrix(array, requires_grad=x.requires_grad) for array, x in zip(arrays, theirs, strict=True)]
     results = TorchProgram(graph, range(len(ours)), dict, {}, pm.default_engine(), "").run_eagerly(ours)
-    attention = [step.args[4] for step in graph.steps if step.op == "scaled_dot_product_attention"]
-    drew_numbers = any(attention) or any(step.op == "dropout" and all(step.args[1:]) for step in graph.steps)
     seeds = {}
     for place, (y, want) in enumerate(zip(results, wanted, strict=True)):
-        if any(word in op.name for word in _UNSETTLED) or drew_numbers:
+        if graph.draws or "empty" in op.name:  # The values are random or unset.
             assert y.shape == array_of(want).shape
         elif not isinstance(want, torch.Tensor):
             assert y == want

@@ -46,6 +46,10 @@ def from_torch(
 
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch: module must be a torch.nn.Module, not {type(module).__name__}")
+    if isinstance(module, torch.jit.ScriptModule):
+        raise TypeError("from_torch: module is TorchScript. Pass the module that it was made from, or use load_onnx.")
+    if blank := next((name for name, x in module.named_parameters() if x.is_meta), None):
+        raise ValueError(f"from_torch: the parameter {blank} is on the meta device. Load the module's weights first.")
     wanted: Any = dtype
     if isinstance(wanted, Engine) and engine is None:
         wanted, engine = None, wanted
@@ -62,4 +66,9 @@ def from_torch(
     engine = engine or default_engine()
     engine.require_dtype(FLOAT32 if chosen is None else chosen)
     args = args if example_inputs is None else example_inputs
-    return TorchModel(module, args if type(args) in (tuple, list) else (args,), kwargs or {}, chosen, engine)
+    try:
+        return TorchModel(module, args if type(args) in (tuple, list) else (args,), kwargs or {}, chosen, engine)
+    except ValueError as error:
+        if isinstance(args, Mapping) and "cannot export" in str(error):  # such as what a tokenizer gives
+            raise ValueError(f"{error} To pass the dict's items by name, give it as kwargs.") from error
+        raise

@@ -127,7 +127,7 @@ class Source:
             names = [value.name for value in variant.inputs]
             if not variant.conditions.broken(names, self.shapes_of(tensors)):
                 return variant
-        reason = str(failure).strip().partition("\n")[0].rstrip(".")
+        reason = str(failure).strip().partition("\n")[0].rstrip(".") or type(failure).__name__
         raise ValueError(
             f"from_torch: PyTorch cannot export this {self.name}{' in training mode' * any(modes)}: {reason}. It must "
             "run on these inputs, and take no branch that depends on their values."

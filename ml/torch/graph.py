@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -19,6 +20,12 @@ from pumice.ml.torch.aten.complex_numbers import Complex
 from pumice.ml.torch.table import OPERATORS, implements
 
 Sharing = Literal["new", "view", "apart"]  # new memory in PyTorch's layout, an operand's memory, or no operand's
+_RANDOM = re.compile("rand|uniform|normal|bernoulli|multinomial")
+# These operators draw only if none of the arguments in these places is zero or false.
+_DRAWS_IF = {
+    "dropout": (1, 2), "feature_dropout": (1, 2), "rrelu": (3,), "scaled_dot_product_attention": (4,),
+    "pumice.recurrent": (6, 7),
+}  # fmt: skip
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,6 +68,11 @@ class TorchGraph:
         """Whether the host waits for a size or a branch, so that it cannot be compiled in one piece."""
         return any(step.waits for step in self.steps)
 
+    @functools.cached_property
+    def draws(self) -> bool:
+        """Whether it uses random numbers."""
+        return any(map(_draws, self.steps))
+
     def run(
         self, values: dict[int, Any], root: str = "", narrowing: Callable[[Step], Narrowing] | None = None
     ) -> list[Any]:
@@ -94,6 +106,12 @@ class TorchGraph:
     def __call__(self, *inputs: Any) -> list[Any]:
         """As the body of a branch or a loop."""
         return self.run(dict(enumerate(inputs)))
+
+
+def _draws(step: Step) -> bool:
+    if step.op in _DRAWS_IF:
+        return all(step.args[i] for i in _DRAWS_IF[step.op])
+    return bool(_RANDOM.search(step.op)) or any(x.draws for x in step.args if isinstance(x, TorchGraph))
 
 
 def described(location: SourceLocation) -> str:

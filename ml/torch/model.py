@@ -307,6 +307,7 @@ class TorchModel(Part):
             own = self.state_dict()
             given = {own[name]._view: x for name, x in state_dict.items() if name in own}
             unsaved = {name for name, _ in self.named_buffers()} - own.keys()  # which release 0.1 saved
+            unsaved.update(name for name in state_dict if str(name).endswith("_extra_state"))  # which is no tensor
             tied = {name: given[x._view] for name, x in own.items() if x._view in given}
             state_dict = tied | {name: x for name, x in state_dict.items() if name not in unsaved}
         return super().load_state_dict(state_dict, strict)

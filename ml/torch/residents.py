@@ -10,7 +10,7 @@ import ctypes
 import functools
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeAlias
 
@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.torch import watching
 from pumice.ml.torch.translate import array_of, weight_of
-from pumice.ml.torch.watching import address_of, is_watched
+from pumice.ml.torch.watching import address_of
 
 Hashing: TypeAlias = bool | None  # of every weight, of none, or of those that are not watched
 
@@ -40,7 +40,7 @@ class Resident:
         self.matrix, self.kind = weight_of(tensor, engine), (tensor.shape, tensor.dtype, engine)
         self._counts_writes = not tensor.is_inference()
         # A watched weight cannot be resized, and modules do resize small buffers, such as a quantizer's scales.
-        self._suits_watch = isinstance(tensor, torch.nn.Parameter) or tensor.nbytes > _SMALL
+        self.suits_watch = isinstance(tensor, torch.nn.Parameter) or tensor.nbytes > _SMALL
         self.was_doubted = False
         self.settle(tensor, hashing)
 
@@ -49,17 +49,18 @@ class Resident:
         version = self._counts_writes and tensor._version
         return tensor.untyped_storage(), address_of(tensor), version, tensor.storage_offset(), tensor.stride()
 
+    def unsettle(self) -> None:
+        """Note that the two may differ."""
+        self.seen: tuple[Any, ...] | None = None
+        self.watch: watching.Watch | None = None
+
     def settle(self, tensor: Any, hashing: Hashing) -> None:
         """Note that the two are equal."""
-        self.seen: tuple[Any, ...] | None = self.state(tensor)
-        self.pieces = _pieces_of(tensor)
-        self.start_watch(tensor, hashing)
+        self.seen, self.pieces = self.state(tensor), _pieces_of(tensor)
+        self.watch = watching.watch(tensor) if hashing is None and self.suits_watch else None
         # A watch also ends when something only reads through a pointer. Where that happens, a hash saves sending.
-        needs_hashes = hashing is not False and (self.mark is None or self.was_doubted)
+        needs_hashes = hashing is not False and (self.watch is None or self.was_doubted)
         self.hashes = _hashes_of([self])[0] if needs_hashes else None
-
-    def start_watch(self, tensor: Any, hashing: Hashing) -> None:
-        self.mark = watching.watch(tensor) if hashing is None and self._suits_watch else None
 
 
 def _pieces_of(tensor: Any) -> list[memoryview]:
@@ -83,7 +84,7 @@ def _hash_each(pieces: Sequence[memoryview]) -> list[int]:
     return [xxhash.xxh3_64(piece).intdigest() for piece in pieces]  # Unlike xxh3_64_intdigest, it releases the GIL.
 
 
-def _hashes_of(copies: Sequence[Resident]) -> list[list[int]]:
+def _hashes_of(copies: Collection[Resident]) -> list[list[int]]:
     large = [piece for one in copies for piece in one.pieces if len(piece) > _SMALL]
     count = min(_THREADS, len(large))
     shares = [large[i::count] for i in range(count)]
@@ -92,21 +93,24 @@ def _hashes_of(copies: Sequence[Resident]) -> list[list[int]]:
     return [[next(each) if len(x) > _SMALL else xxhash.xxh3_64_intdigest(x) for x in one.pieces] for one in copies]
 
 
-def changed(copies: Sequence[Resident], tensors: Sequence[Any], hashing: Hashing) -> list[tuple[Resident, Any]]:
-    """The copies that may differ from their weights, with those weights. They count as changed until they settle."""
+def changed(copies: Sequence[Resident], tensors: Sequence[Any], hashing: Hashing) -> dict[Resident, Any]:
+    """The copies that may differ from their weights, with those weights."""
     with lock:
-        doubtful = []
+        stale, doubtful = {}, {}
         for one, tensor in zip(copies, tensors, strict=True):
+            if one.watch is not None and not hashing and one.watch.holds(tensor):
+                continue
             if one.seen != one.state(tensor):
-                one.seen = None
-            elif hashing is not False and (hashing or not is_watched(tensor, one.mark)):
-                one.was_doubted = True
-                one.start_watch(tensor, hashing)
-                doubtful.append(one)
-        for one, hashes in zip(doubtful, _hashes_of(doubtful), strict=True):
+                stale[one] = tensor
+            elif hashing is not False:
+                doubtful[one] = tensor
+        for (one, tensor), hashes in zip(doubtful.items(), _hashes_of(doubtful), strict=True):
+            one.was_doubted = True
             if hashes != one.hashes:
-                one.seen = None
-        return [(one, tensor) for one, tensor in zip(copies, tensors, strict=True) if one.seen is None]
+                stale[one] = tensor
+            elif one.suits_watch and hashing is None:
+                one.watch = watching.watch(tensor)
+        return stale
 
 
 def follow(tensors: Sequence[Any], engine: Engine, hashing: Hashing) -> list[Resident]:
@@ -122,12 +126,7 @@ def follow(tensors: Sequence[Any], engine: Engine, hashing: Hashing) -> list[Res
                 known[one] = tensor
             if one.matrix.requires_grad != tensor.requires_grad:
                 one.matrix.requires_grad = tensor.requires_grad
-        for one, tensor in changed(list(known), list(known.values()), hashing):
+        for one, tensor in changed(list(known), list(known.values()), hashing).items():
             one.matrix.detach().copy_(array_of(tensor))
             one.settle(tensor, hashing)
         return [_residents[tensor] for tensor in tensors]
-
-
-def alive() -> set[Resident]:
-    """Those whose weights still exist."""
-    return set(_residents.values())

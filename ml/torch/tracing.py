@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 from torch.autograd.function import _SingleLevelFunction
-from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, set_proxy_slot
+from torch.nn.modules import transformer
 from torch.utils.checkpoint import CheckpointFunction
 
 _library = torch.library.Library("pumice", "DEF")
@@ -51,7 +52,7 @@ def _some_places(x: Any, *rest: Any) -> Any:
 def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> Any:
     """torchvision's chooses between two methods by the number of boxes, which an export does not know."""
     if not torch._guards.detect_fake_mode([boxes]):  # on another thread
-        from torchvision.ops.boxes import _batched_nms_vanilla
+        from torchvision.ops.boxes import _batched_nms_vanilla  # type: ignore[import-not-found]
 
         return _batched_nms_vanilla(boxes, scores, idxs, iou_threshold)
     return torch.ops.pumice.batched_nms(boxes, scores, idxs, iou_threshold)
@@ -84,6 +85,11 @@ class _Substitutes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 return torch.ops.pumice.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)
         if self.is_in_backward and function in (torch.autograd.backward, torch.autograd.grad, torch.Tensor.backward):
             raise NotImplementedError("it calls autograd itself")
+        # A linspace of integers first cuts its ends to integers, which PyTorch's decomposition forgets.
+        if function is torch.linspace and (kwargs or {}).get("dtype") in (torch.int32, torch.int64):
+            args = *(x.long() if torch.is_tensor(x) else torch.sym_int(x) for x in args[:2]), *args[2:]
+        if function is torch.Tensor.register_hook:
+            _hook(*args, **(kwargs or {}))
         if function == torch.Tensor.data.__get__:
             return args[0].detach()
         # `if torch.rand([]) < rate` drops a layer in training. At the usual rate of 0 it depends on no value.
@@ -94,6 +100,26 @@ class _Substitutes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         if function is torch.rand:
             self._drawn = result
         return result
+
+
+class _Hooked(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, x: Any, hook: Any) -> Any:
+        ctx.hook = hook
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Any, None]:
+        return grad if (new := ctx.hook(grad)) is None else new, None
+
+
+def _hook(x: Any, hook: Any) -> None:
+    """From here on, the graph reads x through a Function whose backward is the hook."""
+    tracer = get_proxy_mode().tracer
+    node = get_proxy_slot(x, tracer).proxy.node
+    if node.op == "placeholder" or any("sym_" not in str(user.target) for user in node.users):
+        raise NotImplementedError("register_hook is supported only on a result that nothing has used yet")
+    set_proxy_slot(x, tracer, get_proxy_slot(_Hooked.apply(x, hook), tracer))
 
 
 class _Context:
@@ -172,6 +198,9 @@ def faithfully() -> Iterator[None]:
         if function := getattr(sys.modules.get("torchvision.ops.boxes"), "batched_nms", None):
             undo.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = _batched_nms.__code__
+        # This one reads a mask's values, only for a hint that lets PyTorch choose a kernel.
+        undo.callback(setattr, transformer, "_detect_is_causal_mask", transformer._detect_is_causal_mask)
+        transformer._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
         _SingleLevelFunction.apply = classmethod(functools.partial(_apply, threading.get_ident(), mode))
         undo.callback(delattr, _SingleLevelFunction, "apply")
         yield

@@ -45,6 +45,7 @@ _READS = {"item", "_local_scalar_dense", "nonzero", "masked_select", "_unique2",
 _READS |= {"_unique", "unique_dim", "unique_consecutive", "torchvision.nms", "pumice.batched_nms"}
 _READS |= {"equal", "allclose", "_grouped_mm", "transformers.grouped_mm_fallback"}
 _CASTS = {"to", "_to_copy", "type_as", "prims.convert_element_type"}
+_FLOATS_ONLY = re.compile(r"_?conv(olution|_transpose\dd|\dd)$|avg_pool\dd$|rand_like$")
 _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # and the place of the graph in their arguments
 _MAX_DEPTH, _NAMED = 12, 3
 
@@ -221,6 +222,8 @@ class Translator:
     def _attribute(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
             return value
+        if torch._C._functorch.is_functorch_wrapped_tensor(value):
+            raise NotImplementedError(f"Pumice does not support torch.func's transforms: {described(self._location)}")
         with torch._subclasses.fake_tensor.unset_fake_temporarily():
             self._constants[self._count] = array_of(value).copy()
         self._count += 1
@@ -230,8 +233,10 @@ class Translator:
         """The innermost line that is not PyTorch's own, if there is one."""
         frames = [one for one in _FRAME.findall(node.meta.get("stack_trace") or "") if not is_internal[one[0]]]
         frames = [one for one in frames if not one[0].startswith((_TORCH, "<eval_with_key"))] or frames
+        modules = list((node.meta.get("nn_module_stack") or {}).values())
+        if not frames and modules and (code := getattr(getattr(modules[-1][1], "forward", None), "__code__", None)):
+            frames = [(code.co_filename, code.co_firstlineno, code.co_name)]  # Dynamo keeps none of PyTorch's own.
         if frames:
-            modules = list((node.meta.get("nn_module_stack") or {}).values())
             file, line, function = frames[-1]
             self._location = file, int(line), function, self._module_path(modules[-1][0]) if modules else ""
 
@@ -437,6 +442,8 @@ class Translator:
 
     def _special_case(self, name: str, given: Sequence[Any], ours: list[Any], value: Any) -> tuple[str, bool]:
         """The name in the table, and whether the host must wait. It may change `ours`, the step's arguments."""
+        if _FLOATS_ONLY.match(name) and not (value.is_floating_point() or value.is_complex()):
+            raise _Unsupported(f" on {value.dtype}")
         if name in ("index", "index_put", "_unsafe_index", "_unsafe_index_put"):
             indices = _tensors(given[1])
             masks = [x for x in indices if x.dtype in (torch.bool, torch.uint8)]

@@ -25,8 +25,25 @@ def _is_only_owner(tensor: Any) -> bool:
     return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2 and tensor._use_count() == 1)
 
 
-def watch(tensor: Any) -> object:
-    """Returns a mark for `is_watched`, or None if the tensor cannot be watched now. It ends an earlier watch."""
+class Watch:
+    def __init__(self, tensor: Any) -> None:
+        self._storage, self._stride, self._offset = tensor.untyped_storage(), tensor.stride(), tensor.storage_offset()
+        # A later watch starts the state again, which hides the writes before it. So it takes the mark from this one.
+        self._storage._pumice_mark = self._mark = object()
+
+    def holds(self, tensor: Any) -> bool:
+        """Whether the tensor surely has the values that it had."""
+        return bool(
+            tensor.untyped_storage() is self._storage
+            and _is_copy_on_write(tensor)
+            and self._storage._pumice_mark is self._mark
+            and tensor.stride() == self._stride
+            and tensor.storage_offset() == self._offset
+        )
+
+
+def watch(tensor: Any) -> Watch | None:
+    """None if the tensor cannot be watched now."""
     storage = tensor.untyped_storage()
     if getattr(storage, "_pumice_mark", None) is _FOREIGN or not _is_only_owner(tensor):
         return None
@@ -37,13 +54,7 @@ def watch(tensor: Any) -> object:
     except RuntimeError:
         storage._pumice_mark = _FOREIGN
         return None
-    storage._pumice_mark = mark = object()
-    return mark
-
-
-def is_watched(tensor: Any, mark: object) -> bool:
-    """Whether the watch that gave this mark still holds."""
-    return mark is not None and _is_copy_on_write(tensor) and vars(tensor.untyped_storage()).get("_pumice_mark") is mark
+    return Watch(tensor)
 
 
 def leave_files(tensors: Sequence[Any]) -> None:

@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import gc
 import importlib.metadata
 import io
 import re
@@ -228,9 +229,82 @@ def test_a_custom_backward_gives_the_gradients():
         assert_close(got, want, 1e-4)
 
 
+def test_pytorchs_generator_decides_the_random_numbers_and_only_drawing_moves_it():
+    compiled, x = torch.compile(nn.Dropout(0.5), backend=compile_graph, mode="max-autotune"), torch.ones(64)
+    y = checkpoint(compiled, x.requires_grad_(), use_reentrant=True)
+    y.sum().backward()
+    assert x.grad.equal(y) and not compiled(x).equal(y)
+    state = torch.get_rng_state()
+    assert compiled.eval()(x).equal(x) and torch.get_rng_state().equal(state)
+
+
+def test_a_whole_training_step_compiles():
+    ours, x = nn.Linear(3, 2), torch.randn(4, 3)
+    theirs = copy.deepcopy(ours)
+
+    def step(module, optimizer):
+        optimizer.zero_grad()
+        module(x).square().sum().backward()
+        optimizer.step()
+
+    for call, module in ((torch.compile(step, backend=compile_graph), ours), (step, theirs)):
+        optimizer = torch.optim.AdamW(module.parameters(), 0.1)
+        for _ in range(3):
+            call(module, optimizer)
+    assert_close(ours.weight.detach(), theirs.weight, 1e-4)
+
+
+def test_a_hook_changes_the_gradient_and_a_second_order_is_refused():
+    def function(x):
+        (y := x * 2).register_hook(lambda grad: -3 * grad)
+        return y.sin()
+
+    compiled, x = torch.compile(function, backend=compile_graph), torch.rand(3, requires_grad=True)
+    assert_close(*(torch.autograd.grad(call(x).sum(), x)[0] for call in (compiled, function)), 1e-4)
+    with pytest.raises(RuntimeError, match="no gradients of gradients"):
+        torch.autograd.grad(compiled(x).sum(), x, create_graph=True)
+
+
+def test_results_have_pytorchs_layouts_and_dtypes():
+    def function(x):
+        return x.permute(2, 0, 1) * 2, torch.view_as_complex(x)
+
+    x = torch.rand(3, 4, 2, requires_grad=True)
+    for got, want in zip(torch.compile(function, backend=compile_graph)(x), function(x), strict=True):
+        assert got.equal(want) and got.stride() == want.stride() and got.requires_grad
+
+
+@pytest.mark.parametrize(("norm_first", "mask"), [(False, "src_mask"), (True, "src_key_padding_mask")])
+def test_an_encoder_layer_on_pytorchs_fast_path(norm_first, mask):
+    layer = nn.TransformerEncoderLayer(8, 2, 8, 0, "gelu" if norm_first else "relu", 1e-3, True, norm_first).eval()
+    x, masks = torch.randn(3, 3, 8), {mask: torch.ones(3, 3).triu(1).bool()}
+    with torch.no_grad():
+        assert_close(torch.compile(layer, backend=compile_graph)(x, **masks), layer(x, **masks), 1e-4)
+
+
+def test_a_deleted_module_frees_the_devices_memory():
+    module, engine = nn.Sequential(nn.Linear(500, 500)), pm.default_engine()
+    with torch.no_grad():
+        torch.compile(module, backend=compile_graph)(torch.ones(1, 500))
+    gc.collect()
+    used = engine.memory().used
+    del module
+    gc.collect()
+    assert engine.memory().used <= used - 500 * 500 * 4
+
+
+def test_a_bad_index_names_the_line_of_the_call():
+    with pytest.raises(IndexError, match=r"call was at \S+test_backend\.py"):
+        torch.compile(nn.Embedding(5, 3), backend=compile_graph)(torch.tensor([9]))
+
+
 def test_an_unsupported_operator_is_named_with_its_line():
     def function(x):
         return torch.lgamma(x)
 
     with pytest.raises(Exception, match=rf"lgamma.*test_backend.py:{function.__code__.co_firstlineno + 1}"):
         torch.compile(function, backend=compile_graph)(torch.ones(2))
+    with pytest.raises(Exception, match=r"fractional_max_pool2d.*pooling.py:\d+ in 1"):
+        torch.compile(nn.Sequential(nn.ReLU(), nn.FractionalMaxPool2d(2, 2)), backend=compile_graph)(
+            torch.ones(1, 4, 4)
+        )

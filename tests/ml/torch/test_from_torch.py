@@ -264,6 +264,39 @@ def test_a_custom_backward_gives_the_gradients():
     assert_close(model.layer.weight.grad, module.layer.weight.grad, 1e-4)
 
 
+def test_a_hook_changes_the_gradient_or_is_refused():
+    def forward(self, x):
+        y = x * 2
+        early = y.cos() if self.uses_it_first else x
+        y.register_hook(lambda grad: -3 * grad)
+        return y.sin(), early * self.weight
+
+    module = module_of(forward, uses_it_first=False, weight=nn.Parameter(torch.ones(3)))
+    module.register_forward_pre_hook(lambda self, args: args[0] * self.weight)
+    check(module, pm.from_torch(module, x := torch.rand(2, 3)), x)
+    module.uses_it_first = True
+    with pytest.raises(ValueError, match="register_hook is supported only"):
+        pm.from_torch(module, x)
+
+
+def test_a_transformer_takes_any_mask():
+    torch.manual_seed(0)
+    decoder = nn.TransformerDecoder(nn.TransformerDecoderLayer(4, 2, 4, 0), 1)
+    module = module_of(lambda self, x, mask: [self.decoder(x, x, mask)[..., 0]], decoder=decoder)
+    model = pm.from_torch(module, (x := torch.randn(3, 2, 4), mask := torch.ones(3, 3).triu(1).bool()))
+    check(module, model, x, mask.T)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_what_is_no_plain_module_or_call_is_told_what_would_work():
+    with pytest.raises(TypeError, match="TorchScript"):
+        pm.from_torch(torch.jit.script(nn.ReLU()), torch.ones(2))
+    with pytest.raises(ValueError, match="weight is on the meta device"):
+        pm.from_torch(nn.Linear(2, 2, device="meta"), torch.ones(2))
+    with pytest.raises(ValueError, match="give it as kwargs"):
+        pm.from_torch(nn.ReLU(), {"input": torch.ones(2)})
+
+
 def test_a_backward_that_cannot_be_converted_is_never_replaced_by_the_forwards_gradient():
     def function(name, backward):
         methods = {"forward": staticmethod(lambda ctx, x: x * 1), "backward": staticmethod(backward)}
