@@ -82,7 +82,7 @@ class CacheLogs:
         results |= {node.inputs[0]: results[node.outputs[0]] for node in casts if node.outputs[0] in results}
         grouped = [node for node in graph.nodes if node.op == GROUPED]
         pairs = [pair for node in grouped for pair in zip(node.inputs[3:5], node.outputs[1:3], strict=False)]
-        is_plain = len(pairs) == 2 * len(grouped) and not any(any(node.inputs[_BIAS:]) for node in grouped)
+        is_plain = len(pairs) == 2 * len(grouped)
         is_plain &= all(a in inputs and b in results and reads[a] == reads[b] == 1 for a, b in pairs)
         self.inputs = [inputs[past] for past, _ in pairs if is_plain]
         self.outputs = [results[present] for _, present in pairs if is_plain]
@@ -128,13 +128,13 @@ def with_logs(graph: OnnxGraph) -> OnnxGraph:
     nodes, places = list[OnnxNode](), ""
     for node in graph.nodes:
         if node.op == GROUPED:
-            inputs, attributes = (*node.inputs, *[""] * _BIAS)[:_BIAS], dict(node.attributes)
-            places, positions, seen, total = (f"{node.outputs[1]}\0{part}" for part in range(4))
+            inputs, attributes = (*node.inputs, *[""] * _BIAS), dict(node.attributes)
+            places, positions, mask, total = (f"{node.outputs[1]}\0{part}" for part in range(4))
             window = {"window": attributes.pop("local_window_size", -1)}
-            given = [inputs[0], _PLACES, *inputs[5:7]]
-            nodes.append(OnnxNode("pumice.LogPlaces", node.name, given, [places, positions, seen], window))
+            given = [inputs[0], _PLACES, *inputs[5:7], inputs[_BIAS]]
+            nodes.append(OnnxNode("pumice.LogPlaces", node.name, given, [places, positions, mask], window))
             nodes.append(OnnxNode("Shape", node.name, [places], [total], {"start": 1}))
-            given = [*inputs[:6], total, *inputs[7:_POSITIONS], inputs[_POSITIONS] or positions, seen]
+            given = [*inputs[:6], total, *inputs[7:_POSITIONS], inputs[_POSITIONS] or positions, mask]
             node = replace(node, inputs=given, attributes={**attributes, "is_padded": 0})
         nodes.append(node)
     pasts = {name for node in nodes if node.op == GROUPED for name in node.inputs[3:5]}

@@ -12,7 +12,18 @@ from pumice.engine.ir.spec import BOOL, INT32
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Context, converts
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
-from pumice.ml.ops import activations, copies, creation, indexing, logic, padding, products, sequences, softmax
+from pumice.ml.ops import (
+    activations,
+    arithmetic,
+    copies,
+    creation,
+    indexing,
+    logic,
+    padding,
+    products,
+    sequences,
+    softmax,
+)
 from pumice.ml.ops.attention import scaled_dot_product_attention
 from pumice.ml.ops.rotary import turn_pairs
 
@@ -318,16 +329,20 @@ def group_query_attention(
 
 @converts("pumice.LogPlaces", sizes=(3,))
 def log_places(
-    query: Matrix, places: Matrix, seqlens_k: Matrix, total: int | list[int], *, window: int
-) -> tuple[Matrix, Matrix, Matrix]:
-    """For ml/onnx/cache_logs.py: the places of all rows, those of the new ones, and the rows that each query sees."""
+    query: Matrix, places: Matrix, seqlens_k: Matrix, total: int | list[int], bias: Matrix | None = None, *, window: int
+) -> tuple[Matrix, Matrix, Matrix | None]:
+    """For ml/onnx/cache_logs.py: the places of all rows, those of the new ones, and the mask for the rows."""
     length, total = query.shape[1], total[0] if isinstance(total, list) else total
     first = _per_batch(seqlens_k)[:, 0, 0] + (1 - length)
     first = first * 0 if length == total else first
     new = first + _places(length, query)
     places = copies.concat([logic.where(places < first, places, 2**30), new], 1)
     ahead = places[:, None, None] - new[:, None, :, None]
-    return places, new, ahead <= 0 if window < 1 else (ahead <= 0) & (ahead > -window)
+    if bias is not None:
+        shape = places.shape[0], *bias.shape[1:3]
+        columns = arithmetic.clamp(places, max=total - 1)[:, None, None].expand(*shape, places.shape[1])
+        bias = indexing.gather(bias.expand(*shape, bias.shape[3]), 3, columns)
+    return places, new, _joined(ahead <= 0, ahead > -window if window > 0 else None, bias)
 
 
 def _rows(cos: Matrix, sin: Matrix, places: Matrix) -> tuple[Matrix, Matrix]:

@@ -88,7 +88,7 @@ def test_a_cache_stays_where_it_is(op, batch, dtype, monkeypatch):
 @pytest.mark.parametrize(
     ("kept", "lasts", "window", "moves"),
     [
-        (2, [(2 + i, 2 + i - 2 * (i > 0)) for i in range(8)], -1, False),  # a padded row
+        (2, [(2 + i, 2 + i - 2 * (i > 0)) for i in range(8)], -1, False),  # a padded row, and a bias
         (12, [(2 + i, 1 + i) for i in range(8)], 3, False),  # a past with room to spare
         (12, [(n, n) for n in (2, 3, 4, 5, 6, 3, 4, 5)], -1, False),  # steps that are taken back
         (12, [(n, n) for n in (2, 3, 4, 5, 8, 9, 10, 11)], -1, True),  # places that are skipped
@@ -100,7 +100,7 @@ def test_a_row_is_written_at_its_own_place_with_no_copy_and_spares_the_past(kept
     def inputs(i):
         given = grouped(floats(2, 1, HEADS * SIZE) + i / 4, floats(2, HEADS, kept, SIZE), lasts[i][0])
         given[5][1] = lasts[i][1]
-        return given
+        return given + [None, floats(2, 1, 1, lasts[i][0] + 1)] * (kept == 2)
 
     op = f"{MS}GroupQueryAttention"
     data = model_of(op, inputs(0), **FORMS[op][1], local_window_size=window)
