@@ -16,6 +16,9 @@ import engines
 import file_peer
 import measure
 import numpy as np
+from clock import timed
+
+import pumice as pm
 
 MODELS = [
     "minilm",
@@ -70,14 +73,21 @@ def loaded(kind, cases):
         yield figures
 
 
+def raise_clocks():
+    x = pm.ones((64, 64) if measure.is_small() else (2048, 2048))
+    timed(lambda: x @ x, x.engine.synchronize, seconds=1.5)
+
+
 def cases_of(paths):
     return [(engine, path) for path in paths for engine in ENGINES if not ("16" in engine and "int8" in path.stem)]
 
 
 def run():
     with saved(MODELS) as paths, loaded("network", cases_of(paths)) as figures:
+        on_cpu = {path: figures("CPU", path) for path in paths}  # first, since an idle GPU lowers its clocks
+        raise_clocks()
         for path in paths:
-            found = {engine: figures(engine, path) for engine in ENGINES}
+            found = {engine: figures(engine, path) for engine in ENGINES[:-1]} | {"CPU": on_cpu[path]}
             row, ms = {"file": path.stem}, found["Pumice"].get("ms")
             row |= {f"{engine} ms": found[engine].get("ms") for engine in ENGINES}
             row |= {f"× {engine}": ms and found[engine] and found[engine]["ms"] / ms for engine in ENGINES[2:]}

@@ -1,7 +1,8 @@
 """Tokens a second of examples/generate.py, beside onnxruntime's WebGPU provider and llama.cpp's Vulkan build.
 
-The peers read every token back before the next. llama-bench, if it is on the PATH, runs the same architecture with
-seeded weights, in float16 or Q4_0, with the better of flash attention on and off. That needs the package gguf.
+The example reads 16 tokens at a time, and is also timed reading each. The peers read every token back before the next.
+llama-bench, if it is on the PATH, runs the same architecture with seeded weights, in float16 or Q4_0, with the better of
+flash attention on and off. That needs the package gguf.
 """
 
 import json
@@ -75,7 +76,7 @@ def llama_cpp(cases):
         paths = {case: str(Path(folder, f"{i}.gguf")) for i, case in enumerate(cases)}
         for case, path in paths.items():
             write_gguf(path, *case)
-        settings = f"-p 0 -n {STEPS} -d {','.join(map(str, CONTEXTS))} -fa 0,1 -ngl 99 -r 2 -t 4 -o json".split()
+        settings = f"-p 0 -n {STEPS} -d {','.join(map(str, CONTEXTS))} -fa 0,1 -ngl 99 -r 4 -t 4 -o json".split()
         command = ["llama-bench", "-m", ",".join(paths.values()), *settings]
         rows = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, env=engines.environment()).stdout)
     print(f"llama.cpp {rows[0]['build_number']} on {rows[0]['backends']}, {rows[0]['gpu_info']}", file=sys.stderr)
@@ -91,6 +92,7 @@ def run():
     with files.saved(list(MODELS)) as paths:
         cases = {path: (path.stem.split(",")[0], "4 bits" in path.stem) for path in paths if "float32" not in path.stem}
         with files.loaded("decoder", [(engine, path) for path in cases for engine in ENGINES]) as figures:
+            files.raise_clocks()
             found = {path: {engine: figures(engine, path) for engine in ENGINES} for path in cases}
     theirs = llama_cpp(dict.fromkeys(cases.values()))
     for path, case in cases.items():

@@ -70,17 +70,24 @@ class Generator:
             return results["logits"][:, -1:].argmax(-1), *map(results.get, pasts)
 
         self.step, self.empty_cache = pm.capture(step), list(empty.values())
+        self.join = pm.capture(lambda *tokens: pm.concat(tokens, 1))
 
     def __call__(self, prompt, count, at_once=16):
-        """The likeliest next token, `count` times. The host reads only those, several at once, to work ahead."""
+        """The likeliest next token, `count` times. The host reads only those, several at once.
+
+        It starts the next step before it reads, so the device has work meanwhile.
+        """
         state, unread = (pm.matrix([prompt]), *self.empty_cache), []
-        for done in range(1, count + 1):
+        for _ in range(count):
+            ready = None
+            if len(unread) == at_once:
+                ready, unread = self.join(*unread) if at_once > 1 else unread[0], []
             with pm.no_grad():
                 state = self.step(*state)
             unread.append(state[0])
-            if done % at_once == 0 or done == count:
-                yield from pm.concat(unread, 1).tolist()[0]
-                unread.clear()
+            if ready is not None:
+                yield from ready.tolist()[0]
+        yield from (token.item() for token in unread)
 
 
 def main():
