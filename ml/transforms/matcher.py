@@ -209,6 +209,8 @@ class _Search:
         operands: list[Any] = [self._rewriter.current(view) for view in node.inputs]
         if isinstance(node.contract, Elementwise):
             operands = node.contract.merge(operands, lambda number: number)
+        if len(operands) < len(pattern) - 1:
+            return
         for order in (operands, operands[::-1]) if name in ("add", "mul") else (operands,):
             ways = [{**found, node: None, **({label: node} if label else {})}]
             for part, operand in zip(pattern[1:], order, strict=False):

@@ -33,7 +33,7 @@ def match_rotary(graph: Graph) -> Graph:
 
 def _turned(match: Match, pairs: Matrix, cos: Matrix, sin: Matrix, axis: int) -> Matrix:
     """What `turn_pairs` gives."""
-    joins = [node for node in match.readers() if node.contract.name in ("concat", "assign")]
+    joins = [node for node in match.readers() if node.contract.name in ("concat", "assign") and node.inputs[1:]]
     is_part = any(view.storage is pairs._view.storage for node in joins for view in node.inputs)
     can_fuse = bool(joins) or same(math.prod(cos.shape[:-2]), 1)
     is_plain = pairs.ndim > 2 and are_known(pairs.shape[-2:]) and cos.dtype == sin.dtype and min(cos.ndim, sin.ndim) > 1

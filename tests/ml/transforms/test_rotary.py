@@ -122,3 +122,10 @@ def test_columns_from_elsewhere_are_still_joined():
         return pm.concat([halves(x[:, :8], cos, sin), x[:, 9:]], -1)
 
     assert names(match_rotary(traced(fn, (6, 12), (6, 8), (6, 8)))) == ["rotary", "concat"]
+
+
+def test_a_concat_of_one_operand_is_left_alone():
+    def fn(x, cos, sin):
+        return pm.concat([x], 0), pm.concat([halves(x[:, :8], cos, sin)], -1)
+
+    assert names(match_rotary(traced(fn, (6, 12), (6, 8), (6, 8)))) == ["concat", "rotary", "concat"]
