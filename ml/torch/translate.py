@@ -33,6 +33,7 @@ from pumice.ml.torch import aliasing, tracing
 from pumice.ml.torch.conditions import FUNCTIONS, Formula
 from pumice.ml.torch.graph import Slot, Step, TorchGraph, described, renumbered, slots_in
 from pumice.ml.torch.table import OPERATORS
+from pumice.ml.torch.watching import address_of
 
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
@@ -68,8 +69,9 @@ def array_of(tensor: Any) -> Array:
             tensor = torch.view_as_real(tensor.resolve_conj())
         if tensor.dtype not in _NUMPY_DTYPES:
             tensor = tensor.float() if tensor.is_floating_point() else tensor.long()
-    # The tensor's own numpy() would forbid resizing it ever after.
-    array: Array = torch._C._from_dlpack(torch._C._to_dlpack(tensor)).numpy()
+    # The tensor's own numpy() would forbid resizing it ever after. Some have no memory, such as a gradient of zeros.
+    alias = torch._C._from_dlpack(torch._C._to_dlpack(tensor)) if address_of(tensor) else tensor.detach().clone()
+    array: Array = alias.numpy()
     return array
 
 

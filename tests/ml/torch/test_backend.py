@@ -265,6 +265,14 @@ def test_a_hook_changes_the_gradient_and_a_second_order_is_refused():
         torch.autograd.grad(compiled(x).sum(), x, create_graph=True)
 
 
+def test_tensors_whose_values_are_not_in_their_memory():
+    compiled, x = torch.compile(lambda x: x * 2, backend=compile_graph), torch.ones(3, requires_grad=True)
+    compiled(x).backward(torch._efficientzerotensor(3))
+    negated = torch.tensor([1j]).conj().imag
+    compiled(x[:1]).backward(negated)
+    assert x.grad.tolist() == [-2, 0, 0]
+
+
 def test_results_have_pytorchs_layouts_and_dtypes():
     def function(x):
         return x.permute(2, 0, 1) * 2, torch.view_as_complex(x)
