@@ -87,6 +87,8 @@ def _few(device: Device, work: Work) -> Iterator[Tiling]:
     if work.kind != Pass.FORWARD or work.own > 2 * FEW_QUERIES or wide > 512:
         return
     team, most = wide // 8, min(bucket(work.own), 4)
+    if _spills(device, 4 * size * (most + 2) + 40, threads):
+        most = min(most, 2)
     # A few keys are soon read again from the cache, and then a workgroup for each query finishes first.
     is_small = work.heads * work.own * work.other * work.widest <= device.units << 15
     for rows in dict.fromkeys((1, most) if is_small else (most, 1)):

@@ -26,7 +26,7 @@ from pumice.ml.kernels.convolving import (
 )
 from pumice.ml.kernels.depthwise_sliding import Slide
 from pumice.ml.kernels.formula import Store
-from pumice.ml.kernels.tiles import is_like_nvidia
+from pumice.ml.kernels.tiles import is_like_nvidia, register_budget
 
 MAX_WINDOW = 128  # the most inputs under one invocation's outputs, since the kernels unroll the window
 MAX_FAN = 16
@@ -44,6 +44,10 @@ class Run:
     size: Pair
     window: Pair
     pitch: Pair
+
+    def quads_held(self, sums: int) -> int:
+        """The fours of values in its registers: its outputs, and its whole window or a row beside a gradient's sums."""
+        return math.prod(self.size) + max(math.prod(self.window), self.window[1] + sums)
 
     def defines(self) -> dict[str, int]:
         return per_axis("RUN", self.size) | per_axis("WINDOW", self.window) | per_axis("PITCH", self.pitch)
@@ -140,9 +144,8 @@ def _choose(
     elif weights and y.shape[HEIGHT] > 1 and kernel == (3, 3) and geometry.stride == (1, 1):
         wanted.insert(0, (4, 4))
     runs = _runs(geometry, kernel, [*wanted, (1, 1)])
-    if not is_like_nvidia(on.device):  # An invocation may hold its whole window and its sums.
-        room = on.device.registers_for(_THREADS) - 40
-        runs = [run for run in runs if 4 * (math.prod(run.window) + math.prod(run.size)) <= room] or runs[-1:]
+    room = (register_budget(on.device, _THREADS) - 40) / 4
+    runs = [run for run in runs if run.quads_held(math.prod(kernel) * weights) <= room] or runs[-1:]
     enough = 0 if weights else on.device.units * 256
     runs.sort(key=lambda run: math.prod(run.size) if quads < enough * math.prod(run.size) else 0)
     key = (
@@ -266,10 +269,12 @@ def _prepared(on: Lowering, x: View, w: View, y: View, geometry: Geometry) -> tu
 def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store) -> None:
     """Lower a depthwise convolution. y is plain where `keeps_planes` says so, and channels-last otherwise."""
     x, packed, geometry, planar = _prepared(on, x, w, y, geometry)
-    rows = [] if planar else _rows(on, x, y, geometry)
+    slide = depthwise_sliding.choose(on, x, y, geometry, planar, "result") if suits(w, geometry) else None
+    if planar and not slide:
+        x = readable(on, x, x.shape[GROUP] * x.shape[CHANNEL])
+    rows = [] if planar and slide else _rows(on, x, y, geometry)
     run: Run | Rows | Slide
     if suits(w, geometry):
-        slide = depthwise_sliding.choose(on, x, y, geometry, planar, "result")
         run = _choose(on, "depthwise", geometry, geometry.kernel, y, slide, rows)
     else:
         run = on.choose("depthwise", (y.dtype.name, geometry, *w.shape[:3], bucket(y.spec.size)), rows)
@@ -277,7 +282,12 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
         run.convolve(on, x, packed, y, geometry, store)
         return
     kernel, slices, run = ("depthwise_rows", run.slices, run.run) if isinstance(run, Rows) else ("depthwise", 1, run)
-    push, defines = _push(x, y, geometry, run), _defines(x, y, geometry, run) | {"Y_LANES": 4 if _is_chunked(y) else 1}
+    push, defines = _push(x, y, geometry, run), _defines(x, y, geometry, run)
+    defines |= {
+        "Y_LANES": 4 if _is_chunked(y) and not planar else 1,
+        "Y_PLAIN": planar,
+        "LOADS_LATE": 4 * (run.window[1] + run.size[1]) + 24 > register_budget(on.device, _ITEMS * slices),
+    }
     if kernel == "depthwise_rows":
         defines |= {
             "X_CHUNKED": _is_chunked(x),
@@ -302,18 +312,22 @@ def suits_weight_gradient(dw: View, geometry: Geometry) -> bool:
 def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> None:
     groups, fan_out, _, height, width = dw.shape
     lines = x.strides[WIDTH] == 1 and (dy.strides[CHANNEL] or dy.strides[GROUP]) != 1
-    if planar := lines and groups > 1 and depthwise_sliding.can_run(geometry, 1):
+    slide = None
+    if lines and groups > 1 and depthwise_sliding.can_run(geometry, 1):
         x, dy = _forwards(on, x), _forwards(on, dy)
-    else:
+        slide = depthwise_sliding.choose(on, x, dy, geometry, True, "gradient")
+    if not slide:
         x, dy = readable(on, x, groups), readable(on, dy, groups * fan_out)
-    slide = depthwise_sliding.choose(on, x, dy, geometry, planar, "gradient")
-    most = max(MAX_SUMS // width, 1) if on.device.kind == "cpu" or _is_large(on, dy) else 1
-    taps_y = ceil_divide(height, ceil_divide(height, most))
-    run = _choose(on, "depthwise_weights", geometry, (taps_y, width), dy, slide)
+        slide = depthwise_sliding.choose(on, x, dy, geometry, False, "gradient")
+    room = max((register_budget(on.device, on.device.threads) - 72) / 4, 4)  # for sums of four channels
+    taps_x = ceil_divide(width, ceil_divide(width, int(min(width, room))))
+    most = max(int(min(MAX_SUMS, room)) // taps_x, 1) if on.device.kind == "cpu" or _is_large(on, dy) else 1
+    taps = ceil_divide(height, ceil_divide(height, most)), taps_x
+    run = _choose(on, "depthwise_weights", geometry, taps, dy, slide)
     if isinstance(run, Slide):
         run.gradient(on, x, dy, dw, geometry)
     elif isinstance(run, Run):
-        _sum_runs(on, x, dy, dw, geometry, run, taps_y)
+        _sum_runs(on, x, dy, dw, geometry, run, taps)
 
 
 def _arrange(on: Lowering, tiles: int, quads: int, bands: int) -> tuple[int, int]:
@@ -332,12 +346,12 @@ def _arrange(on: Lowering, tiles: int, quads: int, bands: int) -> tuple[int, int
     return across, max(min(ceil_divide(tiles, along), 2 * units // groups), ceil_divide(tiles, MAX_TILES * along))
 
 
-def _sum_runs(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry, run: Run, taps_y: int) -> None:
+def _sum_runs(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry, run: Run, taps: Pair) -> None:
     push, dtype = _push(x, dy, geometry, run), sum_dtype(x.dtype, dy.dtype, dw.dtype)
-    bands = ceil_divide(geometry.kernel[0], taps_y)
+    bands = math.prod(map(ceil_divide, geometry.kernel, taps))
     across, parts = _arrange(on, push["tiles"], push["quads"], bands)
     blocks = ceil_divide(push["quads"], across)
-    defines = _defines(x, dy, geometry, run) | {"TAPS_Y": taps_y, "DY_CHUNKED": _is_chunked(dy)}
+    defines = _defines(x, dy, geometry, run) | per_axis("TAPS", taps) | {"DY_CHUNKED": _is_chunked(dy)}
     with depthwise_sums.partial(on, dw, parts, dtype) as partial:
         on.dispatch(
             "depthwise_weights",
@@ -345,8 +359,7 @@ def _sum_runs(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry, run
             writes={"partial": partial},
             push=push | {"quads": blocks, "parts": parts},
             groups=blocks * bands * parts,
-            defines=defines
-            | depthwise_sums.defines(on, 4 * taps_y * geometry.kernel[1], across, on.device.threads, dtype),
+            defines=defines | depthwise_sums.defines(on, 4 * math.prod(taps), across, on.device.threads, dtype),
         )
 
 

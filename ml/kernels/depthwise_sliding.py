@@ -306,13 +306,15 @@ def _strip(on: Lowering, down: RowSteps, tiles: int, height: int, ahead: int, pl
 def _registers(x: Spec, geometry: Geometry, job: Job, channels: int, tile: int, ahead: int) -> int:
     """About how many an invocation needs for its weights, its unfinished rows and the rows that are on their way."""
     down, jobs = _down(geometry), 1 + (job == "both")
-    loaded = len(down.offsets) * len(_across(geometry, tile, 1).offsets) + (job != "result") * down.phases * tile
-    return channels * (jobs * (geometry.taps + down.kept * tile) + ahead * loaded * x.dtype.itemsize // 4)
+    row = len(_across(geometry, tile, 1).offsets)
+    loaded = len(down.offsets) * row + (job != "result") * down.phases * tile
+    in_use = max(row - 16, 0)  # A shorter row fits in the spare registers.
+    return channels * (jobs * (geometry.taps + down.kept * tile) + ahead * loaded * x.dtype.itemsize // 4 + in_use)
 
 
 def choose(on: Lowering, x: View, y: View, geometry: Geometry, planar: bool, job: Job) -> Slide | None:
-    """Choose the kernel's shape, by rules fitted to timings on an H200, or return None if it cannot run. Planar
-    operands that `can_run` accepts always get one."""
+    """Choose the kernel's shape, by rules fitted to timings on an H200, or return None if it cannot run or would
+    spill. On NVIDIA, planar operands that `can_run` accepts always get one."""
     x_spec, y_spec = _operands(x, y, geometry)
     if planar:
         channels, tile, ahead = _planar_shape(on, x_spec, y_spec, geometry, job)
@@ -326,9 +328,16 @@ def choose(on: Lowering, x: View, y: View, geometry: Geometry, planar: bool, job
     if geometry.transposed:
         tile = round_up(tile, geometry.stride[1])
     if not is_like_nvidia(on.device):
-        room = on.device.registers_for(_THREADS) - 60
-        fitting = (n for n in range(ahead, 0, -1) if _registers(x_spec, geometry, job, channels, tile, n) <= room)
-        if not (ahead := next(fitting, int(planar))):
+        # Each is a tile and a distance, with the registers to leave spare. The other kernels must first copy a planar
+        # operand, so there a tight fit or half a tile is still better.
+        shapes = [(tile, n, 60) for n in range(ahead, 0, -1)]
+        if planar and job != "both":
+            shapes += [(tile, 1, 40), (max(tile // 2, 1) if not geometry.transposed else tile, 1, 40)]
+        room = on.device.registers_for(_THREADS)
+        for tile, ahead, spare in shapes:
+            if _registers(x_spec, geometry, job, channels, tile, ahead) + spare <= room:
+                break
+        else:
             return None
     tiles, height = ceil_divide(hint(y_spec.size), channels * tile), hint(y_spec.shape[2])
     steps = _strip(on, _down(geometry), tiles, height, ahead, planar, job)

@@ -108,6 +108,8 @@ def _applies(on: Lowering, prologue: Prologue, tiling: GemmTiling, product: Gemm
     tile, device, source = tiling.tile, on.device, prologue.source
     if not isinstance(tile, SlicedTile) or _GEMM_TENSORS + len(prologue.factors) + len(store.reads) > MAX_TENSORS:
         return False
+    if tiles.spills(tile, product, device, more=8 * len(prologue.factors) + 4):
+        return False
     # Chunks of float16 move as they are stored, and a split product has no record of overflow.
     if tile.is_cooperative and (source.dtype != FLOAT16 or (on.overflow and tiling.splits(product, device) > 1)):
         return False

@@ -69,6 +69,11 @@ class Streaming:
     def splits(self, problem: GemmProblem, device: Device) -> int:
         return ceil_divide(problem.depth, self.split_depth(problem, device))
 
+    def spills(self, problem: GemmProblem, device: Device) -> bool:
+        """An invocation holds its sums, and a run of A for each row."""
+        registers = self.rows * (self.own_columns + self.run) * problem.itemsize // 4 + 24
+        return registers > tiles.register_budget(device, self.slots * self.parts)
+
     def defines(self, product: Product, device: Device) -> dict[str, int]:
         problem, at_once = product.problem, min(self.rows * self.own_columns // 4, self.parts, 4)
         while at_once > 1 and self.shared_bytes(problem, at_once) > device.limits.shared_memory:
@@ -291,7 +296,7 @@ def streaming(product: Product, device: Device) -> list[Streaming]:
         if way.slots * way.parts <= device.limits.invocations
         and way.shared_bytes(problem) <= device.limits.shared_memory
     ]
-    return sorted(ways, key=lambda way: estimate(way, product, device))
+    return sorted(ways, key=lambda way: (way.spills(problem, device), estimate(way, product, device)))
 
 
 def _streaming_shapes(product: Product, rows: int, own_columns: int, run: int) -> Iterator[Streaming]:

@@ -12,6 +12,7 @@ from pumice.ml.kernels import stencils
 from pumice.ml.kernels.codegen import longest_run
 from pumice.ml.kernels.planes import CHANNEL, WindowWork
 from pumice.ml.kernels.stencils import Band, Stencil
+from pumice.ml.kernels.tiles import register_budget
 
 _MAX_PERIODS = 64  # the most periods in a strip
 _MAX_KEPT = 100  # the most elements that an invocation keeps in registers
@@ -35,6 +36,11 @@ def _grows(band: Band) -> bool:
 def _kept(band: Band) -> int:
     """How many rows stay in registers: rows of x if the image grows, and otherwise rows of y."""
     return band.reach if _grows(band) else _span(band) * band.phases
+
+
+def _weights(band: Band) -> int:
+    """Those of the vertical filter, for one period."""
+    return _kept(band) * (band.phases if _grows(band) else band.step)
 
 
 @dataclass(frozen=True)
@@ -73,9 +79,18 @@ class Sliding:
             ceil_divide(across.first % run + across.patch(tile.columns), run),
         )
         cells = self.batch * down.step * own * (self.tiles + (loads - 1) // own) * self.depth
-        weights = _kept(down) * (down.phases if _grows(down) else down.step)
-        steps = round_up(_MAX_PERIODS + _span(down) - 1, self.batch)
-        return round_up(cells * max(run * tile.lanes * work.x.dtype.itemsize, 4), 16) + steps * round_up(weights, 4) * 4
+        table = round_up(_MAX_PERIODS + _span(down) - 1, self.batch) * round_up(_weights(down), 4) * 4
+        return round_up(cells * max(run * tile.lanes * work.x.dtype.itemsize, 4), 16) + table
+
+    def fits(self, on: Lowering, work: WindowWork) -> bool:
+        """Whether this shape fits in shared memory and in registers, as counted on an M1."""
+        tile, down = self.tile, self.tile.down
+        in_flight = self.batch * down.step if tile.lanes == 1 else max(down.step, 2)
+        copies = 1.5 if _grows(down) and self.batch < _span(down) else 1  # The kept rows move after such a batch.
+        kept = copies * _kept(down) * tile.totals / down.phases
+        registers = kept + _weights(down) + in_flight * tile.lanes * tile.across.patch(tile.columns)
+        has_room = self.shared_bytes(work) <= min(on.device.limits.shared_memory, _MAX_SHARED)
+        return has_room and registers + 44 <= register_budget(on.device, self.tiles * self.depth)
 
     def lower(self, on: Lowering, work: WindowWork) -> None:
         tile, (images, channels, height, _) = self.tile, work.y.shape
@@ -130,6 +145,4 @@ def choose(on: Lowering, work: WindowWork) -> Sliding | None:
     groups = [across * deep for across, deep in (hint(one.counts(work)) for one in shapes)]
     best = next(one for one, count in zip(shapes, groups, strict=True) if count <= 1.15 * min(groups))
     fewer = (replace(best, batch=n) for n in range(batch, 0, -1))
-    return next(
-        (one for one in fewer if one.shared_bytes(work) <= min(on.device.limits.shared_memory, _MAX_SHARED)), None
-    )
+    return next((one for one in fewer if one.fits(on, work)), None)

@@ -17,7 +17,7 @@ from pumice.ml.kernels import axes
 from pumice.ml.kernels.axes import AxisMap, Window
 from pumice.ml.kernels.codegen import longest_run
 from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, WindowWork
-from pumice.ml.kernels.tiles import is_like_nvidia
+from pumice.ml.kernels.tiles import register_budget
 
 _THREADS = 128
 # Beyond these a kernel runs out of registers, or takes seconds to compile.
@@ -177,9 +177,10 @@ class Stencil:
         )
 
     def spills(self, device: Device, work: WindowWork) -> bool:
-        """Whether its totals leave too few registers for the rest. On NVIDIA that is part of the timings."""
-        words = 2 if work.x.dtype == FLOAT64 else 1
-        return not is_like_nvidia(device) and 2 * self.totals * words + 16 > device.registers_for(_THREADS)
+        """Whether its totals, their places and one row of x leave too few registers for the rest."""
+        totals = self.totals * (2 * (2 if work.x.dtype == FLOAT64 else 1) + (work.places is not None))
+        row = self.lanes * self.across.patch(self.columns) * work.x.dtype.itemsize // 4
+        return totals + row + 20 > register_budget(device, _THREADS)
 
     def scatters(self, work: WindowWork) -> bool:
         """Whether an invocation stores several runs side by side: the gaps in each store halve the speed."""

@@ -13,7 +13,7 @@ from pumice.ml.kernels import taps
 from pumice.ml.kernels.axes import AxisMap, Resampling
 from pumice.ml.kernels.codegen import longest_run
 from pumice.ml.kernels.planes import CHANNEL, COLUMN, Launcher, WindowWork
-from pumice.ml.kernels.tiles import is_like_nvidia
+from pumice.ml.kernels.tiles import register_budget
 
 _OWN_WORDS = 8  # the words of push constants that strips.comp adds to the Launcher's
 # There are few counts, so that a new scale seldom needs a new kernel.
@@ -106,13 +106,15 @@ class Strips:
         words = ceil_divide(run * work.x.dtype.itemsize, 4)
         staged = items * self.threads * (self.waiting * run if self.waiting else self.batch * words)
         shared = 4 * (staged + self.table_steps * (round_up(self.walk.kept, 4) + 1)) + 32
-        registers = items * (self.batch * words + 3) + self.columns * self.window(work) + 48  # as counted on an M1
+        row = items * run if self.waiting else self.lanes * self.columns * self.planes
+        kept = (self.walk.kept + self.waiting) * row
+        registers = items * (self.batch * words + 3) + self.columns * self.window(work) + kept + 48  # as on an M1
         return (
             shared <= min(on.device.limits.shared_memory, _MAX_SHARED)
             and self.staged_runs(work) * self.depth * self.planes <= items * self.threads
             and self.batch * items * words <= _MAX_LOADS
             and self.columns * self.window(work) <= _MAX_WEIGHTS
-            and (is_like_nvidia(on.device) or registers <= on.device.registers_for(self.threads))
+            and registers <= register_budget(on.device, self.threads)
         )
 
     def steps(self, on: Lowering, work: WindowWork) -> int:

@@ -34,6 +34,11 @@ def is_like_nvidia(device: Device) -> bool:
     return device.vendor in ("NVIDIA", "Mesa")
 
 
+def register_budget(device: Device, threads: int) -> float:
+    """The registers that a default variant may need for an invocation. On NVIDIA a spill is part of the timings."""
+    return math.inf if is_like_nvidia(device) else device.registers_for(threads)
+
+
 @dataclass(frozen=True)
 class Patches:
     """The output of a stride-1 convolution, for the kernel that loads the input under a tile once."""
@@ -291,11 +296,19 @@ _RESIDUAL, _GATHER = 7e-5, 1e-4  # for each result that reads a residual, and ea
 _CODE = 0.04  # for each sum of an invocation. A network must fetch a kernel's code, which a sweep finds in the cache.
 
 
+def _resident(tile: Tile, product: GemmProblem, device: Device, on_nvidia: float) -> float:
+    """The workgroups that one unit holds at once. NVIDIA's count is scaled to another device's registers and memory."""
+    if is_like_nvidia(device):
+        return on_nvidia
+    by_memory = device.limits.shared_memory // max(tile.shared_bytes(product.itemsize, product.patches), 1)
+    return max(min(on_nvidia * device.register_file // 65536, by_memory), 1)
+
+
 def unit_estimate(tiling: GemmTiling, product: GemmProblem, device: Device, costs: TileCosts, work: float = 1) -> float:
     """How long the busiest unit takes over its workgroups, if a step is `work` times the one that `costs` is for."""
     steps = work * ceil_divide(min(tiling.split_depth(product, device), tiling.depth(product)), tiling.tile.depth)
     average = tiling.tiles(product) * tiling.splits(product, device) / device.units
-    waves = math.ceil((most := math.ceil(average)) / costs.resident)
+    waves = math.ceil((most := math.ceil(average)) / _resident(tiling.tile, product, device, costs.resident))
     summing = waves * (costs.start + steps * costs.latency) + most * (costs.store + steps * costs.step)
     return summing + average * steps * costs.crowding
 
@@ -337,10 +350,11 @@ def estimate(tiling: GemmTiling, product: GemmProblem, device: Device, fitted: M
     return math.hypot(busy, stalled) + finish * (splits > 1)
 
 
-def spills(tile: Tile, product: GemmProblem, device: Device) -> bool:
-    """Whether an invocation needs more registers than it can have. The counts are from scripts/check-vendors.
+def spills(tile: Tile, product: GemmProblem, device: Device, more: int = 0) -> bool:
+    """Whether an invocation needs more registers than it can have, if it holds `more` beside the product's own.
 
-    On NVIDIA, what a spill costs is part of the timings. The smallest tiles are kept as a last resort.
+    The counts are from scripts/check-vendors. On NVIDIA, what a spill costs is part of the timings. The smallest tiles
+    are kept as a last resort.
     """
     threads, own = tile.threads(device), tile.own_rows * tile.own_columns
     if is_like_nvidia(device) or own <= 16:
@@ -353,7 +367,7 @@ def spills(tile: Tile, product: GemmProblem, device: Device) -> bool:
         needed = (own + tile.own_rows * tile.depth) / device.subgroup + 72
     else:
         needed = own / device.subgroup + fetched / 2 + 72
-    return needed > device.registers_for(threads)
+    return needed + more > device.registers_for(threads)
 
 
 def fits(tile: Tile, product: GemmProblem, device: Device) -> bool:

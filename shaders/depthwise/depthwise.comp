@@ -5,7 +5,7 @@
 layout(local_size_x = THREADS) in;
 #include "depthwise_window.glsl"
 INPUT(w)
-#include "epilogue.glsl"
+#include "depthwise_store.glsl"
 
 // The window cell that tap k of output o reads, or -1. BACK cells come before the tile's own.
 #if TRANSPOSED
@@ -29,16 +29,15 @@ void main() {
     real4 sums[RUN_Y][RUN_X];
     UNROLLED(y, RUN_Y) UNROLLED(x, RUN_X) sums[y][x] = real4(0);
     for (uint input_ = 0; input_ < FAN_IN; input_++) UNROLLED(row, WINDOW_Y) {
-        real4 cells[WINDOW_X];
-        UNROLLED(x, WINDOW_X) cells[x] = cell(image, top + row * PITCH_Y, left + x * PITCH_X, quad * 4, input_);
+#define LOAD_CELL(x) cell(image, top + row * PITCH_Y, left + (x) * PITCH_X, quad * 4, input_)
+        LOAD_ROW
         UNROLLED(y, RUN_Y) UNROLLED(ky, KERNEL_Y) if (CELL(Y, y, ky) == row) UNROLLED(kx, KERNEL_X) {
             real4 weight = real4(w_load4(((input_ * KERNEL_Y + ky) * KERNEL_X + kx) * p.quads.value + quad));
-            UNROLLED(x, RUN_X) if (CELL(X, x, kx) >= 0) sums[y][x] += cells[max(CELL(X, x, kx), 0)] * weight;
+            UNROLLED(x, RUN_X) if (CELL(X, x, kx) >= 0) sums[y][x] += ROW_CELL(max(CELL(X, x, kx), 0)) * weight;
         }
     }
     UNROLLED(i, RUN_Y) UNROLLED(j, RUN_X) {
         uint y = FIRST_OUTPUT(Y, tile_y, p.pad_y) + i, x = FIRST_OUTPUT(X, tile_x, p.pad_x) + j;
-        if (y < p.y_height && x < p.y_width)
-            finish(image * p.y_image + y * p.y_row + x * p.y_column + quad * 4, quad * 4, sums[i][j], p.channels - quad * 4);
+        if (y < p.y_height && x < p.y_width) finish_quad(image * p.y_image + y * p.y_row + x * p.y_column, quad * 4, sums[i][j]);
     }
 }

@@ -8,7 +8,7 @@
 layout(local_size_x = THREADS) in;
 #include "depthwise_window.glsl"
 INPUT(w)
-#include "epilogue.glsl"
+#include "depthwise_store.glsl"
 
 const uint ITEMS = THREADS / SLICES, FOURS = (FAN_IN + 3) / 4, TURNS = (RUN_X + SLICES - 1) / SLICES;
 #if SLICES > 1
@@ -18,12 +18,12 @@ real4 sums[RUN_X];
 
 void add_job(uint job, uint image, uint top, uint left, uint quad) {
     uint ky = job / FOURS, four = job % FOURS;
-    real4 cells[WINDOW_X];
-    UNROLLED(x, WINDOW_X) cells[x] = cell(image, top + ky * DILATION_Y, left + x * PITCH_X, quad * 4, four * 4);
+#define LOAD_CELL(x) cell(image, top + ky * DILATION_Y, left + (x) * PITCH_X, quad * 4, four * 4)
+    LOAD_ROW
     UNROLLED(kx, KERNEL_X) UNROLLED(i, min(FAN_IN, 4)) {
         real4 weight = real4(w_load4((((four * 4 + i) * KERNEL_Y + ky) * KERNEL_X + kx) * p.quads.value + quad));
         UNROLLED(x, RUN_X) {
-            real4 values = cells[(x * STRIDE_X + kx * DILATION_X) / PITCH_X];
+            real4 values = ROW_CELL((x * STRIDE_X + kx * DILATION_X) / PITCH_X);
             sums[x] += (FAN_IN == 1 ? values : real4(values[i])) * weight;
         }
     }
@@ -52,6 +52,6 @@ void main() {
 #else
         real4 sum = sums[turn];
 #endif
-        finish(image * p.y_image + y * p.y_row + (left + x) * p.y_column + quad * 4, quad * 4, sum, p.channels - quad * 4);
+        finish_quad(image * p.y_image + y * p.y_row + (left + x) * p.y_column, quad * 4, sum);
     }
 }

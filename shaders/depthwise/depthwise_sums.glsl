@@ -24,7 +24,9 @@ void add_up(real own[SUMS]) {
     UNROLLED(turn, (SUMS + ROUND - 1) / ROUND) {
         uint count = min(ROUND, SUMS - turn * ROUND);
         if (turn > 0) barrier();
-        UNROLLED(i, ROUND) if (i < count) pooled[i][t] = own[(turn * ROUND + i) % SUMS];
+        UNROLLED(i, ROUND) if (i < count) pooled[i][t] = own[i];
+        // Mesa leaves the outer loop rolled, so an index that depended on the turn would put the sums in memory.
+        UNROLLED(i, SUMS - ROUND) own[i] = own[(i + ROUND) % SUMS];
         barrier();
         for (uint job = t; job < count * width; job += THREADS) {
             uint i = job / width, first = job % width;

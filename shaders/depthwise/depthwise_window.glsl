@@ -23,3 +23,13 @@ real4 cell(uint image, uint y, uint x, uint c, uint input_) {
 #endif
     return mix(real4(0), four, bvec4(exists));
 }
+
+// One row of the window, whose cells the kernel's LOAD_CELL(x) loads. Where the registers cannot hold a row, each cell is
+// loaded where it is used, and the compiler keeps only those that a later tap needs.
+#if defined(LOADS_LATE) && LOADS_LATE
+#define LOAD_ROW
+#define ROW_CELL(x) LOAD_CELL(x)
+#else
+#define LOAD_ROW real4 cells[WINDOW_X]; UNROLLED(x, WINDOW_X) cells[x] = LOAD_CELL(x);
+#define ROW_CELL(x) cells[x]
+#endif
