@@ -19,8 +19,7 @@ TEST_NEEDS = ("pip", "pytest", "onnxruntime", "onnxscript", "expecttest", "xxhas
 VARIABLES = {"PUMICE_VALIDATE": "0", "GALLIVM_PERF": "nopt", "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
 # The tests that no emulated platform runs, with the reasons.
 HOST_ONLY = {
-    "tests/faults": "they compile a Linux library with this machine's compiler",
-    "tests/pumice/test_cpu_driver.py": "likewise",
+    "tests/pumice/test_cpu_driver.py": "they compile Linux libraries with this machine's compiler",
     "tests/pumice/test_ray.py": "Ray is not installed",
     "tests/pumice/tracing/test_viewer.py": "there is no browser",
 }

@@ -1,5 +1,4 @@
 import os
-import stat
 
 import pytest
 
@@ -40,18 +39,20 @@ def test_interrupted_write_leaves_the_folder_as_it_was(old, name, error):
 @pytest.mark.parametrize("mode", [0o600, 0o666, 0o755])
 def test_existing_file_keeps_its_permissions(old, mode):
     old.chmod(mode)
+    before = old.stat().st_mode  # Windows keeps only some of the bits.
     write(old)
-    assert stat.S_IMODE(old.stat().st_mode) == mode
+    assert old.stat().st_mode == before
 
 
-@pytest.mark.parametrize(("umask", "mode"), [(0o022, 0o644), (0o007, 0o660)])
-def test_new_file_honours_the_umask(tmp_path, umask, mode):
+@pytest.mark.parametrize("umask", [0o022, 0o007])
+def test_new_file_honours_the_umask(tmp_path, umask):
     previous = os.umask(umask)
     try:
         write(tmp_path / "file")
+        (tmp_path / "plain").write_bytes(b"")
     finally:
         os.umask(previous)
-    assert stat.S_IMODE((tmp_path / "file").stat().st_mode) == mode
+    assert (tmp_path / "file").stat().st_mode == (tmp_path / "plain").stat().st_mode
 
 
 @pytest.mark.parametrize("name", ["file", "absent"])
@@ -64,7 +65,7 @@ def test_symlink_is_followed(old, name):
 
 
 def test_longest_name_works(tmp_path):
-    path = tmp_path / ("x" * os.pathconf(tmp_path, "PC_NAME_MAX"))
+    path = tmp_path / ("x" * (os.pathconf(tmp_path, "PC_NAME_MAX") if os.name == "posix" else 255))
     write(path)
     assert path.read_bytes() == b"new"
 
@@ -76,6 +77,13 @@ def test_pipe_is_written_and_not_replaced(tmp_path):
         write(pipe)
         assert reader.read() == b"new"
     assert pipe.is_fifo()
+
+
+def test_device_is_written_and_not_replaced(monkeypatch):
+    monkeypatch.setattr(os, "replace", lambda *paths: pytest.fail(f"it renames {paths}"))
+    write(os.devnull)
+    with open(os.devnull, "rb") as device:
+        assert device.read() == b""
 
 
 def test_read_only_file_is_refused(old, monkeypatch):
