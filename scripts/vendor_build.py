@@ -5,7 +5,9 @@ It prints a line of JSON for each kernel. The figures are cached, so a second ru
 """
 
 import collections
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import math
@@ -15,6 +17,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,17 +25,22 @@ import vendor_work
 
 import pumice as pm
 from pumice.engine.lowering.plan import Plan, make_plan
+from pumice.engine.runtime import trial
 from pumice.engine.traces.checking import Checker
 from pumice.engine.vulkan.dispatch import ComputeDispatch
 from pumice.shaders import cache
 from pumice.shaders.kernel import KernelVariant
 from pumice.tracing.selfcheck import run_all_ways
 
+# MoltenVK uses argument buffers by default.
+METAL = "--msl --msl-version 30100 --msl-argument-buffers --msl-argument-buffer-tier 1"
+
 
 class Use(NamedTuple):
     dispatch: ComputeDispatch
     plan: Plan
     program: str
+    is_default: bool = True
 
 
 def _number(pattern: str, said: str) -> int:
@@ -72,7 +80,7 @@ def build(engine: pm.Engine, dispatch: ComputeDispatch) -> dict[str, int]:
 
 
 def translate(kernel: KernelVariant, spirv_cross: list[str]) -> dict[str, int]:
-    command = [*spirv_cross, "--msl", "--msl-version", "30100", "-"]
+    command = [*spirv_cross, *METAL.split(), "-"]
     done = subprocess.run(command, input=kernel.spirv(), capture_output=True, check=False)
     if done.returncode:
         raise RuntimeError(done.stderr.decode())
@@ -81,6 +89,7 @@ def translate(kernel: KernelVariant, spirv_cross: list[str]) -> dict[str, int]:
     return {}
 
 
+@functools.cache
 def execute(program: str) -> dict[str, int]:
     for checker in run_all_ways(*vendor_work.named_samples()[program], pm.default_engine(), Checker):
         for launch, problem in checker.findings:
@@ -103,11 +112,38 @@ def default_kernels(engine: pm.Engine, signatures: dict[tuple[Any, ...], str]) -
     return kernels
 
 
+def other_plans(engine: pm.Engine, uses: Sequence[Use]) -> Iterator[tuple[Plan, str]]:
+    """Plans with the kernels that only tuning, the self-check or a device with few bindings would take."""
+    seen = set()
+    for _, plan, program, _ in uses:
+        for choice in plan.choices:
+            for variant in choice.variants:
+                if (kind := (choice.family, re.sub(r"\d.*", "", variant))) not in seen:
+                    seen.add(kind)
+                    yield make_plan(engine, plan.contract, plan.inputs, {choice.key: variant}), program
+    yield trial.of_nan(engine.device).optional, "the self-check"
+    _, plan, program, _ = max(uses, key=lambda use: len(use.dispatch.bindings))
+    limits = dataclasses.replace(engine.device.limits, bindings=4)
+    with contextlib.closing(pm.Engine(dataclasses.replace(engine.device, limits=limits))) as modest:
+        yield make_plan(modest, plan.contract, plan.inputs), program
+
+
+def other_kernels(engine: pm.Engine, defaults: dict[str, list[Use]]) -> dict[str, list[Use]]:
+    """One variant of each kernel that is nowhere the default. It must build, and may spill."""
+    kernels: dict[str, list[Use]] = {}
+    for plan, program in other_plans(engine, [use for uses in defaults.values() for use in uses]):
+        for dispatch in plan.dispatches:
+            if (name := dispatch.kernel.optional_path() or dispatch.kernel.name) not in defaults:
+                kernels.setdefault(name, [Use(dispatch, plan, program, is_default=False)])
+    return kernels
+
+
 def figures(target: str, engine: pm.Engine, use: Use, spirv_cross: list[str]) -> dict[str, int]:
     if engine.device.vendor == "Mesa":
         return execute(use.program)
     kernel = use.dispatch.kernel
-    key = f"{target} {engine.device.key} {kernel.subgroup} {hashlib.sha256(kernel.spirv()).hexdigest()}"
+    compiler = METAL if target == "metal" else target
+    key = f"{compiler} {engine.device.key} {kernel.subgroup} {hashlib.sha256(kernel.spirv()).hexdigest()}"
     if (stored := cache.load("vendors", key)) is None:
         found = translate(kernel, spirv_cross) if target == "metal" else build(engine, use.dispatch)
         cache.store("vendors", key, stored := json.dumps(found).encode())
@@ -125,10 +161,14 @@ def main(target: str, work: str, *spirv_cross: str) -> None:
         most = 1 if most else 8
     cache.store("pipelines", device.key, b"")  # A driver says nothing about a kernel that it finds there.
     with pm.Engine(device) as engine:
-        for name, uses in default_kernels(engine, signatures).items():
+        kernels = default_kernels(engine, signatures)
+        if engine.device.vendor != "Mesa":
+            kernels |= other_kernels(engine, kernels)
+        for name, uses in kernels.items():
             for use in uses[:most] if re.search(names, name) else ():
                 kernel, plan = use.dispatch.kernel, use.plan
                 row = {"kernel": kernel.name, "defines": dict(kernel.defines), "program": use.program}
+                row["default"] = use.is_default
                 row["plan"] = f"{plan.label} of {', '.join(f'{spec.dtype}{list(spec.shape)}' for spec in plan.inputs)}"
                 row["variants"] = list(dict.fromkeys(f"{one.family}/{one.chosen}" for one in plan.choices))
                 try:

@@ -17,12 +17,14 @@ import numpy as np
 import pumice as pm
 from pumice.engine.ir.contract import CONTRACTS
 from pumice.engine.ir.formulas import substitute
-from pumice.engine.ir.spec import DType
+from pumice.engine.ir.spec import DType, channels_last
 from pumice.engine.lowering.plan import Plan
 from pumice.engine.vulkan.dispatch import ComputeDispatch
 from pumice.ml import load_contracts
+from pumice.ml.ops.copies import in_order
 from pumice.ml.ops.integer_products import integer_matmul
 from pumice.ml.ops.quantized import quantized_linear
+from pumice.ml.ops.vector_products import vector_product
 from pumice.ml.samples import Sample
 from pumice.tracing.dry_run import DryChecker, DryEngine
 from pumice.tracing.selfcheck import cases_of, run_all_ways
@@ -100,6 +102,85 @@ def own_networks(quick: bool) -> Programs:
             )
 
 
+def _benchmark_step(name: str, batch: int, side: int, dtype: str) -> None:
+    import training
+
+    x = pm.zeros((batch, 3, side, side), dtype=dtype)
+    training.our_step(name, dtype)(x, x.astype("float32") if name == "unet" else pm.zeros((batch,), dtype="int64"))
+
+
+def large_batches(quick: bool) -> Programs:
+    """The training benchmark's own steps, with their losses and loss scaling, and inference on 32 images."""
+    if quick:
+        return
+    import training
+
+    for dtype in DTYPES:
+        resnet50 = partial(networks.resnet50, pm.nn)
+        yield f"resnet50, {dtype}, batch 32", partial(_run, resnet50, (32, 3, 224, 224), dtype, False)
+        for name, batch, side in training.CASES:
+            yield f"{name}, {dtype}, batch {batch}, training", partial(_benchmark_step, name, batch, side, dtype)
+
+
+def _call(case: Any, operands: list[pm.Matrix], trains: bool) -> None:
+    for x in operands:
+        x.requires_grad = trains
+    y = case.call(pm, *operands)
+    if trains:
+        y.backward(pm.ones_like(y))
+
+
+def _attend(case: Any, dtype: str) -> None:
+    _call(case, [pm.zeros(shape, dtype=dtype) for shape in case.operands()], case.trains)
+
+
+def _slide(case: Any, dtype: str, is_plain: bool) -> None:
+    x = pm.zeros((16, 64, *case.size), dtype=dtype)
+    weights = [pm.zeros((64, 1, *case.kernel), dtype=dtype)] if case.kernel else []
+    _call(case, [x if is_plain else in_order(x, channels_last(x.ndim)), *weights], trains=True)
+
+
+def _recur(units: int, dtype: str) -> None:
+    with pm.no_grad():
+        pm.nn.LSTM(units, units).astype(dtype)(pm.zeros((64, 1, units), dtype=dtype))
+
+
+def _other_filters() -> Iterator[Any]:
+    """Wider windows and other scales than the bandwidth benchmark's, which need the most registers."""
+    from bandwidth import Case
+
+    for kernel, stride in (
+        *(((n, n), 1) for n in (5, 9, 11, 13, 31)),
+        ((5, 5), 2),
+        ((7, 7), 2),
+        ((1, 21), 1),
+        ((31,), 1),
+    ):
+        size, options = (256, 256) if len(kernel) == 2 else (65536,), {"stride": stride, "groups": 64}
+        yield Case(f"depthwise {kernel} stride {stride}", f"conv{len(kernel)}d", size, 1, options, kernel)
+    for kind, kernel, stride in (*(("max", n, 1) for n in (3, 5, 13)), ("avg", 5, 1), ("avg", 7, 1), ("avg", 4, 4)):
+        options = {"kernel_size": kernel, "stride": stride, "padding": (kernel - 1) // 2}
+        yield Case(f"{kind} pool {kernel} stride {stride}", f"{kind}_pool2d", (256, 256), 1, options)
+    scales = (64, 256), (80, 240), (160, 240), (100, 333), (256, 224), (256, 128), (256, 64)
+    for mode, (side, to) in itertools.product(("bilinear", "bicubic", "lanczos3"), scales):
+        options = {"size": to, "mode": mode, "antialias": to < side}
+        yield Case(f"{mode} {side} to {to}", "interpolate", (side, side), 1, options)
+
+
+def layers(quick: bool) -> Programs:
+    """The cases of the attention and bandwidth benchmarks, and LSTMs. Large tensors get other kernels than samples."""
+    if quick:
+        return
+    import attention
+    import bandwidth
+
+    for dtype in DTYPES:
+        yield from ((f"{case.name}, {dtype}", partial(_attend, case, dtype)) for case in attention.CASES)
+        for case, layout in itertools.product((*bandwidth.CASES, *_other_filters()), bandwidth.LAYOUTS):
+            yield f"{case.name}, {layout}, {dtype}", partial(_slide, case, dtype, layout == "plain")
+        yield from ((f"an LSTM of {units} units, {dtype}", partial(_recur, units, dtype)) for units in (128, 256))
+
+
 def _decode(rows: int, width: int, dtype: str) -> None:
     x, scales = pm.zeros((rows, width), dtype=dtype), pm.zeros((2 * width, width // 32), dtype=dtype)
     pm.linear(x, pm.zeros((2 * width, width), dtype=dtype))
@@ -109,6 +190,13 @@ def _decode(rows: int, width: int, dtype: str) -> None:
     integer_matmul(a, b, zero, zero)
     q, k = (pm.zeros((1, 8, length, 64 if width < 2048 else 128), dtype=dtype) for length in (rows, 1024))
     pm.scaled_dot_product_attention(q, k, k, is_causal=rows > 8)
+    if rows == 1:
+        weights = pm.zeros((2 * width, width), dtype=dtype), pm.zeros((width, 2 * width), dtype=dtype).T
+        norm = {"affine": [x[0]], "norm": "rms_norm", "eps": 1e-5}
+        for side in (*([w] for w in weights), [pm.zeros((*scales.shape, 16), dtype="uint8"), scales]):
+            vector_product(x[0], *side)
+            vector_product(x[0], *side, up=side, gate="silu", **norm)
+            vector_product(x[0], *side, angles=[pm.zeros((2, 32), dtype=dtype)] * 2, **norm)
 
 
 def decoders(quick: bool) -> Programs:
@@ -147,7 +235,14 @@ def published(quick: bool) -> Programs:
     yield from ((name, partial(_published, name)) for name in published_networks.NETWORKS)
 
 
-PARTS = {"samples": samples, "networks": own_networks, "decoders": decoders, "published": published}
+PARTS = {
+    "samples": samples,
+    "networks": own_networks,
+    "batches": large_batches,
+    "layers": layers,
+    "decoders": decoders,
+    "published": published,
+}
 
 
 def collect(parts: Collection[str], quick: bool) -> dict[tuple[Any, ...], str]:
