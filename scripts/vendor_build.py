@@ -113,7 +113,7 @@ def default_kernels(engine: pm.Engine, signatures: dict[tuple[Any, ...], str]) -
 
 
 def other_plans(engine: pm.Engine, uses: Sequence[Use]) -> Iterator[tuple[Plan, str]]:
-    """Plans with the kernels that only tuning, the self-check or a device with few bindings would take."""
+    """Plans with the kernels that only tuning, the self-check or a CPU driver with few bindings would take."""
     seen = set()
     for _, plan, program, _ in uses:
         for choice in plan.choices:
@@ -122,10 +122,10 @@ def other_plans(engine: pm.Engine, uses: Sequence[Use]) -> Iterator[tuple[Plan, 
                     seen.add(kind)
                     yield make_plan(engine, plan.contract, plan.inputs, {choice.key: variant}), program
     yield trial.of_nan(engine.device).optional, "the self-check"
-    _, plan, program, _ = max(uses, key=lambda use: len(use.dispatch.bindings))
     limits = dataclasses.replace(engine.device.limits, bindings=4)
-    with contextlib.closing(pm.Engine(dataclasses.replace(engine.device, limits=limits))) as modest:
-        yield make_plan(modest, plan.contract, plan.inputs), program
+    with contextlib.closing(pm.Engine(dataclasses.replace(engine.device, kind="cpu", limits=limits))) as modest:
+        for _, plan, program, _ in {use.plan.contract.name: use for use in uses}.values():
+            yield make_plan(modest, plan.contract, plan.inputs), program
 
 
 def other_kernels(engine: pm.Engine, defaults: dict[str, list[Use]]) -> dict[str, list[Use]]:
