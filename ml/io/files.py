@@ -56,6 +56,8 @@ def why_unwritable(path: str | os.PathLike[str]) -> str | None:
     try:
         target = Path(os.path.realpath(path))
         folder = str(target.parent)
+        if os.name == "nt" and len(target.name) > 255:  # Windows' own error does not say so.
+            return "the name is too long. Choose a shorter one."
         with suppress(FileNotFoundError, NotADirectoryError):
             target.stat()  # This raises for a name that the system forbids, which is_dir may pass over.
         if target.is_dir() or not os.path.basename(path):
