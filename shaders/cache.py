@@ -20,6 +20,13 @@ def _path(kind: str, key: str) -> Path:
     return cache_folder() / kind / hashlib.sha256(key.encode()).hexdigest()[:40]
 
 
+def holds(kind: str, key: str) -> bool:
+    try:
+        return _path(kind, key).exists()
+    except (OSError, RuntimeError):
+        return False
+
+
 def load(kind: str, key: str) -> bytes | None:
     """Return what was stored under the key, if its checksum holds. Drivers crash on damaged SPIR-V or pipelines."""
     try:

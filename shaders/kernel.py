@@ -53,10 +53,15 @@ class KernelVariant:
             return None
         return " ".join([self.name, *(f"{name}={value}" for name, value in self.defines if name in switches)])
 
+    def _cache_key(self) -> str:
+        return repr((shaderc.version(), self.name, self.defines, self.subgroup, sorted(self.files().items())))
+
+    def is_cached(self) -> bool:
+        return cache.holds("spirv", self._cache_key())
+
     def spirv(self) -> bytes:
-        files, defines = self.files(), dict(self.defines)
-        key = repr((shaderc.version(), self.name, self.defines, self.subgroup, sorted(files.items())))
-        if (spirv := cache.load("spirv", key)) is None:
+        if (spirv := cache.load("spirv", key := self._cache_key())) is None:
+            files, defines = self.files(), dict(self.defines)
             spirv = shaderc.compile_glsl(
                 f"{self.name}.comp",
                 files,
@@ -100,12 +105,6 @@ def _extension_switches(name: str) -> frozenset[str] | None:
 @functools.cache
 def read_source(name: str) -> str:
     return _paths()[name].read_text(encoding="utf-8")
-
-
-@functools.cache
-def sources_stamp() -> str:
-    """Tells one release's shaders from another's, without reading them."""
-    return str(sum(path.stat().st_size for path in _paths().values()))
 
 
 @functools.cache

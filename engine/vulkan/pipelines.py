@@ -20,6 +20,7 @@ from pumice.shaders.reflection import Interface, reflect
 from pumice.shaders.shaderc import ShaderError
 
 MAX_SAVED_BYTES = 64 << 20  # a driver's cache only grows, and is read whole at each start
+_FEW = 4  # So many cached kernels load sooner than threads start.
 
 log = logging.getLogger("pumice")
 
@@ -44,7 +45,7 @@ class Pipelines:
     def build(self, dispatches: Iterable[ComputeDispatch]) -> None:
         """Put their kernels in `built`. New ones are compiled side by side."""
         missing = {dispatch.kernel: dispatch for dispatch in dispatches if dispatch.kernel not in self.built}
-        if len(missing) > 1:
+        if len(missing) > _FEW or (len(missing) > 1 and not all(kernel.is_cached() for kernel in missing)):
             # Python starts no workers once the main thread has ended. What is left is built, or fails again, below.
             with contextlib.suppress(RuntimeError):
                 from concurrent.futures import ThreadPoolExecutor  # slow to import

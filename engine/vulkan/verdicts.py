@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from pumice.shaders import cache
-from pumice.shaders.kernel import sources_stamp
+from pumice.version import __version__
 
 _FORMAT = 1
 _CHECK_SECONDS = 20  # a check that began longer ago than this is no longer running in another process
@@ -44,8 +44,8 @@ def is_enabled() -> bool:
 
 
 def _key(driver: str) -> str:
-    """New shaders are checked again too, since they may meet another of the driver's faults, or avoid this one."""
-    return f"{_FORMAT} {sources_stamp()} {driver}"
+    """A new release is checked again too. Its shaders may meet another of the driver's faults, or avoid this one."""
+    return f"{_FORMAT} {__version__} {driver}"
 
 
 def load_verdicts(driver: str) -> list[Verdict]:
