@@ -59,17 +59,19 @@ class Commands:
         self._halves = np.array([half & 0xFFFFFFFF if type(half) is int else 0 for half in halves], np.uint32)
         self._address = self._halves.ctypes.data
 
-    def programs(self, numbers: Sequence[int], seconds: Sequence[float], bases: int) -> Iterator[tuple[Program, slice]]:
+    def programs(
+        self, numbers: Sequence[int], seconds: Sequence[float], bases: int, is_ahead: bool = False
+    ) -> Iterator[tuple[Program, slice]]:
         """A program for each submit, with the steps that it holds. Its addresses are 0, then the bases.
 
-        The caller holds the lock until it has taken them all.
+        `is_ahead` says that no one waits for each call. The caller holds the lock until it has taken them all.
         """
         queue = self._queue
         self._halves[self._holes] = np.fromiter(numbers, np.int64, len(numbers))[self._fillers]
         cuts: Sequence[int] = self._cuts
         if sum(seconds) > SUBMIT_SECONDS:
             cuts = range(len(seconds) + 1)
-        elif len(cuts) > 2 and not queue.has_ended(queue.submitted):
+        elif len(cuts) > 2 and (is_ahead or not queue.has_ended(queue.submitted)):
             cuts = 0, len(seconds)
         for first, end in itertools.pairwise(cuts):
             start, words = self._starts[first], (self._starts[end] - self._starts[first]) // 8

@@ -108,7 +108,7 @@ class CompiledRegion:
             self._work = table.add(step.plan.work for step in self._steps)
             self._new = table.add([*(view.storage.nbytes for view in graph.outputs), *arenas])
             self._extended = _extended_inputs(graph) + [None] * len(arenas)
-            self._largest = self._rises = self._reserved = 0
+            self._largest = self._rises = self._reserved = self._submission = 0
         else:
             engine.link([*self._constants.plans(), *(step.plan for step in self._steps)])
             self.arenas = tuple(map(engine.allocate, arenas))
@@ -257,7 +257,9 @@ class CompiledRegion:
                 for i, j in zip(self._new, self._extended, strict=True)
             ]
             bases = [*self._addresses(inputs), *[storage.address for storage in new]]
-            programs = self._commands.programs(numbers, seconds, len(bases))
+            # A loop that does not wait for each call is bound by the host, so another thread records its commands.
+            is_ahead = self._submission > queue.finished
+            programs = self._commands.programs(numbers, seconds, len(bases), is_ahead)
             try:
                 if is_long:
                     launches = self._sized_launches(bases, sized)
@@ -271,10 +273,10 @@ class CompiledRegion:
                 else:
                     for program, _ in programs:
                         queue.launch(program, [0, *bases])
-                        queue.submit()
-                submission = queue.submit()
+                        queue.submit(is_ahead)
+                self._submission = queue.submit()
                 for storage in new:
-                    storage.made = submission
+                    storage.made = self._submission
                 return list(map(View, new, self._specs))
             finally:
                 for storage in (*self.written_state, *[inputs[i].storage for i in self.written_inputs]):

@@ -37,6 +37,7 @@ def library() -> ct.CDLL:
         ("record", pointer, pointer, word, pointer),
         ("forget", pointer, word),
         ("submit", pointer, pointer, word, half, pointer),
+        ("submit_later", pointer, pointer, word, half, pointer),
         ("read_back", pointer, word, word, word, pointer),
         ("times", pointer, word),
         ("move", pointer, pointer, word, half),

@@ -96,7 +96,7 @@ class Queue:
         self._limit = MAX_BATCH
         self._marked: Program | None = None  # the program of `_mark`, unless a submit has been asked for since
         self._mark = _Mark()
-        self._latest: deque[list[Program]] = deque(maxlen=2)
+        self._latest: deque[list[Program]] = deque(maxlen=2)  # for errors, and for a submit in the background
         self._context = ct.c_void_p()
         self._id = ct.c_uint64()
         self._id_address = ct.addressof(self._id)
@@ -208,25 +208,30 @@ class Queue:
         """The batch, as the bridge will get it."""
         return self._words.tobytes()
 
-    def submit(self) -> int:
-        """Send the batch. Returns the id of the submission to wait for, for everything so far to be done."""
+    def submit(self, in_background: bool = False) -> int:
+        """Send the batch. Returns the id of the submission to wait for, for everything so far to be done.
+
+        `in_background` leaves the recording of its commands to the bridge's own thread. It starts a little later then.
+        """
         if self.failure is not None:
             self.require_open()
         self._marked, self._limit = None, MAX_BATCH
         if self._words:
             if self.tap is None:
-                self.send()
+                self.send(in_background=in_background)
             else:
                 self.tap.submit()
         while self.forgotten:
             self.call(self._bridge.pm_forget, self.forgotten.popleft())
         return self.submitted
 
-    def send(self, timed: bool = False) -> None:
+    def send(self, timed: bool = False, in_background: bool = False) -> None:
         """Send the batch, which must not be empty, without telling the tap. If it is timed, `times` has the result."""
         if self.submitted - self.finished >= MAX_RUNNING:
             self.wait(self.submitted - MAX_RUNNING // 2)
-        submit, (words, count) = self._bridge.pm_submit, self._words.buffer_info()
+        is_whole = self._seconds <= SUBMIT_SECONDS  # A longer batch may hold a dispatch that is cut into submits.
+        submit = self._bridge.pm_submit_later if in_background and is_whole else self._bridge.pm_submit
+        words, count = self._words.buffer_info()
         timing = self._timing if timed else bridge.UNTIMED
         try:
             self.call(submit, words, count, timing, self._id_address)

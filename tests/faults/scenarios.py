@@ -112,6 +112,18 @@ def a_refused_batch_runs_once_later():
         assert count.tolist() == [turn] * 2
 
 
+def a_batch_refused_in_the_background_runs_once_later():
+    count, xs = pm.zeros(1), [pm.ones(n) for n in range(2, 8)]
+    add = pm.capture(lambda x: count.copy_(count + x.sum()).clone())
+    totals = [add(x) for x in xs[:-1]]  # with no wait, so the bridge's thread submits the later ones
+    count.engine.queue.has_ended(count.engine.queue.submitted)  # They have all reached the driver now.
+    with failing("vkQueueSubmit", OUT_OF_MEMORY):
+        totals.append(add(xs[-1]))
+        with pytest.raises(MemoryError):
+            totals[-1].numpy()
+    assert [total.item() for total in totals] == [2, 5, 9, 14, 20, 27] and count.item() == 27
+
+
 def the_device_is_lost():
     x = pm.matrix([1.0, 2.0])
     fast = pm.capture(lambda x: x + 1)

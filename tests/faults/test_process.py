@@ -21,6 +21,7 @@ def test_each_vulkan_call_may_fail(scenario):
     [
         "one_refusal_is_retried",
         "a_refused_batch_runs_once_later",
+        "a_batch_refused_in_the_background_runs_once_later",
         "the_device_is_lost",
         "a_wait_polls_before_it_sleeps",
         "ctrl_c_stops_a_wait",

@@ -155,6 +155,53 @@ uint64_t keep(Context* c, std::unique_ptr<Program> program) {
     return reinterpret_cast<uint64_t>(handle);
 }
 
+// For a call that uses what a submit does, and so cannot run beside one.
+template <typename Work>
+int alone(Context* c, Work work) {
+    return guarded([&] { c->submitter.finish(), work(); });
+}
+
+void submit(Context* c, Words words, uint64_t count, Timing timing, uint64_t id) {
+    reap(*c);
+    Submission submission;
+    if (timing) submission.times = std::make_unique<Times>();
+    vector<vector<vk::CommandBuffer>> submits(1);
+    auto add = [&](shared_ptr<Recording> recording, Words first, Words last, bool recorded) {
+        submits.back().push_back(recording->buffers[0]);
+        for (size_t i = 1; i < recording->buffers.size(); i++) submits.push_back({recording->buffers[i]});
+        if (recording->stamps) expect(*submission.times, *recording, first, last, recorded);
+        (recorded ? submission.lasting : submission.transient).push_back(std::move(recording));
+    };
+    for (auto at = words, end = words + count; at != end;) {
+        if (isRecorded(at)) {
+            auto& program = *programAt(at++);
+            auto first = program.stream.data(), last = first + program.stream.size();
+            add(timing ? recordTimed(*c, program, timing) : program.untimed, first, last, true);
+            continue;
+        }
+        auto first = at;
+        bool copies = true;
+        for (; at != end && !isRecorded(at); at = nextEntry(at)) copies &= *at == COPY;
+        add(timing && !copies ? record(*c, first, at, timing) : recordUntimed(*c, first, at), first, at, false);
+    }
+    submission.fence = c->spareFences.empty() ? make_shared<vk::UniqueFence>(c->device->createFenceUnique({}))
+                                              : takeLast(c->spareFences);
+    // Kompute's own submit is not used: it takes one command buffer, never twice at once, and makes a new fence.
+    for (auto& buffers : submits) {
+        try {
+            auto fence = &buffers == &submits.back() ? **submission.fence : vk::Fence();
+            c->queue->submit(vk::SubmitInfo({}, {}, buffers), fence);
+        } catch (const vk::SystemError& failure) {
+            if (&buffers == &submits.front()) throw;
+            guarded([&] { c->device->waitIdle(); });  // Half a stream can be neither undone nor sent again.
+            throw Failure(VK_ERROR_DEVICE_LOST, std::string("after ") + failure.what() + ", a cut dispatch");
+        }
+    }
+    submission.id = id;
+    std::lock_guard guard(c->lock);
+    c->running.push_back(std::move(submission));
+}
+
 }  // namespace
 
 EXPORT const char* pm_text() { return text.c_str(); }
@@ -189,6 +236,7 @@ EXPORT int pm_open(uint32_t index, const char* cache, uint64_t cacheBytes, Conte
 }
 
 EXPORT int pm_close(Context* c) {
+    guarded([&] { c->submitter.finish(); });
     int result = guarded([&] { c->device->waitIdle(); });
     if (!result || result == VK_ERROR_DEVICE_LOST) delete c;  // Otherwise work may still be using its memory.
     return result;
@@ -201,7 +249,7 @@ EXPORT int pm_pipeline_cache(Context* c, char* room, size_t* bytes) {
 
 // Gives three words: the block's address, its mapping or 0, and whether the host caches that.
 EXPORT int pm_allocate(Context* c, uint32_t bytes, Placement placement, uint64_t* made) {
-    return guarded([&] {
+    return alone(c, [&] {
         auto block = makeBlock(*c, c->transfers.family, bytes, placement);
         auto isFree = [](const Block& one) { return !one.owner; };
         size_t index = std::find_if(c->blocks.begin(), c->blocks.end(), isFree) - c->blocks.begin();
@@ -212,7 +260,7 @@ EXPORT int pm_allocate(Context* c, uint32_t bytes, Placement placement, uint64_t
 }
 
 EXPORT int pm_free(Context* c, uint64_t address) {
-    return guarded([&] {
+    return alone(c, [&] {
         if (!c->readbacks.empty()) c->transfers.queue->waitIdle();  // An interrupted read may have left copies.
         reap(*c), c->keptRecordings.clear(), c->blocks.at(address >> 32) = {};
     });
@@ -259,7 +307,7 @@ EXPORT int pm_program(Context* c, const uint64_t* words, uint64_t count, uint64_
 
 // Records a stream into a command buffer that is kept, as a new program. The programs in the stream must outlive it.
 EXPORT int pm_record(Context* c, const uint64_t* words, uint64_t count, uint64_t* made) {
-    return guarded([&] {
+    return alone(c, [&] {
         auto program = std::make_unique<Program>();
         program->stream.assign(words, words + count);
         program->untimed = record(*c, words, words + count, UNTIMED);
@@ -273,52 +321,29 @@ EXPORT int pm_forget(Context* c, uint64_t program) {
 
 // Submits a stream, and gives the submission an id. Ids rise from 1.
 EXPORT int pm_submit(Context* c, const uint64_t* words, uint64_t count, Timing timing, uint64_t* id) {
-    return guarded([&] {
-        reap(*c);
-        Submission submission;
-        if (timing) submission.times = std::make_unique<Times>();
-        vector<vector<vk::CommandBuffer>> submits(1);
-        auto add = [&](shared_ptr<Recording> recording, Words first, Words last, bool recorded) {
-            submits.back().push_back(recording->buffers[0]);
-            for (size_t i = 1; i < recording->buffers.size(); i++) submits.push_back({recording->buffers[i]});
-            if (recording->stamps) expect(*submission.times, *recording, first, last, recorded);
-            (recorded ? submission.lasting : submission.transient).push_back(std::move(recording));
-        };
-        for (auto at = words, end = words + count; at != end;) {
-            if (isRecorded(at)) {
-                auto& program = *programAt(at++);
-                auto first = program.stream.data(), last = first + program.stream.size();
-                add(timing ? recordTimed(*c, program, timing) : program.untimed, first, last, true);
-                continue;
-            }
-            auto first = at;
-            bool copies = true;
-            for (; at != end && !isRecorded(at); at = nextEntry(at)) copies &= *at == COPY;
-            add(timing && !copies ? record(*c, first, at, timing) : recordUntimed(*c, first, at), first, at, false);
-        }
-        submission.fence = c->spareFences.empty() ? make_shared<vk::UniqueFence>(c->device->createFenceUnique({}))
-                                                  : takeLast(c->spareFences);
-        // Kompute's own submit is not used: it takes one command buffer, never twice at once, and makes a new fence.
-        for (auto& buffers : submits) {
+    return alone(c, [&] { submit(c, words, count, timing, c->lastSubmission + 1), *id = ++c->lastSubmission; });
+}
+
+// The same, untimed, but another thread records and submits it. Its programs must outlive the next submit, and have no
+// cut dispatch. If the driver refuses it, the calls that follow try again, and report that.
+EXPORT int pm_submit_later(Context* c, const uint64_t* words, uint64_t count, Timing, uint64_t* id) {
+    return alone(c, [&] {
+        c->submitter.start([c, stream = vector(words, words + count), next = c->lastSubmission + 1] {
             try {
-                auto fence = &buffers == &submits.back() ? **submission.fence : vk::Fence();
-                c->queue->submit(vk::SubmitInfo({}, {}, buffers), fence);
-            } catch (const vk::SystemError& failure) {
-                if (&buffers == &submits.front()) throw;
-                guarded([&] { c->device->waitIdle(); });  // Half a stream can be neither undone nor sent again.
-                throw Failure(VK_ERROR_DEVICE_LOST, std::string("after ") + failure.what() + ", a cut dispatch");
+                deferred.reset(), submit(c, stream.data(), stream.size(), UNTIMED, next);
+            } catch (...) {
+                guarded([&] { c->queue->waitIdle(); });  // That frees command buffers for the next try.
+                throw;
             }
-        }
-        *id = submission.id = ++c->lastSubmission;
-        std::lock_guard guard(c->lock);
-        c->running.push_back(std::move(submission));
+        });
+        *id = c->lastInBackground = ++c->lastSubmission;
     });
 }
 
 // Copies to the host on the transfer queue, beside whatever runs. The caller has waited for the work that wrote the
 // source. The id is for pm_wait alone.
 EXPORT int pm_read_back(Context* c, uint64_t source, uint64_t target, uint64_t bytes, uint64_t* id) {
-    return guarded([&] {
+    return alone(c, [&] {
         std::lock_guard guard(c->lock);
         auto isFree = [&](const Readback& one) {
             return one.fence.use_count() == 1 && (!one.id || c->device->getFenceStatus(**one.fence) == vk::Result::eSuccess);
@@ -343,7 +368,7 @@ EXPORT int pm_read_back(Context* c, uint64_t source, uint64_t target, uint64_t b
 //   base, [ticks], "barriers"    a tick before each entry and after each of its commands; a digit for each command
 // Ticks count from the base. A recorded program counts as the entries in it, and copies only count among programs.
 EXPORT int pm_times(Context* c, uint64_t id) {
-    return guarded([&] {
+    return alone(c, [&] {
         text.clear();
         if (!c->times.count(id)) reap(*c);
         auto found = c->times.extract(id);
@@ -358,6 +383,7 @@ EXPORT void pm_move(char* target, const char* source, uint64_t bytes, uint32_t t
 
 // Polls for the high half of `nanoseconds`, then sleeps for the low half. Returns VK_TIMEOUT if the work still runs.
 EXPORT int pm_wait(Context* c, uint64_t id, uint64_t nanoseconds) {
+    if (int failed = id == c->lastInBackground ? guarded([&] { c->submitter.finish(); }) : 0) return failed;
     shared_ptr<vk::UniqueFence> fence;
     {
         std::lock_guard guard(c->lock);

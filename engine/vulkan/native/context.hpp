@@ -1,9 +1,11 @@
 // What the bridge keeps for one open device.
 #pragma once
+#include <atomic>
 #include <deque>
 #include <map>
 #include <mutex>
 
+#include "background.hpp"
 #include "kompute_adapter.hpp"
 
 namespace pumice {
@@ -116,6 +118,8 @@ struct Context : DeviceOwner, Handles {
     std::deque<Readback> readbacks;
     uint64_t lastSubmission = 0, lastReadback = 1ull << 63, programsMade = 0;
     std::mutex lock;  // guards pipelines, running and readbacks
+    std::atomic<uint64_t> lastInBackground{0};
+    Background submitter;  // It is last, so that it stops before anything that it uses is destroyed.
 
     vk::Buffer buffer(uint64_t address) { return blocks.at(address >> 32).buffer; }
 };
