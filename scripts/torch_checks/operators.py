@@ -23,8 +23,8 @@ def check(name, dtype, options):
             used |= aten_cases.check(op, sample)
             counts["right"] += 1
         except aten_cases.Untraceable as error:
-            if options.verbose:
-                print(f"{name} in {dtype} is not traced: {said(error, options)}")
+            if not counts["not traced by PyTorch"]:
+                print(f"{name} in {dtype} is not traced: {said(error, options)[:150]}")
             counts["not traced by PyTorch"] += 1
         except aten_cases.Refused as error:
             if not counts["refused"]:
