@@ -8,7 +8,7 @@ from pathlib import Path
 from pumice.shaders import cache, shaderc
 from pumice.shaders.float_controls import preserving
 
-_INCLUDE = re.compile(r'^\s*#\s*include\s+"([^"]+)"', re.MULTILINE)
+_INCLUDE = re.compile(r'#include "([^"]+)"')
 _GRID = re.compile("gl_WorkGroupID|gl_NumWorkGroups|gl_GlobalInvocationID")
 _DIRECTIVE = re.compile(r"\n[ \t]*#[ \t]*(if|elif|endif|include|extension)(.*)")
 _MACRO = re.compile(r"\b[A-Z]\w*")
@@ -54,7 +54,7 @@ class KernelVariant:
         return " ".join([self.name, *(f"{name}={value}" for name, value in self.defines if name in switches)])
 
     def _cache_key(self) -> str:
-        return repr((shaderc.version(), self.name, self.defines, self.subgroup, sorted(self.files().items())))
+        return "\0".join([repr((shaderc.version(), self.name, self.defines, self.subgroup)), *self.files().values()])
 
     def is_cached(self) -> bool:
         return cache.holds("spirv", self._cache_key())

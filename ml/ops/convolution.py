@@ -19,7 +19,7 @@ from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.kernels import depthwise, gemm, mapping, pieces, prologues, thin, winograd
+from pumice.ml.kernels import gemm, mapping, pieces, prologues, thin, winograd
 from pumice.ml.kernels.convolving import Geometry, grouped
 from pumice.ml.kernels.formula import Epilogue, can_be_epilogue, pitch_of
 from pumice.ml.operator import Operator, apply, apply_all
@@ -287,7 +287,11 @@ class Convolution(ConvSettings):
                 f"spans {longest:,} along an axis, "
                 f"but at most {MAX_LENGTH:,} can be indexed. Split the input."
             )
-        planar = depthwise.keeps_planes(x, channels, self.groups, self.geometry(w.shape[2:], self.transposed))
+        planar = False
+        if self.groups > 1:
+            from pumice.ml.kernels import depthwise  # which many networks never need
+
+            planar = depthwise.keeps_planes(x, channels, self.groups, self.geometry(w.shape[2:], self.transposed))
         dtype = arguments.floats(self.name, x=x, w=w, bias=bias)
         return Spec.dense((x.shape[0], channels, *lengths), dtype, None if planar else channels_last(x.rank))
 
@@ -329,9 +333,12 @@ class Convolution(ConvSettings):
         geometry = self.geometry(w.shape[2:], self.transposed)
         x, w, y = grouped(x, self.groups), grouped(w, self.groups, 0), grouped(y, self.groups)
         w = w.permute((0, 2, 1, 3, 4)) if self.transposed else w
-        if depthwise.suits(w, geometry) or depthwise.prefers_rows(on, x, y, geometry):
-            depthwise.convolve(on, prologues.unconverted(on, x), w, y, geometry, store)
-        elif way := winograd.method(on, x, y, w, geometry):
+        if self.groups > 1 or w.shape[1] == w.shape[2] == 1:
+            from pumice.ml.kernels import depthwise
+
+            if depthwise.suits(w, geometry) or depthwise.prefers_rows(on, x, y, geometry):
+                return depthwise.convolve(on, prologues.unconverted(on, x), w, y, geometry, store)
+        if way := winograd.method(on, x, y, w, geometry):
             winograd.convolve(on, x, w, y, geometry, store, way)
         elif thin.is_chosen(on, x, y, w, geometry):
             thin.convolve(on, x, w, y, geometry, store)
@@ -497,6 +504,8 @@ class WeightGradient(ConvSettings, name="conv_weight_gradient"):
         return dw
 
     def lower(self, on: Lowering, x: View, grad: View, dw: View) -> None:
+        from pumice.ml.kernels import depthwise
+
         if not grad.spec.size:
             mapping.fill_zero(on, dw)
             return
@@ -551,6 +560,8 @@ class DepthwiseGradients(ConvSettings, name="depthwise_gradients"):
         ]
 
     def lower(self, on: Lowering, grad: View, w: View, x: View, dx: View, dw: View) -> None:
+        from pumice.ml.kernels import depthwise
+
         images = [grouped(view, self.groups) for view in (grad, x, dx)]
         weights = [grouped(view, self.groups, 0) for view in (w, dw)]
         if grad.spec.size and depthwise.both_gradients(on, self.geometry(w.shape[2:], True), *images, *weights):
