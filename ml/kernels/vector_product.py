@@ -12,11 +12,11 @@ from pumice.engine.vulkan.devices import Device
 from pumice.ml.kernels import mapping, quantized
 from pumice.ml.kernels.attention import Parts
 from pumice.ml.kernels.formula import Epilogue
+from pumice.ml.kernels.tiles import is_like_nvidia
 
 RUN = 8  # values that one load moves. The depth and half a rotary head are multiples of it.
 MOST_PRODUCTS = 3  # in one dispatch
 MOST_JOINED = 8  # parts of attention
-_MOST_LOADS = 12  # of weights, that an invocation has in flight
 _MOST_THREADS = 256
 _LONGEST_PREPARED = 8192  # An invocation holds its share of the row in registers.
 
@@ -67,6 +67,11 @@ def can_prepare(device: Device, depth: int, itemsize: int) -> bool:
 def lies_along_depth(weight: Sequence[View]) -> bool:
     """Otherwise it is read in runs of columns."""
     return len(weight) > 1 or weight[0].strides[0] != 1 or weight[0].shape[0] % RUN != 0
+
+
+def _most_loads(device: Device) -> int:
+    """Of weights, that an invocation has in flight."""
+    return 12 if is_like_nvidia(device) else 4
 
 
 def _tilings(device: Device, columns: int, depth: int, along_depth: bool) -> list[Tiling]:
@@ -126,9 +131,11 @@ def multiply(on: Lowering, problem: Problem, epilogue: Epilogue) -> None:
     key = sum(columns), depth, sides, along_depth, defines.get("BITS", 8 * weights[0].weight[0].dtype.itemsize)
     tiling = on.choose("vector_product", key, _tilings(on.device, sum(columns), depth, along_depth))
     turns = ceil_divide(depth, tiling.parts * (RUN if along_depth else 1))
-    rounds = ceil_divide(turns, max(_MOST_LOADS // (sides * (tiling.own_columns if along_depth else 1)), 1))
+    loads = sides * (tiling.own_columns if along_depth else 1)  # in a turn
+    rounds = ceil_divide(turns, max(_most_loads(on.device) // loads, 1))
     defines |= {"THREADS": tiling.threads, "PARTS": tiling.parts, "TN": tiling.own_columns, "SIDES": sides}
-    defines |= {"DEPTH": depth, "PRODUCTS": len(products), "AT_ONCE": ceil_divide(turns, rounds)}
+    defines |= {"DEPTH": depth, "PRODUCTS": len(products), "ROUNDS": rounds, "AT_ONCE": ceil_divide(turns, rounds)}
+    defines["EARLY"] = turns * loads <= _most_loads(on.device) // 2  # The weights then wait in registers.
     subgroup, is_wide = on.device.subgroup, any(view.dtype == FLOAT64 for view in (*reads.values(), *writes.values()))
     exchanging = tiling.own_columns if along_depth else tiling.columns
     can_shuffle = (

@@ -5,7 +5,7 @@
 layout(local_size_x = THREADS) in;
 #include "attention.glsl"
 
-const uint TEAM = WIDE / 8, TEAMS = THREADS / TEAM, TURNS = BN / TEAMS;
+const uint TEAM = WIDE / 8, TEAMS = THREADS / TEAM, TURNS = BN / TEAMS, ROUNDS = (BM * BN + THREADS - 1) / THREADS;
 shared real products[BM * BN * (TEAM + 1)], scores[BM * BN], tops[TEAMS], wholes[TEAMS];
 shared real4 results[THREADS * 2];
 
@@ -30,16 +30,18 @@ void main() {
         real4 keys[TURNS][2], values[TURNS][2];
         UNROLLED(turn, TURNS) { FETCH(keys[turn], other_qk, first + turn * TEAMS + team, member * 8) }
         UNROLLED(turn, TURNS) { FETCH(values[turn], other_v, first + turn * TEAMS + team, member * 8) }
+        real added[ROUNDS];  // The mask's trip to memory overlaps that of the keys.
+        UNROLLED(round, ROUNDS) added[round] = bias(own_first + (round * THREADS + t) / BN, first + (round * THREADS + t) % BN);
         UNROLLED(i, BM) UNROLLED(turn, TURNS)
             products[(i * BN + turn * TEAMS + team) * (TEAM + 1) + member] =
                 dot(queries[i][0], keys[turn][0]) + dot(queries[i][1], keys[turn][1]);
         barrier();
-        UNROLLED(round, (BM * BN + THREADS - 1) / THREADS) {
+        UNROLLED(round, ROUNDS) {
             uint pair = round * THREADS + t;
             if (pair < BM * BN) {
                 real product = 0;
                 UNROLLED(m, TEAM) product += products[pair * (TEAM + 1) + m];
-                scores[pair] = biased(scaled(product), bias(own_first + pair / BN, first + pair % BN));
+                scores[pair] = biased(scaled(product), added[round]);
             }
         }
         barrier();

@@ -32,7 +32,7 @@ layout(push_constant) uniform Push {
 
 // Neighbouring invocations read neighbouring memory: further along the depth, or else SPREAD runs of columns.
 const uint SPREAD = ALONG_DEPTH != 0 ? 1 : THREADS / PARTS, BN = THREADS / PARTS * TN;
-const uint STEP = ALONG_DEPTH != 0 ? V : 1, TURNS = (DEPTH + PARTS * STEP - 1) / (PARTS * STEP);
+const uint STEP = ALONG_DEPTH != 0 ? V : 1, LINES = ALONG_DEPTH != 0 ? TN : 1;  // of a turn: its depth, and its loads
 
 // The weight that is being read. It is a constant wherever it is used, so choosing by it costs nothing.
 uint weight;
@@ -136,27 +136,40 @@ void multiply(const uint product, uint group) {
         sines[side] = real(sines_load(side * p.sines_pitch + own % HALF_HEAD));
 #endif
     }
-    prepare_row();
+    load_row();
+    if (EARLY == 0) prepare_row();
 
     real4 sums[TN];  // with a lane for each side
     UNROLLED(j, TN) sums[j] = real4(0);
-    [[dont_unroll]] for (uint start = 0; start < TURNS; start += AT_ONCE) UNROLLED(turn, AT_ONCE) {
-        uint wanted = ((start + turn) * PARTS + part) * STEP, k = min(wanted, DEPTH - STEP);
-        real4 row[2], weights[2];
-        row_at(k, row);
-        UNROLLED(side, SIDES) UNROLLED(j, TN) {
-            weight = WEIGHT_OF(side);
-#if ALONG_DEPTH
-            uint column = column_of(min(first + j, columns - 1), side);
-            codes_at(column, k, weights);
-            real term = row[0].x * weights[0].x;
-            UNROLLED(i, V - 1) term += row[(i + 1) / 4][(i + 1) % 4] * weights[(i + 1) / 4][(i + 1) % 4];
-            real sum = sums[j][side] + term * scale_at(column, k);
+#if ROUNDS == 1
+    const uint round = 0;
 #else
-            if (j == 0) codes_at(k, column_of(min(first, columns - TN), side), weights);
-            real sum = sums[j][side] + row[0].x * weights[j / 4][j % 4];
+    [[dont_unroll]] for (uint round = 0; round < ROUNDS; round++)
 #endif
-            sums[j][side] = mix(sums[j][side], sum, wanted < DEPTH);
+    {
+#define WANTED(turn) (((round * AT_ONCE + turn) * PARTS + part) * STEP)
+        real4 weights[AT_ONCE][SIDES][LINES][2];
+        real scales[AT_ONCE][SIDES][LINES];
+        UNROLLED(turn, AT_ONCE) UNROLLED(side, SIDES) UNROLLED(j, LINES) {
+            weight = WEIGHT_OF(side);
+            uint k = min(WANTED(turn), DEPTH - STEP), column = column_of(min(first + j, columns - TN / LINES), side);
+            codes_at(ALONG_DEPTH != 0 ? column : k, ALONG_DEPTH != 0 ? k : column, weights[turn][side][j]);
+            scales[turn][side][j] = scale_at(column, k);
+        }
+        if (EARLY != 0) prepare_row();  // while the weights are on their way
+        UNROLLED(turn, AT_ONCE) {
+            real4 row[2];
+            row_at(min(WANTED(turn), DEPTH - STEP), row);
+            UNROLLED(side, SIDES) UNROLLED(j, TN) {
+#if ALONG_DEPTH
+                real term = 0;
+                UNROLLED(i, V) term += row[i / 4][i % 4] * weights[turn][side][j][i / 4][i % 4];
+                term *= scales[turn][side][j];
+#else
+                real term = row[0].x * weights[turn][side][0][j / 4][j % 4];
+#endif
+                sums[j][side] = mix(sums[j][side], sums[j][side] + term, WANTED(turn) < DEPTH);
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 INPUT(x)
 
 #if !NORM && !defined(statistics_DTYPE)
+void load_row() {}
 void prepare_row() {}
 
 // The V values from a position, or just one if the weight does not lie along the depth.
@@ -43,9 +44,13 @@ real4 given(uint four) { return real4(x_load4(four)); }
 #endif
 #ifdef gamma_DTYPE
 INPUT(gamma)
+#else
+#define gamma_load4(four) 1
 #endif
 #ifdef beta_DTYPE
 INPUT(beta)
+#else
+#define beta_load4(four) 0
 #endif
 
 // Of the values, or of their squares.
@@ -56,23 +61,19 @@ real mean_of(real4 values[HELD], const bool is_squared) {
     return op_div(team_sum(real4(sum, 0, 0, 0), 1, THREADS, uint(is_squared)).x, real(DEPTH));
 }
 
+real4 values[HELD], gammas[HELD], betas[HELD];
+void load_row() {
+    UNROLLED(i, HELD) {
+        uint four = min(i * THREADS + invocation, FOURS - 1);
+        values[i] = given(four), gammas[i] = real4(gamma_load4(four)), betas[i] = real4(beta_load4(four));
+    }
+}
+
 void prepare_row() {
-    real4 values[HELD];
-    UNROLLED(i, HELD) values[i] = given(min(i * THREADS + invocation, FOURS - 1));
     real mean = NORM == 2 ? mean_of(values, false) : 0;
     UNROLLED(i, HELD) values[i] -= mean;
     real factor = NORM != 0 ? op_rsqrt(mean_of(values, true) + p.eps) : 1;
-    UNROLLED(i, HELD) {
-        uint four = i * THREADS + invocation;
-        real4 value = values[i] * factor;
-#ifdef gamma_DTYPE
-        value *= real4(gamma_load4(min(four, FOURS - 1)));
-#endif
-#ifdef beta_DTYPE
-        value += real4(beta_load4(min(four, FOURS - 1)));
-#endif
-        row_fours[four % 2][four / 2] = value;
-    }
+    UNROLLED(i, HELD) row_fours[invocation % 2][(i * THREADS + invocation) / 2] = values[i] * factor * gammas[i] + betas[i];
     barrier();
 }
 #endif
