@@ -130,15 +130,17 @@ def _workgroup(*sizes: int) -> Tile:
 
 _FOR_GRADIENTS = _workgroup(128, 128, 64, 64, 64, 4)  # of weights: it wins where A is transposed, and only there
 
-# From benchmarks/fit_products.py, on an H200. Only the order that they give matters.
+# From benchmarks/fit_products.py, on an H200 and an H100. Only the order that they give matters.
 TILES = {
     _FOR_GRADIENTS: TileCosts(2, 2, 0.5, 3.7, 0.18, 0.45),
     _workgroup(96, 128, 64, 48, 64, 4): TileCosts(2, 2, 0.725, 3.19, 0.4, 0),
+    sliced("cooperative", 144, 128, 64, 48, 32, 1): TileCosts(1, 0, 1.08, 3.34, 0, 0.0677),
     sliced("cooperative", 128, 128, 64, 64, 64, 1): TileCosts(2, 2.12, 0.493, 1.88, 0.501, 0.083),
     sliced("cooperative", 128, 128, 64, 64, 32, 1): TileCosts(1, 3.14, 0.972, 0, 0, 0.1),
     sliced("cooperative", 128, 96, 64, 32, 48, 1): TileCosts(2, 0, 0.0611, 2.51, 0.754, 0.114),
     sliced("cooperative", 128, 64, 64, 32, 32, 1): TileCosts(3, 0.755, 0.223, 0.689, 0.474, 0.0547),
     sliced("cooperative", 96, 128, 64, 48, 64, 1): TileCosts(2, 1.99, 0.618, 1.13, 0.24, 0.19),
+    sliced("cooperative", 80, 64, 128, 80, 32, 4): TileCosts(2, 0.27, 0.0509, 2.84, 0.722, 0.0266),
     sliced("cooperative", 64, 64, 128, 32, 32, 2): TileCosts(1, 0, 0.732, 1.54, 0, 0.111),
     sliced("cooperative", 64, 64, 64, 32, 32, 1): TileCosts(3, 0, 0.347, 0.471, 0.269, 0),
     sliced("cooperative", 48, 128, 128, 48, 32, 2): TileCosts(1, 0, 0.982, 1.91, 0, 0.172),
@@ -150,10 +152,13 @@ TILES = {
     sliced("cooperative", 16, 32, 256, 16, 32, 8): TileCosts(2, 0.802, 0.311, 0, 0.375, 0.0793),
     sliced("cooperative", 128, 16, 32, 32, 16, 1): TileCosts(6, 0.5, 0.4, 0.3, 0.2, 0.05),
     sliced("cooperative", 32, 32, 16, 16, 16, 1): TileCosts(8, 0.5, 0.4, 0.2, 0.1, 0.05),
+    sliced("shared", 144, 96, 32, 9, 12, 2): TileCosts(1, 0, 2.58, 4.66, 0, 0.107),
     sliced("shared", 128, 96, 32, 8, 8, 2): TileCosts(1, 0, 2.3, 3.37, 0, 0.0489),
     sliced("shared", 96, 96, 32, 6, 12, 2): TileCosts(1, 0, 1.78, 2.8, 0, 0.0084),
     sliced("shared", 96, 64, 32, 6, 8, 2): TileCosts(1, 0, 1.17, 1.92, 0, 0.0479),
+    sliced("shared", 64, 64, 64, 8, 8, 4): TileCosts(1, 0, 1.63, 2.53, 0, 0.128),
     sliced("shared", 64, 64, 16, 8, 4, 1): TileCosts(4, 1.3, 0.263, 0.382, 0.309, 0.0403),
+    sliced("shared", 48, 96, 64, 6, 12, 4): TileCosts(1, 0, 1.8, 2.7, 0, 0.052),
     sliced("shared", 40, 64, 64, 5, 8, 4): TileCosts(1, 0, 1.12, 1.72, 0, 0.0531),
     sliced("shared", 40, 32, 128, 10, 4, 8): TileCosts(1, 2.06, 1.2, 0, 0, 0.206),
     sliced("shared", 32, 96, 64, 8, 4, 4): TileCosts(1, 0, 1.26, 2.18, 0, 0.0504),
