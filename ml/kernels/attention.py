@@ -148,7 +148,8 @@ def _work(problem: Problem, kind: Pass, reads: Mapping[str, View]) -> Work:
     is_half = all(view.dtype == FLOAT16 for name, view in reads.items() if name.startswith(("own", "other")))
     dtype = FLOAT16 if is_half and problem.sums != FLOAT64 else problem.sums
     lengths = hint((math.prod(own[:-2]), own[-2], other[-2]))
-    return Work(kind, *lengths, int(own[-1]), int(other[-1]), dtype, problem.mask is not None)
+    options = problem.mask is not None, problem.causal, problem.seed is not None
+    return Work(kind, *lengths, int(own[-1]), int(other[-1]), dtype, *options)
 
 
 def _choose(on: Lowering, problem: Problem, kind: Pass, reads: Mapping[str, View]) -> tuple[Tiling, int]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
@@ -10,11 +12,11 @@ from typing import NamedTuple
 from pumice.engine.ir.spec import FLOAT16, FLOAT64, DType, ceil_divide, round_up
 from pumice.engine.lowering.tuning import bucket
 from pumice.engine.vulkan.devices import Device
-from pumice.ml.kernels.tiles import compiles_slowly, is_like_nvidia
+from pumice.ml.kernels.tiles import compiles_slowly, register_budget
 
 FEW_QUERIES = 8
 _CPU_ITERATIONS = 1 << 15  # lavapipe silently ends an invocation's loops after 65,535 iterations in all
-_MAX_WIDE = 128
+_MAX_WIDE = 128  # columns. A wider head is cut into slices or chunks.
 _MAX_PARTS = 64
 
 
@@ -36,6 +38,8 @@ class Work:
     width_v: int
     dtype: DType  # float16 only if all the rows are
     is_masked: bool = False
+    is_causal: bool = False
+    has_dropout: bool = False
 
     @property
     def widest(self) -> int:
@@ -71,8 +75,8 @@ class Tiling:
 
 
 def _spills(device: Device, registers: float, threads: int) -> bool:
-    """The counts are fitted to scripts/check-vendors. On NVIDIA, what a spill costs is part of the timings."""
-    return not is_like_nvidia(device) and registers > device.registers_for(threads)
+    """The counts are fitted to scripts/check-vendors."""
+    return registers > register_budget(device, threads)
 
 
 def _direct(work: Work) -> Tiling:
@@ -125,8 +129,10 @@ def _shared(device: Device, work: Work) -> Iterator[Tiling]:
     if work.kind == Pass.FORWARD and width <= 32:
         shapes[:0] = [(rows, 64, 128, 8, 32) for rows in (16, 32) if work.tiles(rows) <= 3 * device.units]
     elif work.kind == Pass.FORWARD and width <= 64 and work.other > 128:
-        # One long step for each unit is quicker than parts that must be joined.
-        shapes[:0] = [(rows, 128, 256, 16, 32) for rows in (32, 48, 64) if device.units >= work.tiles(rows)]
+        # One wave of workgroups is quicker than parts that must be joined.
+        fitting = [((rows, 128, 256, 16, 32), 1) for rows in (32, 48, 64)]
+        fitting += [((40, 128, 128, 16, 32), 2), ((96, 64, 256, 8, 32), 1)]
+        shapes[:0] = [shape for shape, resident in fitting if work.tiles(shape[0]) <= resident * device.units]
     for rows, step, threads, across, depth in shapes:
         wide, depth = round_up(width, 4 * across), min(depth, max(bucket(work.widest), 16))
         summed = max(min(step, depth * 64 // bucket(wide)), 4)
@@ -149,6 +155,7 @@ class _Shape(NamedTuple):
     step: int  # of a team
     teams: int = 1
     relay: bool = False  # weights always become operands through shared memory
+    needs_quick: bool = False  # It is only worth taking with QUICK.
 
 
 def _cooperative_shapes(device: Device, work: Work) -> list[_Shape]:
@@ -157,18 +164,26 @@ def _cooperative_shapes(device: Device, work: Work) -> list[_Shape]:
         shapes = [_Shape(1, tall, 16), _Shape(2, tall, 8, relay=True), _Shape(1, 2 * tall, 8, relay=True)]
         return [*shapes, *[_Shape(1, tall, 8, 2)] * (work.kind == Pass.FORWARD)]
     usual = [_Shape(4, 16, 64), _Shape(4, 16, 32), _Shape(2, 16, 32), _Shape(8, 16, 64), _Shape(4, 16, 32, relay=True)]
-    if work.kind != Pass.FORWARD or work.widest > _MAX_WIDE:
+    if work.widest > _MAX_WIDE:
+        return [*[usual[1]] * (_tallest(device, work) == 64), usual[2], _Shape(2, 16, 16), _Shape(1, 16, 16)]
+    if work.kind != Pass.FORWARD:
         return usual if _tallest(device, work) == 64 else [usual[2], *usual]
     # A subgroup that has its unit to itself mostly waits, so where the queries are few, teams share out the keys.
     in_teams = [_Shape(1, 16, 32, 4), _Shape(2, 16, 32, 4), _Shape(4, 16, 64, 2), _Shape(2, 16, 32, 2)]
+    # One with twice the rows reads each key half as often, but then only two workgroups fit a unit.
+    double = _Shape(4, 32, 64 if work.widest <= 32 else 32 if work.widest <= 64 else 16, needs_quick=True)
     waves = work.tiles(64) / device.units
     if work.other <= 64:
         best = [in_teams[3]] * (waves <= 2)
     elif waves <= 1:
         best = [one for one in in_teams if work.tiles(16 * one.subgroups) <= device.units or one is in_teams[3]]
+    elif work.is_masked or work.is_causal:
+        best = []
+    elif waves <= 2 and work.widest <= 64:
+        best = [*[_Shape(6, 16, 64, 2, needs_quick=True)] * (work.tiles(96) <= device.units), _Shape(4, 16, 128)]
     else:
-        best = [_Shape(4, 16, 128)] * (waves <= 2 and work.widest <= 64 and not work.is_masked)
-    return [*best, *usual, *in_teams, _Shape(4, 32, 32)]
+        best = [double] * (3 * ceil_divide(work.tiles(128), 2 * device.units) < math.ceil(waves))
+    return [*best, *usual, *in_teams, double]
 
 
 def _cooperative(device: Device, work: Work) -> Iterator[Tiling]:
@@ -182,25 +197,39 @@ def _cooperative(device: Device, work: Work) -> Iterator[Tiling]:
 def _cooperative_tiling(device: Device, work: Work, shape: _Shape, by_element: bool) -> Tiling | None:
     """None if it does not fit the device."""
     tall, chunks = device.fragment[0], ceil_divide(work.widest, _MAX_WIDE)
-    wide, subgroups = round_up(ceil_divide(work.widest, chunks), 16), shape.subgroups * shape.teams
+    chunk, subgroups = round_up(ceil_divide(work.widest, chunks), 16), shape.subgroups * shape.teams * chunks
     rows, step, threads = shape.subgroups * shape.rows, shape.step * shape.teams, subgroups * device.subgroup
-    pairs = 1 if work.kind == Pass.FORWARD else 2
-    held = shape.step * pairs + wide * (1.5, 2, 3)[work.kind]
-    registers = (shape.rows * held + step * wide / subgroups) / max(device.subgroup, 32)
+    held = shape.step * (1 if work.kind == Pass.FORWARD else 2) + chunk * (1.5, 2, 3)[work.kind]
+    registers = (shape.rows * held + step * chunk * chunks / subgroups) / max(device.subgroup, 32)
     if threads > device.limits.invocations or registers > 260 or (by_element and shape.relay):
         return None
     if _spills(device, registers + 112, threads):  # RDNA3 stores each float16 operand twice.
         return None
-    panels = max(2 * max(pairs * rows, 2 * step) * (wide + 8), 4 * shape.teams * rows * (wide + 12))
-    for piece in dict.fromkeys(min(shape.step, most) for most in (64, 32, 16)):
-        strips = 4 * subgroups * tall * (piece + 4) * (work.is_masked or not by_element)
-        if panels + strips + 12 * step * (work.kind == Pass.KEY_GRADIENT) <= device.limits.shared_memory:
+    if chunks > 1 and (shape.teams > 1 or shape.rows > tall):
+        return None
+    # lavapipe takes a subgroup's barrier for the workgroup's, so all its subgroups must take the same branches.
+    may_diverge = subgroups == 1 or device.vendor != "Mesa"
+    is_plain = work.kind == Pass.FORWARD and not (work.is_masked or work.has_dropout)
+    # QUICK takes more registers. With narrow heads and a cheap maximum, one more workgroup on a unit is worth more.
+    pays = shape.needs_quick or (shape.teams == 1 and (work.widest > 64 or work.is_causal or not by_element))
+    is_quick = is_plain and may_diverge and pays and work.other >= 3 * step
+    is_quick = is_quick and not _spills(device, registers + 160, threads)
+    if shape.needs_quick and not is_quick:
+        return None
+    operands = 2 * max(rows, 2 * step) * (chunks * chunk + 8)
+    others = 4 * is_quick + 12 * step * (work.kind == Pass.KEY_GRADIENT)
+    pieces = [shape.step] if chunks > 1 else [min(shape.step, most) for most in (64, 32, 16)]
+    for drains, piece in itertools.product((1, 2)[: 2 - chunk // 16 % 2], pieces):
+        results = 4 * shape.teams * shape.subgroups * tall * (chunk // drains + 12)
+        strips = 4 * subgroups * tall * (piece + 4) * (work.is_masked or not by_element or chunks > 1)
+        if max(operands, results) + strips + others <= device.limits.shared_memory:
             details = dict(zip(("FM", "FN", "FK"), device.fragment, strict=True), SUBGROUP=device.subgroup)
             details |= {"CHUNKS": chunks, "DOWN": shape.rows // tall, "PIECE": piece, "PIECES": shape.step // piece}
             details |= {"TEAMS": shape.teams, "RELAY": int(shape.relay), "BY_ELEMENT": int(by_element)}
-            # lavapipe takes a subgroup's barrier for the workgroup's, so all its subgroups must take the same branches.
-            details["LAZY"] = int(subgroups == 1 or device.vendor != "Mesa")
-            return Tiling("cooperative", rows, step, wide, threads, tuple(details.items()))
+            details |= {"DRAINS": drains, "QUICK": int(is_quick)}
+            details["LAZY"] = int(may_diverge and not is_quick and not (chunks > 1 and by_element))
+            details["IDLES"] = int(may_diverge and chunks == 1)
+            return Tiling("cooperative", rows, step, chunks * chunk, threads, tuple(details.items()))
     return None
 
 
@@ -217,10 +246,11 @@ def _best_parts(device: Device, work: Work, tiling: Tiling) -> int:
         return 1
     # In steps of 64 rows: what a workgroup costs besides its walk, and what joining costs. Measured on an H200.
     setup, joining = (2, 2.5) if tiling.kernel == "cooperative" else (0.5, 0.8)
+    chunks = ceil_divide(tiling.wide, _MAX_WIDE)
 
     def cost(parts: int) -> float:
         # A unit runs 128 own rows at once, and half as many somewhat sooner.
-        rows = ceil_divide(tiling.groups(work) * parts, device.units) * tiling.rows
+        rows = ceil_divide(tiling.groups(work) * parts, device.units) * tiling.rows * chunks
         turns = ceil_divide(rows, 128) if rows > 64 else 0.7
         return turns * (ceil_divide(work.other, 64 * parts) + setup) + joining * (parts > 1)
 

@@ -13,6 +13,7 @@ from pumice.engine.ir import sizes
 from pumice.engine.ir.formulas import compile_formulas
 from pumice.engine.ir.spec import FLOAT32, Spec
 from pumice.engine.lowering.plan import make_plan
+from pumice.ml.kernels.attention_tiles import Pass, Work, tilings
 from pumice.ml.ops.attention import Attention, attend_with_seed
 from pumice.ml.samples import Draw, Sample, draw
 
@@ -52,12 +53,39 @@ def test_portable_kernel_matches_pytorch(call, kernel):
 )
 def test_cooperative_kernel_matches_pytorch(call, which):
     sample = CALLS[call] if THOROUGH or call == "dropout" else without_gradients(CALLS[call])
-    q, k, v = (Spec.dense(one.shape, np.dtype("float16")) for one in sample.draws()[:3])
-    variants = make_plan(pm.default_engine(), Attention(1.0), [q, k, v]).choices[0].variants
+    names = cooperative_variants(*(one.shape for one in sample.draws()[:3]))
+    check_with(names[which], sample, "float16")
+
+
+def cooperative_variants(*shapes):
+    specs = [Spec.dense(shape, np.dtype("float16")) for shape in shapes]
+    variants = make_plan(pm.default_engine(), Attention(1.0), specs).choices[0].variants
     names = list(dict.fromkeys(one.rpartition("/")[0] for one in variants if one.startswith("cooperative")))
     if not names:
         pytest.skip("the device has no cooperative matrices")
-    check_with(names[which], sample, "float16")
+    return names
+
+
+@pytest.mark.needs
+def test_quick_steps_give_way_to_scores_that_outgrow_float16():
+    """The first head's scores keep rising, the second's jump once, and the third's are huge and all equal."""
+    q, k, v = (np.random.default_rng(0).uniform(-1, 1, (3, n, 16)).astype("float16") for n in (40, 400, 400))
+    k[0] *= np.linspace(1, 60, 400, dtype="float16")[:, None]
+    k[1, 250], q[2], k[2] = 20 * q[1, 3], 3001, 2999
+    ways = tilings(pm.default_engine().device, Work(Pass.FORWARD, 3, 40, 400, 16, 16, q.dtype))
+    if not (quick := [way for way in ways if way.parts == 1 and ("QUICK", 1) in way.details]):
+        pytest.skip("the device has no cooperative matrices, or too few registers")
+    for way in quick[: None if ON_GPU else 1]:
+        with helpers.forced(f"attention/{way}"):
+            got = attend(*map(pm.matrix, (q, k, v)))
+        helpers.assert_close(got, Attention(0.25).expected([], (q, k, v))[0], 2e-3)
+
+
+@pytest.mark.needs
+def test_subgroups_share_out_a_wide_head():
+    sample = Sample(attend, draw(11, 140), draw(50, 140), draw(50, 132))
+    names = cooperative_variants(*(one.shape for one in sample.draws()))
+    check_with(names[-1], sample if THOROUGH else without_gradients(sample), "float16")
 
 
 @pytest.mark.parametrize("kernel", ["direct", "few"])

@@ -194,9 +194,7 @@ def test_a_block_of_pm_nn_at_a_real_size(batch, tokens, width, dtype):
     with pm.no_grad(), MatrixTracer().active() as tracer:
         x = pm.Matrix(tracer.input(pm.default_engine(), Spec.dense((batch, tokens, width), np.dtype(dtype))))
         graph = tracer.graph([layer.eval()(x)._view])
-    # There both the keys and the last product's depth are split, which is quicker though each ends in a dispatch.
-    most = 9 if (tokens, dtype) == (1500, "float32") else 8
-    assert len(found := dispatches(optimize(graph))) <= most, found
+    assert len(found := dispatches(optimize(graph))) <= 8, found
 
 
 def test_a_post_norm_block_is_seven_launches():
