@@ -128,11 +128,11 @@ def network(engine, path):
     yield
 
     def ms(call):
-        """A call that takes over a second, as onnxruntime's on Kokoro in int8 does, is timed only once."""
+        """A call that takes a third of a second, as the CPU's on Kokoro does, is timed only once more."""
         started = time.perf_counter()
         call()
         seconds = time.perf_counter() - started
-        return 1e3 * seconds if seconds > 1 else timed(call, seconds=0.3 / len(calls))[0]
+        return 1e3 * seconds if seconds > 0.3 else timed(call, seconds=0.2 / len(calls))[0]
 
     found = {"ms": min(map(ms, calls))}
     yield found | (profile(calls[0]) if engine.startswith("Pumice") else {})

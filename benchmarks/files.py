@@ -74,8 +74,9 @@ def loaded(kind, cases):
 
 
 def raise_clocks():
+    """A peer that mostly waits for the host lets them fall again, so this comes before each file."""
     x = pm.ones((64, 64) if measure.is_small() else (2048, 2048))
-    timed(lambda: x @ x, x.engine.synchronize, seconds=1.5)
+    timed(lambda: x @ x, x.engine.synchronize, seconds=0.5)
 
 
 def cases_of(paths):
@@ -87,6 +88,7 @@ def run():
         on_cpu = {path: figures("CPU", path) for path in paths}  # first, since an idle GPU lowers its clocks
         raise_clocks()
         for path in paths:
+            raise_clocks()
             found = {engine: figures(engine, path) for engine in ENGINES[:-1]} | {"CPU": on_cpu[path]}
             row, ms = {"file": path.stem}, found["Pumice"].get("ms")
             row |= {f"{engine} ms": found[engine].get("ms") for engine in ENGINES}

@@ -92,8 +92,11 @@ def run():
     with files.saved(list(MODELS)) as paths:
         cases = {path: (path.stem.split(",")[0], "4 bits" in path.stem) for path in paths if "float32" not in path.stem}
         with files.loaded("decoder", [(engine, path) for path in cases for engine in ENGINES]) as figures:
+            found = {}
             files.raise_clocks()
-            found = {path: {engine: figures(engine, path) for engine in ENGINES} for path in cases}
+            for path in cases:
+                files.raise_clocks()
+                found[path] = {engine: figures(engine, path) for engine in ENGINES}
     theirs = llama_cpp(dict.fromkeys(cases.values()))
     for path, case in cases.items():
         times = {engine: one.get("step ms") for engine, one in found[path].items()} | {"llama.cpp": theirs.get(case)}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 from pumice.engine.hooks.context import context
@@ -23,6 +23,8 @@ Out: TypeAlias = Sequence[Array | None] | None  # the arrays that `run` writes i
 
 
 class BaseProgram(ABC):
+    _host_only: Container[int] = ()  # the places of the inputs that the device never reads
+
     def __init__(self, engine: Engine, repairs: Repairs, narrows: bool) -> None:
         """It `narrows` if some of its nodes may run in float16."""
         self._engine, self._repairs, self._narrows, self._revision = engine, repairs, narrows, repairs.revision
@@ -52,7 +54,8 @@ class BaseProgram(ABC):
     ) -> list[Array]:
         """As `run`, but a call in which float16 overflowed is made again. `declared` has each wanted output."""
         targets = _targets(out, declared)
-        repairs, inputs = self._repairs, [each(lambda one: Matrix(self._engine.upload(one)), x) for x in arrays]
+        repairs, upload = self._repairs, lambda one: Matrix(self._engine.upload(one))
+        inputs = [x if i in self._host_only else each(upload, x) for i, x in enumerate(arrays)]
         if repairs.has_unread_results:
             try:
                 self._engine.synchronize()

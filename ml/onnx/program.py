@@ -70,6 +70,7 @@ class Program(BaseProgram):
         }
         self._narrows |= any(body._narrows for body in self._bodies.values())
         self._stages = _stages(graph, setting, narrow)
+        self._host_only = {i for i, name in enumerate(self._inputs) if name not in self._stages[0].inputs}
         self._functions = [  # They hold no reference back, so a model that is deleted frees its memory at once.
             CompiledFunction(functools.partial(Program._trace, weakref.proxy(self), number), saves_memory=True)
             for number in range(len(self._stages))

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from pumice.engine.ir.sizes import same
 from pumice.engine.ir.spec import Array, Shape
 from pumice.ml.composites.reductions import (
     extreme,
@@ -60,6 +61,8 @@ _reduces("ReduceLogSumExp")(log_sum_exp)
 
 @_reduces("ReduceMean")
 def _mean(x: Matrix, axes: Shape, keepdims: bool) -> Matrix:
+    if all(same(x.shape[axis], 1) for axis in axes):
+        return x if keepdims else x.squeeze(axes)
     if x.dtype.kind == "f":
         return x.mean(axes, keepdims)
     total, count = x.sum(axes, keepdims), math.prod(x.shape[axis] for axis in axes)
