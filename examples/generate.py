@@ -75,19 +75,19 @@ class Generator:
     def __call__(self, prompt, count, at_once=16):
         """The likeliest next token, `count` times. The host reads only those, several at once.
 
-        It starts the next step before it reads, so the device has work meanwhile.
+        It starts a few more steps before it reads, so the device has work meanwhile.
         """
-        state, unread = (pm.matrix([prompt]), *self.empty_cache), []
+        state, unread, ready = (pm.matrix([prompt]), *self.empty_cache), [], []
         for _ in range(count):
-            ready = None
             if len(unread) == at_once:
-                ready, unread = self.join(*unread) if at_once > 1 else unread[0], []
+                ready, unread = [self.join(*unread)] if at_once > 1 else unread, []
             with pm.no_grad():
                 state = self.step(*state)
             unread.append(state[0])
-            if ready is not None:
-                yield from ready.tolist()[0]
-        yield from (token.item() for token in unread)
+            if ready and len(unread) == min(at_once, 4):
+                yield from ready.pop().tolist()[0]
+        for tokens in (*ready, *unread):
+            yield from tokens.tolist()[0]
 
 
 def main():
@@ -112,8 +112,9 @@ def main():
     if not path.exists():
         export(AutoModelForCausalLM.from_pretrained(options.model, dtype="float32"), path)
 
-    tokens, shown = [], ""
-    for token in Generator(pm.load_onnx(path, options.dtype))(prompt, options.tokens):
+    model, tokens, shown = pm.load_onnx(path, options.dtype), [], ""
+    at_once = 1 if model.engine.device.kind == "cpu" else 16  # On a slow device, each token is shown as it comes.
+    for token in Generator(model)(prompt, options.tokens, at_once):
         if token == tokenizer.eos_token_id:
             break
         tokens.append(token)

@@ -20,6 +20,7 @@ def test_a_small_llama_needs_no_recording_for_each_token(is_fused, tmp_path):
     decoders.fused(llama, path, "float32") if is_fused else decoders.export(llama, path)
     tokens, generator = decoders.our_tokens(path, [5, 17, 3], 12)
     assert tokens == decoders.their_tokens(path, [5, 17, 3], 12) and len(set(tokens)) > 4
+    assert all(list(generator([5, 17, 3], 12, at_once)) == tokens for at_once in (1, 2, 5))
     assert [graph.extends for graph in generator.step.graphs()] == [True, False]
 
 
