@@ -5,13 +5,13 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from pumice.engine.ir.sizes import hint
+from pumice.engine.ir.sizes import all_same, divides, hint, same
 from pumice.engine.ir.spec import FLOAT16, FLOAT32, FLOAT64, Spec, ceil_divide, round_up, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.binding_packing import MAX_TENSORS
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
-from pumice.ml.kernels import pieces, prologues, tiles
+from pumice.ml.kernels import mapping, pieces, prologues, tiles
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (
     BATCH,
@@ -27,11 +27,11 @@ from pumice.ml.kernels.convolving import (
     readable,
 )  # fmt: skip
 from pumice.ml.kernels.formula import Store
-from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.kernels.prologues import Prologue
 from pumice.ml.kernels.tiles import GemmProblem, GemmTiling, Patches, SlicedTile
 
 _MOST_WARMED = 1 << 14  # pixels; with more, the wait for the weights is a small part of the time
+_NARROW = 32  # columns of a tile; with no more, a row of its weights is less than a line of the cache
 _GEMM_TENSORS = 4  # x, w, y and the record of overflow
 # Microseconds on one unit of an H100: to apply a prologue to an element, for a dispatch, and to move a byte.
 _PROLOGUE_COST, _DISPATCH_COST, _BYTE_COST = 5e-5, 3, 4.5e-5
@@ -65,20 +65,24 @@ def convolve(
     ready = geometry.taps == 1 and w.spec.is_aligned(8, 1)
     if (
         product.halves
+        and not prologue
         and geometry.stride == (1, 1)
         and geometry.taps <= 64
         and x.spec.is_aligned(8, CHANNEL)
         and not ready
     ):
         reach = (geometry.kernel[0] - 1) * geometry.dilation[0], (geometry.kernel[1] - 1) * geometry.dilation[1]
-        if 2 * math.prod(_fragments_shape(w, (8, 8, 8))) + on.red_zone <= on.device.limits.binding_range:
+        if 2 * math.prod(_fragments_shape(w, (8, 8, 8), True)) + on.red_zone <= on.device.limits.binding_range:
             product = replace(product, patches=Patches(batch, height, width, geometry.taps, reach))
     tiling = _choose(on, "conv", product, geometry, given, (bucket(pixels), columns, channels, min(bucket(width), 32)))
     if prologue and not _applies(on, prologue, tiling, product, store):
         x, prologue = prologues.computed(on, given), None
     x = _in_one_line(x) if is_line else x
-    if tiling.tile.core == "patch":
-        w = _fragments(on, w)
+    tile = tiling.tile
+    is_narrow = isinstance(tile, SlicedTile) and tile.is_cooperative and tile.columns <= _NARROW
+    along_depth = is_narrow and not (ready or geometry.transposed) and divides(8, channels)
+    if tile.core == "patch" or along_depth:
+        w = _by_columns(on, w) if along_depth else _fragments(on, w, tile.slices > 1)
         w_row, w_group = w.strides[1], w.strides[0]
     elif geometry.taps == 1 and w.spec.is_aligned(_chunk(tiling), 1) and min(w.strides) >= 0:
         w_row, w_group = w.strides[2], w.strides[0]
@@ -92,12 +96,12 @@ def convolve(
         "y_pixel": pixel_stride(y),
         "y_height": height,
         "y_width": width,
-        "w_size": w.spec.size,
+        "w_size": w.spec.size if w.spec.is_dense and hint(tiling.depth(product)) > tile.depth else 0,  # to be warmed
         "group_channels": 0 if shared_channels else columns,
     }
     defines = {"WEIGHT_GRADIENT": 0, "W_CHUNKED": 1, "Y_LANES": 4 if y.spec.is_aligned(4, CHANNEL) else 1}
     defines |= per_axis("PERIOD", periods) if geometry.transposed else {}
-    defines["WARMS"] = product.halves and w.spec.is_dense and hint(pixels) <= _MOST_WARMED
+    defines |= {"B_ALONG_DEPTH": along_depth, "WARMS": product.halves and hint(pixels) <= _MOST_WARMED}
     defines["Y_EIGHTS"] = y.dtype == FLOAT16 and y.spec.is_aligned(8, CHANNEL)
     _multiply(on, x, w, y, geometry, grid, product, tiling, defines, push, store, prologue)
 
@@ -227,7 +231,10 @@ def _multiply(
         "split_depth": tiling.split_depth(product, device),
     }
     dtype = FLOAT64 if product.itemsize == 8 else FLOAT32
-    defines = {**geometry.defines(), **defines}
+    defines = {**geometry.defines(), "B_ALONG_DEPTH": 0, "WHOLE": 0, **defines}
+    if is_whole := tile.kernel in ("gemm_tiled", "gemm_patch") and splits == 1 and same(product.count, 1):
+        down, across = product.patches.tiles(tile) if tile.core == "patch" and product.patches else (1, 1)
+        push |= {"tiles_across": ceil_divide(product.columns, tile.columns), "tiles_y": down, "tiles_x": across}
     multiply = functools.partial(
         on.dispatch,
         tile.kernel,
@@ -239,6 +246,7 @@ def _multiply(
             **({"ROUND": tile.round(device, True)} if isinstance(tile, SlicedTile) else {}),
             "POINTWISE": x_pixel is not None,
             "X_CHUNKED": is_chunked,
+            "WHOLE": is_whole,
             **source.defines,
             **(prologue.defines() if prologue else {}),
         },
@@ -302,20 +310,28 @@ def _packed(on: Lowering, w: View, periods: Pair) -> View:
             for name, axis in (("firsty", 1), ("firstx", 2), ("tap", 3), ("n", 5))
         }
         indices = {"at": (w.strides[0], 0, 0, 0, w.strides[2], w.strides[1]), **units}
-        map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
+        mapping.map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
 
     return on.prepacked(("gemm", periods), w, Spec.dense(shape, w.dtype), pack)
 
 
-def _fragments_shape(w: View, fragment: tuple[int, ...]) -> tuple[int, ...]:
+def _by_columns(on: Lowering, w: View) -> View:
+    """The weights as [group, output channel, tap, input channel], which is how those of a 1×1 convolution come."""
+    packed = Spec.dense(w.shape, w.dtype, (0, 1, 3, 4, 2))
+    is_packed = all_same(w.strides, packed.strides) and w.spec.is_aligned(8, 2)
+    return w if is_packed else on.prepacked("columns", w, packed, mapping.copy)
+
+
+def _fragments_shape(w: View, fragment: tuple[int, ...], ends_in_zeros: bool) -> tuple[int, ...]:
     groups, columns, channels, height, width = w.shape
     columns, channels = round_up(columns, tiles.PATCH_PADDING[0]), round_up(channels, tiles.PATCH_PADDING[1])
-    return groups, columns // fragment[1], channels // fragment[2], height, width, fragment[1], fragment[2]
+    deep = channels // fragment[2] + ends_in_zeros
+    return groups, columns // fragment[1], deep, height, width, fragment[1], fragment[2]
 
 
-def _fragments(on: Lowering, w: View) -> View:
+def _fragments(on: Lowering, w: View, ends_in_zeros: bool) -> View:
     """Prepack the weights so that each cooperative matrix is contiguous, and those that a subgroup reads in turn lie
-    side by side."""
+    side by side. With `ends_in_zeros`, a fragment of zeros follows the last channel."""
     _, across, deep = on.device.fragment
 
     def pack(on: Lowering, w: View, packed: View) -> None:
@@ -328,6 +344,7 @@ def _fragments(on: Lowering, w: View) -> View:
             "c": (0, 0, deep, 0, 0, 0, 1),
         }
         body = f"y = n < {columns} && c < {channels} ? w_load(at{origin(w, 'w', parameters)}) : 0.0;"
-        map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
+        mapping.map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
 
-    return on.prepacked("fragments", w, Spec.dense(_fragments_shape(w, on.device.fragment), w.dtype), pack)
+    spec = Spec.dense(_fragments_shape(w, on.device.fragment, ends_in_zeros), w.dtype)
+    return on.prepacked("fragments", w, spec, pack)

@@ -52,6 +52,10 @@ class Patches:
     def line(self, tile: Tile) -> int:
         return tile.rows if self.height == 1 else 16
 
+    def tiles(self, tile: Tile) -> tuple[int, int]:
+        """Down and across one image."""
+        return ceil_divide(self.height, tile.rows // self.line(tile)), ceil_divide(self.width, self.line(tile))
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -65,6 +69,7 @@ class Tile:
     own_rows: int
     own_columns: int
     buffers: int = 1
+    slices: int = 1  # teams within the workgroup that share out the depth of a step
 
     @property
     def is_cooperative(self) -> bool:
@@ -76,7 +81,7 @@ class Tile:
 
     @property
     def owners(self) -> int:
-        return self.rows // self.own_rows * (self.columns // self.own_columns)
+        return self.rows // self.own_rows * (self.columns // self.own_columns) * self.slices
 
     def threads(self, device: Device) -> int:
         return self.owners * device.subgroup if self.is_cooperative else self.owners
@@ -86,10 +91,9 @@ class Tile:
             return self.buffers * self.depth * (self.rows + 4 + self.columns) * itemsize * (self.core == "shared")
         strips = self.owners * 16 * (min(self.own_columns, 32) + 4) * 4
         if self.core == "patch" and patches:
-            line = patches.line(self)
-            return max(
-                (self.rows // line + patches.reach[0]) * (line + patches.reach[1]) * (self.depth + 8) * 2, strips
-            )
+            line, shares = patches.line(self), self.slices * self.rows * (self.columns + 4) * 4
+            cells = (self.rows // line + patches.reach[0]) * (line + patches.reach[1])
+            return max(cells * (self.depth + 8) * 2, shares if self.slices > 1 else strips)
         a = max(self.rows * (self.depth + 8), self.depth * (self.rows + 8))
         return max((a + self.depth * (self.columns + 8)) * 2, strips)
 
@@ -99,10 +103,13 @@ class Tile:
             sizes |= dict(zip(("FM", "FN", "FK"), device.fragment, strict=True), SUBGROUP=device.subgroup)
         if self.core == "patch" and patches:
             sizes["LINE"] = patches.line(self)
-        return sizes | {"ROLLED": compiles_slowly(device), "BUFFERS": self.buffers, "THREADS": self.threads(device)}
+        sizes |= {"BUFFERS": self.buffers, "SLICES": self.slices}
+        return sizes | {"ROLLED": compiles_slowly(device), "THREADS": self.threads(device)}
 
     def __str__(self) -> str:
-        extras = "-double" * (self.buffers > 1)
+        extras = "-double" * (self.buffers > 1) + f"-slices{self.slices}" * (
+            self.slices > 1 or self.kernel == "gemm_tiled"
+        )
         return f"{self.core}/{self.rows}x{self.columns}x{self.depth}-{self.own_rows}x{self.own_columns}{extras}"
 
 
@@ -110,15 +117,9 @@ class Tile:
 class SlicedTile(Tile):
     """For tiled.glsl, which explains the terms."""
 
-    slices: int = 1
-
     @property
     def kernel(self) -> str:
         return "gemm_tiled"
-
-    @property
-    def owners(self) -> int:
-        return super().owners * self.slices
 
     def shared_bytes(self, itemsize: int, patches: Patches | None) -> int:
         """Whichever way the operands lie, but see `takes_transposed`."""
@@ -142,14 +143,8 @@ class SlicedTile(Tile):
         most = min(self.shared_bytes(4, None) // self._band_bytes(band_rows), 32 * bands // max(sums, 1))
         return ceil_divide(bands, ceil_divide(bands, max(most, 1)))
 
-    def defines(self, device: Device, patches: Patches | None) -> dict[str, int]:
-        return super().defines(device, patches) | {"SLICES": self.slices}
 
-    def __str__(self) -> str:
-        return f"{super().__str__()}-slices{self.slices}"
-
-
-# These two lists are for weight gradients, and the first also for some float32 convolutions.
+# These two lists are for weight gradients, and for the convolutions that `offered` gives no sliced tiles.
 SHARED = [
     Tile("shared", *sizes)
     for sizes in (
@@ -186,27 +181,34 @@ def sliced(core: Core, *sizes: int) -> Tile:
     return replace(SlicedTile(core, *sizes[:-1]), slices=sizes[-1])
 
 
-# The tiles of a convolution, from benchmarks/fit.py on an H200. A patch's step is for nine taps, and its `buffers` 2
-# means that the next patch is fetched during the sums. The last of each kind is for devices that fit no other.
+# The tiles of a convolution, from benchmarks/fit.py on an H100 for float16 and an H200 for float32. A patch's step is
+# for nine taps. The last of each kind is for devices that fit no other.
 FORWARD = {
-    Tile("patch", 128, 128, 64, 128, 32): TileCosts(3, 2.19, 3.84, 0.771, 3.68, 0),
-    Tile("patch", 256, 32, 32, 64, 32): TileCosts(2, 1.61, 2.15, 0.359, 1.37, 0.006),
-    Tile("patch", 128, 64, 32, 128, 16): TileCosts(2, 2.37, 1.32, 0.06, 1.2, 0),
-    Tile("patch", 128, 64, 32, 128, 32): TileCosts(5, 3.73, 2.32, 0.11, 0.983, 0),
-    Tile("patch", 256, 16, 32, 64, 16): TileCosts(2, 1.37, 1.42, 0.128, 0.812, 0.097),
-    Tile("patch", 64, 32, 64, 32, 16, 2): TileCosts(3, 0.612, 1.82, 0.357, 1.11, 0.188),
+    Tile("patch", 128, 128, 64, 128, 32): TileCosts(3, 3.162, 2.949, 0.058, 4.301, 0.154),
+    Tile("patch", 256, 32, 32, 64, 32): TileCosts(3, 3.29, 1.299, 0.282, 1.567, 0),
+    Tile("patch", 128, 64, 32, 128, 16): TileCosts(3, 3.35, 1.09, 0.241, 1.053, 0.04),
+    Tile("patch", 128, 64, 32, 128, 32): TileCosts(5, 3.088, 2.367, 0, 1.001, 0.001),
+    Tile("patch", 256, 16, 32, 64, 16): TileCosts(7, 1.303, 0.807, 0.491, 1.307, 0.02),
+    Tile("patch", 128, 32, 64, 128, 16, slices=2): TileCosts(2, 2.047, 1.7, 0.413, 0.821, 0.165),
+    Tile("patch", 64, 32, 64, 64, 16, slices=4): TileCosts(4, 0, 0.372, 1.228, 1.556, 0.111),
+    Tile("patch", 128, 16, 64, 128, 16, slices=4): TileCosts(3, 1.839, 1.005, 0.747, 0.479, 0.013),
+    Tile("patch", 64, 16, 128, 64, 16, slices=8): TileCosts(2, 0.046, 0.54, 0.935, 1.81, 0.204),
+    Tile("patch", 32, 16, 256, 32, 16, slices=16): TileCosts(2, 0.644, 0.051, 1.168, 2.527, 0.333),
+    Tile("patch", 32, 16, 128, 32, 16, slices=8): TileCosts(4, 0.145, 1.139, 0.665, 0.174, 0.718),
+    Tile("patch", 32, 16, 64, 32, 16, slices=4): TileCosts(4, 0.621, 1.002, 0.423, 0.043, 0.209),
     Tile("patch", 32, 32, 16, 16, 16): TileCosts(4, 1.5, 1.5, 0.2, 0.4, 0.1),
-    sliced("cooperative", 128, 128, 64, 64, 64, 1): TileCosts(2, 2.52, 1.04, 1.21, 0.471, 0),
-    sliced("cooperative", 128, 64, 32, 64, 32, 1): TileCosts(3, 1.71, 0.542, 0.453, 0.165, 0.045),
-    sliced("cooperative", 64, 64, 64, 32, 32, 1): TileCosts(3, 1.16, 0.497, 0.115, 0.2, 0.012),
-    sliced("cooperative", 32, 64, 128, 32, 32, 2): TileCosts(3, 0.822, 0.566, 0.114, 0.272, 0.004),
-    sliced("cooperative", 64, 32, 64, 16, 32, 2): TileCosts(2, 0.79, 0.389, 0.147, 0.11, 0.036),
-    sliced("cooperative", 128, 16, 32, 32, 16, 1): TileCosts(5, 0.814, 0.282, 0.232, 0.144, 0.026),
-    sliced("cooperative", 32, 32, 256, 16, 16, 4): TileCosts(2, 0, 0.252, 0.976, 0.678, 0.192),
-    sliced("cooperative", 32, 32, 128, 16, 32, 4): TileCosts(2, 0.662, 0.505, 0.23, 0.071, 0.092),
-    sliced("cooperative", 32, 32, 32, 16, 16, 1): TileCosts(8, 0.558, 0.347, 0.103, 0.023, 0.033),
-    sliced("cooperative", 16, 32, 256, 16, 32, 8): TileCosts(2, 0.689, 0.524, 0.159, 0.235, 0.108),
-    sliced("cooperative", 16, 16, 256, 16, 16, 8): TileCosts(3, 0.675, 0.485, 0.12, 0.103, 0.145),
+    sliced("cooperative", 128, 128, 64, 64, 64, 1): TileCosts(2, 4.043, 0.879, 0.758, 0.122, 0.452),
+    sliced("cooperative", 128, 64, 32, 64, 32, 1): TileCosts(3, 2.018, 0.5, 0.321, 0.156, 0.069),
+    sliced("cooperative", 64, 64, 64, 32, 32, 1): TileCosts(5, 1.13, 0.345, 0.166, 0.309, 0),
+    sliced("cooperative", 128, 32, 32, 32, 32, 1): TileCosts(8, 1.134, 0.282, 0.23, 0.213, 0.006),
+    sliced("cooperative", 32, 64, 128, 32, 32, 2): TileCosts(3, 0.785, 0.617, 0.136, 0.293, 0),
+    sliced("cooperative", 64, 32, 64, 16, 32, 2): TileCosts(3, 0.65, 0.362, 0.243, 0.071, 0.102),
+    sliced("cooperative", 128, 16, 32, 32, 16, 1): TileCosts(5, 0.672, 0.219, 0.207, 0.151, 0.024),
+    sliced("cooperative", 32, 32, 256, 16, 16, 4): TileCosts(2, 0.006, 0.097, 0.92, 0.725, 0.114),
+    sliced("cooperative", 32, 32, 128, 16, 32, 4): TileCosts(2, 0.058, 0.454, 0.605, 0.088, 0.038),
+    sliced("cooperative", 32, 32, 32, 16, 16, 1): TileCosts(8, 0.698, 0.307, 0.067, 0.014, 0.05),
+    sliced("cooperative", 16, 32, 256, 16, 32, 8): TileCosts(2, 0.426, 0.309, 0.379, 0.316, 0),
+    sliced("cooperative", 16, 16, 256, 16, 16, 8): TileCosts(3, 1.065, 0.271, 0.007, 0, 0.224),
     sliced("shared", 64, 64, 32, 8, 4, 2): TileCosts(2, 0.864, 0.77, 0.672, 0.502, 0.115),
     sliced("shared", 128, 32, 16, 8, 4, 1): TileCosts(5, 2.43, 0.733, 0.617, 0.465, 0.144),
     sliced("shared", 64, 64, 16, 8, 4, 1): TileCosts(4, 1.4, 0.529, 0.31, 0.305, 0.056),
@@ -244,8 +246,7 @@ class GemmTiling:
     def tiles(self, product: GemmProblem) -> int:
         tile, down = self.tile, ceil_divide(product.rows, self.tile.rows)
         if tile.core == "patch" and (patches := product.patches):
-            line = patches.line(tile)
-            down = patches.images * ceil_divide(patches.height, tile.rows // line) * ceil_divide(patches.width, line)
+            down = patches.images * math.prod(patches.tiles(tile))
         return down * ceil_divide(product.columns, tile.columns) * product.count
 
     def taps(self, product: GemmProblem) -> int:
@@ -328,7 +329,8 @@ def tile_estimate(tiling: GemmTiling, product: GemmProblem, device: Device, cost
 
 def estimate(tiling: GemmTiling, product: GemmProblem, device: Device, fitted: Mapping[str, Costs] = COSTS) -> float:
     if own := FORWARD.get(tiling.tile):
-        sums = tiling.tile.own_rows * tiling.tile.own_columns / (device.subgroup if tiling.tile.is_cooperative else 1)
+        at_once = 4 * device.subgroup if tiling.tile.is_cooperative else 1  # the sums that one instruction adds to
+        sums = tiling.tile.own_rows * tiling.tile.own_columns / at_once
         return tile_estimate(tiling, product, device, own) + sums * _CODE
     tile, splits = tiling.tile, tiling.splits(product, device)
     costs, area, threads = fitted[tile.core], tile.rows * tile.columns, tile.threads(device)
@@ -364,7 +366,7 @@ def spills(tile: Tile, product: GemmProblem, device: Device, more: int = 0) -> b
         needed = (own + fetched) * product.itemsize / 4 + 64
         needed += 20 * (product.residual and isinstance(tile, SlicedTile))  # It fetches the residual early.
     elif tile.core == "patch":  # It holds all of a step's fragments of the input, and RDNA3 stores each value twice.
-        needed = (own + tile.own_rows * tile.depth) / device.subgroup + 72
+        needed = (own + tile.own_rows * tile.depth / tile.slices) / device.subgroup + 72
     else:
         needed = own / device.subgroup + fetched / 2 + 72
     return needed + more > device.registers_for(threads)
@@ -372,7 +374,7 @@ def spills(tile: Tile, product: GemmProblem, device: Device, more: int = 0) -> b
 
 def fits(tile: Tile, product: GemmProblem, device: Device) -> bool:
     if tile.is_cooperative:
-        slices = tile.slices * 2 if isinstance(tile, SlicedTile) else 1  # whose code is shorter, too
+        slices = tile.slices * (1 + isinstance(tile, SlicedTile))  # whose code is shorter, too
         small = not compiles_slowly(device) or tile.own_rows * tile.own_columns * tile.depth <= slices << 12
         if not (product.halves and "cooperative_matrix" in device.features and small):
             return False
@@ -408,7 +410,7 @@ def _typical(size: int, usual: float = 7 / 8) -> int:
 def _is_unsliced(product: GemmProblem) -> bool:
     """Whether gemm_shared.comp is the faster in float32, as it was on an H100 for these."""
     rows, columns, depth = product.rows, product.columns, product.depth
-    is_large = rows * columns * depth * product.count >= 1 << 29 and (product.count > 1 or depth > 4096)
+    is_large = rows * columns * depth * product.count >= 1 << 29 and (product.count > 1 or depth > 2560)
     is_narrow = rows > 1 << 14 and min(columns, depth) <= 32
     return product.is_uneven or is_narrow or is_large
 
@@ -420,9 +422,10 @@ def rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
     """
     if product.by_pixels:
         return _rank(replace(product, depth=_middle(product.depth)), device)
-    unsliced = _is_unsliced(product) and not product.halves
-    if patches := product.patches:
-        images, height, width = map(_middle if unsliced else _typical, (patches.images, patches.height, patches.width))
+    unsliced = product.is_uneven if product.halves else _is_unsliced(product)
+    if (patches := product.patches) and not unsliced:
+        images, height = _typical(patches.images), _typical(patches.height)
+        width = _typical(patches.width, 49 / 64 if patches.taps == height == 1 else 7 / 8)
         patches = Patches(images, height, width, patches.taps, patches.reach)
         return _rank(replace(product, rows=images * height * width, patches=patches), device)
     # Channels come in multiples of 16. Other columns and depths are mostly lengths, as in attention.
@@ -445,8 +448,9 @@ def _rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
     if device.kind == "cpu":
         return _direct(product, device)
     patches, cooperative, shared = offered(product)
-    has_taps = product.patches is not None and product.patches.taps > 1
-    ranked = candidates(product, device, [*patches * has_taps, *cooperative]) or candidates(product, device, shared)
+    if product.patches and product.patches.taps == 1:  # With no taps to share its loads, only a narrow patch gains.
+        patches = [tile for tile in patches if tile.columns == 16 and tile.slices == 1]
+    ranked = candidates(product, device, [*patches, *cooperative]) or candidates(product, device, shared)
     return ranked[:SHORTLIST] or _direct(product, device)
 
 
@@ -457,7 +461,7 @@ def offered(product: GemmProblem) -> list[list[Tile]]:
     patches, cooperative, shared = (
         [t for t in FORWARD if t.core == core] for core in ("patch", "cooperative", "shared")
     )
-    return [patches, cooperative, SHARED if _is_unsliced(product) else shared]
+    return [patches, COOPERATIVE if product.is_uneven else cooperative, SHARED if _is_unsliced(product) else shared]
 
 
 def every(product: GemmProblem, device: Device) -> list[GemmTiling]:

@@ -1,5 +1,5 @@
 #version 460
-// A weight gradient on cooperative matrices. A workgroup owns a BM×BN tile, and each subgroup TM×TN of its sums.
+// gemm_shared.comp on cooperative matrices. A workgroup owns a BM×BN tile, and each subgroup TM×TN of its sums.
 #include "cooperative.glsl"
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;

@@ -1,7 +1,8 @@
 #version 460
 // Stride-1 convolution on cooperative matrices. A workgroup owns BM pixels of one image, as lines of LINE, and loads
 // the patch of input under them once for all taps. Weights, packed as fragments, come straight from memory.
-// The depth of this product is the channels alone.
+// The depth of this product is the channels alone. With SLICES, that many teams share out the channels of each step, so
+// that a small image keeps many invocations busy without a second dispatch.
 #include "cooperative.glsl"
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
@@ -16,7 +17,8 @@ const uint LOADS = (CELLS * CHUNKS + THREADS - 1) / THREADS;
 // Keep branches out of these loops: with one, NVIDIA's driver leaves them rolled, and the sums go to local memory.
 const uint BELOW = DILATION_Y * LINE / FM, BAND = KERNEL_Y <= 3 && BELOW <= 2 && TM % LINE == 0 ? KERNEL_Y : 1;
 const uint AHEAD = (BAND - 1) * BELOW;
-shared uvec4 cells[max(CELLS * PITCH, STRIPS)];
+const uint OWNERS = BM / TM * (BN / TN), STEPS = BK / SLICES / FK, SUM_PITCH = BN / 4 + 1, RESULTS = BM * BN / 4;
+shared uvec4 cells[max(CELLS * PITCH, SLICES > 1 ? SLICES * BM * SUM_PITCH : STRIPS)];
 
 #define cell_of(load) (gl_LocalInvocationID.x / CHUNKS + (load) * (THREADS / CHUNKS))
 #define own_chunk (gl_LocalInvocationID.x % CHUNKS)
@@ -32,7 +34,7 @@ void locate() {
         uint y = top + cell_of(load) / WIDE - p.pad_y, x = left + cell_of(load) % WIDE - p.pad_x;
 #endif
         bool exists = all(lessThan(uvec3(cell_of(load), y, x), uvec3(CELLS, p.x_height, p.x_width)));
-        places[load] = mix(NOWHERE, group * p.x_group + image * p.x_image + y * p.x_row + x * p.x_column, exists);
+        places[load] = mix(NOWHERE, GROUP_START(x_group) + image * p.x_image + y * p.x_row + x * p.x_column, exists);
     }
 }
 
@@ -52,47 +54,61 @@ uint pixel_of(uint first, uint further) {
 }
 
 void main() {
-    uint index = group_index(), across = ceil_divide(p.columns, BN);
+    uint index = group_index();
     if (index >= p.groups) return;
-    uint tiles_x = ceil_divide(p.width.value, LINE), tiles_y = ceil_divide(p.height.value, LINES);
-    uint images = divide(divide(p.pixels, p.width), p.height);
-    uint first_column = index % across * BN + gl_SubgroupID % (BN / TN) * TN, down = gl_SubgroupID / (BN / TN) * TM;
+#if WHOLE
+    uint tile_column = peel(index, p.tiles_across) * BN;
+    left = peel(index, p.tiles_x) * LINE, top = peel(index, p.tiles_y) * LINES, image = index;
+    uint split = 0, product = 0, start = 0, end = p.channels.value;
+#else
+    uint across = ceil_divide(p.columns, BN), tiles_x = ceil_divide(p.width.value, LINE), tiles_y = ceil_divide(p.height.value, LINES);
+    uint images = divide(divide(p.pixels, p.width), p.height), tile_column = index % across * BN;
     index /= across, left = index % tiles_x * LINE;
     index /= tiles_x, top = index % tiles_y * LINES;
     index /= tiles_y, image = index % images;
     index /= images;
     uint split = index % p.splits, product = index / p.splits;
-    begin(product);
     uint start = split * p.split_depth, end = min(p.channels.value, start + p.split_depth);
+#endif
+    begin(product);
+    uint slice = SLICES > 1 ? gl_SubgroupID / OWNERS : 0, owner = gl_SubgroupID - slice * OWNERS;
+    uint first_column = tile_column + owner % (BN / TN) * TN, down = owner / (BN / TN) * TM;
 
     Sums sums[TM / FM][TN / FN];
     UNROLLED(i, TM / FM) UNROLLED(j, TN / FN) sums[i][j] = Sums(0);
     // The weights are [group][column / FN][channel / FK][tap][FN][FK], padded to whole tiles.
     const uint FRAGMENT = FK * FN / V, TAPS = KERNEL_Y * KERNEL_X;
-    uint weights = (group * p.w_group + first_column / FN * p.w_row) / V;
+    uint weights = (GROUP_START(w_group) + first_column / FN * p.w_row) / V;
     // The validation layer does not count coopMatLoad as a read, and reports a buffer that is never read as written.
     if (false) weights = w_bits_memory.at[0].x;
     locate();
-    if (BUFFERS > 1) fetch(start);
     warm_weights();
+#if SLICES > 1
+#define result (turn * THREADS + gl_LocalInvocationID.x)
+    Target targets[(RESULTS + THREADS - 1) / THREADS];
+    UNROLLED(turn, targets.length())
+        targets[turn] = aim(split, product, result < RESULTS ? pixel_of(result / (BN / 4), 0) : rows, tile_column + result % (BN / 4) * 4);
+#endif
     [[dont_unroll]] for (uint channel = start; channel < end; channel += BK) {
-        if (BUFFERS == 1) fetch(channel);
+        fetch(channel);
         UNROLLED(load, LOADS) if (cell_of(load) < CELLS) cells[cell_of(load) * PITCH + own_chunk] = next[load];
         barrier();
-        if (BUFFERS > 1 && channel + BK < end) fetch(channel + BK);
 #if KERNEL_Y * KERNEL_X <= 12 && !ROLLED
         [[unroll]]
 #else
         [[dont_unroll]]
 #endif
-        for (uint turn = 0; turn < TAPS / BAND; turn++) UNROLLED(step, BK / FK) {
+        for (uint turn = 0; turn < TAPS / BAND; turn++) UNROLLED(step, STEPS) {
             uint band = turn / KERNEL_X * BAND, kx = turn % KERNEL_X;
             FragmentB b[BAND][TN / FN];
+            // A slice that is past the last channel multiplies the weights' last fragments, which are zeros.
+            uint deep = channel / FK + slice * STEPS + step;
+            if (SLICES > 1) deep = min(deep, p.w_row / (V * TAPS * FRAGMENT) - 1);
             UNROLLED(ky, BAND) UNROLLED(j, TN / FN) {
                 uint place = (band + ky) * KERNEL_X + kx, tap = TRANSPOSED != 0 ? TAPS - 1 - place : place;
-                coopMatLoad(b[ky][j], w_bits_memory.at, weights + j * (p.w_row / V) + ((channel / FK + step) * TAPS + tap) * FRAGMENT, FK / V, BY_COLUMNS);
+                coopMatLoad(b[ky][j], w_bits_memory.at, weights + j * (p.w_row / V) + (deep * TAPS + tap) * FRAGMENT, FK / V, BY_COLUMNS);
             }
-            uint first = ((down / LINE + band * DILATION_Y) * WIDE + down % LINE + kx * DILATION_X) * PITCH + step * FK / V;
+            uint first = ((down / LINE + band * DILATION_Y) * WIDE + down % LINE + kx * DILATION_X) * PITCH + (slice * STEPS + step) * FK / V;
             FragmentA a[TM / FM + AHEAD];
 #define LOAD_A(i) coopMatLoad(a[i], cells, first + ((i) * FM / LINE * WIDE + (i) * FM % LINE) * PITCH, PITCH, BY_ROWS);
             UNROLLED(i, AHEAD) LOAD_A(i)
@@ -103,7 +119,19 @@ void main() {
         }
         barrier();
     }
+#if SLICES > 1
+    UNROLLED(i, TM / FM) UNROLLED(j, TN / FN)
+        coopMatStore(sums[i][j], cells, (slice * BM + down + i * FM) * SUM_PITCH + (first_column - tile_column + j * FN) / 4, SUM_PITCH, BY_ROWS);
+    barrier();
+    UNROLLED(turn, targets.length()) {
+        uint at = min(result / (BN / 4), BM - 1) * SUM_PITCH + result % (BN / 4);
+        vec4 sum = vec4(0);
+        UNROLLED(other, SLICES) sum += uintBitsToFloat(cells[at + other * BM * SUM_PITCH]);
+        store(targets[turn], sum);
+    }
+#else
 #define aim_own(i, row, column) aim(split, product, pixel_of(down + i * FM, row), first_column + column)
     DRAIN(cells, sums)
+#endif
     if (never()) store(aim(split, product, 0, 0), vec4(0));
 }

@@ -68,6 +68,15 @@ def test_every_tile(tile, dtype, monkeypatch):
         assert {tile.kernel, "gemm_finish"} <= kernels_of(helpers.check(sample, dtype))
 
 
+@pytest.mark.parametrize("fill", [0, 64])
+def test_rows_of_a_dilated_filter_that_meet_only_padding(fill, monkeypatch):
+    tile = tiles.sliced("shared", 32, 32, 32, 4, 4, 2)
+    monkeypatch.setattr(tiles, "every", lambda product, device: [tiles.GemmTiling(tile, fill)])
+    x, w = image(2, 28, 13, 21, grad=False), draw(12, 28, 3, 2, grad=False)
+    with helpers.forced("conv/shared"):
+        helpers.check(Sample(pm.conv2d, x, w, draw(12, grad=False), (2, 1), ((19, 23), (1, 1)), (7, 1)))
+
+
 @pytest.mark.parametrize("scratch", [winograd.MAX_SCRATCH, 100_000])
 @pytest.mark.parametrize("padding", [0, (1, 2)])
 def test_winograd(padding, scratch, monkeypatch):
