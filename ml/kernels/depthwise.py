@@ -44,6 +44,7 @@ class Run:
     size: Pair
     window: Pair
     pitch: Pair
+    spread: int = 1  # how far apart its outputs are along a row
 
     def quads_held(self, sums: int) -> int:
         """The fours of values in its registers: its outputs, and its whole window or a row beside a gradient's sums."""
@@ -77,7 +78,8 @@ def _run(geometry: Geometry, wanted: Pair, kernel: Pair) -> Run:
             axes.append((1, size, dilation))
         else:
             axes.append((run, (run - 1) * stride + (size - 1) * dilation + 1, 1))
-    return Run(*zip(*axes, strict=True))
+    sizes, window, pitch = zip(*axes, strict=True)
+    return Run(sizes, window, pitch)
 
 
 def _runs(geometry: Geometry, kernel: Pair, wanted: list[Pair]) -> list[Run]:
@@ -94,10 +96,12 @@ def _rows(on: Lowering, x: View, y: View, geometry: Geometry) -> list[Rows]:
         return []
     jobs, quads = height * ceil_divide(fan_in, 4), ceil_divide(hint(y.spec.size), 4)
     variants = []
-    is_full = device.kind == "cpu" or quads >= 2048 * device.units
+    is_full = device.kind == "cpu" or quads >= 4096 * device.units
     long = sorted((8, 7), key=lambda n: round_up(hint(y.shape[WIDTH]), n))
     for length in (*long, 4) if is_full and is_like_nvidia(device) else (4, *long):
         run = _run(geometry, (1, length), geometry.kernel)
+        if geometry.stride[1] == 1 < (dilation := geometry.dilation[1]):
+            run = Run((1, length), (height, length + width - 1), geometry.dilation, dilation)
         room = device.limits.shared_memory // (_ITEMS * run.size[1] * 4 * sum_dtype(y.dtype).itemsize)
         most = max(min(device.limits.invocations // _ITEMS, room, _MAX_SLICES), 1)
         if run.window[1] <= MAX_ROW + 16:
@@ -164,7 +168,8 @@ def _choose(
         # axis, where runs already share all the inputs that they can.
         pays = _is_large(on, y) and (min(kernel) > 1 or weights)
         variants.insert(0 if pays and on.device.kind != "cpu" else len(variants), slide)
-    most = on.device.units * (32768 if geometry.taps >= 25 else 1024)  # quads; beyond that the others are better
+    # Up to this many quads, the others gain less than a network waits for their longer code.
+    most = on.device.units * (32768 if geometry.taps >= 25 else 8192)
     is_best = on.device.kind != "cpu" and (quads <= most or (geometry.taps >= 25 and not slide))
     return on.choose(family, key, [*rows, *variants] if is_best else [*variants, *rows])
 
@@ -190,6 +195,7 @@ def _push(x: View, y: View, geometry: Geometry, run: Run) -> dict[str, int]:
     tiles_y, tiles_x = (
         ceil_divide(n + shift, size) for n, shift, size in zip(y.shape[HEIGHT:], shifts, run.size, strict=True)
     )
+    tiles_x = round_up(tiles_x, run.spread)
     return image_push(x, geometry) | {
         "pad_y": geometry.before[0] % 2**32,
         "pad_x": geometry.before[1] % 2**32,
@@ -292,6 +298,7 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
         defines |= {
             "X_CHUNKED": _is_chunked(x),
             "SLICES": slices,
+            "SPREAD": run.spread,
             "THREADS": _ITEMS * slices if slices > 1 else _THREADS,
         }
     on.dispatch(

@@ -100,6 +100,8 @@ def _arrange(on: Lowering, results: int, terms: int, terms_adjoin: bool) -> tupl
         along = threads if terms >= 2 * threads and results < 64 * device.units else 32 if terms >= 32 else 4
     else:
         along = threads // (32 if results > 16 and terms < 4096 else 8 if results > 2 else 1)
+    if not terms_adjoin and 64 < terms <= 2048 and 8 < results <= 8 * device.units:  # as in pooling a small image
+        along = threads // (8 if terms <= 512 else 4)
     # With two narrower workgroups for each unit the device is busy enough, and a second dispatch would only add time.
     if fills := not terms_adjoin and terms >= 1024 and results >= 2 * 16 * device.units:
         along = threads // 16

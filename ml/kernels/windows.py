@@ -11,6 +11,7 @@ from pumice.ml.kernels import gathering, mapping, sliding, stencils, strips
 from pumice.ml.kernels.planes import WindowWork
 
 _TIMED_STENCILS = 8
+_SMALL_ELEMENTS = 1 << 20  # With no more, a network waits longer for a long stencil's code than that stencil gains.
 # A stencil runs two to five times as fast on a CPU driver, but one that is long takes seconds to compile there.
 _CPU_STENCIL_LENGTH = 600
 _CPU_STENCIL_ELEMENTS = 1 << 16
@@ -23,6 +24,8 @@ def _variants(on: Lowering, work: WindowWork) -> list[Variant]:
     general = gathering.variants(on, work)
     unrolled = [one for one in stencils.variants(work) if not one.spills(on.device, work)]
     if on.device.kind != "cpu":
+        if work.channels_adjoin and hint(work.y.spec.size) <= _SMALL_ELEMENTS:
+            unrolled.sort(key=lambda one: one.length)
         variants: list[Variant] = [*general]
         if strip := strips.choose(on, work):
             variants.insert(0 if strips.pays(work) else len(variants), strip)

@@ -84,6 +84,7 @@ def test_drawn_plain_convolutions_match_pytorch(seed, dtype):
         ),
         (Sample(pm.conv2d, image(2, 24, 6, 7), draw(12, 8, 3, 3), draw(12), 1, 1, 1, 3), "conv_groups", "float16"),
         (Sample(pm.conv2d, image(1, 8, 9, 9), draw(8, 4, 3, 3), None, 2, 3, 3, 2), "conv_groups", "float64"),
+        (depthwise(image(2, 12, 9, 21), (3, 5), 1, 3, (2, 3)), "depthwise", "float32"),
     ],
     ids=repr,
 )
