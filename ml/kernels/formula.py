@@ -82,9 +82,7 @@ class Epilogue:
         """Add a bias before the rest of the epilogue. It must broadcast against the output, along its channels."""
         if bias is None:
             return self
-        if not bias.spec.is_dense:
-            mapping.copy(on, bias, bias := on.scratch(bias.spec.like()))
-        return Epilogue(f"value += real(bias); {self.body}", {"bias": bias, **self.reads})
+        return Epilogue(f"value += real(bias); {self.body}", {"bias": mapping.densely(on, bias), **self.reads})
 
     def generate(self, output: Spec, axis: int) -> Store:
         """Generate the GLSL for an output whose channels lie along `axis`."""

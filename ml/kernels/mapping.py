@@ -151,5 +151,12 @@ def copy(on: Lowering, source: View, target: View) -> None:
     map_elements(on, f"y = {value};", reads={"x": source}, writes={"y": target})
 
 
+def densely(on: Lowering, view: View) -> View:
+    """The view, or if it has gaps or runs backwards a copy."""
+    if not view.spec.is_dense:
+        copy(on, view, view := on.scratch(view.spec.like()))
+    return view
+
+
 def fill_zero(on: Lowering, target: View) -> None:
     map_elements(on, "y = VALUE(y)(0);", writes={"y": target})

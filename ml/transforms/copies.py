@@ -25,7 +25,7 @@ from pumice.ml.kernels.convolving import FEW_CHANNELS
 from pumice.ml.ops.attention import Attention
 from pumice.ml.ops.convolution import Convolution
 from pumice.ml.ops.copies import Concat, Convert
-from pumice.ml.ops.group_norms import GroupMoments
+from pumice.ml.ops.group_norms import GroupMoments, GroupNorm
 from pumice.ml.ops.norms import ScaleShift
 from pumice.ml.ops.padding import PixelShuffle, PixelUnshuffle
 from pumice.ml.ops.pooling import AdaptiveAvgPool, AvgPool, MaxPool
@@ -40,7 +40,7 @@ from pumice.ml.transforms.rewriter import Rewriter, can_stand_for
 
 _POINTWISE = Convert, Elementwise, ScaleShift, Standardize  # They give the same values in any shape.
 # These are about as fast in either layout.
-_INDIFFERENT = {AdaptiveAvgPool, AvgPool, GroupMoments, Max, MaxPool, Mean, Min, Resize, Sum}
+_INDIFFERENT = {AdaptiveAvgPool, AvgPool, GroupMoments, GroupNorm, Max, MaxPool, Mean, Min, Resize, Sum}
 _MAX_SYMBOLIC_AXES = 7  # With more, a copy's sizes would not fit its push constants.
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.graph import Graph
@@ -19,13 +19,16 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import excitation
 from pumice.ml.operator import apply, apply_all
 from pumice.ml.ops.convolution import Conv
-from pumice.ml.ops.excitation import ACTIVATIONS, SqueezeExcite
-from pumice.ml.ops.group_norms import GroupMoments
+from pumice.ml.ops.excitation import ACTIVATIONS, GATES, GatedByExcitation, SqueezeExcite
+from pumice.ml.ops.group_norms import GroupMoments, GroupNorm
 from pumice.ml.ops.products import Linear, Matmul
 from pumice.ml.ops.reductions import Mean
 from pumice.ml.ops.standardize import Moments, Standardize, present
 from pumice.ml.transforms.composition import start_of
 from pumice.ml.transforms.rewriter import Rewriter
+
+# With this many elements, it pays to leave an image's scaling to a 1×1 convolution, which saves a trip through memory.
+_LARGE = 1 << 21
 
 
 class _Match(NamedTuple):
@@ -88,6 +91,15 @@ def _is_reshape(view: View, whole: View) -> bool:
     return strides is not None and all_same(strides, view.strides)
 
 
+def _could_be_prologue(y: View, uses: _Uses) -> bool:
+    """Whether y is large, and leads only to a 1×1 convolution, perhaps through an activation."""
+    while hint(y.spec.size) >= _LARGE and (found := uses.only(y)):
+        if (node := found[0]).contract.fusion != "pointwise" or len(node.inputs) > 1:
+            return isinstance(node.contract, Conv) and same(math.prod(node.inputs[1].shape[2:]), 1)
+        y = node.outputs[0]
+    return False
+
+
 def _group_norm(moments: SemanticDispatch, uses: _Uses) -> _Match | None:
     """Moments and their use on [N, groups, ...], then the products and sums for each channel of [N, C, ...]."""
     (x,), (mean, variance, rstd) = moments.inputs, moments.outputs
@@ -129,6 +141,9 @@ def _group_norm(moments: SemanticDispatch, uses: _Uses) -> _Match | None:
         weights = [one.reshape(-1) for one in present(weight)]
         biases = [one.reshape(-1, *[1] * (len(shape) - 2)) for one in present(bias)]
         rewriter.narrowing, given = narrowing, rewriter.matrix(image)
+        if not _could_be_prologue(nodes[-1].outputs[0], uses):
+            whole = GroupNorm(groups, settings["eps"], bool(weights), bool(biases))
+            return apply(whole, given, *weights, *(one.reshape(-1) for one in biases))
         statistics = apply_all(GroupMoments(groups, settings["eps"]), [given, *weights])
         return apply(Standardize(tuple(range(2, len(shape))), False, bool(biases)), given, *statistics, *biases)
 
@@ -165,7 +180,22 @@ def _squeeze_excite(mean: SemanticDispatch, uses: _Uses) -> _Match | None:
     if contract.infer(*(view.spec for view in views)).dtype != y.dtype:
         return None
     nodes = [mean, *first.nodes, activation, *second.nodes]
-    return _Match(nodes, lambda rewriter: apply(contract, *map(rewriter.matrix, views)))
+    if gating := _gating(x, y, uses):
+        settings: dict[str, Any] = {**contract.attributes, "rank": x.spec.rank, "gate": gating[0].contract.name}
+        contract = GatedByExcitation(**settings)
+    return _Match(nodes + gating, lambda rewriter: apply(contract, *map(rewriter.matrix, views)))
+
+
+def _gating(x: View, excited: View, uses: _Uses) -> list[SemanticDispatch]:
+    """The gate and its product with x, if those are best computed with the rest."""
+    if not (found := uses.only(excited)) or (gate := found[0]).contract.name not in GATES:
+        return []
+    if not (found := uses.only(gate.outputs[0])) or (product := found[0]).contract.name != "mul":
+        return []
+    (y,), shape = product.outputs, (*x.shape[:2], *[1] * (x.spec.rank - 2))
+    if not (any(map(x.same, product.inputs)) and all_same(found[1].shape, shape) and y.dtype == excited.dtype):
+        return []
+    return [] if _could_be_prologue(y, uses) else [gate, product]
 
 
 def _layer(x: View, images: int, uses: _Uses) -> _Layer | None:
