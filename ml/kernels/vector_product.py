@@ -64,9 +64,15 @@ def can_prepare(device: Device, depth: int, itemsize: int) -> bool:
     return depth <= _LONGEST_PREPARED and needed <= device.limits.shared_memory
 
 
-def lies_along_depth(weight: Sequence[View]) -> bool:
+def _lies_along_depth(weight: Sequence[View]) -> bool:
     """Otherwise it is read in runs of columns."""
     return len(weight) > 1 or weight[0].strides[0] != 1 or weight[0].shape[0] % RUN != 0
+
+
+def suits_alone(weight: Sequence[View], depth: int) -> bool:
+    """Whether this kernel is as quick as the general one for a product that has no other work to take in."""
+    is_small = weight[0].shape[0] * max(depth, _MOST_THREADS) <= 1 << 22
+    return depth <= _LONGEST_PREPARED and (is_small or (depth >= 512 and _lies_along_depth(weight)))
 
 
 def _most_loads(device: Device) -> int:
@@ -100,7 +106,7 @@ def multiply(on: Lowering, problem: Problem, epilogue: Epilogue) -> None:
     """Only a single product may have an epilogue."""
     x, products = problem.x, problem.products
     weights = [side for product in products for side in product.sides]
-    along_depth = any(lies_along_depth(side.weight) for side in weights)
+    along_depth = any(_lies_along_depth(side.weight) for side in weights)
     push: dict[str, Any] = dict.fromkeys(("blocks", "block_shift", "cosines_pitch", "sines_pitch", "joined"), 0)
     defines: dict[str, Any] = {"NORM": problem.norm, "ALONG_DEPTH": along_depth, "WEIGHTS": len(weights)}
     if isinstance(x, Parts):

@@ -25,7 +25,7 @@ from pumice.ml.ops.vector_products import MAX_INPUTS, Operands, Tensor, VectorPr
 from pumice.ml.samples import BadSample, Sample, draw
 
 # Each workgroup of the product reads all of attention's parts. Beyond these sizes, they are joined first.
-_LONGEST_CACHE, _WIDEST_JOINED = 2048, 2048
+_LONGEST_CACHE, _WIDEST_JOINED, _WIDEST_HEAD = 2048, 2048, 128
 
 
 def vector_products(x: Matrix, sides: Any, into: Any, *, angles: Any = (), turns: int = 0, **fields: Any) -> Any:
@@ -195,7 +195,11 @@ class AttendedProduct(Operator, name="attended_product"):
         (q, k, v, *mask), rest = self._split(operands)
         depth = (row := self._row([view.spec for view in operands])).size
         has_room = kernel.can_prepare(on.device, depth, sum_dtype(*(view.dtype for view in operands)).itemsize)
-        is_small = depth <= _WIDEST_JOINED and 0 < k.shape[-2] <= _LONGEST_CACHE
+        is_small = (
+            depth <= _WIDEST_JOINED
+            and k.shape[-1] + v.shape[-1] <= 2 * _WIDEST_HEAD
+            and 0 < k.shape[-2] <= _LONGEST_CACHE
+        )
         if has_room and is_small and v.shape[-1] % 4 == 0:
             problem = replace(self._attention.problem(q, k, v, mask)[0], nan_if_all_hidden=self.nan_if_all_hidden)
             x: Any = attention_kernels.forward_in_parts(on, problem, kernel.MOST_JOINED)

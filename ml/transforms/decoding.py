@@ -20,7 +20,7 @@ from pumice.engine.ir.sizes import all_same, are_known, same
 from pumice.engine.ir.spec import Spec
 from pumice.engine.ir.storage import Storage, View
 from pumice.engine.passes.simplify import simplify
-from pumice.ml.kernels.vector_product import RUN
+from pumice.ml.kernels.vector_product import RUN, suits_alone
 from pumice.ml.ops.copies import Convert
 from pumice.ml.ops.products import Linear, Matmul
 from pumice.ml.ops.quantized import QuantizedLinear
@@ -111,6 +111,13 @@ class _Chain:
     def is_plain(self) -> bool:
         return not (self.contract.gate or self.contract.is_rotary)
 
+    @property
+    def is_worth(self) -> bool:
+        """Whether it should take the place of its nodes."""
+        contract, given = self.contract, self.operands
+        has_more = bool(contract.norm) or contract.in_place or not self.is_plain
+        return has_more or suits_alone(given.sides[0][: contract.weight_tensors], given.x.spec.size)
+
 
 class _Follower:
     def __init__(self, graph: Graph) -> None:
@@ -130,7 +137,8 @@ class _Follower:
                 with contextlib.suppress(TypeError, ValueError):  # the kernel does not take these dtypes or sizes
                     contract.infer(*(view.spec for view in inputs))
                     self._chains[y.storage] = _Chain(contract, chain.operands)
-                    return replace(node, contract=contract, inputs=tuple(inputs))
+                    if chain.is_worth:
+                        return replace(node, contract=contract, inputs=tuple(inputs))
         return node
 
     def _longer(self, node: SemanticDispatch) -> Iterator[_Chain]:
