@@ -83,7 +83,7 @@ def _as_pairs(x: Matrix, axis: int) -> Matrix:
 _SWAPPED = "concat:concat", _in_any_shape(("neg", "second")), "first"
 
 
-@_rules.add(("add", ("mul", "x", "cos"), ("mul", _in_any_shape(_SWAPPED), "sin")))
+@_rules.add(("add", ("mul", "x", "cos"), ("mul:term", _in_any_shape(_SWAPPED), "sin")))
 def _with_swapped_copy(match: Match) -> Matrix | None:
     """x * cos + concat(-second, first) * sin"""
     x, cos, sin, axis = match["x"], match["cos"], match["sin"], _pair_axis(match)
@@ -93,6 +93,7 @@ def _with_swapped_copy(match: Match) -> Matrix | None:
     sides = (pairs._view.narrow(pairs.ndim + axis, side, 1) for side in (0, 1))
     are_sides = all(is_reshaped(match[name]._view, view) for name, view in zip(("first", "second"), sides, strict=True))
     is_whole = all_same(match.shape("concat"), x.shape if axis == -2 else pairs.shape)
+    is_whole &= all(one._view.same(sin._view) or all_same(one.shape, x.shape) for one in match.operands("term"))
     if not (are_sides and is_whole and all(all_same(one.shape[-1:], x.shape[-1:]) for one in (cos, sin))):
         return None
     return _turned(match, pairs, _as_pairs(cos, axis), _as_pairs(sin, axis), axis).flatten(-2)
@@ -179,5 +180,6 @@ def pair_rotaries(graph: Graph) -> Graph:
             continue
         inputs, outputs = (*first.inputs, *second.inputs), (*first.outputs, *second.outputs)
         both = replace(first, inputs=inputs, outputs=outputs, narrowing=narrowing_of([first, second]))
-        replaced |= {first: None, second: None} | {first if is_ready else second: both}
+        replaced |= {first: None, second: None} | {(kept := first if is_ready else second): both}
+        made_at |= {y.storage: places[kept] for y in outputs}
     return graph_with(graph, replaced)

@@ -106,6 +106,7 @@ def test_what_is_not_turned_is_copied_whatever_its_partner_holds():
     [
         (lambda x, cos, sin: halves(x, cos[:1], sin[:1]), "add"),  # one position, as in a decoder's step
         (lambda x, cos, sin: pm.concat([cos, halves(x, cos, sin)], 0), "concat"),  # a cache
+        (lambda x, cos, sin: x * cos + pm.concat([-x[:, 4:], x[:, :4]], -1)[:, None] * sin, "add"),
         (lambda x, cos, sin: halves(x[:1], cos, sin), "add"),
         (lambda x, cos, sin: x * cos + pm.concat([-x[:, :4], x[:, 4:]], -1) * sin, "add"),
         (lambda x, cos, sin: x * cos + pm.stack([-x[:, 4:], x[:, :4]], -1).flatten(1) * sin, "add"),
