@@ -128,7 +128,7 @@ def _workgroup(*sizes: int) -> Tile:
     return WorkgroupTile("workgroup", *sizes)
 
 
-_FOR_GRADIENTS = _workgroup(128, 128, 64, 64, 64, 4)  # of weights: it wins where A is transposed, and only there
+_FOR_GRADIENTS = _workgroup(128, 128, 64, 64, 64, 4)  # of weights: it wins on a busy device if A is transposed
 
 # From benchmarks/fit_products.py, on an H200 and an H100. Only the order that they give matters.
 TILES = {
@@ -275,7 +275,9 @@ def tilings(product: Product, device: Device, offered: Iterable[Tile]) -> list[G
     every_fill = (GemmTiling(tile, fill) for tile in offered if fits(tile) for fill in fills)
     distinct = {(tiling.tile, tiling.splits(problem, device)): tiling for tiling in every_fill}
     ranked = sorted(distinct.values(), key=lambda way: tiled_estimate(way, problem, device, TILES[way.tile]))
-    return sorted(ranked, key=lambda way: way.tile != _FOR_GRADIENTS)
+    special = next((way for way in ranked if way.tile == _FOR_GRADIENTS), None)
+    is_busy = special and 2 * special.tiles(problem) * special.splits(problem, device) >= device.units
+    return sorted(ranked, key=lambda way: way.tile != _FOR_GRADIENTS) if is_busy else ranked
 
 
 def tiled_estimate(way: GemmTiling, problem: GemmProblem, device: Device, costs: TileCosts) -> float:

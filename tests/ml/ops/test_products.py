@@ -258,3 +258,10 @@ def test_one_row_reads_an_odd_number_of_columns_in_aligned_runs(dtype, run, monk
     with helpers.forced("matmul/streaming"):
         checker = helpers.check(Sample(pm.matmul, draw(1, 40, grad=False), draw(40, 43, grad=False)), dtype).checker
     assert dict(checker.launches[0].plan.dispatches[0].kernel.defines)["SKEW"] == "3"
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("rows", "depth", "columns", "is_large"), [(512, 256, 256, False), (768, 6304, 768, True)])
+def test_only_a_large_transposed_product_takes_the_workgroup_tile(rows, depth, columns, is_large):
+    specs = Spec.dense((rows, depth), FLOAT16, (1, 0)), Spec.dense((depth, columns), FLOAT16)
+    assert make_plan(large_gpu(), Matmul(), specs).choices[0].chosen.startswith("workgroup") == is_large
