@@ -42,6 +42,9 @@ def samples(op, dtype=torch.float32):
     found = list(op.sample_inputs("cpu", dtype, requires_grad=dtype in op.supported_backward_dtypes("cpu")))
     for sample in found if op.name in _TIES_UNSPECIFIED and dtype == torch.int64 else ():
         sample.input = sample.input * (count := sample.input.numel()) + torch.arange(count).view_as(sample.input)
+    for sample in found if op.name in ("sort", "argsort") and dtype == torch.bool else ():
+        if not sample.args:  # A long sort leaves equal elements in any order unless it is asked to be stable.
+            sample.kwargs["stable"] = True
     return found
 
 

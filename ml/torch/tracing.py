@@ -85,9 +85,6 @@ class _Substitutes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
                 return torch.ops.pumice.batch_norm(x, weight, bias, mean, variance, False, 0.0, eps)
         if self.is_in_backward and function in (torch.autograd.backward, torch.autograd.grad, torch.Tensor.backward):
             raise NotImplementedError("it calls autograd itself")
-        # A linspace of integers first cuts its ends to integers, which PyTorch's decomposition forgets.
-        if function is torch.linspace and (kwargs or {}).get("dtype") in (torch.int32, torch.int64):
-            args = *(x.long() if torch.is_tensor(x) else torch.sym_int(x) for x in args[:2]), *args[2:]
         if function is torch.Tensor.register_hook:
             _hook(*args, **(kwargs or {}))
         if function == torch.Tensor.data.__get__:

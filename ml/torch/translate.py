@@ -467,6 +467,8 @@ class Translator:
             return "pumice.as_complex", False
         elif name in _CASTS and value.dtype == torch.bfloat16 and self._rounds:
             return "pumice.to_bfloat16", False
+        elif name == "linspace" and not (value.is_floating_point() or value.is_complex()):
+            return "pumice.whole_linspace", False
         elif name == "pumice.batch_norm":
             return "batch_norm", False
         elif name == "one_hot":

@@ -10,11 +10,12 @@ from typing import Any
 
 from pumice.engine.ir import sizes
 from pumice.engine.ir.dtypes import BFLOAT16
-from pumice.engine.ir.spec import FLOAT32, INT64, DType
+from pumice.engine.ir.spec import INT64, DType
 from pumice.engine.ir.storage import View
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import copies, creation, indexing, padding, parts, sequences, views, volumes
+from pumice.ml.torch.aten.elementwise import div
 from pumice.ml.torch.table import implements
 
 Ints = Sequence[int]
@@ -222,8 +223,22 @@ implements("prims.iota")(lambda n, *, start, step, dtype: sequences.arange(start
 @implements("arange")
 def arange(*given: Any, dtype: DType) -> Matrix:
     start, end, step = (0, *given, 1) if len(given) == 1 else (*given, 1)[:3]
+    if dtype == INT64:  # Narrower integers are counted before their ends are cut.
+        start, end, step = map(_cut, (start, end, step))
     is_whole = all(isinstance(n, int) for n in (start, end, step))
     count = -((start - end) // step) if is_whole else math.ceil((end - start) / step)
-    if dtype.kind != "f" and not is_whole:
-        return sequences.arange(start, step, count, FLOAT32)
+    start, step = (start, step) if dtype.kind == "f" else (_cut(start), _cut(step))
     return sequences.arange(start, step, count, dtype)
+
+
+def _cut(n: Any) -> Any:
+    """To an integer, toward zero."""
+    return n.astype(INT64) if isinstance(n, Matrix) else n if isinstance(n, int) else math.trunc(n)
+
+
+@implements("pumice.whole_linspace")
+def whole_linspace(start: Any, end: Any, count: int) -> Matrix:
+    """In integers throughout, since float32 would put some of the points just below them."""
+    start, end, gaps = _cut(start), _cut(end), count - 1 if count > 1 else 1
+    scaled = sequences.arange(0, 1, count, INT64) * (end - start) + start * gaps
+    return div(scaled, gaps, rounding_mode="trunc", dtype=INT64)

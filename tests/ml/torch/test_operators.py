@@ -24,7 +24,7 @@ NAMES = (
 )
 IN_OTHER_DTYPES = (
     "abs:complex64 stft:complex64 addbmm:int64 nn.functional.linear:int64 nn.functional.max_pool2d:int64 "
-    "linspace.tensor_overload:int64 fft.hfft2:bool atan2:bool _unsafe_masked_index:float32"
+    "arange:int64 linspace.tensor_overload:int64 fft.hfft2:bool atan2:bool _unsafe_masked_index:float32"
 )
 
 
