@@ -68,6 +68,18 @@ def test_every_tile(tile, dtype, monkeypatch):
         assert {tile.kernel, "gemm_finish"} <= kernels_of(helpers.check(sample, dtype))
 
 
+@pytest.mark.needs
+@pytest.mark.parametrize("fill", [0, 4096])
+def test_a_patch_whose_last_slices_lie_past_the_channels(fill, engine, monkeypatch):
+    tile = tiles.Tile("patch", 16, 16, 128, 16, 16, slices=8)
+    if "cooperative_matrix" not in engine.device.features or tile.threads(engine.device) > engine.device.threads:
+        pytest.skip("the device cannot run this tile")
+    monkeypatch.setattr(tiles, "every", lambda product, device: [tiles.GemmTiling(tile, fill)])
+    x, w = image(2, 136, 4, 19, grad=False), draw(20, 136, 2, 1, grad=False)
+    with helpers.forced("conv/patch"):
+        helpers.check(Sample(pm.conv2d, x, w, draw(20, grad=False), padding=(1, 0)), "float16")
+
+
 @pytest.mark.parametrize("fill", [0, 64])
 def test_rows_of_a_dilated_filter_that_meet_only_padding(fill, monkeypatch):
     tile = tiles.sliced("shared", 32, 32, 32, 4, 4, 2)
