@@ -9,6 +9,7 @@ import io
 import logging
 import pickle
 import random
+import traceback
 import warnings
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ import sympy
 import torch
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
 from pumice.engine.ir.spec import DType
@@ -67,6 +69,8 @@ def _call(module: Any, layout: Any, positional: int, found: list[Any], tensors: 
     before, items = {name: state(value) for name, value in named.items()}, list(named.items())
     buffers = [(one._buffers, name, x) for one in module.modules() for name, x in one._buffers.items() if x is not None]
     generators = _host_generators()
+    if mode := get_proxy_mode():
+        mode.tracer._filter_traceback_frames = _telling_frames
     with tracing.faithfully():
         result = module(*(value for _, value in items[:positional]), **dict(items[positional:]))
     if _host_generators() != generators and any(one.training for one in module.modules()):
@@ -83,6 +87,17 @@ def _call(module: Any, layout: Any, positional: int, found: list[Any], tensors: 
             leaves = [old.clone() if x is old else x for x in leaves]
             table[name] = old.copy_(new.detach())
     return tuple(leaves)
+
+
+def _telling_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
+    """The exporter keeps only the frames named `forward`. This adds what those call in their own files."""
+    files, kept = set[str](), []
+    for frame in stack:
+        if frame.name == "forward":
+            files.add(frame.filename)
+        if frame.filename in files:
+            kept.append(frame)
+    return traceback.StackSummary.from_list(kept)
 
 
 def _host_generators() -> bytes:

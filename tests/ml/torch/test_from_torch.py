@@ -382,3 +382,14 @@ def test_all_that_is_unsupported_is_named_with_its_line():
     ) as caught:
         pm.from_torch(module_of(forward), torch.ones(2, 2))
     assert "digamma" not in str(caught.value)
+
+
+def test_the_line_is_that_inside_a_helper_function():
+    def helper(x):
+        return torch.lgamma(x)
+
+    def forward(self, x):
+        return helper(x)
+
+    with pytest.raises(ValueError, match=rf"lgamma.*test_from_torch.py:{helper.__code__.co_firstlineno + 1}"):
+        pm.from_torch(module_of(forward), torch.ones(2))
