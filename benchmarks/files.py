@@ -92,7 +92,7 @@ def run():
             found = {engine: figures(engine, path) for engine in ENGINES[:-1]} | {"CPU": on_cpu[path]}
             row, ms = {"file": path.stem}, found["Pumice"].get("ms")
             row |= {f"{engine} ms": found[engine].get("ms") for engine in ENGINES}
-            row |= {f"× {engine}": ms and found[engine] and found[engine]["ms"] / ms for engine in ENGINES[2:]}
+            row |= {f"× {engine}": found[engine]["ms"] / ms if ms and found[engine] else None for engine in ENGINES[2:]}
             got, want = (found[engine] and np.load(f"{path}.{engine}.npy") for engine in ("Pumice", "CPU"))
             is_alike = ms and found["CPU"] and got.shape == want.shape and got.size
             row |= {"error": measure.error(got, want) if is_alike else None}
