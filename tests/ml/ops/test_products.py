@@ -47,7 +47,7 @@ def noise(*shape, dtype="float32"):
         ("streaming", "float32", (37, 45, 19)),
         ("shared", "float32", (37, 45, 19)),
         ("cooperative", "float16", (40, 72, 24)),
-        ("workgroup", "float16", (136, 200, 72)),
+        ("workgroup", "float16", (136, 200, 144)),  # It takes no result that is smaller than its tile.
     ),
     ids=str,
 )
@@ -74,7 +74,7 @@ def test_every_tile(tile, dtype, monkeypatch, engine):
     """On an output that no tile divides. A GPU also runs the gradients, and a depth that is not split."""
     is_quick = engine.device.kind != "cpu"
     rows, depth, columns = (304, 1176, 280) if is_quick else (70, 264, 40)
-    has_gradients = is_quick and tile.own_rows % 4 == 0  # others cannot read a transposed a
+    has_gradients = is_quick and (tile.is_cooperative or tile.takes_transposed(4, engine.device))
     x, w, bias = (draw(*shape, grad=has_gradients) for shape in ((rows, depth), (columns, depth), (columns,)))
     for fill in (4096, 0)[: 1 + is_quick]:
         monkeypatch.setattr(matmul_tiles, "every", lambda product, device, fill=fill: [tiles.GemmTiling(tile, fill)])
@@ -184,9 +184,10 @@ def test_every_kernel_applies_an_epilogue(core, dtype):
 @pytest.mark.parametrize("core", [core for core, _ in cores(*((core, None) for core in KERNELS))])
 def test_float16_sums_in_float32(core):
     """In float16, a running sum of ones stops at 2,048."""
+    side = 128 if core == "workgroup" else 64
     with helpers.forced(f"matmul/{core}"), helpers.checked() as checker:
-        y = pm.ones((64, 2304), "float16") @ pm.ones((2304, 64), "float16")
-    assert KERNELS[core] in kernels_of(checker) and y.numpy().ravel().tolist() == [2304] * 4096
+        y = pm.ones((side, 2304), "float16") @ pm.ones((2304, side), "float16")
+    assert KERNELS[core] in kernels_of(checker) and y.numpy().ravel().tolist() == [2304] * side**2
 
 
 @pytest.mark.parametrize("kind", ["cpu", "discrete"])
