@@ -162,7 +162,11 @@ def _cooperative_shapes(device: Device, work: Work) -> list[_Shape]:
     tall = device.fragment[0]
     if compiles_slowly(device):
         shapes = [_Shape(1, tall, 16), _Shape(2, tall, 8, relay=True), _Shape(1, 2 * tall, 8, relay=True)]
-        return [*shapes, *[_Shape(1, tall, 8, 2)] * (work.kind == Pass.FORWARD)]
+        return [
+            *shapes,
+            _Shape(1, 2 * tall, 16, needs_quick=True),
+            *[_Shape(1, tall, 8, 2)] * (work.kind == Pass.FORWARD),
+        ]
     usual = [_Shape(4, 16, 64), _Shape(4, 16, 32), _Shape(2, 16, 32), _Shape(8, 16, 64), _Shape(4, 16, 32, relay=True)]
     if work.widest > _MAX_WIDE:
         return [*[usual[1]] * (_tallest(device, work) == 64), usual[2], _Shape(2, 16, 16), _Shape(1, 16, 16)]
@@ -177,12 +181,14 @@ def _cooperative_shapes(device: Device, work: Work) -> list[_Shape]:
         best = [in_teams[3]] * (waves <= 2)
     elif waves <= 1:
         best = [one for one in in_teams if work.tiles(16 * one.subgroups) <= device.units or one is in_teams[3]]
-    elif work.is_masked or work.is_causal:
+    elif work.is_masked:
         best = []
     elif waves <= 2 and work.widest <= 64:
         best = [*[_Shape(6, 16, 64, 2, needs_quick=True)] * (work.tiles(96) <= device.units), _Shape(4, 16, 128)]
     else:
-        best = [double] * (3 * ceil_divide(work.tiles(128), 2 * device.units) < math.ceil(waves))
+        fills_waves = 3 * ceil_divide(work.tiles(128), 2 * device.units) < math.ceil(waves)
+        is_also_two = waves > 2 and "cooperative_matrix2_reductions" not in device.features  # the strips take room
+        best = [double] * (fills_waves or is_also_two)
     return [*best, *usual, *in_teams, double]
 
 
@@ -209,10 +215,9 @@ def _cooperative_tiling(device: Device, work: Work, shape: _Shape, by_element: b
         return None
     # lavapipe takes a subgroup's barrier for the workgroup's, so all its subgroups must take the same branches.
     may_diverge = subgroups == 1 or device.vendor != "Mesa"
-    is_plain = work.kind == Pass.FORWARD and not (work.is_masked or work.has_dropout)
-    # QUICK takes more registers. With narrow heads and a cheap maximum, one more workgroup on a unit is worth more.
-    pays = shape.needs_quick or (shape.teams == 1 and (work.widest > 64 or work.is_causal or not by_element))
-    is_quick = is_plain and may_diverge and pays and work.other >= 3 * step
+    is_plain = work.kind == Pass.FORWARD and not (work.is_masked or work.is_causal or work.has_dropout)
+    # QUICK takes more registers, and in the other shapes one more workgroup on a unit is worth more.
+    is_quick = is_plain and may_diverge and (shape.needs_quick or chunks > 1) and work.other >= 3 * step
     is_quick = is_quick and not _spills(device, registers + 160, threads)
     if shape.needs_quick and not is_quick:
         return None
@@ -243,6 +248,10 @@ def _best_parts(device: Device, work: Work, tiling: Tiling) -> int:
     if tiling.kernel in ("direct", "few"):
         return 1 if work.other <= 256 else min(most, ceil_divide(work.other, 128))
     if tiling.step >= 128 and (2 * tiling.groups(work) > device.units or work.other <= 4 * tiling.step):
+        return 1
+    # These have filled the device's units, each with as many workgroups as run together.
+    is_narrow = tiling.kernel == "cooperative" and work.kind == Pass.FORWARD and tiling.wide <= 64
+    if (is_narrow and work.tiles(64) > 2 * device.units) or (tiling.kernel == "shared" and tiling.rows > 64):
         return 1
     # In steps of 64 rows: what a workgroup costs besides its walk, and what joining costs. Measured on an H200.
     setup, joining = (2, 2.5) if tiling.kernel == "cooperative" else (0.5, 0.8)

@@ -135,7 +135,7 @@ TILES = {
     _FOR_GRADIENTS: TileCosts(2, 2, 0.5, 3.7, 0.18, 0.45),
     _workgroup(96, 128, 64, 48, 64, 4): TileCosts(2, 2, 0.725, 3.19, 0.4, 0),
     sliced("cooperative", 144, 128, 64, 48, 32, 1): TileCosts(1, 0, 1.08, 3.34, 0, 0.0677),
-    sliced("cooperative", 128, 128, 64, 64, 64, 1): TileCosts(2, 2.12, 0.493, 1.88, 0.501, 0.083),
+    sliced("cooperative", 128, 128, 64, 64, 64, 1): TileCosts(2, 2.09, 0.725, 1.16, 0.366, 0.169),
     sliced("cooperative", 128, 128, 64, 64, 32, 1): TileCosts(1, 3.14, 0.972, 0, 0, 0.1),
     sliced("cooperative", 128, 96, 64, 32, 48, 1): TileCosts(2, 0, 0.0611, 2.51, 0.754, 0.114),
     sliced("cooperative", 128, 64, 64, 32, 32, 1): TileCosts(3, 0.755, 0.223, 0.689, 0.474, 0.0547),
@@ -172,6 +172,7 @@ TILES = {
 COOPERATIVE = [tile for tile in TILES if tile.is_cooperative]
 SHARED = [tile for tile in TILES if not tile.is_cooperative]
 _FINISH, _PARTIAL = 5.5, 2e-6  # microseconds for the second dispatch of a split, and for each sum that it reads
+_SPLIT_MARGIN = 1.07  # In float32, a split that was expected to gain less than this has mostly lost.
 
 
 class StreamingCosts(NamedTuple):
@@ -283,7 +284,8 @@ def tilings(product: Product, device: Device, offered: Iterable[Tile]) -> list[G
 def tiled_estimate(way: GemmTiling, problem: GemmProblem, device: Device, costs: TileCosts) -> float:
     splits = way.splits(problem, device)
     finish = _FINISH + splits * problem.count * problem.rows * problem.columns * _PARTIAL
-    return tiles.unit_estimate(way, problem, device, costs) + finish * (splits > 1)
+    summing = tiles.unit_estimate(way, problem, device, costs)
+    return summing if splits == 1 else (summing + finish) * (1 if problem.halves else _SPLIT_MARGIN)
 
 
 def streaming(product: Product, device: Device) -> list[Streaming]:
