@@ -44,7 +44,7 @@ def excite(on: Lowering, x: View, first: Layer, second: Layer, y: View, store: S
     biases = {"first_bias": first.bias, "second_bias": second.bias}
     reads = {name: mapping.densely(on, bias) for name, bias in biases.items() if bias}
     threads, (outputs, hidden) = on.device.threads, second.weight.shape
-    bound = max(bucket(hidden), 64)
+    bound = max(bucket(hidden), 64) if hidden <= 256 else round_up(hidden, 64)
     # More parts give each first workgroup fewer pixels to read, but each second one more shares.
     block_bytes = hint(pixels.shape[1]) * 4 * _ACROSS * x.dtype.itemsize
     shares_bytes = hint(x.shape[1]) * bound / _ACROSS

@@ -184,31 +184,31 @@ def sliced(core: Core, *sizes: int) -> Tile:
 # The tiles of a convolution, from benchmarks/fit.py on an H100 for float16 and an H200 for float32. A patch's step is
 # for nine taps. The last of each kind is for devices that fit no other.
 FORWARD = {
-    Tile("patch", 128, 128, 64, 128, 32): TileCosts(3, 3.162, 2.949, 0.058, 4.301, 0.154),
-    Tile("patch", 256, 32, 32, 64, 32): TileCosts(3, 3.29, 1.299, 0.282, 1.567, 0),
-    Tile("patch", 128, 64, 32, 128, 16): TileCosts(3, 3.35, 1.09, 0.241, 1.053, 0.04),
-    Tile("patch", 128, 64, 32, 128, 32): TileCosts(5, 3.088, 2.367, 0, 1.001, 0.001),
-    Tile("patch", 256, 16, 32, 64, 16): TileCosts(7, 1.303, 0.807, 0.491, 1.307, 0.02),
-    Tile("patch", 128, 32, 64, 128, 16, slices=2): TileCosts(2, 2.047, 1.7, 0.413, 0.821, 0.165),
-    Tile("patch", 64, 32, 64, 64, 16, slices=4): TileCosts(4, 0, 0.372, 1.228, 1.556, 0.111),
-    Tile("patch", 128, 16, 64, 128, 16, slices=4): TileCosts(3, 1.839, 1.005, 0.747, 0.479, 0.013),
-    Tile("patch", 64, 16, 128, 64, 16, slices=8): TileCosts(2, 0.046, 0.54, 0.935, 1.81, 0.204),
-    Tile("patch", 32, 16, 256, 32, 16, slices=16): TileCosts(2, 0.644, 0.051, 1.168, 2.527, 0.333),
-    Tile("patch", 32, 16, 128, 32, 16, slices=8): TileCosts(4, 0.145, 1.139, 0.665, 0.174, 0.718),
-    Tile("patch", 32, 16, 64, 32, 16, slices=4): TileCosts(4, 0.621, 1.002, 0.423, 0.043, 0.209),
+    Tile("patch", 128, 128, 64, 128, 32): TileCosts(3, 3.16, 2.928, 0.048, 4.319, 0.134),
+    Tile("patch", 256, 32, 32, 64, 32): TileCosts(3, 3.302, 1.278, 0.289, 1.57, 0.003),
+    Tile("patch", 128, 64, 32, 128, 16): TileCosts(3, 3.398, 1.078, 0.264, 1.06, 0.028),
+    Tile("patch", 128, 64, 32, 128, 32): TileCosts(5, 3.107, 2.356, 0, 0.999, 0.003),
+    Tile("patch", 256, 16, 32, 64, 16): TileCosts(7, 1.242, 0.841, 0.56, 1.274, 0.022),
+    Tile("patch", 128, 32, 64, 128, 16, slices=2): TileCosts(2, 2.073, 1.696, 0.403, 0.831, 0.16),
+    Tile("patch", 64, 32, 64, 64, 16, slices=4): TileCosts(4, 0, 0.373, 1.224, 1.554, 0.11),
+    Tile("patch", 128, 16, 64, 128, 16, slices=4): TileCosts(3, 1.835, 0.989, 0.758, 0.492, 0.008),
+    Tile("patch", 64, 16, 128, 64, 16, slices=8): TileCosts(2, 0.041, 0.545, 0.934, 1.796, 0.208),
+    Tile("patch", 32, 16, 256, 32, 16, slices=16): TileCosts(2, 0.644, 0.049, 1.162, 2.515, 0.336),
+    Tile("patch", 32, 16, 128, 32, 16, slices=8): TileCosts(4, 0.135, 1.123, 0.658, 0.199, 0.709),
+    Tile("patch", 32, 16, 64, 32, 16, slices=4): TileCosts(4, 0.616, 0.997, 0.419, 0.041, 0.216),
     Tile("patch", 32, 32, 16, 16, 16): TileCosts(4, 1.5, 1.5, 0.2, 0.4, 0.1),
-    sliced("cooperative", 128, 128, 64, 64, 64, 1): TileCosts(2, 4.043, 0.879, 0.758, 0.122, 0.452),
-    sliced("cooperative", 128, 64, 32, 64, 32, 1): TileCosts(3, 2.018, 0.5, 0.321, 0.156, 0.069),
-    sliced("cooperative", 64, 64, 64, 32, 32, 1): TileCosts(5, 1.13, 0.345, 0.166, 0.309, 0),
-    sliced("cooperative", 128, 32, 32, 32, 32, 1): TileCosts(8, 1.134, 0.282, 0.23, 0.213, 0.006),
-    sliced("cooperative", 32, 64, 128, 32, 32, 2): TileCosts(3, 0.785, 0.617, 0.136, 0.293, 0),
-    sliced("cooperative", 64, 32, 64, 16, 32, 2): TileCosts(3, 0.65, 0.362, 0.243, 0.071, 0.102),
-    sliced("cooperative", 128, 16, 32, 32, 16, 1): TileCosts(5, 0.672, 0.219, 0.207, 0.151, 0.024),
-    sliced("cooperative", 32, 32, 256, 16, 16, 4): TileCosts(2, 0.006, 0.097, 0.92, 0.725, 0.114),
-    sliced("cooperative", 32, 32, 128, 16, 32, 4): TileCosts(2, 0.058, 0.454, 0.605, 0.088, 0.038),
-    sliced("cooperative", 32, 32, 32, 16, 16, 1): TileCosts(8, 0.698, 0.307, 0.067, 0.014, 0.05),
-    sliced("cooperative", 16, 32, 256, 16, 32, 8): TileCosts(2, 0.426, 0.309, 0.379, 0.316, 0),
-    sliced("cooperative", 16, 16, 256, 16, 16, 8): TileCosts(3, 1.065, 0.271, 0.007, 0, 0.224),
+    sliced("cooperative", 128, 128, 64, 64, 64, 1): TileCosts(2, 4.051, 0.894, 0.776, 0.1, 0.464),
+    sliced("cooperative", 128, 64, 32, 64, 32, 1): TileCosts(3, 1.98, 0.504, 0.356, 0.151, 0.07),
+    sliced("cooperative", 64, 64, 64, 32, 32, 1): TileCosts(5, 0.993, 0.362, 0.216, 0.302, 0),
+    sliced("cooperative", 128, 32, 32, 32, 32, 1): TileCosts(8, 1.139, 0.278, 0.242, 0.219, 0),
+    sliced("cooperative", 32, 64, 128, 32, 32, 2): TileCosts(3, 0.743, 0.611, 0.116, 0.303, 0),
+    sliced("cooperative", 64, 32, 64, 16, 32, 2): TileCosts(3, 0.573, 0.371, 0.237, 0.067, 0.107),
+    sliced("cooperative", 128, 16, 32, 32, 16, 1): TileCosts(5, 0.435, 0.236, 0.318, 0.146, 0.018),
+    sliced("cooperative", 32, 32, 256, 16, 16, 4): TileCosts(2, 0.039, 0.087, 0.98, 0.735, 0.067),
+    sliced("cooperative", 32, 32, 128, 16, 32, 4): TileCosts(2, 0, 0.449, 0.599, 0.094, 0.044),
+    sliced("cooperative", 32, 32, 32, 16, 16, 1): TileCosts(8, 0.573, 0.307, 0.061, 0.03, 0.04),
+    sliced("cooperative", 16, 32, 256, 16, 32, 8): TileCosts(2, 0.334, 0.325, 0.417, 0.312, 0),
+    sliced("cooperative", 16, 16, 256, 16, 16, 8): TileCosts(3, 1.018, 0.275, 0, 0, 0.23),
     sliced("shared", 64, 64, 32, 8, 4, 2): TileCosts(2, 0.864, 0.77, 0.672, 0.502, 0.115),
     sliced("shared", 128, 32, 16, 8, 4, 1): TileCosts(5, 2.43, 0.733, 0.617, 0.465, 0.144),
     sliced("shared", 64, 64, 16, 8, 4, 1): TileCosts(4, 1.4, 0.529, 0.31, 0.305, 0.056),
@@ -408,8 +408,10 @@ def _typical(size: int, usual: float = 7 / 8) -> int:
 
 
 def _is_unsliced(product: GemmProblem) -> bool:
-    """Whether gemm_shared.comp is the faster in float32, as it was on an H100 for these."""
+    """Whether the kernels of weight gradients are the faster, as they were on an H100 for these."""
     rows, columns, depth = product.rows, product.columns, product.depth
+    if product.halves:  # Their stores are wider, which counts where a picture's few channels become many.
+        return product.is_uneven or (rows > 1 << 14 and depth < 32 < columns and depth % 8 != 0)
     is_large = rows * columns * depth * product.count >= 1 << 29 and (product.count > 1 or depth > 2560)
     is_narrow = rows > 1 << 14 and min(columns, depth) <= 32
     return product.is_uneven or is_narrow or is_large
@@ -422,10 +424,11 @@ def rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
     """
     if product.by_pixels:
         return _rank(replace(product, depth=_middle(product.depth)), device)
-    unsliced = product.is_uneven if product.halves else _is_unsliced(product)
-    if (patches := product.patches) and not unsliced:
-        images, height = _typical(patches.images), _typical(patches.height)
-        width = _typical(patches.width, 49 / 64 if patches.taps == height == 1 else 7 / 8)
+    unsliced = _is_unsliced(product)
+    if patches := product.patches:
+        usual = 49 / 64 if patches.taps == patches.height == 1 else 7 / 8  # A 1×1 filter has all pixels in one line.
+        sizes = patches.images, patches.height, patches.width
+        images, height, width = (_middle(n) if unsliced else _typical(n, usual) for n in sizes)
         patches = Patches(images, height, width, patches.taps, patches.reach)
         return _rank(replace(product, rows=images * height * width, patches=patches), device)
     # Channels come in multiples of 16. Other columns and depths are mostly lengths, as in attention.
@@ -461,7 +464,8 @@ def offered(product: GemmProblem) -> list[list[Tile]]:
     patches, cooperative, shared = (
         [t for t in FORWARD if t.core == core] for core in ("patch", "cooperative", "shared")
     )
-    return [patches, COOPERATIVE if product.is_uneven else cooperative, SHARED if _is_unsliced(product) else shared]
+    cooperative = COOPERATIVE if _is_unsliced(product) else cooperative
+    return [patches, cooperative, SHARED if _is_unsliced(replace(product, halves=False)) else shared]
 
 
 def every(product: GemmProblem, device: Device) -> list[GemmTiling]:
