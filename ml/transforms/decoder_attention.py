@@ -9,7 +9,7 @@ from typing import cast
 
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.graph import Graph
-from pumice.engine.ir.sizes import same
+from pumice.engine.ir.sizes import are_known
 from pumice.engine.ir.spec import ALIGNMENT, Spec, round_up
 from pumice.engine.ir.storage import Storage, View
 from pumice.ml.kernels.vector_product import MOST_PRODUCTS
@@ -39,7 +39,7 @@ def _attended(first: SemanticDispatch, second: SemanticDispatch) -> SemanticDisp
     attention, product, (y,), (x, *side) = first.contract, second.contract, first.outputs, second.inputs
     assert isinstance(attention, Attention) and isinstance(product, VectorProduct)
     is_plain = not (attention.causal or attention.dropout or product.norm or product.gate or product.is_rotary)
-    is_one_query = y.spec.rank > 2 and same(y.shape[-3] * y.shape[-1], y.spec.size) and same(y.spec.size, x.spec.size)
+    is_one_query = y.spec.rank > 2 and are_known(y.shape) and y.shape[-3] * y.shape[-1] == y.spec.size == x.spec.size
     if not (is_plain and is_one_query and y.spec.is_contiguous and x.spec.is_contiguous):
         return None
     fields = attention.scale, attention.masked, attention.nan_if_all_hidden

@@ -159,7 +159,9 @@ def test_a_detector_keeps_the_boxes_that_onnxruntime_does_with_one_graph_for_man
 
 def test_top_k_keeps_the_first_of_equals_with_one_graph_for_many_sizes():
     feeds = [{"x": images(3, n).round(), "k": np.int64([k])} for n, k in ((50, 7), (70, 9), (64, 33), (33, 5), (99, 8))]
-    assert len(list(compare_body("y, i = TopK (x, k)", *feeds, outputs="yi").graphs())) == 2
+    model = compare_body("y, i = TopK (x, k)", *feeds, outputs="yi")
+    # A GPU's kernel is compiled to keep up to 16, 64 or 256 elements, so there k = 33 takes one more.
+    assert len(list(model.graphs())) == (2 if model.engine.device.kind == "cpu" else 3)
 
 
 @pytest.mark.parametrize("how", ["sorted = 0", "axis = 1", "axis = 0, sorted = 0"])

@@ -69,6 +69,8 @@ def steps_of(sample):
     lengths = {n for one in draws for n in one.shape if n > 1}
     if sample.function.__module__.endswith("convolution"):  # the kernels have the weights' shape compiled in
         lengths -= set(draws[1].shape)
+    if sample.function.__module__.endswith(("vector_products", "decoding")):  # a pass makes these, from fixed sizes
+        lengths = {draws[1].shape[1]} if sample.function.__name__ == "attended_product" else set()  # but for the keys
     if is_valid(steps := dict.fromkeys(lengths, 1)):
         return steps
     steps = {}

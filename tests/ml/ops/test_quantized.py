@@ -155,6 +155,7 @@ def test_a_captured_product_is_traced_replayed_and_checked(tmp_path):
     with pm.trace(path := tmp_path / "quantized.pmtrace", data=True):
         y = step(x)
     helpers.assert_close(y, pm.relu(quantized_linear(x, codes, scales, zeros)))
-    assert "quantized_linear+relu" in [launch.plan.label for launch in next(iter(step.graphs())).launches]
+    product = "quantized_linear" if x.engine.device.kind == "cpu" else "vector_product"
+    assert f"{product}+relu" in [launch.plan.label for launch in next(iter(step.graphs())).launches]
     for command in (["show", path], ["check", path], ["replay", path], ["diff", path, path]):
         assert not main(list(map(str, command)))

@@ -70,7 +70,8 @@ def test_forty_steps_take_a_few_recordings_and_neither_move_nor_pack_the_cache()
         assert work.copied_bytes <= 2 * 4 * WIDTH and not [plan for plan in work.plans if plan.contract is None]
     assert len(recordings) <= 3
     text = str(next(fast.graphs()).graph)
-    assert "uint4x2[192, 2, 16]" in text and "rms_norm" in text
+    rows = 3 * WIDTH if x.engine.device.kind == "cpu" else WIDTH  # A GPU's product takes Q, K and V as three views.
+    assert f"uint4x2[{rows}, 2, 16]" in text and "rms_norm" in text
 
 
 def test_a_file_that_counts_up_to_its_caches_length_is_planned_a_few_times():
