@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 
 PAST = "past_key_values."
-CONTEXTS, STEPS = (8, 896), 96  # the lengths of the prompts, and the tokens that are timed after each
-AT_ONCE = 16  # tokens that the example reads together
+CONTEXTS, STEPS = (8, 864), 96  # the lengths of the prompts, and the tokens that are timed after each
+AT_ONCE = 32  # tokens that the example reads together
 
 
 def session_tokens(session, prompt, device=None):
@@ -86,11 +86,11 @@ def profile(call):
     return {"dispatches": counts.total(), "GPU ms": 1e3 * seconds.total(), "profile": lines}
 
 
-def step_ms(steps):
+def step_ms(steps, at_once):
     """The mean, since a step that grows the cache counts too. A slow engine takes fewer steps."""
     started, count = time.perf_counter(), 0
     while count < STEPS and time.perf_counter() < started + 0.3:
-        count += len(list(itertools.islice(steps, AT_ONCE)))
+        count += len(list(itertools.islice(steps, at_once)))
     return 1e3 * (time.perf_counter() - started) / count
 
 
@@ -106,9 +106,11 @@ def decoder(engine, path):
         ways = {"step ms": [functools.partial(session_tokens, *sessions(engine, path, True), device="webgpu")]}
     prompts = [list(range(100, 100 + length)) for length in CONTEXTS]
     runs = {name: [[way(prompt) for way in own] for prompt in prompts] for name, own in ways.items()}
-    tokens = [list(itertools.islice(steps, AT_ONCE)) for run in runs.values() for tries in run for steps in tries]
+    at_once = AT_ONCE if engine == "Pumice" else 8
+    tokens = [list(itertools.islice(steps, at_once)) for run in runs.values() for tries in run for steps in tries]
     yield
-    found = {name: [min(map(step_ms, tries)) for tries in run] for name, run in runs.items()} | {"tokens": tokens[0]}
+    found = {name: [min(step_ms(one, at_once) for one in tries) for tries in run] for name, run in runs.items()}
+    found["tokens"] = tokens[0][:8]
     yield found | (profile(runs["read ms"][0][0].__next__) if engine == "Pumice" else {})
 
 

@@ -1,6 +1,6 @@
 """Tokens a second of examples/generate.py, beside onnxruntime's WebGPU provider and llama.cpp's Vulkan build.
 
-The example reads 16 tokens at a time, and is also timed reading each. The peers read every token back before the next.
+The example reads 32 tokens at a time, and is also timed reading each. The peers read every token back before the next.
 llama-bench, if it is on the PATH, runs the same architecture with seeded weights, in float16 or Q4_0, with the better
 of flash attention on and off. That needs the package gguf.
 """

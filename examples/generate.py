@@ -72,7 +72,7 @@ class Generator:
         self.step, self.empty_cache = pm.capture(step), list(empty.values())
         self.join = pm.capture(lambda *tokens: pm.concat(tokens, 1))
 
-    def __call__(self, prompt, count, at_once=16):
+    def __call__(self, prompt, count, at_once=32):
         """The likeliest next token, `count` times. The host reads only those, several at once.
 
         It starts a few more steps before it reads, so the device has work meanwhile.
@@ -113,7 +113,7 @@ def main():
         export(AutoModelForCausalLM.from_pretrained(options.model, dtype="float32"), path)
 
     model, tokens, shown = pm.load_onnx(path, options.dtype), [], ""
-    at_once = 1 if model.engine.device.kind == "cpu" else 16  # On a slow device, each token is shown as it comes.
+    at_once = {"discrete": 32, "integrated": 8}.get(model.engine.device.kind, 1)  # A slow device shows tokens sooner.
     for token in Generator(model)(prompt, options.tokens, at_once):
         if token == tokenizer.eos_token_id:
             break
