@@ -10,14 +10,14 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
 
 from pumice.engine.ir.dispatch import SourceLocation
-from pumice.engine.ir.sizes import all_same
+from pumice.engine.ir.sizes import all_same, same
 from pumice.engine.ir.spec import INT32, INT64, Array, Shape, Spec, ceil_divide, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
@@ -179,15 +179,15 @@ class Indexed(Operator):
         for record in records:
             check_indices(on, index, x.shape[self.axis :][: index.shape[-1]], record, wraps=self.wraps)
 
-    def follow(self, x: Spec, index: View, parameters: Parameters) -> str:
+    def follow(self, x: Spec, index: View, parameters: Parameters, tag: str = "") -> str:
         """GLSL that reads the coordinates at `entry` of the index. It sets `inside`, and sets `place` to the
-        element's position in x, counted from `base`."""
+        element's position in x, counted from `base`. `tag` tells the strides of two such in one kernel apart."""
         lines = ["bool inside = true; uint place = base; uvec2 wide; int i;"]
         first = f"entry{origin(index, 'index', parameters)}"
         step = parameters.add("step", index.strides[-1] % 2**32) if index.shape[-1] > 1 else "0u"
         for k in range(index.shape[-1]):
             size = parameters.add(f"size{k}", x.shape[self.axis + k])
-            stride = parameters.add(f"stride{k}", x.strides[self.axis + k] % 2**32)
+            stride = parameters.add(f"stride{tag}{k}", x.strides[self.axis + k] % 2**32)
             lines.append(
                 f"wide = to_int64(index_load({first} + {k}u * {step})); i = int(wide.x);"
                 f"inside = inside && wide == to_int64(i); if (i < 0) i += int({size});"
@@ -310,31 +310,63 @@ class Updating(Indexed):
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
         return inputs[2].size
 
+    def slices(self, x: Spec, index: View, updates: View) -> tuple[Spec, list[int | None], int]:
+        """The elements of x that share an index entry are a slice.
+
+        Gives a dense Spec with an element for each slice; for each axis of x that runs through a slice, that axis of
+        the updates; and how many entries may name one slice.
+        """
+        shift, indexed = updates.spec.rank - x.rank, range(self.axis, self.axis + index.shape[-1])
+        theirs = [None if axis in indexed else axis + shift * (axis > self.axis) for axis in range(x.rank)]
+        together = [axis if axis is not None and index.shape[axis] == 1 else None for axis in theirs]
+        targets = Spec.dense([n if axis is None else 1 for n, axis in zip(x.shape, together, strict=True)], INT32)
+        return targets, together, math.prod(index.shape[a] for a in range(updates.spec.rank) if a not in theirs)
+
     def overwrite(self, on: Lowering, index: View, updates: View, y: View) -> None:
+        """Of the entries that name one slice, the last writes. They find that one through an integer for each slice,
+        which they first clear and then raise to their own numbers."""
+        targets, _, repeats = self.slices(y.spec, index, updates)
         strides = {"entry": index.strides[:-1], "base": self.around(y.strides, index.shape), "own": updates.strides}
-        walk, parameters = Walk.over("run", updates.shape, range(updates.spec.rank), strides), Parameters()
-        parameters.require("runs", walk.runs)
-        locate, offsets, _ = walk.code(parameters)
-        statements = [
-            locate,
-            *(f"uint {name} = {offset};" for name, offset in offsets.items()),
-            self.follow(y.spec, index, parameters),
-            f"place = place{origin(y, 'y', parameters)};",
-            f"if (inside) y_store(place, updates_load(own{origin(updates, 'updates', parameters)}));",
-        ]
-        lines = [parameters.declaration(), "INPUT(index) INPUT(updates) OUTPUT(y)", "void compute(uint run) {"]
-        on.dispatch(
-            "map",
-            reads={"index": index, "updates": updates},
-            writes={"y": y},
-            push=parameters.values,
-            threads=walk.runs,
-            generated="\n".join([*lines, *statements, "}\n"]),
-        )
+        reads, parameters, body = {"index": index, "updates": updates}, Parameters(), "bool is_last = true;"
+        if not same(repeats, 1) and y.spec.size:
+            entries, reads["last"] = Spec.dense(index.shape[:-1], INT32), on.scratch(targets)
+            strides |= {"number": entries.strides, "slices": self.around(targets.strides, index.shape)}
+            marks = {"entry": strides["entry"], "base": strides["slices"], "number": entries.strides}
+            for declared, mark in (("OUTPUT", "last_store(place, 0)"), ("MAXIMUM", "last_raise(place, int(number))")):
+                code = f"{self.follow(targets, index, own := Parameters())} if (inside) {mark};"
+                _for_each(on, entries.shape, marks, code, own, {"index": index}, {"last": reads["last"]}, declared)
+            find = self.follow(targets, index, parameters, "_of_slices")
+            body += f"{{ uint base = slices; {find} is_last = inside && last_load(place) == int(number); }}"
+        value = f"updates_load(own{origin(updates, 'updates', parameters)})"
+        body += self.follow(y.spec, index, parameters)
+        body += f"if (inside && is_last) y_store(place{origin(y, 'y', parameters)}, {value});"
+        _for_each(on, updates.shape, strides, body, parameters, reads, {"y": y})
+
+
+def _for_each(
+    on: Lowering,
+    shape: Shape,
+    strides: Mapping[str, Shape],
+    body: str,
+    parameters: Parameters,
+    reads: Mapping[str, View],
+    writes: Mapping[str, View],
+    declared: str = "OUTPUT",
+) -> None:
+    """Like map_elements, but the body loads and stores wherever it likes. Each of `strides` names a uint."""
+    walk = Walk.over("run", shape, range(len(shape)), strides)
+    parameters.require("runs", walk.runs)
+    locate, offsets, _ = walk.code(parameters)
+    tensors = [*(f"INPUT({name})" for name in reads), *(f"{declared}({name})" for name in writes)]
+    statements = [locate, *(f"uint {name} = {offset};" for name, offset in offsets.items()), body]
+    lines = [parameters.declaration(), *tensors, "void compute(uint run) {", *statements, "}\n"]
+    on.dispatch(
+        "map", reads=reads, writes=writes, push=parameters.values, threads=walk.runs, generated="\n".join(lines)
+    )
 
 
 class Put(Updating, name="put"):
-    """Writes the updates into x. An element that is named twice gets either update."""
+    """Writes the updates into x. An element that is named twice gets the last of them."""
 
     writes, exact, tolerance = (0,), True, 0
 
@@ -377,7 +409,7 @@ for (uint i = starts_load(target) + p.skipped, end = min(starts_load(target + 1)
 
 @dataclass(frozen=True)
 class Scatter(Updating, name="scatter"):
-    """A copy of x with updates. With the reduction "none", an element that is named twice gets either update."""
+    """A copy of x with updates. With the reduction "none", an element that is named twice gets the last."""
 
     reduction: Reduction
     saves = (1, 3)
@@ -446,10 +478,7 @@ class Scatter(Updating, name="scatter"):
     def _combine(self, on: Lowering, x: View, index: View, updates: View, y: View) -> None:
         """Lower a reduction, in which each element collects its own updates in a fixed order. The elements of a
         slice that share an index entry are sorted as one."""
-        shift, indexed = updates.spec.rank - x.spec.rank, range(self.axis, self.axis + index.shape[-1])
-        theirs = [None if axis in indexed else axis + shift * (axis > self.axis) for axis in range(x.spec.rank)]
-        together = [axis if axis is not None and index.shape[axis] == 1 else None for axis in theirs]
-        targets = Spec.dense([n if axis is None else 1 for n, axis in zip(x.shape, together, strict=True)], INT32)
+        targets, together, repeats = self.slices(x.spec, index, updates)
         places, sources = self._sorted_updates(on, targets, index, updates)
         starts = on.scratch(Spec.dense([*places.shape[:-1], math.prod(targets.shape[self.axis :]) + 1], INT32))
         mapping.map_elements(
@@ -464,7 +493,6 @@ class Scatter(Updating, name="scatter"):
             "target": [*starts.strides[:-1], *targets.strides[self.axis :]],
             "rest": [0 if axis is None else updates.strides[axis] for axis in together],
         }
-        repeats = math.prod(index.shape[axis] for axis in range(updates.spec.rank) if axis not in theirs)
         most = _MAX_CPU_TERMS if on.device.kind == "cpu" else repeats
         passes = range(ceil_divide(repeats, most))
         between = y.spec.like(dtype=sum_dtype(y.dtype) if y.dtype.kind == "f" else y.dtype)
@@ -492,6 +520,7 @@ class Scatter(Updating, name="scatter"):
             scatter_nd, draw(4, dtype="uint8"), draw(2, 1, dtype="int32", values=(-1, 1)), draw(2, dtype="uint8")
         )
         index, full = draw(2, 9, dtype="int64", low=0, high=3), {"dtype": "float32"}
+        yield Sample(scatter, draw(2, 4, grad=False), 1, index, draw(2, 9, grad=False), "none")
         yield Sample(scatter, draw(3, 4, **full), 1, index, draw(2, 9, **full), "add")
         for reduction in ("mul", "max", "min"):
             yield Sample(scatter, draw(2, 4, grad=False, **full), 1, index, draw(2, 9, grad=False, **full), reduction)

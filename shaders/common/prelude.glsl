@@ -144,6 +144,14 @@ void watch_half(vec4 v) {
             UNROLLED(word, 3) AT(t, t##_note, (flag + 1 + word), 4) = details[word]; \
     }
 
+// An int32 tensor in which t_raise keeps the largest of what any invocation gives it.
+#define MAXIMUM(t) \
+    MEMORY(t, t##_raise, coherent, int) \
+    void t##_raise(uint i, int v) { \
+        i += SHIFT(t) / 4; \
+        FIND(t, i, 4) atomicMax(AT(t, t##_raise, i, 4), v); \
+    }
+
 #define VALUE_float16 float
 #define VALUE_float32 float
 #define VALUE_float64 double

@@ -12,6 +12,8 @@ def gather_nd(x, index, batch_axes=0):
 
 
 def scatter(x, axis, index, updates, reduction):
+    if reduction == "none":
+        return x.scatter(axis, index, updates)
     names = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
     return x.scatter_reduce(axis, index, updates, names[reduction])
 

@@ -159,3 +159,11 @@ def test_multinomial_reports_bad_weights(weights, count, replacement):
 @pytest.mark.parametrize(("sample", "dtype"), list(helpers.good_samples("sequences", "ordering")))
 def test_the_kernels_of_a_gpu_sum_and_sort(sample, dtype):
     helpers.check(sample, dtype, helpers.engine_like("discrete"))
+
+
+def test_of_many_writes_to_one_place_the_last_stays():
+    random = np.random.default_rng(0)
+    rows, values = random.integers(-5, 5, 20_000), random.standard_normal((20_000, 3), np.float32)
+    x, expected = pm.zeros((6, 3)), np.zeros((6, 3), np.float32)
+    x[pm.matrix(rows)], expected[rows] = pm.matrix(values), values
+    np.testing.assert_array_equal(x.numpy(), expected)
