@@ -153,7 +153,7 @@ def run_at_other_sizes(case):
             got = loaded.run(None, {value.name: x for value, x in zip(loaded.get_inputs(), arrays, strict=True)})
             served += bool(before) and before == list(loaded.graphs())
             for ours, theirs in zip(got, want, strict=True):
-                helpers.assert_close(ours, theirs, 2e-3 if theirs.dtype == np.float16 else 1e-5)
+                helpers.assert_close(ours.astype(theirs.dtype), theirs, 2e-3 if theirs.dtype == np.float16 else 1e-5)
     return served
 
 

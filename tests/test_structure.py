@@ -28,7 +28,7 @@ def nodes(layer, kinds):
 
 @pytest.mark.parametrize("layer", LAYERS)
 def test_imports_point_one_way(layer):
-    allowed, wrong = LAYERS[: LAYERS.index(layer) + 1], []
+    allowed, wrong = ("version", *LAYERS[: LAYERS.index(layer) + 1]), []
     for place, node in nodes(layer, ast.Import | ast.ImportFrom):
         stem = f"{'pumice.' * node.level}{node.module}." if isinstance(node, ast.ImportFrom) else ""
         for top, below, *_ in (f"{stem}{alias.name}.".split(".") for alias in node.names):

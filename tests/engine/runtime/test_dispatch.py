@@ -102,7 +102,7 @@ def test_eager_calls_wait_in_a_batch_until_a_read_or_until_it_is_long(engine):
 @pytest.mark.parametrize(("before", "length", "most"), [(0, 1, 1), (0, 5, 5), (0, 101, 5), (60, 101, 5), (0, 307, 13)])
 def test_a_loop_that_never_waits_comes_to_repeat_a_few_long_batches(monkeypatch, before, length, most):
     streams, send = [], Queue.send
-    monkeypatch.setattr(Queue, "send", lambda queue: streams.append(queue.stream()) or send(queue))
+    monkeypatch.setattr(Queue, "send", lambda queue, **how: streams.append(queue.stream()) or send(queue, **how))
     with pm.Engine():
         xs, turns = [pm.matrix([float(i)]) for i in range(length)], 4000 // length
         for _ in range(before):  # which is where the first batch ends, and never comes again

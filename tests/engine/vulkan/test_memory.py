@@ -11,7 +11,7 @@ import pumice as pm
 from pumice.engine.ir.spec import ALIGNMENT
 from pumice.engine.passes import arena
 from pumice.engine.vulkan.pool import footprint
-from pumice.ml.ops.sequences import cumsum
+from pumice.ml.ops.indexing import scatter_nd
 
 pytestmark = pytest.mark.host
 MIB = 1 << 20
@@ -119,13 +119,15 @@ def test_scratch_memory_disturbs_no_matrix_whether_or_not_a_gap_holds_it(is_tigh
     values = np.random.default_rng(0).uniform(1, 2, (4, 1024)).astype("float32")
     with pm.Engine() as engine:
         x, results = pm.matrix(values), []
+        rows = pm.arange(3, -1, -1)[:, None]
         for _ in range(3):
             memory = engine.memory()
-            ballast = pm.full((memory.reserved - memory.used - values.nbytes) // 4, 7.0) if is_tight else x
-            results.append((cumsum(x, 1), ballast))
+            room = max(memory.reserved - memory.used - values.nbytes, 4)
+            ballast = pm.full(room // 4, 7.0) if is_tight else x
+            results.append((scatter_nd(x, rows, x, "add"), ballast))
         assert any(plan.scratch[0] for plan in engine.plans.values())
         for y, ballast in results:
-            np.testing.assert_allclose(y.numpy(), values.cumsum(1), 1e-5)
+            np.testing.assert_allclose(y.numpy(), values + values[::-1], 1e-5)
             assert (ballast.numpy() == (7 if is_tight else values)).all()
 
 

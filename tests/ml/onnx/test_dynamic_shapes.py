@@ -280,7 +280,9 @@ def test_rising_sizes_seldom_grow_the_pool(limit, monkeypatch):
             w=np.ones(256, np.float32),
         )
         blocks, allocate = [], engine.queue.allocate_block
-        monkeypatch.setattr(engine.queue, "allocate_block", lambda *how: [blocks.append(how), allocate(*how)][1])
+        monkeypatch.setattr(
+            engine.queue, "allocate_block", lambda size, **how: blocks.append(size) or allocate(size, **how)
+        )
         for n in range(8000, 24_000, 500):
             assert model(pm.ones((n, 1))).sum().item() == n
         assert len(kept(model)) == 1 and (limit or len(blocks) < 16)
