@@ -133,14 +133,16 @@ class OnnxModel(Module):
         lengths = self._padding_check.lengths(args)
         is_unpadded = lengths is not None and not lengths.is_padded
         if context.tracer is not None:
-            return (self._variant(padded_rows.without_padding) if is_unpadded else self._program()).run_eagerly(inputs)
+            return self._appending(is_unpadded).run_eagerly(inputs, args)
         if lengths is None:
             return self._program().run(inputs, args)
         logs = self._cache_logs
         if results := logs.continued(inputs, lengths, lambda given: self._variant(with_logs).run(given, args)):
             return results
-        program = self._variant(padded_rows.without_padding) if is_unpadded else self._program()
-        return logs.started(program.run(inputs, args), lengths)
+        return logs.started(self._appending(is_unpadded).run(inputs, args), lengths)
+
+    def _appending(self, is_unpadded: bool) -> Program:
+        return self._variant(padded_rows.without_padding) if is_unpadded else self._program()
 
     @functools.cached_property
     def _uploaded(self) -> dict[str, Matrix]:

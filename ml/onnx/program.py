@@ -95,8 +95,13 @@ class Program(BaseProgram):
             self._forget()
         return self.run_eagerly(inputs)
 
-    def run_eagerly(self, inputs: Sequence[Any]) -> list[Any]:
-        return self._run_stages(self._stages, dict(zip(self._inputs, inputs, strict=True)), inputs)
+    def run_eagerly(self, inputs: Sequence[Any], arrays: Sequence[Any] = ()) -> list[Any]:
+        """The host reads an input from `arrays` if that has it as one. So even in a capture it chooses a branch."""
+        values, (first, *later) = dict(zip(self._inputs, inputs, strict=True)), self._stages
+        fed = {name: x for name, x in zip(self._inputs, arrays, strict=False) if isinstance(x, np.ndarray)}
+        values |= {node.outputs[0]: fed[node.inputs[0]] for node in first.on_host if node.inputs[0] in fed}
+        unread = [node for node in first.on_host if node.inputs[0] not in fed]
+        return self._run_stages([replace(first, on_host=unread), *later], values, inputs)
 
     def _run_stages(self, remaining: Sequence[_Stage], values: dict[str, Any], inputs: Sequence[Any]) -> list[Any]:
         for number, stage in enumerate(remaining):

@@ -116,7 +116,14 @@ def test_a_merged_decoder_grows_its_cache_in_a_branch():
     def feed(i):
         return {"past": floats(1, 2, 0, 4), "x": floats(1, 2, 1, 4) + i, "cached": np.array([i > 0])}
 
-    assert len(stepped(proto(text).SerializeToString(), feed, ["past"])) == 1
+    data = proto(text).SerializeToString()
+    assert len(stepped(data, feed, ["past"])) == 1
+    model, x, caches = pm.load_onnx(data), pm.ones((1, 2, 1, 4)), [pm.zeros((1, 2, 0, 4))]
+    step = pm.capture(lambda past: model(past, x, np.array([bool(past.shape[2])])))
+    for _ in range(6):
+        caches.append(step(caches[-1]))
+    assert caches[-1].tolist() == np.ones((1, 2, 7, 4)).tolist()
+    assert len({cache._view.address for cache in caches[3:]}) == 1
 
 
 @pytest.mark.needs
