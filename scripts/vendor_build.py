@@ -124,8 +124,10 @@ def other_plans(engine: pm.Engine, uses: Sequence[Use]) -> Iterator[tuple[Plan, 
     yield trial.of_nan(engine.device).optional, "the self-check"
     limits = dataclasses.replace(engine.device.limits, bindings=4)
     with contextlib.closing(pm.Engine(dataclasses.replace(engine.device, kind="cpu", limits=limits))) as modest:
-        for _, plan, program, _ in {use.plan.contract.name: use for use in uses}.values():
-            yield make_plan(modest, plan.contract, plan.inputs), program
+        smallest = {use.plan.label: use for use in sorted(uses, key=lambda use: -use.plan.work)}
+        for _, plan, program, _ in smallest.values():
+            with contextlib.suppress(ValueError):  # Its operands may need more bindings.
+                yield make_plan(modest, plan.contract, plan.inputs), program
 
 
 def other_kernels(engine: pm.Engine, defaults: dict[str, list[Use]]) -> dict[str, list[Use]]:

@@ -22,6 +22,7 @@ from pumice.engine.lowering.plan import Plan
 from pumice.engine.vulkan.dispatch import ComputeDispatch
 from pumice.ml import load_contracts
 from pumice.ml.ops.copies import in_order
+from pumice.ml.ops.decoding import attended_product, vector_products
 from pumice.ml.ops.integer_products import integer_matmul
 from pumice.ml.ops.quantized import quantized_linear
 from pumice.ml.ops.vector_products import vector_product
@@ -190,19 +191,28 @@ def _decode(rows: int, width: int, dtype: str) -> None:
     integer_matmul(a, b, zero, zero)
     q, k = (pm.zeros((1, 8, length, 64 if width < 2048 else 128), dtype=dtype) for length in (rows, 1024))
     pm.scaled_dot_product_attention(q, k, k, is_causal=rows > 8)
-    if rows == 1:
-        weights = pm.zeros((2 * width, width), dtype=dtype), pm.zeros((width, 2 * width), dtype=dtype).T
-        norm = {"affine": [x[0]], "norm": "rms_norm", "eps": 1e-5}
-        for side in (*([w] for w in weights), [pm.zeros((*scales.shape, 16), dtype="uint8"), scales]):
-            vector_product(x[0], *side)
-            vector_product(x[0], *side, up=side, gate="silu", **norm)
-            vector_product(x[0], *side, angles=[pm.zeros((2, 32), dtype=dtype)] * 2, **norm)
+
+
+def _step(width: int, dtype: str) -> None:
+    """The forms that the product of one row takes in a captured step."""
+    zeros, norm = partial(pm.zeros, dtype=dtype), {"norm": "rms_norm", "eps": 1e-5}
+    x, angles, keys = zeros((width,)), [zeros((2, 32))] * 2, zeros((1, 1024, 64))
+    codes = [pm.zeros((2 * width, width // 32, 16), dtype="uint8"), zeros((2 * width, width // 32))]
+    for side in ([zeros((2 * width, width))], [zeros((width, 2 * width)).T], codes):
+        vector_product(x, *side)
+        vector_product(x, *side, affine=[x], up=side, gate="silu", **norm)
+        vector_product(x, *side, affine=[x], angles=angles, **norm)
+        if side is not codes:
+            vector_products(x, [side] * 3, [zeros((2 * width,)) for _ in range(3)], angles=angles, turns=2, **norm)
+            attended_product(zeros((width // 64, 1, 64)), keys, keys, *side)
 
 
 def decoders(quick: bool) -> Programs:
     """The products and attention of a language model, which reads a prompt and then makes a token at a time."""
     for rows, width, dtype in itertools.product((1, 8, 512), (576,) if quick else (576, 4096), DTYPES):
         yield f"a decoder of width {width}, {rows} rows, {dtype}", partial(_decode, rows, width, dtype)
+    for width, dtype in itertools.product((576,) if quick else (576, 768, 2048, 4096), DTYPES):
+        yield f"a step of a decoder of width {width}, {dtype}", partial(_step, width, dtype)
 
 
 def _published(name: str) -> None:
