@@ -1,8 +1,7 @@
 // Use `thread_local T& name = perThread<T>();` where T has a destructor. There is one object for each T.
 #pragma once
 #ifdef __MINGW32__
-#include <cxxabi.h>
-extern "C" void* __dso_handle;
+#include <pthread.h>
 #endif
 
 namespace pumice {
@@ -11,8 +10,14 @@ template <typename T>
 T& perThread() {
 #ifdef __MINGW32__
     // MinGW frees a thread's variables before it runs their destructors, so the object lives on the heap.
+    // __cxa_thread_atexit is no use either: it takes Windows' loader lock, and deadlocks when two threads end at once.
+    static const pthread_key_t key = [] {
+        pthread_key_t made;
+        pthread_key_create(&made, [](void* one) { delete static_cast<T*>(one); });
+        return made;
+    }();
     auto one = new T();
-    abi::__cxa_thread_atexit([](void* made) { delete static_cast<T*>(made); }, one, &__dso_handle);
+    pthread_setspecific(key, one);
     return *one;
 #else
     thread_local T one;
