@@ -29,7 +29,7 @@ _LONGEST_CACHE, _WIDEST_JOINED, _WIDEST_HEAD = 2048, 2048, 128
 
 
 def vector_products(x: Matrix, sides: Any, into: Any, *, angles: Any = (), turns: int = 0, **fields: Any) -> Any:
-    """Only the contract's samples call this. The first `turns` products are rotary."""
+    """Only samples and checks call this. The first `turns` products are rotary."""
     biased, rotary = tuple(len(side) > 1 for side in sides), tuple(i < turns for i in range(len(sides)))
     inputs = Operands(x, (), sides, angles, into).flat()
     apply_all(VectorProducts(1, biased, rotary, **fields), [one.detach() for one in inputs])
@@ -122,7 +122,7 @@ class VectorProducts(Operator, name="vector_products"):
 
 
 def attended_product(q: Matrix, k: Matrix, v: Matrix, *side: Matrix, mask: Matrix | None = None) -> Matrix:
-    """Only the contract's samples call this."""
+    """Only samples and checks call this."""
     contract = AttendedProduct(side[0].shape[:1], q.dtype.name, 1, len(side) > 1, 0.25, mask is not None)
     return apply_all(contract, [one.detach() for one in (q, k, v, mask, *side) if one is not None])[0]
 

@@ -57,7 +57,7 @@ class Operands(Generic[Tensor]):
 def vector_product(
     x: Matrix, *side: Matrix, affine: Any = (), up: Any = (), angles: Any = (), into: Any = None, **fields: Any
 ) -> Matrix:
-    """Only the contract's samples call this. Codes have 4 bits."""
+    """Only samples and checks call this. Codes have 4 bits."""
     sides = [[as_uint4x2(w) if w.dtype == np.uint8 else w for w in one] for one in (side, up) if one]
     fields |= {"affine": len(affine), "biased": side[-1].ndim == 1, "is_rotary": bool(angles)}
     contract = VectorProduct(side[0].shape[:1], x.dtype.name, len(side) - fields["biased"], into is not None, **fields)
