@@ -170,6 +170,9 @@ class _Backward(Rule):
         vars(self).update(name=kernel.name, saves=tuple(range(inputs)))
         self._function, self._push = kernel.backward, push
 
+    def runs_user_code(self) -> bool:
+        return True
+
     def backward(self, node: Node) -> Gradients:
         assert self._function is not None
         outputs = tuple(map(node.output, range(len(node.grads))))

@@ -49,28 +49,32 @@ def line_text(file: str, line: int) -> str:
     return file.text if isinstance(file, QuotedFile) else linecache.getline(file, line).strip()
 
 
-def current_location(depth: int = 2) -> SourceLocation:
-    """The user's line that this thread is running.
+def current_location() -> SourceLocation:
+    """Of the dispatches that this thread makes now."""
+    scope = context.position.scope
+    return scope.location or user_location(scope.path)
+
+
+def user_location(path: str, depth: int = 2) -> SourceLocation:
+    """The user's line that this thread is running, under that module path.
 
     Looking at a frame is slow, so the search starts `depth` frames above this function. Those must be Pumice's own.
     """
-    scope = context.position.scope
-    if scope.location is not None:
-        return scope.location
     try:
         frame = sys._getframe(depth)
     except ValueError:  # The program called the engine directly.
         frame = sys._getframe()
     while is_internal[(code := frame.f_code).co_filename] and (outer := frame.f_back) is not None:
         frame = outer
-    return code.co_filename, frame.f_lineno or 0, code.co_name, scope.path
+    return code.co_filename, frame.f_lineno or 0, code.co_name, path
 
 
 def new_origin() -> Origin:
     """The origin of the dispatch that this thread is making, with a new serial. Autograd finds it in the Position."""
     position = context.position
     # The frames in between are this one, its caller, Engine.run, and the `apply_all` that called that.
-    origin = position.origin = position.scope.location or current_location(5), next(serials), position.forward
+    location = position.scope.location or user_location(position.scope.path, 5)
+    origin = position.origin = location, next(serials), position.forward
     return origin
 
 

@@ -18,7 +18,7 @@ import numpy as np
 
 from pumice.engine.hooks.context import Position, context, hooked, recordings
 from pumice.engine.hooks.hook import GraphPart, origins_of
-from pumice.engine.hooks.locations import current_location, new_origin, serials
+from pumice.engine.hooks.locations import new_origin, serials, user_location
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
 from pumice.engine.ir.dtypes import dtype_of, encoded
@@ -440,7 +440,8 @@ def _tell_hooks(position: Position, queue: Queue, plan: Plan, addresses: Sequenc
     if plan.contract is None:
         origin = None
     else:  # This is `new_origin`, inlined for speed.
-        origin = position.origin = position.scope.location or current_location(4), next(serials), position.forward
+        location = position.scope.location or user_location(position.scope.path, 4)
+        origin = position.origin = location, next(serials), position.forward
     for hook in position.hooks:
         hook.launched_eagerly(queue, plan, addresses, origin)
 

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 from pumice.engine.hooks.hook import GraphPart, origins_of
@@ -22,7 +22,7 @@ _FIRST_RUNS, _EVERY_RUN = 8, 32
 
 # Where a launch is in its batch: the number of its program, from 1, and the dispatches before it in that program.
 Offset = tuple[int, int]
-_Launch = tuple[Offset, Plan, Sequence[int], Sequence[Origin]]
+_NO_ORIGIN = None, 0, -1  # stands in for that of a launch that only packs
 
 
 @dataclasses.dataclass(slots=True)
@@ -71,8 +71,8 @@ class DeviceTrack:
         """The launch is the batch's last program. It is always timed."""
         if self.pending:
             self._settle()
-        event = self._launch_event(plan, addresses, origins)
-        self._enter(_Repeated(0, True), [event], [(len(self._queue.programs), 0)])
+        events = self._launch_events([plan], [self._numbered(origins)], [addresses])
+        self._enter(_Repeated(0, True), events, [(len(self._queue.programs), 0)])
 
     def ran(self, part: GraphPart) -> None:
         """The part's program is the batch's last."""
@@ -90,7 +90,9 @@ class DeviceTrack:
             origins = list(map(origins_of, part.launches))
             *starts, commands = itertools.accumulate([len(plan.dispatches) for plan in plans], initial=0)
             offsets = [(number, start) for start in starts]
-            self._repeat(addresses, (offsets, plans, origins), 0, zip(offsets, plans, addresses, origins, strict=True))
+            if not self._repeats(addresses, pattern := (offsets, plans, origins), 0):
+                events = self._launch_events(plans, map(self._numbered, origins), addresses)
+                self._add_launches(addresses, pattern, 0, offsets, plans, events)
             if commands != program.commands:  # The timestamps would not match the plans, so none are taken.
                 self._ended, self._offsets = self._ended + len(self._offsets), []
 
@@ -104,24 +106,32 @@ class DeviceTrack:
     def _settle(self) -> None:
         """Turn the pending launches into events."""
         pending = self.pending
-        locations, serials, forwards = zip(*[origin or (None, 0, -1) for origin in pending[3::4]], strict=True)
+        programs, plans, addresses, origins = pending[0::4], pending[1::4], pending[2::4], pending[3::4]
+        locations, serials, forwards = zip(*[origin or _NO_ORIGIN for origin in origins], strict=True)
         base = max(serials)
         backwards = max(forwards) >= 0 and [None if forward < 0 else forward - base for forward in forwards]
-        order = [serial - base if serial else None for serial in serials]
-        pattern = pending[0::4], pending[1::4], locations, order, backwards
+        pattern = programs, plans, locations, [serial - base if serial else None for serial in serials], backwards
         # The batch's bytes stand for the launches' addresses, and are much quicker to compare.
-        self._repeat(self._queue.stream(), pattern, base, _unflatten(pending))
+        if not self._repeats(key := self._queue.stream(), pattern, base):
+            sources = self._definitions.sources
+            numbered = [f"[{sources[one[0]]},{one[1]},{one[2]}]" if one else "" for one in origins]
+            offsets = [(program, 0) for program in programs]
+            self._add_launches(key, pattern, base, offsets, plans, self._launch_events(plans, numbered, addresses))
 
-    def _repeat(self, key: Hashable, pattern: object, base: int, launches: Iterable[_Launch]) -> None:
-        """Add consecutive launches. If earlier ones had the same key and pattern, these take a single event."""
-        if (known := self._known_launches.get(key)) is not None and known.pattern == pattern:
-            event = f'["again",{known.number},{len(known.offsets)},{base - known.base}]'
-            self._enter(known, [event], known.offsets)
-            return
-        offsets, plans, addresses, origins = zip(*launches, strict=True)
+    def _repeats(self, key: Hashable, pattern: object, base: int) -> bool:
+        """If earlier launches had the same key and pattern, add the one event that stands for these."""
+        if (known := self._known_launches.get(key)) is None or known.pattern != pattern:
+            return False
+        self._enter(known, [f'["again",{known.number},{len(known.offsets)},{base - known.base}]'], known.offsets)
+        return True
+
+    def _add_launches(
+        self, key: Hashable, pattern: object, base: int, offsets: list[Offset], plans: list[Plan], events: list[str]
+    ) -> None:
+        """Add the events of consecutive launches, and remember them for `_repeats`."""
         excess = sum([plan.seconds - len(plan.dispatches) * _SHORT_SECONDS for plan in plans])
         known = _Repeated(self._ended + len(self._offsets), excess > 0, base, pattern, offsets)
-        self._enter(known, list(map(self._launch_event, plans, addresses, origins)), offsets)
+        self._enter(known, events, offsets)
         if len(self._known_launches) >= KEPT_BATCHES:
             self._known_launches.clear()
         self._known_launches[key] = known
@@ -134,11 +144,15 @@ class DeviceTrack:
         self._events += events
         self.pending = []
 
-    def _launch_event(self, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin]) -> str:
-        sources, numbered = self._definitions.sources, []
-        for location, serial, forward in origins:
-            numbered.append(f"[{sources[location]},{serial},{forward}]")
-        return f'["launch",{self._definitions.plans[plan]},[{",".join(numbered)}],{list(addresses)}]'
+    def _numbered(self, origins: Sequence[Origin]) -> str:
+        sources = self._definitions.sources
+        return ",".join([f"[{sources[location]},{serial},{forward}]" for location, serial, forward in origins])
+
+    def _launch_events(
+        self, plans: Iterable[Plan], origins: Iterable[str], addresses: Iterable[Sequence[int]]
+    ) -> list[str]:
+        numbers, launches = self._definitions.plans, zip(plans, origins, addresses, strict=True)
+        return [f'["launch",{numbers[plan]},[{numbered}],{list(slots)}]' for plan, numbered, slots in launches]
 
     def end_batch(self) -> tuple[int, list[Offset]] | None:
         """The batch is about to be sent. If it should be timed, returns its first event's number and their offsets."""
@@ -158,9 +172,3 @@ class DeviceTrack:
             self._verdicts = verdicts
         if self._events:
             self._write(self._events)  # which empties the list
-
-
-def _unflatten(pending: list[Any]) -> Iterator[_Launch]:
-    for at in range(0, len(pending), 4):
-        program, plan, addresses, origin = pending[at : at + 4]
-        yield (program, 0), plan, addresses, [origin] if origin else []

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from pumice.engine.hooks.context import TOP, context
-from pumice.engine.hooks.locations import scope_named
+from pumice.engine.hooks.locations import scope_named, user_location
 from pumice.engine.ir.dispatch import Origin
 from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import Spec
@@ -54,6 +54,10 @@ class Rule:
         Each may be broadcast to a larger shape, or have another float dtype; `propagate` sums and converts it.
         """
         raise NotImplementedError(f"{self.name} has no gradient. Call it under no_grad(), or on detach()ed inputs.")
+
+    def runs_user_code(self) -> bool:
+        """Whether `backward` may. If not, its dispatches all have the line that started the backward pass."""
+        return not type(self).__module__.startswith("pumice.")
 
 
 class Selection(Rule):
@@ -196,7 +200,7 @@ def propagate(result: Matrix, grad: Matrix, retain_graph: bool) -> list[tuple[Ma
         return node.rule.backward(node)
 
     position = context.position
-    scope, forward = position.scope, position.forward
+    scope, forward, line = position.scope, position.forward, None
     with no_grad():
         send(result if result._node is None else (result._node, result._which), grad)
         while waiting:
@@ -210,7 +214,8 @@ def propagate(result: Matrix, grad: Matrix, retain_graph: bool) -> list[tuple[Ma
                 node.grads = arrived.pop(node)
                 if node.origin is not None:  # a backward has the module path of its forward
                     (_, _, _, path), position.forward, _ = node.origin
-                    position.scope = scope_named(TOP, path)
+                    line = line or user_location(path)[:3]
+                    position.scope = scope_named(TOP, path, None if node.rule.runs_user_code() else line)
                 for source, spec, one in zip(node.sources, node.specs, gradients(node), strict=False):
                     if source is not None and one is not None:
                         send(source, _fitted(one, spec))

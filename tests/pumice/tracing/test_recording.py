@@ -23,6 +23,7 @@ from pumice.engine.traces.archive import ArchiveWriter
 from pumice.engine.traces.writer import DataWriter, Writer
 from pumice.engine.vulkan import bridge
 from pumice.engine.vulkan.queue import Program, Queue
+from pumice.ml.core.autograd import Rule
 
 PROGRAM = """\
 import threading
@@ -157,13 +158,32 @@ def test_the_line_is_the_nearest_however_deep_the_call_and_inside_a_backward(tmp
             nested(lambda: pm.batch_norm(x, ones, ones), depth)
             nested(lambda: x.sum(), depth)
         y = pm.exp(pm.matrix(1.0, requires_grad=True))
-        y._node.rule = type("Rule", (), {"backward": lambda _, node: [layer(node.grad)]})()
+        y._node.rule = type("Own", (Rule,), {"backward": lambda _, node: [layer(node.grad)]})()
         y.backward()
     trace = list(pm.Trace.load(tmp_path / "t"))
     lines = ["return x + x", "nested(lambda: pm.batch_norm(x, ones, ones), depth)", "nested(lambda: x.sum(), depth)"]
     assert [one.source.text for one in trace[:12]] == lines * 4
     relu = next(one for one in trace if one.contract == "relu")
     assert (relu.forward.contract, relu.module) == ("exp", "ReLU") and "layer(node.grad)" in relu.source.text
+
+
+def test_a_built_in_backward_has_the_line_that_started_it_and_a_kernels_has_its_own(tmp_path):
+    def backward(grad, output, x):
+        return pm.tanh(grad)
+
+    source = """#version 450
+        layout(binding = 0) readonly buffer X { float x[]; };
+        layout(binding = 1) writeonly buffer Y { float y[]; };
+        void main() { y[0] = x[0]; }"""
+    x = pm.matrix([1.0], requires_grad=True)
+    with pm.trace(tmp_path / "t", data=False):
+        y = pm.Kernel(source, backward)(pm.exp(x)).sum()
+        y.backward(retain_graph=True)
+        y.backward()
+    lines = [one.source.text for one in pm.Trace.load(tmp_path / "t") if one.forward and one.forward.contract != "sum"]
+    own = "return pm.tanh(grad)"
+    assert list(dict.fromkeys(lines)) == [own, "y.backward(retain_graph=True)", "y.backward()"]
+    assert lines.count(own) == 2
 
 
 @pytest.mark.host
