@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -19,16 +18,25 @@ from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.kernels import gemm, mapping, pieces, prologues, thin, winograd
-from pumice.ml.kernels.convolving import Geometry, grouped
+from pumice.ml.kernels import gemm, pieces, prologues, thin, winograd
+from pumice.ml.kernels.convolving import grouped
 from pumice.ml.kernels.formula import Epilogue, can_be_epilogue, pitch_of
 from pumice.ml.operator import Operator, apply, apply_all
+from pumice.ml.ops.conv_settings import (
+    ConvSettings,
+    Padding,
+    Pads,
+    Sizes,
+    checked_padding,
+    checked_window,
+    require_ranks,
+    transposed_length,
+)
+from pumice.ml.ops.conv_weight_gradient import WeightGradient
 from pumice.ml.samples import BadSample, Sample, draw, image
 
-Sizes = int | Sequence[int]
-Padding = int | Sequence[int | Sequence[int]]
-Pads = tuple[tuple[int, int], ...]
 MAX_LENGTH = 2**29  # the longest padded axis; the kernels use larger coordinates to mark what is outside
+_LAYOUT_ADVICE = " If x is "  # how the part of an error begins that suggests channels_last=True
 
 
 def conv1d(
@@ -145,21 +153,6 @@ def _operator(
     return kind(*checked_window(name, kernel, stride, padding, dilation), arguments.whole(name, "groups", groups, 1))
 
 
-def checked_window(
-    name: str, kernel: Shape, stride: Sizes, padding: Padding | str, dilation: Sizes
-) -> tuple[Shape, Pads, Shape]:
-    """The stride, the padding before and after, and the dilation, for each axis of the kernel."""
-    strides = arguments.per_axis(name, "stride", stride, len(kernel), 1)
-    dilations = arguments.per_axis(name, "dilation", dilation, len(kernel), 1)
-    if isinstance(padding, str):
-        arguments.one_of(name, "padding", padding, ("same", "valid"))
-        if padding == "same" and max(strides) > 1:
-            raise ValueError(f"{name}: padding='same' needs stride 1, not {stride}. Give the padding as numbers.")
-        totals = [d * max(k - 1, 0) * (padding == "same") for d, k in zip(dilations, kernel, strict=True)]
-        padding = [(total // 2, total - total // 2) for total in totals]
-    return strides, _pads(name, padding, len(kernel)), dilations
-
-
 def _transpose(
     kind: type[ConvTranspose],
     x: Matrix,
@@ -184,85 +177,11 @@ def _transposed_operator(
     name, axes = kind.name, kind.axes
     return kind(
         arguments.per_axis(name, "stride", stride, axes, 1),
-        _pads(name, padding, axes),
+        checked_padding(name, padding, axes),
         arguments.per_axis(name, "dilation", dilation, axes, 1),
         arguments.whole(name, "groups", groups, 1),
         arguments.per_axis(name, "output_padding", output_padding, axes, 0),
     )
-
-
-def require_ranks(name: str, axes: int, x: Matrix, w: Matrix, bias: Matrix | None) -> bool:
-    """Check the operands' types and ranks, and return whether x is unbatched."""
-    if not (isinstance(x, Matrix) and isinstance(w, Matrix) and (bias is None or isinstance(bias, Matrix))):
-        arguments.matrices(name, x=x, w=w, bias=bias)
-    rank = axes + 2
-    if len(x._view.spec.shape) == len(w._view.spec.shape) == rank:
-        return False
-    if x.ndim not in (rank, rank - 1):
-        raise ValueError(f"{name}: x has shape {x.shape}, but must have {rank} axes, or {rank - 1} without a batch")
-    if w.ndim != rank:
-        raise ValueError(f"{name}: weight has shape {w.shape}, but must have {rank} axes")
-    return True
-
-
-def transposed_length(
-    name: str, axis: int, shape: Shape, k: int, s: int, pads: Sequence[int], d: int, extra: int
-) -> int:
-    """Of a transposed convolution along an axis of x's shape, from its kernel, stride, dilation and output padding."""
-    n, (before, after) = shape[axis], pads
-    if extra >= max(s, d):
-        raise ValueError(f"{name}: output_padding {extra} must be less than stride {s} or dilation {d}")
-    if (length := (n - 1) * s - before - after + d * (k - 1) + extra + 1) < min(shape[0], 1):
-        raise ValueError(
-            f"{name}: along axis {axis} the output would have ({n} - 1) × {s} - {before} - {after} + "
-            f"{d} × ({k} - 1) + {extra} + 1 = {length} elements. Use less padding."
-        )
-    return length
-
-
-def _pads(name: str, padding: Any, axes: int) -> Pads:
-    given = list(padding) if isinstance(padding, Sequence) and not isinstance(padding, str) else [padding]
-    if len(given) not in (1, axes):
-        raise ValueError(
-            f"{name}: padding must be a number, or {axes} of them, each of which may be a (before, after) pair; "
-            f"not {padding!r}"
-        )
-    pairs = [arguments.per_axis(name, "padding", one, 2, 0) for one in given] * (axes // len(given))
-    return tuple((before, after) for before, after in pairs)
-
-
-_LAYOUT_ADVICE = " If x is "
-
-
-@dataclass(frozen=True)
-class ConvSettings(Operator):
-    """The settings that a convolution and its gradients share: how a kernel slides over a padded image."""
-
-    stride: Shape
-    padding: Pads
-    dilation: Shape
-    groups: int
-    multilinear = True
-
-    def geometry(self, kernel: Shape, transposed: bool = False) -> Geometry:
-        def pair(values: Sequence[int], filler: int) -> tuple[int, int]:
-            return (values[0], values[1]) if len(values) == 2 else (filler, values[0])
-
-        before = [before for before, _ in self.padding]
-        return Geometry(pair(kernel, 1), pair(self.stride, 1), pair(self.dilation, 1), pair(before, 0), transposed)
-
-    def taps(self, kernel: Shape, outputs: Shape) -> Iterator[tuple[Any, Any]]:
-        """Yield the index of each tap, and the slice of the padded image that it meets. The references use this."""
-        for tap in itertools.product(*map(range, kernel)):
-            axes = zip(tap, self.dilation, self.stride, outputs, strict=True)
-            yield (..., *tap), (..., *(slice(k * d, k * d + (n - 1) * s + 1, s) for k, d, s, n in axes))
-
-    def padded(self, x: Array) -> Array:
-        return np.pad(x, [(0, 0), (0, 0), *((before, max(after, 0)) for before, after in self.padding)])
-
-    def by_group(self, x: Array) -> Array:
-        """Reshape [N, C, ...] to [N, groups, C / groups, pixels]."""
-        return x.reshape(len(x), self.groups, x.shape[1] // self.groups, math.prod(x.shape[2:]))
 
 
 @dataclass(frozen=True)
@@ -472,57 +391,6 @@ class ConvTranspose(Convolution):
         return self.gradients(
             node, kind(self.stride, padding, self.dilation, self.groups), self.weight_gradient(node.specs[1], padding)
         )
-
-
-@dataclass(frozen=True)
-class WeightGradient(ConvSettings, name="conv_weight_gradient"):
-    """The weight's gradient, from a convolution's input and its output's gradient, in the weight's dtype and layout."""
-
-    kernel: Shape
-    dtype: str
-    order: Shape
-
-    def infer(self, x: Spec, grad: Spec) -> Spec:
-        arguments.floats(self.name, x=x, grad=grad)
-        if (
-            not x.rank == grad.rank == len(self.kernel) + 2
-            or x.shape[0] != grad.shape[0]
-            or x.shape[1] % self.groups
-            or grad.shape[1] % self.groups
-        ):
-            raise ValueError(f"{self.name}: x {x.shape} and grad {grad.shape} do not belong to one convolution")
-        dtype: DType = arguments.as_dtype(self.name, self.dtype)
-        return Spec.dense((grad.shape[1], x.shape[1] // self.groups, *self.kernel), dtype, self.order)
-
-    def terms(self, *inputs: Spec) -> int:
-        return inputs[1].size // inputs[1].shape[1]
-
-    def reference(self, x: Array, grad: Array) -> Array:
-        padded, dw = self.padded(x), np.zeros((grad.shape[1], x.shape[1] // self.groups, *self.kernel))
-        for tap, under in self.taps(self.kernel, grad.shape[2:]):
-            dw[tap] = (self.by_group(grad) @ self.by_group(padded[under]).swapaxes(2, 3)).sum(0).reshape(dw.shape[:2])
-        return dw
-
-    def lower(self, on: Lowering, x: View, grad: View, dw: View) -> None:
-        from pumice.ml.kernels import depthwise
-
-        if not grad.spec.size:
-            mapping.fill_zero(on, dw)
-            return
-        geometry = self.geometry(self.kernel)
-        x, grad, dw = grouped(x, self.groups), grouped(grad, self.groups), grouped(dw, self.groups, 0)
-        if depthwise.suits_weight_gradient(dw, geometry):
-            depthwise.weight_gradient(on, x, grad, dw, geometry)
-        elif winograd.suits_weight_gradient(on, x, grad, dw, geometry):
-            winograd.weight_gradient(on, x, grad, dw, geometry)
-        else:
-            gemm.weight_gradient(on, x, grad, dw, geometry)
-
-    def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        x, grad = inputs
-        if not winograd.may_run(self.geometry(self.kernel), self.groups, x.shape[1], grad.shape[1]):
-            return super().magnitudes(inputs, expected)
-        return [self.reference(winograd.spread(np.abs(x), self.dilation), np.abs(grad)).max((2, 3), keepdims=True)]
 
 
 @dataclass(frozen=True)

@@ -9,26 +9,23 @@ the error record that is the last input, so that the next read raises an error.
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 import numpy as np
 
 from pumice.engine.ir.dispatch import SourceLocation
-from pumice.engine.ir.sizes import all_same, same
-from pumice.engine.ir.spec import INT32, INT64, Array, Shape, Spec, ceil_divide, sum_dtype
+from pumice.engine.ir.sizes import all_same
+from pumice.engine.ir.spec import INT32, INT64, Array, Shape, Spec, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.runtime import device_errors
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
-from pumice.ml.kernels import mapping
-from pumice.ml.kernels.codegen import Parameters, Walk, origin
+from pumice.ml.kernels import gather_scatter, mapping
 from pumice.ml.kernels.index_check import check_indices
-from pumice.ml.kernels.sorting import sort
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.copies import stack
 from pumice.ml.ops.creation import ones, zeros
@@ -39,7 +36,6 @@ from pumice.ml.samples import BadSample, Sample, draw, image
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
 REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
-_MAX_CPU_TERMS = 8192  # for each of four lanes: lavapipe silently ends an invocation's loops after 65,535 iterations
 
 
 def index_select(x: Matrix, axis: int, index: Matrix) -> Matrix:
@@ -150,50 +146,27 @@ def _over_slices(name: str, x: Matrix, index: Matrix, batch_axes: int) -> Matrix
 @dataclass(frozen=True)
 class Indexed(Operator):
     axis: int  # the first of the indexed axes
-
-    def around(self, own: Shape, index: Shape, picks: Sequence[int] | None = None) -> Shape:
-        """Turn the sizes or strides of x into those of the picked elements. The new axes get `picks`, or zeros."""
-        after = own[self.axis + index[-1] :]
-        count = len(index) - 1 - self.axis - len(after)
-        return (*own[: self.axis], *((0,) * count if picks is None else picks[self.axis :][:count]), *after)
+    wraps: ClassVar[bool] = True  # a negative index counts from the end, and is no error
 
     def picked_shape(self, x: Spec, index: Spec) -> Shape:
         require_integers(self.name, index)
         if index.rank and 0 <= self.axis <= x.rank - index.shape[-1] < index.rank:
-            shape = self.around(x.shape, index.shape, index.shape)
+            shape = gather_scatter.around(self.axis, x.shape, index.shape, index.shape)
             if all(n in (1, full) for n, full in zip(index.shape, shape, strict=False)):
                 return shape
         raise ValueError(f"{self.name}: index {index.shape} does not fit x {x.shape} at axis {self.axis}")
 
     def places(self, x: Array, index: Array) -> tuple[Array, tuple[Array, ...]]:
         """Which of the picked elements lie in x, and the coordinates of those. The references use this."""
-        shape, count = self.around(x.shape, index.shape, index.shape), index.shape[-1]
+        shape, count = gather_scatter.around(self.axis, x.shape, index.shape, index.shape), index.shape[-1]
         index, sizes = np.broadcast_to(index, (*shape, count)), np.array(x.shape[self.axis :][:count])
         inside = np.asarray(((index >= -sizes) & (index < sizes)).all(-1))
         own = [grid[inside] for grid in np.indices(shape)]
         return inside, (*own[: self.axis], *index[inside].T, *own[len(own) - (x.ndim - self.axis - count) :])
 
-    wraps: ClassVar[bool] = True  # a negative index counts from the end, and is no error
-
     def check(self, on: Lowering, x: View, index: View, records: Sequence[View]) -> None:
         for record in records:
             check_indices(on, index, x.shape[self.axis :][: index.shape[-1]], record, wraps=self.wraps)
-
-    def follow(self, x: Spec, index: View, parameters: Parameters, tag: str = "") -> str:
-        """GLSL that reads the coordinates at `entry` of the index. It sets `inside`, and sets `place` to the
-        element's position in x, counted from `base`. `tag` tells the strides of two such in one kernel apart."""
-        lines = ["bool inside = true; uint place = base; uvec2 wide; int i;"]
-        first = f"entry{origin(index, 'index', parameters)}"
-        step = parameters.add("step", index.strides[-1] % 2**32) if index.shape[-1] > 1 else "0u"
-        for k in range(index.shape[-1]):
-            size = parameters.add(f"size{k}", x.shape[self.axis + k])
-            stride = parameters.add(f"stride{tag}{k}", x.strides[self.axis + k] % 2**32)
-            lines.append(
-                f"wide = to_int64(index_load({first} + {k}u * {step})); i = int(wide.x);"
-                f"inside = inside && wide == to_int64(i); if (i < 0) i += int({size});"
-                f"inside = inside && uint(i) < {size}; place += uint(i) * {stride};"
-            )
-        return "\n".join(lines)
 
 
 class Gather(Indexed, name="gather"):
@@ -217,12 +190,7 @@ class Gather(Indexed, name="gather"):
     def lower(self, on: Lowering, x: View, index: View, *rest: View) -> None:
         *records, y = rest
         self.check(on, x, index, records)
-        parameters = Parameters()
-        body = self.follow(x.spec, index, parameters)
-        body += f"y = VALUE(y)(0); if (inside) y = x_load(place{origin(x, 'x', parameters)});"
-        indices = {"entry": index.strides[:-1], "base": self.around(x.strides, index.shape)}
-        tables = {"x": x, "index": index}
-        mapping.map_elements(on, body, writes={"y": y}, parameters=parameters, indices=indices, tables=tables)
+        gather_scatter.gather(on, self.axis, x, index, y)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
@@ -310,60 +278,6 @@ class Updating(Indexed):
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:
         return inputs[2].size
 
-    def slices(self, x: Spec, index: View, updates: View) -> tuple[Spec, list[int | None], int]:
-        """The elements of x that share an index entry are a slice.
-
-        Gives a dense Spec with an element for each slice; for each axis of x that runs through a slice, that axis of
-        the updates; and how many entries may name one slice.
-        """
-        shift, indexed = updates.spec.rank - x.rank, range(self.axis, self.axis + index.shape[-1])
-        theirs = [None if axis in indexed else axis + shift * (axis > self.axis) for axis in range(x.rank)]
-        together = [axis if axis is not None and index.shape[axis] == 1 else None for axis in theirs]
-        targets = Spec.dense([n if axis is None else 1 for n, axis in zip(x.shape, together, strict=True)], INT32)
-        return targets, together, math.prod(index.shape[a] for a in range(updates.spec.rank) if a not in theirs)
-
-    def overwrite(self, on: Lowering, index: View, updates: View, y: View) -> None:
-        """Of the entries that name one slice, the last writes. They find that one through an integer for each slice,
-        which they first clear and then raise to their own numbers."""
-        targets, _, repeats = self.slices(y.spec, index, updates)
-        strides = {"entry": index.strides[:-1], "base": self.around(y.strides, index.shape), "own": updates.strides}
-        reads, parameters, body = {"index": index, "updates": updates}, Parameters(), "bool is_last = true;"
-        if not same(repeats, 1) and y.spec.size:
-            entries, reads["last"] = Spec.dense(index.shape[:-1], INT32), on.scratch(targets)
-            strides |= {"number": entries.strides, "slices": self.around(targets.strides, index.shape)}
-            marks = {"entry": strides["entry"], "base": strides["slices"], "number": entries.strides}
-            for declared, mark in (("OUTPUT", "last_store(place, 0)"), ("MAXIMUM", "last_raise(place, int(number))")):
-                code = f"{self.follow(targets, index, own := Parameters())} if (inside) {mark};"
-                _for_each(on, entries.shape, marks, code, own, {"index": index}, {"last": reads["last"]}, declared)
-            find = self.follow(targets, index, parameters, "_of_slices")
-            body += f"{{ uint base = slices; {find} is_last = inside && last_load(place) == int(number); }}"
-        value = f"updates_load(own{origin(updates, 'updates', parameters)})"
-        body += self.follow(y.spec, index, parameters)
-        body += f"if (inside && is_last) y_store(place{origin(y, 'y', parameters)}, {value});"
-        _for_each(on, updates.shape, strides, body, parameters, reads, {"y": y})
-
-
-def _for_each(
-    on: Lowering,
-    shape: Shape,
-    strides: Mapping[str, Shape],
-    body: str,
-    parameters: Parameters,
-    reads: Mapping[str, View],
-    writes: Mapping[str, View],
-    declared: str = "OUTPUT",
-) -> None:
-    """Like map_elements, but the body loads and stores wherever it likes. Each of `strides` names a uint."""
-    walk = Walk.over("run", shape, range(len(shape)), strides)
-    parameters.require("runs", walk.runs)
-    locate, offsets, _ = walk.code(parameters)
-    tensors = [*(f"INPUT({name})" for name in reads), *(f"{declared}({name})" for name in writes)]
-    statements = [locate, *(f"uint {name} = {offset};" for name, offset in offsets.items()), body]
-    lines = [parameters.declaration(), *tensors, "void compute(uint run) {", *statements, "}\n"]
-    on.dispatch(
-        "map", reads=reads, writes=writes, push=parameters.values, threads=walk.runs, generated="\n".join(lines)
-    )
-
 
 class Put(Updating, name="put"):
     """Writes the updates into x. An element that is named twice gets the last of them."""
@@ -382,29 +296,12 @@ class Put(Updating, name="put"):
     def lower(self, on: Lowering, x: View, index: View, updates: View, record: View) -> None:
         self.check(on, x, index, [record])
         if updates.spec.size:
-            self.overwrite(on, index, updates, x)
+            gather_scatter.overwrite(on, self.axis, index, updates, x)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         rows = draw(2, 1, dtype="int64", values=(2, -4))
         yield Sample(put_nd, image(4, 3, 2, 2, grad=False), rows, draw(2, 3, 2, 2, grad=False))
-
-
-# The updates are sorted by target, so an element's lie side by side, from its start to the next target's.
-_FIND_START = """
-uint low = row, high = row + p.count;
-while (low < high) {
-    uint middle = (low + high) / 2;
-    if (uint(places_load(middle)) < target) low = middle + 1; else high = middle;
-}
-start = int(low);
-"""
-# One pass skips the first `skipped` of an element's updates, and combines up to `most`.
-_COMBINE = """
-y = x;
-for (uint i = starts_load(target) + p.skipped, end = min(starts_load(target + 1), i + p.most); i < end; i++)
-    y = op_{reduction}(y, updates_load(uint(sources_load(i)) + rest{origin}));
-"""
 
 
 @dataclass(frozen=True)
@@ -449,68 +346,11 @@ class Scatter(Updating, name="scatter"):
         *records, y = rest
         self.check(on, x, index, records)
         if self.reduction != "none" and updates.spec.size:
-            self._combine(on, x, index, updates, y)
+            gather_scatter.combine(on, self.axis, self.reduction, x, index, updates, y)
             return
         mapping.copy(on, x, y)
         if updates.spec.size:
-            self.overwrite(on, index, updates, y)
-
-    def _sorted_updates(self, on: Lowering, targets: Spec, index: View, updates: View) -> tuple[View, View]:
-        """Each entry of the index has a place in `targets` and one in `updates`. Give both, sorted by the first.
-
-        The axes before the indexed ones make rows, which are sorted apart.
-        """
-        entries, parameters = index.shape[:-1], Parameters()
-        rows = Spec.dense([*entries[: self.axis], math.prod(entries[self.axis :])], INT32)
-        places, sources, sorted_places, sorted_sources = (on.scratch(rows) for _ in range(4))
-        shaped, in_row = Spec.dense(entries, INT32), (0,) * self.axis + targets.strides[self.axis :]
-        mapping.map_elements(
-            on,
-            self.follow(targets, index, parameters) + "target = int(inside ? place : 0x7fffffffu); source = int(own);",
-            writes={"target": View(places.storage, shaped), "source": View(sources.storage, shaped)},
-            parameters=parameters,
-            indices={"entry": index.strides[:-1], "base": self.around(in_row, index.shape), "own": updates.strides},
-            tables={"index": index},
-        )
-        sort(on, places, sorted_places, sorted_sources, payload=sources)
-        return sorted_places, sorted_sources
-
-    def _combine(self, on: Lowering, x: View, index: View, updates: View, y: View) -> None:
-        """Lower a reduction, in which each element collects its own updates in a fixed order. The elements of a
-        slice that share an index entry are sorted as one."""
-        targets, together, repeats = self.slices(x.spec, index, updates)
-        places, sources = self._sorted_updates(on, targets, index, updates)
-        starts = on.scratch(Spec.dense([*places.shape[:-1], math.prod(targets.shape[self.axis :]) + 1], INT32))
-        mapping.map_elements(
-            on,
-            _FIND_START,
-            writes={"start": starts},
-            parameters=Parameters(count=places.shape[-1]),
-            indices={"target": [0] * self.axis + [1], "row": [*places.strides[:-1], 0]},
-            tables={"places": places},
-        )
-        indices = {
-            "target": [*starts.strides[:-1], *targets.strides[self.axis :]],
-            "rest": [0 if axis is None else updates.strides[axis] for axis in together],
-        }
-        most = _MAX_CPU_TERMS if on.device.kind == "cpu" else repeats
-        passes = range(ceil_divide(repeats, most))
-        between = y.spec.like(dtype=sum_dtype(y.dtype) if y.dtype.kind == "f" else y.dtype)
-        spare = [on.scratch(between) for _ in passes[1:3]]
-        for number in passes:
-            result = y if number == passes[-1] else spare[number % 2]
-            parameters = Parameters(skipped=number * most, most=most)
-            body = _COMBINE.format(reduction=self.reduction, origin=origin(updates, "updates", parameters))
-            mapping.map_elements(
-                on,
-                body + ("y = to_bool(y);" if y.dtype.kind == "b" else ""),
-                reads={"x": x},
-                writes={"y": result},
-                parameters=parameters,
-                indices=indices,
-                tables={"starts": starts, "sources": sources, "updates": updates},
-            )
-            x = result
+            gather_scatter.overwrite(on, self.axis, index, updates, y)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

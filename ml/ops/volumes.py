@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pumice.engine.ir.spec import Array, Spec, channels_last
+from pumice.engine.ir.spec import Array, Spec, ceil_divide, channels_last
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
@@ -21,7 +21,15 @@ from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops import convolution
-from pumice.ml.ops.convolution import Padding, Pads, Sizes
+from pumice.ml.ops.conv_settings import (
+    Padding,
+    Pads,
+    Sizes,
+    checked_padding,
+    checked_window,
+    require_ranks,
+    transposed_length,
+)
 from pumice.ml.samples import BadSample, Sample, draw
 
 _MAX_CPU_TAPS = 16_000  # for each of four lanes: lavapipe silently ends an invocation's loops after 65,535 iterations
@@ -42,7 +50,7 @@ def conv3d(
     (1, 6, 4, 8, 8)
     """
     batched = _batched("conv3d", x, w, bias, groups)
-    window = convolution.checked_window("conv3d", w.shape[2:], stride, padding, dilation)
+    window = checked_window("conv3d", w.shape[2:], stride, padding, dilation)
     y = convolve(batched, w, bias, *window, groups)
     return y if batched is x else y.squeeze(0)
 
@@ -63,12 +71,12 @@ def conv_transpose3d(
     strides = arguments.per_axis(name, "stride", stride, 3, 1)
     dilations = arguments.per_axis(name, "dilation", dilation, 3, 1)
     extras = arguments.per_axis(name, "output_padding", output_padding, 3, 0)
-    y = convolve_transposed(batched, w, bias, strides, convolution._pads(name, padding, 3), extras, groups, dilations)
+    y = convolve_transposed(batched, w, bias, strides, checked_padding(name, padding, 3), extras, groups, dilations)
     return y if batched is x else y.squeeze(0)
 
 
 def _batched(name: str, x: Matrix, w: Matrix, bias: Matrix | None, groups: int) -> Matrix:
-    unbatched = convolution.require_ranks(name, 3, x, w, bias)
+    unbatched = require_ranks(name, 3, x, w, bias)
     arguments.floats(name, x=x._spec, w=w._spec, bias=None if bias is None else bias._spec)
     arguments.whole(name, "groups", groups, 1)
     return x.unsqueeze(0) if unbatched else x
@@ -97,7 +105,7 @@ def _depth_as_channels(w: Matrix) -> Matrix:
 def convolve(
     x: Matrix, w: Matrix, bias: Matrix | None, strides: Sequence[int], pads: Pads, dilations: Sequence[int], groups: int
 ) -> Matrix:
-    """Of a batch with any number of spatial axes."""
+    """Convolve a batch with any number of spatial axes."""
     if x.ndim <= 4:
         return (convolution.conv1d if x.ndim == 3 else convolution.conv2d)(x, w, bias, strides, pads, dilations, groups)
     (n, _, _, *plane), name = x.shape, f"conv{x.ndim - 2}d"
@@ -123,13 +131,13 @@ def convolve_transposed(
     groups: int,
     dilations: Sequence[int],
 ) -> Matrix:
-    """Of a batch with any number of spatial axes. `extras` is the output padding."""
+    """The transposed convolution of a batch with any number of spatial axes. `extras` is the output padding."""
     if x.ndim <= 4:
         run = convolution.conv_transpose1d if x.ndim == 3 else convolution.conv_transpose2d
         return run(x, w, bias, strides, pads, extras, groups, dilations)
     (n, _, depth, *_), name = x.shape, f"conv_transpose{x.ndim - 2}d"
     _require_channels(name, x, w, bias, groups, w.shape[0], w.shape[1] * groups)
-    length = convolution.transposed_length(name, 2, x.shape, w.shape[2], strides[0], pads[0], dilations[0], extras[0])
+    length = transposed_length(name, 2, x.shape, w.shape[2], strides[0], pads[0], dilations[0], extras[0])
     images, weight = x.transpose(1, 2).flatten(0, 1), _depth_as_channels(w)
     y = convolve_transposed(images, weight, None, strides[1:], pads[1:], extras[1:], groups, dilations[1:])
     slices = y.permute(channels_last(y.ndim)).reshape(n, depth, *y.shape[2:], groups, w.shape[2], w.shape[1])
@@ -176,17 +184,17 @@ class Windows(Operator):
     multilinear = True
 
     def shape(self, x: Spec, rank: int) -> list[int]:
-        """That of x with the new size. `rank` is of the side that has the taps."""
+        """x's shape with the new size along the axis. `rank` is that of whichever operand has the taps' axis."""
         if not 0 <= self.axis < self.taps_at < rank or min(self.stride, self.dilation) < 1 or self.size < 0:
             raise ValueError(f"{self.name}: {self} does not fit x {x.shape}")
         return [self.size if axis == self.axis else n for axis, n in enumerate(x.shape)]
 
     def places(self, windows: int, length: int) -> Array:
-        """[window, tap], with `length` for what lies outside."""
+        """The index along the axis of each [window, tap]. A tap in the padding gets `length`."""
         places = np.arange(windows)[:, None] * self.stride + np.arange(self.kernel) * self.dilation - self.before
         return np.where((places >= 0) & (places < length), places, length)
 
-    def mirrored(self, kind: type[Windows], node: Node) -> list[Matrix]:
+    def adjoint(self, kind: type[Windows], node: Node) -> list[Matrix]:
         return [apply(kind(**self.attributes | {"size": node.specs[0].shape[self.axis]}), node.grad)]
 
     def parameters(self, x: View) -> Parameters:
@@ -206,7 +214,7 @@ class Unfold(Windows, name="unfold"):
         return np.moveaxis(taken, self.axis + 1, self.taps_at)
 
     def backward(self, node: Node) -> list[Matrix]:
-        return self.mirrored(Fold, node)
+        return self.adjoint(Fold, node)
 
     def lower(self, on: Lowering, x: View, y: View) -> None:
         parameters, steps = self.parameters(x), {self.axis: self.stride, self.taps_at: self.dilation}
@@ -246,7 +254,7 @@ class Fold(Windows, name="fold"):
         return Spec.dense(shape, arguments.promote([x.dtype]))
 
     def terms(self, *inputs: Spec) -> int:
-        return -(-self.kernel // (self.stride if self.dilation == 1 else 1))
+        return ceil_divide(self.kernel, self.stride if self.dilation == 1 else 1)
 
     def reference(self, x: Array) -> Array:
         windows = np.moveaxis(x, (self.axis, self.taps_at), (0, 1))
@@ -255,7 +263,7 @@ class Fold(Windows, name="fold"):
         return np.moveaxis(y[:-1], 0, self.axis)
 
     def backward(self, node: Node) -> list[Matrix]:
-        return self.mirrored(Unfold, node)
+        return self.adjoint(Unfold, node)
 
     def lower(self, on: Lowering, x: View, y: View) -> None:
         if on.device.kind == "cpu" and self.terms() > _MAX_CPU_TAPS:

@@ -19,7 +19,7 @@ from pumice.engine.ir.spec import Spec
 from pumice.engine.ir.storage import Storage, View
 from pumice.engine.passes.fusion import merged
 from pumice.ml.kernels.codegen import longest_run
-from pumice.ml.ops.convolution import ConvSettings
+from pumice.ml.ops.conv_settings import ConvSettings
 from pumice.ml.ops.copies import Concat, Convert
 from pumice.ml.ops.pooling import ExtremePooling
 from pumice.ml.ops.reductions import Reduction
