@@ -3,16 +3,15 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
-from pumice.engine.ir.spec import FLOAT16, FLOAT32, DType, Shape
+from pumice.engine.ir.dtypes import info
+from pumice.engine.ir.spec import DType, Shape, sum_dtype
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import arithmetic, copies, creation, logic, near_zero, padding, sequences
 
 
 def widened(x: Matrix) -> Matrix:
-    """For a function of several steps, which must round only once."""
-    return x.astype(FLOAT32) if x.dtype == FLOAT16 else x
+    """x in float32 if it is a narrower float, so that a function of several steps rounds only once."""
+    return x.astype(sum_dtype(x.dtype)) if x.dtype.kind == "f" else x
 
 
 def root(total: Matrix, p: float = 2) -> Matrix:
@@ -42,9 +41,9 @@ def product(x: Matrix, axes: Shape, keepdims: bool) -> Matrix:
 
 
 def limits(dtype: DType) -> tuple[float, float]:
-    """What the largest and the smallest of no elements are."""
+    """The lowest and the highest value of a dtype, which are the maximum and the minimum of no elements."""
     if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
+        return info(dtype).min, info(dtype).max
     return (-math.inf, math.inf) if dtype.kind == "f" else (0, 1)
 
 

@@ -12,7 +12,7 @@ from pumice.ml.nn import init
 from pumice.ml.nn.module import Layer
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.ops.creation import zeros
-from pumice.ml.ops.indexing import embedding
+from pumice.ml.ops.indexing import embedding, padding_row
 
 
 class Embedding(Layer):
@@ -38,9 +38,7 @@ class Embedding(Layer):
         super().__init__()
         self.num_embeddings = rows = arguments.whole("Embedding", "num_embeddings", num_embeddings, 0)
         self.embedding_dim = arguments.whole("Embedding", "embedding_dim", embedding_dim, 0)
-        if padding_idx is not None and not -rows <= arguments.whole("Embedding", "padding_idx", padding_idx) < rows:
-            raise ValueError(f"Embedding: padding_idx must be from {-rows} to {rows - 1}, not {padding_idx}")
-        self.padding_idx = None if padding_idx is None else int(padding_idx) % rows
+        self.padding_idx = padding_row("Embedding", padding_idx, rows)
         self.max_norm = None if max_norm is None else real("Embedding", "max_norm", max_norm)
         self.norm_type = real("Embedding", "norm_type", norm_type, 1e-3)
         self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse

@@ -260,7 +260,7 @@ def clamp(x: Matrix, min: Operand | None = None, max: Operand | None = None) -> 
     """x limited to the range from min to max, either of which may be left out."""
     if min is None and max is None:
         raise ValueError("clamp: give min, max or both")
-    floats = isinstance(x, Matrix) and x.dtype.kind == "f"
+    floats = any(isinstance(one, Matrix) and one.dtype.kind == "f" for one in (x, min, max))
     low = min if min is not None else -math.inf if floats else minimum(x, max)  # type: ignore[arg-type]
     return Clamp.call(x, low, max if max is not None else math.inf if floats else maximum(x, low))
 

@@ -23,8 +23,7 @@ from pumice.ml.kernels.index_check import check_indices
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.arithmetic import clamp
 from pumice.ml.ops.copies import stack
-from pumice.ml.ops.creation import zeros
-from pumice.ml.ops.indexing import Scatter, index_record, require_record
+from pumice.ml.ops.indexing import index_record, require_record, scatter_into_zeros
 from pumice.ml.ops.logic import where
 from pumice.ml.ops.sequences import arange
 from pumice.ml.ops.warping import GridTaps
@@ -283,8 +282,7 @@ class RoiAlign(Operator, name="roi_align"):
         weight = where(inside.unsqueeze(-1), weight / each**2, 0)
         shares = (grad.transpose(0, 1)[:, :, :, None, :, None, None] * weight).flatten(1)
         index = index + node.input(2).reshape(shape[0], 1, 1, 1, 1, 1) * (height * width)
-        nothing = zeros((), shares.dtype, engine=grad.engine).expand(channels, n * height * width)
-        sums = apply(Scatter(1, "add"), nothing, index.reshape(1, index.size, 1), shares)
+        sums = scatter_into_zeros((channels, n * height * width), 1, index.reshape(1, index.size, 1), shares)
         return [sums.reshape(channels, n, height, width).transpose(0, 1)]
 
     def lower(self, on: Lowering, x: View, boxes: View, images: View, *rest: View) -> None:

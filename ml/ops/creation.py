@@ -38,7 +38,7 @@ def matrix(
         made = _from_sizes(array, like.shape, wanted, engine)
     else:
         values, wanted = _host_values(array, dtype)
-        made = Matrix(_chosen(engine).upload(values, dtype=wanted))
+        made = Matrix(chosen_engine(engine).upload(values, dtype=wanted))
         if current_tracer() is not None:
             made = made.clone()  # so that each call starts from these values, even if the function writes them
     if requires_grad:
@@ -57,7 +57,7 @@ def _from_sizes(numbers: Any, shape: Shape, dtype: DType, engine: Engine | None)
     return made
 
 
-def _chosen(engine: Engine | None) -> Engine:
+def chosen_engine(engine: Engine | None) -> Engine:
     if engine is not None and not isinstance(engine, Engine):
         raise TypeError(f"engine must be a pm.Engine or None, not {arguments.shown(engine)}")
     return engine or default_engine()
@@ -113,7 +113,7 @@ def full(
 ) -> Matrix:
     """A Matrix with one value everywhere. Without a dtype, a float gives float32 and an integer int64."""
     chosen = None if dtype is None else arguments.as_dtype("full", dtype)
-    return apply_all(_full(chosen, shape, value), [], _chosen(engine))[0]
+    return apply_all(_full(chosen, shape, value), [], chosen_engine(engine))[0]
 
 
 @arguments.remembered

@@ -49,6 +49,8 @@ def index_select(x: Matrix, axis: int, index: Matrix) -> Matrix:
     arguments.matrices("index_select", x=x, index=index)
     axis = arguments.axis_in("index_select", axis, x.ndim)
     require_integers("index_select", index._spec)
+    if not x.ndim and index.size == 1:
+        return index_select(x.reshape(1), 0, index).reshape(())
     index = index.reshape((1,) * axis + index.shape + (1,) * max(x.ndim - axis, 1))
     return apply(_gather_along(axis), x, index, index_record("index_select", x))
 
@@ -93,6 +95,14 @@ def put_nd(x: Matrix, index: Matrix, updates: Matrix) -> Matrix:
     """Write `updates` into x itself, where `gather_nd` would read. It has no gradient."""
     apply_all(Put(0), [x, _over_slices("index", x, index, 0), updates, index_record("index", x)])
     return x
+
+
+def scatter_into_zeros(
+    shape: Shape, axis: int, index: Matrix, updates: Matrix, *record: Matrix, reduction: Reduction = "add"
+) -> Matrix:
+    """The gradient of a read by `index`, which is laid out as the contracts take it."""
+    nothing = zeros((), updates.dtype, engine=updates.engine).expand(shape)
+    return apply(Scatter(axis, reduction), nothing, index, updates, *record)
 
 
 def index_record(name: str, x: Matrix) -> Matrix:
@@ -184,8 +194,7 @@ class Gather(Indexed, name="gather"):
         return y
 
     def backward(self, node: Node) -> list[Matrix]:
-        nothing = zeros((), node.grad.dtype, engine=node.grad.engine).expand(node.specs[0].shape)
-        return [apply(Scatter(self.axis, "add"), nothing, node.input(1), node.grad, node.input(2))]
+        return [scatter_into_zeros(node.specs[0].shape, self.axis, node.input(1), node.grad, node.input(2))]
 
     def lower(self, on: Lowering, x: View, index: View, *rest: View) -> None:
         *records, y = rest
@@ -229,23 +238,21 @@ def embedding(
     require_integers("embedding", index._spec)
     if weight.ndim != 2:
         raise ValueError(f"embedding: weight has shape {weight.shape}, but must be [rows, features]")
-    rows = weight.shape[0]
-    if padding_idx is not None and not -rows <= arguments.whole("embedding", "padding_idx", padding_idx) < rows:
-        raise ValueError(f"embedding: padding_idx must be from {-rows} to {rows - 1}, not {padding_idx}")
+    padding_idx = padding_row("embedding", padding_idx, weight.shape[0])
     if max_norm is not None:
-        most, power = (
-            arguments.real("embedding", "max_norm", max_norm),
-            arguments.real("embedding", "norm_type", norm_type, 1e-3),
-        )
+        most = arguments.real("embedding", "max_norm", max_norm)
+        power = arguments.real("embedding", "norm_type", norm_type, 1e-3)
         _limit_norms(weight.detach(), index.reshape(-1), most, power)
-    y = apply(_EMBEDDING, weight, index.reshape(*index.shape, 1, 1), index_record("embedding", weight))
-    if y.requires_grad and scale_grad_by_freq:
-        none, each = zeros(rows, engine=y.engine), ones(index.size, engine=y.engine)
-        counts = index_select(scatter_nd(none, index.reshape(-1, 1), each, "add"), 0, index).unsqueeze(-1)
-        y = y.detach() + ((y - y.detach()) / counts).astype(y.dtype)
-    if y.requires_grad and padding_idx is not None:
-        y = where((index == padding_idx % rows).unsqueeze(-1), y.detach(), y)
-    return y
+    is_scaled = weight.requires_grad and (padding_idx is not None or scale_grad_by_freq)
+    operator = ScaledEmbedding(0, padding_idx, bool(scale_grad_by_freq)) if is_scaled else _EMBEDDING
+    return apply(operator, weight, index.reshape(*index.shape, 1, 1), index_record("embedding", weight))
+
+
+def padding_row(name: str, padding_idx: int | None, rows: int) -> int | None:
+    """Check `padding_idx`, and count it from the first row."""
+    if padding_idx is not None and not -rows <= arguments.whole(name, "padding_idx", padding_idx) < rows:
+        raise ValueError(f"{name}: padding_idx must be from {-rows} to {rows - 1}, not {padding_idx}")
+    return None if padding_idx is None else int(padding_idx % rows)
 
 
 def _limit_norms(weight: Matrix, index: Matrix, most: float, power: float) -> None:
@@ -260,6 +267,28 @@ class Embedding(Gather, name="embedding"):
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         yield Sample(embedding, draw(3, 5, dtype="int64", low=0, high=6), draw(7, 8))
+
+
+@dataclass(frozen=True)
+class ScaledEmbedding(Embedding, name="scaled_embedding"):
+    """An embedding whose gradient leaves out one row, or is divided by how often each row was read."""
+
+    padding_idx: int | None
+    scale_grad_by_freq: bool
+
+    def backward(self, node: Node) -> list[Matrix]:
+        grad, index, record = node.grad, node.input(1), node.input(2)
+        if self.scale_grad_by_freq:
+            each = ones(index.shape[:-1], engine=grad.engine)
+            counts = scatter_into_zeros((node.specs[0].shape[0], 1), 0, index, each, record)
+            grad = (grad / apply(Gather(0), counts, index, record)).astype(grad.dtype)
+        if self.padding_idx is not None:
+            grad = where(index[..., 0] == self.padding_idx, 0, grad)
+        return [scatter_into_zeros(node.specs[0].shape, 0, index, grad, record)]
+
+    @classmethod
+    def samples(cls) -> Iterator[Sample]:
+        yield Sample(embedding, draw(3, 5, dtype="int64", low=0, high=6), draw(7, 8), 2, scale_grad_by_freq=True)
 
 
 # Making a contract is a noticeable part of an eager call's time.

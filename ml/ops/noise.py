@@ -25,7 +25,7 @@ from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix, current_tracer
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.operator import Operator, apply, apply_all
-from pumice.ml.ops.creation import _chosen
+from pumice.ml.ops.creation import chosen_engine
 from pumice.ml.ops.writes import update
 from pumice.ml.pointwise import Pointwise
 from pumice.ml.samples import BadSample, Sample, draw, image
@@ -126,12 +126,12 @@ def manual_seed(seed: int) -> None:
 
 def rand(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, engine: Engine | None = None) -> Matrix:
     """Uniform random numbers, from 0 up to but not including 1."""
-    return _Generators.draw(_chosen(engine), _floats("rand", shape, dtype, "uniform"))
+    return _Generators.draw(chosen_engine(engine), _floats("rand", shape, dtype, "uniform"))
 
 
 def randn(shape: int | Sequence[int], dtype: DTypeLike = "float32", *, engine: Engine | None = None) -> Matrix:
     """Normal random numbers, with mean 0 and variance 1."""
-    return _Generators.draw(_chosen(engine), _floats("randn", shape, dtype, "normal"))
+    return _Generators.draw(chosen_engine(engine), _floats("randn", shape, dtype, "normal"))
 
 
 @arguments.remembered

@@ -18,8 +18,7 @@ from pumice.ml.kernels import sorting
 from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.operator import Operator, apply, apply_all
-from pumice.ml.ops.creation import zeros
-from pumice.ml.ops.indexing import Scatter
+from pumice.ml.ops.indexing import scatter_into_zeros
 from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image
 
 
@@ -84,8 +83,8 @@ class Sort(Operator, name="sort"):
         return np.take_along_axis(x, order, self.axis), order
 
     def backward(self, node: Node) -> list[Matrix]:
-        nothing = zeros((), node.grad.dtype, engine=node.grad.engine).expand(node.specs[0].shape)
-        return [apply(Scatter(self.axis, "none"), nothing, node.output(1).unsqueeze(-1), node.grad)]
+        index = node.output(1).unsqueeze(-1)
+        return [scatter_into_zeros(node.specs[0].shape, self.axis, index, node.grad, reduction="none")]
 
     def lower(self, on: Lowering, x: View, values: View, indices: View) -> None:
         order = [*(axis for axis in range(x.spec.rank) if axis != self.axis), self.axis]

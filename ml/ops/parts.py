@@ -9,12 +9,12 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pumice.engine.ir.spec import FLOAT32, INT64
+from pumice.engine.ir.spec import FLOAT32, INT64, MAX_ELEMENTS
 from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import arguments
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import sequences, views
-from pumice.ml.ops.creation import _chosen
+from pumice.ml.ops.creation import chosen_engine
 from pumice.ml.ops.logic import where
 from pumice.ml.pointwise import require_fits
 
@@ -29,7 +29,8 @@ def arange(
 ) -> Matrix:
     """The numbers from `start` up to but not including `end`. With one argument, those from 0 up to it.
 
-    Without a dtype, whole numbers give int64 and others float32.
+    Without a dtype, whole numbers give int64 and others float32. For an integer dtype, `start` and `step` lose their
+    fractions.
 
     >>> pm.arange(1, 7, 2).tolist()
     [1, 3, 5]
@@ -40,14 +41,17 @@ def arange(
         arguments.whole("arange", name, n) if whole else arguments.real("arange", name, n, -math.inf)
         for name, n in given.items()
     )
+    chosen = (INT64 if whole else FLOAT32) if dtype is None else arguments.as_dtype("arange", dtype)
+    if chosen == INT64 and not whole:  # PyTorch cuts the fractions before it counts, and for other integers after.
+        first, last, gap, whole = int(first), int(last), int(gap), True
     if gap == 0 or (last < first if gap > 0 else last > first):
         raise ValueError(f"arange: step {gap} does not lead from start {first} to end {last}")
     count = -((first - last) // gap) if whole else math.ceil((last - first) / gap)
-    chosen = (INT64 if whole else FLOAT32) if dtype is None else arguments.as_dtype("arange", dtype)
+    if chosen.kind != "f" and not whole:
+        first, gap = int(first), int(gap)
     for number in (first, first + gap * (count - 1)) if count else ():
         require_fits("arange", number, chosen)
-    working = chosen if whole or chosen.kind == "f" else FLOAT32
-    return sequences.arange(first, gap, count, working, _chosen(engine)).astype(chosen)  # type: ignore[arg-type]
+    return sequences.arange(first, gap, count, chosen, chosen_engine(engine))
 
 
 def along(x: Matrix, axis: int, count: int | None = None) -> Matrix:
@@ -77,7 +81,7 @@ def _diagonal(name: str, x: Matrix, diagonal: int) -> tuple[Matrix, Matrix]:
     arguments.matrices(name, x=x)
     if x.ndim < 2:
         raise ValueError(f"{name}: x has shape {x.shape}, but must have at least 2 axes")
-    first = arguments.whole(name, "diagonal", diagonal)
+    first = min(arguments.whole(name, "diagonal", diagonal), MAX_ELEMENTS)  # so that adding a row cannot overflow
     return along(x, -1), sequences.arange(first, 1, x.shape[-2], INT64, x.engine).unsqueeze(1)
 
 

@@ -18,7 +18,7 @@ from pumice.ml.core.matrix import Axes, Matrix
 from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.reducing import Total, reduce_elements
 from pumice.ml.operator import Operator, apply
-from pumice.ml.ops.logic import where
+from pumice.ml.ops.logic import isnan, where
 from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image
 
 
@@ -166,9 +166,9 @@ class Extreme(Reduction):
         return np.asarray(getattr(x, self.combine)(self.axes, keepdims=self.keepdims))
 
     def backward(self, node: Node) -> list[Matrix]:
-        """The gradient is shared evenly among ties."""
-        shape = self.kept_shape(node.specs[0])
-        hit = node.input(0) == node.output().reshape(shape)
+        """The gradient is shared evenly among ties, or among the NaNs if there are any."""
+        shape, x = self.kept_shape(node.specs[0]), node.input(0)
+        hit = (x == node.output().reshape(shape)) | isnan(x)
         return [where(hit, node.grad.reshape(shape) / hit.sum(self.axes, keepdims=True), 0)]
 
     def lower(self, on: Lowering, x: View, y: View) -> None:

@@ -27,9 +27,8 @@ from pumice.ml.samples import BadSample, Sample, draw, image
 
 def arange(start: float, step: float, count: int, dtype: DTypeLike, engine: Engine | None = None) -> Matrix:
     """start, start + step, and so on: `count` numbers."""
-    return apply_all(_arange(arguments.as_dtype("arange", dtype), start, step, count), [], engine or default_engine())[
-        0
-    ]
+    operator = _arange(arguments.as_dtype("arange", dtype), start, step, count)
+    return apply_all(operator, [], engine or default_engine())[0]
 
 
 @arguments.remembered

@@ -38,7 +38,7 @@ def set_item(x: Matrix, key: Any, source: Any) -> None:
     else:
         picks = _Picks.of(target, indices)
         updates, index = (_apart(one, target) for one in (picks.updates(target, values), picks.coordinates))
-        writes._preserve(copy_on_write.take(target._view.storage))
+        writes.preserve(copy_on_write.take(target._view.storage))
         indexing.put_nd(_permuted(target, *picks.order), index, updates)
 
 

@@ -21,8 +21,7 @@ from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.copies import stack
-from pumice.ml.ops.creation import zeros
-from pumice.ml.ops.indexing import Scatter
+from pumice.ml.ops.indexing import scatter_into_zeros
 from pumice.ml.samples import BadSample, Sample, draw, image
 
 Mode = Literal["nearest", "bilinear", "bicubic"]
@@ -72,6 +71,11 @@ class Sampling(Operator):
     def polynomials(self, is_slope: bool) -> list[Array]:
         return [np.polyder([0, *one]) if is_slope else np.array(one) for one in _WEIGHTS[self.mode]]
 
+    def stops_at_edges(self, axis: int, slope: int | None) -> bool:
+        """Whether the slope is zero on the first and the last pixel's centre. It is ambiguous there, and PyTorch takes
+        zero. An identity grid with `align_corners` has its whole border on those."""
+        return slope == axis and self.mode == "bilinear" and self.outside != "zeros"
+
     def _brought_inside(self, places: Array, n: int) -> Array:
         if self.outside == "reflection":
             low, span = (0, n - 1) if self.units == "centres" else (-0.5, n)
@@ -88,6 +92,8 @@ class Sampling(Operator):
             first = np.round(self._brought_inside(place, n)) if self.mode == "nearest" else np.floor(place)
             own = self._brought_inside(first + np.arange(self.width) - (self.width - 1) // 2, n)
             shares = np.concatenate([np.polyval(one, place - first) for one in self.polynomials(slope == axis)], -1)
+            if self.stops_at_edges(axis, slope):
+                shares = shares * ((at := self._brought_inside(place, n)) > 0) * (at < n - 1)
             flat, fits = (*grid.shape[:-1], self.width ** (axis + 1)), (own >= 0) & (own < n)
             index = (index[..., None] * n + np.where(fits, own, 0).astype(int)[..., None, :]).reshape(flat)
             weight = (weight[..., None] * shares[..., None, :] * (scale if slope == axis else 1)).reshape(flat)
@@ -109,6 +115,8 @@ class Sampling(Operator):
         lines = ["real n, c, first, t, at;"]
         for axis, size in enumerate(sizes):
             weights = [_horner(one) + f" * {scale}" * (slope == axis) for one in self.polynomials(slope == axis)]
+            if self.stops_at_edges(axis, slope):
+                weights = [f"0 < {inside('c')} && {inside('c')} < n - 1 ? {one} : real(0)" for one in weights]
             lines += [
                 f"n = real({parameters.add(f'size{axis}', size)});",
                 f"c = real(grid_load(point + {len(sizes) - 1 - axis}u * {step}{start})) * ({scale}) + {shift};",
@@ -166,9 +174,10 @@ class GridSample(Sampling, name="grid_sample"):
         if node.needs[0]:
             index, weight = apply_all(GridTaps(self.mode, self.outside, self.units, tuple(sizes)), [grid])
             shares = (grad.unsqueeze(-1) * weight.unsqueeze(1)).flatten(2)
-            nothing = zeros((), shares.dtype, engine=grad.engine).expand(n, channels, math.prod(sizes))
             # A tap outside the image has an index out of range, which adds nothing.
-            sums = apply(Scatter(2, "add"), nothing, index.reshape(n, 1, shares.shape[2], 1), shares)
+            sums = scatter_into_zeros(
+                (n, channels, math.prod(sizes)), 2, index.reshape(n, 1, shares.shape[2], 1), shares
+            )
             of_x = sums.reshape(node.specs[0].shape)
         if node.needs[1]:
             slopes = (apply(replace(self, slope=axis), node.input(0), grid) for axis in reversed(range(len(sizes))))

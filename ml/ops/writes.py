@@ -107,7 +107,7 @@ def _store(name: str, target: Matrix, result: Matrix) -> Matrix:
         target._view.storage.touch()  # a capture asks the version whether a Matrix has been written
         holders.add(target)
     else:
-        _preserve(operands)
+        preserve(operands)
         _write(target, result, node is not None)
     if node is not None and node is result._node:
         node.move_output(target)
@@ -157,7 +157,7 @@ def _write(target: Matrix, source: Matrix, is_tracked: bool) -> None:
     _ASSIGN.infer(target._spec, source._spec)
     if is_tracked and views.expanded_axes(base := views.base_of(target)._spec):
         raise ValueError(f"copy_: the target is part of {base}, whose elements share memory. Write to a clone().")
-    _preserve(copy_on_write.take(target._view.storage))
+    preserve(copy_on_write.take(target._view.storage))
     apply_all(_ASSIGN, [target, source.detach().clone() if source._view.overlaps(target._view) else source])
 
 
@@ -195,7 +195,7 @@ class Assign(Pointwise, name="assign"):
 _ASSIGN = Assign()
 
 
-def _preserve(saved: list[Matrix]) -> None:
+def preserve(saved: list[Matrix]) -> None:
     """Move values that the tape holds to memory of their own."""
     for value in saved:
         with no_grad():
