@@ -40,6 +40,11 @@ def draw(*shape: int, **details: Any) -> Draw:
     return Draw(shape, **details)
 
 
+def constant(*shape: int, **details: Any) -> Draw:
+    """A Draw that requires no gradient."""
+    return Draw(shape, grad=False, **details)
+
+
 def image(*shape: int, **details: Any) -> Draw:
     """A Draw that is channels-last in memory, as a convolution's result is."""
     return Draw(shape, order=(0, *range(2, len(shape)), 1), **details)

@@ -77,7 +77,7 @@ class HostStep(Contract):
 
 @dataclass(frozen=True)
 class Extend(Contract):
-    """Its input, made longer along its slowest axis. Later nodes write the new part.
+    """Lengthens its input along the slowest axis. Later nodes write the new part.
 
     It has no dispatch: an executable gives the result memory that already starts with the input's bytes.
     """
@@ -156,7 +156,7 @@ class _Printer:
 
 
 def is_blank(attribute: Any) -> bool:
-    """As the `scalars` of an operator that was given none."""
+    """Whether this is a tuple of only None, like the `scalars` of an operator whose operands are all Matrices."""
     return type(attribute) is tuple and bool(attribute) and all(item is None for item in attribute)
 
 

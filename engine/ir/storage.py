@@ -142,6 +142,11 @@ class View:
     def permute(self, axes: Sequence[int]) -> View:
         return self.restride([self.shape[axis] for axis in axes], [self.strides[axis] for axis in axes])
 
+    def unsqueeze(self, axis: int, count: int = 1) -> View:
+        """Insert `count` axes of size 1. A negative axis counts from the result's end."""
+        at, shape, strides = axis % (self.spec.rank + 1), self.shape, self.strides
+        return self.restride((*shape[:at], *[1] * count, *shape[at:]), (*strides[:at], *[0] * count, *strides[at:]))
+
     def narrow(self, axis: int, start: int, length: int, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
         shape[axis], strides[axis] = length, strides[axis] * step

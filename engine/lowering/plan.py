@@ -62,7 +62,7 @@ class Plan:
         return self.work / self._rate
 
     def optional_paths(self) -> list[str]:
-        """Those of its built-in kernels: see KernelVariant.optional_path."""
+        """The optional GLSL paths that the plan's built-in kernels take. See KernelVariant.optional_path."""
         kernels = [one.kernel for one in self.dispatches if type(one.kernel) is KernelVariant]
         return [path for kernel in kernels if (path := kernel.optional_path())]
 

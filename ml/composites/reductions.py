@@ -63,7 +63,8 @@ def log_sum_exp(x: Matrix, axes: Shape, keepdims: bool) -> Matrix:
 
 
 def prefix_scan(combine: Callable[[Matrix, Matrix], Matrix], x: Matrix) -> Matrix:
-    """Along the last axis. After the step with gap g, each element holds the result of the 2g that end with it."""
+    """An inclusive scan of the last axis (Hillis and Steele). After the step with gap g, each element combines the 2g
+    inputs that end with it."""
     gap = 1
     while gap < x.shape[-1]:
         x, gap = copies.concat([x[..., :gap], combine(x[..., :-gap], x[..., gap:])], -1), 2 * gap

@@ -16,22 +16,22 @@ _UNCHANGED = 1, 1, (0, 0), 1
 
 
 def as_images(x: Matrix) -> Matrix:
-    """With the depth as part of the batch."""
+    """Turn a batch of volumes into a batch of images, by merging the depth into the batch."""
     return x.transpose(1, 2).flatten(0, 1)
 
 
 def as_columns(images: Matrix, x: Matrix) -> Matrix:
-    """What was made of `as_images(x)`, as [N, C, depth, all else]."""
+    """Reshape a result that was computed from `as_images(x)` to [N, C, depth, pixels]."""
     return images.reshape(x.shape[0], x.shape[2], x.shape[1], math.prod(images.shape[2:])).transpose(1, 2)
 
 
 def _split(axes: Axes) -> tuple[Axes, Axes]:
-    """For the images, and for the columns."""
+    """Split a pool's settings into those for each image and those for the depth."""
     return [one[1:] for one in axes], [(one[0], same) for one, same in zip(axes, _UNCHANGED, strict=True)]
 
 
 def pooled(pool: Callable[..., Matrix], x: Matrix, axes: Axes) -> Matrix:
-    """A mean or a maximum over a box is that over its depth of those over its planes."""
+    """Pool in any number of dimensions: first each plane, and then along the depth."""
     if x.ndim <= 4:
         return pool(x, *axes)
     planes, depth = _split(axes)
@@ -51,7 +51,7 @@ def window_mean(x: Matrix, *axes: Any, ceil: bool, counts_padding: bool) -> Matr
 
 
 def places_of_largest(x: Matrix, axes: Axes, ceil: bool) -> Matrix:
-    """Counted within each channel."""
+    """The index of each window's maximum, counted within its channel."""
     if x.ndim <= 4:
         kernel, strides, pairs, dilations = axes
         return pooling.max_pool_indices(x, kernel, strides, pairs, dilations, ceil)

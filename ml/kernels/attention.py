@@ -62,7 +62,7 @@ def forward(on: Lowering, problem: Problem, y: View) -> None:
 
 
 def forward_in_parts(on: Lowering, problem: Problem, most: int) -> Parts:
-    """For one query in each head, and a caller whose own kernel joins the parts."""
+    """Attend with one query in each head, and leave the parts of the split keys for the caller's kernel to join."""
     y = on.scratch(Spec.dense((most, *problem.q.shape[:-1], problem.v.shape[-1]), problem.sums))
     defines = {"FLOAT_MASK": problem.mask is not None and problem.mask.dtype.kind == "f", **_for_empty_rows(problem)}
     problem, one = _with_shared_keys_as_queries(problem, y.restride(y.shape[1:], y.strides[1:]))
@@ -199,7 +199,7 @@ def _walk(
 
 
 def _for_empty_rows(problem: Problem) -> dict[str, int]:
-    """For the dispatch that stores the result, and not for one that stores a part."""
+    """The define that makes a fully masked row NaN. Only the dispatch that stores the final result gets it."""
     return {"NAN_IF_ALL_HIDDEN": 1} if problem.nan_if_all_hidden and problem.mask is not None else {}
 
 

@@ -70,7 +70,7 @@ class Tiling:
         return f"{self.kernel}/{self.rows}x{self.step}-t{self.threads}{details}/{self.parts}"
 
     def groups(self, work: Work) -> int:
-        """Without parts."""
+        """The number of workgroups, before any split into parts."""
         return work.tiles(self.rows) * ceil_divide(work.result_width, self.wide)
 
 
@@ -239,7 +239,7 @@ def _cooperative_tiling(device: Device, work: Work, shape: _Shape, by_element: b
 
 
 def most_parts(device: Device, work: Work, tiling: Tiling) -> int:
-    """As many as fill the device, however short the walk is."""
+    """The number of splits that would fill the device, however short the sequence is."""
     return min(max(2 * device.units // tiling.groups(work), 1), _MAX_PARTS)
 
 

@@ -6,7 +6,7 @@ Images are [batch, group, channel, height, width], and weights are [group, outpu
 from dataclasses import dataclass
 
 from pumice.engine.ir.sizes import smallest
-from pumice.engine.ir.spec import Shape, Spec, ceil_divide
+from pumice.engine.ir.spec import Shape, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import mapping
@@ -52,8 +52,7 @@ def grouped(view: View, groups: int, axis: int = 1) -> View:
 
 
 def channels_last_copy(on: Lowering, x: View) -> View:
-    mapping.copy(on, x, copy := on.scratch(Spec.dense(x.shape, x.dtype, CHANNELS_LAST)))
-    return copy
+    return mapping.dense_copy(on, x, CHANNELS_LAST)
 
 
 def readable(on: Lowering, x: View, channels: int) -> View:
@@ -73,7 +72,7 @@ def blocks_of(y: Shape, side: int, dilation: Pair) -> Pair:
 
 
 def pixel_stride(y: View) -> int:
-    """Of an image whose pixels are evenly spaced."""
+    """The stride from one pixel to the next, in an image whose pixels are evenly spaced."""
     return y.strides[WIDTH] or y.strides[HEIGHT] or y.strides[BATCH]
 
 

@@ -176,9 +176,7 @@ def _choose(
 
 def _forwards(on: Lowering, x: View) -> View:
     """Return x, or a plain copy if it has a negative stride."""
-    if min(x.strides) < 0:
-        mapping.copy(on, x, x := on.scratch(Spec.dense(x.shape, x.dtype)))
-    return x
+    return mapping.dense_copy(on, x) if min(x.strides) < 0 else x
 
 
 def _is_chunked(x: View) -> bool:

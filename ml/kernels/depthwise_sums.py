@@ -33,5 +33,5 @@ def partial(on: Lowering, dw: View, parts: int, dtype: DType) -> Iterator[View]:
         yield dw
         return
     yield (terms := on.scratch(Spec.dense((*dw.shape, parts), dtype)))
-    totals, writes = {"total": Total("add", "x", dtype)}, {"y": dw.restride((*dw.shape, 1), (*dw.strides, 0))}
+    totals, writes = {"total": Total("add", "x", dtype)}, {"y": dw.unsqueeze(-1)}
     reduce_elements(on, terms.shape, [dw.spec.rank], totals, "y = VALUE(y)(total);", reads={"x": terms}, writes=writes)

@@ -37,7 +37,7 @@ def _packed(on: Lowering, w: View) -> View:
 def excite(on: Lowering, x: View, first: Layer, second: Layer, y: View, store: Store) -> None:
     """If the second layer has an activation, y is x times that gate, in the channels-last layout."""
     if (pixels := pixel_sums.as_pixels(x, 2)) is None:
-        mapping.copy(on, x, x := on.scratch(Spec.dense(x.shape, x.dtype, channels_last(x.spec.rank))))
+        x = mapping.dense_copy(on, x, channels_last(x.spec.rank))
         pixels = x.restride(
             (x.shape[0], x.spec.size // x.shape[0] // x.shape[1], x.shape[1]), (x.strides[0], x.shape[1], 1)
         )

@@ -61,8 +61,8 @@ def _slices(axis: int, x: Spec, index: View, updates: View) -> tuple[Spec, list[
 
 
 def overwrite(on: Lowering, axis: int, index: View, updates: View, y: View) -> None:
-    """Of the entries that name one slice, the last writes. They find that one through an integer for each slice,
-    which they first clear and then raise to their own numbers."""
+    """Lower a scatter with no reduction. If several entries name one slice, the last writes it: an atomic maximum of
+    the entries' numbers, with an integer for each slice, finds that one."""
     targets, _, repeats = _slices(axis, y.spec, index, updates)
     strides = {"entry": index.strides[:-1], "base": around(axis, y.strides, index.shape), "own": updates.strides}
     reads, parameters, body = {"index": index, "updates": updates}, Parameters(), "bool is_last = true;"

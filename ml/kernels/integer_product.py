@@ -58,11 +58,10 @@ def _tiles(on: Lowering, count: int, rows: int, columns: int, depth: int) -> lis
 
 
 def _forward(on: Lowering, x: View, order: Sequence[int] | None = None) -> View:
-    """With no negative stride, and dense in that order if one is given."""
+    """Return x, or a dense copy if it has a negative stride or is not in the given order."""
     if all(stride >= 0 for stride in x.strides) and (order is None or x.spec.is_in_order(order)):
         return x
-    mapping.copy(on, x, copy := on.scratch(Spec.dense(x.shape, x.dtype, order)))
-    return copy
+    return mapping.dense_copy(on, x, order)
 
 
 def _reshaped(on: Lowering, x: View, shape: Shape) -> View:

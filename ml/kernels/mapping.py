@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from pumice.engine.ir.sizes import are_known, divides, hint, same
-from pumice.engine.ir.spec import ceil_divide
+from pumice.engine.ir.spec import Spec, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.codegen import Parameters, Walk, access, origin
@@ -149,6 +149,12 @@ def copy(on: Lowering, source: View, target: View) -> None:
     """Copy with broadcasting, converting to the target's dtype."""
     value = "x" if source.dtype == target.dtype else f"to_{target.dtype.name}(x)"
     map_elements(on, f"y = {value};", reads={"x": source}, writes={"y": target})
+
+
+def dense_copy(on: Lowering, view: View, order: Sequence[int] | None = None) -> View:
+    """A copy in scratch memory, with its axes in that order, slowest first."""
+    copy(on, view, target := on.scratch(Spec.dense(view.shape, view.dtype, order)))
+    return target
 
 
 def densely(on: Lowering, view: View) -> View:

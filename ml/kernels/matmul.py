@@ -226,7 +226,7 @@ def _dispatch_siblings(
 
 
 def _numbered(tensors: Sequence[Mapping[str, View]]) -> dict[str, View]:
-    """Those of each sibling, under the names that matmul_siblings.glsl expects."""
+    """The tensors of all siblings, under the names that matmul_siblings.glsl expects."""
     return {f"{ordinal}_{name}": own[name] for ordinal, own in zip(_ORDINALS, tensors, strict=False) for name in own}
 
 
@@ -244,10 +244,9 @@ def _is_cold(weight: View) -> bool:
 
 
 def _reshaped(on: Lowering, x: View, shape: tuple[int, ...]) -> View:
-    """Through a copy if need be."""
+    """Reshape x, by way of a copy if its strides do not allow a view."""
     if (view := x.reshape(shape)) is None:
-        mapping.copy(on, x, copy := on.scratch(Spec.dense(x.shape, x.dtype)))
-        return _reshaped(on, copy, shape)
+        return _reshaped(on, mapping.dense_copy(on, x), shape)
     return view
 
 

@@ -260,7 +260,7 @@ def every(product: Product, device: Device) -> Sequence[Way]:
 
 
 def tilings(product: Product, device: Device, offered: Iterable[Tile]) -> list[GemmTiling]:
-    """Those that can run, best first."""
+    """The tilings that can run this product on the device, best first."""
     problem = product.problem
 
     def fits(tile: Tile) -> bool:
@@ -289,7 +289,7 @@ def tiled_estimate(way: GemmTiling, problem: GemmProblem, device: Device, costs:
 
 
 def streaming(product: Product, device: Device) -> list[Streaming]:
-    """Those that can run, best first."""
+    """The streaming variants that can run this product on the device, best first."""
     problem, run = product.problem, 8 if product.b_bits <= 16 else 4
     rows = min(1 << (problem.rows - 1).bit_length(), FEW_ROWS if problem.itemsize == 4 else 4)
     own_columns = 4 if product.b_along_depth else run

@@ -95,6 +95,6 @@ def computed(on: Lowering, x: View) -> View:
 
 
 def unconverted(on: Lowering, x: View) -> View:
-    """For a kernel that loads any float dtype as float32, and so needs no conversion first."""
+    """x with its prologue applied. One that only converts is skipped, since the kernel loads any float as float32."""
     prologue = of(x)
     return prologue.source if prologue and prologue.only_converts else computed(on, x)

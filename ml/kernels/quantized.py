@@ -30,9 +30,7 @@ def _in_order(on: Lowering, x: View, alignment: int = 1) -> View:
     """Contiguous, and with packed pairs as the bytes that they are."""
     if x.dtype == UINT4X2:
         x = View(x.storage, Spec(x.shape, x.strides, UINT8, x.spec.offset), x.base)
-    if not (x.spec.is_contiguous and divides(alignment, x.spec.offset)):
-        mapping.copy(on, x, x := on.scratch(Spec.dense(x.shape, x.dtype)))
-    return x
+    return x if x.spec.is_contiguous and divides(alignment, x.spec.offset) else mapping.dense_copy(on, x)
 
 
 def bound(on: Lowering, weights: Weights) -> tuple[dict[str, View], dict[str, Any], dict[str, Any]]:

@@ -24,7 +24,8 @@ class Operands(NamedTuple):
 
 
 def rotate(on: Lowering, each: Sequence[Operands], is_interleaved: bool, axis: int, skipped: int) -> None:
-    """Along `axis`, the tables' first row is for the one after those that are `skipped`."""
+    """Lower rotary embeddings. The first `skipped` rows along `axis` stay as they are, and the tables start after
+    them."""
     width, turned = int(each[0].x.shape[-1]), 2 * int(each[0].cos.shape[-1])
     lanes = 4 if width % 4 == 0 and turned % (4 if is_interleaved else 8) == 0 else 1
     parameters = Parameters() if all(are_known(own.x.shape) for own in each) else _OnlySymbolic()

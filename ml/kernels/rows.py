@@ -90,7 +90,7 @@ def _layouts(device: Device, rows: int, runs: int, lanes: int, adjoin: bool, dty
     most_kept = _MAX_KEPT // lanes
 
     def layout(share: int, shuffles: bool) -> _Layout:
-        """With about `share` runs for each invocation."""
+        """A layout that gives each invocation about `share` runs."""
         widest = min(device.limits.invocations, 1024, device.subgroup**2) if shuffles else device.threads
         least = min(bucket(runs), 8) if adjoin else 1
         along = max(min(bucket(ceil_divide(runs, share)), device.threads // (1 if adjoin else 16)), least)

@@ -39,7 +39,7 @@ def _kept(band: Band) -> int:
 
 
 def _weights(band: Band) -> int:
-    """Those of the vertical filter, for one period."""
+    """How many weights the vertical filter has in one period."""
     return _kept(band) * (band.phases if _grows(band) else band.step)
 
 

@@ -115,7 +115,7 @@ class Tile:
 
 @dataclass(frozen=True)
 class SlicedTile(Tile):
-    """For tiled.glsl, which explains the terms."""
+    """A tile of tiled.glsl, in which teams of a workgroup each take a slice of the depth."""
 
     @property
     def kernel(self) -> str:
@@ -133,11 +133,12 @@ class SlicedTile(Tile):
         return self.is_cooperative or (self.own_rows % 4 == 0 and has_room)
 
     def _band_bytes(self, band_rows: int) -> int:
-        """Of one band of float32 sums from each owner."""
+        """The shared memory that holds one band of float32 sums from each owner."""
         return self.slices * self.rows // self.own_rows * min(band_rows, self.own_rows) * (self.columns + 4) * 4
 
     def round(self, device: Device, a_along_depth: bool) -> int:
-        """As many bands as fit where the operands were, but at most 32 sums for an invocation to store."""
+        """How many bands are stored at a time: as many as fit where the operands were, but at most 32 sums for each
+        invocation."""
         band_rows = device.fragment[0] if self.is_cooperative else 1 if a_along_depth else 4
         bands, sums = self.own_rows // band_rows, self.rows * self.columns // self.threads(device)
         most = min(self.shared_bytes(4, None) // self._band_bytes(band_rows), 32 * bands // max(sums, 1))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from pumice.engine.ir.spec import FLOAT16, FLOAT64, Spec, ceil_divide, round_up
+from pumice.engine.ir.spec import FLOAT16, FLOAT64, ceil_divide, round_up
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.vulkan.devices import Device
@@ -76,7 +76,7 @@ def suits_alone(weight: Sequence[View], depth: int) -> bool:
 
 
 def _most_loads(device: Device) -> int:
-    """Of weights, that an invocation has in flight."""
+    """How many loads of weights an invocation may have in flight."""
     return 12 if is_like_nvidia(device) else 4
 
 
@@ -94,16 +94,16 @@ def _tilings(device: Device, columns: int, depth: int, along_depth: bool) -> lis
 
 
 def _aligned(on: Lowering, x: View, axis: int = -1, run: int = RUN) -> View:
-    """With adjoining values along the axis, and no negative stride."""
+    """Return x, or a copy if its values along the axis are not contiguous and aligned, or a stride is negative."""
     is_aligned = x.spec.is_aligned(run, axis) or x.spec.size == 1
     if not (is_aligned and all(stride >= 0 for stride in x.strides)):
         order = sorted(range(x.spec.rank), key=lambda other: other == axis % x.spec.rank)
-        mapping.copy(on, x, x := on.scratch(Spec.dense(x.shape, x.dtype, order)))
+        return mapping.dense_copy(on, x, order)
     return x
 
 
 def multiply(on: Lowering, problem: Problem, epilogue: Epilogue) -> None:
-    """Only a single product may have an epilogue."""
+    """Lower one to three products of the same row. With more than one, the epilogue must be empty."""
     x, products = problem.x, problem.products
     weights = [side for product in products for side in product.sides]
     along_depth = any(_lies_along_depth(side.weight) for side in weights)

@@ -76,7 +76,7 @@ def _can_run(x: View, y: View, w: View, geometry: Geometry) -> bool:
 
 
 def _padding(geometry: Geometry) -> Pair:
-    """Before the image. A transposed convolution runs as a plain one, with its taps reversed."""
+    """The padding above and left of the image. A transposed convolution runs as a plain one, with its taps reversed."""
     (top, left), (down, across) = geometry.before, geometry.dilation
     return (2 * down - top, 2 * across - left) if geometry.transposed else (top, left)
 

@@ -149,14 +149,14 @@ class MultiheadAttention(Layer):
         return [linear(x, weight, None if bias is None else bias[third]) for x, weight, third in operands]
 
     def _split_heads(self, x: Matrix) -> Matrix:
-        """As [batch, heads, tokens, head_dim]."""
+        """View x as [batch, heads, tokens, head_dim]."""
         x = x.reshape(*x.shape[:-1], self.num_heads, self.head_dim)
         if x.ndim == 3:
             return x.transpose(0, 1).unsqueeze(0)
         return x.permute((0, 2, 1, 3) if self.batch_first else (1, 2, 0, 3))
 
     def _joined_masks(self, mask: Matrix | None, padding: Matrix | None, batch: int, dtype: DType) -> Matrix | None:
-        """What is added to the scores."""
+        """Combine the attention mask and the padding mask into one that is added to the scores."""
         if mask is not None:
             mask = _added(mask.reshape(batch, self.num_heads, *mask.shape[1:]) if mask.ndim == 3 else mask, dtype)
         if padding is None:
@@ -165,7 +165,7 @@ class MultiheadAttention(Layer):
         return padding if mask is None else mask + padding
 
     def _with_extra_keys(self, k: Matrix, v: Matrix, mask: Matrix | None) -> tuple[Matrix, Matrix, Matrix | None]:
-        """Those of add_bias_kv and add_zero_attn, which every query sees."""
+        """Append the keys and values of add_bias_kv and add_zero_attn, which no mask hides."""
         extras = [] if self.bias_k is None else [(self.bias_k, self.bias_v)]
         if self.add_zero_attn:
             extras.append((zeros(self.embed_dim, k.dtype, engine=k.engine),) * 2)

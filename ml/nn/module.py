@@ -156,7 +156,8 @@ class Module:
             )
 
     def _changed(self, moves: bool = True) -> None:
-        """It `moves` if the path or the line that a trace gives to some call may have changed too."""
+        """Invalidate the recordings that used this module. With `moves`, also the module paths that traces have
+        cached."""
         vars(self)["_revision"] = vars(self).get("_revision", 0) + 1
         guards.changed()
         if moves:
@@ -296,7 +297,7 @@ class Module:
         clear_grads(self.parameters(), set_to_none)
 
     def _stored_dtype(self, dtype: DType) -> DType:
-        """Of this module's own Matrices, in a model of that dtype."""
+        """The dtype that this module's own Matrices have in a model of the given dtype."""
         return dtype
 
     def astype(self: Self, dtype: DTypeLike) -> Self:

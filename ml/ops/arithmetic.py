@@ -14,21 +14,19 @@ from pumice.ml.core.matrix import Matrix, Operand
 from pumice.ml.ops.creation import zeros_like
 from pumice.ml.ops.logic import where
 from pumice.ml.pointwise import Elementwise, Saved
-from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image
+from pumice.ml.samples import SPECIAL, BadSample, Sample, constant, draw, image
 
 erf_reference = np.vectorize(math.erf, otypes=[np.float64])
 
 
 def unary_samples(function: Callable[..., Matrix], low: float = -4, high: float = 4) -> Iterator[Sample]:
     yield Sample(function, image(2, 4, 3, 5, low=low, high=high))
-    yield Sample(function, draw(1, 4, 3, 1, values=SPECIAL, grad=False))
+    yield Sample(function, constant(1, 4, 3, 1, values=SPECIAL))
 
 
 def _binary_samples(function: Callable[..., Matrix]) -> Iterator[Sample]:
     yield Sample(function, image(2, 4, 3, 5, low=-4), draw(4, 1, 1, low=0.5))
-    yield Sample(
-        function, draw(len(SPECIAL), 1, values=SPECIAL, grad=False), draw(len(SPECIAL), values=SPECIAL, grad=False)
-    )
+    yield Sample(function, constant(len(SPECIAL), 1, values=SPECIAL), constant(len(SPECIAL), values=SPECIAL))
     yield Sample(
         function, draw(7, dtype="int64", low=-(2**40), high=2**40), draw(7, dtype="int32", values=(3, -7, 1, 2))
     )
@@ -161,8 +159,8 @@ class FloorDivide(Division, Stepwise, name="floor_divide"):
         for dtype, high in (("float32", 50), ("int32", 50), ("int64", 2**50)):
             yield Sample(
                 floor_divide,
-                draw(40, dtype=dtype, low=-high, high=high, grad=False),
-                draw(40, dtype=dtype, values=(3, -7, 1, -2), grad=False),
+                constant(40, dtype=dtype, low=-high, high=high),
+                constant(40, dtype=dtype, values=(3, -7, 1, -2)),
             )
 
 
@@ -218,8 +216,8 @@ class Pow(Elementwise, name="pow"):
         yield Sample(pow, 2.0, draw(3, 5))
         yield Sample(
             pow,
-            draw(7, 1, values=(-2, -1, 0, 1, 0.5, np.inf, np.nan), grad=False),
-            draw(6, values=(-3, 0, 0.5, 2, 17, np.nan), grad=False),
+            constant(7, 1, values=(-2, -1, 0, 1, 0.5, np.inf, np.nan)),
+            constant(6, values=(-3, 0, 0.5, 2, 17, np.nan)),
         )
         yield Sample(pow, draw(9, dtype="int64", low=-9, high=9), 15)
 

@@ -21,7 +21,7 @@ from pumice.ml.kernels import attention as kernels
 from pumice.ml.kernels.mapping import fill_zero
 from pumice.ml.operator import Operator, apply_all
 from pumice.ml.ops.noise import rand
-from pumice.ml.samples import BadSample, Sample, draw
+from pumice.ml.samples import BadSample, Sample, constant, draw
 
 _NAME = "scaled_dot_product_attention"
 FILL = -(2.0**100)  # In a mask this replaces the score, so a query that sees no key weighs them all alike.
@@ -115,7 +115,8 @@ def _heads(q: Shape, k: Shape, v: Shape) -> Shape:
 
 
 def _mergeable(x: Spec, shape: Shape, dtype: DType) -> Spec:
-    """Dense, with columns last and the other axes in x's order. From four axes on, rows come before heads."""
+    """The result's Spec: dense, with columns last and the other axes in x's order. From four axes on, rows come before
+    heads, so that merging the heads is a view."""
     rank, strides = len(shape), hint(x.broadcast_strides(shape))
     order = list(range(rank - 1))
     if all(strides[:-1]):
@@ -191,7 +192,7 @@ class Attending(Operator):
         return inputs[1].shape[-2] + inputs[1].shape[-1]
 
     def pairs(self, inputs: Sequence[Spec]) -> int:
-        """Of a query and a key, hidden or not."""
+        """The number of query-key pairs, including the masked ones."""
         q, k, v = (one.shape for one in inputs[:3])
         return math.prod(_heads(q, k, v)) * q[-2] * k[-2]
 
@@ -235,7 +236,8 @@ class Attending(Operator):
     def problem(
         self, q: View, k: View, v: View, optional: Sequence[View], *more: View
     ) -> tuple[kernels.Problem, list[View]]:
-        """Everything broadcast to the same heads. With grouped queries these are [..., key's heads, group]."""
+        """The kernels' Problem and the views `more`, broadcast to the same heads. With grouped queries, the heads are
+        [..., key's heads, group]."""
         (mask, seed), heads = self.optional(optional), _heads(q.shape, k.shape, v.shape)
         group = _group(q.shape, k.shape, v.shape)
         outer = (*heads[:-1], heads[-1] // group) if group != 1 else heads
@@ -319,7 +321,7 @@ class Attention(Attending, name="attention"):
             attend_with_seed,
             *[draw(2, 6, 4)] * 3,
             draw(6, 6),
-            draw(2, dtype="float32", low=0, high=1, grad=False),
+            constant(2, dtype="float32", low=0, high=1),
             0.25,
         )
         yield Sample(attend, draw(3, 4), draw(0, 4), draw(0, 2))
@@ -334,7 +336,7 @@ class Attention(Attending, name="attention"):
 
 
 def attend_with_seed(q: Matrix, k: Matrix, v: Matrix, mask: Matrix, seed: Matrix, p: float) -> Matrix:
-    """With the dropout that a given seed, two numbers from 0 to 1, leads to. No generator moves."""
+    """Attention whose dropout comes from `seed`, two numbers from 0 to 1, and not from the generator."""
     return apply_all(Attention(1 / math.sqrt(q.shape[-1]), False, True, p), [q, k, v, mask, seed])[0]
 
 

@@ -41,7 +41,7 @@ class BitCast(Operator, name="bit_cast"):
         return decoded(encoded(x, named(self.given_dtype)).view(encoded(np.zeros(1), target).dtype), target)
 
     def lower(self, on: Lowering, x: View, y: View) -> None:
-        """As integers, since a float that passes through a register may lose its NaN's payload."""
+        """Copy the bits as integers, since a float that passes through a register may lose its NaN's payload."""
         words = np.dtype(f"i{x.dtype.itemsize}")
         mapping.copy(on, *(View(v.storage, Spec(v.shape, v.strides, words, v.spec.offset), v.base) for v in (x, y)))
 

@@ -27,7 +27,7 @@ from pumice.ml.ops.indexing import index_record, require_record, scatter_into_ze
 from pumice.ml.ops.logic import where
 from pumice.ml.ops.sequences import arange
 from pumice.ml.ops.warping import GridTaps
-from pumice.ml.samples import BadSample, Sample, draw, image
+from pumice.ml.samples import BadSample, Sample, constant, draw, image
 
 _BLOCK = 128  # boxes that one pass settles: a bit for each in a uvec4
 _MAX_CPU_SAMPLES = 8192  # for each of four lanes: lavapipe silently ends an invocation's loops after 65,535 iterations
@@ -119,7 +119,7 @@ class Suppress(Operator, name="suppress"):
         mapping.map_elements(
             on,
             _RIVALS,
-            reads={"alive": states.restride((*y.shape, 1), (*states.strides, 0)), "threshold": threshold},
+            reads={"alive": states.unsqueeze(-1), "threshold": threshold},
             writes={"rival": rivals},
             indices={"row": (*row, 0), "place": (*place, 0), "word": (*[0] * y.spec.rank, 1)},
             tables={"boxes": boxes},
@@ -143,9 +143,9 @@ class Suppress(Operator, name="suppress"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        third = draw(dtype="float32", values=(0.3,), grad=False)
-        yield Sample(suppress, draw(2, 300, 4, dtype="float32", grad=False), draw(2, 300, dtype="bool"), third)
-        yield Sample(suppress, draw(5, 4, grad=False), draw(5, dtype="bool", values=(1,)), third)
+        third = constant(dtype="float32", values=(0.3,))
+        yield Sample(suppress, constant(2, 300, 4, dtype="float32"), draw(2, 300, dtype="bool"), third)
+        yield Sample(suppress, constant(5, 4), draw(5, dtype="bool", values=(1,)), third)
         yield BadSample(ValueError, r"\[..., N, 4\]", suppress, draw(5, 3), draw(5, dtype="bool"), third)
 
 
@@ -288,9 +288,7 @@ class RoiAlign(Operator, name="roi_align"):
     def lower(self, on: Lowering, x: View, boxes: View, images: View, *rest: View) -> None:
         *records, y = rest
         for record in records:
-            check_indices(
-                on, images.restride((*images.shape, 1), (*images.strides, 0)), x.shape[:1], record, wraps=False
-            )
+            check_indices(on, images.unsqueeze(-1), x.shape[:1], record, wraps=False)
         # Where a bin has more samples than the image has pixels, they are at least half a pixel apart.
         most = self.sampling**2 or 4 * (x.shape[2] + 4) * (x.shape[3] + 4)
         each = _MAX_CPU_SAMPLES if on.device.kind == "cpu" else 2**31
@@ -313,7 +311,7 @@ class RoiAlign(Operator, name="roi_align"):
                 first=str(sofar is None).lower(),
                 most=f"{each}u",
             )
-            reads = {"images": images.restride((*images.shape, 1, 1, 1), (*images.strides, 0, 0, 0))}
+            reads = {"images": images.unsqueeze(-1, 3)}
             indices = {"entry": (boxes.strides[0], 0, 0, 0), "plane": (0, x.strides[1], 0, 0)}
             mapping.map_elements(
                 on,
@@ -329,8 +327,8 @@ class RoiAlign(Operator, name="roi_align"):
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         corners = (0.3, 1.1, 7.2, 6.4, -3.3, -2.2, 4.1, 3.7, 2.2, 2.1, 2.6, 2.4, -40.3, -30.1, 50.2, 60.4)
-        boxes, images = draw(4, 4, dtype="float32", values=corners, grad=False), draw(4, dtype="int64", values=(1, 0))
+        boxes, images = constant(4, 4, dtype="float32", values=corners), draw(4, dtype="int64", values=(1, 0))
         yield Sample(roi_align, image(2, 4, 7, 9, grad=False), boxes, images, (2, 3))
         yield Sample(roi_align, draw(2, 3, 7, 9, dtype="float32"), boxes, images, (3, 2), 0.5, 2, False)
-        yield Sample(roi_align, draw(2, 1, 150, 140, dtype="float32", grad=False), boxes, images, (1, 1), 19.7)
+        yield Sample(roi_align, constant(2, 1, 150, 140, dtype="float32"), boxes, images, (1, 1), 19.7)
         yield BadSample(ValueError, r"\[R, 4\]", roi_align, draw(2, 3, 7, 9), draw(4, 5), images, (3, 2))

@@ -46,7 +46,7 @@ class _Operand(NamedTuple):
         return self.then(lambda x: x.reshape(shape), shape, labels)
 
     def arranged(self, *groups: Sequence[str]) -> _Operand:
-        """With an axis for each group of labels. A group that the operand lacks gets size 1."""
+        """Permute and reshape to one axis for each group of labels. A group that the operand lacks gets size 1."""
         axes = [[self.labels.index(label) for label in group if label in self.labels] for group in groups]
         shape = tuple(math.prod(self.shape[axis] for axis in group) for group in axes)
         return self.permuted(tuple(axis for group in axes for axis in group)).reshaped(
@@ -123,7 +123,7 @@ def _plan(specs: tuple[Spec, ...], equation: str) -> _Operand:
 
 
 def _sizes(equation: str, operands: Sequence[_Operand]) -> dict[str, int]:
-    """Between operands a size of 1 broadcasts."""
+    """The size of each label. A size of 1 broadcasts between operands, but not within one."""
     sizes: dict[str, int] = {}
     for i, x in enumerate(operands):
         if len(labels := x.labels) != len(x.shape):
@@ -140,7 +140,7 @@ def _sizes(equation: str, operands: Sequence[_Operand]) -> dict[str, int]:
 
 
 def _simplified(x: _Operand, sizes: dict[str, int]) -> _Operand:
-    """With a diagonal for each label that comes twice, and without the axes that are broadcast."""
+    """Take the diagonal for each label that comes twice, and drop the axes that are broadcast."""
     while twice := [axis for axis, label in enumerate(x.labels) if label in x.labels[:axis]]:
         x = x.diagonal((x.labels.index(x.labels[twice[0]]), twice[0]))
     kept = [axis for axis, label in enumerate(x.labels) if x.shape[axis] == sizes[label]]
@@ -165,7 +165,7 @@ def _product(a: _Operand, b: _Operand, wanted: Sequence[str], sizes: dict[str, i
 
 
 def any_matmul(a: Matrix, b: Matrix) -> Matrix:
-    """As matmul, of integers too."""
+    """A matmul that takes integers too."""
     dtype = arguments.promote([a.dtype, b.dtype])
     if dtype.kind == "f" or not (a.ndim and b.ndim):
         return products.matmul(*(x if x.dtype.kind == "f" else x.astype(dtype) for x in (a, b)))
@@ -189,13 +189,10 @@ class Int64Matmul(Operator, name="int64_matmul"):
         return np.asarray(a.astype(np.int64) @ b.astype(np.int64))
 
     def lower(self, on: Lowering, a: View, b: View, y: View) -> None:
-        def widened(view: View, at: int) -> View:
-            return view.restride((*view.shape[:at], 1, *view.shape[at:]), (*view.strides[:at], 0, *view.strides[at:]))
-
         shape = (*y.shape[:-1], a.shape[-1], y.shape[-1])
-        reads = {"b": widened(b, b.spec.rank - 2), "a": widened(a, a.spec.rank)}
+        reads = {"b": b.unsqueeze(-3), "a": a.unsqueeze(-1)}
         totals = {"total": Total("add", "op_mul(to_int64(a), to_int64(b))", INT64)}
-        reduce_elements(on, shape, [len(shape) - 2], totals, "y = total;", reads=reads, writes={"y": widened(y, -1)})
+        reduce_elements(on, shape, [len(shape) - 2], totals, "y = total;", reads=reads, writes={"y": y.unsqueeze(-2)})
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

@@ -245,9 +245,7 @@ class Convolution(ConvSettings):
 
     def lower(self, on: Lowering, x: View, w: View, *rest: View, epilogue: Epilogue | None = None) -> None:
         *bias, y = rest
-        per_channel = (
-            bias[0].restride((y.shape[1], *[1] * self.axes), (*bias[0].strides, *[0] * self.axes)) if bias else None
-        )
+        per_channel = bias[0].unsqueeze(1, self.axes) if bias else None
         store = (epilogue or Epilogue()).with_bias(on, per_channel).generate(y.spec, 1)
         geometry = self.geometry(w.shape[2:], self.transposed)
         x, w, y = grouped(x, self.groups), grouped(w, self.groups, 0), grouped(y, self.groups)

@@ -35,7 +35,7 @@ from pumice.ml.kernels import joining
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.operator import Operator, apply
 from pumice.ml.pointwise import Pointwise
-from pumice.ml.samples import BadSample, Sample, draw, image
+from pumice.ml.samples import BadSample, Sample, constant, draw, image
 
 
 def converted(x: Value, dtype: DType) -> str:
@@ -105,7 +105,7 @@ class Convert(Pointwise, name="convert"):
         yield Sample(astype, draw(4, dtype="float32", values=(2.0**40, -(2.0**33) - 1024, -0.9, 3e9)), "int64")
         yield Sample(
             astype,
-            draw(6, dtype="float32", values=(65519, 65520, -1e6, np.nan, 1 + 2**-11, 1e-7), grad=False),
+            constant(6, dtype="float32", values=(65519, 65520, -1e6, np.nan, 1 + 2**-11, 1e-7)),
             "float16",
         )
         yield Sample(contiguous, image(2, 8, 3, 5))

@@ -22,7 +22,7 @@ from pumice.ml.kernels.formula import Epilogue
 from pumice.ml.operator import Operator, apply_all
 from pumice.ml.ops.attention import Attention
 from pumice.ml.ops.vector_products import MAX_INPUTS, Operands, Tensor, VectorProduct
-from pumice.ml.samples import BadSample, Sample, draw
+from pumice.ml.samples import BadSample, Sample, constant, draw
 
 # Each workgroup of the product reads all of attention's parts. Beyond these sizes, they are joined first.
 _LONGEST_CACHE, _WIDEST_JOINED, _WIDEST_HEAD = 2048, 2048, 128
@@ -52,7 +52,7 @@ class VectorProducts(Operator, name="vector_products"):
 
     @property
     def count(self) -> int:
-        """Of its inputs."""
+        """The number of inputs."""
         return 1 + self.affine + sum(self.biased) + 2 * any(self.rotary) + len(self.biased) * (self.weight_tensors + 1)
 
     @property
@@ -113,11 +113,16 @@ class VectorProducts(Operator, name="vector_products"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        x, angles = _fixed(40), [_fixed(2, 8), _fixed(2, 8)]
-        sides, into = [[_fixed(48, 40), _fixed(48)], [_fixed(16, 40)], [_fixed(16, 40)]], [*map(_fixed, (48, 16, 16))]
+        x, angles = constant(40), [constant(2, 8), constant(2, 8)]
+        sides, into = (
+            [[constant(48, 40), constant(48)], [constant(16, 40)], [constant(16, 40)]],
+            [*map(constant, (48, 16, 16))],
+        )
         yield Sample(vector_products, x, sides, into, angles=angles, turns=2, norm="rms_norm", eps=0.1)
-        yield Sample(vector_products, x, [[_fixed(24, 40, order=(1, 0))]] * 2, [_fixed(24), _fixed(2, 12)])
-        yield Sample(vector_products, x, [sides[1], [_fixed(5, 40)]], [_fixed(16), _fixed(5)], angles=angles, turns=1)
+        yield Sample(vector_products, x, [[constant(24, 40, order=(1, 0))]] * 2, [constant(24), constant(2, 12)])
+        yield Sample(
+            vector_products, x, [sides[1], [constant(5, 40)]], [constant(16), constant(5)], angles=angles, turns=1
+        )
         yield BadSample(ValueError, "2 or 3 products", vector_products, x, sides[:1], into[:1])
 
 
@@ -210,14 +215,10 @@ class AttendedProduct(Operator, name="attended_product"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        q, w = _fixed(4, 1, 8), _fixed(24, 32)
-        yield Sample(attended_product, q, _fixed(2, 150, 8), _fixed(2, 150, 8), w, _fixed(24))
-        yield Sample(attended_product, q, _fixed(4, 5, 8), _fixed(4, 5, 8), w, mask=draw(1, 5, dtype="bool"))
-        yield Sample(attended_product, q, _fixed(1, 3, 8), _fixed(1, 3, 6), _fixed(8, 24, order=(1, 0)))
+        q, w = constant(4, 1, 8), constant(24, 32)
+        yield Sample(attended_product, q, constant(2, 150, 8), constant(2, 150, 8), w, constant(24))
+        yield Sample(attended_product, q, constant(4, 5, 8), constant(4, 5, 8), w, mask=draw(1, 5, dtype="bool"))
+        yield Sample(attended_product, q, constant(1, 3, 8), constant(1, 3, 6), constant(8, 24, order=(1, 0)))
         yield BadSample(
-            ValueError, "for one query", attended_product, _fixed(2, 2, 8), _fixed(2, 3, 8), _fixed(2, 3, 8), w
+            ValueError, "for one query", attended_product, constant(2, 2, 8), constant(2, 3, 8), constant(2, 3, 8), w
         )
-
-
-def _fixed(*shape: int, **details: Any) -> Any:
-    return draw(*shape, grad=False, **details)

@@ -20,7 +20,7 @@ from pumice.ml.kernels.formula import Epilogue, can_be_epilogue
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.activations import Gelu, Hardsigmoid, Hardswish, Relu, Relu6, Sigmoid, Silu
 from pumice.ml.ops.standardize import present
-from pumice.ml.samples import BadSample, Sample, draw, image
+from pumice.ml.samples import BadSample, Sample, constant, draw, image
 
 Activation: TypeAlias = Literal["relu", "relu6", "silu", "gelu", "hardswish"]
 ACTIVATIONS = {kind.name: kind for kind in (Relu, Relu6, Silu, Gelu, Hardswish)}
@@ -105,7 +105,7 @@ class SqueezeExcite(Operator, name="squeeze_excite"):
             squeeze_excite, image(2, 72, 19, 17, grad=False), "silu", *_fixed((10, 72), (10,), (72, 10), (72,))
         )
         w1, w2 = _fixed((3, 7), (5, 3))
-        yield Sample(squeeze_excite, draw(3, 7, 4, grad=False), "relu", w1, None, w2, None)
+        yield Sample(squeeze_excite, constant(3, 7, 4), "relu", w1, None, w2, None)
         yield BadSample(ValueError, r"\[hidden, C\]", squeeze_excite, draw(3, 6, 4), "relu", w1, None, w2, None)
 
 
@@ -136,11 +136,11 @@ class GatedByExcitation(SqueezeExcite, name="gated_by_excitation"):
         yield Sample(
             gate_by_excitation, image(2, 72, 19, 17, grad=False), "sigmoid", *_fixed((10, 72), (72, 10), (72,))
         )
-        yield Sample(gate_by_excitation, draw(3, 7, 4, grad=False), "hardsigmoid", *_fixed((3, 7), (7, 3)), None)
+        yield Sample(gate_by_excitation, constant(3, 7, 4), "hardsigmoid", *_fixed((3, 7), (7, 3)), None)
         yield BadSample(
             ValueError, "each channel", gate_by_excitation, draw(3, 7, 4), "sigmoid", *_fixed((3, 7), (5, 3)), None
         )
 
 
 def _fixed(*shapes: tuple[int, ...]) -> list[Any]:
-    return [draw(*shape, grad=False, low=-1, high=1) for shape in shapes]
+    return [constant(*shape, low=-1, high=1) for shape in shapes]

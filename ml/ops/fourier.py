@@ -37,7 +37,7 @@ def _times(a: Complex, b: Complex) -> Complex:
 
 
 def transform(real: Matrix, imaginary: Matrix | None, bins: int | None = None) -> Complex:
-    """Along the last axis. `bins` keeps only the first frequencies."""
+    """The DFT along the last axis. `bins` keeps only the first frequencies."""
     n = int(real.shape[-1])
     if n <= _DIRECT:
         table = _turned(_count(n, real).unsqueeze(1) * _count(n if bins is None else bins, real), n, real)
@@ -50,7 +50,7 @@ def transform(real: Matrix, imaginary: Matrix | None, bins: int | None = None) -
 
 
 def inverse(real: Matrix, imaginary: Matrix | None) -> Complex:
-    """Along the last axis, by way of the conjugate."""
+    """The inverse DFT along the last axis, as the conjugate of the conjugate's DFT."""
     result, n = transform(real, None if imaginary is None else -imaginary), real.shape[-1]
     return result[0] / n, result[1] / -n
 

@@ -18,7 +18,7 @@ from pumice.ml.kernels.formula import Epilogue, can_be_epilogue
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.norms import LayerNorm
 from pumice.ml.ops.standardize import Moments, present, weight_and_bias
-from pumice.ml.samples import BadSample, Sample, draw, image
+from pumice.ml.samples import BadSample, Sample, constant, draw, image
 
 
 def group_moments(x: Matrix, groups: int, weight: Matrix | None = None) -> list[Matrix]:
@@ -111,9 +111,9 @@ class GroupNorm(InGroups, name="group_norm"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        weight, bias = draw(24, grad=False), draw(24, grad=False)
+        weight, bias = constant(24), constant(24)
         yield Sample(whole_group_norm, image(2, 24, 5, 7, grad=False), 3, weight, bias)
-        yield Sample(whole_group_norm, draw(2, 24, 9, grad=False), 4, None, bias)
+        yield Sample(whole_group_norm, constant(2, 24, 9), 4, None, bias)
         yield BadSample(ValueError, "4 groups divide C", whole_group_norm, draw(2, 6, 3), 4)
 
 
@@ -156,6 +156,6 @@ class GroupMoments(InGroups, name="group_moments"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        yield Sample(group_moments, image(2, 24, 5, 7, grad=False), 4, draw(24, grad=False))
-        yield Sample(group_moments, draw(2, 6, 9, grad=False), 3)
+        yield Sample(group_moments, image(2, 24, 5, 7, grad=False), 4, constant(24))
+        yield Sample(group_moments, constant(2, 6, 9), 3)
         yield BadSample(ValueError, "4 groups divide C", group_moments, draw(2, 6, 3), 4)

@@ -32,7 +32,7 @@ from pumice.ml.ops.creation import ones, zeros
 from pumice.ml.ops.logic import where
 from pumice.ml.ops.sequences import arange
 from pumice.ml.ops.views import expanded_axes
-from pumice.ml.samples import BadSample, Sample, draw, image
+from pumice.ml.samples import BadSample, Sample, constant, draw, image
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
 REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
@@ -330,7 +330,7 @@ class Put(Updating, name="put"):
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         rows = draw(2, 1, dtype="int64", values=(2, -4))
-        yield Sample(put_nd, image(4, 3, 2, 2, grad=False), rows, draw(2, 3, 2, 2, grad=False))
+        yield Sample(put_nd, image(4, 3, 2, 2, grad=False), rows, constant(2, 3, 2, 2))
 
 
 @dataclass(frozen=True)
@@ -389,10 +389,10 @@ class Scatter(Updating, name="scatter"):
             scatter_nd, draw(4, dtype="uint8"), draw(2, 1, dtype="int32", values=(-1, 1)), draw(2, dtype="uint8")
         )
         index, full = draw(2, 9, dtype="int64", low=0, high=3), {"dtype": "float32"}
-        yield Sample(scatter, draw(2, 4, grad=False), 1, index, draw(2, 9, grad=False), "none")
+        yield Sample(scatter, constant(2, 4), 1, index, constant(2, 9), "none")
         yield Sample(scatter, draw(3, 4, **full), 1, index, draw(2, 9, **full), "add")
         for reduction in ("mul", "max", "min"):
-            yield Sample(scatter, draw(2, 4, grad=False, **full), 1, index, draw(2, 9, grad=False, **full), reduction)
+            yield Sample(scatter, constant(2, 4, **full), 1, index, constant(2, 9, **full), reduction)
         repeated = draw(70_001, 1, dtype="int32", values=(1,))
         yield Sample(scatter_nd, draw(4, dtype="int32"), repeated, draw(70_001, dtype="int32", high=9), "add")
         yield BadSample(ValueError, "the index picks", scatter_nd, draw(3, 4, 5), rows, draw(3, 4))

@@ -20,7 +20,7 @@ from pumice.ml.kernels import integer_product
 from pumice.ml.kernels.formula import Epilogue, can_be_epilogue
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops import copies, padding, volumes
-from pumice.ml.samples import BadSample, Draw, Sample, draw
+from pumice.ml.samples import BadSample, Draw, Sample, constant, draw
 
 _EXACT_TERMS = 256  # products of bytes whose sum a float32 holds exactly
 
@@ -40,7 +40,8 @@ def integer_convolution(
     dilations: Sequence[int],
     groups: int,
 ) -> Matrix:
-    """In one to three axes. x has one zero point, and w may have one for each output channel."""
+    """An exact convolution of bytes in one to three dimensions. x has one zero point, and w may have one for each
+    output channel."""
     if not 3 <= x.ndim == w.ndim <= 5 or x.shape[1] != groups * w.shape[1] or w.shape[0] % groups:
         raise ValueError(f"integer_convolution: weight {w.shape} does not fit x {x.shape} in {groups} groups")
     terms = math.prod(w.shape[1:])
@@ -213,6 +214,6 @@ class DynamicQuantize(Operator, name="dynamic_quantize"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        yield Sample(dynamic_quantize, draw(3, 700, dtype="float32", low=-1, order=(1, 0), grad=False))
-        yield Sample(dynamic_quantize, draw(5, dtype="float32", values=(0,), grad=False))
+        yield Sample(dynamic_quantize, constant(3, 700, dtype="float32", low=-1, order=(1, 0)))
+        yield Sample(dynamic_quantize, constant(5, dtype="float32", values=(0,)))
         yield BadSample(ValueError, "not empty", dynamic_quantize, draw(0, dtype="float32"))

@@ -30,7 +30,7 @@ from pumice.ml.ops.reductions import Max
 from pumice.ml.ops.softmax import log_softmax, log_softmax_reference
 from pumice.ml.ops.standardize import narrowed, present, working
 from pumice.ml.pointwise import Pointwise, broadcast_spec, require_fits
-from pumice.ml.samples import BadSample, Sample, draw, image
+from pumice.ml.samples import BadSample, Sample, constant, draw, image
 
 Reduction = Literal["mean", "sum", "none"]
 REDUCTIONS = get_args(Reduction)
@@ -112,7 +112,7 @@ class SquaredError(Distance, name="mse_loss"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        yield Sample(mse_loss, image(2, 4, 30, 50, high=200), draw(2, 4, 30, 50, dtype="float32", grad=False))
+        yield Sample(mse_loss, image(2, 4, 30, 50, high=200), constant(2, 4, 30, 50, dtype="float32"))
         yield Sample(mse_loss, draw(3, 5), draw(3, 5), reduction="none")
         yield BadSample(ValueError, "do not broadcast", mse_loss, draw(3), draw(4))
         yield BadSample(ValueError, "reduction must be one of", mse_loss, draw(3), draw(3), "average")
@@ -233,7 +233,7 @@ class _ClassLossCode:
         self.indices = {"category": [int(axis == self.axis) for axis in range(rank)]}
         classes, indexed = x.shape[self.axis], target.dtype.kind != "f"
         for record in optional[len(weight) :] if indexed else ():
-            coordinates = target.restride((*target.shape, 1), (*target.strides, 0))
+            coordinates = target.unsqueeze(-1)
             check_indices(on, coordinates, [classes], record, wraps=False, ignored=contract.ignore_index)
         (top,) = on.run(Max((self.axis,), True), x)
         self.reads = {"x": x, "top": top, "target": self.per_item(target) if indexed else target}
@@ -348,7 +348,7 @@ class CrossEntropy(ClassLoss, name="cross_entropy"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        weight = draw(5, low=0.5, grad=False)
+        weight = constant(5, low=0.5)
         yield Sample(cross_entropy, draw(6, 100, low=300, high=310), draw(6, dtype="int64", low=0, high=99))
         classes = draw(2, 3, 4, dtype="int64", low=0, high=4)
         yield Sample(cross_entropy, image(2, 5, 3, 4), classes, weight, ignore_index=2, label_smoothing=0.1)

@@ -23,7 +23,7 @@ from pumice.ml.kernels.rows import can_follow_rows, map_rows
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.norms import LayerNorm, RMSNorm
 from pumice.ml.ops.row_norms import RowNorm
-from pumice.ml.samples import BadSample, Sample, draw
+from pumice.ml.samples import BadSample, Sample, constant, draw
 
 LONGEST_NORM = 4096  # elements. A longer row may take several dispatches, which do not read a table.
 
@@ -49,10 +49,6 @@ def _nearest(x: Array, table: Array) -> tuple[Array, Array]:
     return x[np.where(exists, table, -1)], exists[..., None]
 
 
-def _entries(table: View) -> View:
-    return table.restride((*table.shape, 1), (*table.strides, 0))
-
-
 class MoveRows(RowMover, name="move_rows"):
     exact, tolerance = True, 0
 
@@ -69,7 +65,7 @@ class MoveRows(RowMover, name="move_rows"):
         map_elements(
             on,
             f"{body} {epilogue.body} y = VALUE(y)(value);",
-            reads={"entry": _entries(table), **epilogue.reads},
+            reads={"entry": table.unsqueeze(-1), **epilogue.reads},
             writes={"y": y},
             parameters=Parameters(rows=x.shape[0], width=x.shape[1]),
             indices={"column": [0] * table.spec.rank + [1]},
@@ -78,7 +74,7 @@ class MoveRows(RowMover, name="move_rows"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        yield Sample(move_rows, draw(5, 12, grad=False), draw(2, 7, dtype="int32", low=-1, high=5))
+        yield Sample(move_rows, constant(5, 12), draw(2, 7, dtype="int32", low=-1, high=5))
         yield BadSample(ValueError, "be int32", move_rows, draw(5, 6), draw(7, dtype="int64"))
 
 
@@ -124,14 +120,14 @@ class MovedNorm(RowMover, name="moved_norm"):
         *affine, y = operands
         program = self._norm(y.spec.rank).program(x.narrow(0, 0, 1).broadcast(y.shape), affine)
         body = f"{program.body} if (uint(entry) >= {program.parameters.add('sources', x.shape[0])}) value = 0;"
-        reads = {"entry": _entries(table), **program.reads}
+        reads = {"entry": table.unsqueeze(-1), **program.reads}
         map_rows(on, replace(program, body=body, reads=reads, moved=x), y, epilogue)
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        x, table = draw(5, 12, grad=False), draw(7, 2, dtype="int32", low=-1, high=5)
-        yield Sample(moved_layer_norm, x, table, *[draw(12, grad=False)] * 2)
-        yield Sample(moved_layer_norm, x, draw(3, 4, dtype="int32", low=0, high=4), *[draw(4, 12, grad=False)] * 2)
+        x, table = constant(5, 12), draw(7, 2, dtype="int32", low=-1, high=5)
+        yield Sample(moved_layer_norm, x, table, *[constant(12)] * 2)
+        yield Sample(moved_layer_norm, x, draw(3, 4, dtype="int32", low=0, high=4), *[constant(4, 12)] * 2)
 
 
 def move_rows(x: Matrix, table: Matrix) -> Matrix:

@@ -25,7 +25,7 @@ from pumice.ml.ops.arithmetic import rsqrt
 from pumice.ml.ops.row_norms import LayerNormBackward, RMSNormBackward, RowNorm
 from pumice.ml.ops.standardize import StandardizeSums, narrowed, present, standardize, weight_and_bias, working
 from pumice.ml.pointwise import Pointwise
-from pumice.ml.samples import BadSample, Draw, Sample, draw, image
+from pumice.ml.samples import BadSample, Draw, Sample, constant, draw, image
 
 # Below this size, a GPU computes batch norm's scale and shift at each element in less time than a dispatch takes.
 _FEW_ELEMENTS = 1 << 23
@@ -240,7 +240,7 @@ def _channel_norm(
 
 
 def _statistics(channels: int, dtype: str | None = None) -> tuple[Draw, Draw]:
-    return draw(channels, dtype=dtype, grad=False), draw(channels, dtype=dtype, low=0.5, grad=False)
+    return constant(channels, dtype=dtype), constant(channels, dtype=dtype, low=0.5)
 
 
 @dataclass(frozen=True)
@@ -391,8 +391,7 @@ class Normalize(Operator, name="batch_norm"):
 
     def lower(self, on: Lowering, x: View, *operands: View) -> None:
         *others, y = operands
-        spatial = len(x.shape) - 2
-        others = [one.restride((*one.shape, *[1] * spatial), (*one.strides, *[0] * spatial)) for one in others]
+        others = [one.unsqueeze(1, x.spec.rank - 2) for one in others]
         folded = self._fold.infer(*(one.spec for one in others))[0]
         wide = folded.like(dtype=sum_dtype(x.dtype, folded.dtype))
         if wide.dtype == folded.dtype:  # otherwise the folded values would be too coarse for x

@@ -19,7 +19,7 @@ from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.indexing import scatter_into_zeros
-from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image
+from pumice.ml.samples import SPECIAL, BadSample, Sample, constant, draw, image
 
 
 class Sorted(NamedTuple):
@@ -93,7 +93,7 @@ class Sort(Operator, name="sort"):
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         yield Sample(sort, image(2, 4, 19, 3), 2)
-        yield Sample(sort, draw(2, 30, dtype="float32", values=SPECIAL, grad=False), descending=True)
+        yield Sample(sort, constant(2, 30, dtype="float32", values=SPECIAL), descending=True)
         yield Sample(sort, draw(37, dtype="int64", low=-(2**40), high=2**40))
         yield Sample(sort, draw(9, 2, dtype="uint8", high=4), 0)
         yield Sample(topk, draw(3, 1001, dtype="float32"), 5)

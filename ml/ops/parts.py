@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from typing import cast
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -46,7 +47,7 @@ def arange(
         first, last, gap, whole = int(first), int(last), int(gap), True
     if gap == 0 or (last < first if gap > 0 else last > first):
         raise ValueError(f"arange: step {gap} does not lead from start {first} to end {last}")
-    count = -((first - last) // gap) if whole else math.ceil((last - first) / gap)
+    count = cast(int, -((first - last) // gap)) if whole else math.ceil((last - first) / gap)
     if chosen.kind != "f" and not whole:
         first, gap = int(first), int(gap)
     for number in (first, first + gap * (count - 1)) if count else ():

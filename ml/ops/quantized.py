@@ -30,7 +30,7 @@ from pumice.ml.kernels.matmul import multiply_quantized
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.indexing import require_integers
 from pumice.ml.ops.products import ProductOperator
-from pumice.ml.samples import BadSample, Draw, Sample, draw
+from pumice.ml.samples import BadSample, Draw, Sample, constant, draw
 
 
 def quantized_linear(
@@ -105,7 +105,7 @@ def _weights(name: str, codes: Matrix, scales: Matrix, zero_points: Matrix | Non
 
 
 def _check(name: str, features: int, codes: Spec, scales: Spec, zero_points: Spec | None = None) -> DType:
-    """That these are the weights of rows with so many features. Returns the dtype of the scales."""
+    """Check that codes, scales and zero points fit rows of `features` values. Returns the dtype of the scales."""
     if codes.dtype not in (UINT4X2, UINT8):
         raise TypeError(f"{name}: codes must be uint8 or uint4x2, not {codes.dtype}")
     per_byte = 2 if codes.dtype == UINT4X2 else 1
@@ -135,7 +135,7 @@ def _check(name: str, features: int, codes: Spec, scales: Spec, zero_points: Spe
 
 
 def _numbers(x: Array) -> Array:
-    """As float64, with packed pairs side by side along the last axis."""
+    """Unpack codes to float64, with the two of each byte side by side along the last axis."""
     if x.dtype == UINT4X2:
         pairs = x.view(np.uint8)
         x = np.stack([pairs & 15, pairs >> 4], -1).reshape(*x.shape[:-1], 2 * x.shape[-1])
@@ -186,7 +186,7 @@ def _codes(*shape: int) -> Draw:
 
 
 def _scales(*shape: int) -> Draw:
-    return draw(*shape, low=-0.1, high=0.1, grad=False)
+    return constant(*shape, low=-0.1, high=0.1)
 
 
 class QuantizedLinear(QuantizedProduct, name="quantized_linear"):

@@ -25,7 +25,7 @@ from pumice.ml.kernels.codegen import Parameters
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops import creation
 from pumice.ml.ops.activations import sigmoid_reference
-from pumice.ml.samples import BadSample, Sample, draw
+from pumice.ml.samples import BadSample, Sample, constant, draw
 
 Order = Literal["ifgo", "iofg", "rzn", "zrn"]  # for each cell, PyTorch's and then ONNX's
 _MOST_UNITS, _LONGEST, _RUN = 256, 4096, 8  # for lstm_sequence, whose kernel takes _RUN units at a time
@@ -63,22 +63,18 @@ class Cell(Operator):
         return Spec.dense(state.shape, dtype)
 
     def split(self, sums: Array) -> list[Array]:
-        """In the order of `gates`."""
+        """Split the pre-activations by gate, in the order of `gates`."""
         parts = np.split(sums, len(self.gates), 1)
         return [parts[self.order.index(gate)] for gate in self.gates]
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        """A gate is good to a part of 1, however near 0 it is."""
+        """A gate's error is relative to 1, however near 0 its value is."""
         largest = [np.abs(finite(x)).max(initial=0) for x in inputs]
         return [np.asarray((1 + max(largest[:3])) * max(largest[3:], default=1))] * len(expected)
 
     def _map(self, on: Lowering, inputs: Sequence[View], results: str, writes: dict[str, View]) -> None:
         """The views that are written are [batch, parts, hidden], and `results` may read the number of the `part`."""
-        tables, (_, width) = {}, inputs[2].shape
-        for name, view in zip(("xs", "hs"), inputs, strict=False):
-            if not view.spec.is_contiguous:
-                mapping.copy(on, view, view := on.scratch(Spec.dense(view.shape, view.dtype)))
-            tables[name] = view
+        tables, width = {"xs": _contiguous(on, inputs[0]), "hs": _contiguous(on, inputs[1])}, inputs[2].shape[1]
         parameters = Parameters()
         pitch = parameters.add("width", width, "uint")
         loads = [
@@ -87,7 +83,7 @@ class Cell(Operator):
             for side in "xh"
         ]
         names = ("state", "grad0", "grad1")[: len(inputs) - 2]
-        reads = {f"{name}In": _as_parts(view) for name, view in zip(names, inputs[2:], strict=True)}
+        reads = {f"{name}In": view.unsqueeze(1) for name, view in zip(names, inputs[2:], strict=True)}
         mapping.map_elements(
             on,
             " ".join([*loads, *(f"real {name} = real({name}In);" for name in names), self.glsl, results]),
@@ -99,11 +95,12 @@ class Cell(Operator):
         )
 
 
-def _as_parts(x: View) -> View:
-    return x.restride((x.shape[0], 1, x.shape[1]), (x.strides[0], 0, x.strides[1]))
+def _contiguous(on: Lowering, x: View) -> View:
+    return x if x.spec.is_contiguous else mapping.dense_copy(on, x)
 
 
-def _chosen(parts: Sequence[str]) -> str:
+def _select_part(parts: Sequence[str]) -> str:
+    """GLSL that sets y to the expression whose number is `part`."""
     return "y = " + "".join(f"part == {i}u ? {part} : " for i, part in enumerate(parts[:-1])) + f"{parts[-1]};"
 
 
@@ -117,12 +114,12 @@ class LSTMCell(Cell, name="lstm_cell"):
     def infer(self, *inputs: Spec) -> tuple[Spec, Spec]:
         return (result := self.result(*inputs)), result
 
-    def opened(self, sums: Array) -> list[Array]:
+    def activations(self, sums: Array) -> list[Array]:
         i, f, g, o = self.split(sums)
         return [sigmoid_reference(i), sigmoid_reference(f), np.tanh(g), sigmoid_reference(o)]
 
     def reference(self, from_input: Array, from_hidden: Array, c: Array) -> tuple[Array, Array]:
-        i, f, g, o = self.opened(from_input + from_hidden)
+        i, f, g, o = self.activations(from_input + from_hidden)
         return o * np.tanh(c := f * c + i * g), c
 
     def backward(self, node: Node) -> list[Matrix]:
@@ -132,7 +129,7 @@ class LSTMCell(Cell, name="lstm_cell"):
 
     def lower(self, on: Lowering, *operands: View) -> None:
         *inputs, h, c = operands
-        self._map(on, inputs, "hidden = o * shown; cell = c;", {"hidden": _as_parts(h), "cell": _as_parts(c)})
+        self._map(on, inputs, "hidden = o * shown; cell = c;", {"hidden": h.unsqueeze(1), "cell": c.unsqueeze(1)})
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
@@ -152,7 +149,7 @@ class LSTMCellBackward(Cell, name="lstm_cell_backward"):
         return Spec.dense((c.shape[0], 5, c.shape[1]), dtype)
 
     def reference(self, from_input: Array, from_hidden: Array, c: Array, for_h: Array, for_c: Array) -> Array:
-        i, f, g, o = LSTMCell(self.order).opened(from_input + from_hidden)
+        i, f, g, o = LSTMCell(self.order).activations(from_input + from_hidden)
         shown = np.tanh(f * c + i * g)
         dc = for_c + for_h * o * (1 - shown**2)
         parts = dc * g * i * (1 - i), dc * c * f * (1 - f), dc * i * (1 - g**2), for_h * shown * o * (1 - o)
@@ -166,7 +163,9 @@ class LSTMCellBackward(Cell, name="lstm_cell_backward"):
             "dc * i * (1 - g * g)",
             "grad0 * shown * o * (1 - o)",
         )
-        self._map(on, inputs, _chosen([*(parts[self.gates.index(gate)] for gate in self.order), "dc * f"]), {"y": y})
+        self._map(
+            on, inputs, _select_part([*(parts[self.gates.index(gate)] for gate in self.order), "dc * f"]), {"y": y}
+        )
 
 
 class GRUCell(Cell, name="gru_cell"):
@@ -176,12 +175,12 @@ class GRUCell(Cell, name="gru_cell"):
     def infer(self, *inputs: Spec) -> Spec:
         return self.result(*inputs)
 
-    def opened(self, from_input: Array, from_hidden: Array) -> list[Array]:
+    def activations(self, from_input: Array, from_hidden: Array) -> list[Array]:
         r, z, _ = map(sigmoid_reference, self.split(from_input + from_hidden))
         return [r, z, np.tanh(self.split(from_input)[2] + r * self.split(from_hidden)[2])]
 
     def reference(self, from_input: Array, from_hidden: Array, h: Array) -> Array:
-        _, z, n = self.opened(from_input, from_hidden)
+        _, z, n = self.activations(from_input, from_hidden)
         return np.asarray(n + z * (h - n))
 
     def backward(self, node: Node) -> list[Matrix]:
@@ -190,7 +189,7 @@ class GRUCell(Cell, name="gru_cell"):
 
     def lower(self, on: Lowering, *operands: View) -> None:
         *inputs, h = operands
-        self._map(on, inputs, "hidden = n + z * (state - n);", {"hidden": _as_parts(h)})
+        self._map(on, inputs, "hidden = n + z * (state - n);", {"hidden": h.unsqueeze(1)})
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
@@ -209,7 +208,7 @@ class GRUCellBackward(Cell, name="gru_cell_backward"):
         return Spec.dense((h.shape[0], 7, h.shape[1]), dtype)
 
     def reference(self, from_input: Array, from_hidden: Array, h: Array, grad: Array) -> Array:
-        r, z, n = GRUCell(self.order).opened(from_input, from_hidden)
+        r, z, n = GRUCell(self.order).activations(from_input, from_hidden)
         dn = grad * (1 - z) * (1 - n**2)
         both = {"r": dn * self.split(from_hidden)[2] * r * (1 - r), "z": grad * (h - n) * z * (1 - z)}
         return np.stack([*(both.get(gate, own) for own in (dn, dn * r) for gate in self.order), grad * z], 1)
@@ -218,7 +217,7 @@ class GRUCellBackward(Cell, name="gru_cell_backward"):
         *inputs, y = operands
         both = {"r": "dn * n_h * r * (1 - r)", "z": "grad0 * (state - n) * z * (1 - z)"}
         parts = [both.get(gate, own) for own in ("dn", "dn * r") for gate in self.order]
-        self._map(on, inputs, _chosen([*parts, "grad0 * z"]), {"y": y})
+        self._map(on, inputs, _select_part([*parts, "grad0 * z"]), {"y": y})
 
 
 def lstm_sequence(
@@ -262,18 +261,13 @@ class LSTMSequence(Operator, name="lstm_sequence"):
         return np.stack(states[way]), h, c
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
-        """That of one step's sums, plus how much the recurrence magnifies the roundings of a run in float32."""
+        """The size of one step's sums, plus how much the recurrence magnifies the roundings of a run in float32."""
         sums = np.abs(finite(inputs[0])).max() + np.abs(finite(inputs[1])).sum(1).max()
         pairs = zip(self.reference(*(x.astype(np.float32) for x in inputs)), expected, strict=True)
         drift = max(np.abs(finite(a - b)).max() for a, b in pairs) / float(np.finfo(np.float32).eps)
         return [np.asarray(1 + sums + 4 * drift)] * 3
 
     def lower(self, on: Lowering, xs: View, weight: View, h: View, c: View, ys: View, *last: View) -> None:
-        def dense(x: View) -> View:
-            if not x.spec.is_contiguous:
-                mapping.copy(on, x, x := on.scratch(Spec.dense(x.shape, x.dtype)))
-            return x
-
         def pack(on: Lowering, weight: View, packed: View) -> None:
             for place, gate in enumerate(LSTMCell.gates):
                 rows = weight.narrow(0, self.order.index(gate) * units, units)
@@ -285,7 +279,12 @@ class LSTMSequence(Operator, name="lstm_sequence"):
         packed = on.prepacked(self.order, weight, Spec.dense((units, units, 4), weight.dtype), pack)
         on.dispatch(
             "lstm_sequence",
-            reads={"xs": dense(xs), "weights": packed, "first_h": dense(h), "first_c": dense(c)},
+            reads={
+                "xs": _contiguous(on, xs),
+                "weights": packed,
+                "first_h": _contiguous(on, h),
+                "first_c": _contiguous(on, c),
+            },
             writes={"ys": ys, "last_h": last[0], "last_c": last[1]},
             push={"steps": xs.shape[0], "batch": xs.shape[1]},
             groups=xs.shape[1],
@@ -300,7 +299,7 @@ class LSTMSequence(Operator, name="lstm_sequence"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        weight, h = draw(64, 16, low=-0.4, high=0.4, grad=False), draw(3, 16, grad=False)
-        yield Sample(lstm_sequence, draw(9, 3, 64, grad=False), weight, h, h)
-        yield Sample(lstm_sequence, draw(5, 3, 64, order=(1, 0, 2), grad=False), weight, h, h, "iofg", True)
+        weight, h = constant(64, 16, low=-0.4, high=0.4), constant(3, 16)
+        yield Sample(lstm_sequence, constant(9, 3, 64), weight, h, h)
+        yield Sample(lstm_sequence, constant(5, 3, 64, order=(1, 0, 2)), weight, h, h, "iofg", True)
         yield BadSample(ValueError, "in a multiple of 8", lstm_sequence, draw(2, 1, 12), draw(12, 3), *[draw(1, 3)] * 2)

@@ -19,7 +19,7 @@ from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.reducing import Total, reduce_elements
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.logic import isnan, where
-from pumice.ml.samples import SPECIAL, BadSample, Sample, draw, image
+from pumice.ml.samples import SPECIAL, BadSample, Sample, constant, draw, image
 
 
 @dataclass(frozen=True)
@@ -192,7 +192,7 @@ class Max(Extreme, name="max"):
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         yield Sample(amax, image(2, 8, 30, 50), (2, 3))
-        yield Sample(amax, draw(6, 2, values=SPECIAL, grad=False), 1)
+        yield Sample(amax, constant(6, 2, values=SPECIAL), 1)
         yield Sample(amax, draw(2, 3, values=(1, 1, 0)), 1)
         yield Sample(amax, draw(3, 9, dtype="int64", low=-(2**40), high=-5), 1)
         yield BadSample(ValueError, "empty", amax, draw(2, 0), 1)

@@ -17,7 +17,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.rotary import Operands, rotate
 from pumice.ml.operator import Operator, apply_all
 from pumice.ml.ops import sequences
-from pumice.ml.samples import BadSample, Sample, draw
+from pumice.ml.samples import BadSample, Sample, constant, draw
 
 Tensor = TypeVar("Tensor")
 SIGNS = sequences.Arange(-1, 2, 2, INT32.name)  # Floats would keep the product from running in float16.
@@ -84,10 +84,10 @@ class Rotary(Operator, name="rotary"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        q, k = draw(2, 3, 5, 12, order=(0, 2, 1, 3), grad=False), draw(2, 1, 5, 12, grad=False)
-        yield Sample(rotary, [q, k], draw(4, 2, 4, grad=False), draw(2, 1, 4, 2, 4, grad=False), False, 2, 1)
-        yield Sample(rotary, [q], draw(5, 2, 6, order=(0, 2, 1), grad=False), draw(5, 2, 6, grad=False), True)
-        yield Sample(rotary, [k], *[draw(5, 2, 3, grad=False)] * 2, True)
+        q, k = constant(2, 3, 5, 12, order=(0, 2, 1, 3)), constant(2, 1, 5, 12)
+        yield Sample(rotary, [q, k], constant(4, 2, 4), constant(2, 1, 4, 2, 4), False, 2, 1)
+        yield Sample(rotary, [q], constant(5, 2, 6, order=(0, 2, 1)), constant(5, 2, 6), True)
+        yield Sample(rotary, [k], *[constant(5, 2, 3)] * 2, True)
         yield BadSample(ValueError, "tables that fit", rotary, [q], draw(4, 2, 6), draw(4, 2, 6), False)
 
 

@@ -57,7 +57,7 @@ class RowStatistics(AlongAxes):
     def stages(
         self, x: Spec, dtype: DType, parameters: Parameters, terms: dict[str, str], values: dict[str, str]
     ) -> list[Stage]:
-        """They give `mean` and `rstd`. The last also takes the given terms and values.
+        """The reductions that give `mean` and `rstd`. The last also computes the given terms and values.
 
         Squares are taken about a first estimate of the mean, `pilot`, which then lies `gap` from the mean.
         """

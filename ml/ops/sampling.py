@@ -14,7 +14,7 @@ from pumice.ml.core.matrix import Matrix, Operand
 from pumice.ml.operator import apply
 from pumice.ml.ops import arithmetic, creation, indexing, logic, noise, ordering, sequences
 from pumice.ml.pointwise import Elementwise
-from pumice.ml.samples import SPECIAL, Sample, draw
+from pumice.ml.samples import SPECIAL, Sample, constant
 
 _STEPS = 2.0**31  # of the largest weight of a row
 
@@ -47,7 +47,7 @@ def multinomial(weights: Matrix, num_samples: int, replacement: bool = False) ->
 
 
 def speeds(rates: Matrix, uniform: Operand) -> Matrix:
-    """Each class waits for a time that is exponential at its rate, and the quickest are drawn. A bad rate gives NaN."""
+    """rate / Exp(1) for each class, whose largest is a draw in proportion to the rates. A bad rate gives NaN."""
     return Speed.call(rates, uniform)
 
 
@@ -61,7 +61,7 @@ class Speed(Elementwise, name="speed"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        yield Sample(speeds, draw(3, 12, values=SPECIAL, grad=False), draw(3, 12, low=0, high=0.99, grad=False))
+        yield Sample(speeds, constant(3, 12, values=SPECIAL), constant(3, 12, low=0, high=0.99))
 
 
 def with_replacement(weights: Matrix, count: int, uniform: Callable[[Shape], Matrix]) -> Matrix:

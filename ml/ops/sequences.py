@@ -22,7 +22,7 @@ from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.kernels.scanning import running_sums
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.reductions import Accumulation, accumulator_dtype
-from pumice.ml.samples import BadSample, Sample, draw, image
+from pumice.ml.samples import BadSample, Sample, constant, draw, image
 
 
 def arange(start: float, step: float, count: int, dtype: DTypeLike, engine: Engine | None = None) -> Matrix:
@@ -121,7 +121,7 @@ class Prod(Accumulation, name="prod"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        yield Sample(prod, draw(3, 5, 2, grad=False), 1)
+        yield Sample(prod, constant(3, 5, 2), 1)
         yield Sample(prod, draw(3, 9, dtype="int32", low=20, high=90), -1, True)
 
 
@@ -187,6 +187,6 @@ class NonzeroPlaces(Operator, name="nonzero"):
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         yield Sample(nonzero, image(2, 4, 3, 5, dtype="bool"))
-        yield Sample(nonzero, draw(6, values=(0, -0.0, np.nan, 1), grad=False))
+        yield Sample(nonzero, constant(6, values=(0, -0.0, np.nan, 1)))
         yield Sample(nonzero, draw(2, 3, dtype="int32", values=(0,)))
         yield Sample(nonzero, draw(0, 3, dtype="bool"))

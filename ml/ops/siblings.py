@@ -21,7 +21,7 @@ from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.activations import Gelu, GeluTanh, Relu, Sigmoid, Silu
 from pumice.ml.ops.products import Linear
 from pumice.ml.ops.quantized import QuantizedLinear
-from pumice.ml.samples import BadSample, Sample, draw
+from pumice.ml.samples import BadSample, Sample, constant, draw
 
 Operand = TypeVar("Operand")
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid"]
@@ -82,8 +82,8 @@ class SiblingLinears(Operator, name="sibling_linears"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        x, wide, narrow, odd = (draw(*shape, grad=False) for shape in ((2, 3, 16), (24, 16), (8, 16), (5, 16)))
-        yield Sample(linears, x, [wide, narrow, narrow], [draw(24, grad=False), None, draw(8, grad=False)])
+        x, wide, narrow, odd = (constant(*shape) for shape in ((2, 3, 16), (24, 16), (8, 16), (5, 16)))
+        yield Sample(linears, x, [wide, narrow, narrow], [constant(24), None, constant(8)])
         yield Sample(linears, x, [wide, odd], [None, None])
         yield BadSample(ValueError, "2 to 3 layers", linears, x, [wide], [None])
 
@@ -111,7 +111,7 @@ class GatedLinear(SiblingLinears, name="gated_linear"):
     def allowed_errors(
         self, specs: Sequence[Spec], inputs: Sequence[Array], expected: Sequence[Array], dtypes: Sequence[DType]
     ) -> list[Array]:
-        """Those of the two layers, each times what the other may give, which also covers the last rounding."""
+        """Each layer's allowed error times the other's largest value, which also covers the last rounding."""
         both = super().reference(*inputs)
         value, gate = (np.abs(finite(one)) for one in both)
         in_value, in_gate = super().allowed_errors(specs, inputs, both, [*dtypes] * 2)
@@ -129,8 +129,8 @@ class GatedLinear(SiblingLinears, name="gated_linear"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        x, bias = draw(2, 5, 16, grad=False), draw(24, grad=False)
-        weights = [draw(24, 16, grad=False), draw(24, 16, low=-1, high=1, grad=False)]
+        x, bias = constant(2, 5, 16), constant(24)
+        weights = [constant(24, 16), constant(24, 16, low=-1, high=1)]
         yield Sample(gated_linear, x, weights, [None, bias], "silu")
         yield BadSample(ValueError, "like results", gated_linear, x, [weights[0], draw(8, 16)], [None, None], "gelu")
 

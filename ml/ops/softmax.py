@@ -18,7 +18,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.formula import Epilogue
 from pumice.ml.kernels.rows import RowProgram, Stage, can_follow_rows, map_rows
 from pumice.ml.operator import Operator, apply
-from pumice.ml.samples import BadSample, Sample, draw, image
+from pumice.ml.samples import BadSample, Sample, constant, draw, image
 
 
 def softmax(x: Matrix, axis: int = -1) -> Matrix:
@@ -94,7 +94,7 @@ class Softmax(Exponential, name="softmax"):
     def samples(cls) -> Iterator[Sample]:
         yield Sample(softmax, draw(3, 1000, low=900, high=910))
         yield Sample(softmax, image(2, 8, 3, 5), 1)
-        yield Sample(softmax, draw(3, 2, values=(0, -np.inf, -np.inf, -np.inf, np.nan, 1), grad=False))
+        yield Sample(softmax, constant(3, 2, values=(0, -np.inf, -np.inf, -np.inf, np.nan, 1)))
         yield Sample(softmax, draw(2, 0))
         yield BadSample(ValueError, "out of range", softmax, draw(2, 3), 2)
         yield BadSample(TypeError, "float dtype", softmax, draw(2, dtype="int32"))

@@ -44,7 +44,7 @@ def sinh(x: Matrix) -> Matrix:
 
 
 class Sinh(Unary, name="sinh"):
-    """From the functions of x / 2, since exp(x) overflows before the result does."""
+    """Computed as 2 sinh(x / 2) cosh(x / 2), since exp(x) overflows before the result does."""
 
     glsl = "op_mul(op_expm1({0} / 2) - op_expm1(-{0} / 2), (op_exp({0} / 2) + op_exp(-{0} / 2)) / 2)"
     numpy = np.sinh

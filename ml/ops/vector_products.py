@@ -28,7 +28,7 @@ from pumice.ml.ops.norms import LayerNorm, RMSNorm
 from pumice.ml.ops.products import Linear, ProductOperator
 from pumice.ml.ops.quantized import QuantizedLinear, as_uint4x2
 from pumice.ml.ops.row_norms import RowNorm
-from pumice.ml.samples import BadSample, Sample, draw
+from pumice.ml.samples import BadSample, Sample, constant, draw
 
 Gate = Literal["", "silu", "gelu", "gelu_tanh", "relu"]
 GATES = get_args(Gate)[1:]
@@ -96,7 +96,7 @@ class VectorProduct(Operator, name="vector_product"):
 
     @property
     def count(self) -> int:
-        """Of its inputs."""
+        """The number of inputs."""
         return 1 + sum(self._counts())
 
     def _counts(self) -> list[int]:
@@ -189,18 +189,20 @@ class VectorProduct(Operator, name="vector_product"):
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:
-        def fixed(*shape: int, **details: Any) -> Any:
-            return draw(*shape, grad=False, **details)
-
-        x, w, columns, angles = fixed(40), fixed(48, 40), fixed(48, 40, order=(1, 0)), [fixed(2, 8), fixed(2, 8)]
+        x, w, columns, angles = (
+            constant(40),
+            constant(48, 40),
+            constant(48, 40, order=(1, 0)),
+            [constant(2, 8), constant(2, 8)],
+        )
         codes = [draw(*shape, dtype="uint8", low=0, high=255) for shape in ((48, 3, 8), (48, 2))]
-        packed = [codes[0], fixed(48, 3, low=-0.1, high=0.1), codes[1]]
-        yield Sample(vector_product, x, w, fixed(48), affine=[x, x], norm="layer_norm", eps=1e-5)
+        packed = [codes[0], constant(48, 3, low=-0.1, high=0.1), codes[1]]
+        yield Sample(vector_product, x, w, constant(48), affine=[x, x], norm="layer_norm", eps=1e-5)
         yield Sample(vector_product, x, columns, affine=[x], up=[columns], norm="rms_norm", eps=0.1, gate="silu")
-        yield Sample(vector_product, x, columns, fixed(48), angles=angles, into=fixed(48))
+        yield Sample(vector_product, x, columns, constant(48), angles=angles, into=constant(48))
         yield Sample(vector_product, x, *packed[:2], angles=angles, norm="layer_norm", eps=1e-5)
-        yield Sample(vector_product, x, *packed, fixed(48), up=[*packed, fixed(48)], gate="gelu_tanh")
-        yield BadSample(ValueError, "in multiples of 8", vector_product, fixed(12), fixed(8, 12))
+        yield Sample(vector_product, x, *packed, constant(48), up=[*packed, constant(48)], gate="gelu_tanh")
+        yield BadSample(ValueError, "in multiples of 8", vector_product, constant(12), constant(8, 12))
 
 
 def _turned(y: Array, angles: Sequence[Array]) -> Array:

@@ -26,7 +26,7 @@ from pumice.ml.operator import apply_all
 from pumice.ml.ops import copies, creation, views
 from pumice.ml.ops.views import UNTRACKED, ViewRegion
 from pumice.ml.pointwise import Pointwise
-from pumice.ml.samples import BadSample, Sample, draw, image
+from pumice.ml.samples import BadSample, Sample, constant, draw, image
 
 _probe = View(Storage(None, 0), Spec.dense((), BOOL))
 _ONE_OWNER = getrefcount(_probe.storage)  # what getrefcount says of an attribute that nothing else refers to
@@ -189,7 +189,7 @@ class Assign(Pointwise, name="assign"):
     def samples(cls) -> Iterator[Sample]:
         yield Sample(copy_into, image(2, 3, 4, 5, grad=False), draw(4, 1, dtype="int32"))
         yield Sample(copy_into, draw(3, 5, dtype="uint8"), draw(3, 5, dtype="bool"))
-        yield BadSample(ValueError, "does not broadcast", copy_into, draw(3, grad=False), draw(2, 3, grad=False))
+        yield BadSample(ValueError, "does not broadcast", copy_into, constant(3), constant(2, 3))
 
 
 _ASSIGN = Assign()

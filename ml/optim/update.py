@@ -14,7 +14,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.operator import apply_all
 from pumice.ml.pointwise import Pointwise
-from pumice.ml.samples import Draw, draw
+from pumice.ml.samples import Draw, constant, draw
 
 _SMALLEST_HALF = float(np.finfo(FLOAT16).tiny)
 
@@ -60,8 +60,8 @@ class Update(Pointwise):
     @staticmethod
     def sample_operands(buffers: int) -> list[Draw]:
         """A parameter, its buffers, a grad, a learning rate and a step count."""
-        tensors = [draw(5, 8, low=0.1 if i == 2 else -2, grad=False) for i in range(buffers + 2)]
-        return [*tensors, draw(dtype="float32", values=(0.125,), grad=False), draw(dtype="int32", values=(3,))]
+        tensors = [constant(5, 8, low=0.1 if i == 2 else -2) for i in range(buffers + 2)]
+        return [*tensors, constant(dtype="float32", values=(0.125,)), draw(dtype="int32", values=(3,))]
 
     def _split(self, inputs: Sequence[Any]) -> tuple[Any, ...]:
         count = len(self.writes)

@@ -22,7 +22,7 @@ _PALETTE = [
 
 
 def summary(x: Array, pixels: int) -> dict[str, Any]:
-    """With an image of at most about so many pixels."""
+    """A tensor's statistics for the viewer, with a picture of at most about `pixels` pixels."""
     values = x.astype(np.float64)
     usable = values[np.isfinite(values)]
     nans = int(np.isnan(values).sum())
@@ -85,7 +85,7 @@ def _tiled(planes: Array) -> Array:
 
 
 def _png(shades: Array) -> str:
-    """With only the colours that it uses, since a whole palette outweighs a small image."""
+    """A PNG in base64. Its palette has only the colours in use, since a whole one outweighs a small image."""
     used, numbers = np.unique(shades, return_inverse=True)
     image, file = Image.frombytes("P", shades.shape[::-1], numbers.astype(np.uint8).tobytes()), io.BytesIO()
     image.putpalette([channel for shade in used.tolist() for channel in _PALETTE[3 * shade : 3 * shade + 3]])
