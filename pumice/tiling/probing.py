@@ -10,27 +10,29 @@ import numpy as np
 
 from pumice.engine.hooks.context import observe
 from pumice.engine.hooks.hook import Hook
+from pumice.engine.ir.dtypes import BFLOAT16, info
 from pumice.engine.ir.spec import FLOAT16, Array, ceil_divide
 from pumice.engine.ir.storage import Storage
 from pumice.engine.lowering.plan import Launch
 from pumice.engine.runtime.engine import Engine
 from pumice.tiling.seams import largest_finite
 
+_HALVES = (FLOAT16, BFLOAT16)
 Run = Callable[[Array], Array]  # Runs the network on a host array of [N, C, H, W].
 
 
 class Gauge(Hook):
-    """Notes the most device memory in use, what is written in place, and whether anything is stored as float16."""
+    """Notes the most device memory in use, what is written in place, and the coarsest float dtype that is stored."""
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self.start = self.peak = engine.memory().used
         self.written: weakref.WeakSet[Storage] = weakref.WeakSet()
-        self.uses_float16 = False
+        self.eps = 0.0  # of float16 or bfloat16, if a result has either
 
     def after(self, launch: Launch) -> None:
         self.peak = max(self.peak, self._engine.memory().used)
-        self.uses_float16 |= any(view.dtype == FLOAT16 for view in launch.outputs)
+        self.eps = max([self.eps, *(float(info(view.dtype).eps) for view in launch.outputs if view.dtype in _HALVES)])
         self.written.update(view.storage for view in launch.outputs[len(launch.plan.outputs) :] if view.storage.pooled)
 
 
@@ -60,7 +62,7 @@ def try_out(run: Run, engine: Engine, piece: Array) -> Rounding:
             "tiled: the model changes its own state as it runs, as batch norm and dropout do in training, so each tile "
             "would meet another model. Call model.eval() first."
         )
-    return Rounding(1e-2 if gauge.uses_float16 else 1e-4, largest_finite(result))
+    return Rounding(max(1e-2, 4 * gauge.eps) if gauge.eps else 1e-4, largest_finite(result))
 
 
 def measure_cost(run: Run, engine: Engine, first: Array, second: Array) -> tuple[Cost, Rounding]:

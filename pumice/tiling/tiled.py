@@ -13,7 +13,7 @@ import numpy as np
 
 from pumice.engine.hooks.context import context
 from pumice.engine.ir.errors import CaptureError, OutOfMemoryError
-from pumice.engine.ir.spec import FLOAT32, UINT8, Array, ceil_divide, round_up
+from pumice.engine.ir.spec import FLOAT32, UINT8, Array, DType, ceil_divide, round_up
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import no_grad
@@ -127,6 +127,9 @@ class _Job:
         self.pixels = pixels if self.is_batch else pixels[None]
         self.size = self.pixels.shape[2:]
         self.rounding = probing.Rounding(0, 0)
+        # The host holds bfloat16 and its kin in wider dtypes, so a Matrix's own and its result's are kept apart.
+        self.dtype: DType | None = image.dtype if self.is_matrix else None
+        self.result_dtype: DType | None = None
 
     def as_given(self, result: Array) -> Any:
         if self.is_picture:
@@ -142,7 +145,7 @@ class _Job:
         if self.out is not None:
             return self.out
         result = result if self.is_batch else result[0]
-        return matrix(result, engine=self.engine) if self.is_matrix else result
+        return matrix(result, self.result_dtype, engine=self.engine) if self.is_matrix else result
 
     def _forward(self, x: Matrix) -> Matrix:
         y = self.model(x)
@@ -150,10 +153,11 @@ class _Job:
             raise TypeError(f"tiled: the model must give one Matrix, not {type(y).__name__}. Wrap it in a lambda.")
         if y.ndim != 4 or y.shape[0] != x.shape[0] or not y.size:
             raise ValueError(f"tiled: the model must give [N, C, H, W], but for {x.shape} it gave {y.shape}")
+        self.result_dtype = y.dtype
         return y
 
     def _run(self, piece: Array) -> Array:
-        return self._forward(matrix(piece, engine=self.engine)).numpy()
+        return self._forward(matrix(piece, self.dtype, engine=self.engine)).numpy()
 
     def _tile(self, rows: Span, columns: Span) -> Array:
         piece = self.pixels[:, :, rows.start : rows.stop, columns.start : columns.stop]

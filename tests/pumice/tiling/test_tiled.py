@@ -216,3 +216,21 @@ def test_a_model_in_training_is_refused_and_not_poisoned():
 def test_bad_calls_are_refused(error, says, changes):
     with pytest.raises(error, match=says):
         pm.tiled(**{"model": blur, "image": noise(3, 100, 100), "tile": 64, **changes})
+
+
+def test_a_bfloat16_matrix_is_run_and_returned_in_bfloat16():
+    pm.manual_seed(0)
+    model = pm.nn.Sequential(pm.nn.Conv2d(3, 4, 3, padding=1), pm.nn.Conv2d(4, 2, 3, padding=1)).astype("bfloat16")
+    x = pm.rand((1, 3, 100, 70)).astype("bfloat16")
+    got, want = pm.tiled(model, x, tile=64), model(x).detach()
+    assert got.dtype == want.dtype
+    np.testing.assert_allclose(got.numpy(), want.numpy(), rtol=2**-7, atol=2**-9)
+
+
+def test_tiles_in_bfloat16_may_differ_by_a_rounding():
+    def rounds_by_shape(x):  # as a GPU's kernels do, which are chosen by shape
+        return (x * (1.002 if x.shape[3] == 64 else 1)).astype("bfloat16")
+
+    pm.manual_seed(0)
+    x = pm.rand((1, 1, 32, 100))
+    np.testing.assert_allclose(pm.tiled(rounds_by_shape, x, tile=64).numpy(), x.numpy(), rtol=2**-6)
