@@ -83,8 +83,13 @@ def _host_values(given: Any, dtype: DTypeLike | None) -> tuple[Array, DType]:
             raise TypeError(f"matrix: an array of {dtype} needs dtype= one of {', '.join(map(str, DTYPES))}")
     wanted = arguments.as_dtype("matrix", dtype)
     if values.size and wanted != values.dtype and isinstance(given, list | tuple | int | float):
-        for extreme in (values.min(), values.max()):
-            require_fits("matrix", extreme.item(), wanted)
+        extremes = values.min().item(), values.max().item()
+        # NumPy reads integers as floats if one is beyond int64 or stands beside a float, which loses their low bits.
+        is_rounded = wanted.kind in "iu" and values.dtype.kind == "f" and max(map(abs, extremes)) >= 2**53
+        exact = np.array(given, object) if is_rounded else None
+        for extreme in extremes if exact is None else (exact.min(), exact.max()):
+            require_fits("matrix", extreme, wanted)
+        values = values if exact is None else exact.astype(wanted)
     return values, wanted
 
 

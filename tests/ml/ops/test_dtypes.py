@@ -142,3 +142,11 @@ def test_a_kernel_that_stores_runs_is_not_given_a_narrow_float_to_store():
     with helpers.checked() as checker:
         pm.capture(lambda x: pm.conv2d(x, w, groups=4).astype("float8_e5m2"))(x)
     assert checker.launches[-1].plan.label == "convert"
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("numbers", "dtype"), [([2**64 - 1, 2**63 + 5, 1], "uint64"), ([2**53 + 1, -2.0], "int64")])
+def test_a_list_of_wide_integers_keeps_every_bit(numbers, dtype):
+    assert pm.matrix(numbers, dtype).tolist() == numbers
+    with pytest.raises(ValueError, match="does not fit"):
+        pm.matrix([2**63, -1], dtype)
