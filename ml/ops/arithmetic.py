@@ -258,9 +258,13 @@ def clamp(x: Matrix, min: Operand | None = None, max: Operand | None = None) -> 
     """x limited to the range from min to max, either of which may be left out."""
     if min is None and max is None:
         raise ValueError("clamp: give min, max or both")
-    floats = any(isinstance(one, Matrix) and one.dtype.kind == "f" for one in (x, min, max))
+    floats = _is_float(x) or _is_float(min) or _is_float(max)
     low = min if min is not None else -math.inf if floats else minimum(x, max)  # type: ignore[arg-type]
     return Clamp.call(x, low, max if max is not None else math.inf if floats else maximum(x, low))
+
+
+def _is_float(x: object) -> bool:
+    return isinstance(x, Matrix) and x._view.spec.dtype.kind == "f"
 
 
 class Clamp(Elementwise, name="clamp"):

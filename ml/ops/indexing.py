@@ -243,7 +243,7 @@ def embedding(
         most = arguments.real("embedding", "max_norm", max_norm)
         power = arguments.real("embedding", "norm_type", norm_type, 1e-3)
         _limit_norms(weight.detach(), index.reshape(-1), most, power)
-    is_scaled = weight.requires_grad and (padding_idx is not None or scale_grad_by_freq)
+    is_scaled = (padding_idx is not None or scale_grad_by_freq) and weight.requires_grad
     operator = ScaledEmbedding(0, padding_idx, bool(scale_grad_by_freq)) if is_scaled else _EMBEDDING
     return apply(operator, weight, index.reshape(*index.shape, 1, 1), index_record("embedding", weight))
 
