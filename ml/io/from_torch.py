@@ -20,6 +20,23 @@ if TYPE_CHECKING:
 __all__ = ["from_torch"]
 
 
+def _require_convertible(torch: Any, module: Any) -> None:
+    for path, one in module.named_modules():
+        name = f"the submodule {path!r}" if path else "module"
+        if isinstance(one, torch.jit.ScriptModule):
+            raise TypeError(f"from_torch: {name} is TorchScript. Pass what it was made from, or use load_onnx.")
+        if one._backward_hooks or one._backward_pre_hooks:
+            raise ValueError(
+                f"from_torch: {name} has a backward hook, which cannot be converted. Remove it, or call register_hook "
+                "on a tensor in forward."
+            )
+    for name, x in module.named_parameters():
+        if torch.nn.parameter.is_lazy(x):
+            raise ValueError(f"from_torch: the parameter {name} is lazy, and has no shape. Call the module once first.")
+        if x.is_meta:
+            raise ValueError(f"from_torch: the parameter {name} is on the meta device. Load the weights first.")
+
+
 def from_torch(
     module: Any,
     args: Any = (),
@@ -46,10 +63,7 @@ def from_torch(
 
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"from_torch: module must be a torch.nn.Module, not {type(module).__name__}")
-    if isinstance(module, torch.jit.ScriptModule):
-        raise TypeError("from_torch: module is TorchScript. Pass the module that it was made from, or use load_onnx.")
-    if blank := next((name for name, x in module.named_parameters() if x.is_meta), None):
-        raise ValueError(f"from_torch: the parameter {blank} is on the meta device. Load the module's weights first.")
+    _require_convertible(torch, module)
     wanted: Any = dtype
     if isinstance(wanted, Engine) and engine is None:
         wanted, engine = None, wanted

@@ -96,14 +96,17 @@ class _OnTape(torch.autograd.Function):  # type: ignore[misc]
                 "the pumice back end has no gradients of gradients. Leave out create_graph=True, or call the module "
                 "uncompiled for that term."
             )
-        if ctx.results is None:
+        if any(y is None and grad is not None for y, grad in zip(ctx.results, grads, strict=True)):
             raise RuntimeError("backward has already freed this graph. Pass retain_graph=True to the first call.")
-        engine, keeps = ctx.results[0].engine, torch._C._autograd._get_current_graph_task_keep_graph()
-        seeds = [None if grad is None else Matrix(engine.upload(array_of(grad))) for grad in grads]
-        start = Matrix(engine.upload(np.zeros((), np.float32)))
-        autograd.Node(_Seeds(seeds), ctx.results, (start,))
-        found = {id(leaf): grad for leaf, grad in autograd.propagate(start, start, keeps)}
-        ctx.results = ctx.results if keeps else None
+        keeps, found = torch._C._autograd._get_current_graph_task_keep_graph(), {}
+        if reached := [i for i, grad in enumerate(grads) if grad is not None]:
+            engine = ctx.results[reached[0]].engine
+            seeds = [Matrix(engine.upload(array_of(grads[i]))) for i in reached]
+            start = Matrix(engine.upload(np.zeros((), np.float32)))
+            autograd.Node(_Seeds(seeds), [ctx.results[i] for i in reached], (start,))
+            found = {id(leaf): grad for leaf, grad in autograd.propagate(start, start, keeps)}
+        if not keeps:  # Another pass may start from the other results, as with two heads.
+            ctx.results = [y if grad is None else None for y, grad in zip(ctx.results, grads, strict=True)]
         return None, None, None, *_tensors([found.pop(id(x), None) for x in ctx.inputs], ctx.dtypes)
 
 
@@ -117,6 +120,13 @@ class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         if target is torch.ops.higher_order.tag_activation_checkpoint:  # which changes no value, only what is kept
             return _Interpreter(args[0]).run(*args[1:])
+        # These three are how Dynamo spells the reading and the setting of `data`.
+        if (name := getattr(target, "__name__", "")) == "_get_data_attr":
+            return args[0].detach()
+        if target is torch.Tensor.set_:
+            args[0].data = args[1]
+        if target is torch.Tensor.set_ or name == "_lower_version_count_by_1":
+            return args[0]
         return super().call_function(target, args, kwargs)
 
 
@@ -148,12 +158,19 @@ class _Compiled:
         self._written = sorted(self._graph.written - self._graph.constants.keys())
         # Whether a call with the weights of the last one does no harm, should they turn out to have changed.
         is_fixed = all(type(n) is int for place in self._weights for n in fakes[place].shape)
-        self._can_start_early = is_fixed and not (self._written or self._graph.reads_values or self._graph.draws)
+        self._can_start_early = is_fixed and not (
+            self._written or self._given_data or self._graph.reads_values or self._graph.draws
+        )
 
     def _trace(self, module: Any, inputs: Sequence[Any]) -> list[Any]:
-        """The module's results, then the bases and the geometry of those that are views."""
+        """The module's results, the new `data` of inputs, and then the bases and the geometry of the views."""
+
+        def storage(x: Any) -> int | None:
+            return x.untyped_storage()._cdata if isinstance(x, torch.Tensor) else None
+
         before = torch.is_grad_enabled()
-        with tracing.faithfully():
+        owners = {storage(x): place for place, x in reversed(list(enumerate(inputs)))}
+        with tracing.faithfully() as mode:
             held = dict(zip(self._held, inputs[(count := len(inputs) - len(self._held)) :], strict=True))
             results = list(_Interpreter(module).run(*inputs[:count], initial_env=held))
         self._count, self._learns = (
@@ -161,11 +178,8 @@ class _Compiled:
             before or torch.is_grad_enabled() or any(getattr(y, "requires_grad", False) for y in results),
         )
         self._leaves_grad_mode = None if torch.is_grad_enabled() == before else not before
-
-        def storage(x: Any) -> int | None:
-            return x.untyped_storage()._cdata if isinstance(x, torch.Tensor) else None
-
-        owners = {storage(x): place for place, x in reversed(list(enumerate(inputs)))}
+        self._given_data = [place for place, x in enumerate(inputs) if any(x is one for one in mode.given_data)]
+        results += [inputs[place].detach() for place in self._given_data]
         storages = list(map(storage, results))
         for i, (y, own) in enumerate(zip(results[:], storages, strict=True)):
             if own is None or (own not in owners and storages.count(own) == 1):
@@ -212,6 +226,8 @@ class _Compiled:
             results = self._run(engine, given, others, learning)
         if self._axes or self._views:
             self._restore_views(given, results)
+        for i, place in enumerate(self._given_data, self._count):
+            given[place].data = results[i]
         if self._leaves_grad_mode is not None:
             torch.set_grad_enabled(self._leaves_grad_mode)
         return results[: self._count]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import inspect
 import io
 import logging
@@ -11,7 +10,7 @@ import pickle
 import random
 import traceback
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,13 +19,13 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
+from pumice.engine.hooks.locations import is_internal
 from pumice.engine.ir.spec import DType
 from pumice.ml.models.feeds import NodeArg
-from pumice.ml.torch import nests, tracing
+from pumice.ml.torch import attributes, kept_state, nests, tracing
 from pumice.ml.torch.conditions import Conditions, Formula
-from pumice.ml.torch.translate import Translator, dtype_of, formula_of
+from pumice.ml.torch.translate import TORCH_FOLDER, Translator, dtype_of, formula_of
 from pumice.ml.torch.variant import Variant
 
 log = logging.getLogger("pumice")
@@ -49,44 +48,74 @@ def _tensor(example: Any) -> Any:
 
 
 class _Flat(torch.nn.Module):  # type: ignore[misc]
-    """Calls a module with its own nests, but takes and gives plain tuples of tensors."""
+    """Takes and gives plain tuples of tensors."""
 
-    def __init__(self, module: Any, layout: Any, positional: int, found: list[Any]) -> None:
+    def __init__(self, module: Any, call: Callable[[Sequence[Any]], Any]) -> None:
         super().__init__()
-        self.module = module
-        self.call: Any = lambda tensors: _call(module, layout, positional, found, tensors)
+        self.module, self.call = module, call
 
     def forward(self, *tensors: Any) -> Any:
-        return self.call(tensors)
+        with attributes.Snapshot(self.module):
+            return self.call(tensors)
 
 
-def _call(module: Any, layout: Any, positional: int, found: list[Any], tensors: Sequence[Any]) -> tuple[Any, ...]:
-    def state(value: Any) -> tuple[Any, list[int]]:
-        inside: list[Any] = []
-        return nests.flatten(value, _is_traced, inside), list(map(id, inside))
+class _Caller:
+    """Calls a module with its own nests, inside an export."""
 
-    named = nests.rebuild(layout, tensors)
-    before, items = {name: state(value) for name, value in named.items()}, list(named.items())
-    buffers = [(one._buffers, name, x) for one in module.modules() for name, x in one._buffers.items() if x is not None]
-    generators = _host_generators()
-    if mode := get_proxy_mode():
-        mode.tracer._filter_traceback_frames = _telling_frames
-    with tracing.faithfully():
-        result = module(*(value for _, value in items[:positional]), **dict(items[positional:]))
-    if _host_generators() != generators and any(one.training for one in module.modules()):
-        raise RuntimeError("it draws from Python's or NumPy's random numbers, and a graph would repeat that one draw")
-    leaves: list[Any] = []
-    changed = {name: value for name, value in named.items() if state(value) != before[name]}
-    found[:] = [nests.flatten((result, changed), _is_traced, leaves)]
-    for table, name, old in buffers:  # The exporter loses an assignment to a buffer, but keeps a write.
-        if (
-            (new := table.get(name)) is not old
-            and new is not None
-            and statically_known_true(sym_eq(new.shape, old.shape))
-        ):
-            leaves = [old.clone() if x is old else x for x in leaves]
-            table[name] = old.copy_(new.detach())
-    return tuple(leaves)
+    def __init__(self, module: Any, layout: Any, positional: int, hooks: dict[str, list[Any]]) -> None:
+        self._module, self._layout, self._positional, self._hooks = module, layout, positional, hooks
+        self.results: Any = None  # their layout
+        self.assigned: dict[str, int] = {}  # the weights that get a new value, with its place among the results
+        self.leaves_doubt = False
+        self.lost_state: str | None = None
+
+    def once(self, tensors: Sequence[Any]) -> tuple[Any, ...]:
+        if mode := get_proxy_mode():
+            mode.tracer._filter_traceback_frames = _telling_frames
+        leaves, call = self._call(tensors)
+        self.leaves_doubt = call.leaves_doubt()
+        return tuple(leaves)
+
+    def repeatedly(self, tensors: Sequence[Any]) -> None:
+        self.lost_state = kept_state.lost_state(lambda: self._call([x.clone() for x in tensors])[1])
+        raise InterruptedError  # No graph is needed.
+
+    def _call(self, tensors: Sequence[Any]) -> tuple[list[Any], kept_state.Call]:
+        def state(value: Any) -> tuple[Any, list[int]]:
+            inside: list[Any] = []
+            return nests.flatten(value, _is_traced, inside), list(map(id, inside))
+
+        module, named = self._module, nests.rebuild(self._layout, tensors)
+        before, items = {name: state(value) for name, value in named.items()}, list(named.items())
+        weights = [
+            (f"{path}.{name}".lstrip("."), table, name, x)
+            for path, one in module.named_modules(remove_duplicate=False)
+            for table in (one._parameters, one._buffers)
+            for name, x in table.items()
+            if x is not None
+        ]
+        generators, call = _host_generators(), kept_state.Call(module, tensors)
+        with tracing.faithfully() as mode:
+            for path, _, _, x in weights:
+                for hook in self._hooks.get(path, ()):
+                    tracing.add_hook(x, hook)
+            with call:
+                result = module(*(x for _, x in items[: self._positional]), **dict(items[self._positional :]))
+        if _host_generators() != generators and any(one.training for one in module.modules()):
+            raise RuntimeError(
+                "it draws from Python's or NumPy's random numbers, and a graph would repeat that one draw"
+            )
+        leaves: list[Any] = []
+        buffers = dict(module.named_buffers(remove_duplicate=False))
+        changed = {name: value for name, value in named.items() if state(value) != before[name]}
+        self.results = nests.flatten((result, changed), _is_traced, leaves)
+        for path, table, name, old, new in [(*one, one[1][one[2]]) for one in weights if one[2] in one[1]]:
+            is_assigned = any(new is x for x in mode.given_data) or (new is not old and path in buffers)
+            if is_assigned and new is not None and tracing.have_one_shape(new, old):  # which the exporter would lose
+                self.assigned[path], table[name] = len(leaves), old
+                leaves.append(new.detach())
+        call.finish((result, changed))
+        return leaves, call
 
 
 def _telling_frames(stack: traceback.StackSummary) -> traceback.StackSummary:
@@ -109,10 +138,12 @@ class Source:
 
     def __init__(self, module: Any, floats: DType | None) -> None:
         self.name, self._floats = type(module).__name__, floats
-        # Exporting reads no weight, and memory that is never touched costs nothing.
-        blanks = {id(x): torch.nn.Parameter(torch.empty_like(x), x.requires_grad) for x in module.parameters()}
+        self._hooks = {name: list((x._backward_hooks or {}).values()) for name, x in module.named_parameters()}
+        self.written: list[str] = []  # the plain attributes that the first export writes in place. They become buffers.
+        self.frozen: dict[tuple[bool, ...], list[str]] = {}  # the parameters that `train` freezes, by the modes
+        self.examples: list[Any] | None = None  # of the first call, once that has been exported
         try:
-            self._module = copy.deepcopy(module, blanks)
+            self._module = attributes.blank_copy(module)
         except Exception:  # It may hold anything, such as a lock or a computed weight.
             log.debug("from_torch: the module cannot be copied, so it is kept", exc_info=True)
             self._module = module
@@ -123,30 +154,61 @@ class Source:
 
     def export(self, modes: tuple[bool, ...], layout: Any, positional: int, examples: Sequence[Any]) -> Variant:
         """The examples are tensors or arrays."""
-        tensors = [_tensor(x).clone(memory_format=torch.contiguous_format) for x in examples]
+        tensors = list(map(_tensor, examples))
         # A size of 1 in an example stays free in the first attempt. The second fixes those, and the third all sizes.
         for is_free, frees_ones in ((True, True), (True, False), (False, False)):
-            found: list[Any] = []
-            flat = _Flat(self._module, layout, positional, found)
-            free = (tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in tensors),)
+            caller = _Caller(self._module, layout, positional, self._hooks)
             with self._in_modes(modes), _quiet(), shape_config.patch(backed_size_oblivious=frees_ones):
                 try:
-                    with torch.inference_mode(False), torch.enable_grad():
-                        shapes = free if is_free and tensors else None
-                        program = torch.export.export(flat, tuple(tensors), dynamic_shapes=shapes, strict=False)
+                    program = self._program(caller.once, tensors, is_free)
                 except Exception as error:
                     log.debug("from_torch: an export failed", exc_info=True)
                     failure = error
                     continue
-                variant = self._variant(program, modes, layout, positional, found[0])
+                if caller.leaves_doubt:
+                    self._require_no_lost_state(_Caller(self._module, layout, positional, {}), tensors)
+                variant = self._variant(program, modes, layout, positional, caller)
+                written = self._written_attributes(program, variant)
+            if written:
+                self.written += written
+                return self.export(modes, layout, positional, examples)
             names = [value.name for value in variant.inputs]
             if not variant.conditions.broken(names, self.shapes_of(tensors)):
                 return variant
         reason = str(failure).strip().partition("\n")[0].rstrip(".") or type(failure).__name__
         raise ValueError(
-            f"from_torch: PyTorch cannot export this {self.name}{' in training mode' * any(modes)}: {reason}. It must "
-            "run on these inputs, and take no branch that depends on their values."
+            f"from_torch: PyTorch cannot export this {self.name}{' in training mode' * any(modes)}{_place(failure)}: "
+            f"{reason}. It must run on these inputs, and take no branch that depends on their values."
         ) from failure
+
+    def _program(self, call: Callable[[Sequence[Any]], Any], tensors: Sequence[Any], is_free: bool) -> Any:
+        free = (tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in tensors),)
+        with torch.inference_mode(False), torch.enable_grad():
+            # An export that fails leaves the sizes of its examples marked as free.
+            tensors = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
+            shapes = free if is_free and tensors else None
+            return torch.export.export(_Flat(self._module, call), tuple(tensors), dynamic_shapes=shapes, strict=False)
+
+    def _require_no_lost_state(self, caller: _Caller, tensors: Sequence[Any]) -> None:
+        with contextlib.suppress(Exception):
+            self._program(caller.repeatedly, tensors, False)
+        if caller.lost_state:
+            raise ValueError(f"from_torch: this {self.name} {caller.lost_state}.")
+
+    def _written_attributes(self, program: Any, variant: Variant) -> list[str]:
+        """The module's tensors that the graph writes, but that are constants of this one graph."""
+        specs = program.graph_signature.input_specs
+        slots = variant.graph.written & variant.graph.constants.keys()
+        targets = [specs[slot].target for slot in slots if slot < len(specs)]
+        memories = {program.constants[target].untyped_storage() for target in targets}
+        held = attributes.tensors_in(self._module) if memories else {}
+        names = [name for name, x in held.items() if x.untyped_storage() in memories]
+        for name in names:
+            if self.examples is not None or name.rpartition(".")[0] not in dict(self._module.named_modules()):
+                raise ValueError(
+                    f"from_torch: this {self.name} writes to {name!r} in place. Register that as a buffer."
+                )
+        return names
 
     @staticmethod
     def shapes_of(tensors: Sequence[Any]) -> list[tuple[int, ...]]:
@@ -165,18 +227,24 @@ class Source:
     @contextlib.contextmanager
     def _in_modes(self, modes: tuple[bool, ...]) -> Iterator[None]:
         """A module's own `train` may keep parts in eval mode, so it decides where all modes are the same."""
-        before = [(one, one.training) for one in self._module.modules()]
-        with tracing.lock:
+        module = self._module
+        learning = {name: x for name, x in module.named_parameters() if x.requires_grad}
+        with tracing.lock, attributes.Snapshot(module):
             try:
-                self._module.train(modes[0])
-                for (one, _), mode in zip(before, modes, strict=True) if len(set(modes)) > 1 else ():
-                    one.training = mode
-                yield
+                with kept_state.NoWrites(module, modes[0]):
+                    module.train(modes[0])
+                self.frozen[modes] = [name for name, x in learning.items() if not x.requires_grad]
             finally:
-                for one, mode in before:
-                    one.training = mode
+                for x in (x for x in learning.values() if not x.requires_grad):
+                    x.requires_grad = True
+            for one, mode in zip(module.modules(), modes, strict=True) if len(set(modes)) > 1 else ():
+                one.training = mode
+            for path, _, name in (name.rpartition(".") for name in self.written):
+                owner = module.get_submodule(path)
+                owner.register_buffer(name, vars(owner).pop(name), persistent=False)
+            yield
 
-    def _variant(self, program: Any, modes: tuple[bool, ...], layout: Any, positional: int, results: Any) -> Variant:
+    def _variant(self, program: Any, modes: tuple[bool, ...], layout: Any, positional: int, caller: _Caller) -> Variant:
         values = [node.meta.get("val") for node in program.graph.nodes if node.op == "placeholder"]
         slots, weights, constants = [], {}, {}
         for slot, spec in enumerate(program.graph_signature.input_specs):
@@ -188,13 +256,14 @@ class Source:
                 weights[slot] = spec.target.removeprefix("module.")
         fake_mode = torch._guards.detect_fake_mode([node.meta.get("val") for node in program.graph.nodes])
         translator = Translator(fake_mode, self._floats, lambda path: path.removeprefix("module").lstrip("."))
+        assigned = {slot: caller.assigned[name] for slot, name in weights.items() if name in caller.assigned}
         try:
-            graph = translator.translate(program.graph_module, constants)
+            graph = translator.translate(program.graph_module, constants, assigned=assigned)
         except NotImplementedError as error:
             raise ValueError(f"from_torch: {error}") from None
         names = {i: "_".join(map(str, keys)) for i, keys in nests.paths(layout)}
         inputs = [_described(names[i], values[slot]) for i, slot in enumerate(slots)]
-        made, outputs = program.graph.output_node().args[0], dict[int, NodeArg]()
+        results, made, outputs = caller.results, program.graph.output_node().args[0], dict[int, NodeArg]()
         for i, keys in dict(nests.paths(results.items[0][1])).items():
             if isinstance(value := getattr(made[i], "meta", {}).get("val"), torch.Tensor):
                 is_named = any(isinstance(key, str) for key in keys)
@@ -209,6 +278,13 @@ class Source:
         conditions = _conditions(fake_mode, [values[slot] for slot in slots], inputs, translator.not_one)
         outputs = dict(sorted(outputs.items()))
         return Variant(modes, layout, positional, inputs, conditions, graph, slots, weights, dtypes, results, outputs)
+
+
+def _place(error: Exception) -> str:
+    """The innermost line of the module's own code."""
+    frames = [one for one in traceback.extract_tb(error.__traceback__) if not is_internal[one.filename]]
+    own = [one for one in frames if not one.filename.startswith((TORCH_FOLDER, "<"))]
+    return f", at {own[-1].filename}:{own[-1].lineno}" if own else ""
 
 
 def parameter_names(module: Any) -> tuple[list[str], str]:

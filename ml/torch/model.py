@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import operator
 import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -85,6 +86,7 @@ class TorchModel(Part):
         self._hold(list(parts.values())[1:], [self._source.export((False,) * len(parts), layout, len(args), examples)])
         self._source.keep(examples)
         self._copy_weights(module, parts)
+        self._freeze(self._variants[0].modes)
 
     @classmethod
     def without_source(
@@ -123,6 +125,7 @@ class TorchModel(Part):
             (*module.named_parameters(remove_duplicate=False), *module.named_buffers(remove_duplicate=False))
         )
 
+        tensors |= {name: operator.attrgetter(name)(module) for name in self._source.written}
         narrow: set[str] = set()
         if self._dtype is FLOAT16:
             narrow = precision.narrow_weights(self._variants[0], lambda name: array_of(tensors[name]))
@@ -142,6 +145,17 @@ class TorchModel(Part):
             part._parameters.update({name: x if x is None else copied(x, True) for name, x in one._parameters.items()})
             part._buffers.update({name: x if x is None else copied(x, False) for name, x in one._buffers.items()})
             part._unsaved.update(one._non_persistent_buffers_set)
+        for name in self._source.written:
+            path, _, last = name.rpartition(".")
+            part = parts[id(module.get_submodule(path))]
+            part._buffers[last] = copied(tensors[name], False)
+            part._unsaved.add(last)
+
+    def _freeze(self, modes: tuple[bool, ...]) -> None:
+        """As the module's own `train` does, the first time that it is in these modes."""
+        names = self._source.frozen.get(modes, ())
+        for name, x in self.named_parameters() if names else ():
+            x.requires_grad &= name not in names
 
     def _weights(self, variant: Variant) -> dict[int, Matrix]:
         found = {}
@@ -223,6 +237,8 @@ class TorchModel(Part):
         if (misfit := self._misfit(variant, inputs)) is not None:
             raise ValueError(misfit)
         with _lock:
+            if all(one.modes != modes for one in self._variants):
+                self._freeze(modes)
             self._variants.append(variant)
             if len(self._variants) > MAX_VARIANTS:
                 self._programs.pop(self._variants.pop(1), None)

@@ -49,6 +49,12 @@ class Resident:
         version = self._counts_writes and tensor._version
         return tensor.untyped_storage(), address_of(tensor), version, tensor.storage_offset(), tensor.stride()
 
+    def was_only_read(self, tensor: Any) -> bool:
+        """For the first time that a watch ends with no write that PyTorch has counted, when there is no hash yet."""
+        if self.hashes is not None or self.seen != self.state(tensor):
+            return False
+        return self.matrix.numpy().tobytes() == array_of(tensor).tobytes()
+
     def unsettle(self) -> None:
         """Note that the two may differ."""
         self.seen: tuple[Any, ...] | None = None
@@ -127,6 +133,7 @@ def follow(tensors: Sequence[Any], engine: Engine, hashing: Hashing) -> list[Res
             if one.matrix.requires_grad != tensor.requires_grad:
                 one.matrix.requires_grad = tensor.requires_grad
         for one, tensor in changed(list(known), list(known.values()), hashing).items():
-            one.matrix.detach().copy_(array_of(tensor))
+            if not one.was_only_read(tensor):  # A write would spoil what a forward has saved for its backward.
+                one.matrix.detach().copy_(array_of(tensor))
             one.settle(tensor, hashing)
         return [_residents[tensor] for tensor in tensors]

@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch.autograd.function import _SingleLevelFunction
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot, set_proxy_slot
-from torch.nn.modules import transformer
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.nn.modules import batchnorm, transformer
 from torch.utils.checkpoint import CheckpointFunction
 
 _library = torch.library.Library("pumice", "DEF")
@@ -58,6 +59,19 @@ def _batched_nms(boxes: Any, scores: Any, idxs: Any, iou_threshold: float) -> An
     return torch.ops.pumice.batched_nms(boxes, scores, idxs, iou_threshold)
 
 
+def _batch_norm_forward(self: Any, plain: Any, input: Any) -> Any:
+    """With no momentum, PyTorch's own reads the count of batches on the host."""
+    if self.momentum is not None or not (self.training and self.track_running_stats):
+        return plain(self, input)
+    self._check_input_dim(input)
+    mean, variance = torch.zeros_like(self.running_mean), torch.zeros_like(self.running_var)
+    y = torch.nn.functional.batch_norm(input, mean, variance, self.weight, self.bias, True, 1.0, self.eps)
+    count = self.num_batches_tracked.add_(1)
+    self.running_mean.add_((mean - self.running_mean) / count)
+    self.running_var.add_((variance - self.running_var) / count)
+    return y
+
+
 for _name, _fake in (
     ("begin_backward", _alike),
     ("own_gradient", _alike),
@@ -69,8 +83,12 @@ for _name, _fake in (
 
 
 class _Substitutes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
-    _drawn: Any = None  # the latest result of torch.rand
-    is_in_backward = False  # of an autograd.Function
+    def __init__(self) -> None:
+        super().__init__()
+        self._drawn: Any = None  # the latest result of torch.rand
+        self._frozen: dict[int, tuple[Any, Any]] = {}  # by their ids: tensors, with the proxies that have gradients
+        self.is_in_backward = False  # of an autograd.Function
+        self.given_data: list[Any] = []  # the tensors whose `data` has been set
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # PyTorch finds a recurrent layer's shapes by unrolling it. A packed sequence has its lengths in second place.
@@ -89,6 +107,8 @@ class _Substitutes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
             _hook(*args, **(kwargs or {}))
         if function == torch.Tensor.data.__get__:
             return args[0].detach()
+        if function == torch.Tensor.data.__set__:
+            return self.set_data(*args)
         # `if torch.rand([]) < rate` drops a layer in training. At the usual rate of 0 it depends on no value.
         is_less = function in (torch.Tensor.lt, torch.Tensor.__lt__) and len(args) == 2 and args[0] is self._drawn
         if is_less and not args[0].ndim and type(args[1]) in (int, float) and args[1] <= 0:
@@ -96,7 +116,49 @@ class _Substitutes(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         result = function(*args, **(kwargs or {}))
         if function is torch.rand:
             self._drawn = result
+        if torch.compiler.is_dynamo_compiling() or (mode := get_proxy_mode()) is None:
+            return result
+        if function in (torch.Tensor.requires_grad_, torch.Tensor.requires_grad.__set__):
+            self._follow_requires_grad(args[0], mode.tracer)
+        elif args and result is args[0] and type(result) is torch.Tensor:
+            # A real tensor, as from a cast that changes nothing. The tracer would take it for another from here on.
+            mode.tracer.tensor_tracker.pop(result, None)
         return result
+
+    def _follow_requires_grad(self, x: Any, tracer: Any) -> None:
+        """The tracers record nothing when a forward freezes a weight."""
+        if x.requires_grad and id(x) in self._frozen:
+            set_proxy_slot(x, tracer, self._frozen.pop(id(x))[1])
+        elif not x.requires_grad and id(x) not in self._frozen and (proxy := get_proxy_slot(x, tracer, None)):
+            self._frozen[id(x)] = x, proxy
+            _read_as(x, x.detach())
+
+    def set_data(self, x: Any, new: Any) -> None:
+        """From here on, x has the new values and its old gradient history."""
+        if x.dtype != new.dtype or not have_one_shape(x, new):
+            raise NotImplementedError("a tensor's `data` may be set only to one of the same shape and dtype")
+        is_alias = x.untyped_storage() is new.untyped_storage()
+        if is_alias and statically_known_true(sym_eq(*((*y.stride(), y.storage_offset()) for y in (x, new)))):
+            return  # as in `x.data *= 2`
+        with torch.enable_grad():
+            made = _WithData.apply(x, new)
+        x.data = made
+        _read_as(x, made)
+        self.given_data.append(x)
+
+
+def have_one_shape(a: Any, b: Any) -> bool:
+    return bool(statically_known_true(sym_eq(a.shape, b.shape)))
+
+
+class _WithData(torch.autograd.Function):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, x: Any, new: Any) -> Any:
+        return new.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Any) -> tuple[Any, None]:
+        return grad, None
 
 
 class _Hooked(torch.autograd.Function):  # type: ignore[misc]
@@ -110,13 +172,22 @@ class _Hooked(torch.autograd.Function):  # type: ignore[misc]
         return grad if (new := ctx.hook(grad)) is None else new, None
 
 
-def _hook(x: Any, hook: Any) -> None:
-    """From here on, the graph reads x through a Function whose backward is the hook."""
+def _read_as(x: Any, other: Any) -> None:
+    """From here on, the graph reads the other wherever it is given x."""
     tracer = get_proxy_mode().tracer
-    node = get_proxy_slot(x, tracer).proxy.node
+    set_proxy_slot(x, tracer, get_proxy_slot(other, tracer))
+
+
+def add_hook(x: Any, hook: Any) -> None:
+    """To a tensor that nothing has used yet."""
+    _read_as(x, _Hooked.apply(x, hook))
+
+
+def _hook(x: Any, hook: Any) -> None:
+    node = get_proxy_slot(x, get_proxy_mode().tracer).proxy.node
     if node.op == "placeholder" or any("sym_" not in str(user.target) for user in node.users):
         raise NotImplementedError("register_hook is supported only on a result that nothing has used yet")
-    set_proxy_slot(x, tracer, get_proxy_slot(_Hooked.apply(x, hook), tracer))
+    add_hook(x, hook)
 
 
 class _Context:
@@ -188,7 +259,7 @@ def _apply(thread: int, mode: _Substitutes, function: Any, *args: Any, **kwargs:
 
 
 @contextlib.contextmanager
-def faithfully() -> Iterator[None]:
+def faithfully() -> Iterator[_Substitutes]:
     """For the traced call itself. The tracers record an autograd.Function's forward as if it had no backward."""
     with lock, _Substitutes() as mode, contextlib.ExitStack() as undo:
         # Others have imported this function by name, so its code is replaced.
@@ -198,6 +269,12 @@ def faithfully() -> Iterator[None]:
         # This one reads a mask's values, only for a hint that lets PyTorch choose a kernel.
         undo.callback(setattr, transformer, "_detect_is_causal_mask", transformer._detect_is_causal_mask)
         transformer._detect_is_causal_mask = lambda mask, is_causal=None, size=None: is_causal is True
+        undo.callback(setattr, batchnorm._BatchNorm, "forward", plain := batchnorm._BatchNorm.forward)
+        batchnorm._BatchNorm.forward = functools.partialmethod(_batch_norm_forward, plain)
         _SingleLevelFunction.apply = classmethod(functools.partial(_apply, threading.get_ident(), mode))
         undo.callback(delattr, _SingleLevelFunction, "apply")
-        yield
+        # The tracers record no_grad(), but not inference_mode().
+        undo.callback(setattr, torch._C, "_InferenceMode", real := torch._C._InferenceMode)
+        thread = threading.get_ident()
+        torch._C._InferenceMode = lambda on: torch.no_grad() if on and threading.get_ident() == thread else real(on)
+        yield mode

@@ -35,7 +35,7 @@ from pumice.ml.torch.graph import Slot, Step, TorchGraph, described, renumbered,
 from pumice.ml.torch.table import OPERATORS
 from pumice.ml.torch.watching import address_of
 
-_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+TORCH_FOLDER = os.path.join(os.path.dirname(torch.__file__), "")
 _FRAME = re.compile(r'File "(.*)", line (\d+), in (\S+)')
 _DTYPES = {getattr(torch, dtype.name): dtype for dtype in DTYPES if hasattr(torch, dtype.name)}
 _NUMPY_DTYPES = _DTYPES.keys() - {torch.bfloat16}
@@ -46,6 +46,9 @@ _READS = {"item", "_local_scalar_dense", "nonzero", "masked_select", "_unique2",
 _READS |= {"_unique", "unique_dim", "unique_consecutive", "torchvision.nms", "pumice.batched_nms"}
 _READS |= {"equal", "allclose", "_grouped_mm", "transformers.grouped_mm_fallback"}
 _CASTS = {"to", "_to_copy", "type_as", "prims.convert_element_type"}
+# Their parts may be written without the tape seeing a write to the others, as in GRUCell. So those are copies.
+_APART = {"unsafe_chunk", "unsafe_split", "unsafe_split_with_sizes"}
+_APART |= {"lift_fresh", "lift_fresh_copy"}  # a constant that each call makes anew
 _FLOATS_ONLY = re.compile(r"_?conv(olution|_transpose\dd|\dd)$|avg_pool\dd$|rand_like$")
 _WRAPPERS = {"wrap_with_set_grad_enabled": 1, "wrap_with_autocast": 4}  # and the place of the graph in their arguments
 _MAX_DEPTH, _NAMED = 12, 3
@@ -159,8 +162,17 @@ class Translator:
         self._symbols: dict[str, tuple[Slot, int | None]] = {}  # the input that each is, or is an axis of
         self.not_one: list[Any] = []  # the symbolic sizes that a squeeze has kept
 
-    def translate(self, module: Any, constants: dict[int, Any] | None = None, learns: bool = True) -> TorchGraph:
-        """`constants` are tensors for some of the placeholders. It `learns` if it starts outside no_grad()."""
+    def translate(
+        self,
+        module: Any,
+        constants: dict[int, Any] | None = None,
+        learns: bool = True,
+        assigned: dict[int, int] | None = None,
+    ) -> TorchGraph:
+        """`constants` are tensors for some of the placeholders. It `learns` if it starts outside no_grad().
+
+        Each placeholder in `assigned` gets the value of one of the last results, which are left out.
+        """
         self._learns = learns
         placeholders = [node for node in module.graph.nodes if node.op == "placeholder"]
         self._count = self._inputs = len(placeholders)
@@ -168,6 +180,9 @@ class Translator:
         self._rounds &= all(x.dtype != torch.bfloat16 for x in _tensors(_values(placeholders)))
         self._constants = {place: array_of(x).copy() for place, x in (constants or {}).items()}
         inputs = [self._from_pairs(Slot(place), _value(node)) for place, node in enumerate(placeholders)]
+        for place in (assigned := assigned or {}):  # Its views and the tape keep the old value.
+            value = _value(placeholders[place])
+            inputs[place] = self._emit("complex.clone" if value.is_complex() else "clone", [inputs[place]], {}, value)
         for place, value in enumerate(map(_value, placeholders)):
             for axis, n in enumerate(value.shape) if isinstance(value, torch.Tensor) else [(None, value)]:
                 if isinstance(n, torch.SymInt):
@@ -176,7 +191,10 @@ class Translator:
         for i, value in enumerate(_values(tree_leaves(module.graph.output_node().args))):
             if isinstance(value, torch.Tensor) and value.is_complex():
                 results[i] = self._emit("complex.view_as_real", [results[i]], {}, None)
-        graph = TorchGraph(self._checkable(), results, self._constants)
+        self._learns = False
+        for place, i in assigned.items():
+            self._emit(aliasing.WRITE, [Slot(place), results[i]], {}, None, place)
+        graph = TorchGraph(self._checkable(), results[: min(assigned.values(), default=None)], self._constants)
         aliasing.settle(graph, self._reals)
         if lines := self._unsupported(graph):
             raise NotImplementedError("the module uses what Pumice does not support:\n  " + "\n  ".join(lines))
@@ -234,7 +252,7 @@ class Translator:
     def _locate(self, node: Any) -> None:
         """The innermost line that is not PyTorch's own, if there is one."""
         frames = [one for one in _FRAME.findall(node.meta.get("stack_trace") or "") if not is_internal[one[0]]]
-        frames = [one for one in frames if not one[0].startswith((_TORCH, "<eval_with_key"))] or frames
+        frames = [one for one in frames if not one[0].startswith((TORCH_FOLDER, "<eval_with_key"))] or frames
         modules = list((node.meta.get("nn_module_stack") or {}).values())
         if not frames and modules and (code := getattr(getattr(modules[-1][1], "forward", None), "__code__", None)):
             frames = [(code.co_filename, code.co_firstlineno, code.co_name)]  # Dynamo keeps none of PyTorch's own.
@@ -434,7 +452,7 @@ class Translator:
             name = f"complex.{name}"
         for key in (f"{name}.{overload}", name):
             if (keywords := _accepted(key, ours, named)) is not None:
-                own = set() if is_new else _storages(value)
+                own = set() if is_new or name in _APART else _storages(value)
                 view_of = next((known[one].number for one in nodes if own and own & _storages(_value(one))), None)
                 slot = self._emit(key, ours, keywords, value, view_of)
                 self._steps[-1].waits = reads
