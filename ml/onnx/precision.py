@@ -20,6 +20,7 @@ from pumice.ml.transforms.precision import LARGEST, LEAVE_RANGE, Flow
 _CONTRACTS = {
     "Conv": "conv2d", "ConvTranspose": "conv_transpose2d", "Gemm": "linear", "Einsum": "matmul",
     "LogSoftmax": "log_softmax", "com.microsoft::MatMulNBits": "quantized_linear",
+    "com.microsoft::Attention": "linear", "com.microsoft::FusedConv": "conv2d", "com.microsoft::FusedMatMul": "matmul",
     "Max": "maximum", "Min": "minimum", "Clip": "clamp", "Cast": "convert", "Reciprocal": "pow", "Sum": "add",
     "ReduceSum": "sum", "ReduceMean": "mean", "ReduceL2": "sum", "ReduceSumSquare": "sum", "ReduceProd": "prod",
 }  # fmt: skip

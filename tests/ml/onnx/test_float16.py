@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import zoo
 from onnx_graphs import load, proto
+from single_nodes import Stored, floats, model_of
 
 import helpers
 import pumice as pm
@@ -52,6 +53,22 @@ def test_a_float16_file_runs_its_products_in_float16_and_its_float32_part_in_flo
     model = assert_like_onnxruntime(text, {"x": halves(2, 8, scale=100)}, 2e-3, w=halves(8, 8, seed=1))
     first, last = (one for one in next(model.graphs()).launches if "matmul" in one.plan.label)
     assert [{spec.dtype.name for spec in one.plan.inputs} for one in (first, last)] == [{"float16"}, {"float32"}]
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "attributes"),
+    [
+        ("Attention", [(1, 5, 16), (16, 48), (48,)], {"num_heads": 2}),
+        ("FusedConv", [(1, 8, 5, 5), (8, 8, 3, 3), (8,)], {"activation": "Relu"}),
+        ("FusedMatMul", [(5, 16), (8, 16)], {"transB": 1}),
+    ],
+)
+def test_the_products_that_onnxruntimes_optimizers_write_run_in_float16(op, shapes, attributes):
+    x, *weights = (floats(*shape, scale=0.3) for shape in shapes)
+    data = model_of(f"com.microsoft::{op}", [x, *map(Stored, weights)], **attributes)
+    model = pm.load_onnx(data, "float16")
+    assert zoo.error_of(model.run(None, {"x0": x}), zoo.session(data).run(None, {"x0": x})) <= 3e-3
+    assert {weight.dtype.name for weight in model.parameters()} == {"float16"}
 
 
 def test_rotary_angles_keep_their_fractions():
