@@ -192,14 +192,13 @@ class _Follower:
         """The sum that ml/ops/rotary.py writes."""
         for (pairs, cos), (flipped, sin) in itertools.product(*(self._operands(x, "mul", True) for x in (a, b))):
             chain = self._chain(pairs, reads=2)
-            if not (chain and chain.is_plain and pairs.shape[-2:-1] == (2,)):
+            is_alike = all(all_same(x.shape, pairs.shape) for x in (a, b))
+            if not (chain and chain.is_plain and is_alike and pairs.shape[-2:-1] == (2,)):
                 continue
-            angles = [x.broadcast(pairs.shape) for x in (cos, sin) if all_same(a.shape, pairs.shape)]
-            if (
-                flipped.same(pairs.narrow(-2, 1, 2, -1))
-                and angles
-                and not any(n for x in angles for n in x.strides[:-2])
-            ):
+            if not flipped.same(pairs.narrow(-2, 1, 2, -1)) or max(cos.spec.rank, sin.spec.rank) > pairs.spec.rank:
+                continue
+            angles = [x.broadcast(pairs.shape) for x in (cos, sin)]
+            if not any(n for x in angles for n in x.strides[:-2]):
                 angles = [x.restride(x.shape[-2:], x.strides[-2:]) for x in angles]
                 yield _Chain(replace(chain.contract, is_rotary=True), replace(chain.operands, angles=angles))
 

@@ -92,6 +92,19 @@ def test_a_product_does_not_move_past_a_write_to_its_row():
     helpers.assert_close(pm.capture(gated)(given[0]), gated(given[1]).numpy())
 
 
+@pytest.mark.parametrize("rows", [(1,), (3, 1)])
+def test_sines_with_more_axes_than_the_product_stay_apart(rows):
+    engine = helpers.engine_like("discrete")
+    product = weights("rows", engine, 32, 0)
+    x, cos, sin = (pm.matrix(floats(*shape), engine=engine) for shape in ((WIDTH,), (2, 16), (*rows, 2, 16)))
+
+    def turned(x):
+        pairs = product(x).reshape(2, 16)
+        return pairs * cos + pairs.flip(0) * sin
+
+    helpers.assert_close(pm.capture(turned)(x), turned(x).numpy())
+
+
 def test_bfloat16_weights_join_their_norm_on_the_least_device():
     engine = helpers.engine_like("discrete", bindings=4, invocations=128, shared_memory=16384)
     x, w = pm.matrix(floats(1, WIDTH), engine=engine), pm.matrix(floats(WIDTH, 96), "bfloat16", engine=engine)
