@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from pumice.engine.ir.spec import FLOAT32, INT8, UINT8, Array
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.onnx.messages import TensorProto
 
+_BYTES = {INT8: TensorProto.INT8, UINT8: TensorProto.UINT8}
 # The place of the weight among each node's inputs.
 _CONVOLUTIONS = {"ConvInteger": 1, "QLinearConv": 3}
 _PRODUCTS = {
@@ -33,7 +35,24 @@ def with_integer_products(graph: OnnxGraph) -> OnnxGraph:
         if place and node.inputs[place:] and (w := constants.get(node.inputs[place])) is not None and w.ndim > 1:
             depth = -1 if node.attributes.get("transB") else 1 if node.op in _CONVOLUTIONS else -2
             constants[node.inputs[place]] = np.moveaxis(np.ascontiguousarray(np.moveaxis(w, depth, -1)), -1, depth)
-    return replace(graph, nodes=nodes)
+    return replace(graph, nodes=list(_with_zero_points_as_numbers(nodes, fixed)))
+
+
+def _with_zero_points_as_numbers(nodes: Iterable[OnnxNode], fixed: dict[str, Array]) -> Iterator[OnnxNode]:
+    """After a convolution, whose kernel then has the bindings to add a residual or apply SiLU as it stores.
+
+    Each value is compiled into a kernel of its own, so the many like products of a transformer keep theirs as tensors.
+    """
+    convolved = set[str]()
+    for node in nodes:
+        if node.op == "ConvInteger" or (node.op not in _PRODUCTS and not convolved.isdisjoint(node.inputs)):
+            convolved.update(filter(None, node.outputs))
+        is_coding = node.op in ("QuantizeLinear", "DequantizeLinear") and len(node.inputs) == 3
+        zero = fixed.get(node.inputs[2]) if is_coding and node.inputs[0] in convolved else None
+        if zero is not None and zero.size == 1 and zero.dtype in _BYTES:
+            dtype = {"output_dtype": _BYTES[zero.dtype]} if node.op == "QuantizeLinear" else {}
+            node = replace(node, inputs=node.inputs[:2], attributes={**node.attributes, **dtype, "zero": zero.item()})
+        yield node
 
 
 def _scaled_in_turn(node: OnnxNode, makers: dict[str, OnnxNode]) -> list[OnnxNode]:
@@ -51,7 +70,7 @@ def _parameters(node: OnnxNode | None, fixed: dict[str, Array]) -> tuple[Array, 
     if not (node and node.op == "DequantizeLinear" and len(node.inputs) == 3 and node.attributes.keys() <= {"axis"}):
         return None
     scale, zero = map(fixed.get, node.inputs[1:])
-    if scale is None or zero is None or scale.dtype != FLOAT32 or zero.dtype not in (INT8, UINT8):
+    if scale is None or zero is None or scale.dtype != FLOAT32 or zero.dtype not in _BYTES:
         return None
     return (scale, zero) if scale.ndim <= 1 and scale.size == zero.size else None
 

@@ -38,7 +38,7 @@ def spread(parameter: Matrix, x: Matrix, axis: int, block_size: int) -> Matrix:
     return repeated[(*[slice(None)] * axis, slice(x.shape[axis]))]
 
 
-def to_codes(steps: Matrix, zero_point: Matrix | None, dtype: DType) -> Matrix:
+def to_codes(steps: Matrix, zero_point: Matrix | int | None, dtype: DType) -> Matrix:
     steps, limits = arithmetic.round(steps), info(dtype)
     return arithmetic.clamp(steps if zero_point is None else steps + zero_point, limits.min, limits.max).astype(dtype)
 
@@ -60,14 +60,16 @@ def quantize_linear(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
+    zero: int | None = None,
 ) -> Matrix:
+    """`zero` is not ONNX's: see ml/onnx/integers.py."""
     dtype = ELEMENT_TYPES.get(output_dtype, UINT8) if zero_point is None else zero_point.dtype
     zeros = None if zero_point is None else spread(zero_point, x, axis, block_size)
     steps = x / spread(scale, x, axis, block_size).astype(x.dtype if is_real(x.dtype) else FLOAT32)
     if dtype.kind == "f":
         codes: Matrix = converted(steps if zeros is None else steps + zeros.astype(steps.dtype), dtype, saturate)
         return codes
-    return to_codes(steps, zeros, dtype)
+    return to_codes(steps, zero if zeros is None else zeros, dtype)
 
 
 @converts("DequantizeLinear", refuses=_bad_dtype)
@@ -79,9 +81,10 @@ def dequantize_linear(
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
+    zero: int | None = None,
 ) -> Matrix:
-    wide = FLOAT32 if x.dtype.kind == "f" else INT32
-    steps = x if zero_point is None else x.astype(wide) - spread(zero_point, x, axis, block_size)
+    zeros = zero if zero_point is None else spread(zero_point, x, axis, block_size)
+    steps = x if zeros is None else x.astype(FLOAT32 if x.dtype.kind == "f" else INT32) - zeros
     return steps.astype(FLOAT32) * spread(scale, x, axis, block_size)
 
 

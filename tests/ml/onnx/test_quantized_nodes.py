@@ -199,6 +199,32 @@ def test_a_product_between_dequantizing_and_quantizing_is_one_dispatch_on_the_co
     assert helpers.kernels_of(launch.plan)[-1] == "integer_product"
 
 
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize(
+    "tail",
+    [
+        "last = Add (rounded, real)",
+        """gate = Sigmoid (rounded) g = QuantizeLinear (gate, fine, least) h = DequantizeLinear (g, fine, least)
+        last = Mul (rounded, h)""",
+    ],
+    ids=["residual", "silu"],
+)
+def test_a_convolution_on_codes_takes_in_what_is_quantized_again_after_it(tail, dtype):
+    name, least = np.dtype(dtype).name, np.iinfo(dtype).min
+    text = f"""({name}[2, 16, ?, ?] x) => ({name}[2, ?, ?, 16] y) {{
+        w = DequantizeLinear (q, fine, none) given = DequantizeLinear (x, step, zero) first = Conv (given, w, b)
+        a = QuantizeLinear (first, step, odd) real = DequantizeLinear (a, step, odd) second = Conv (real, w, b)
+        c = QuantizeLinear (second, coarse, zero) rounded = DequantizeLinear (c, coarse, zero) {tail}
+        codes = QuantizeLinear (last, coarser, low) y = Transpose <perm = [0, 2, 3, 1]> (codes) }}"""
+    weights = {"q": codes(np.int8, 16, 16, 1, 1, part=2), "none": np.int8(0), "b": np.arange(16, dtype="f") / 16}
+    weights |= {key: np.float32(1 / n) for key, n in {"fine": 256, "step": 64, "coarse": 32, "coarser": 16}.items()}
+    weights |= {key: dtype(least + n) for key, n in {"least": 0, "low": 90, "zero": 100, "odd": 121}.items()}
+    feeds = [{"x": codes(dtype, 2, 16, *sides)} for sides in ((5, 4), (3, 6))]
+    model = compare(proto(text, 21, **weights), *feeds, tolerance=0)
+    for graph in model.graphs():
+        assert [helpers.kernels_of(one.plan)[-1] for one in graph.launches] == ["integer_product"] * 2
+
+
 def test_an_epilogue_sees_sums_that_no_float_holds():
     text = """(uint8[5, 999] x) => (float[5, 8] y) <int32 ten = {10}> {
         sums = MatMulInteger (x, w) last = Mod (sums, ten) y = Cast <to = 1> (last) }"""
