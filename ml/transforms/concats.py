@@ -79,9 +79,7 @@ class _Homes:
     def place(self, node: SemanticDispatch, concat: Concat) -> list[SemanticDispatch]:
         """The nodes that do what is left of the concat."""
         (y,), axis = node.outputs, concat.axis
-        pieces = [x for x in node.inputs if not are_zero(x.spec.size)]
-        is_plain = all(x.dtype == y.dtype for x in pieces) and are_known(x.shape[axis] for x in pieces)
-        if not (pieces and is_plain) or y.storage in self._written or y.dtype.itemsize < 2:
+        if not (pieces := _placeable_pieces(node)) or y.storage in self._written:
             return [node]
         is_nested = y.storage in self._homes
         first, *others = _joined([self._now(x) for x in pieces], axis)
@@ -129,7 +127,7 @@ class _Homes:
         target = self._at(y := node.outputs[0])
         if target is None or target.spec.order() != y.spec.order():
             return False
-        return isinstance(node.contract, Concat) or self._is_lowerable(node)
+        return bool(_placeable_pieces(node)) or self._is_lowerable(node)
 
     def _is_lowerable(self, node: SemanticDispatch) -> bool:
         contract = self._contract(node)
@@ -152,6 +150,14 @@ class _Homes:
         inputs, outputs = (tuple(map(self._now, views)) for views in (node.inputs, node.outputs))
         parts = node.parts or ((node,) if isinstance(contract, Fused) else ())
         return replace(node, contract=contract, inputs=inputs, outputs=outputs, parts=parts)
+
+
+def _placeable_pieces(node: SemanticDispatch) -> list[View]:
+    """A concat's, if they can have homes. Any other concat keeps its own kernel, which stores only a whole tensor."""
+    if not isinstance(concat := node.contract, Concat) or (dtype := node.outputs[0].dtype).itemsize < 2:
+        return []
+    pieces = [x for x in node.inputs if not are_zero(x.spec.size)]
+    return pieces if all(x.dtype == dtype and are_known([x.shape[concat.axis]]) for x in pieces) else []
 
 
 def _joined(pieces: Sequence[View], axis: int) -> list[View]:

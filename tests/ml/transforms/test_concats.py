@@ -106,6 +106,15 @@ def test_what_is_stored_in_place_and_what_is_copied(function, expected):
 
 
 @pytest.mark.host
+@pytest.mark.parametrize(("inner", "outer"), [(2, 1), (3, 1), (2, 0), (2, 2)])
+def test_a_concat_along_a_size_that_varies_may_be_a_piece_of_another(inner, outer):
+    def function(a, b):
+        return pm.concat([pm.concat([a, b], inner) * 2, pm.concat([b, a], inner)], outer)
+
+    agree_at_every_size(function, [8, 8])
+
+
+@pytest.mark.host
 def test_branches_that_share_a_concat_share_a_level():
     w = weights(8, 8, 1, 1)
     graph = optimize(graphs.traced(lambda x: pm.concat([pm.conv2d(x * n, w) + 1 for n in (1, 2, 3)], 1), (1, 8, 4, 4)))
