@@ -48,7 +48,7 @@ from pumice.ml.nn.shapes import (
     ZeroPad1d,
     ZeroPad2d,
 )
-from pumice.ml.nn.weighted import Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d, Linear
+from pumice.ml.nn.weighted import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Linear
 
 __all__ = [
     "ELU",
@@ -65,8 +65,10 @@ __all__ = [
     "ConstantPad2d",
     "Conv1d",
     "Conv2d",
+    "Conv3d",
     "ConvTranspose1d",
     "ConvTranspose2d",
+    "ConvTranspose3d",
     "CrossEntropyLoss",
     "Dropout",
     "Embedding",

@@ -19,6 +19,7 @@ from pumice.ml.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_tra
 from pumice.ml.ops.creation import zeros
 from pumice.ml.ops.padding import pad
 from pumice.ml.ops.products import linear
+from pumice.ml.ops.volumes import conv3d, conv_transpose3d
 
 Sizes = int | Sequence[int]
 
@@ -115,6 +116,10 @@ class ConvLayer(Windowed):
     ) -> None:
         super().__init__(in_channels, out_channels, kernel_size, stride, dilation, groups)
         name = type(self).__name__
+        if channels_last and self.axes == 3:
+            raise ValueError(
+                f"{name}: channels_last must be False. Permute x to [N, C, D, H, W], which copies nothing."
+            )
         arguments.one_of(name, "padding_mode", padding_mode, ("zeros", "reflect", "replicate", "circular"))
         if isinstance(padding, str):
             arguments.one_of(name, "padding", padding, ("same", "valid"))
@@ -140,6 +145,8 @@ class ConvLayer(Windowed):
     def forward(self, x: Matrix) -> Matrix:
         x, padding = (x, self.padding) if self.padding_mode == "zeros" else (self._padded(x), 0)
         weight, bias = self._pair(self._parameters, "weight", "bias")
+        if self.axes == 3:
+            return conv3d(x, weight, bias, self.stride, padding, self.dilation, self.groups)
         return (conv1d if self.axes == 1 else conv2d)(
             x, weight, bias, self.stride, padding, self.dilation, self.groups, channels_last=self.channels_last
         )
@@ -155,6 +162,12 @@ class Conv2d(ConvLayer):
     """See `pm.conv2d`."""
 
     axes = 2
+
+
+class Conv3d(ConvLayer):
+    """See `pm.conv3d`."""
+
+    axes = 3
 
 
 class ConvTransposeLayer(Windowed):
@@ -192,7 +205,7 @@ class ConvTransposeLayer(Windowed):
 
     def forward(self, x: Matrix, output_size: Sequence[int] | None = None) -> Matrix:
         extra = self.output_padding if output_size is None else self._padding_for(x, output_size)
-        return (conv_transpose1d if self.axes == 1 else conv_transpose2d)(
+        return (conv_transpose1d, conv_transpose2d, conv_transpose3d)[self.axes - 1](
             x, self.weight, self.bias, self.stride, self.padding, extra, self.groups, self.dilation
         )
 
@@ -207,3 +220,9 @@ class ConvTranspose2d(ConvTransposeLayer):
     """See `pm.conv_transpose2d`."""
 
     axes = 2
+
+
+class ConvTranspose3d(ConvTransposeLayer):
+    """See `pm.conv_transpose3d`."""
+
+    axes = 3

@@ -13,7 +13,7 @@ from pumice.ml.core.matrix import Matrix, Operand, Scalar
 from pumice.ml.ops import arithmetic, backward, copies, logic, products, reductions, views, writes
 from pumice.ml.pointwise import Elementwise
 
-_ARRAYS = frozenset((Matrix, list, np.ndarray))
+_ARRAYS = frozenset((Matrix, list, np.ndarray, range, tuple))  # what can hold indices
 _COMPARABLE: Any = Matrix | Scalar | np.ndarray  # an array too, so that it gets the operator's error
 
 

@@ -79,6 +79,8 @@ def _split(x: Matrix, key: Any) -> tuple[Matrix, list[Matrix | None]]:
 
 
 def _as_index(x: Matrix, item: Any) -> Any:
+    if isinstance(item, range | tuple):
+        item = list(item)
     if not isinstance(item, list | np.ndarray):
         return item
     return creation.matrix(item, INT64 if isinstance(item, list) and not item else None, engine=x.engine)

@@ -12,6 +12,8 @@ ROWS, COLUMNS, ALL = np.array([2, -4, 1]), np.array([[4], [-4]], np.int32), slic
 KEYS = {
     "rows": ROWS,
     "a list": [3, 0],
+    "a range and a column for each row": (range(3), ROWS),
+    "a tuple inside the key": (ALL, (4, 0)),
     "no rows": np.zeros(0, np.int64),
     "last axis": (..., ROWS),
     "two that broadcast": (ROWS, COLUMNS),
