@@ -163,7 +163,7 @@ def _with_the_rest(match: Match) -> Matrix | None:
 def pair_rotaries(graph: Graph) -> Graph:
     """Merges two like Rotary nodes. The new one takes the place of whichever lets it."""
     places = {node: place for place, node in enumerate(graph.nodes)}
-    if not (rotaries := [node for node in places if isinstance(node.contract, Rotary)]):
+    if not (rotaries := [node for node in places if isinstance(node.contract, Rotary) and len(node.outputs) == 1]):
         return graph
     made_at = {view.storage: place for node, place in places.items() for view in node.outputs}
     readers, written = graph.readers(), graph.written()
