@@ -6,13 +6,15 @@ import functools
 import logging
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
+from pumice.engine.ir.sizes import Symbols
 from pumice.ml.transforms.function import CompiledFunction
 from pumice.ml.transforms.recording import Replay
 
 _RECORDINGS_TO_WARN = 8  # that changes to Python state have caused
+_NEEDS_TO_WARN = 5  # symbolic recordings in which the function has needed a size's value, which ten lengths make
 
 log = logging.getLogger("pumice")
 Arguments = ParamSpec("Arguments")
@@ -45,7 +47,7 @@ class Captured(CompiledFunction, Generic[Arguments, Result]):
     def __init__(self, fn: Callable[Arguments, Result]) -> None:
         functools.update_wrapper(self, fn, updated=())
         super().__init__(fn)
-        self._changes = 0
+        self._changes = self._needs = 0
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         """As a decorator of a method."""
@@ -65,9 +67,21 @@ class Captured(CompiledFunction, Generic[Arguments, Result]):
 
         def __call__(self, *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result: ...
 
-    def _record(self, *arguments: Any) -> Replay | None:
+    def _record(
+        self, call: Any, views: Any, specs: Any, ints: Any, symbols: Symbols | None, key: Hashable
+    ) -> Replay | None:
         self._count_change()
-        return super()._record(*arguments)
+        replay = super()._record(call, views, specs, ints, symbols, key)
+        if symbols is not None and symbols.needed_at:
+            self._needs += 1
+            if self._needs == _NEEDS_TO_WARN:
+                log.warning(
+                    "pm.capture records %s again for each size, which is slow, since %s needs the size's value. "
+                    "Write x.shape[0] for len(x), n ** 0.5 for math.sqrt(n), and n * 1.0 for float(n).",
+                    getattr(self._fn, "__name__", "a function"),
+                    symbols.needed_at,
+                )
+        return replay
 
     def _count_change(self) -> None:
         recent = [kept[0] for kept in self._fixed.values()][-1:] + [replay for _, replay in self._dynamic[:1]]

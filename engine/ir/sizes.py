@@ -19,6 +19,7 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
+from types import FrameType
 from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -47,6 +48,7 @@ class Symbols:
         self.bounds: dict[Size, Bounds] = defaultdict(Bounds)
         self.specialized: dict[Term, None] = {}
         self.solved: dict[int, int] = {}  # Terms that a guard makes equal to a formula in others
+        self.needed_at = ""  # the first line of the user's code that has needed a size's value
         self._sizes: dict[Hashable, Size] = {}
         self._results: dict[Hashable, Any] = {}
 
@@ -98,6 +100,10 @@ class Symbols:
             held.clear()
 
 
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def _is_asked_by_user() -> bool:
     """Whether the code that made Python call our caller is outside Pumice."""
     return not sys._getframe(2).f_globals.get("__name__", "").startswith("pumice.")
@@ -126,8 +132,17 @@ class Symbolic:
         """The hint, with a guard that it is the value at every launch."""
         raise NotImplementedError
 
+    def _converted(self) -> Any:
+        """As `specialize`, for the methods by which Python and NumPy convert. It notes the user's line that asks."""
+        frame: Any = sys._getframe(2)
+        while frame.f_back and (_package(frame) == "numpy" or frame.f_code.co_name == "__iter__"):
+            frame = frame.f_back
+        if _package(frame) != "pumice" and not self.symbols.needed_at:
+            self.symbols.needed_at = f"{frame.f_code.co_filename}:{frame.f_lineno}"
+        return self.specialize()
+
     def __hash__(self) -> int:
-        return hash(self.specialize()) if _is_asked_by_user() else id(self) >> 4
+        return hash(self._converted()) if _is_asked_by_user() else id(self) >> 4
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -143,22 +158,22 @@ class Symbolic:
         return type(self.hint), (self.specialize(),)
 
     def __index__(self) -> int:
-        return operator.index(self.specialize())
+        return operator.index(self._converted())
 
     def __int__(self) -> int:
-        return int(self.specialize())
+        return int(self._converted())
 
     def __float__(self) -> float:
-        return float(self.specialize())
+        return float(self._converted())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Any:
-        return np.asarray(self.specialize(), dtype)
+        return np.asarray(self._converted(), dtype)
 
     def __repr__(self) -> str:
-        return repr(self.specialize())
+        return repr(self._converted())
 
     def __format__(self, form: str) -> str:
-        return format(self.specialize(), form)
+        return format(self._converted(), form)
 
     def __bool__(self) -> bool:
         return bool(self != 0)

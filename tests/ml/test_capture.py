@@ -5,6 +5,7 @@ import concurrent.futures
 import dataclasses
 import functools
 import gc
+import math
 import types
 
 import numpy as np
@@ -300,6 +301,29 @@ def test_a_variable_that_keeps_changing_is_named_once(caplog):
             assert fast(vector(1, 2)).tolist() == [1 + step, 2 + step]
     (message,) = caplog.messages
     assert "whenever step changes" in message
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(
+    ("fn", "needs_value"),
+    [
+        (lambda x: x * len(x), True),
+        (lambda x: x * math.sqrt(x.size), True),
+        (lambda x: x * np.prod(x.shape), True),
+        (lambda x: x * len(list(x)), True),
+        (lambda x: x * len(f"{x.size}"), True),
+        (lambda x: x * x.shape[0] ** 0.5 * math.prod(x.shape), False),
+        (lambda x: x[: math.floor(x.size * 0.7)] * pm.log(pm.matrix(x.size * 1.0)), False),
+    ],
+)
+def test_a_line_that_needs_a_changing_size_is_named_once(fn, needs_value, caplog):
+    fast, inputs = pm.capture(fn), [pm.ones(n) for n in range(3, 23)]
+    caplog.clear()
+    with caplog.at_level("WARNING", "pumice"):
+        for x in inputs:
+            np.testing.assert_allclose(fast(x), fn(x), rtol=1e-6)
+    assert [f"{__file__}:{fn.__code__.co_firstlineno} " in one for one in caplog.messages] == [True] * needs_value
+    assert needs_value or len(list(fast.graphs())) <= 3
 
 
 def test_random_numbers_do_not_freeze():
