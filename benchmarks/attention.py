@@ -5,16 +5,23 @@ as a projection leaves them, [batch, tokens, heads, width]. Every result is chec
 """
 
 import functools
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from types import ModuleType
+from typing import Any, TypeVar
 
 import choices
 import measure
+import numpy as np
 import torch
 from clock import timed
 
 import pumice as pm
 from pumice.engine.hooks.context import observe
+from pumice.engine.lowering.plan import Launch
+
+Tensor = TypeVar("Tensor", torch.Tensor, pm.Matrix)
 
 ALLOWED = {"float32": 1e-4, "float16": 1e-2}  # of the largest magnitude
 
@@ -32,13 +39,13 @@ class Attention:
     mask: tuple = ()
     trains: bool = False
 
-    def operands(self):
+    def operands(self) -> list[tuple[int, ...]]:
         queries, keys = (min(n, 40) if measure.is_small() else n for n in (self.queries, self.keys))
         batch, key_heads = 1 if measure.is_small() else self.batch, self.key_heads or self.heads
         shapes = [(batch, queries, self.heads, self.width), *[(batch, keys, key_heads, self.width)] * 2]
         return shapes + [tuple(map(min, self.mask, (batch, self.heads, queries, keys)))] * bool(self.mask)
 
-    def call(self, library, q, k, v, *mask):
+    def call(self, library: ModuleType, q: Tensor, k: Tensor, v: Tensor, *mask: Tensor) -> Tensor:
         q, k, v = (one.transpose(1, 2) for one in (q, k, v))
         return library.scaled_dot_product_attention(q, k, v, *mask, **self.options)
 
@@ -51,14 +58,14 @@ class Rows:
     trains: bool = False
 
     @property
-    def name(self):
+    def name(self) -> str:
         return f"{self.function} {self.rows:,} × {self.length:,}"
 
-    def operands(self):
+    def operands(self) -> list[tuple[int, ...]]:
         weights = {"layer_norm": 2, "rms_norm": 1}.get(self.function, 0)
         return [(min(self.rows, 8) if measure.is_small() else self.rows, self.length), *[(self.length,)] * weights]
 
-    def call(self, library, x, *weights):
+    def call(self, library: ModuleType, x: Tensor, *weights: Tensor) -> Tensor:
         return getattr(library, self.function)(x, (self.length,) if weights else -1, *weights)
 
 
@@ -85,19 +92,19 @@ CASES = (
 )
 
 
-def our_microseconds(engine, launches, repeats):
+def our_microseconds(engine: pm.Engine, launches: Sequence[Launch], repeats: int) -> float:
     with engine.queue.lock:
         recorded = engine.queue.record([(launch.plan.program, launch.addresses) for launch in launches] * repeats)
 
-    def submit():
+    def submit() -> None:
         with engine.queue.lock:
             engine.queue.launch(recorded)
 
     return 1e3 * timed(submit, engine.synchronize, 0.06)[0] / repeats
 
 
-def their_microseconds(call, repeats):
-    def repeated():
+def their_microseconds(call: Callable[[], object], repeats: int) -> float:
+    def repeated() -> None:
         for _ in range(repeats):
             call()
 
@@ -106,14 +113,16 @@ def their_microseconds(call, repeats):
 
 
 @functools.cache
-def khr_engine():
+def khr_engine() -> pm.Engine:
     """The default device without cooperative matrix 2."""
     device = pm.default_engine().device
     features = frozenset(name for name in device.features if not name.startswith("cooperative_matrix2"))
     return pm.Engine(replace(device, features=features))
 
 
-def for_ggml(case, q, k, v, mask=None):
+def for_ggml(
+    case: Attention, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None = None
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | None]:
     """Heads first. It has no causal flag, and each query needs its own row of a mask."""
     q, k, v = (one.transpose(1, 2).cpu().numpy() for one in (q, k, v))
     queries, keys = q.shape[2], k.shape[2]
@@ -122,20 +131,20 @@ def for_ggml(case, q, k, v, mask=None):
     return q.astype("float32"), k, v, mask if mask is None else mask.expand(-1, -1, queries, keys).half().cpu().numpy()
 
 
-def compare(case, dtype, trains):
+def compare(case: Attention | Rows, dtype: str, trains: bool) -> dict[str, float | None]:
     """The columns for the forward alone, or with the backward."""
     torch.manual_seed(0)
     given = [torch.randn(shape, device=measure.DEVICE).to(measure.use_precision(dtype)) for shape in case.operands()]
     seed = None
 
-    def theirs(operands):
+    def theirs(operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         nonlocal seed
         operands = [one.detach().requires_grad_(trains) for one in operands]
         y = case.call(torch.nn.functional, *operands)
         seed = torch.randn_like(y) if seed is None else seed
         return [y, *(torch.autograd.grad(y, operands, seed.to(y.dtype)) if trains else ())]
 
-    def ours(engine):
+    def ours(engine: pm.Engine) -> tuple[float, int]:
         operands = [pm.matrix(one.cpu().numpy(), requires_grad=trains, engine=engine) for one in given]
         our_seed = pm.matrix(seed.cpu().numpy(), engine=engine) if trains else None
         with observe(measure.Launches()) as launches:
@@ -161,14 +170,14 @@ def compare(case, dtype, trains):
     return row | measure.beside_ggml(case.name, (took, khr), result, ALLOWED[dtype], *call)
 
 
-def compile_ours(case, dtype, engine, trains):
+def compile_ours(case: Attention | Rows, dtype: str, engine: pm.Engine, trains: bool) -> None:
     operands = [pm.zeros(shape, dtype, engine=engine) for shape in case.operands()]
     y = case.call(pm, *(pm.nn.Parameter(one) if trains else one for one in operands))
     if trains:
         y.backward(pm.zeros(y.shape, dtype, engine=engine))
 
 
-def run():
+def run() -> Iterator[dict[str, Any]]:
     rows, cases = [], [case for case in CASES if choices.wanted(case.name)]
     calls = [(case, dtype, pm.default_engine(), case.trains) for case in cases for dtype in ALLOWED]
     calls += [(case, "float16", khr_engine(), False) for case in cases]

@@ -69,7 +69,7 @@ def environment():
     return os.environ | {name: str(value) for name, value in settings.items()}
 
 
-def becomes_ready(process, deadline):
+def becomes_ready(process: subprocess.Popen[str], deadline: float) -> bool:
     """It is killed if it has not said so by then."""
     patience = threading.Timer(max(deadline - time.perf_counter(), 1), process.kill)
     patience.start()

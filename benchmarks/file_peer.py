@@ -4,6 +4,8 @@ It loads the file in each of the engine's likely settings and runs it, says so, 
 them: processes load side by side, and are timed one at a time. The figures are its last line, as JSON.
 """
 
+from __future__ import annotations
+
 import functools
 import itertools
 import json
@@ -11,16 +13,24 @@ import runpy
 import sys
 import time
 from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession
+
+    from pumice.engine.hooks.hook import GraphPart
+    from pumice.engine.vulkan.queue import Queue
 
 PAST = "past_key_values."
 CONTEXTS, STEPS = (8, 864), 96  # the lengths of the prompts, and the tokens that are timed after each
 AT_ONCE = 32  # tokens that the example reads together
 
 
-def session_tokens(session, prompt, device=None):
+def session_tokens(session: InferenceSession, prompt: Iterable[int], device: str | None = None) -> Iterator[int]:
     """As `generate` in examples/generate.py. With a `device`, the cache stays there."""
     inputs, outputs = {x.name: x for x in session.get_inputs()}, [y.name for y in session.get_outputs()]
     dtypes = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
@@ -51,7 +61,7 @@ def session_tokens(session, prompt, device=None):
         yield tokens[-1]
 
 
-def sessions(engine, path, is_decoder):
+def sessions(engine: str, path: str, is_decoder: bool) -> list[InferenceSession]:
     import onnxruntime as ort
     from peer import webgpu_session
 
@@ -61,7 +71,7 @@ def sessions(engine, path, is_decoder):
     return [webgpu_session(path, layout) for layout in ("NHWC", "NCHW")[: 1 if is_decoder else 2]]
 
 
-def profile(call):
+def profile(call: Callable[[], object]) -> dict[str, Any]:
     """The GPU time of one call's dispatches, by operator and kernel."""
     import pumice as pm
     from pumice.engine.hooks.context import observe
@@ -71,7 +81,7 @@ def profile(call):
     class Launches(Hook, list):
         stepwise = False
 
-        def ran(self, queue, part):
+        def ran(self, queue: Queue, part: GraphPart) -> None:
             self.extend((launch.plan, launch.addresses) for launch in part.launches)
 
     with observe(Launches()) as launches:
@@ -86,7 +96,7 @@ def profile(call):
     return {"dispatches": counts.total(), "GPU ms": 1e3 * seconds.total(), "profile": lines}
 
 
-def step_ms(steps, at_once):
+def step_ms(steps: Iterator[int], at_once: int) -> float:
     """The mean, since a step that grows the cache counts too. A slow engine takes fewer steps."""
     started, count = time.perf_counter(), 0
     while count < STEPS and time.perf_counter() < started + 0.3:
@@ -94,7 +104,7 @@ def step_ms(steps, at_once):
     return 1e3 * (time.perf_counter() - started) / count
 
 
-def decoder(engine, path):
+def decoder(engine: str, path: str) -> Iterator[dict[str, Any] | None]:
     """Yields once it is ready, and then the figures. Pumice is also timed with a read after every token."""
     if engine == "Pumice":
         import pumice as pm
@@ -114,7 +124,7 @@ def decoder(engine, path):
     yield found | (profile(runs["read ms"][0][0].__next__) if engine == "Pumice" else {})
 
 
-def network(engine, path):
+def network(engine: str, path: str) -> Iterator[dict[str, Any] | None]:
     from clock import timed
 
     feed = dict(np.load(Path(path).with_suffix(".npz")))
@@ -129,7 +139,7 @@ def network(engine, path):
         np.save(f"{path}.{engine}.npy", call()[0])
     yield
 
-    def ms(call):
+    def ms(call: Callable[[], object]) -> float:
         """A call that takes a third of a second, as the CPU's on Kokoro does, is timed only once more."""
         started = time.perf_counter()
         call()

@@ -9,7 +9,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import choices
 import engines
@@ -35,7 +37,7 @@ ENGINES = "Pumice", "Pumice float16", "WebGPU", "CPU"
 
 
 @contextlib.contextmanager
-def saved(models):
+def saved(models: Sequence[str]) -> Iterator[list[Path]]:
     """The paths of the files of these models of scripts/check-models."""
     with tempfile.TemporaryDirectory() as scratch:
         if (folder := choices.FILES) is None:
@@ -45,10 +47,10 @@ def saved(models):
 
 
 @contextlib.contextmanager
-def loaded(kind, cases):
+def loaded(kind: str, cases: Iterable[tuple[str, Path]]) -> Iterator[Callable[[str, Path], dict[str, Any]]]:
     """For each engine and path, a function that times it and gives the figures. They are empty if it has failed."""
 
-    def figures(engine, path):
+    def figures(engine: str, path: Path) -> dict[str, Any]:
         if (process := processes.get((engine, path))) is None:
             return {}
         with contextlib.suppress(BrokenPipeError):
@@ -73,17 +75,17 @@ def loaded(kind, cases):
         yield figures
 
 
-def raise_clocks():
+def raise_clocks() -> None:
     """A peer that mostly waits for the host lets them fall again, so this comes before each file."""
     x = pm.ones((64, 64) if measure.is_small() else (2048, 2048))
     timed(lambda: x @ x, x.engine.synchronize, seconds=0.5)
 
 
-def cases_of(paths):
+def cases_of(paths: Iterable[Path]) -> list[tuple[str, Path]]:
     return [(engine, path) for path in paths for engine in ENGINES if not ("16" in engine and "int8" in path.stem)]
 
 
-def run():
+def run() -> Iterator[dict[str, Any]]:
     with saved(MODELS) as paths, loaded("network", cases_of(paths)) as figures:
         on_cpu = {path: figures("CPU", path) for path in paths}  # first, since an idle GPU lowers its clocks
         raise_clocks()

@@ -5,6 +5,7 @@ Usage: fit.py SWEEP.json [bytes of shared memory that a unit's workgroups have b
 
 import json
 import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,7 +17,13 @@ from pumice.ml.kernels import tiles
 LAUNCH = 3.0  # microseconds that every variant pays
 
 
-def fit_tile(estimate, timed, device, launch, weights=1) -> tiles.TileCosts:
+def fit_tile(
+    estimate: Callable[..., float],
+    timed: Sequence[tuple[tiles.GemmTiling, tiles.GemmProblem, float]],
+    device: SimpleNamespace,
+    launch: float,
+    weights: Sequence[float] | float = 1,
+) -> tiles.TileCosts:
     """A tile's costs, from (tiling, product, microseconds). For each size of a wave, the estimate is linear in them."""
     took = np.array([one[-1] for one in timed])
     weights, fits = np.asarray(weights) / took, []

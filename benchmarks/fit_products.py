@@ -6,6 +6,7 @@ Usage: fit_products.py SWEEP.json
 import json
 import sys
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -19,14 +20,18 @@ LAUNCH = 4.0  # microseconds that every variant pays
 TRIALS = 800
 
 
-def fit(cases, start, estimate):
+def fit(
+    cases: Sequence[tuple[str, matmul_tiles.Product, dict[matmul_tiles.Streaming, float]]],
+    start: Sequence[float],
+    estimate: Callable[[matmul_tiles.Streaming, matmul_tiles.Product, list[float]], float],
+) -> list[float]:
     """The costs, and for each case the time of the way that they choose as a share of the best."""
 
-    def guesses(values):
+    def guesses(values: list[float]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         for _, product, timed in cases:
             yield np.array(list(timed.values())), np.array([LAUNCH + estimate(way, product, values) for way in timed])
 
-    def misfit(logs):
+    def misfit(logs: np.ndarray) -> np.ndarray:
         errors = [0.01 * (logs - np.log(start))]
         for took, guess in guesses(np.exp(logs).tolist()):
             # What matters is the order of the variants that are, or are thought to be, among the best.
@@ -35,7 +40,7 @@ def fit(cases, start, estimate):
             errors.append(weight * (error - 0.9 * np.average(error, weights=weight)) / np.sqrt(weight.sum()))
         return np.concatenate(errors)
 
-    def regret(logs):
+    def regret(logs: np.ndarray) -> float:
         """The time that the rule loses, with ways that it thinks nearly as good taking a share of the choice."""
         total = 0.04 * np.sum((logs - fitted) ** 2)  # costs that stray far would not hold at other sizes
         for took, guess in guesses(np.exp(logs).tolist()):
@@ -57,11 +62,11 @@ def fit(cases, start, estimate):
     return values
 
 
-def shown(values):
+def shown(values: Iterable[float]) -> str:
     return ", ".join(f"{value:.3g}" for value in values)
 
 
-def main(path):
+def main(path: str) -> None:
     sweep = json.loads(Path(path).read_text())
     limits = SimpleNamespace(shared_memory=48 << 10, invocations=1024)
     device = SimpleNamespace(units=sweep["units"], subgroup=32, kind="discrete", limits=limits, register_file=65536)
@@ -81,7 +86,7 @@ def main(path):
     for tile, timed in by_tile.items():
         print(f"{tile}: TileCosts({shown(fit_tile(matmul_tiles.tiled_estimate, timed, device, LAUNCH))})")
 
-    def streaming(way, product, values):
+    def streaming(way: matmul_tiles.Streaming, product: matmul_tiles.Product, values: list[float]) -> float:
         return matmul_tiles.estimate(way, product, device, matmul_tiles.StreamingCosts(*values))
 
     if few:

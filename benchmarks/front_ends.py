@@ -8,7 +8,9 @@ import os
 import statistics
 import time
 import warnings
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import choices
 import measure
@@ -25,15 +27,15 @@ TURN = 8  # calls
 BATCHES = 1, 32
 
 
-def _own(name, batch):
+def _own(name: str, batch: int) -> tuple[torch.nn.Module, torch.Tensor]:
     return measure.torch_network(name), torch.randn(measure.input_shape(name, batch))
 
 
-def _vit(batch):
+def _vit(batch: int) -> tuple[torch.nn.Module, torch.Tensor]:
     return networks.vit(torch.nn, torch.nn.functional.scaled_dot_product_attention), torch.randn(batch, 3, 224, 224)
 
 
-def _bert(batch):
+def _bert(batch: int) -> tuple[torch.nn.Module, torch.Tensor]:
     module, x = published_networks.seeded("BERT-base, 128 tokens")
     return module.model, x.repeat(batch, 1)
 
@@ -50,7 +52,7 @@ class FrontEnds:
     """One network, in a process of its own, so that all are prepared side by side."""
 
     @torch.no_grad()
-    def __init__(self, name, batch):
+    def __init__(self, name: str, batch: int) -> None:
         torch.set_num_threads(2)
         module, x = NETWORKS[name](batch)
         module, feed, file = published_networks.FirstResult(module).eval(), {"x": x.numpy()}, io.BytesIO()
@@ -72,11 +74,13 @@ class FrontEnds:
         self.title = {"network": name, "batch": len(x)}
         gc.freeze()
 
-    def _timed_back_end(self, module, examples):
+    def _timed_back_end(
+        self, module: torch.fx.GraphModule, examples: Sequence[torch.Tensor]
+    ) -> Callable[..., Sequence[torch.Tensor]]:
         """The rest of a call is Dynamo's: it checks its guards and fetches the weights, whatever the back end."""
         compiled = compile_graph(module, examples)
 
-        def call(*inputs):
+        def call(*inputs: torch.Tensor) -> Sequence[torch.Tensor]:
             start = time.perf_counter()
             results = compiled(*inputs)
             self.inside.append(1e3 * (time.perf_counter() - start))
@@ -85,7 +89,7 @@ class FrontEnds:
         return call
 
     @torch.no_grad()
-    def row(self):
+    def row(self) -> dict[str, Any]:
         """The front ends take turns, since the host's speed changes. A turn is a short loop, as a program's is."""
         times, end, self.inside = {label: [] for label in self.calls}, time.perf_counter() + SECONDS, []
         while len(times["ONNX"]) < 2 * TURN or time.perf_counter() < end:
@@ -99,7 +103,7 @@ class FrontEnds:
         return {**self.title, "ONNX, ms": first, **ratios}
 
 
-def run():
+def run() -> Iterator[dict[str, Any]]:
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check starts CUDA, which a fork cannot use.
     multiprocessing.set_forkserver_preload(["torch", "torch.onnx", "torch._dynamo", "onnx"])
     names = filter(choices.wanted, list(NETWORKS)[: 2 if measure.is_small() else None])

@@ -10,7 +10,9 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import engines
 import files
@@ -22,7 +24,7 @@ MODELS = {"distilgpt2": ("gpt2", 6, 768, 3072, 12, 12, 50257), "smollm2": ("llam
 ENGINES = "Pumice", "WebGPU"
 
 
-def write_gguf(path, model, is_quantized):
+def write_gguf(path: str, model: str, is_quantized: bool) -> None:
     import gguf
 
     architecture, layers, width, inner, heads, key_heads, vocabulary = MODELS[model]
@@ -33,7 +35,7 @@ def write_gguf(path, model, is_quantized):
     writer.add_layer_norm_eps(1e-5), writer.add_layer_norm_rms_eps(1e-5)
     kind = gguf.GGMLQuantizationType.Q4_0 if is_quantized else gguf.GGMLQuantizationType.F16
 
-    def layer(name, rows, columns=None, has_bias=architecture == "gpt2"):
+    def layer(name: str, rows: int, columns: int | None = None, has_bias: bool = architecture == "gpt2") -> None:
         if columns is None:
             writer.add_tensor(f"{name}.weight", np.ones(rows, np.float32))
         else:
@@ -67,7 +69,7 @@ def write_gguf(path, model, is_quantized):
     writer.close()
 
 
-def llama_cpp(cases):
+def llama_cpp(cases: Iterable[tuple[str, bool]]) -> dict[tuple[str, bool], list[float]]:
     """For each model and whether it has 4 bits, the milliseconds of a step after each context."""
     if not shutil.which("llama-bench"):
         print("llama.cpp is left out: llama-bench is not on the PATH", file=sys.stderr)
@@ -81,14 +83,14 @@ def llama_cpp(cases):
         rows = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True, env=engines.environment()).stdout)
     print(f"llama.cpp {rows[0]['build_number']} on {rows[0]['backends']}, {rows[0]['gpu_info']}", file=sys.stderr)
 
-    def best(path, depth):
+    def best(path: str, depth: int) -> float:
         own = (row for row in rows if (row["model_filename"], row["n_depth"]) == (path, depth))
         return min(ns for row in own for ns in row["samples_ns"]) / STEPS / 1e6
 
     return {case: [best(path, depth) for depth in CONTEXTS] for case, path in paths.items()}
 
 
-def run():
+def run() -> Iterator[dict[str, Any]]:
     with files.saved(list(MODELS)) as paths:
         cases = {path: (path.stem.split(",")[0], "4 bits" in path.stem) for path in paths if "float32" not in path.stem}
         with files.loaded("decoder", [(engine, path) for path in cases for engine in ENGINES]) as figures:

@@ -13,20 +13,24 @@ import os
 import pickle
 import subprocess
 import sys
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from clock import timed
+
+Timed = tuple[float, np.ndarray]
 
 _TYPES = {np.dtype("float32"): 0, np.dtype("float16"): 1}
 _FLOAT32_SUMS = 10
 
 
 class Peer:
-    def __init__(self, **environment):
+    def __init__(self, **environment: str) -> None:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self._process = subprocess.Popen([sys.executable, __file__], env=os.environ | environment, **pipes)
 
-    def __call__(self, method, *arguments):
+    def __call__(self, method: str, *arguments: object) -> Timed | None:
         """Calls a method of Ggml."""
         pickle.dump((method, arguments), self._process.stdin)
         self._process.stdin.flush()
@@ -34,7 +38,7 @@ class Peer:
 
 
 @functools.cache
-def peers():
+def peers() -> dict[str, Peer]:
     """By the name of their column. There are none without the libraries."""
     if "GGML_LIBRARIES" not in os.environ:
         return {}
@@ -48,30 +52,34 @@ class _Memory(ct.Structure):
 class Ggml:
     """Its methods give microseconds and the result, or None for work that ggml does not take."""
 
-    def __init__(self, folder):
+    def __init__(self, folder: str) -> None:
         self._libraries = [ct.CDLL(f"{folder}/libggml-{name}.so.0", ct.RTLD_GLOBAL) for name in ("base", "vulkan")]
         self._backend = self._call("backend_vk_init", 0)
 
-    def _call(self, name, *arguments, returns=ct.c_void_p):
+    def _call(
+        self, name: str, *arguments: int | ct.c_float | _Memory, returns: type[ct.c_void_p | ct.c_bool] = ct.c_void_p
+    ) -> Any:
         """An int is passed as a pointer or a 64-bit size."""
         function = getattr(self._libraries[name.startswith("backend_vk")], f"ggml_{name}")
         function.restype = returns
         return function(*(ct.c_void_p(one) if isinstance(one, int) else one for one in arguments))
 
-    def product(self, a, weight, copies, repeats):
+    def product(self, a: np.ndarray, weight: np.ndarray, copies: int, repeats: int) -> Timed | None:
         """a @ weight.T, taking turns among copies of the weight."""
 
-        def multiply(context, turn, a, *weights):
+        def multiply(context: int, turn: int, a: int, *weights: int) -> int:
             y = self._call("mul_mat", context, weights[turn % copies], a)
             self._call("mul_mat_set_prec", y, _FLOAT32_SUMS)
             return y
 
         return self._time(multiply, [a, *[weight] * copies], (*a.shape[:-1], weight.shape[-2]), copies * repeats)
 
-    def attention(self, q, k, v, mask, repeats):
+    def attention(
+        self, q: np.ndarray, k: np.ndarray, v: np.ndarray, mask: np.ndarray | None, repeats: int
+    ) -> Timed | None:
         """Of [batch, heads, tokens, width]. The queries are float32, and the result has its tokens first."""
 
-        def attend(context, turn, q, k, v, mask=0):
+        def attend(context: int, turn: int, q: int, k: int, v: int, mask: int = 0) -> int:
             y = self._call("flash_attn_ext", context, q, k, v, mask, *map(ct.c_float, (width**-0.5, 0, 0)))
             self._call("flash_attn_ext_set_prec", y, _FLOAT32_SUMS)
             return y
@@ -79,7 +87,9 @@ class Ggml:
         batch, heads, queries, width = q.shape
         return self._time(attend, [q, k, v] + [mask] * (mask is not None), (batch, queries, heads, width), repeats)
 
-    def _time(self, operator, arrays, shape, turns):
+    def _time(
+        self, operator: Callable[..., int], arrays: Sequence[np.ndarray], shape: tuple[int, ...], turns: int
+    ) -> Timed | None:
         context = self._call("init", _Memory(1 << 24, None, True))
         inputs = [self._call("new_tensor_4d", context, _TYPES[x.dtype], *(*x.shape[::-1], 1, 1)[:4]) for x in arrays]
         first = operator(context, 0, *inputs)
@@ -104,7 +114,7 @@ class Ggml:
         return 1e3 * took / turns, result
 
 
-def serve():
+def serve() -> None:
     ggml = Ggml(os.environ["GGML_LIBRARIES"])
     while sys.stdin.buffer.peek(1):
         method, arguments = pickle.load(sys.stdin.buffer)

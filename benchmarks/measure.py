@@ -5,6 +5,8 @@ import copy
 import functools
 import math
 import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import choices
 import ggml_peer
@@ -137,7 +139,9 @@ def require_close(label, found, allowed):
         raise SystemExit(f"{label}: the output is off by {found:.2g} of its scale, and {allowed:.2g} is allowed")
 
 
-def beside_ggml(label, ours, wanted, allowed, *call):
+def beside_ggml(
+    label: object, ours: Sequence[float | None], wanted: torch.Tensor | None, allowed: float, *call: Any
+) -> dict[str, float | None]:
     """ggml's times and our ratios to them. `ours` has our microseconds with and without cooperative matrix 2."""
     row = {}
     for (name, peer), took in zip(ggml_peer.peers().items(), ours, strict=False):
@@ -148,7 +152,7 @@ def beside_ggml(label, ours, wanted, allowed, *call):
     return row
 
 
-def means_beside_ggml(rows):
+def means_beside_ggml(rows: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     for name in ggml_peer.peers():
         if ratios := [row[f"× {name}"] for row in rows if row[f"× {name}"]]:
             yield {"peer": name, "×, geometric mean": geometric_mean(ratios), "at worst": min(ratios)}

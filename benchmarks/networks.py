@@ -5,6 +5,19 @@ Each function takes `nn`, which is `torch.nn` or `pm.nn`, and those that join te
 Real-ESRGAN's for RRDB.
 """
 
+from __future__ import annotations
+
+from collections.abc import Callable
+from types import ModuleType
+from typing import TYPE_CHECKING, TypeVar
+
+if TYPE_CHECKING:
+    import torch
+
+    import pumice as pm
+
+    Tensor = TypeVar("Tensor", torch.Tensor, pm.Matrix)
+
 
 def _resnet(nn, depths, bottleneck, classes):
     class Block(nn.Module):
@@ -178,29 +191,36 @@ def rrdb(nn, concat, blocks=23, width=64, growth=32):
     return RRDBNet()
 
 
-def vit(nn, attend, blocks=12, width=768, heads=12, classes=1000):
+def vit(
+    nn: ModuleType,
+    attend: Callable[[Tensor, Tensor, Tensor], Tensor],
+    blocks: int = 12,
+    width: int = 768,
+    heads: int = 12,
+    classes: int = 1000,
+) -> torch.nn.Module | pm.nn.Module:
     """ViT-B/16 with the mean of its tokens in place of a class token. `attend` is scaled_dot_product_attention."""
 
     class Block(nn.Module):
-        def __init__(self):
+        def __init__(self) -> None:
             super().__init__()
             self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
             self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
             self.mlp = nn.Sequential(nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width))
 
-        def forward(self, x):
+        def forward(self, x: Tensor) -> Tensor:
             q, k, v = self.qkv(self.norm1(x)).reshape(*x.shape[:2], 3, heads, -1).permute(2, 0, 3, 1, 4)
             x = x + self.proj(attend(q, k, v).transpose(1, 2).reshape(x.shape))
             return x + self.mlp(self.norm2(x))
 
     class ViT(nn.Module):
-        def __init__(self):
+        def __init__(self) -> None:
             super().__init__()
             self.patches, self.places = nn.Conv2d(3, width, 16, 16), nn.Embedding(196, width)
             self.blocks = nn.Sequential(*(Block() for _ in range(blocks)))
             self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, classes)
 
-        def forward(self, x):
+        def forward(self, x: Tensor) -> Tensor:
             x = self.patches(x).flatten(2).transpose(1, 2)
             return self.head(self.norm(self.blocks(x + self.places.weight[: x.shape[1]])).mean(1))
 

@@ -1,11 +1,16 @@
 """A call of every public operator, written once for Pumice and PyTorch, with operands of three sizes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, TypeVar
 
 import torch
 
 import pumice as pm
+
+Shape = tuple[int, ...]
+Tensor = TypeVar("Tensor", torch.Tensor, pm.Matrix)
 
 SIZES = "small", "large", "awkward"
 ROWS = (32, 128), (8192, 1024), (1021, 1031)
@@ -42,43 +47,51 @@ class Torch:
 
     device = "cuda" if torch.cuda.is_available() else "cpu"
 
-    def __getattr__(self, name):
+    def __getattr__(self, name: str) -> Callable[..., Any]:
         found = getattr(torch.nn.functional, name, None) or getattr(torch, name)
         if name in ("arange", "full", "ones", "rand", "randn", "zeros"):
             return lambda *given: found(*given, device=self.device)
         setattr(self, name, found)
         return found
 
-    def min_pool1d(self, x, size):
+    def min_pool1d(self, x: torch.Tensor, size: int) -> torch.Tensor:
         return -self.max_pool1d(-x, size)
 
-    def min_pool2d(self, x, size):
+    def min_pool2d(self, x: torch.Tensor, size: int) -> torch.Tensor:
         return -self.max_pool2d(-x, size)
 
-    def upsample2d(self, x, scale):
+    def upsample2d(self, x: torch.Tensor, scale: int) -> torch.Tensor:
         return self.interpolate(x, None, scale)
 
 
-def _like(*kinds):
+def _like(*kinds: str) -> Callable[[Shape], list[Operand]]:
     return lambda shape: [Operand(shape, kind) for kind in kinds]
 
 
-def _and(*others):
+def _and(*others: Callable[[Shape], Shape | Operand]) -> Callable[[Shape], list[Operand]]:
     """After x, operands whose shapes are these functions of its own."""
     return lambda s: [Operand(s), *(one if isinstance(one := other(s), Operand) else Operand(one) for other in others)]
 
 
-def _plain(group, shapes, operands, names, *settings, label="", is_random=False):
+def _plain(
+    group: str,
+    shapes: tuple[Shape, ...],
+    operands: Callable[[Shape], list[Operand]],
+    names: str,
+    *settings: object,
+    label: str = "",
+    is_random: bool = False,
+) -> Iterator[Case]:
     """Operators that take the operands and then the settings."""
     for name in names.split():
 
-        def call(library, *given, name=name):
+        def call(library: ModuleType | Torch, *given: Tensor, name: str = name) -> Tensor:
             return getattr(library, name)(*given, *settings)
 
         yield Case(f"{name} {label}".strip(), group, shapes, operands, call, is_random)
 
 
-def _pointwise():
+def _pointwise() -> Iterator[Case]:
     group, x = "pointwise", _like("normal")
     names = "abs ceil cos elu erf exp floor gelu hardsigmoid hardswish isinf isnan leaky_relu neg relu relu6 round"
     yield from _plain(group, ROWS, x, f"{names} sigmoid sign silu sin softplus tanh tril triu")
@@ -92,7 +105,7 @@ def _pointwise():
     yield Case("< of two Matrices", group, ROWS, _like("normal", "normal"), lambda _, a, b: a < b)
 
 
-def _made_and_copied():
+def _made_and_copied() -> Iterator[Case]:
     group, x = "creation and copies", _like("normal")
     yield from _plain(group, ROWS, _like("fixed"), "ones_like zeros_like")
     for name in ("ones", "zeros", "rand", "randn"):
@@ -110,12 +123,12 @@ def _made_and_copied():
     yield from _plain(group, IMAGES, x, "pixel_unshuffle", 2)
 
 
-def _reductions():
+def _reductions() -> Iterator[Case]:
     group, x, channels = "reductions and norms", _like("normal"), lambda s: s[1:2]
     for name in ("sum", "mean", "max", "min", "argmax", "argmin"):
         for label, axis in (("of rows", 1), ("of columns", 0)):
 
-            def call(m, x, name=name, axis=axis):
+            def call(m: ModuleType | Torch, x: Tensor, name: str = name, axis: int = axis) -> Tensor:
                 return getattr(x, f"a{name}" if m is not pm and name in ("max", "min") else name)(axis)
 
             yield Case(f"{name} {label}", group, ROWS, x, call)
@@ -130,7 +143,7 @@ def _reductions():
     yield Case("group_norm", group, IMAGES, affine, lambda m, x, *w: m.group_norm(x, 1 if x.shape[1] % 8 else 8, *w))
 
 
-def _products():
+def _products() -> Iterator[Case]:
     group = "products and convolutions"
     yield from _plain(group, SQUARES, _and(lambda s: s[::-1]), "matmul")
     yield from _plain(group, SQUARES, _and(lambda s: s, lambda s: s[:1]), "linear")
@@ -141,7 +154,7 @@ def _products():
         yield from _plain(group, shapes, weight, f"conv{axes}d conv_transpose{axes}d", None, 1, 1)
 
 
-def _windows():
+def _windows() -> Iterator[Case]:
     group, x = "pools and resampling", _like("normal")
     for axes, shapes in enumerate((SIGNALS, IMAGES), 1):
         yield from _plain(group, shapes, x, f"avg_pool{axes}d max_pool{axes}d min_pool{axes}d", 2)
@@ -153,13 +166,13 @@ def _windows():
     yield from _plain(group, IMAGES, grid, "grid_sample", "bilinear", "zeros", False)
 
 
-def _written(_, x, rows, values):
+def _written(_: ModuleType | Torch, x: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     y = x.clone()
     y[rows] = values
     return y
 
 
-def _indices():
+def _indices() -> Iterator[Case]:
     group, x = "indexing, sums and sorts", _like("normal")
     rows, each = (lambda s: Operand(s[:1], "index", s[0])), (lambda s: Operand(s, "index", s[1]))
     yield Case("index_select", group, ROWS, _and(rows), lambda m, x, index: m.index_select(x, 0, index))

@@ -11,15 +11,19 @@ import multiprocessing
 import os
 import statistics
 from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
+from typing import Any
 
 import choices
 import measure
 import torch
 from clock import timed
-from operator_cases import CASES, SIZES, UNTIMED, Torch
+from operator_cases import CASES, SIZES, UNTIMED, Case, Operand, Tensor, Torch
 
 import pumice as pm
+from pumice.engine.lowering.plan import Launch
+from pumice.ml.capture import Captured
 
 TORCH = Torch()
 MAX_WORKERS = 14
@@ -27,7 +31,7 @@ SECONDS = 0.002  # for one figure, which has at least five timings
 
 
 @functools.lru_cache(maxsize=24)
-def made(operand, place):
+def made(operand: Operand, place: int) -> tuple[torch.Tensor, pm.Matrix]:
     """A tensor and a Matrix with the same seeded values."""
     torch.manual_seed(place)
     shape, options = operand.shape, {"device": measure.DEVICE}
@@ -41,11 +45,11 @@ def made(operand, place):
     return tensor, pm.matrix(tensor.cpu().numpy())
 
 
-def first(result):
+def first(result: Tensor | tuple[Tensor, ...]) -> Tensor:
     return result[0] if isinstance(result, tuple) else result
 
 
-def share_wrong(got, want):
+def share_wrong(got: pm.Matrix, want: torch.Tensor) -> float:
     """Of the elements. A few may differ where rounding decides, such as a grid's gradient at the edge of a pixel."""
     got, want = torch.from_numpy(got.numpy()).to(want.device).float(), want.detach().float()
     return float((~((got - want).abs() <= 1e-3 * want.abs().max())).float().mean())
@@ -54,7 +58,7 @@ def share_wrong(got, want):
 class Pair:
     """One case at one size in both libraries. Each call gives the result, and the gradients if it `trains`."""
 
-    def __init__(self, case, size, trains):
+    def __init__(self, case: Case, size: str, trains: bool) -> None:
         shape = case.shapes[SIZES.index(size)]
         operands = case.operands(tuple(min(n, 8 + n % 4) for n in shape) if measure.is_small() else shape)
         self.case, self.trains, self.seeds = case, trains, None
@@ -67,10 +71,10 @@ class Pair:
             tensor, matrix = made(type(operands[0])(tuple(y.shape)), -1)
             self.seeds = tensor.to(y.dtype), matrix.astype(str(y.dtype).removeprefix("torch."))
 
-    def leaves(self, tensors):
+    def leaves(self, tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
         return [x.detach().requires_grad_(learns) for x, learns in zip(tensors, self.learn, strict=True)]
 
-    def ours(self):
+    def ours(self) -> list[pm.Matrix | None]:
         y = first(self.case.call(pm, *self.matrices))
         if not self.trains:
             return [y]
@@ -79,27 +83,27 @@ class Pair:
         y.backward(self.seeds[1])
         return [y.detach(), *(x.grad for x in self.matrices if x.requires_grad)]
 
-    def theirs(self, tensors=None):
+    def theirs(self, tensors: list[torch.Tensor] | None = None) -> list[torch.Tensor]:
         y = first(self.case.call(TORCH, *(tensors := tensors or self.tensors)))
         return [
             y,
             *(torch.autograd.grad(y, [x for x in tensors if x.requires_grad], self.seeds[0]) if self.trains else ()),
         ]
 
-    def captured(self):
+    def captured(self) -> tuple[Captured[[], list[pm.Matrix | None]], list[pm.Matrix | None]] | None:
         """The function and its results, whose memory its launches use. None if it must wait for a size."""
         with contextlib.suppress(pm.CaptureError):
             return (function := pm.capture(self.ours)), function()
         return None
 
-    def check(self):
+    def check(self) -> None:
         wanted = self.theirs()
         for results in [self.ours(), *(self.captured() or ())[1:]]:
             for got, want in zip(results, wanted, strict=True) if not self.case.is_random else ():
                 if (wrong := 0 if got is None else share_wrong(got, want)) > 1e-4:
                     raise ValueError(f"{wrong:.2%} of the elements of {tuple(want.shape)} are not PyTorch's")
 
-    def torch_waits(self):
+    def torch_waits(self) -> bool:
         if measure.DEVICE != "cuda":
             return False
         torch.cuda.set_sync_debug_mode("error")
@@ -112,33 +116,33 @@ class Pair:
         return False
 
 
-def repeated(call, count):
-    def calls():
+def repeated(call: Callable[[], object], count: int) -> Callable[[], None]:
+    def calls() -> None:
         for _ in range(count):
             call()
 
     return calls
 
 
-def microseconds(make, wait, most):
+def microseconds(make: Callable[[int], Callable[[], object]], wait: Callable[[], None], most: int) -> float:
     """Of one call. `make(count)` gives a function that starts that many."""
     count = 1 if measure.is_small() else min(max(int(0.4 / timed(make(1), wait, 0)[0]), 1), most)
     return 1e3 * timed(make(count), wait, SECONDS)[0] / count
 
 
-def submitted(launches, count):
+def submitted(launches: Sequence[Launch], count: int) -> Callable[[], None]:
     queue = pm.default_engine().queue
     with queue.lock:
         recorded = queue.record([(launch.plan.program, launch.addresses) for launch in launches] * count)
 
-    def submit():
+    def submit() -> None:
         with queue.lock:
             queue.launch(recorded)
 
     return submit
 
 
-def times(pair):
+def times(pair: Pair) -> dict[str, float | None]:
     wait = pm.default_engine().synchronize
     row = {
         "eager µs": microseconds(functools.partial(repeated, pair.ours), wait, 20),
@@ -149,7 +153,7 @@ def times(pair):
     if (kept := pair.captured()) and not pair.torch_waits():
         launches = next(kept[0].graphs()).launches
 
-        def graphed(count):  # with leaves that belong to the graph's stream
+        def graphed(count: int) -> Callable[[], None]:  # with leaves that belong to the graph's stream
             return measure.graphed(repeated(lambda: pair.theirs(pair.leaves(pair.tensors)), count))
 
         row["captured µs"] = microseconds(functools.partial(submitted, launches), wait, 20)
@@ -159,7 +163,7 @@ def times(pair):
     return row
 
 
-def pairs(name):
+def pairs(name: str) -> Iterator[tuple[str, Pair]]:
     measure.use_precision("float32")
     for size in SIZES:
         for trains in (False, True):
@@ -167,14 +171,14 @@ def pairs(name):
                 yield size, pair
 
 
-def prepare(name):
+def prepare(name: str) -> None:
     """cuDNN is not tuned while other processes use the GPU. It keeps its choices for deterministic calls apart."""
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = True, False
     for _, pair in pairs(name):
         pair.check()
 
 
-def rows_of(name):
+def rows_of(name: str) -> list[dict[str, Any]]:
     torch.backends.cudnn.deterministic, torch.backends.cudnn.benchmark = False, True
     return [
         {"operator": name + ", with backward" * pair.trains, "size": size, **times(pair), "_group": CASES[name].group}
@@ -182,7 +186,7 @@ def rows_of(name):
     ]
 
 
-def summary(rows):
+def summary(rows: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """For each group, the geometric means of the ratios, and its worst row."""
     groups = defaultdict(list)
     for row in rows:
@@ -198,7 +202,7 @@ def summary(rows):
         yield line | {"worst": f"{ratio:.2f}: {worst['operator']}, {worst['size']}"}
 
 
-def run():
+def run() -> Iterator[dict[str, Any]]:
     names, rows, failures = list(filter(choices.wanted, CASES)), [], []
     count = min(max((os.cpu_count() or 1) - 2, 1), MAX_WORKERS, len(names))
     with contextlib.ExitStack() as stack:

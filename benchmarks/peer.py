@@ -4,12 +4,19 @@ It loads the network in each of the engine's likely settings, says so, and waits
 processes load side by side, and are timed one at a time.
 """
 
+from __future__ import annotations
+
 import functools
 import sys
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from clock import timed
+
+if TYPE_CHECKING:
+    from onnxruntime import InferenceSession, OrtEpDevice
 
 READY = "ready"
 
@@ -36,7 +43,7 @@ def ncnn_calls(folder, name, dtype, x):
 
 
 @functools.cache
-def _webgpu_device():
+def _webgpu_device() -> OrtEpDevice:
     import onnxruntime as ort
     import onnxruntime_ep_webgpu as provider
 
@@ -47,7 +54,7 @@ def _webgpu_device():
     return devices[0]
 
 
-def webgpu_session(path, layout, **sizes):
+def webgpu_session(path: Path | str, layout: str, **sizes: int) -> InferenceSession:
     """`sizes` fixes the file's free axes."""
     import onnxruntime as ort
 
@@ -61,7 +68,7 @@ def webgpu_session(path, layout, **sizes):
     return session
 
 
-def webgpu_calls(path, feed, **sizes):
+def webgpu_calls(path: Path, feed: dict[str, np.ndarray], **sizes: int) -> Iterator[Callable[[], np.ndarray]]:
     """One for each layout."""
     for layout in ("NHWC", "NCHW"):
         session = webgpu_session(path, layout, **sizes)

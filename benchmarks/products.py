@@ -6,7 +6,8 @@ PyTorch has no product with these quantized weights, so it multiplies them unpac
 """
 
 import functools
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import choices
 import measure
@@ -16,7 +17,8 @@ import torch
 import pumice as pm
 from pumice.engine.ir.dtypes import UINT4X2
 from pumice.engine.ir.spec import Spec
-from pumice.engine.lowering.plan import make_plan
+from pumice.engine.ir.storage import View
+from pumice.engine.lowering.plan import Plan, make_plan
 from pumice.ml.kernels.matmul_tiles import FEW_ROWS
 from pumice.ml.ops.copies import Convert
 from pumice.ml.ops.products import Linear, Matmul
@@ -34,7 +36,7 @@ class Case(NamedTuple):
     dtype: str = "float16"
     count: int = 1
 
-    def __str__(self):
+    def __str__(self) -> str:
         return f"{self.form} " + f"{self.count} of " * (self.count > 1) + f"{self.rows}×{self.depth}×{self.columns}"
 
 
@@ -62,7 +64,7 @@ SMALL = [Case("linear", 33, 64, 48, "float32"), Case("a@b", 1, 64, 48), Case("4-
 
 
 @functools.cache
-def _pattern(dtype):
+def _pattern(dtype: str) -> np.ndarray:
     random = np.random.default_rng(0)
     return random.integers(0, 256, 100_003, dtype) if dtype == "uint8" else random.uniform(-1, 1, 100_003).astype(dtype)
 
@@ -70,7 +72,7 @@ def _pattern(dtype):
 class Work:
     """A case's operands on the device."""
 
-    def __init__(self, case, is_cold=False):
+    def __init__(self, case: Case, is_cold: bool = False) -> None:
         self.case, self.engine = case, pm.default_engine()
         form, rows, depth, columns, dtype, count = case
         batch, flips = (count,) * (count > 1), FORMS[form]
@@ -100,17 +102,17 @@ class Work:
         self.copies = min(-(-COLD_BYTES // self.bytes), MOST_COPIES) if is_cold else 1
 
     @functools.cached_property
-    def turns(self):
+    def turns(self) -> list[list[View]]:
         """The inputs of each turn."""
         return [[self.inputs[0], *map(self._copied, self.inputs[1:])] for _ in range(self.copies)]
 
-    def _copied(self, view):
+    def _copied(self, view: View) -> View:
         with self.engine.queue.lock:
             copy = self.engine.output(view.spec)
             self.engine.queue.copy(view.address, copy.address, -(-view.spec.extent // 4) * 4)
         return copy
 
-    def plan(self, *disabled):
+    def plan(self, *disabled: str) -> Plan:
         """Without the named kernels."""
         self.engine.tuning.disabled = {f"matmul/{name}" for name in disabled}
         try:
@@ -118,7 +120,7 @@ class Work:
         finally:
             self.engine.tuning.disabled = set()
 
-    def our_time(self, plan, repeats):
+    def our_time(self, plan: Plan, repeats: int) -> tuple[float, np.ndarray]:
         """Microseconds, and the result."""
         engine = self.engine
         with engine.queue.lock:
@@ -134,7 +136,7 @@ class Work:
         took = measure.timed(lambda: engine.queue.launch(recorded), engine.synchronize, 0.03)[0]
         return 1e3 * took / len(launches) / repeats, engine.download(y)
 
-    def their_time(self, repeats):
+    def their_time(self, repeats: int) -> tuple[float, torch.Tensor]:
         measure.use_precision("float32")
         b = self.contract.operands(*self.arrays)[0].astype(self.a.dtype) if self.case.form.endswith("bit") else self.b
         a, b, bias = (None if x is None else torch.from_numpy(x).to(measure.DEVICE) for x in (self.a, b, self.bias))
@@ -147,7 +149,7 @@ class Work:
         wanted = a.float() @ b.float() + (0 if bias is None else bias)
         return 1e3 * measure.timed(graph, measure.synchronize, 0.03)[0] / len(calls) / repeats, wanted
 
-    def copy_time(self, repeats):
+    def copy_time(self, repeats: int) -> float:
         """Of moving as many bytes as the product reads: half of them in, and half out."""
         engine, spec = self.engine, Spec.dense((self.bytes // 32 * 4,), np.dtype("float32"))
         engine.link([plan := make_plan(engine, Convert("float32", (0,)), [spec])])
@@ -160,13 +162,13 @@ class Work:
         return 1e3 * took / self.copies / repeats
 
 
-def plans_of(work):
+def plans_of(work: Work) -> dict[str, Plan | None]:
     """The rule's, and the one for a device with KHR cooperative matrices alone."""
     rule = work.plan()
     return {"µs": rule, "KHR µs": work.plan("workgroup") if rule.choices[0].chosen.startswith("workgroup") else None}
 
 
-def compare(work, plans):
+def compare(work: Work, plans: dict[str, Plan | None]) -> dict[str, Any]:
     case, flops = work.case, plans["µs"].flops
     repeats = 1 if measure.is_small() else max((200 if flops < 2e9 else 20 if flops < 5e10 else 5) // work.copies, 1)
     theirs, wanted = work.their_time(repeats)
@@ -193,7 +195,7 @@ def compare(work, plans):
     }
 
 
-def run():
+def run() -> Iterator[dict[str, Any]]:
     measure.forget_tuning()
     cases = [case for case in (SMALL if measure.is_small() else CASES) if choices.wanted(f"{case} {case.dtype}")]
     waiting = [(work, plans_of(work)) for work in map(Work, cases)]

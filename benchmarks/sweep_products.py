@@ -16,6 +16,7 @@ from products import Case, Work
 
 import pumice as pm
 from pumice.engine.ir.spec import Spec
+from pumice.engine.lowering.plan import Plan
 from pumice.engine.runtime import timing
 from pumice.ml.kernels import matmul_tiles
 
@@ -41,7 +42,7 @@ CASES = [
 ]  # fmt: skip
 
 
-def plans_of(work):
+def plans_of(work: Work) -> tuple[matmul_tiles.Product, dict[str, Plan]]:
     """The product as the rule sees it, and a plan for each way. The rule's own choice comes first."""
     with mock.patch.object(matmul_tiles, "rank", wraps=matmul_tiles.rank) as rank:
         work.plan()
@@ -61,7 +62,7 @@ def plans_of(work):
     return product, plans
 
 
-def measure(work, plans):
+def measure(work: Work, plans: dict[str, Plan]) -> tuple[dict[str, float], list[str]]:
     """The microseconds of each plan, and the names of those whose result differs from the first's."""
     engine, (spec,) = work.engine, next(iter(plans.values())).outputs
     first, errors = None, []
@@ -86,7 +87,7 @@ def measure(work, plans):
     return {name: 1e6 * float(np.median(took[i :: len(plans)])) for i, name in enumerate(plans)}, wrong
 
 
-def main(path, *wanted):
+def main(path: str, *wanted: str) -> None:
     engine, rows = pm.default_engine(), []
     cases = [case for case in dict.fromkeys(CASES) if not wanted or any(p in f"{case} {case.dtype}" for p in wanted)]
     for work in (Work(case, is_cold=True) for case in cases):  # as in a network
