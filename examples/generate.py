@@ -7,27 +7,38 @@ The model is exported to an .onnx file in the current folder the first time. --o
 already, such as one with 4-bit weights, if its inputs and outputs have the names that Hugging Face's exporter gives.
 """
 
+from __future__ import annotations
+
 import argparse
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 import pumice as pm
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
+    from pumice.ml.onnx.model import OnnxModel
+
 PAST = "past_key_values."
 
 
-def export(model, path):
+def export(model: PreTrainedModel, path: Path) -> None:
     """A decoder from transformers, as a function from new tokens and a cache to the next logits and a longer cache."""
     import torch
     from transformers import DynamicCache
 
     class Step(torch.nn.Module):
-        def __init__(self):
+        def __init__(self) -> None:
             super().__init__()
             self.model = model
 
-        def forward(self, input_ids, attention_mask, position_ids, *past):
+        def forward(
+            self, input_ids: torch.Tensor, attention_mask: torch.Tensor, position_ids: torch.Tensor, *past: torch.Tensor
+        ) -> tuple[torch.Tensor, ...]:
             cache = DynamicCache()
             for layer in range(len(past) // 2):
                 cache.update(past[2 * layer], past[2 * layer + 1], layer)
@@ -56,13 +67,13 @@ def export(model, path):
 class Generator:
     """A whole step is one captured call, from the last token and the cache to the next token and the longer cache."""
 
-    def __init__(self, model):
+    def __init__(self, model: OnnxModel) -> None:
         inputs, outputs = model.get_inputs(), [value.name.replace("present.", PAST) for value in model.get_outputs()]
         names = [value.name for value in inputs]
         empty = {x.name: pm.zeros((1, x.shape[1], 0, x.shape[3]), x.dtype) for x in inputs if x.name.startswith(PAST)}
         pasts = tuple(empty)
 
-        def step(tokens, *cache):
+        def step(tokens: pm.Matrix, *cache: pm.Matrix) -> tuple[pm.Matrix, ...]:
             seen, total = cache[0].shape[2], cache[0].shape[2] + tokens.shape[1]
             given = dict(zip(pasts, cache, strict=True), input_ids=tokens, use_cache_branch=np.array([bool(seen)]))
             given |= {"attention_mask": pm.ones((1, total), "int64"), "position_ids": pm.arange(seen, total)[None]}
@@ -72,7 +83,7 @@ class Generator:
         self.step, self.empty_cache = pm.capture(step), list(empty.values())
         self.join = pm.capture(lambda *tokens: pm.concat(tokens, 1))
 
-    def __call__(self, prompt, count, at_once=32):
+    def __call__(self, prompt: Sequence[int], count: int, at_once: int = 32) -> Iterator[int]:
         """The likeliest next token, `count` times. The host reads only those, several at once.
 
         It starts a few more steps before it reads, so the device has work meanwhile.
@@ -90,7 +101,7 @@ class Generator:
             yield from tokens.tolist()[0]
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="its name on Hugging Face, or its folder")

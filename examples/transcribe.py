@@ -6,8 +6,12 @@
 The layers are those of transformers, brought over by pm.from_torch.
 """
 
+from __future__ import annotations
+
 import argparse
 import wave
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,14 +19,22 @@ from torch.nn import functional as F
 
 import pumice as pm
 
+if TYPE_CHECKING:
+    from transformers import WhisperForConditionalGeneration
+    from transformers.models.whisper.modeling_whisper import WhisperAttention
+
+Cache = list[list[torch.Tensor]]  # the keys and the values of each layer
+
 RATE, SECONDS = 16_000, 30  # of what Whisper hears at once
 
 
-def heads(attention, name, x):
+def heads(attention: WhisperAttention, name: str, x: torch.Tensor) -> torch.Tensor:
     return getattr(attention, f"{name}_proj")(x).unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
 
 
-def attend(attention, x, keys, values, is_causal=False):
+def attend(
+    attention: WhisperAttention, x: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, is_causal: bool = False
+) -> torch.Tensor:
     y = F.scaled_dot_product_attention(heads(attention, "q", x), keys, values, is_causal=is_causal)
     return attention.out_proj(y.transpose(1, 2).flatten(2))
 
@@ -30,12 +42,12 @@ def attend(attention, x, keys, values, is_causal=False):
 class Listener(torch.nn.Module):
     """From a spectrogram to the keys and values that each layer of the decoder looks at."""
 
-    def __init__(self, whisper):
+    def __init__(self, whisper: WhisperForConditionalGeneration) -> None:
         super().__init__()
         self.encoder = whisper.model.encoder
         self.attentions = torch.nn.ModuleList(layer.encoder_attn for layer in whisper.model.decoder.layers)
 
-    def forward(self, features):
+    def forward(self, features: torch.Tensor) -> Cache:
         x = self.encoder(features).last_hidden_state
         return [[heads(attention, name, x).contiguous() for name in "kv"] for attention in self.attentions]
 
@@ -43,11 +55,13 @@ class Listener(torch.nn.Module):
 class Writer(torch.nn.Module):
     """From the prompt, or from one more token and the cache, to the next token and a longer cache."""
 
-    def __init__(self, whisper):
+    def __init__(self, whisper: WhisperForConditionalGeneration) -> None:
         super().__init__()
         self.decoder = whisper.model.decoder
 
-    def forward(self, tokens, heard, bias, past=None):
+    def forward(
+        self, tokens: torch.Tensor, heard: Cache, bias: torch.Tensor, past: Cache | None = None
+    ) -> tuple[torch.Tensor, Cache]:
         decoder, seen, present = self.decoder, past[0][0].shape[2] if past else 0, []
         x = decoder.embed_tokens(tokens) + decoder.embed_positions.weight[seen : seen + tokens.shape[1]]
         for i, layer in enumerate(decoder.layers):
@@ -62,7 +76,7 @@ class Writer(torch.nn.Module):
 
 
 class Transcriber:
-    def __init__(self, whisper, language="en"):
+    def __init__(self, whisper: WhisperForConditionalGeneration, language: str = "en") -> None:
         config, settings = whisper.config, whisper.generation_config
         self.prompt, self.end = [settings.decoder_start_token_id], settings.eos_token_id
         if settings.is_multilingual:
@@ -85,7 +99,7 @@ class Transcriber:
         )
 
     @pm.no_grad()
-    def tokens(self, features):
+    def tokens(self, features: np.ndarray) -> list[int]:
         """The likeliest token, again and again. It is all that the host reads."""
         heard, written = self.listener(pm.matrix(features)), []
         token, past = self.writer(pm.matrix([self.prompt]), heard, self.first_bias)
@@ -97,7 +111,7 @@ class Transcriber:
         return written
 
 
-def read_wav(path):
+def read_wav(path: Path | str) -> np.ndarray:
     """One channel of 16,000 samples a second, from -1 to 1."""
     with wave.open(str(path)) as file:
         channels, width, rate, frames, *_ = file.getparams()
@@ -108,7 +122,7 @@ def read_wav(path):
     return (np.fft.irfft(np.fft.rfft(audio), count) * (count / len(audio))).astype(np.float32)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("wav")
     parser.add_argument("--model", default="openai/whisper-tiny", help="its name on Hugging Face, or its folder")
