@@ -11,7 +11,7 @@ CHECKS = {
 }
 
 
-def main(argv):
+def main(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="scripts/check-models torch", description=__doc__)
     parser.add_argument("what", choices=CHECKS, help="; ".join(f"{name}: {text}" for name, text in CHECKS.items()))
     parser.add_argument("names", nargs="*", help="only these")

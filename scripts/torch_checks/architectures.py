@@ -4,10 +4,14 @@ An architecture is a model type of transformers, or a source file of timm's or t
 configurations, so the member whose name sounds smallest stands for each family.
 """
 
+from __future__ import annotations
+
 import functools
 import hashlib
 import inspect
 import re
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import huggingface_hub
 import timm
@@ -15,6 +19,9 @@ import torch
 import torchvision
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_MAPPING_NAMES
+
+Call = tuple[tuple[Any, ...], dict[str, torch.Tensor]]  # args and kwargs
+Built = tuple[torch.nn.Module, list[Sequence[Call]]]  # with pairs of calls, to be tried in turn
 
 huggingface_hub.constants.HF_HUB_OFFLINE = True  # A few default configurations would fetch another model's.
 MAX_PARAMETERS = {"transformers": 40e6, "timm": 150e6, "torchvision": 150e6}
@@ -32,7 +39,7 @@ SMALL = {
 }
 
 
-def shrink(config):
+def shrink(config: transformers.PretrainedConfig) -> transformers.PretrainedConfig:
     for value, names in SMALL.items():
         for name in names.split():
             if type(vars(config).get(name)) is int:
@@ -51,14 +58,14 @@ def shrink(config):
     return config
 
 
-def of_transformers(kind):
+def of_transformers(kind: str) -> Built:
     transformers.logging.set_verbosity_error()
     config = shrink(transformers.AutoConfig.for_model(kind))
     module = _built("transformers", lambda: transformers.AutoModel.from_config(config))
     accepted, vision = inspect.signature(module.forward).parameters, getattr(config, "vision_config", config)
     side = getattr(vision, "image_size", 64)
 
-    def inputs(batch, length):
+    def inputs(batch: int, length: int) -> Call:
         frames = 2 * getattr(config, "max_source_positions", 4 * length)
         made = {
             "input_ids": lambda: torch.randint(3, 100, (batch, length)),
@@ -79,7 +86,7 @@ def of_transformers(kind):
     return module, [calls, [((), {k: x for k, x in given.items() if k != "pixel_values"}) for _, given in calls]]
 
 
-def _built(library, make):
+def _built(library: str, make: Callable[[], torch.nn.Module]) -> torch.nn.Module:
     try:
         with torch.device("meta"):
             count = sum(x.numel() for x in make().parameters())
@@ -90,8 +97,8 @@ def _built(library, make):
     return make()
 
 
-def _smallest(names):
-    def rank(name):
+def _smallest(names: Iterable[str]) -> str:
+    def rank(name: str) -> tuple[float, list[int], str]:
         words = name.split("_")
         word = next((i - len(SIZE_WORDS) for i, word in enumerate(SIZE_WORDS + LARGE_WORDS) if word in words), -0.5)
         return word, [int(n) for n in re.findall(r"\d+", name)], name
@@ -99,18 +106,18 @@ def _smallest(names):
     return min(names, key=rank)
 
 
-def _images(*shapes):
+def _images(*shapes: tuple[int, ...]) -> list[Call]:
     return [((torch.randn(batch, *shape),), {}) for batch, shape in enumerate(shapes, 2)]
 
 
-def of_timm(family):
+def of_timm(family: str) -> Built:
     name = _smallest(name for name in timm.list_models(module=family) if not name.startswith("test_"))
     module = _built("timm", lambda: timm.create_model(name))
     usual = module.pretrained_cfg["input_size"]
     return module, [_images((3, 64, 64), (3, 96, 96)), _images((3, 96, 96), (3, 128, 128)), _images(usual, usual)]
 
 
-def _torchvision_families():
+def _torchvision_families() -> dict[str, list[str]]:
     families = {}
     for name in torchvision.models.list_models():
         family = torchvision.models.get_model_builder(name).__module__.removeprefix("torchvision.models.")
@@ -119,7 +126,7 @@ def _torchvision_families():
     return families
 
 
-def of_torchvision(family):
+def of_torchvision(family: str) -> Built:
     make = torchvision.models.get_model_builder(_smallest(_torchvision_families()[family]))
     settings = {"weights_backbone": None} if "weights_backbone" in inspect.signature(make).parameters else {}
     module = _built("torchvision", functools.partial(make, **settings))
@@ -135,7 +142,7 @@ def of_torchvision(family):
 BUILDERS = {"transformers": of_transformers, "timm": of_timm, "torchvision": of_torchvision}
 
 
-def drawn(seed):
+def drawn(seed: int) -> list[tuple[str, str]]:
     """All of them, in an order in which each keeps its neighbours when a library gains or loses others."""
     families = [one for one in timm.list_modules() if timm.list_models(module=one)]
     pool = {"transformers": MODEL_MAPPING_NAMES, "timm": families, "torchvision": _torchvision_families()}
@@ -144,7 +151,7 @@ def drawn(seed):
 
 
 @torch.no_grad()
-def build(library, name, seed):
+def build(library: str, name: str, seed: int) -> tuple[torch.nn.Module, Call, Call]:
     """A module in eval mode, an example call, and a call with other sizes. It raises if PyTorch cannot run them."""
     torch.manual_seed(seed)
     module, choices = BUILDERS[library](name)
@@ -161,10 +168,10 @@ def build(library, name, seed):
     raise failure
 
 
-def _calibrate(module, args, kwargs):
+def _calibrate(module: torch.nn.Module, args: tuple[Any, ...], kwargs: dict[str, torch.Tensor]) -> None:
     """Batch norms get the statistics of one call. With the initial ones, the input would fade from layer to layer."""
 
-    def note(norm, inputs):
+    def note(norm: torch.nn.modules.batchnorm._BatchNorm, inputs: tuple[torch.Tensor, ...]) -> None:
         variance, mean = torch.var_mean(inputs[0], [axis for axis in range(inputs[0].ndim) if axis != 1])
         norm.running_mean.copy_(mean), norm.running_var.copy_(variance + variance.mean() + 0.01)
 

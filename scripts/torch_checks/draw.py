@@ -1,8 +1,12 @@
 """Converts drawn architectures with one call, and compares another, of other sizes, with PyTorch's."""
 
+from __future__ import annotations
+
+import argparse
 import collections
 import time
 from concurrent.futures import FIRST_COMPLETED, wait
+from typing import TYPE_CHECKING, Any
 from unittest import mock
 
 import numpy as np
@@ -12,31 +16,39 @@ from torch.utils._pytree import tree_map_only
 import pumice as pm
 from pumice.ml.torch import nests
 from torch_checks import architectures
+from torch_checks.architectures import Call
 from torch_checks.running import said, workers
+
+if TYPE_CHECKING:
+    from pumice.ml.torch.model import TorchModel
+
+Key = tuple[Any, ...]  # the indices and names that lead to a leaf
 
 TOLERANCE = 2e-3  # of a tensor's largest value
 FLOAT64_TOLERANCE = 1e-4
 WANTED = {"right": 0.95, "gradients": 0.3}  # as shares of the count
 
 
-def leaves(value):
+def leaves(value: object) -> dict[Key, Any]:
     layout = nests.flatten(value, lambda x: isinstance(x, torch.Tensor | pm.Matrix), found := [])
     return {path: found[i] for i, path in nests.paths(layout)}
 
 
-def assert_near(got, want, what, tolerance=TOLERANCE, floor=0.0):
+def assert_near(
+    got: pm.Matrix, want: torch.Tensor, what: str, tolerance: float = TOLERANCE, floor: float = 0.0
+) -> None:
     got, want = got.numpy(), (torch.view_as_real(want) if want.is_complex() else want).detach().numpy()
     assert got.shape == want.shape, f"{what} has shape {got.shape}, not {want.shape}"
     scale = max(np.abs(want[np.isfinite(want)].astype(float)).max(initial=0), floor)
     np.testing.assert_allclose(got, want, rtol=0, atol=tolerance * scale + 1e-7, err_msg=what)
 
 
-def on_device(model, call):
+def on_device(model: TorchModel, call: Call) -> dict[Key, pm.Matrix]:
     args, kwargs = tree_map_only(torch.Tensor, pm.matrix, call)
     return leaves(model(*args, **kwargs))
 
 
-def compare_gradients(module, model, call, tolerance):
+def compare_gradients(module: torch.nn.Module, model: TorchModel, call: Call, tolerance: float) -> None:
     wanted, got = leaves(module(*call[0], **call[1])), on_device(model, call)
     seeds = {path: torch.randn_like(y) for path, y in wanted.items() if y.requires_grad and y.is_floating_point()}
     module.zero_grad()
@@ -50,11 +62,11 @@ def compare_gradients(module, model, call, tolerance):
             assert_near(grad, theirs[name].to_dense(), f"{name}'s gradient", tolerance, floor)
 
 
-def converted(module, example):
+def converted(module: torch.nn.Module, example: Call) -> tuple[TorchModel, float]:
     """The model, and the processor time of converting as a multiple of that of the export which it kept."""
     export, seconds = torch.export.export, []
 
-    def timed(*args, **kwargs):
+    def timed(*args: Any, **kwargs: Any) -> torch.export.ExportedProgram:
         start = time.process_time()
         program = export(*args, **kwargs)
         seconds.append(time.process_time() - start)
@@ -65,7 +77,9 @@ def converted(module, example):
         return pm.from_torch(module, *example), (time.process_time() - start) / seconds[-1]
 
 
-def compare(module, example, other, wanted, with_gradients):
+def compare(
+    module: torch.nn.Module, example: Call, other: Call, wanted: dict[Key, torch.Tensor], with_gradients: bool
+) -> str:
     model, ratio = converted(module, example)
     assert list(model.state_dict()) == list(module.state_dict()), "the state has other keys"
     with pm.no_grad():
@@ -85,7 +99,7 @@ def compare(module, example, other, wanted, with_gradients):
     return ", ".join(["outputs and gradients match" if with_gradients else "outputs match", *notes])
 
 
-def check(place, library, name, options):
+def check(place: int, library: str, name: str, options: argparse.Namespace) -> list[str]:
     """The verdicts. An architecture counts if PyTorch itself runs it as it was made, twice alike."""
     start, with_gradients = time.perf_counter(), place % 8 < options.gradients
     try:
@@ -107,7 +121,7 @@ def check(place, library, name, options):
     return [library, "all", *verdicts]
 
 
-def passes(options):
+def passes(options: argparse.Namespace) -> bool:
     waiting = list(enumerate(architectures.drawn(options.seed)))[options.start :]
     waiting = [(place, *pair) for place, pair in reversed(waiting) if not options.names or pair[1] in options.names]
     counts, running = collections.Counter(), set()

@@ -1,6 +1,10 @@
 """transformers' `generate` with its cache, on published models, compiled with the back end."""
 
+from __future__ import annotations
+
+import argparse
 import time
+from typing import Any
 from unittest import mock
 
 import torch
@@ -11,14 +15,14 @@ from pumice.ml.transforms.function import CompiledFunction
 TOKENS, WARM_TOKENS = 24, 6  # Every recording must have been made by the time of the first few tokens.
 
 
-def distilgpt2():
+def distilgpt2() -> tuple[transformers.PreTrainedModel, list[torch.nn.Module], dict[str, Any]]:
     name = "distilbert/distilgpt2"
     prompt = transformers.AutoTokenizer.from_pretrained(name)(["The keeper of the lighthouse"], return_tensors="pt")
     model = transformers.AutoModelForCausalLM.from_pretrained(name)
     return model, [model], dict(prompt)
 
 
-def whisper_tiny():
+def whisper_tiny() -> tuple[transformers.PreTrainedModel, list[torch.nn.Module], dict[str, Any]]:
     name, seconds = "openai/whisper-tiny", torch.arange(48_000) / 16_000
     sound = torch.sin(900 * seconds * (1 + seconds)) * torch.sin(9 * seconds) ** 2
     features = transformers.AutoFeatureExtractor.from_pretrained(name)(sound, sampling_rate=16_000, return_tensors="pt")
@@ -29,14 +33,14 @@ def whisper_tiny():
 MODELS = {"distilgpt2": distilgpt2, "whisper-tiny": whisper_tiny}
 
 
-def check(name):
+def check(name: str) -> bool:
     model, parts, inputs = MODELS[name]()
     settings = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS, "do_sample": False, **inputs}
     wanted, recordings, times = model.generate(**settings), [], []
     for part in parts:
         part.compile(backend="pumice")
 
-    def note(ids, scores):
+    def note(ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         recordings.append(record.call_count), times.append(time.perf_counter())
         return scores
 
@@ -52,6 +56,6 @@ def check(name):
     return is_right
 
 
-def passes(options):
+def passes(options: argparse.Namespace) -> bool:
     transformers.logging.set_verbosity_error()
     return all([check(name) for name in options.names or MODELS])  # noqa: C419

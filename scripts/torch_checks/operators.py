@@ -1,5 +1,6 @@
 """Every sample of PyTorch's OpInfo table. An operator is claimed unless the conversion refuses it by name."""
 
+import argparse
 import collections
 import itertools
 import random
@@ -11,7 +12,7 @@ from pumice.ml.torch.table import OPERATORS
 from torch_checks.running import said, workers
 
 
-def check(name, dtype, options):
+def check(name: str, dtype: str, options: argparse.Namespace) -> tuple[collections.Counter[str], set[str]]:
     """How many samples had each verdict, and the entries of our table that they used."""
     op, counts, used = aten_cases.table()[name], collections.Counter(), set()
     try:
@@ -36,7 +37,7 @@ def check(name, dtype, options):
     return counts, used
 
 
-def passes(options):
+def passes(options: argparse.Namespace) -> bool:
     total, unused = collections.Counter(), set(OPERATORS)
     names = options.names or list(aten_cases.table())[options.start :]
     with workers(options) as pool:
