@@ -21,8 +21,8 @@ IMAGES = (1, 16, 16, 16), (32, 64, 64, 64), (3, 37, 62, 66)
 VOLUMES = (1, 8, 8, 8, 8), (4, 32, 32, 32, 32), (2, 19, 13, 23, 29)
 HEADS = (1, 4, 32, 32), (8, 16, 1024, 64), (3, 5, 197, 40)
 # Those of pm.__all__ that compute nothing on the device, or that move data to or from the host.
-NOT_OPERATORS = """capture default_engine devices from_image from_torch load_onnx load_weights manual_seed matrix nn
-    no_grad optim save_weights selftest tiled to_image trace""".split()  # noqa: SIM905
+NOT_OPERATORS = """capture default_engine devices from_image from_torch load_model load_onnx load_weights manual_seed
+    matrix nn no_grad optim save_model save_weights selftest tiled to_image trace""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
