@@ -85,7 +85,7 @@ class Transcriber:
         self.most = config.max_target_positions - len(self.prompt)
         # Some tokens are never written, and a few more are not written first.
         biases = np.zeros((2, config.vocab_size), np.float32)
-        biases[:, settings.suppress_tokens] = biases[0, settings.begin_suppress_tokens] = -np.inf
+        biases[:, settings.suppress_tokens or []] = biases[0, settings.begin_suppress_tokens or []] = -np.inf
         self.first_bias, self.bias = map(pm.matrix, biases)
 
         features = torch.zeros(1, config.num_mel_bins, 2 * config.max_source_positions)
