@@ -122,7 +122,13 @@ def check(place: int, library: str, name: str, options: argparse.Namespace) -> l
 
 
 def passes(options: argparse.Namespace) -> bool:
-    waiting = list(enumerate(architectures.drawn(options.seed)))[options.start :]
+    drawn = architectures.drawn(options.seed)
+    if unknown := set(options.names) - {name for _, name in drawn}:
+        raise SystemExit(
+            f"no architecture is named {', '.join(sorted(unknown))}; "
+            "give a model type of transformers, or a source file of timm's or torchvision's models"
+        )
+    waiting = list(enumerate(drawn))[options.start :]
     waiting = [(place, *pair) for place, pair in reversed(waiting) if not options.names or pair[1] in options.names]
     counts, running = collections.Counter(), set()
     with workers(options) as pool:
@@ -135,4 +141,4 @@ def passes(options: argparse.Namespace) -> bool:
             counts.update(verdict for one in done for verdict in one.result() or ["left out"])
     print(f"Of {counts['all']} architectures: {dict(sorted(counts.items()))}")
     is_enough = options.names or all(counts[key] >= share * counts["all"] for key, share in WANTED.items())
-    return bool(is_enough) and not (counts["WRONG"] or counts["FAILED"])
+    return bool(counts["all"] and is_enough) and not (counts["WRONG"] or counts["FAILED"])
