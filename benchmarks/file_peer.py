@@ -31,7 +31,7 @@ AT_ONCE = 32  # tokens that the example reads together
 
 
 def session_tokens(session: InferenceSession, prompt: Iterable[int], device: str | None = None) -> Iterator[int]:
-    """As `generate` in examples/generate.py. With a `device`, the cache stays there."""
+    """As `Generator` in examples/generate.py. With a `device`, the cache stays there."""
     inputs, outputs = {x.name: x for x in session.get_inputs()}, [y.name for y in session.get_outputs()]
     dtypes = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
     cache = {

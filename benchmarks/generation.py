@@ -99,7 +99,7 @@ def run() -> Iterator[dict[str, Any]]:
             for path in cases:
                 files.raise_clocks()
                 found[path] = {engine: figures(engine, path) for engine in ENGINES}
-    theirs = llama_cpp(dict.fromkeys(cases.values()))
+    theirs = llama_cpp(dict.fromkeys(cases.values())) if cases else {}
     for path, case in cases.items():
         times = {engine: one.get("step ms") for engine, one in found[path].items()} | {"llama.cpp": theirs.get(case)}
         for i, context in enumerate(CONTEXTS):
