@@ -6,7 +6,7 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -34,7 +34,7 @@ from pumice.ml.onnx.saving import SourceFile, Template
 from pumice.ml.ops.copies import in_order
 from pumice.ml.ops.creation import widened
 
-_NOT_PICKLED = "engine", "_programs", "_uploaded", "_padding_check", "_cache_logs"
+_NOT_PICKLED = "engine", "_programs", "_uploaded", "_padding_check", "_cache_logs", "_latest"
 
 
 def _chosen_dtype(dtype: DTypeLike | None) -> DType | None:
@@ -42,6 +42,24 @@ def _chosen_dtype(dtype: DTypeLike | None) -> DType | None:
     if chosen is not None and chosen not in (FLOAT16, FLOAT32):
         raise ValueError(f"load_onnx: dtype must be None, 'float16' or 'float32', not {dtype!r}")
     return chosen
+
+
+class _Call(NamedTuple):
+    """What `run` has made of its arguments."""
+
+    form: object
+    program: Program
+    inputs: list[str]
+    wanted: Sequence[int]
+    outputs: list[NodeArg]
+
+
+def _form_of(output_names: Any, input_feed: Any) -> object:
+    """All of the arguments that the checks look at. None unless they are the usual types."""
+    if type(input_feed) is not dict or not (output_names is None or type(output_names) in (list, tuple)):
+        return None
+    arrays = [(name, x.dtype, x.shape) for name, x in input_feed.items() if type(x) is np.ndarray]
+    return (tuple(output_names or ()), arrays) if len(arrays) == len(input_feed) else None
 
 
 class OnnxModel(Module):
@@ -214,13 +232,31 @@ class OnnxModel(Module):
 
         `out` has an array to write into, or None, for each of those outputs. For a large one that saves time.
         """
+        form, call = _form_of(output_names, input_feed), self._latest[0]
+        with autograd.no_grad():
+            if call is not None and call.form == form:
+                arrays = [input_feed[name] for name in call.inputs]
+            else:
+                call, arrays = self._checked_call(output_names, input_feed, form)
+            return call.program.run_on_arrays(arrays, call.wanted, call.outputs, out)
+
+    def _checked_call(
+        self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], form: object
+    ) -> tuple[_Call, list[Any]]:
         wanted = feeds.wanted_outputs(self._outputs, output_names, input_feed)
         overrides = [value for value in self._graph.overridable if value.name in input_feed]
         feeds.check_names(inputs := [*self._inputs, *overrides], input_feed)
         arrays = [feeds.checked(self._array, value, input_feed.get(value.name)) for value in inputs]
-        with autograd.no_grad():
-            program = self._program(overrides) if overrides else self._variant(stages.with_input_reads)
-            return program.run_on_arrays(arrays, wanted, [self._outputs[i] for i in wanted], out)
+        program = self._program(overrides) if overrides else self._variant(stages.with_input_reads)
+        call = _Call(form, program, [value.name for value in inputs], wanted, [self._outputs[i] for i in wanted])
+        if form and all(x is not None and x is input_feed[name] for name, x in zip(call.inputs, arrays, strict=True)):
+            self._latest[0] = call
+        return call, arrays
+
+    @functools.cached_property
+    def _latest(self) -> list[_Call | None]:
+        """The latest call whose arrays were right as they came. Another of its form needs no checks."""
+        return [None]
 
     def _array(self, value: NodeArg, given: Any) -> Array:
         array = feeds.as_array(value, given)

@@ -37,6 +37,25 @@ def count_node_runs(monkeypatch):
 
 
 @pytest.mark.host
+def test_a_run_is_checked_unless_it_is_like_the_last():
+    model, x = load(SCALED, w=W), np.float32([[1, -2, 3, 4]])
+    bad = [
+        (TypeError, "Convert with", None, {"x": x.astype("float64")}),
+        (ValueError, "has shape", None, {"x": x.T}),
+        (ValueError, "no input 'w'", None, {"x": x, "w": 1}),
+        (ValueError, "no output 'p'", ["p"], {"x": x}),
+    ]
+    for error, message, names, feed in bad:
+        for given in (x, -x, x.astype(">f4"), -x.astype(">f4"), x):
+            np.testing.assert_array_equal(model.run(None, {"x": given})[1], -given)
+        with pytest.raises(error, match=message):
+            model.run(names, feed)
+    np.testing.assert_array_equal(model.run(names := ["z"], {"x": x}), [-x])
+    names[0] = "y"
+    np.testing.assert_array_equal(model.run(names, {"x": x}), [np.maximum(x * W, 0)])
+
+
+@pytest.mark.host
 def test_interface_is_onnxruntimes():
     data = proto(SCALED, w=W).SerializeToString()
     model, session, feed = pm.load_onnx(data), zoo.session(data), {"x": [[1, -2, 3, 4]]}
