@@ -37,7 +37,7 @@ def test_a_small_whisper_writes_pytorchs_tokens_with_a_cache_that_grows_in_place
     torch.nn.init.normal_(whisper.model.decoder.layer_norm.weight)  # or it would repeat its last token
     whisper.generation_config = types.SimpleNamespace(
         decoder_start_token_id=1, no_timestamps_token_id=2, eos_token_id=0, is_multilingual=False,
-        suppress_tokens=[0], begin_suppress_tokens=[],
+        suppress_tokens=[0], begin_suppress_tokens=None,
     )  # fmt: skip
     transcriber, want = decoders.TRANSCRIBE["Transcriber"](whisper), [1, 2]
     while len(want) < 14:
