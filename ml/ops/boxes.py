@@ -33,13 +33,13 @@ _BLOCK = 128  # boxes that one pass settles: a bit for each in a uvec4
 _MAX_CPU_SAMPLES = 8192  # for each of four lanes: lavapipe silently ends an invocation's loops after 65,535 iterations
 
 
-def suppress(boxes: Matrix, candidates: Matrix, threshold: Matrix) -> Matrix:
+def suppress(boxes: Matrix, candidates: Matrix, threshold: Matrix, most: Matrix) -> Matrix:
     """Non-maximum suppression: which of the candidates [..., N] overlap no earlier one that is kept.
 
     `boxes` [..., N, 4] has two opposite corners of each, the best box first. Two boxes overlap if their intersection
-    over their union is above `threshold`, which has no axes.
+    over their union is above `threshold`. A row keeps only its first `most`, an int32. Neither has axes.
     """
-    return apply(Suppress(), boxes.detach().contiguous(), candidates, threshold.detach())
+    return apply(Suppress(), boxes.detach().contiguous(), candidates, threshold.detach(), most)
 
 
 _BOX = """
@@ -61,6 +61,9 @@ uint first = place / {_BLOCK} * {_BLOCK} + 32 * word;
 rival = 0;
 if (alive != 0) for (uint i = 0; i < 32 && first + i < place; i++) {{ {_OVERLAPS} rival |= int(overlaps) << i; }}
 """
+# A box's state is 0 once it is out. Until then it is how many more boxes its row may keep, so a row that has its fill
+# costs the later passes no work.
+_START = "state = candidate != 0 ? max(most, 0) : 0;"
 # Which of the `count` boxes from `first` on are kept, once every earlier block has struck out its rivals.
 _SETTLE = """
 uvec4 kept = uvec4(0);
@@ -69,38 +72,40 @@ for (uint i = 0; i < count; i++) if (states_load(row + first + i) != 0) {
     uvec4 theirs = uvec4(rivals_load(at), rivals_load(at + 1), rivals_load(at + 2), rivals_load(at + 3));
     if ((theirs & kept) == uvec4(0)) kept[i / 32] |= 1u << i % 32;
 }
+int taken = bitCount(kept.x) + bitCount(kept.y) + bitCount(kept.z) + bitCount(kept.w);
 """
 _STRIKE = f"""
 uint first = p.first, count = {_BLOCK}, place = later + p.start;
 state = alive;
 if (state != 0 && place >= first + count) {{
     {_BOX} {_SETTLE}
+    state = max(state - taken, 0);
     for (uint i = 0; i < count && state != 0; i++) if ((kept[i / 32] >> i % 32 & 1) != 0) {{
-        {_OVERLAPS} state = int(!overlaps);
+        {_OVERLAPS} state = overlaps ? 0 : state;
     }}
 }}
 """
 _FINISH = f"""
 uint first = place / {_BLOCK} * {_BLOCK}, count = alive != 0 ? place - first + 1 : 0;
 {_SETTLE}
-y = int(kept[(place - first) / 32] >> place % 32 & 1);
+y = taken <= alive ? int(kept[(place - first) / 32] >> place % 32 & 1) : 0;
 """
 
 
 class Suppress(Operator, name="suppress"):
     """Non-maximum suppression of boxes that are sorted already."""
 
-    def infer(self, boxes: Spec, candidates: Spec, threshold: Spec) -> Spec:
+    def infer(self, boxes: Spec, candidates: Spec, threshold: Spec, most: Spec) -> Spec:
         arguments.floats(self.name, boxes=boxes, threshold=threshold)
         fits = candidates.rank and boxes.shape == (*candidates.shape, 4) and candidates.dtype == BOOL
-        if not fits or threshold.rank or not boxes.is_contiguous:
+        if not fits or threshold.rank or most.rank or most.dtype != INT32 or not boxes.is_contiguous:
             raise ValueError(
-                f"suppress: boxes {boxes}, candidates {candidates} and threshold {threshold} must be "
-                "[..., N, 4] and contiguous, bool [..., N], and []"
+                f"suppress: boxes {boxes}, candidates {candidates}, threshold {threshold} and most {most} must be "
+                "[..., N, 4] and contiguous, bool [..., N], [] and int32 []"
             )
         return Spec.dense(candidates.shape, BOOL)
 
-    def reference(self, boxes: Array, candidates: Array, threshold: Array) -> Array:
+    def reference(self, boxes: Array, candidates: Array, threshold: Array, most: Array) -> Array:
         low, high = np.minimum(boxes[..., :2], boxes[..., 2:]), np.maximum(boxes[..., :2], boxes[..., 2:])
         kept, areas = candidates.copy(), (high - low).prod(-1)
         for i in range(kept.shape[-1]):
@@ -108,14 +113,14 @@ class Suppress(Operator, name="suppress"):
             met = np.maximum(sides, 0).prod(-1)
             overlaps = (met > 0) & (met / (areas + areas[..., i, None] - met) > threshold)
             kept[..., i + 1 :] &= ~(overlaps & kept[..., i, None])[..., i + 1 :]
-        return kept
+        return kept & (kept.cumsum(-1) <= most)
 
-    def lower(self, on: Lowering, boxes: View, candidates: View, threshold: View, y: View) -> None:
+    def lower(self, on: Lowering, boxes: View, candidates: View, threshold: View, most: View, y: View) -> None:
         """Each pass strikes out the later boxes that overlap a kept box of one block."""
         last, length = y.spec.rank - 1, y.shape[-1]
         states, rivals = on.scratch(Spec.dense(y.shape, INT32)), on.scratch(Spec.dense((*y.shape, 4), INT32))
         row, place = (*states.strides[:-1], 0), (*[0] * last, 1)
-        mapping.copy(on, candidates, states)
+        mapping.map_elements(on, _START, reads={"candidate": candidates, "most": most}, writes={"state": states})
         mapping.map_elements(
             on,
             _RIVALS,
@@ -144,9 +149,12 @@ class Suppress(Operator, name="suppress"):
     @classmethod
     def samples(cls) -> Iterator[Sample]:
         third = constant(dtype="float32", values=(0.3,))
-        yield Sample(suppress, constant(2, 300, 4, dtype="float32"), draw(2, 300, dtype="bool"), third)
-        yield Sample(suppress, constant(5, 4), draw(5, dtype="bool", values=(1,)), third)
-        yield BadSample(ValueError, r"\[..., N, 4\]", suppress, draw(5, 3), draw(5, dtype="bool"), third)
+        boxes, candidates = constant(2, 300, 4, dtype="float32"), draw(2, 300, dtype="bool")
+        plenty, *limits = (constant(dtype="int32", values=(n,)) for n in (1000, 70, 3, -1))
+        for most in (plenty, *limits):
+            yield Sample(suppress, boxes, candidates, third, most)
+        yield Sample(suppress, constant(5, 4), draw(5, dtype="bool", values=(1,)), third, plenty)
+        yield BadSample(ValueError, r"\[..., N, 4\]", suppress, draw(5, 3), draw(5, dtype="bool"), third, plenty)
 
 
 def roi_align(

@@ -5,12 +5,14 @@ import math
 import torch
 
 
-def suppress(boxes, candidates, threshold):
+def suppress(boxes, candidates, threshold, most):
     if candidates.ndim > 1:
-        return torch.stack([suppress(*pair, threshold) for pair in zip(boxes, candidates, strict=True)])
+        return torch.stack([suppress(*pair, threshold, most) for pair in zip(boxes, candidates, strict=True)])
     corners = boxes.view(-1, 2, 2)
     low, high, kept = corners.amin(1), corners.amax(1), torch.zeros_like(candidates)
     for i in candidates.nonzero()[:, 0]:
+        if kept.sum() >= most:
+            break
         met = (high[kept].minimum(high[i]) - low[kept].maximum(low[i])).clamp(min=0).prod(1)
         kept[i] = not (met / ((high - low)[kept].prod(1) + (high - low)[i].prod() - met) > threshold).any()
     return kept

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from pumice.engine.ir.spec import FLOAT32, INT64
+from pumice.engine.ir.spec import FLOAT32, INT32
 from pumice.ml.composites.windows import deformable_convolution
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Context, converts
 from pumice.ml.onnx.nodes.checks import bad_window, not_positive
 from pumice.ml.onnx.nodes.windows import window
-from pumice.ml.ops import boxes, copies, creation, indexing, logic, ordering, parts, sequences, warping
+from pumice.ml.ops import arithmetic, boxes, copies, creation, indexing, logic, ordering, parts, sequences, warping
 
 Ints = Sequence[int]
 _MODES: dict[str, Any] = {"linear": "bilinear", "cubic": "bicubic"}
@@ -101,8 +101,9 @@ def non_max_suppression(
         corners = copies.concat([centres - halves, centres + halves], -1)
     candidates = ~logic.isnan(ranked) if least_score is None else ranked > least_score.reshape(())
     threshold = creation.zeros((), engine=scores.engine) if overlap is None else overlap.reshape(())
-    kept = boxes.suppress(indexing.gather_nd(corners, order.unsqueeze(-1), 1), candidates, threshold)
-    kept = kept & (sequences.cumsum(kept, 2) <= (0 if most is None else most.reshape(()).astype(INT64)))
+    most = creation.zeros((), INT32, engine=scores.engine) if most is None else arithmetic.clamp(most, 0, 2**31 - 1)
+    ranked_corners = indexing.gather_nd(corners, order.unsqueeze(-1), 1)
+    kept = boxes.suppress(ranked_corners, candidates, threshold, most.reshape(()).astype(INT32))
     columns = [*(parts.along(order, axis).expand(order.shape) for axis in range(2)), logic.where(kept, order, -1)]
     return copies.stack(columns, -1).flatten(0, 2)
 

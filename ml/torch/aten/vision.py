@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pumice.engine.ir.spec import INT64
+from pumice.engine.ir.spec import INT32, INT64
 from pumice.ml.composites import windows
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import boxes, creation, indexing, ordering, sequences
@@ -23,7 +23,8 @@ def _survivors(corners: Matrix, scores: Matrix, members: Matrix, threshold: floa
     """Their places, the best first. `members` [classes, boxes] says which boxes compete with one another."""
     order = ordering.sort(scores.detach(), descending=True).indices
     ranked = indexing.index_select(corners.detach(), 0, order).expand(*members.shape, 4)
-    kept = boxes.suppress(ranked, indexing.index_select(members, 1, order), creation.full((), float(threshold)))
+    limits = creation.full((), float(threshold)), creation.full((), 2**31 - 1, INT32)
+    kept = boxes.suppress(ranked, indexing.index_select(members, 1, order), *limits)
     return indexing.index_select(order, 0, sequences.nonzero(kept.sum(0))[:, 0])
 
 

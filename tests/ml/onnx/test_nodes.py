@@ -157,6 +157,12 @@ def test_a_detector_keeps_the_boxes_that_onnxruntime_does_with_one_graph_for_man
     assert len(list(model._program()._functions[0].graphs())) == 2
 
 
+def test_a_detector_stops_at_the_most_boxes_for_each_class():
+    limits = -5, 1, 60, 128, 129, 250, 2**32, 2**63 - 1
+    feeds = [feed_of(boxes=(1, 700, 4), scores=(1, 2, 700)) | {"most": np.int64([most])} for most in limits]
+    compare_body("y = NonMaxSuppression (boxes, scores, most, overlap)", *feeds, overlap=np.float32([0.6]))
+
+
 def test_top_k_keeps_the_first_of_equals_with_one_graph_for_many_sizes():
     feeds = [{"x": images(3, n).round(), "k": np.int64([k])} for n, k in ((50, 7), (70, 9), (64, 33), (33, 5), (99, 8))]
     model = compare_body("y, i = TopK (x, k)", *feeds, outputs="yi")
