@@ -211,6 +211,9 @@ class Matrix:
     def __iter__(self) -> Iterator[Matrix]:
         return (self[i] for i in range(len(self)))
 
+    def __pos__(self) -> Matrix:
+        return self
+
     def __hash__(self) -> int:
         return id(self) >> 4
 
@@ -341,9 +344,17 @@ class Matrix:
 
     def __and__(self, other: Operand) -> Matrix: ...
 
+    def __rand__(self, other: Scalar) -> Matrix: ...
+
     def __or__(self, other: Operand) -> Matrix: ...
 
+    def __ror__(self, other: Scalar) -> Matrix: ...
+
     def __xor__(self, other: Operand) -> Matrix: ...
+
+    def __rxor__(self, other: Scalar) -> Matrix: ...
+
+    def __contains__(self, value: Operand) -> bool: ...
 
     def __invert__(self) -> Matrix: ...
 

@@ -14,6 +14,19 @@ def test_whole_quotients_are_exact():
     np.testing.assert_array_equal(got.numpy(), np.broadcast_to(quotients, got.shape))
 
 
+@pytest.mark.parametrize("combine", [operator.and_, operator.or_, operator.xor])
+@pytest.mark.parametrize(("number", "values"), [(True, [True, False]), (6, [3, -5, 12])])
+def test_a_number_may_stand_left_of_a_bitwise_operator(combine, number, values):
+    got, want = combine(number, pm.matrix(values)).numpy(), combine(number, np.array(values))
+    np.testing.assert_array_equal(got, want, strict=True)
+
+
+def test_in_searches_every_element_and_plus_changes_nothing():
+    x = pm.matrix([[1.0, 2.0], [3.0, float("nan")]])
+    assert [value in x for value in (3, 2.5, float("nan"), pm.matrix(2.0))] == [True, False, False, True]
+    assert 0 not in pm.zeros((0, 2)) and +x is x
+
+
 def test_a_number_keeps_the_sign_of_its_zero():
     x = pm.matrix([1.0])
     assert [np.signbit((x * zero).item()) for zero in (0.0, -0.0)] == [False, True]
