@@ -10,6 +10,7 @@ import pytest
 
 import helpers
 import pumice as pm
+from benchmarks.operator_cases import UNTIMED
 from pumice.engine.ir.contract import CONTRACTS
 from pumice.ml.samples import BadSample
 from pumice.ml.transforms.tracer import MatrixTracer
@@ -48,6 +49,10 @@ def test_the_engine_names_no_operator():
     ]
     assert uses and not [(place, value) for place, value in uses if value in CONTRACTS]
     assert not [name for name, contract in CONTRACTS.items() if not contract.__module__.startswith("pumice.ml.")]
+
+
+def test_every_public_operator_has_a_benchmark():
+    assert not UNTIMED
 
 
 def reached_by(sample):
