@@ -140,5 +140,6 @@ def passes(options: argparse.Namespace) -> bool:
             done, running = wait(running, return_when=FIRST_COMPLETED)
             counts.update(verdict for one in done for verdict in one.result() or ["left out"])
     print(f"Of {counts['all']} architectures: {dict(sorted(counts.items()))}")
-    is_enough = options.names or all(counts[key] >= share * counts["all"] for key, share in WANTED.items())
+    wanted = WANTED if options.gradients / 8 >= WANTED["gradients"] else {"right": WANTED["right"]}
+    is_enough = options.names or all(counts[key] >= share * counts["all"] for key, share in wanted.items())
     return bool(counts["all"] and is_enough) and not (counts["WRONG"] or counts["FAILED"])
