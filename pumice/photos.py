@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
 from pumice.ml.io.files import atomic_write, why_unwritable
-from pumice.ml.ops.images import image_of, orientation_of, upright
+from pumice.ml.ops.images import bytes_of, image_of, orientation_of, upright
 
 MAX_PIXELS = 150_000_000  # That is 1.8 GB of float32 colour before any enlarging.
 JPEG_QUALITY = 95
@@ -139,7 +139,7 @@ def _decode(path: str | os.PathLike[str], file: BinaryIO) -> Photo:
             profile = image.info.get("icc_profile")
             if image.mode == "CMYK":
                 image, profile = _cmyk_to_rgb(image, profile)
-            samples = _png_samples(file, image) if image.format == "PNG" else _pillow_samples(image)
+            samples = _png_samples(file, image) if image.format == "PNG" else bytes_of(image)
         photo = _to_photo(upright(samples, orientation), profile)
         if image.format == "WEBP" and (size := _lossy_webp_size(file)):
             photo = dataclasses.replace(photo, webp_bytes_per_pixel=size / (image.width * image.height))
@@ -178,13 +178,6 @@ def _cmyk_to_rgb(image: Image.Image, profile: bytes | None) -> tuple[Image.Image
     return image.convert("RGB"), None
 
 
-def _pillow_samples(image: Image.Image) -> _Samples:
-    mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
-    if image.mode in ("LA", "RGBA") or "transparency" in image.info:
-        mode += "A"
-    return np.atleast_3d(np.asarray(image.convert(mode)))
-
-
 def _png_samples(file: BinaryIO, image: Image.Image) -> _Samples:
     """Read a PNG's samples, with pypng where Pillow falls short: it drops the low byte of 16-bit colour and alpha,
     and misreads the colour key of grey below 8 bits."""
@@ -199,7 +192,7 @@ def _png_samples(file: BinaryIO, image: Image.Image) -> _Samples:
         samples = np.stack([np.asarray(row, np.uint16) for row in rows]).reshape(height, width, info["planes"])
         key = info.get("transparent")
     else:
-        return _pillow_samples(image)
+        return bytes_of(image)
 
     top = 2**depth - 1
     if key is not None:

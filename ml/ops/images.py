@@ -75,11 +75,13 @@ def samples_of(image: Image) -> Array:
     """The upright image as [H, W, C], in mode L, LA, RGB or RGBA unless it has more than 8 bits."""
     image.load()  # Loading a TIFF turns it upright, so the orientation is read afterwards.
     orientation = orientation_of(image)
-    if image.mode not in _DEEP_MODES:
-        has_alpha = image.mode in ("LA", "La", "PA", "RGBA", "RGBa") or "transparency" in image.info
-        mode = ("L" if image.mode in ("1", "L", "LA", "La") else "RGB") + "A" * has_alpha
-        image = image if mode == image.mode else image.convert(mode)
-    return upright(np.atleast_3d(np.asarray(image)), orientation)
+    return upright(np.atleast_3d(np.asarray(image)) if image.mode in _DEEP_MODES else bytes_of(image), orientation)
+
+
+def bytes_of(image: Image) -> Array:
+    """The image as it is stored, as [H, W, C] in mode L, LA, RGB or RGBA."""
+    mode = ("L" if image.mode in ("1", "L", "LA", "La") else "RGB") + "A" * image.has_transparency_data
+    return np.atleast_3d(np.asarray(image if mode == image.mode else image.convert(mode)))
 
 
 def orientation_of(image: Image) -> object:

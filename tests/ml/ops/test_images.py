@@ -25,6 +25,16 @@ def test_a_photo_is_turned_upright_once(orientation, kind):
     np.testing.assert_array_equal(ImageOps.exif_transpose(result), expected)
 
 
+@pytest.mark.parametrize("alphas", [(0, 255, 255), (0, 80, 160)])
+def test_the_alpha_in_a_palette_is_kept(alphas):
+    colours = np.uint8([[9 * i, 20, 200, alpha] for i, alpha in enumerate(alphas)])
+    (made := Image.frombytes("P", (3, 1), bytes(range(3)))).putpalette(colours.tobytes(), "RGBA")
+    made.save(file := io.BytesIO(), "PNG")
+    for image in (made, Image.open(file)):
+        np.testing.assert_array_equal(pm.to_image(pm.from_image(image)), colours[None])
+        np.testing.assert_array_equal(pm.tiled(lambda x: x, image), colours[None])
+
+
 def test_damaged_exif_leaves_the_photo_as_it_is_stored():
     image = Image.fromarray(PIXELS)
     image.info["exif"] = b"Exif\0\0not a TIFF header"
