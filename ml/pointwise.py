@@ -38,7 +38,6 @@ def broadcast_spec(name: str, inputs: Sequence[Spec], dtype: DType) -> Spec:
     return Spec.dense(shape, dtype, Spec(shape, leader.broadcast_strides(shape), BOOL).order())
 
 
-@dataclass(frozen=True)
 class Pointwise(Operator):
     """Subclasses write `infer`, `reference` and `formula`. All outputs have one shape."""
 

@@ -184,7 +184,6 @@ def _transposed_operator(
     )
 
 
-@dataclass(frozen=True)
 class Convolution(ConvSettings):
     axes: ClassVar[int]
     transposed: ClassVar[bool]
@@ -279,7 +278,6 @@ class Convolution(ConvSettings):
         return WeightGradient(self.stride, padding, self.dilation, self.groups, w.shape[2:], w.dtype.name, w.order())
 
 
-@dataclass(frozen=True)
 class Conv(Convolution):
     transposed = False
 
@@ -391,7 +389,6 @@ class ConvTranspose(Convolution):
         )
 
 
-@dataclass(frozen=True)
 class DepthwiseGradients(ConvSettings, name="depthwise_gradients"):
     """The input's and the weight's gradients of a depthwise convolution, computed from one reading of grad."""
 

@@ -295,7 +295,6 @@ class ScaledEmbedding(Embedding, name="scaled_embedding"):
 _gather_along, _EMBEDDING = functools.lru_cache(maxsize=64)(Gather), Embedding(0)
 
 
-@dataclass(frozen=True)
 class Updating(Indexed):
     def require_updates(self, x: Spec, index: Spec, updates: Spec, record: Spec | None) -> None:
         require_record(self.name, record)

@@ -28,7 +28,6 @@ from pumice.ml.samples import BadSample, Sample, constant, draw
 LONGEST_NORM = 4096  # elements. A longer row may take several dispatches, which do not read a table.
 
 
-@dataclass(frozen=True)
 class RowMover(Operator):
     fusion = "root"
 

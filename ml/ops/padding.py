@@ -296,7 +296,6 @@ class Shuffle(Operator):
         )
 
 
-@dataclass(frozen=True)
 class PixelShuffle(Shuffle, name="pixel_shuffle"):
     """Channels become blocks of pixels."""
 
@@ -325,7 +324,6 @@ class PixelShuffle(Shuffle, name="pixel_shuffle"):
         yield BadSample(ValueError, r"\[..., C, H, W\]", pixel_shuffle, draw(4, 4), 2)
 
 
-@dataclass(frozen=True)
 class PixelUnshuffle(Shuffle, name="pixel_unshuffle"):
     """Blocks of pixels become channels."""
 

@@ -275,7 +275,6 @@ def _plane_indices(windows: Sequence[Window]) -> Array:
     return np.where(inside, rows * across.inputs + columns, -1).reshape(*(window.outputs for window in windows), -1)
 
 
-@dataclass(frozen=True)
 class MaxPool(ExtremePooling, name="max_pool"):
     """The largest, or the smallest, element of each window."""
 
@@ -300,7 +299,6 @@ class MaxPool(ExtremePooling, name="max_pool"):
         yield BadSample(ValueError, "must not be 0", max_pool2d, draw(1, 1, 0, 4), 2, 1, 1)
 
 
-@dataclass(frozen=True)
 class MaxPoolPlaces(ExtremePooling, name="max_pool_places"):
     """max_pool that also gives which tap of each window won, for the gradient. That is a byte up to 255 taps."""
 
@@ -367,7 +365,6 @@ def max_pool_indices(
     return apply(MaxPoolIndices(*shape, False), x)
 
 
-@dataclass(frozen=True)
 class MaxPoolIndices(ExtremePooling, name="max_pool_indices"):
     """The index of each window's maximum in its flattened plane, as int64."""
 

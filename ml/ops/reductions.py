@@ -68,7 +68,6 @@ def accumulator_dtype(dtype: DType) -> DType:
     return sum_dtype(dtype) if dtype.kind == "f" else INT64
 
 
-@dataclass(frozen=True)
 class Accumulation(Reduction):
     """A sum or a product. Integers and bools give int64."""
 
@@ -87,7 +86,6 @@ class Accumulation(Reduction):
         reduce_elements(on, x.shape, self.axes, totals, "y = total;", reads={"x": x}, writes=writes)
 
 
-@dataclass(frozen=True)
 class Sum(Accumulation, name="sum"):
     combine, multilinear = "add", True
 
@@ -113,7 +111,6 @@ def mean(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
     return Mean.call(x, axis, keepdims)
 
 
-@dataclass(frozen=True)
 class Mean(Reduction, name="mean"):
     multilinear = True
 
@@ -149,7 +146,6 @@ class Mean(Reduction, name="mean"):
         yield BadSample(TypeError, "float dtype", mean, draw(2, dtype="int32"))
 
 
-@dataclass(frozen=True)
 class Extreme(Reduction):
     combine: ClassVar[Literal["max", "min"]]
     saves: ClassVar[tuple[int, ...]] = (0,)
@@ -207,7 +203,6 @@ class Min(Extreme, name="min"):
         yield Sample(amin, draw(3, 9, dtype="uint8", low=5, high=255))
 
 
-@dataclass(frozen=True)
 class ExtremeIndex(Extreme):
     """The index of the first extreme, along one axis or in the flattened Matrix."""
 

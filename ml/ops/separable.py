@@ -50,7 +50,6 @@ def gradient_spec(name: str, grad: Spec, shape: Shape, order: Shape, maps: Seque
     return Spec.dense(shape, arguments.floats(name, grad=grad), order)
 
 
-@dataclass(frozen=True)
 class Separable(Operator):
     """A subclass gives `maps`. Its gradient is a subclass of Transposed and of it, in that order."""
 

@@ -115,7 +115,6 @@ def prod(x: Matrix, axis: Axes = None, keepdims: bool = False) -> Matrix:
     return Prod.call(x, axis, keepdims)
 
 
-@dataclass(frozen=True)
 class Prod(Accumulation, name="prod"):
     combine = "mul"
 

@@ -55,7 +55,6 @@ class AlongAxis(Operator):
         return 8 * inputs[0].size
 
 
-@dataclass(frozen=True)
 class Exponential(AlongAxis):
     row_glsl: ClassVar[str]  # computes `factor` from `whole`, the sum of exp(x - top); `top` is the largest x
     glsl: ClassVar[str]  # assigns `value`, from x, `top` and `factor`

@@ -161,7 +161,6 @@ def _write(target: Matrix, source: Matrix, is_tracked: bool) -> None:
     apply_all(_ASSIGN, [target, source.detach().clone() if source._view.overlaps(target._view) else source])
 
 
-@dataclass(frozen=True)
 class Assign(Pointwise, name="assign"):
     """Writes the second input, broadcast and converted, into the first."""
 
