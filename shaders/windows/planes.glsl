@@ -25,20 +25,14 @@ RUN_OUTPUT(y, Y_RUN_BYTES)
 #define NOTHING 0.0
 #endif
 
-#ifdef WHOLE_ROWS
-#define PEEL_COLUMN(n) 0
-#else
-#define PEEL_COLUMN(n) peel(n, p.columns)
-#endif
-
 // `row` and `column` count tiles. The bases are the addresses of the first lane's plane.
 struct Place { uint x_base, y_base; int row, column; };
 
 Place locate(uint n) {
 #if CHANNELS_FIRST
-    uint channel = peel(n, p.channels), column = PEEL_COLUMN(n), row = peel(n, p.rows);
+    uint channel = peel(n, p.channels), column = peel(n, p.columns), row = peel(n, p.rows);
 #else
-    uint column = PEEL_COLUMN(n), row = peel(n, p.rows), channel = peel(n, p.channels);
+    uint column = peel(n, p.columns), row = peel(n, p.rows), channel = peel(n, p.channels);
 #endif
     channel *= LANES;
     return Place(X_ORIGIN + n * X_IMAGE + channel * X_CHANNEL, n * Y_IMAGE + channel * Y_CHANNEL, int(row), int(column));
