@@ -178,6 +178,13 @@ def info(dtype: DType) -> Any:
     return dtype if isinstance(dtype, Format) else np.finfo(dtype) if dtype.kind == "f" else np.iinfo(dtype)
 
 
+def limits(dtype: DType) -> tuple[float, float]:
+    """The lowest and the highest value of a dtype, which are the maximum and the minimum of no elements."""
+    if dtype.kind in "iu":
+        return info(dtype).min, info(dtype).max
+    return (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
+
+
 def holds(wide: DType, narrow: DType) -> bool:
     """Whether a float dtype has room for another's values. Neither of float16 and bfloat16 has for the other's."""
     return wide == narrow or wide.itemsize > narrow.itemsize

@@ -1,10 +1,9 @@
 """Norms, products and running results along axes."""
 
-import math
 from collections.abc import Callable
 
-from pumice.engine.ir.dtypes import info
-from pumice.engine.ir.spec import DType, Shape, sum_dtype
+from pumice.engine.ir.dtypes import limits
+from pumice.engine.ir.spec import Shape, sum_dtype
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import arithmetic, copies, creation, logic, near_zero, padding, sequences
 
@@ -38,13 +37,6 @@ def product(x: Matrix, axes: Shape, keepdims: bool) -> Matrix:
             x = x[..., ::2] * x[..., 1::2]
         x = x.transpose(axis, -1)
     return x if keepdims else x.squeeze(axes)
-
-
-def limits(dtype: DType) -> tuple[float, float]:
-    """The lowest and the highest value of a dtype, which are the maximum and the minimum of no elements."""
-    if dtype.kind in "iu":
-        return info(dtype).min, info(dtype).max
-    return (-math.inf, math.inf) if dtype.kind == "f" else (0, 1)
 
 
 def extreme(x: Matrix, axes: Shape, keepdims: bool, largest: bool) -> Matrix:

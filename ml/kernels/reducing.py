@@ -1,13 +1,13 @@
 """Lowers reductions of elementwise GLSL to shaders/reduction/reduce.comp."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import numpy as np
-
+from pumice.engine.ir.dtypes import limits
 from pumice.engine.ir.sizes import hint
-from pumice.engine.ir.spec import DType, Shape, Spec, ceil_divide
+from pumice.engine.ir.spec import DType, Shape, Spec, ceil_divide, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
@@ -28,9 +28,7 @@ class Total:
     def nothing(self) -> Number:
         if self.combine in ("add", "mul"):
             return int(self.combine == "mul")
-        low, high = (
-            (-np.inf, np.inf) if self.dtype.kind == "f" else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
-        )
+        low, high = limits(self.dtype)
         return low if self.combine == "max" else high
 
 
@@ -91,6 +89,14 @@ def reduce_elements(
         writes={name: view.broadcast((1, *view.shape)) for name, view in writes.items()},
         parameters=constants,
     )
+
+
+def average(on: Lowering, x: View, axes: Sequence[int], y: View, name: str = "y") -> None:
+    """Write the mean of x along `axes` into y, which has 1 at those and is called `name` in the kernel."""
+    dtype, parameters = sum_dtype(x.dtype), Parameters()
+    count = parameters.add("count", math.prod(x.shape[axis] for axis in axes), glsl_type(dtype))
+    totals, finish = {"total": Total("add", "x", dtype)}, f"{name} = op_div(total, {count});"
+    reduce_elements(on, x.shape, axes, totals, finish, reads={"x": x}, writes={name: y}, parameters=parameters)
 
 
 def _arrange(on: Lowering, results: int, terms: int, terms_adjoin: bool) -> tuple[int, int]:

@@ -15,8 +15,7 @@ from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.core import arguments
 from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Axes, Matrix
-from pumice.ml.kernels.codegen import Parameters, glsl_type
-from pumice.ml.kernels.reducing import Total, reduce_elements
+from pumice.ml.kernels.reducing import Total, average, reduce_elements
 from pumice.ml.operator import Operator, apply
 from pumice.ml.ops.logic import isnan, where
 from pumice.ml.samples import SPECIAL, BadSample, Sample, constant, draw, image
@@ -125,18 +124,7 @@ class Mean(Reduction, name="mean"):
         return [(node.grad / max(self.terms(x), 1)).reshape(self.kept_shape(x)).expand(x.shape)]
 
     def lower(self, on: Lowering, x: View, y: View) -> None:
-        dtype, parameters = sum_dtype(x.dtype), Parameters()
-        count = parameters.add("count", self.terms(x.spec), glsl_type(dtype))
-        reduce_elements(
-            on,
-            x.shape,
-            self.axes,
-            {"total": Total("add", "x", dtype)},
-            f"y = op_div(total, {count});",
-            reads={"x": x},
-            writes={"y": self.with_axes(y, x)},
-            parameters=parameters,
-        )
+        average(on, x, self.axes, self.with_axes(y, x))
 
     @classmethod
     def samples(cls) -> Iterator[Sample]:

@@ -21,7 +21,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import moments
 from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.formula import Formula, Value
-from pumice.ml.kernels.reducing import Total, reduce_elements
+from pumice.ml.kernels.reducing import Total, average, reduce_elements
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.pointwise import Pointwise
 
@@ -96,19 +96,9 @@ class Moments(AlongAxes, name="moments"):
         if found := self._as_pixels(on, x, mean.spec):
             moments.measure(on, *found, self.eps, {}, {"mean": mean, "variance": variance, "rstd": rstd})
             return
-        dtype, few, pilot = mean.dtype, self._spread_sample(x), on.scratch(mean.spec)
-        parameters = Parameters()
-        count = parameters.add("count", self.terms(few.spec), glsl_type(dtype))
-        reduce_elements(
-            on,
-            few.shape,
-            self.axes,
-            {"total": Total("add", "x", dtype)},
-            f"pilot = op_div(total, {count});",
-            reads={"x": few},
-            writes={"pilot": pilot},
-            parameters=parameters,
-        )
+        dtype, pilot = mean.dtype, on.scratch(mean.spec)
+        average(on, self._spread_sample(x), self.axes, pilot, "pilot")
+
         parameters = Parameters()
         count = parameters.add("count", self.terms(x.spec), glsl_type(dtype))
         eps = parameters.add("eps", self.eps, glsl_type(dtype))

@@ -6,11 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from pumice.engine.ir.dtypes import limits
 from pumice.engine.ir.sizes import same
 from pumice.engine.ir.spec import Array, Shape
 from pumice.ml.composites.reductions import (
     extreme,
-    limits,
     log_cumsum_exp,
     log_sum_exp,
     powers,
