@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 from numpy.typing import DTypeLike
 
 from pumice.engine.ir.spec import FLOAT32
-from pumice.engine.runtime.engine import Engine, default_engine
+from pumice.engine.runtime.engine import Engine
 from pumice.ml.core import arguments
 from pumice.ml.core.state import refuse_in_capture
 from pumice.ml.io import weights
 from pumice.ml.io.files import atomic_write
 from pumice.ml.onnx import load_onnx
+from pumice.ml.ops.creation import chosen_engine
 
 if TYPE_CHECKING:
     from pumice.ml.onnx.model import OnnxModel
@@ -93,8 +94,7 @@ def _load_module(path: str | os.PathLike[str], dtype: DTypeLike | None, engine: 
     from pumice.ml.torch import stored
 
     refuse_in_capture("load_model")
-    if engine is not None and not isinstance(engine, Engine):
-        raise TypeError(f"load_model: engine must be a pm.Engine or None, not {engine!r}")
+    engine = chosen_engine(engine, "load_model: engine")
     subject = f"load_model: {os.fspath(path)!r}"
     with weights.opened("load_model", path) as (metadata, _, read):
         if VERSION_KEY not in metadata:
@@ -106,7 +106,7 @@ def _load_module(path: str | os.PathLike[str], dtype: DTypeLike | None, engine: 
         try:
             if _checksum(metadata[_TEXT]) != metadata[_CHECKSUM]:
                 raise ValueError("its description does not match its checksum")
-            model = stored.restored(json.loads(metadata[_TEXT]), read, engine or default_engine())
+            model = stored.restored(json.loads(metadata[_TEXT]), read, engine)
         except (ValueError, TypeError, LookupError, RecursionError) as error:
             problem = f"it lacks {ascii(error.args[0])[:80]}" if isinstance(error, KeyError) else str(error)[:300]
             raise ValueError(f"{subject} is damaged or was edited: {problem}. Fetch or save it again.") from None

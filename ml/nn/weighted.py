@@ -15,6 +15,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn import init
 from pumice.ml.nn.module import Layer
 from pumice.ml.nn.parameter import Parameter
+from pumice.ml.ops.conv_settings import Pads, checked_window
 from pumice.ml.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from pumice.ml.ops.creation import zeros
 from pumice.ml.ops.padding import pad
@@ -87,14 +88,9 @@ class Windowed(Weighted):
             return tuple(arguments.per_axis(name, "padding", pair, 2, 0) for pair in padding)
         return arguments.per_axis(name, "padding", padding, self.axes, 0)
 
-    def _sides(self) -> list[Shape]:
+    def _sides(self) -> Pads:
         """The padding before and after each axis."""
-        if isinstance(self.padding, str):
-            spans = [
-                d * (k - 1) * (self.padding == "same") for k, d in zip(self.kernel_size, self.dilation, strict=True)
-            ]
-            return [(span // 2, span - span // 2) for span in spans]
-        return [(n, n) if isinstance(n, int) else n for n in self._checked_padding(self.padding)]
+        return checked_window(type(self).__name__, self.kernel_size, self.stride, self.padding, self.dilation)[1]
 
 
 class ConvLayer(Windowed):
@@ -122,11 +118,7 @@ class ConvLayer(Windowed):
             )
         arguments.one_of(name, "padding_mode", padding_mode, ("zeros", "reflect", "replicate", "circular"))
         if isinstance(padding, str):
-            arguments.one_of(name, "padding", padding, ("same", "valid"))
-            if padding == "same" and set(self.stride) != {1}:
-                raise ValueError(
-                    f"{name}: padding='same' needs a stride of 1, not {stride}. Give the padding in numbers."
-                )
+            checked_window(name, self.kernel_size, stride, padding, dilation)
         self.padding: Any = padding if isinstance(padding, str) else self._checked_padding(padding)
         self.padding_mode, self.channels_last = padding_mode, bool(channels_last)
         inputs = self.in_channels // self.groups

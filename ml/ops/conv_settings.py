@@ -52,6 +52,7 @@ class ConvSettings(Operator):
         return x.reshape(len(x), self.groups, x.shape[1] // self.groups, math.prod(x.shape[2:]))
 
 
+@arguments.remembered
 def checked_window(
     name: str, kernel: Shape, stride: Sizes, padding: Padding | str, dilation: Sizes
 ) -> tuple[Shape, Pads, Shape]:

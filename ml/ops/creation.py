@@ -57,9 +57,9 @@ def _from_sizes(numbers: Any, shape: Shape, dtype: DType, engine: Engine | None)
     return made
 
 
-def chosen_engine(engine: Engine | None) -> Engine:
+def chosen_engine(engine: Engine | None, argument: str = "engine") -> Engine:
     if engine is not None and not isinstance(engine, Engine):
-        raise TypeError(f"engine must be a pm.Engine or None, not {arguments.shown(engine)}")
+        raise TypeError(f"{argument} must be a pm.Engine or None, not {arguments.shown(engine)}")
     return engine or default_engine()
 
 

@@ -23,7 +23,15 @@ from pumice.ml.kernels.mapping import map_elements
 from pumice.ml.operator import Operator, apply, apply_all
 from pumice.ml.ops.arithmetic import rsqrt
 from pumice.ml.ops.row_norms import LayerNormBackward, RMSNormBackward, RowNorm
-from pumice.ml.ops.standardize import StandardizeSums, narrowed, present, standardize, weight_and_bias, working
+from pumice.ml.ops.standardize import (
+    StandardizeSums,
+    narrowed,
+    present,
+    require_specs,
+    standardize,
+    weight_and_bias,
+    working,
+)
 from pumice.ml.pointwise import Pointwise
 from pumice.ml.samples import BadSample, Draw, Sample, constant, draw, image
 
@@ -186,12 +194,7 @@ def _require_operands(name: str, x: Matrix, shape: Shape, **optional: Matrix | N
     _require_specs(name, x._view.spec, shape, *specs)
 
 
-@functools.lru_cache(maxsize=1024)
-def _require_specs(name: str, x: Spec, shape: Shape, *named: tuple[str, Spec]) -> None:
-    arguments.floats(name, x=x, **dict(named))
-    for argument, spec in named:
-        if spec.shape != shape:
-            raise ValueError(f"{name}: {argument} has shape {spec.shape}, but x {x.shape} needs {shape}")
+_require_specs = functools.lru_cache(maxsize=1024)(require_specs)
 
 
 def _channel_norm(

@@ -20,7 +20,7 @@ from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.formula import Epilogue
 from pumice.ml.kernels.rows import RowProgram, Stage, can_follow_rows, map_rows
 from pumice.ml.operator import apply_all
-from pumice.ml.ops.standardize import AlongAxes, StandardizeSums, weight_and_bias
+from pumice.ml.ops.standardize import AlongAxes, StandardizeSums, require_specs, weight_and_bias
 
 
 @dataclass(frozen=True)
@@ -94,12 +94,8 @@ class RowNorm(RowStatistics):
     def infer(self, x: Spec, *affine: Spec) -> Spec:
         if self.axes != arguments.axes_in(self.name, self.axes, x.rank):
             raise ValueError(f"{self.name}: axes {self.axes} must be rising, and not negative")
-        named = dict(zip(["weight"] * self.weighted + ["bias"] * self.biased, affine, strict=True))
-        arguments.floats(self.name, x=x, **named)
-        shape = tuple(x.shape[axis] for axis in self.axes)
-        for argument, spec in named.items():
-            if spec.shape != shape:
-                raise ValueError(f"{self.name}: {argument} has shape {spec.shape}, but x {x.shape} needs {shape}")
+        named = zip(["weight"] * self.weighted + ["bias"] * self.biased, affine, strict=True)
+        require_specs(self.name, x, tuple(x.shape[axis] for axis in self.axes), *named)
         return x.like()
 
     def _affine(self, x: Array, given: Sequence[Array]) -> tuple[Array | int, Array | int]:

@@ -42,6 +42,14 @@ def present(*operands: Matrix | None) -> list[Matrix]:
     return [x for x in operands if x is not None]
 
 
+def require_specs(name: str, x: Spec, shape: Shape, *named: tuple[str, Spec]) -> None:
+    """Check that a norm's operands are all floats, and that the named ones have this shape."""
+    arguments.floats(name, x=x, **dict(named))
+    for argument, spec in named:
+        if spec.shape != shape:
+            raise ValueError(f"{name}: {argument} has shape {spec.shape}, but x {x.shape} needs {shape}")
+
+
 def weight_and_bias(weighted: bool, biased: bool, given: Sequence[Any]) -> tuple[Any, Any]:
     """Pick both out of a norm's optional inputs, which are arrays or GLSL. A missing weight is 1, and a bias 0."""
     return given[0] if weighted else 1, given[-1] if biased else 0

@@ -124,7 +124,7 @@ def test_default_initialisation_is_pytorchs_and_is_seeded(name, args):
     ("make", "says"),
     [
         (lambda: nn.Conv2d(4, 6, 3, groups=4), "must divide"),
-        (lambda: nn.Conv2d(4, 6, 3, 2, "same"), "stride of 1"),
+        (lambda: nn.Conv2d(4, 6, 3, 2, "same"), "needs stride 1, not 2"),
         (lambda: nn.Conv1d(4, 6, 0), "kernel_size"),
         (lambda: nn.GroupNorm(3, 4), "must divide"),
         (lambda: nn.Dropout(2), "from 0 to 1"),
