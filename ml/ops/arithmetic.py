@@ -24,6 +24,11 @@ def unary_samples(function: Callable[..., Matrix], low: float = -4, high: float 
     yield Sample(function, constant(1, 4, 3, 1, values=SPECIAL))
 
 
+def _signed_samples(function: Callable[..., Matrix]) -> Iterator[Sample]:
+    yield from unary_samples(function)
+    yield Sample(function, draw(7, dtype="int64", low=-(2**40), high=2**40))
+
+
 def _binary_samples(function: Callable[..., Matrix]) -> Iterator[Sample]:
     yield Sample(function, image(2, 4, 3, 5, low=-4), draw(4, 1, 1, low=0.5))
     yield Sample(function, constant(len(SPECIAL), 1, values=SPECIAL), constant(len(SPECIAL), values=SPECIAL))
@@ -293,14 +298,10 @@ def neg(x: Matrix) -> Matrix:
 
 class Neg(Elementwise, name="neg"):
     glsl, numpy, domain = "op_neg({0})", np.negative, "numbers"
+    samples = partial(_signed_samples, neg)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return -saved.grad
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(neg)
-        yield Sample(neg, draw(7, dtype="int64", low=-(2**40), high=2**40))
 
 
 def abs(x: Matrix) -> Matrix:
@@ -311,14 +312,10 @@ def abs(x: Matrix) -> Matrix:
 class Abs(Elementwise, name="abs"):
     glsl, numpy, domain = "op_abs({0})", np.abs, "numbers"
     saves = (0,)
+    samples = partial(_signed_samples, abs)
 
     def gradient(self, saved: Saved, place: int) -> Matrix:
         return saved.grad * sign(saved[0])
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(abs)
-        yield Sample(abs, draw(7, dtype="int64", low=-(2**40), high=2**40))
 
 
 def exp(x: Matrix) -> Matrix:
@@ -426,11 +423,7 @@ def sign(x: Matrix) -> Matrix:
 
 class Sign(Stepwise, name="sign"):
     glsl, numpy, domain = "op_sign({0})", staticmethod(lambda x: (x > 0) * 1 - (x < 0)), "numbers"
-
-    @classmethod
-    def samples(cls) -> Iterator[Sample]:
-        yield from unary_samples(sign)
-        yield Sample(sign, draw(7, dtype="int64", low=-(2**40), high=2**40))
+    samples = partial(_signed_samples, sign)
 
 
 def floor(x: Matrix) -> Matrix:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pumice.ml.core.matrix import Matrix, Operand, Scalar
+from pumice.ml.core.matrix import Matrix, Scalar
 from pumice.ml.ops import arithmetic, backward, copies, logic, products, reductions, views, writes
 from pumice.ml.pointwise import Elementwise
 
@@ -21,9 +21,14 @@ def _unpacked(given: tuple[Any, ...]) -> Sequence[int]:
     return given[0] if len(given) == 1 and isinstance(given[0], (tuple, list, Sequence)) else given
 
 
-def _in_place(operator: type[Elementwise]) -> Callable[[Matrix, Operand], Matrix]:
+def _binary(stem: str, function: Callable[..., Matrix], operator: type[Elementwise]) -> dict[str, Callable[..., Any]]:
+    """The three methods of one of Python's operators: plain, reflected and in place."""
     name, call = operator.name, operator.call
-    return lambda x, other: writes.update(name, call, x, other)
+    return {
+        f"__{stem}__": function,
+        f"__r{stem}__": lambda x, other: function(other, x),
+        f"__i{stem}__": lambda x, other: writes.update(name, call, x, other),
+    }
 
 
 def _get_item(x: Matrix, key: Any) -> Matrix:
@@ -59,48 +64,28 @@ METHODS: dict[str, Callable[..., Any]] = {
     "contiguous": copies.contiguous,
     "copy_": writes.copy_into,
     "__setitem__": _set_item,
-    "__iadd__": _in_place(arithmetic.Add),
-    "__isub__": _in_place(arithmetic.Sub),
-    "__imul__": _in_place(arithmetic.Mul),
-    "__itruediv__": _in_place(arithmetic.Div),
-    "__ifloordiv__": _in_place(arithmetic.FloorDivide),
-    "__imod__": _in_place(arithmetic.Remainder),
-    "__ipow__": _in_place(arithmetic.Pow),
-    "__iand__": _in_place(logic.BitwiseAnd),
-    "__ior__": _in_place(logic.BitwiseOr),
-    "__ixor__": _in_place(logic.BitwiseXor),
     "sum": reductions.sum,
     "mean": reductions.mean,
     "max": reductions.amax,
     "min": reductions.amin,
     "argmax": reductions.argmax,
     "argmin": reductions.argmin,
-    "__add__": arithmetic.add,
-    "__radd__": lambda x, other: arithmetic.add(other, x),
-    "__sub__": arithmetic.sub,
-    "__rsub__": lambda x, other: arithmetic.sub(other, x),
-    "__mul__": arithmetic.mul,
-    "__rmul__": lambda x, other: arithmetic.mul(other, x),
-    "__truediv__": arithmetic.div,
-    "__rtruediv__": lambda x, other: arithmetic.div(other, x),
-    "__floordiv__": arithmetic.floor_divide,
-    "__rfloordiv__": lambda x, other: arithmetic.floor_divide(other, x),
-    "__mod__": arithmetic.remainder,
-    "__rmod__": lambda x, other: arithmetic.remainder(other, x),
-    "__pow__": arithmetic.pow,
-    "__rpow__": lambda x, other: arithmetic.pow(other, x),
+    **_binary("add", arithmetic.add, arithmetic.Add),
+    **_binary("sub", arithmetic.sub, arithmetic.Sub),
+    **_binary("mul", arithmetic.mul, arithmetic.Mul),
+    **_binary("truediv", arithmetic.div, arithmetic.Div),
+    **_binary("floordiv", arithmetic.floor_divide, arithmetic.FloorDivide),
+    **_binary("mod", arithmetic.remainder, arithmetic.Remainder),
+    **_binary("pow", arithmetic.pow, arithmetic.Pow),
+    **_binary("and", logic.bitwise_and, logic.BitwiseAnd),
+    **_binary("or", logic.bitwise_or, logic.BitwiseOr),
+    **_binary("xor", logic.bitwise_xor, logic.BitwiseXor),
     "__eq__": lambda x, other: logic.eq(x, other) if isinstance(other, _COMPARABLE) else NotImplemented,
     "__ne__": lambda x, other: logic.ne(x, other) if isinstance(other, _COMPARABLE) else NotImplemented,
     "__lt__": logic.lt,
     "__le__": logic.le,
     "__gt__": logic.gt,
     "__ge__": logic.ge,
-    "__and__": logic.bitwise_and,
-    "__rand__": lambda x, other: logic.bitwise_and(other, x),
-    "__or__": logic.bitwise_or,
-    "__ror__": lambda x, other: logic.bitwise_or(other, x),
-    "__xor__": logic.bitwise_xor,
-    "__rxor__": lambda x, other: logic.bitwise_xor(other, x),
     "__contains__": lambda x, value: bool(logic.eq(x, value).sum()),
     "__invert__": logic.bitwise_not,
     "__neg__": arithmetic.neg,
