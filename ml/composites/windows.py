@@ -25,6 +25,13 @@ def as_columns(images: Matrix, x: Matrix) -> Matrix:
     return images.reshape(x.shape[0], x.shape[2], x.shape[1], math.prod(images.shape[2:])).transpose(1, 2)
 
 
+def by_planes(x: Matrix, planes: Callable[[Matrix], Matrix], depth: Callable[[Matrix], Matrix]) -> Matrix:
+    """For an operator on volumes that can be done to each plane, and then along the depth."""
+    images = planes(as_images(x))
+    y = depth(as_columns(images, x))
+    return y.reshape(*y.shape[:3], *images.shape[2:])
+
+
 def _split(axes: Axes) -> tuple[Axes, Axes]:
     """Split a pool's settings into those for each image and those for the depth."""
     return [one[1:] for one in axes], [(one[0], same) for one, same in zip(axes, _UNCHANGED, strict=True)]
@@ -35,9 +42,7 @@ def pooled(pool: Callable[..., Matrix], x: Matrix, axes: Axes) -> Matrix:
     if x.ndim <= 4:
         return pool(x, *axes)
     planes, depth = _split(axes)
-    images = pooled(pool, as_images(x), planes)
-    y = pool(as_columns(images, x), *depth)
-    return y.reshape(*y.shape[:3], *images.shape[2:])
+    return by_planes(x, lambda images: pooled(pool, images, planes), lambda columns: pool(columns, *depth))
 
 
 def window_max(x: Matrix, *axes: Any, ceil: bool) -> Matrix:

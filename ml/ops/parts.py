@@ -86,6 +86,13 @@ def _diagonal(name: str, x: Matrix, diagonal: int) -> tuple[Matrix, Matrix]:
     return along(x, -1), sequences.arange(first, 1, x.shape[-2], INT64, x.engine).unsqueeze(1)
 
 
+def repeat(x: Matrix, counts: Sequence[int]) -> Matrix:
+    """x tiled that many times along each axis. Counts beyond x's axes make new leading ones."""
+    pairs = list(zip(counts, (1,) * (len(counts) - x.ndim) + x.shape, strict=True))
+    spread = x.reshape([m for _, n in pairs for m in (1, n)]).expand([m for pair in pairs for m in pair])
+    return spread.reshape([count * n for count, n in pairs])
+
+
 def split(x: Matrix, sizes: int | Sequence[int], axis: int = 0) -> tuple[Matrix, ...]:
     """Views of pieces along an axis: with the given sizes, or all of one size but for a shorter last.
 

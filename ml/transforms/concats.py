@@ -7,7 +7,7 @@ only pass that leaves several nodes' results in one Storage.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from pumice.engine.ir.contract import Contract
@@ -87,7 +87,9 @@ class _Homes:
             self._fixed.add(first.storage)
             return []
         placed, copied = list[tuple[View, View]](), list[tuple[View, View]]()
-        for piece, home in _slices(_joined(pieces, axis), self._now(y), axis):
+        runs, whole = _joined(pieces, axis), self._now(y)
+        for piece, place in zip(runs, concat.places([x.spec for x in runs]), strict=True):
+            home = whole.narrow(axis, *place)
             is_placed = self._settle(piece, home, is_stored=True)
             (placed if is_placed else copied).append((piece, home))
         pays = len(copied) <= _MAX_COPIES and 4 * sum(hint(x.spec.size) for x, _ in placed) >= hint(y.spec.size)
@@ -172,13 +174,6 @@ def _joined(pieces: Sequence[View], axis: int) -> list[View]:
         else:
             runs.append(piece)
     return runs
-
-
-def _slices(pieces: Sequence[View], y: View, axis: int) -> Iterator[tuple[View, View]]:
-    start = 0
-    for piece in pieces:
-        yield piece, y.narrow(axis, start, piece.shape[axis])
-        start += piece.shape[axis]
 
 
 def _is_as_good(home: Spec, piece: Spec) -> bool:

@@ -171,9 +171,7 @@ def clip(x: Matrix, min: Operand | None = None, max: Operand | None = None) -> M
     return x if min is None and max is None else arithmetic.clamp(x, min, max)
 
 
-@_elementwise("Where", lambda condition, a, b: np.where(condition, a, b), 1)
-def where(condition: Matrix, a: Operand, b: Operand) -> Matrix:
-    return logic.where(condition, a, b)
+_elementwise("Where", lambda condition, a, b: np.where(condition, a, b), 1)(logic.where)
 
 
 @converts("IsInf")

@@ -96,9 +96,7 @@ def nonzero(x: Matrix) -> Matrix:
     return sequences.nonzero(x).T
 
 
-@converts("pumice.CountNonZero")
-def count_nonzero(x: Matrix) -> tuple[Matrix, Matrix]:
-    return sequences.count_nonzero_so_far(x)
+converts("pumice.CountNonZero")(sequences.count_nonzero_so_far)
 
 
 @converts("pumice.ListNonZero", sizes=(1, 2))

@@ -12,10 +12,7 @@ from pumice.ml.onnx.converters import Context, converts
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.ops import arithmetic, contraction, logic, near_zero, norms, parts, products, softmax
 
-
-@converts("MatMul", as_stored=(1,))
-def matmul(a: Matrix, b: Matrix) -> Matrix:
-    return contraction.any_matmul(a, b)
+converts("MatMul", as_stored=(1,))(contraction.any_matmul)
 
 
 def _bad_equation(node: OnnxNode, graph: OnnxGraph) -> str | None:

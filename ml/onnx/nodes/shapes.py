@@ -166,9 +166,7 @@ def concat(*matrices: Matrix, axis: int) -> Matrix:
 def tile(x: Matrix, repeats: Ints) -> Matrix:
     if len(repeats) != x.ndim:
         raise ValueError(f"repeats {repeats} must have a count for each axis of {x.shape}")
-    pairs = list(zip(repeats, x.shape, strict=True))
-    spread = x.reshape([size for _, n in pairs for size in (1, n)]).expand([size for pair in pairs for size in pair])
-    return spread.reshape([count * n for count, n in pairs])
+    return parts.repeat(x, repeats)
 
 
 def _count(start: Any, limit: Any, delta: Any) -> int:

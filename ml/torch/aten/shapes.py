@@ -50,6 +50,7 @@ implements("flip prims.rev")(lambda x, axes: x.flip(axes) if axes and x.ndim els
 implements("stack")(copies.stack)
 implements("tril")(parts.tril)
 implements("triu")(parts.triu)
+implements("repeat")(parts.repeat)
 implements("split split_with_sizes unsafe_split unsafe_split_with_sizes")(parts.split)
 implements("unbind.int")(lambda x, axis: [x[(*before(x, axis), i)] for i in range(x.shape[axis])])
 implements("pixel_shuffle")(padding.pixel_shuffle)
@@ -134,13 +135,6 @@ def concat(matrices: Sequence[Matrix], axis: int, *, dtype: DType) -> Matrix:
     """An empty vector may stand beside any shape."""
     kept = [x.astype(dtype) for x in matrices if x.ndim != 1 or x.size]
     return copies.concat(kept, axis) if kept else matrices[0]
-
-
-@implements("repeat")
-def repeat(x: Matrix, counts: Ints) -> Matrix:
-    pairs = list(zip(counts, (1,) * (len(counts) - x.ndim) + x.shape, strict=True))
-    spread = x.reshape([m for _, n in pairs for m in (1, n)]).expand([m for pair in pairs for m in pair])
-    return spread.reshape([count * n for count, n in pairs])
 
 
 @implements("repeat_interleave.self_int")

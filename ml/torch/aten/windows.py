@@ -6,6 +6,7 @@ from typing import Any, cast
 
 from pumice.engine.ir.spec import INT64
 from pumice.ml.composites import windows
+from pumice.ml.composites.windows import by_planes
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops import convolution, creation, indexing, pooling, resize, sequences, volumes, warping
 from pumice.ml.torch.aten.elementwise import as_floats
@@ -80,17 +81,10 @@ def _avg_pool(count: int, x: Matrix, *settings: Any) -> Matrix:
     return y / divisor
 
 
-def _by_planes(x: Matrix, planes: Callable[[Matrix], Matrix], depth: Callable[[Matrix], Matrix]) -> Matrix:
-    """For an operator on volumes that can be done to each plane, and then along the depth."""
-    images = planes(windows.as_images(x))
-    y = depth(windows.as_columns(images, x))
-    return y.reshape(*y.shape[:3], *images.shape[2:])
-
-
 def _adaptive_avg_pool(count: int, x: Matrix, size: Ints) -> Matrix:
     pool, size = pooling.adaptive_avg_pool2d, _each(size, count)
     if count == 3:
-        return _by_planes(x, lambda y: pool(y, size[1:]), lambda y: pool(y, (size[0], None)))
+        return by_planes(x, lambda y: pool(y, size[1:]), lambda y: pool(y, (size[0], None)))
     return pool(x, size) if count == 2 else pooling.adaptive_avg_pool1d(x, size)
 
 
@@ -134,7 +128,7 @@ def _resized(x: Matrix, size: Any, factors: Any, mode: str, corners: bool = Fals
     def along_depth(y: Matrix) -> Matrix:
         return _resized(y, size and (size[0], y.shape[3]), factors and (factors[0], 1.0), mode, corners)
 
-    return _by_planes(x, lambda y: _resized(y, size and size[1:], factors and factors[1:], mode, corners), along_depth)
+    return by_planes(x, lambda y: _resized(y, size and size[1:], factors and factors[1:], mode, corners), along_depth)
 
 
 def _resizes(names: str, mode: str, antialias: bool = False) -> None:
