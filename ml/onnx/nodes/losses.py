@@ -1,5 +1,6 @@
 """The two losses of classification."""
 
+from dataclasses import dataclass
 from typing import Literal
 
 from pumice.ml.core.matrix import Matrix
@@ -7,20 +8,20 @@ from pumice.ml.onnx.converters import converts
 from pumice.ml.onnx.nodes.layers import precise_log_softmax
 from pumice.ml.ops import indexing, logic
 
-Reduction = Literal["none", "sum", "mean"]
+
+@dataclass(kw_only=True)
+class LossAttributes:
+    ignore_index: int | None = None
+    reduction: Literal["none", "sum", "mean"] = "mean"
 
 
 @converts("NegativeLogLikelihoodLoss")
 def negative_log_likelihood(
-    x: Matrix,
-    target: Matrix,
-    weight: Matrix | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: Reduction = "mean",
+    x: Matrix, target: Matrix, weight: Matrix | None = None, *, attributes: LossAttributes
 ) -> Matrix:
     if x.ndim < 2 or target.shape != (x.shape[0], *x.shape[2:]):
         raise ValueError(f"the scores {x.shape} and the target {target.shape} must be [N, C, ...] and [N, ...]")
+    ignore_index, reduction = attributes.ignore_index, attributes.reduction
     counts = target == target if ignore_index is None else target != ignore_index
     # Gather would count a negative class from the end. Moved below the start, it is reported as out of range.
     classes = logic.where(counts, logic.where(target < 0, target - x.shape[1], target), 0)
@@ -31,12 +32,7 @@ def negative_log_likelihood(
 
 @converts("SoftmaxCrossEntropyLoss")
 def softmax_cross_entropy(
-    x: Matrix,
-    target: Matrix,
-    weight: Matrix | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: Reduction = "mean",
+    x: Matrix, target: Matrix, weight: Matrix | None = None, *, attributes: LossAttributes
 ) -> tuple[Matrix, Matrix]:
     logs = precise_log_softmax(x, 1)
-    return negative_log_likelihood(logs, target, weight, ignore_index=ignore_index, reduction=reduction), logs
+    return negative_log_likelihood(logs, target, weight, attributes=attributes), logs
