@@ -22,7 +22,6 @@ from pumice.ml.models.program import Out
 from pumice.ml.nn.module import IncompatibleKeys, Module
 from pumice.ml.nn.parameter import Parameter
 from pumice.ml.onnx import caches, padded_rows, pickles, precision, stages, support
-from pumice.ml.onnx.cache_logs import CacheLogs, with_logs
 from pumice.ml.onnx.converters import Context
 from pumice.ml.onnx.folding import fold_constants
 from pumice.ml.onnx.graph import NodeArg, OnnxGraph
@@ -34,7 +33,7 @@ from pumice.ml.onnx.saving import SourceFile, Template
 from pumice.ml.ops.copies import in_order
 from pumice.ml.ops.creation import widened
 
-_NOT_PICKLED = "engine", "_programs", "_uploaded", "_padding_check", "_cache_logs", "_latest"
+_NOT_PICKLED = "engine", "_programs", "_uploaded", "_padding_check", "_latest"
 
 
 def _chosen_dtype(dtype: DTypeLike | None) -> DType | None:
@@ -148,27 +147,13 @@ class OnnxModel(Module):
 
     def _without_gradients(self, inputs: Sequence[Any], args: Sequence[Any]) -> list[Any]:
         """A call on Matrices, in which a cache grows in place. `args` are the inputs as the caller gave them."""
-        lengths = self._padding_check.lengths(args)
-        is_unpadded = lengths is not None and not lengths.is_padded
-        if context.tracer is not None:
-            return self._appending(is_unpadded).run_eagerly(inputs, args)
-        if lengths is None:
-            return self._program().run(inputs, args)
-        logs = self._cache_logs
-        if results := logs.continued(inputs, lengths, lambda given: self._variant(with_logs).run(given, args)):
-            return results
-        return logs.started(self._appending(is_unpadded).run(inputs, args), lengths)
-
-    def _appending(self, is_unpadded: bool) -> Program:
-        return self._variant(padded_rows.without_padding) if is_unpadded else self._program()
+        is_unpadded = self._padding_check.is_unpadded(args)
+        program = self._variant(padded_rows.without_padding if is_unpadded else padded_rows.with_logs)
+        return program.run(inputs, args) if context.tracer is None else program.run_eagerly(inputs, args)
 
     @functools.cached_property
     def _uploaded(self) -> dict[str, Matrix]:
         return {}
-
-    @functools.cached_property
-    def _cache_logs(self) -> CacheLogs:
-        return CacheLogs(self._plain_graph())
 
     @functools.cached_property
     def _padding_check(self) -> padded_rows.PaddingCheck:

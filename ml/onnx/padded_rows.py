@@ -1,13 +1,14 @@
 """GroupQueryAttention writes each row of a batch at a place that is data, after that row's own last token.
 
-It only appends if no row has padding, so the host works that out before each call.
+If no row has padding it only appends, which takes fewer dispatches than a log does (ml/transforms/cache_logs.py). So
+the host works that out before each call.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from pumice.engine.hooks.context import context
 from pumice.engine.ir.sizes import same
@@ -19,15 +20,6 @@ from pumice.ml.onnx.converters import CONVERTERS, Context, Step
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
 from pumice.ml.onnx.shape_arithmetic import array_of, elements_of
 from pumice.ml.ops.creation import Fill
-
-
-class Lengths(NamedTuple):
-    lasts: Sequence[int]  # the place of the last token in each row
-    total: int
-
-    @property
-    def is_padded(self) -> bool:
-        return not all(same(last + 1, self.total) for last in self.lasts)
 
 
 class PaddingCheck:
@@ -54,13 +46,13 @@ class PaddingCheck:
             fold = converter.bound(converter.fold, node, setting)
             self._steps.append(Step(node, converter, fold, fold))
 
-    def lengths(self, inputs: Sequence[Any]) -> Lengths | None:
-        """If they can be found, and are the same for all nodes. This waits for any Matrix whose values it needs.
+    def is_unpadded(self, inputs: Sequence[Any]) -> bool:
+        """Whether the host can tell that no row has padding. This waits for any Matrix whose values it needs.
 
         In a capture nothing has values yet, but a mask that `pm.ones` has just made is known all the same.
         """
         if not self._lengths:
-            return None
+            return False
         values: dict[str, Any] = self._known | {name: inputs[i] for name, i in self._inputs.items()}
 
         def read(name: str) -> Any:
@@ -80,13 +72,12 @@ class PaddingCheck:
             if op == "ReduceSum" and _is_mask_of_ones(x) and [*map(_listed, rest)] in ([[1]], [[-1]]):
                 x = array_of((1, 1), INT64, x.shape[1])  # One row stands for all, and has its sum in one column.
             if any(isinstance(one, Matrix) for one in (x, *rest)):
-                return None
+                return False
             if (made := shape_arithmetic.fold(step, [x, *rest])) is None:
-                return None
+                return False
             values[result] = made[0] if type(made) is tuple else made
         pairs = [(_listed(read(lasts)), _listed(read(total))) for lasts, total in self._lengths]
-        lasts, total = pairs[0]
-        return Lengths(lasts, total[0]) if lasts and total and all(pair == pairs[0] for pair in pairs) else None
+        return all(lasts and total and all(same(last + 1, total[0]) for last in lasts) for lasts, total in pairs)
 
 
 def _listed(x: Any) -> list[Any]:
@@ -103,5 +94,14 @@ def _is_mask_of_ones(x: Any) -> bool:
 
 def without_padding(graph: OnnxGraph) -> OnnxGraph:
     """For the calls in which no row has any."""
-    nodes = [replace(n, attributes={**n.attributes, "is_padded": 0}) if n.op == GROUPED else n for n in graph.nodes]
-    return replace(graph, nodes=nodes)
+    return _with_cache(graph, "append")
+
+
+def with_logs(graph: OnnxGraph) -> OnnxGraph:
+    """For the other calls whose caches stay on the device."""
+    return _with_cache(graph, "log")
+
+
+def _with_cache(graph: OnnxGraph, cache: str) -> OnnxGraph:
+    nodes = [replace(n, attributes={**n.attributes, "cache": cache}) if n.op == GROUPED else n for n in graph.nodes]
+    return replace(graph, nodes=nodes) if any(node.op == GROUPED for node in nodes) else graph

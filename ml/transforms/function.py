@@ -62,6 +62,7 @@ class CompiledFunction:
         self._cache_layouts: dict[Hashable, dict[int, Shape]] = {}
         self._specializer = Specializer()
         self._needs_real_ints = False
+        self._opens_logs = True  # until it proves to need a cache itself, and not only the values in its log
         self._lock = threading.RLock()
 
     def graphs(self) -> Iterator[Executable]:
@@ -86,7 +87,7 @@ class CompiledFunction:
             layout, inputs, ints = None, args, ()  # None is quicker to make and to hash than their layout
             key: list[Any] = [autograd.mode.enabled]
         else:
-            leaves = nests.Leaves(self._follows_python)
+            leaves = nests.Leaves(self._follows_python, self._opens_logs)
             layout, inputs, ints = leaves.flatten_call(args, kwargs), leaves.matrices, tuple(leaves.numbers)
             key = [layout, autograd.mode.enabled, ints, None if inputs else context.engine]
         views: list[View] = []
@@ -201,11 +202,12 @@ class CompiledFunction:
         recording = record(self._fn, call.layout, call.inputs, specs, ints, state, symbols is not None)
         seen = {i for i in recording.seen_through() if i < len(views)}
         self._exact |= seen
+        self._opens_logs &= not recording.needs_caches
         known, replay = self._cache_layouts.get(key, {}), None
         if found := {i: order for i, order in cache_layouts(recording.graph).items() if i not in known.keys() | seen}:
             self._cache_layouts[key] = known | found
         try:
-            if not found and all(views[i] is call.inputs[i]._view for i in seen):
+            if not (found or recording.needs_caches) and all(views[i] is call.inputs[i]._view for i in seen):
                 replay = Replay(recording, symbols, self._saves_memory)
             return replay
         finally:

@@ -17,6 +17,7 @@ import numpy as np
 
 from pumice.engine.ir.sizes import Size, Symbolic
 from pumice.ml.core.matrix import Matrix
+from pumice.ml.transforms.cache_logs import LoggedCache, log_of
 
 Layout: TypeAlias = Any
 
@@ -28,14 +29,17 @@ _SEARCHED = 10_000  # objects inside a result, for a Matrix
 class Leaves:
     """Collects what `flatten` takes out. A Matrix that is met twice is listed once."""
 
-    __slots__ = ("_is_weak", "_places", "matrices", "numbers")
+    __slots__ = ("_is_weak", "_opens_logs", "_places", "matrices", "numbers")
 
-    def __init__(self, is_weak: bool = False) -> None:
-        """If it `is_weak`, the layout does not keep alive an object that is known by its identity, such as a model."""
+    def __init__(self, is_weak: bool = False, opens_logs: bool = True) -> None:
+        """If it `is_weak`, the layout does not keep alive an object that is known by its identity, such as a model.
+
+        If it `opens_logs`, a cache that is kept as a log counts as a container of the log's parts.
+        """
         self.matrices: list[Matrix] = []
         self.numbers: list[Any] = []
         self._places: dict[int, int] = {}
-        self._is_weak = is_weak
+        self._is_weak, self._opens_logs = is_weak, opens_logs
 
     def flatten(self, value: Any) -> Layout:
         try:
@@ -52,6 +56,8 @@ class Leaves:
     def _flatten(self, value: Any) -> Layout:
         kind: Any = type(value)
         if isinstance(value, Matrix):
+            if kind is LoggedCache and self._opens_logs and (log := log_of(value)):
+                return kind, (self._flatten(log.rows), self._flatten(log.table))
             if (place := self._places.setdefault(id(value), len(self.matrices))) == len(self.matrices):
                 self.matrices.append(value)
             return place
@@ -92,7 +98,7 @@ class ResultLeaves(Leaves):
         """The objects with `outer` ids stay as they are. `given` are the containers among the arguments, which are
         numbered from the end: put the caller's after the Matrices, in reverse.
         """
-        super().__init__()
+        super().__init__(opens_logs=False)
         self._tracer, self._outer = tracer, outer
         self._given = {id(container): ~i for i, container in enumerate(given)}
         self.kept: set[int] = set()

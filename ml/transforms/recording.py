@@ -22,6 +22,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.ops.views import UNTRACKED, base_of
 from pumice.ml.ops.writes import require_writable
 from pumice.ml.transforms import nests
+from pumice.ml.transforms.cache_logs import LoggedCache, log_of, returned_logs
 from pumice.ml.transforms.pipeline import optimize
 from pumice.ml.transforms.state.arguments import Arguments, containers
 from pumice.ml.transforms.state.python_state import KEEPS_STATE, PythonState
@@ -37,7 +38,7 @@ def dense_spec(spec: Spec) -> Spec:
 @dataclass(eq=False)
 class Recording:
     """The graph's inputs are the arguments, then the grads that are read. Its outputs are the results, then the grads
-    that are set, then the Matrices that the function has left behind.
+    that are set, the tables of logs, and the Matrices that the function has left behind.
     """
 
     graph: Graph
@@ -53,6 +54,8 @@ class Recording:
     bases: list[tuple[int, int, bool]]  # a result, the output that it is a view of, and whether no_grad() parted them
     grads_read: list[tuple[Owner, Spec | None]]
     grads_set: list[tuple[Owner, int | None]]  # to that output
+    logs: list[tuple[int, int]]  # a result that is a cache whose output has the log's rows, and the output of its table
+    needs_caches: bool  # whether the logs that it was given cannot stand for their caches
     left_behind: list[tuple[weakref.ref[Matrix], int]]
     engine: Any
 
@@ -160,6 +163,8 @@ class Replay:
         if self._ends_in_host_step:
             return outputs
         results = list(map(Matrix, outputs))
+        for i, table in recording.logs:
+            results[i] = LoggedCache((results[i], results[table]))
         for i, original in recording.originals.items():
             found = inputs[original] if isinstance(original, int) else original()
             results[i] = results[i] if found is None else found
@@ -258,6 +263,7 @@ def _call(
             autograd.Node(autograd.CaptureBoundary(), (), [stand_in])
         tracer.note_history(stand_in)
     args, kwargs = nests.rebuild(layout, stand_ins, numbers)
+    caches = [x for x in nests.parts_of((args, kwargs)) if type(x) is LoggedCache]
     if state is None:
         leaves = nests.ResultLeaves(tracer, (), ())
         result_layout, has_effects = leaves.flatten(fn(*args, **kwargs)), False
@@ -287,11 +293,22 @@ def _call(
         if id(y) in places or not tracer.has_made(y):
             originals[i] = places[id(y)] if id(y) in places else weakref.ref(y)
     differentiable = [i for i, y in enumerate(leaves.matrices[:count]) if y.requires_grad and i not in originals]
-    graph = Graph((), (), tuple(_compacted(tracer, [y._view for y in leaves.matrices])))
+    whole = tracer.graph([y._view for y in leaves.matrices])
+    logs = returned_logs(whole, leaves.matrices)
+    tables = [(i, leaves.flatten(log.table)) for i, log in logs.items()]
+    views = [(logs[i].rows if i in logs else y)._view for i, y in enumerate(leaves.matrices)]
+    graph, needs_caches = Graph((), (), tuple(_compacted(tracer, views))), _needs_caches(tracer, whole, caches)
     return Recording(
         graph, tracer.guards, state, result_layout, has_effects, leaves.uses_given, leaves.numbers, originals,
-        differentiable, rewritten, bases, grads_read, grads_set, [], None,
+        differentiable, rewritten, bases, grads_read, grads_set, tables, needs_caches, [], None,
     )  # fmt: skip
+
+
+def _needs_caches(tracer: MatrixTracer, graph: Graph, caches: Sequence[Matrix]) -> bool:
+    """Whether the function changes or gives out one of these arguments, or writes an outer cache, which may be one."""
+    outer = (x._view.storage for x, *_ in tracer.histories.values() if caches and type(x) is LoggedCache)
+    kept = graph.kept()
+    return any(log_of(x) is None or x._view.storage in kept for x in caches) or not graph.written().isdisjoint(outer)
 
 
 def _bases(tracer: MatrixTracer, leaves: nests.Leaves) -> list[tuple[int, int, bool]]:

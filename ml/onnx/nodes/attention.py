@@ -3,18 +3,20 @@
 Heads are split and merged by views, and the scores reach memory only where a node caps them or gives them out.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
 from pumice.engine.ir import sizes
 from pumice.engine.ir.spec import BOOL, INT32
+from pumice.ml.composites.reductions import log_sum_exp
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx.converters import Context, converts
 from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
+from pumice.ml.operator import apply
 from pumice.ml.ops import (
     activations,
-    arithmetic,
     copies,
     creation,
     indexing,
@@ -26,6 +28,7 @@ from pumice.ml.ops import (
 )
 from pumice.ml.ops.attention import scaled_dot_product_attention
 from pumice.ml.ops.rotary import turn_pairs
+from pumice.ml.transforms.cache_logs import Log, LoggedCache, log_of
 
 Flag = Literal[0, 1]
 
@@ -253,14 +256,39 @@ def projected_attention(
     return y, present
 
 
-def _cached(past: Matrix | None, x: Matrix, first: Matrix | int, total: int) -> Matrix:
-    """The past up to place `first`, then x, then zeros, in a cache as long as the past's or as `total`."""
-    batch, heads, length, size = x.shape
-    kept = 0 if past is None else past.shape[2]
-    rows = _appended(past, padding.pad(x, (0, 0, 0, 1)))
-    places = _places(count := sizes.largest(kept, total), x).reshape(1, 1, count, 1)
-    sources = logic.where(places < first, places, logic.where(places - first < length, places - first, length) + kept)
-    return indexing.gather(rows, 2, sources.expand(batch, heads, count, size))
+def _started_log(past: Matrix | None, x: Matrix, first: Matrix | int, most: int) -> Log:
+    """A row of zeros, which stands at every empty place, then the past's rows before `first`, which is `most` or less.
+
+    The past's other rows may hold anything, and a mask would not hide a NaN.
+    """
+    past = past[:, :, :most] if past is not None and isinstance(first, Matrix) else x[:, :, :0]
+    rows = padding.pad(logic.where(_places(past.shape[2], x).unsqueeze(1) < first, past, 0), (0, 0, 1, 0))
+    return Log(rows, _places(rows.shape[2], x)[1:, None].expand(x.shape[0], 1, -1, 1))
+
+
+def _written(log: Log, x: Matrix, first: Matrix | int, count: int) -> Log:
+    """With `count` places: those before `first` as they were, then x, then empty ones."""
+    ahead, table = _places(count, x).unsqueeze(1) - first, padding.pad(log.table, (0, 0, 0, count - log.shape[2]))
+    later = logic.where(ahead < x.shape[2], ahead + log.rows.shape[2], 0)
+    return Log(_appended(log.rows, x), logic.where(ahead < 0, table, later))
+
+
+def _mask_of_rows(log: Log, mask: Matrix) -> Matrix:
+    """From a mask of places. Rows that stand at none are hidden, and the zeros count once for each empty place."""
+    mask = logic.where(mask, 0.0, -math.inf) if mask.dtype == BOOL else mask
+    rows = log.table[:, :, : mask.shape[3]].transpose(2, 3).expand(-1, *mask.shape[1:])
+    mask = logic.where(rows == 0, log_sum_exp(logic.where(rows == 0, mask, -math.inf), (3,), True), mask)
+    hidden = creation.full((*rows.shape[:3], log.rows.shape[2]), -math.inf, mask.dtype, engine=mask.engine)
+    # With no record for indices out of range, the nodes of all layers are equal, and become one.
+    return apply(indexing.Scatter(3, "none"), hidden, rows.unsqueeze(-1), mask)
+
+
+def _logs_to_continue(pasts: Sequence[Matrix | None], total: int) -> tuple[Log, Log] | None:
+    """Not those in which most rows have been replaced, since a new log drops them."""
+    keys, values = map(log_of, pasts)
+    if keys is None or values is None or keys.table is not values.table:
+        return None
+    return (keys, values) if keys.rows.shape[2] <= 2 * total + 64 else None
 
 
 def _lacks_angles(node: OnnxNode, graph: OnnxGraph) -> str | None:
@@ -286,9 +314,9 @@ def group_query_attention(
     *,
     num_heads: int,
     kv_num_heads: int,
+    cache: Literal["copy", "append", "log"] = "copy",
     causal: Literal[1] = 1,
     do_rotary: Flag = 0,
-    is_padded: Flag = 1,
     local_window_size: int = -1,
     qk_output: Literal[0] = 0,
     rotary_interleaved: Flag = 0,
@@ -296,7 +324,7 @@ def group_query_attention(
     smooth_softmax: Literal[-1, 0] = 0,
     softcap: float = 0.0,
 ) -> tuple[Matrix, Matrix, Matrix]:
-    """`is_padded` is not onnxruntime's: see ml/onnx/padded_rows.py."""
+    """`cache` is not onnxruntime's: see ml/onnx/padded_rows.py."""
     if seqlens_k is None or total_sequence_length is None:
         raise ValueError("seqlens_k and total_sequence_length must be given")
     if key is None or value is None:
@@ -304,10 +332,12 @@ def group_query_attention(
         q, k, v = heads[:, :num_heads], heads[:, num_heads:middle], heads[:, middle:]
     else:
         q, k, v = _split_heads(query, num_heads), _split_heads(key, kv_num_heads), _split_heads(value, kv_num_heads)
-    length = q.shape[2]
+    if (shapes := [None if x is None else x.shape[:3] for x in (past_key, past_value)])[0] != shapes[1]:
+        raise ValueError(f"past_key and past_value must agree in batch, heads and length, but have {shapes}")
+    length, kept = q.shape[2], 0 if past_key is None else past_key.shape[2]
     total = total_sequence_length[0] if isinstance(total_sequence_length, list) else total_sequence_length
     # A prompt is padded at its end, where causality hides the padding. Later tokens follow their own row's last one.
-    appends = not is_padded and past_key is not None and past_key.shape[2] + length == total
+    appends = cache == "append" and past_key is not None and kept + length == total
     first = total - length if appends else 0 if length == total else _per_batch(seqlens_k) + (1 - length)
     if do_rotary and cos_cache is not None and sin_cache is not None:
         if position_ids is None and not isinstance(first, Matrix) and total <= cos_cache.shape[0]:
@@ -316,33 +346,22 @@ def group_query_attention(
             places = _places(length, q).reshape(1, 1, 1, length) + first
             angles = _rows(cos_cache, sin_cache, places[:, 0, 0] if position_ids is None else position_ids)
         q, k = (_rotated(x, *angles, 2 * cos_cache.shape[1], rotary_interleaved) for x in (q, k))
-    k, v = (
-        _appended(past, x) if appends else _cached(past, x, first, total)
-        for past, x in ((past_key, k), (past_value, v))
-    )
-    y, _ = _attend(
-        q, k[:, :, :total], v[:, :, :total], [None if attention_bias is None else attention_bias[..., :total]],
-        scale=scale or None, first=first, before=max(local_window_size - 1, -1), after=0, softcap=softcap,
-    )  # fmt: skip
+    bias = None if attention_bias is None else attention_bias[..., :total]
+    attend, before = functools.partial(_attend, q, scale=scale or None, softcap=softcap), max(local_window_size - 1, -1)
+    if appends:
+        k, v = _appended(past_key, k), _appended(past_value, v)
+    else:
+        logs = _logs_to_continue((past_key, past_value), total) if cache != "copy" and length != total else None
+        old = logs or [_started_log(past, x, first, total - length) for past, x in ((past_key, k), (past_value, v))]
+        keys = _written(old[0], k, first, sizes.largest(kept, total))
+        values = Log(_appended(old[1].rows, v), keys.table)
+        k, v = (log.in_order() if cache == "copy" else LoggedCache(log) for log in (keys, values))
+        if logs:
+            mask = _joined(bias, _band(q, k[:, :, :total], first, before, 0))
+            assert mask is not None
+            return _merge_heads(attend(keys.rows, values.rows, [_mask_of_rows(keys, mask)])[0]), k, v
+    y, _ = attend(k[:, :, :total], v[:, :, :total], [bias], first=first, before=before, after=0)
     return _merge_heads(y), k, v
-
-
-@converts("pumice.LogPlaces", sizes=(3,))
-def log_places(
-    query: Matrix, places: Matrix, seqlens_k: Matrix, total: int | list[int], bias: Matrix | None = None, *, window: int
-) -> tuple[Matrix, Matrix, Matrix | None]:
-    """For ml/onnx/cache_logs.py: the places of all rows, those of the new ones, and the mask for the rows."""
-    length, total = query.shape[1], total[0] if isinstance(total, list) else total
-    first = _per_batch(seqlens_k)[:, 0, 0] + (1 - length)
-    first = first * 0 if length == total else first
-    new = first + _places(length, query)
-    places = copies.concat([logic.where(places < first, places, 2**30), new], 1)
-    ahead = places[:, None, None] - new[:, None, :, None]
-    if bias is not None:
-        shape = places.shape[0], *bias.shape[1:3]
-        columns = arithmetic.clamp(places, max=total - 1)[:, None, None].expand(*shape, places.shape[1])
-        bias = indexing.gather(bias.expand(*shape, bias.shape[3]), 3, columns)
-    return places, new, _joined(ahead <= 0, ahead > -window if window > 0 else None, bias)
 
 
 def _rows(cos: Matrix, sin: Matrix, places: Matrix) -> tuple[Matrix, Matrix]:

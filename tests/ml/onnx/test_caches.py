@@ -9,6 +9,7 @@ from single_nodes import Stored, feed_of, floats, model_of
 
 import helpers
 import pumice as pm
+from pumice.ml.transforms.cache_logs import log_of
 
 pytestmark = pytest.mark.host
 MS, HEADS, SIZE = "com.microsoft::", 2, 16
@@ -56,7 +57,7 @@ def stepped(data, feed_at, caches, steps=8, tolerance=2e-5, dtype=None):
         ours, theirs = (dict(zip(caches, results[-len(caches) :], strict=True)) for results in (got, want))
         held.append((got, want))
     last = (y for got, _ in held[3:] for y in got[-len(caches) :])
-    addresses = {(y.log[0] if getattr(y, "log", None) else y)._view.address for y in last}
+    addresses = {(log.rows if (log := log_of(y)) else y)._view.address for y in last}
     for got, want in held:
         assert [y.shape for y in got] == [y.shape for y in want]
         assert zoo.error_of([y.numpy() for y in got], want) <= tolerance
@@ -86,15 +87,15 @@ def test_a_cache_stays_where_it_is(op, batch, dtype, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("kept", "lasts", "window", "moves"),
+    ("kept", "lasts", "window"),
     [
-        (2, [(2 + i, 2 + i - 2 * (i > 0)) for i in range(8)], -1, False),  # a padded row, and a bias
-        (12, [(2 + i, 1 + i) for i in range(8)], 3, False),  # a past with room to spare
-        (12, [(n, n) for n in (2, 3, 4, 5, 6, 3, 4, 5)], -1, False),  # steps that are taken back
-        (12, [(n, n) for n in (2, 3, 4, 5, 8, 9, 10, 11)], -1, True),  # places that are skipped
+        (2, [(2 + i, 2 + i - 2 * (i > 0)) for i in range(8)], -1),  # a padded row, and a bias
+        (12, [(2 + i, 1 + i) for i in range(8)], 3),  # a past with room to spare
+        (12, [(n, n) for n in (2, 3, 4, 5, 6, 3, 4, 5)], -1),  # steps that are taken back
+        (12, [(n, n) for n in (2, 3, 4, 5, 8, 9, 10, 11)], -1),  # places that are skipped
     ],
 )
-def test_a_row_is_written_at_its_own_place_with_no_copy_and_spares_the_past(kept, lasts, window, moves, monkeypatch):
+def test_a_row_is_written_at_its_own_place_with_no_copy_and_spares_the_past(kept, lasts, window, monkeypatch):
     monkeypatch.setenv("PUMICE_STRICT_SIZES", "1")
 
     def inputs(i):
@@ -104,7 +105,7 @@ def test_a_row_is_written_at_its_own_place_with_no_copy_and_spares_the_past(kept
 
     op = f"{MS}GroupQueryAttention"
     data = model_of(op, inputs(0), **FORMS[op][1], local_window_size=window)
-    assert (len(stepped(data, lambda i: feed_of(inputs(i)), ["x3", "x4"])) > 2) == moves
+    assert len(stepped(data, lambda i: feed_of(inputs(i)), ["x3", "x4"])) == 2
 
 
 def test_a_merged_decoder_grows_its_cache_in_a_branch():
