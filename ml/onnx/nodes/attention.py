@@ -340,6 +340,8 @@ def group_query_attention(
     appends = cache == "append" and past_key is not None and kept + length == total
     first = total - length if appends else 0 if length == total else _per_batch(seqlens_k) + (1 - length)
     if do_rotary and cos_cache is not None and sin_cache is not None:
+        if position_ids is not None and length == total:  # A prompt's positions count up from the very first.
+            position_ids = position_ids[:1, :1] + _places(length, q)
         if position_ids is None and not isinstance(first, Matrix) and total <= cos_cache.shape[0]:
             angles = cos_cache[None, first : first + length], sin_cache[None, first : first + length]
         else:

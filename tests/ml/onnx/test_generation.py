@@ -109,6 +109,15 @@ def test_grouped_query_attention(is_packed, details):
     agree(f"{MS}GroupQueryAttention", *steps, outputs=3, num_heads=4, kv_num_heads=2, **details)
 
 
+def test_a_prompt_takes_only_the_first_of_its_positions():
+    def call(length, kept):
+        x, cache, total = floats(2, length, 32), floats(2, 1, kept, 16), kept + length
+        lengths, positions = [ints(total - 1, total - 1), np.int32(total)], whole(2, length, high=15, dtype=np.int64)
+        return [x, x[..., :16], x[..., 16:], cache, -cache, *lengths, *ANGLES, positions]
+
+    agree(f"{MS}GroupQueryAttention", call(4, 0), call(1, 4), outputs=3, num_heads=2, kv_num_heads=1, do_rotary=1)
+
+
 def test_a_growing_cache_needs_no_new_recording():
     def call(past):
         x, cache = floats(1, 1, 16), floats(1, 1, past, 8)
