@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from pumice.shaders import cache, shaderc
+from pumice.shaders import cache, narrow_dtypes, shaderc
 from pumice.shaders.float_controls import preserving
 
 _INCLUDE = re.compile(r'#include "([^"]+)"')
@@ -104,7 +104,7 @@ def _extension_switches(name: str) -> frozenset[str] | None:
 
 @functools.cache
 def read_source(name: str) -> str:
-    return _paths()[name].read_text(encoding="utf-8")
+    return narrow_dtypes.source() if name == narrow_dtypes.NAME else _paths()[name].read_text(encoding="utf-8")
 
 
 @functools.cache

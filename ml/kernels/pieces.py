@@ -38,7 +38,7 @@ class ConvInput(NamedTuple):
 
     x: View  # gives the sizes and strides; if x is in pieces, the strides count pixels
     reads: dict[str, View]
-    defines: dict[str, int]
+    defines: dict[str, int | str]
 
 
 def joined(on: Lowering, x: View) -> ConvInput:
@@ -53,8 +53,8 @@ def apart(on: Lowering, x: View, others: int) -> ConvInput:
         return joined(on, x)
     pieces = x.storage.inputs
     ends = list(itertools.accumulate(piece.shape[1] for piece in pieces))
-    return ConvInput(
-        x.restride(x.shape, [stride // ends[-1] for stride in x.strides]),
-        {f"piece{i}" if i else "x": piece for i, piece in enumerate(pieces)},
-        {"PIECES": len(pieces), "PIECE_STEP": math.gcd(*ends)} | {f"END_{i}": end for i, end in enumerate(ends)},
-    )
+    reads = {f"piece{i}" if i else "x": piece for i, piece in enumerate(pieces)}
+    inputs = " ".join(f"INPUT({name})" for name in reads if name != "x")
+    defines: dict[str, int | str] = {"PIECES": len(pieces), "PIECE_STEP": math.gcd(*ends), "PIECE_INPUTS": inputs}
+    defines |= {f"END_{i}": end for i, end in enumerate(ends)}
+    return ConvInput(x.restride(x.shape, [stride // ends[-1] for stride in x.strides]), reads, defines)

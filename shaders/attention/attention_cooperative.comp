@@ -17,10 +17,8 @@
 //
 // A loop that indexes fragments must have no branch beside a barrier. NVIDIA would leave it rolled, and keep the
 // fragments in memory.
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
+#include "fragments.glsl"
 #extension GL_KHR_shader_subgroup_vote : require
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #if BY_ELEMENT
 #extension GL_NV_cooperative_matrix2 : require
 #endif
@@ -28,12 +26,6 @@
 #include "runs.glsl"
 layout(local_size_x = THREADS) in;
 #include "attention.glsl"
-
-#define FragmentA coopmat<float16_t, gl_ScopeSubgroup, FM, FK, gl_MatrixUseA>
-#define FragmentB coopmat<float16_t, gl_ScopeSubgroup, FK, FN, gl_MatrixUseB>
-#define Sums coopmat<float, gl_ScopeSubgroup, FM, FN, gl_MatrixUseAccumulator>
-#define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
-#define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
 const uint SUBGROUPS = THREADS / SUBGROUP, IN_TEAM = SUBGROUPS / TEAMS / CHUNKS, STEP = BN / TEAMS;
 const uint SCORES = STEP / FN, CHUNK = WIDE / CHUNKS, SUMS = CHUNK / FN, DEEP = CHUNK / FK, IN_PIECE = PIECE / FN;

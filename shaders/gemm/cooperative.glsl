@@ -1,14 +1,6 @@
 // Float16 cooperative matrices with float32 sums. A subgroup owns TM×TN of them, as fragments of FM×FN×FK.
-#extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_memory_scope_semantics : require
+#include "fragments.glsl"
 #extension GL_KHR_shader_subgroup_basic : require
-#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
-
-#define FragmentA coopmat<float16_t, gl_ScopeSubgroup, FM, FK, gl_MatrixUseA>
-#define FragmentB coopmat<float16_t, gl_ScopeSubgroup, FK, FN, gl_MatrixUseB>
-#define Sums coopmat<float, gl_ScopeSubgroup, FM, FN, gl_MatrixUseAccumulator>
-#define BY_ROWS gl_CooperativeMatrixLayoutRowMajor
-#define BY_COLUMNS gl_CooperativeMatrixLayoutColumnMajor
 
 // Which invocation holds which sum is not specified, so sums leave through shared memory, a strip at a time.
 // The kernel defines aim_own(i, row, column) for a row of its subgroup's i-th line of fragments.

@@ -3,22 +3,6 @@
 //
 // IN_PIECE(channel, READ) runs READ(tensor, unit, start) for the piece that has the channel, or else for the last: a
 // stride of 1 is `unit` elements of it, and `start` is its first channel. READ holds all the loads, so that they overlap.
-#ifdef piece1_DTYPE
-INPUT(piece1)
-#endif
-#ifdef piece2_DTYPE
-INPUT(piece2)
-#endif
-#ifdef piece3_DTYPE
-INPUT(piece3)
-#endif
-#ifdef piece4_DTYPE
-INPUT(piece4)
-#endif
-#ifdef piece5_DTYPE
-INPUT(piece5)
-#endif
-
 #define FIRST_1(c, READ) { READ(x, END_0, 0) }
 #define FIRST_2(c, READ) if (c >= END_0) { READ(piece1, (END_1 - END_0), END_0) } else FIRST_1(c, READ)
 #define FIRST_3(c, READ) if (c >= END_1) { READ(piece2, (END_2 - END_1), END_1) } else FIRST_2(c, READ)
@@ -26,6 +10,7 @@ INPUT(piece5)
 #define FIRST_5(c, READ) if (c >= END_3) { READ(piece4, (END_4 - END_3), END_3) } else FIRST_4(c, READ)
 #define FIRST_6(c, READ) if (c >= END_4) { READ(piece5, (END_5 - END_4), END_4) } else FIRST_5(c, READ)
 #ifdef PIECES
+PIECE_INPUTS  // declares all but x
 #define IN_PIECE(channel, READ) JOIN(FIRST_, PIECES)(channel, READ)
 #else
 #define PIECE_STEP 1

@@ -52,11 +52,8 @@ ivec2 reach(int o) {
 }
 
 #if FILTER >= LINEAR
-#ifdef FLOAT64
-const double PI = 3.14159265358979323846lf;
-#else
-const float PI = 3.14159265358979323846;
-#endif
+const real PI = real(3.14159265358979323846lf);
+
 real sinc(real t) { return t < 1e-9 ? real(1) : t == floor(t) ? real(0) : op_sin(PI * t) / (PI * t); }
 
 // Returns the filter's value at `tap` inputs past the whole part of the coordinate.

@@ -93,7 +93,7 @@ def test_a_broken_subgroup_operation_is_left_out(plant, caplog, fault, outcome, 
 
 
 def test_wrong_matrices_are_left_out_with_what_builds_on_them(plant):
-    plant("cooperative.glsl", "#extension GL_KHR_memory", "#define coopMatMulAdd(a, b, c) c\n#extension GL_KHR_memory")
+    plant("fragments.glsl", "#extension GL_KHR_memory", "#define coopMatMulAdd(a, b, c) c\n#extension GL_KHR_memory")
     plant(
         "matmul_workgroup.comp",
         "#extension GL_KHR_memory",
