@@ -133,6 +133,10 @@ class Lowering:
         self.choices.append(Choice(family, key, names, chosen))
         return variants[names.index(chosen)]
 
+    def takes_first(self, family: str, bucket: Hashable, first: str, second: str, by_default: bool) -> bool:
+        """As `choose`, between two ways."""
+        return self.choose(family, bucket, (first, second) if by_default else (second, first)) == first
+
     def _size(self, view: View) -> int:
         return round_up(max(view.spec.extent, 1), 4) + self.red_zone
 

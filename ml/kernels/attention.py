@@ -14,7 +14,7 @@ from pumice.engine.lowering.lowering import PUSH_WORDS, Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels.attention_tiles import FEW_QUERIES, Pass, Tiling, Work, most_parts, tilings
 from pumice.ml.kernels.codegen import Number, Parameters, Walk, glsl_type
-from pumice.ml.kernels.reducing import Total, reduce_elements
+from pumice.ml.kernels.reducing import Total, add_up, reduce_elements
 
 _SHORT_CACHE = 640  # keys
 
@@ -98,8 +98,7 @@ def backward(
     _walk(on, problem, Pass.KEY_GRADIENT, tiling, parts, reads, partial | extra)
     for name, view in partial.items():
         if view.spec.size:
-            totals, writes = {"total": Total("add", "x", dtype)}, {"y": results[name].broadcast((1, *view.shape[1:]))}
-            reduce_elements(on, view.shape, [0], totals, "y = VALUE(y)(total);", reads={"x": view}, writes=writes)
+            add_up(on, view, 0, results[name].broadcast((1, *view.shape[1:])))
 
 
 def _with_shared_keys_as_queries(problem: Problem, y: View) -> tuple[Problem, View]:
@@ -253,10 +252,8 @@ def _dispatch(
             macros[name] = f"{value}u" if name in steps and value in (0, 1) else parameters.add(f"{name}_", value, glsl)
     last = len(walk.sizes) - 1
     lines = [
-        parameters.declaration(),
+        parameters.declaration(reads, writes),
         *(f"#define {name} {macros[name]}" for name in numbers),
-        *(f"INPUT({name})" for name in reads),
-        *(f"OUTPUT({name})" for name in writes),
         *(f"#define {name}_VECTOR {_vector(view)}" for name, view in by_rows.items()),
         "#define query_ORIGIN 0u",
         *(f"uint {name}_start;" for name in strides),

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -76,10 +76,12 @@ class Parameters:
         other.values, other._kinds = dict(self.values), dict(self._kinds)
         return other
 
-    def declaration(self) -> str:
+    def declaration(self, reads: Iterable[str] = (), writes: Iterable[str] = ()) -> str:
+        """GLSL that declares the push constants, and the accessors of the tensors with these names."""
         widest_first = sorted(self._kinds.items(), key=lambda item: -_WORDS.get(item[1], 1))
         fields = " ".join(f"{kind} {name};" for name, kind in widest_first)
-        return f"layout(push_constant) uniform Push {{ HEADER; {fields} }} p;"
+        tensors = [*(f"INPUT({name})" for name in reads), *(f"OUTPUT({name})" for name in writes)]
+        return "\n".join([f"layout(push_constant) uniform Push {{ HEADER; {fields} }} p;", *tensors])
 
 
 @dataclass

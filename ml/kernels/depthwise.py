@@ -10,7 +10,6 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import depthwise_sliding, depthwise_sums, mapping
-from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (
     BATCH,
     CHANNEL,
@@ -117,7 +116,7 @@ def prefers_rows(on: Lowering, x: View, y: View, geometry: Geometry) -> bool:
     cooperates = x.dtype == FLOAT16 and "cooperative_matrix" in on.device.features and fans[0] % 8 == 0
     pays = max(fans) <= (8 if cooperates else 16)
     key = y.dtype.name, geometry.kernel, geometry.stride, fans, bucket(y.spec.size)
-    return on.choose("conv_groups", key, ["rows", "gemm"] if pays else ["gemm", "rows"]) == "rows"
+    return on.takes_first("conv_groups", key, "rows", "gemm", pays)
 
 
 def suits(w: View, geometry: Geometry) -> bool:
@@ -245,20 +244,11 @@ def keeps_planes(x: Spec, channels: int, groups: int, geometry: Geometry) -> boo
 def _packed(on: Lowering, w: View) -> View:
     """Prepack the weights as [input, height, width, output channel], with the channels padded to a multiple of 4."""
     groups, fan_out, fan_in, height, width = w.shape
-
-    def pack(on: Lowering, w: View, packed: View) -> None:
-        parameters = Parameters()
-        live, group, output = (
-            parameters.add(f"n{i}", n % 2**32) for i, n in enumerate((groups * fan_out, *w.strides[:2]))
-        )
-        at = f"at + c / {fan_out}u * {group} + c % {fan_out}u * {output}{origin(w, 'w', parameters)}"
-        indices = {"at": (*w.strides[2:], 0), "c": (0, 0, 0, 1)}
-        body = f"y = c < {live} ? w_load({at}) : VALUE(y)(0);"
-        mapping.map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
-
-    return on.prepacked(
-        "depthwise", w, Spec.dense((fan_in, height, width, round_up(groups * fan_out, 4)), w.dtype), pack
-    )
+    shape = fan_in, height, width, round_up(groups * fan_out, 4)
+    numbers = {"live": groups * fan_out, "per_group": w.strides[0], "per_output": w.strides[1]}
+    place = f"at + c / {fan_out}u * p.per_group + c % {fan_out}u * p.per_output"
+    indices = {"at": (*w.strides[2:], 0), "c": (0, 0, 0, 1)}
+    return mapping.padded_weight(on, "depthwise", w, shape, "c < p.live", place, indices, **numbers)
 
 
 def _prepared(on: Lowering, x: View, w: View, y: View, geometry: Geometry) -> tuple[View, View, Geometry, bool]:
@@ -382,8 +372,7 @@ def both_gradients(on: Lowering, geometry: Geometry, dy: View, x: View, dx: View
     cells = geometry.taps * min(geometry.dilation[0], 2)
     pays = cells <= 49 if planar else cells <= 25 and _is_large(on, dx) and on.device.kind != "cpu"
     key = dx.dtype.name, geometry.kernel, geometry.stride, geometry.dilation, planar, bucket(dx.spec.size)
-    variants: list[Slide | str] = [slide, "apart"] if pays else ["apart", slide]
-    if on.choose("depthwise_gradients", key, variants) is not slide:
+    if not on.takes_first("depthwise_gradients", key, str(slide), "apart", pays):
         return False
     dy, packed, _, _ = _prepared(on, dy, w, dx, geometry)
     slide.gradient(on, dy, x, dw, plain, (packed, dx), flipped=plain is not geometry)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pumice.engine.ir.spec import DType, Spec, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
-from pumice.ml.kernels.reducing import Total, reduce_elements
+from pumice.ml.kernels.reducing import add_up
 
 _SHARED_BYTES = 100  # the most shared memory for each invocation; with more, fewer workgroups would run at once
 
@@ -33,5 +33,4 @@ def partial(on: Lowering, dw: View, parts: int, dtype: DType) -> Iterator[View]:
         yield dw
         return
     yield (terms := on.scratch(Spec.dense((*dw.shape, parts), dtype)))
-    totals, writes = {"total": Total("add", "x", dtype)}, {"y": dw.unsqueeze(-1)}
-    reduce_elements(on, terms.shape, [dw.spec.rank], totals, "y = VALUE(y)(total);", reads={"x": terms}, writes=writes)
+    add_up(on, terms, dw.spec.rank, dw.unsqueeze(-1))

@@ -9,7 +9,6 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import mapping, pixel_sums
-from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.formula import Store
 
 MAX_HIDDEN = 512  # The smallest workgroup has an invocation for each four.
@@ -24,14 +23,8 @@ class Layer(NamedTuple):
 
 def _packed(on: Lowering, w: View) -> View:
     """Prepack a weight, [out, in], as [in, out], with the rows filled with zeros to a multiple of 4."""
-
-    def pack(on: Lowering, w: View, packed: View) -> None:
-        parameters = Parameters(live=w.shape[0])
-        body = f"y = n < p.live ? w_load(at{origin(w, 'w', parameters)}) : VALUE(y)(0);"
-        indices = {"at": w.strides[::-1], "n": (0, 1)}
-        mapping.map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
-
-    return on.prepacked("excite", w, Spec.dense((w.shape[1], round_up(w.shape[0], 4)), w.dtype), pack)
+    shape, indices = (w.shape[1], round_up(w.shape[0], 4)), {"at": w.strides[::-1], "n": (0, 1)}
+    return mapping.padded_weight(on, "excite", w, shape, "n < p.live", "at", indices, live=w.shape[0])
 
 
 def excite(on: Lowering, x: View, first: Layer, second: Layer, y: View, store: Store) -> None:

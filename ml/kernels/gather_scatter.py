@@ -1,14 +1,14 @@
 """Lowers gathers and scatters. ml/ops/indexing.py says how an index is laid out; `axis` is the first indexed axis."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from pumice.engine.ir.sizes import same
 from pumice.engine.ir.spec import INT32, Shape, Spec, ceil_divide, sum_dtype
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
-from pumice.ml.kernels.codegen import Parameters, Walk, origin
-from pumice.ml.kernels.mapping import map_elements
+from pumice.ml.kernels.codegen import Parameters, origin
+from pumice.ml.kernels.mapping import for_each, map_elements
 from pumice.ml.kernels.sorting import sort
 
 _MAX_CPU_TERMS = 8192  # for each of four lanes: lavapipe silently ends an invocation's loops after 65,535 iterations
@@ -72,35 +72,13 @@ def overwrite(on: Lowering, axis: int, index: View, updates: View, y: View) -> N
         marks = {"entry": strides["entry"], "base": strides["slices"], "number": entries.strides}
         for declared, mark in (("OUTPUT", "last_store(place, 0)"), ("MAXIMUM", "last_raise(place, int(number))")):
             code = f"{_locate(axis, targets, index, own := Parameters())} if (inside) {mark};"
-            _for_each(on, entries.shape, marks, code, own, {"index": index}, {"last": reads["last"]}, declared)
+            for_each(on, entries.shape, marks, code, own, {"index": index}, {"last": reads["last"]}, declared)
         find = _locate(axis, targets, index, parameters, "_of_slices")
         body += f"{{ uint base = slices; {find} is_last = inside && last_load(place) == int(number); }}"
     value = f"updates_load(own{origin(updates, 'updates', parameters)})"
     body += _locate(axis, y.spec, index, parameters)
     body += f"if (inside && is_last) y_store(place{origin(y, 'y', parameters)}, {value});"
-    _for_each(on, updates.shape, strides, body, parameters, reads, {"y": y})
-
-
-def _for_each(
-    on: Lowering,
-    shape: Shape,
-    strides: Mapping[str, Shape],
-    body: str,
-    parameters: Parameters,
-    reads: Mapping[str, View],
-    writes: Mapping[str, View],
-    declared: str = "OUTPUT",
-) -> None:
-    """Like map_elements, but the body loads and stores wherever it likes. Each of `strides` names a uint."""
-    walk = Walk.over("run", shape, range(len(shape)), strides)
-    parameters.require("runs", walk.runs)
-    locate, offsets, _ = walk.code(parameters)
-    tensors = [*(f"INPUT({name})" for name in reads), *(f"{declared}({name})" for name in writes)]
-    statements = [locate, *(f"uint {name} = {offset};" for name, offset in offsets.items()), body]
-    lines = [parameters.declaration(), *tensors, "void compute(uint run) {", *statements, "}\n"]
-    on.dispatch(
-        "map", reads=reads, writes=writes, push=parameters.values, threads=walk.runs, generated="\n".join(lines)
-    )
+    for_each(on, updates.shape, strides, body, parameters, reads, {"y": y})
 
 
 # The updates are sorted by target, so an element's lie side by side, from its start to the next target's.

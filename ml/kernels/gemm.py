@@ -12,7 +12,6 @@ from pumice.engine.lowering.binding_packing import MAX_TENSORS
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import mapping, pieces, prologues, tiles
-from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (
     BATCH,
     CHANNEL,
@@ -122,11 +121,8 @@ def _applies(on: Lowering, prologue: Prologue, tiling: GemmTiling, product: Gemm
     splits = tiling.splits(product, device)
     in_kernel = ceil_divide(tiling.tiles(product) * splits, device.units) * loaded / splits * _PROLOGUE_COST
     apart = _DISPATCH_COST + 2 * hint(source.spec.size) * source.dtype.itemsize * _BYTE_COST / device.units
-    variants = ["loading", "apart"] if prologue.only_converts or in_kernel < apart else ["apart", "loading"]
-    return (
-        on.choose("conv_prologue", (str(tile), bucket(product.rows), product.columns, product.depth), variants)
-        == "loading"
-    )
+    key = str(tile), bucket(product.rows), product.columns, product.depth
+    return on.takes_first("conv_prologue", key, "loading", "apart", prologue.only_converts or in_kernel < apart)
 
 
 def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> None:
@@ -290,29 +286,14 @@ def _packed(on: Lowering, w: View, periods: Pair) -> View:
     firsts = [min(period, size) for period, size in zip(periods, kernel, strict=True)]
     taps = math.prod(ceil_divide(size, period) for size, period in zip(kernel, periods, strict=True))
     shape = groups if w.strides[0] else 1, *firsts, taps, channels, round_up(columns, 8)
-
-    def pack(on: Lowering, w: View, packed: View) -> None:
-        parameters = Parameters()
-        height, width, row, column, live = (
-            parameters.add(name, value % 2**32)
-            for name, value in zip(
-                ("height", "width", "row", "column", "live"), (*kernel, *w.strides[3:], columns), strict=True
-            )
-        )
-        body = (
-            f"uint across = ceil_divide({width} - firstx, {periods[1]}u), "
-            f"ky = firsty + tap / across * {periods[0]}u, kx = firstx + tap % across * {periods[1]}u; "
-            f"y = ky < {height} && n < {live} "
-            f"? w_load(at + ky * {row} + kx * {column}{origin(w, 'w', parameters)}) : VALUE(y)(0);"
-        )
-        units = {
-            name: [int(axis == i) for i in range(6)]
-            for name, axis in (("firsty", 1), ("firstx", 2), ("tap", 3), ("n", 5))
-        }
-        indices = {"at": (w.strides[0], 0, 0, 0, w.strides[2], w.strides[1]), **units}
-        mapping.map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
-
-    return on.prepacked(("gemm", periods), w, Spec.dense(shape, w.dtype), pack)
+    numbers = {"height": kernel[0], "width": kernel[1], "row": w.strides[3], "column": w.strides[4], "live": columns}
+    across = f"ceil_divide(p.width - firstx, {periods[1]}u)"
+    ky, kx = f"(firsty + tap / {across} * {periods[0]}u)", f"(firstx + tap % {across} * {periods[1]}u)"
+    axes = {"firsty": 1, "firstx": 2, "tap": 3, "n": 5}
+    units = {name: [int(axis == i) for i in range(6)] for name, axis in axes.items()}
+    indices = {"at": (w.strides[0], 0, 0, 0, w.strides[2], w.strides[1]), **units}
+    exists, place = f"{ky} < p.height && n < p.live", f"at + {ky} * p.row + {kx} * p.column"
+    return mapping.padded_weight(on, ("gemm", periods), w, shape, exists, place, indices, **numbers)
 
 
 def _by_columns(on: Lowering, w: View) -> View:
@@ -333,18 +314,12 @@ def _fragments(on: Lowering, w: View, ends_in_zeros: bool) -> View:
     """Prepack the weights so that each cooperative matrix is contiguous, and those that a subgroup reads in turn lie
     side by side. With `ends_in_zeros`, a fragment of zeros follows the last channel."""
     _, across, deep = on.device.fragment
-
-    def pack(on: Lowering, w: View, packed: View) -> None:
-        parameters = Parameters()
-        columns, channels = parameters.add("columns", w.shape[1]), parameters.add("channels", w.shape[2])
-        group, column, channel, *tap = w.strides
-        indices = {
-            "at": (group, across * column, deep * channel, *tap, column, channel),
-            "n": (0, across, 0, 0, 0, 1, 0),
-            "c": (0, 0, deep, 0, 0, 0, 1),
-        }
-        body = f"y = n < {columns} && c < {channels} ? w_load(at{origin(w, 'w', parameters)}) : 0.0;"
-        mapping.map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
-
-    spec = Spec.dense(_fragments_shape(w, on.device.fragment, ends_in_zeros), w.dtype)
-    return on.prepacked("fragments", w, spec, pack)
+    group, column, channel, *tap = w.strides
+    indices = {
+        "at": (group, across * column, deep * channel, *tap, column, channel),
+        "n": (0, across, 0, 0, 0, 1, 0),
+        "c": (0, 0, deep, 0, 0, 0, 1),
+    }
+    shape, exists = _fragments_shape(w, on.device.fragment, ends_in_zeros), "n < p.columns && c < p.channels"
+    sizes = {"columns": w.shape[1], "channels": w.shape[2]}
+    return mapping.padded_weight(on, "fragments", w, shape, exists, "at", indices, **sizes)

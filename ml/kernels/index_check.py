@@ -8,7 +8,8 @@ from collections.abc import Sequence
 
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
-from pumice.ml.kernels.codegen import Parameters, Walk, origin
+from pumice.ml.kernels.codegen import Parameters, origin
+from pumice.ml.kernels.mapping import for_each
 
 
 def check_indices(
@@ -20,26 +21,16 @@ def check_indices(
     """
     if not index.spec.size:
         return
-    entries, parameters = index.shape[:-1], Parameters()
-    walk = Walk.over("run", entries, range(len(entries)), {"entry": index.strides[:-1]})
-    parameters.require("runs", walk.runs)
-    locate, offsets, _ = walk.code(parameters)
+    parameters, strides = Parameters(), {"entry": index.strides[:-1]}
     step = parameters.add("step", index.strides[-1] % 2**32) if len(sizes) > 1 else "0u"
     counts = "true" if ignored is None else f"value != {parameters.add('ignored', ignored, 'uvec2')}"
-    statements = [locate, f"uint entry = {offsets['entry']}{origin(index, 'index', parameters)}; uvec2 value, place;"]
+    statements = [f"uint first = entry{origin(index, 'index', parameters)}; uvec2 value, place;"]
     for k, length in enumerate(sizes):
         size = parameters.add(f"size{k}", length)
         statements += [
-            f"place = value = to_int64(index_load(entry + {k}u * {step}));",
+            f"place = value = to_int64(index_load(first + {k}u * {step}));",
             f"if (is_negative(value)) place = op_add(value, uvec2({size}, 0));" if wraps else "",
             f"if ({counts} && (place.y != 0 || place.x >= {size})) record_note(uvec3(value, {size}));",
         ]
-    lines = [parameters.declaration(), "INPUT(index) ERROR_RECORD(record)", "void compute(uint run) {"]
-    on.dispatch(
-        "map",
-        reads={"index": index},
-        writes={"record": record},
-        push=parameters.values,
-        threads=walk.runs,
-        generated="\n".join([*lines, *statements, "}\n"]),
-    )
+    body = "\n".join(statements)
+    for_each(on, index.shape[:-1], strides, body, parameters, {"index": index}, {"record": record}, "ERROR_RECORD")

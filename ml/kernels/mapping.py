@@ -1,11 +1,11 @@
 """Lowers elementwise GLSL to shaders/pointwise/map.comp."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from pumice.engine.ir.sizes import are_known, divides, hint, same
-from pumice.engine.ir.spec import Spec, ceil_divide
+from pumice.engine.ir.spec import Shape, Spec, ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.codegen import Parameters, Walk, access, origin
@@ -88,8 +88,7 @@ def map_elements(
         parameters.require("size", walk.sizes[0])
         functions += function("compute_one", replace(walk, lanes=1))
         defines["RAGGED"] = 1
-    declared = [*(f"INPUT({name})" for name in (*reads, *tables)), *(f"OUTPUT({name})" for name in writes)]
-    lines = [parameters.declaration(), *declared, *functions]
+    lines = [parameters.declaration((*reads, *tables), writes), *functions]
     on.dispatch(
         "map",
         reads={**reads, **tables},
@@ -98,6 +97,30 @@ def map_elements(
         groups=groups,
         defines=defines,
         generated="\n".join(lines) + "\n",
+    )
+
+
+def for_each(
+    on: Lowering,
+    shape: Shape,
+    strides: Mapping[str, Sequence[int]],
+    body: str,
+    parameters: Parameters,
+    reads: Mapping[str, View],
+    writes: Mapping[str, View],
+    declared: str = "OUTPUT",
+) -> None:
+    """Like map_elements, but the body loads and stores wherever it likes. Each of `strides` names a uint.
+    `declared` is the macro of prelude.glsl that gives `writes` their accessors.
+    """
+    walk = Walk.over("run", shape, range(len(shape)), strides)
+    parameters.require("runs", walk.runs)
+    locate, offsets, _ = walk.code(parameters)
+    tensors = [f"{declared}({name})" for name in writes]
+    statements = [locate, *(f"uint {name} = {offset};" for name, offset in offsets.items()), body]
+    lines = [parameters.declaration(reads), *tensors, "void compute(uint run) {", *statements, "}\n"]
+    on.dispatch(
+        "map", reads=reads, writes=writes, push=parameters.values, threads=walk.runs, generated="\n".join(lines)
     )
 
 
@@ -159,9 +182,30 @@ def dense_copy(on: Lowering, view: View, order: Sequence[int] | None = None) -> 
 
 def densely(on: Lowering, view: View) -> View:
     """The view, or if it has gaps or runs backwards a copy."""
-    if not view.spec.is_dense:
-        copy(on, view, view := on.scratch(view.spec.like()))
-    return view
+    return view if view.spec.is_dense else dense_copy(on, view, view.spec.order())
+
+
+def padded_weight(
+    on: Lowering,
+    how: Hashable,
+    w: View,
+    shape: Sequence[int],
+    exists: str,
+    place: str,
+    indices: Mapping[str, Sequence[int]],
+    **numbers: int,
+) -> View:
+    """Prepack a weight in another shape. An element is the one at `place` in w if it `exists`, and otherwise zero.
+
+    Those two are GLSL, which may name `indices` as the body of map_elements does, and `numbers` as p.name.
+    """
+
+    def pack(on: Lowering, w: View, packed: View) -> None:
+        parameters = Parameters(**{name: n % 2**32 for name, n in numbers.items()})
+        body = f"y = {exists} ? w_load({place}{origin(w, 'w', parameters)}) : VALUE(y)(0);"
+        map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
+
+    return on.prepacked(how, w, Spec.dense(shape, w.dtype), pack)
 
 
 def fill_zero(on: Lowering, target: View) -> None:

@@ -24,12 +24,8 @@ def choose(on: Lowering, x: View, split: int, group: int) -> View | None:
     pixels = pixel_sums.as_pixels(x, split) if are_known([group]) and 0 < group <= _MAX_GROUP else None
     if pixels is None or hint(pixels.shape[1]) < _LEAST_PIXELS or math.lcm(group, 4) > 4 * on.device.threads:
         return None
-    variants = ["reduce", "pixels"] if on.device.kind == "cpu" else ["pixels", "reduce"]
-    return (
-        pixels
-        if on.choose("moments", (x.dtype.name, group, *map(bucket, pixels.shape)), variants) == "pixels"
-        else None
-    )
+    key = x.dtype.name, group, *map(bucket, pixels.shape)
+    return pixels if on.takes_first("moments", key, "pixels", "reduce", on.device.kind != "cpu") else None
 
 
 def _quads(x: View, group: int, least_bytes: int) -> int:

@@ -106,14 +106,16 @@ class Launcher:
     ) -> None:
         work = self.work
         places = {} if work.places is None else {"places": work.places}
+        reads = {"x": work.x, **(places if work.operation == "route" else {}), **(reads or {})}
+        writes = writes or {"y": work.y, **({} if work.operation == "route" else places)}
         self.parameters.require("threads", self.threads * parts)
         on.dispatch(
             kernel,
-            reads={"x": work.x, **(places if work.operation == "route" else {}), **(reads or {})},
-            writes=writes or {"y": work.y, **({} if work.operation == "route" else places)},
+            reads=reads,
+            writes=writes,
             push=dict(self.parameters.values),
             groups=groups,
             threads=self.threads * parts,
             defines=self.defines,
-            generated=self.parameters.declaration() + "\n",
+            generated=self.parameters.declaration(reads, writes) + "\n",
         )

@@ -91,6 +91,12 @@ def reduce_elements(
     )
 
 
+def add_up(on: Lowering, x: View, axis: int, y: View) -> None:
+    """Write the sum of x's floats along the axis into y, which has 1 there."""
+    totals = {"total": Total("add", "x", sum_dtype(x.dtype))}
+    reduce_elements(on, x.shape, [axis], totals, "y = VALUE(y)(total);", reads={"x": x}, writes={"y": y})
+
+
 def average(on: Lowering, x: View, axes: Sequence[int], y: View, name: str = "y") -> None:
     """Write the mean of x along `axes` into y, which has 1 at those and is called `name` in the kernel."""
     dtype, parameters = sum_dtype(x.dtype), Parameters()
@@ -112,8 +118,7 @@ def _arrange(on: Lowering, results: int, terms: int, terms_adjoin: bool) -> tupl
     if fills := not terms_adjoin and terms >= 1024 and results >= 2 * 16 * device.units:
         along = threads // 16
     serial_is_best = device.kind == "cpu" or terms <= 8 or (not terms_adjoin and results >= 1024 * device.units)
-    variants = ["serial", "tree"] if serial_is_best else ["tree", "serial"]
-    if on.choose("reduce", (bucket(results), bucket(terms), terms_adjoin), variants) == "serial":
+    if on.takes_first("reduce", (bucket(results), bucket(terms), terms_adjoin), "serial", "tree", serial_is_best):
         along = 1
     wanted = device.units * threads * (1 if device.kind == "cpu" else 8)  # invocations that keep the device busy
     worth_cutting = terms > along * (256 if device.kind == "cpu" or fills else 32)
@@ -172,9 +177,7 @@ def _dispatch(
 
     lines = [
         f"#define LANES {lanes.lanes}\n#define WIDE {results.lanes}",
-        parameters.declaration(),
-        *(f"INPUT({name})" for name in reads),
-        *(f"OUTPUT({name})" for name in writes),
+        parameters.declaration(reads, writes),
         "struct Total { " + each_total("{type} {name}[WIDE];") + " };",
         "Total nothing() { Total t_; UNROLLED(i_, WIDE) { "
         + each_total("t_.{name}[i_] = {nothing};")

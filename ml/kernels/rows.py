@@ -188,9 +188,7 @@ def _in_one_dispatch(
     writes = {"mapped": out, **{f"{name}_out": view for name, view in program.statistics.items()}}
     lines = [
         f"#define LANES {terms.lanes}",
-        parameters.declaration(),
-        *(f"INPUT({name})" for name in reads),
-        *(f"OUTPUT({name})" for name in writes),
+        parameters.declaration(reads, writes),
         *(f"real {name};" for stage in stages for name in stage.values),
         "struct Run { " + " ".join(f"VALUE({name}) {name}[LANES];" for name in moves) + " };",
         f"Run fetch(uint row, uint term) {{ Run run_; {locate_row} {locate_term}",

@@ -15,8 +15,8 @@ def _slots(on: Lowering, lines: int, length: int, adjoins: bool) -> int:
     in_a_row = next((n for n in (4, 32) if 8 * n >= length), threads)
     shared = in_a_row if adjoins else threads // (32 if lines > 8 else 4)
     is_full = on.device.kind == "cpu" or length <= 8 or (not adjoins and lines >= 1024 * on.device.units)
-    variants = ["serial", "shared"] if is_full else ["shared", "serial"]
-    return shared if on.choose("scan", (lines.bit_length(), length.bit_length(), adjoins), variants) == "shared" else 1
+    key = lines.bit_length(), length.bit_length(), adjoins
+    return 1 if on.takes_first("scan", key, "serial", "shared", is_full) else shared
 
 
 def running_sums(on: Lowering, x: View, y: View, axis: int, dtype: DType, exclusive: bool) -> None:
@@ -38,7 +38,6 @@ def running_sums(on: Lowering, x: View, y: View, axis: int, dtype: DType, exclus
     start = origin(x, "x", parameters)
     locate, offsets, _ = walk.code(parameters)
     code = [
-        parameters.declaration(),
         f"#define Sum {glsl_type(dtype)}",
         f"#define to_sum to_{dtype.name}",
         f"uvec2 locate(uint line) {{ {locate} return uvec2({offsets['x']}{start}, {offsets['y']}); }}\n",
@@ -54,7 +53,7 @@ def running_sums(on: Lowering, x: View, y: View, axis: int, dtype: DType, exclus
             push=parameters.values,
             groups=tiles * parts,
             defines={**defines, "TOTALS": result is not y},
-            generated="\n".join(code),
+            generated="\n".join([parameters.declaration(reads, ["y"]), *code]),
         )
 
     if parts == 1:

@@ -85,8 +85,7 @@ def sort(
 
 def _first_width(on: Lowering, x: View, length: int) -> int:
     """Shared memory holds 2,048 ranks and places, or half as many of 64 bits. Barriers are slow on a CPU."""
-    variants = ["merges", "bitonic"] if on.device.kind == "cpu" else ["bitonic", "merges"]
-    if on.choose("sort", length.bit_length(), variants) == "merges":
+    if on.takes_first("sort", length.bit_length(), "merges", "bitonic", on.device.kind == "cpu"):
         return 1
     return min(1 << (length - 1).bit_length(), 2048 if glsl_type(x.dtype) in ("int", "float") else 1024)
 
@@ -103,7 +102,7 @@ def _sort_runs(
     parameters.add("runs", runs, "Divisor")
     start = origin(x, "x", parameters)
     locate, offsets, _ = walk.code(parameters)
-    firsts = f"{offsets['x']}{start}, {offsets['key']}, {offsets['index']}"
+    firsts = f"uvec3({offsets['x']}{start}, {offsets['key']}, {offsets['index']})"
     rank = "uint" if glsl_type(x.dtype) in ("int", "float") else "ivec2"
     keep = next((n for n in (16, 64, 256) if n < width and hint(kept) <= n and kept <= n), width)
     on.dispatch(
@@ -113,5 +112,5 @@ def _sort_runs(
         push=parameters.values,
         groups=ceil_divide(walk.runs * runs, tile // width),
         defines={"RUN": width, "TILE": tile, "KEEP": keep, "RANK": rank, "DESCENDING": descending},
-        generated=f"{parameters.declaration()}\nuvec3 locate(uint row) {{ {locate} return uvec3({firsts}); }}\n",
+        generated=f"{parameters.declaration(reads, writes)}\nuvec3 locate(uint row) {{ {locate} return {firsts}; }}\n",
     )

@@ -10,7 +10,7 @@ from pumice.engine.ir.spec import ALIGNMENT, INT32, UINT8, DType, Spec, ceil_div
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels.axes import Resampling
-from pumice.ml.kernels.reducing import Total, reduce_elements
+from pumice.ml.kernels.reducing import add_up
 
 _SERIAL_TAPS = 128  # up to this width, each tap's invocation sums the whole filter for itself
 _MAX_KEPT_BYTES = 1 << 18
@@ -76,8 +76,7 @@ def _compute(on: Lowering, axis: Resampling, transposed: bool, spans: View, weig
             defines={"FILTER": axis.filter.upper(), "PARTIAL_SUMS": _SERIAL_TAPS},
         )
         reads["sums"] = on.scratch(Spec.dense((1, axis.outputs, 4), dtype))
-        totals = {"total": Total("add", "x", dtype)}
-        reduce_elements(on, partial.shape, [0], totals, "y = total;", reads={"x": partial}, writes={"y": reads["sums"]})
+        add_up(on, partial, 0, reads["sums"])
     on.dispatch(
         "taps",
         reads=reads,

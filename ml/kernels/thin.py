@@ -12,7 +12,6 @@ from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.ml.kernels import gemm
-from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.convolving import (
     BATCH,
     CHANNEL,
@@ -25,7 +24,7 @@ from pumice.ml.kernels.convolving import (
     pixel_stride,
 )
 from pumice.ml.kernels.formula import Store
-from pumice.ml.kernels.mapping import map_elements
+from pumice.ml.kernels.mapping import padded_weight
 
 MOST_COLUMNS, MOST_TAPS, LEAST_CHANNELS = 4, 81, 16
 _SMALL_SCRATCH = 64 << 20  # bytes; beyond this the shares may be no larger than the input
@@ -53,7 +52,7 @@ def is_chosen(on: Lowering, x: View, y: View, w: View, geometry: Geometry) -> bo
     cooperates = x.dtype == w.dtype == FLOAT16 and "cooperative_matrix" in on.device.features  # padding is then cheap
     pays = on.device.kind != "cpu" and pixels >= 4096 and (geometry.taps >= 49 or not cooperates)
     key = x.dtype.name, geometry.kernel, geometry.stride, bucket(pixels), channels, columns
-    return on.choose("conv_thin", key, ["shares", "gemm"] if pays else ["gemm", "shares"]) == "shares"
+    return on.takes_first("conv_thin", key, "shares", "gemm", pays)
 
 
 def _by_taps(on: Lowering, w: View) -> View:
@@ -61,18 +60,10 @@ def _by_taps(on: Lowering, w: View) -> View:
     zeros."""
     _, columns, channels, height, width = w.shape
     live = height * width * columns
-
-    def pack(on: Lowering, w: View, packed: View) -> None:
-        parameters = Parameters()
-        column, row, tap = (
-            parameters.add(name, w.strides[axis] % 2**32) for name, axis in (("column", 1), ("row", 3), ("tap", 4))
-        )
-        within = f"n % {columns}u * {column} + n / {columns * width}u * {row} + n / {columns}u % {width}u * {tap}"
-        body = f"y = n < {live}u ? w_load(at + {within}{origin(w, 'w', parameters)}) : VALUE(y)(0);"
-        indices = {"at": (w.strides[2], 0), "n": (0, 1)}
-        map_elements(on, body, writes={"y": packed}, parameters=parameters, indices=indices, tables={"w": w})
-
-    packed = on.prepacked("taps", w, Spec.dense((channels, round_up(live, 8)), w.dtype), pack)
+    steps = {"column": w.strides[1], "row": w.strides[3], "tap": w.strides[4]}
+    place = f"at + n % {columns}u * p.column + n / {columns * width}u * p.row + n / {columns}u % {width}u * p.tap"
+    indices = {"at": (w.strides[2], 0), "n": (0, 1)}
+    packed = padded_weight(on, "taps", w, (channels, round_up(live, 8)), f"n < {live}u", place, indices, **steps)
     return packed.restride((1, round_up(live, 4), channels, 1, 1), (0, 1, packed.strides[0], 0, 0))
 
 

@@ -35,7 +35,7 @@ from pumice.ml.kernels.pieces import ConvInput
 MAX_SCRATCH = 128 << 20  # the most bytes of transformed tiles; a larger image goes through in several rounds
 LEAST_CHANNELS, LEAST_TILES = 16, 16  # below these the transforms cost more than they save
 FUSED, STAGED = "winograd/fused", "winograd/staged"
-_PLANES = 36
+_PLANES, _THREADS = 36, 128
 _MAX_DILATION = 64
 _LEAST_ROUND = 256  # the fewest tiles in a round, however low the workspace limit is
 
@@ -126,23 +126,10 @@ def suits_weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: G
     return bool(_choose(on, "conv3x3_weights", x, dy, tiles, ["winograd", "gemm"] if pays else ["gemm", "winograd"]))
 
 
-def _transform(
-    on: Lowering,
-    kernel: str,
-    image: View,
-    tiles: int,
-    grid: Pair,
-    first: int,
-    *,
-    reads: dict[str, View],
-    y: View,
-    push: dict[str, int],
-    defines: dict[str, int],
-    generated: str = "",
-) -> None:
-    """Run winograd_in or winograd_out on `tiles` tiles of the image, starting with tile number `first`."""
+def _place(image: View, tiles: int, grid: Pair, first: int) -> dict[str, int]:
+    """The push constants of winograd_planes.glsl, for `tiles` tiles of the image, starting with tile number `first`."""
     strides = zip(("image", "group", "channel", "row", "column"), image.strides, strict=True)
-    place = {name: stride % 2**32 for name, stride in strides} | {
+    return {name: stride % 2**32 for name, stride in strides} | {
         "channels": image.shape[CHANNEL],
         "tiles_y": grid[0],
         "tiles_x": grid[1],
@@ -151,18 +138,7 @@ def _transform(
         "height": image.shape[HEIGHT],
         "width": image.shape[WIDTH],
         "origin": image.spec.offset - image.spec.low,
-        "pad_y": 0,
-        "pad_x": 0,
     }
-    on.dispatch(
-        kernel,
-        reads=reads,
-        writes={"y": y},
-        push=place | push,
-        threads=tiles * image.shape[CHANNEL],
-        defines={"THREADS": 128, **defines},
-        generated=generated,
-    )
 
 
 def _to_planes(
@@ -176,17 +152,14 @@ def _to_planes(
     dilation: Pair = (1, 1),
 ) -> None:
     """Transform tiles of side × side elements into planes: [36, tiles, channels], or the fused kernel's blocks."""
-    _transform(
-        on,
+    defines: dict[str, int | str] = {"THREADS": _THREADS, "SIDE": side, "IN_BLOCKS": planes.spec.rank == 4}
+    on.dispatch(
         "winograd_in",
-        source.x,
-        planes.shape[1],
-        grid,
-        first,
         reads=source.reads,
-        y=planes,
-        push={"pad_y": before[0] % 2**32, "pad_x": before[1] % 2**32},
-        defines={"SIDE": side, "IN_BLOCKS": planes.spec.rank == 4, **per_axis("DILATION", dilation), **source.defines},
+        writes={"y": planes},
+        push=_place(source.x, planes.shape[1], grid, first) | {"pad_y": before[0] % 2**32, "pad_x": before[1] % 2**32},
+        threads=planes.shape[1] * source.x.shape[CHANNEL],
+        defines={**defines, **per_axis("DILATION", dilation), **source.defines},
     )
 
 
@@ -243,21 +216,17 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
         return
     source = pieces.apart(on, x, 3 + len(store.reads))
     grid, rounds = _rounds(on, x, y, dilation)
-    fetches_late = 16 * len(store.reads) + 64 > on.device.registers_for(128)
+    fetches_late = 16 * len(store.reads) + 64 > on.device.registers_for(_THREADS)
     for first, inputs, products in rounds:
         _to_planes(on, 6, source, inputs, grid, first, before, dilation)
         gemm.convolve(on, _as_image(inputs), _as_weights(weights), _as_image(products), Geometry(), Store())
-        _transform(
-            on,
+        on.dispatch(
             "winograd_out",
-            y,
-            products.shape[1],
-            grid,
-            first,
             reads={"products": products, **source.reads, "taps": w, **store.reads},
-            y=y,
-            push=fallback.push(source.x),
-            defines=fallback.defines() | source.defines | {"FETCHES_LATE": fetches_late},
+            writes={"y": y},
+            push=_place(y, products.shape[1], grid, first) | fallback.push(source.x),
+            threads=products.shape[1] * y.shape[CHANNEL],
+            defines={"THREADS": _THREADS, **fallback.defines(), **source.defines, "FETCHES_LATE": fetches_late},
             generated=store.generated,
         )
 

@@ -399,8 +399,7 @@ class Normalize(Operator, name="batch_norm"):
         wide = folded.like(dtype=sum_dtype(x.dtype, folded.dtype))
         if wide.dtype == folded.dtype:  # otherwise the folded values would be too coarse for x
             is_small = x.spec.size < _FEW_ELEMENTS and on.device.kind != "cpu"
-            variants = ("whole", "folded") if is_small else ("folded", "whole")
-            if on.choose(self.name, (x.dtype.name, x.spec.size.bit_length()), variants) == "folded":
+            if on.takes_first(self.name, (x.dtype.name, x.spec.size.bit_length()), "folded", "whole", not is_small):
                 ScaleShift().lower(on, x, *on.run(self._fold, *others), y)
                 return
         f, reads = Formula(Parameters()), {f"x{i}": view for i, view in enumerate((x, *others))}

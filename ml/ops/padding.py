@@ -19,7 +19,7 @@ from pumice.ml.core.autograd import Node
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.kernels import mapping
 from pumice.ml.kernels.codegen import Parameters, glsl_type
-from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS, Total, reduce_elements
+from pumice.ml.kernels.reducing import MAX_SERIAL_TERMS, add_up
 from pumice.ml.operator import Operator, apply
 from pumice.ml.samples import BadSample, Sample, draw, image
 
@@ -247,9 +247,7 @@ class PadBackward(Padding, name="pad_backward"):
             for i in dict.fromkeys((0, n - 1)):
                 start, end = 0 if i == 0 else max(i + before, 0), m if i == n - 1 else min(before + 1, m)
                 if end > start:
-                    edge, totals = grad.narrow(axis, start, end - start), {"total": Total("add", "x", dtype)}
-                    writes = {"y": folded.narrow(axis, i, 1)}
-                    reduce_elements(on, edge.shape, [axis], totals, "y = total;", reads={"x": edge}, writes=writes)
+                    add_up(on, grad.narrow(axis, start, end - start), axis, folded.narrow(axis, i, 1))
             grad = folded
         mapping.copy(on, grad, dx)
 

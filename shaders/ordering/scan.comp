@@ -2,17 +2,12 @@
 // Running sums along lines. SLOTS invocations share a line, and in each turn each takes four neighbouring elements.
 //
 // A line is cut into p.parts of p.span elements. With TOTALS only the sum of each part is stored. A later dispatch is
-// given `before`, the sum of all earlier parts. generated.glsl defines Sum, to_sum(value) and locate(line), which gives
-// the line's first element in x and in y.
+// given `before`, the sum of all earlier parts. generated.glsl declares the tensors, and defines Sum, to_sum(value) and
+// locate(line), which gives the line's first element in x and in y.
 #include "prelude.glsl"
 #include "math.glsl"
 layout(local_size_x = THREADS) in;
 #include "generated.glsl"
-INPUT(x)
-OUTPUT(y)
-#ifdef before_DTYPE
-INPUT(before)
-#endif
 
 const uint LINES = THREADS / SLOTS, NEXT = ADJOIN != 0 ? 1 : LINES;
 #if SLOTS > 1

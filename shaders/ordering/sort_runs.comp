@@ -4,19 +4,11 @@
 // An element is compared by its rank, an unsigned number in the wanted order, and then by its place, so equal ones keep
 // their order. Only the first KEEP elements of each sorted block take part in the next merge. An index is the element's
 // place in its row, or with `payload`, which is laid out as x is, what that holds there.
-// generated.glsl defines locate(row), which gives the row's first element in x, key and index.
+// generated.glsl declares the tensors, and defines locate(row), which gives the row's first element in x, key and index.
 #include "prelude.glsl"
 #include "math.glsl"
 layout(local_size_x = THREADS) in;
 #include "generated.glsl"
-INPUT(x)
-OUTPUT(key)
-#ifdef index_DTYPE
-OUTPUT(index)
-#endif
-#ifdef payload_DTYPE
-INPUT(payload)
-#endif
 
 // NaN is the largest, and the two zeros are equal.
 uint rank_of(int v) { return uint(v) ^ 0x80000000u; }
@@ -82,7 +74,7 @@ void main() {
         key_store(at.y + target * p.key_step, x_load(at.x + places[i] * p.x_step));
 #ifdef payload_DTYPE
         index_store(at.z + target * p.index_step, payload_load(at.x + places[i] * p.x_step));
-#elif defined(index_DTYPE)
+#else
         index_store(at.z + target * p.index_step, JOIN(to_, index_DTYPE)(int(places[i])));
 #endif
     }

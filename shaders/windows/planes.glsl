@@ -1,9 +1,8 @@
 // What the pooling and resize kernels share: an invocation's place in [N, C, H, W], and moving runs of neighbouring
-// elements, X_RUN of x and Y_RUN of y, in one access of up to 16 bytes. generated.glsl declares the push constants.
+// elements, X_RUN of x and Y_RUN of y, in one access of up to 16 bytes. generated.glsl declares the push constants
+// and the tensors.
 #include "generated.glsl"
 #include "runs.glsl"
-INPUT(x)
-OUTPUT(y)
 RUN_INPUT(x, X_RUN_BYTES)
 RUN_OUTPUT(y, Y_RUN_BYTES)
 
@@ -54,41 +53,29 @@ void fetch(bool wanted, uint at, out real values[X_RUN]) {
 void put(uint at, real values[Y_RUN]) PUT_RUN(y, at / Y_RUN, values, 0, Y_RUN)
 
 // `places` says which element of each window won. It is laid out as y is when written, and as x is when read.
-#if OPERATION == ROUTE
-INPUT(places)
-LOADER(places, places_word, uint, uint, 4)
-LOADER(places, places_pair, uvec2, uvec2, 8)
+#if OPERATION == ROUTE && PLACES_BYTES == 1 && X_RUN >= 4
+RUN_INPUT(places, X_RUN)
 
 void fetch_places(bool wanted, uint at, out int found[X_RUN]) {
-#if PLACES_BYTES == 1 && X_RUN >= 4
-    uvec2 words = uvec2(0);
-#if X_RUN == 8
-    if (wanted) words = places_pair(at / 8);
-#else
-    if (wanted) words.x = places_word(at / 4);
-#endif
+    uvec4 words = uvec4(0);
+    if (wanted) words = places_run(at / X_RUN);
     UNROLLED(i, X_RUN) found[i] = int(bitfieldExtract(words[i / 4], int(i % 4 * 8), 8));
-#else
+}
+#elif OPERATION == ROUTE
+void fetch_places(bool wanted, uint at, out int found[X_RUN]) {
     UNROLLED(i, X_RUN) found[i] = 0;
     if (wanted) UNROLLED(i, X_RUN) found[i] = places_load(at + i);
-#endif
 }
-#elif defined(PLACES_BYTES)
-OUTPUT(places)
-STORER(places, places_put_word, uint, uint, 4)
-STORER(places, places_put_pair, uvec2, uvec2, 8)
+#elif defined(PLACES_BYTES) && PLACES_BYTES == 1 && Y_RUN >= 4
+RUN_OUTPUT(places, Y_RUN)
 
 void put_places(uint at, int found[Y_RUN]) {
-#if PLACES_BYTES == 1 && Y_RUN >= 4
-    uvec2 words = uvec2(0);
+    uvec4 words = uvec4(0);
     UNROLLED(i, Y_RUN) words[i / 4] |= (uint(found[i]) & 255u) << i % 4 * 8;
-#if Y_RUN == 8
-    places_put_pair(at / 8, words);
-#else
-    places_put_word(at / 4, words.x);
-#endif
-#else
+    places_put_run(at / Y_RUN, words);
+}
+#elif defined(PLACES_BYTES)
+void put_places(uint at, int found[Y_RUN]) {
     UNROLLED(i, Y_RUN) places_store(at + i, found[i]);
-#endif
 }
 #endif

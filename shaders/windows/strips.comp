@@ -10,14 +10,11 @@
 //     DOWN_FIRST    down into the kept rows of y, then across; for a plain image that shrinks
 //     neither       across, then down into the kept rows of y
 //
-// The tables of the rows have an entry, a step, for each row of the taller side.
+// The tables are row_spans and row_weights, and the same for columns. Those of the rows have an entry, a step, for each
+// row of the taller side.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 #include "planes.glsl"
-INPUT(row_spans)
-INPUT(row_weights)
-INPUT(column_spans)
-INPUT(column_weights)
 
 // Runs are staged whole, and read in smaller cells, since a tile's WINDOW may start anywhere.
 const int X_ACROSS = X_RUN / LANES, Y_ACROSS = Y_RUN / LANES, CELL_ACROSS = CELL / LANES;  // columns in each

@@ -2,30 +2,17 @@
 // Pooling, resizing and their gradients, for any geometry and strides. Each invocation owns LANES channels of ROWS
 // elements of one column of y, and gathers from x, so that no two invocations write one address.
 //
-// With SPLIT, a long window is cut into chunks. One dispatch takes as many as y has parts, and later ones carry on.
+// With SPLIT, a long window is cut into chunks. One dispatch takes as many as y has parts, and later ones carry on
+// from `carried` and `carried_places`.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 #include "planes.glsl"
 
-// The kinds of axis. A gradient walks the windows that cover an element; taps.comp writes the tables.
+// The kinds of axis. A gradient walks the windows that cover an element; taps.comp writes the tables, which
+// are row_spans and row_weights, and the same for columns.
 #define WINDOW 0
 #define COVERING 1
 #define TABLE 2
-
-#if ROW_KIND == TABLE
-INPUT(row_spans)
-INPUT(row_weights)
-#endif
-#if COLUMN_KIND == TABLE
-INPUT(column_spans)
-INPUT(column_weights)
-#endif
-#if SPLIT
-INPUT(carried)
-#if defined(PLACES_BYTES) && OPERATION != ROUTE
-INPUT(carried_places)
-#endif
-#endif
 
 // An average divides by the number of taps from `low` up to `high`.
 struct Axis { int kind, sources, kernel, stride, dilation, before, low, high; };
