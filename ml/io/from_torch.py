@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from pumice.engine.ir.spec import FLOAT16, FLOAT32
+from pumice.engine.ir.spec import FLOAT32
 from pumice.engine.runtime.engine import Engine
-from pumice.ml.core import arguments
 from pumice.ml.core.state import refuse_in_capture
+from pumice.ml.models.feeds import chosen_dtype
 from pumice.ml.ops.creation import chosen_engine
 
 if TYPE_CHECKING:
@@ -72,9 +72,7 @@ def from_torch(
         kwargs, wanted = None, kwargs
     if kwargs is not None and not isinstance(kwargs, Mapping):
         raise TypeError(f"from_torch: kwargs must be a dict of the module's arguments, not {type(kwargs).__name__}")
-    chosen = None if wanted is None else arguments.as_dtype("from_torch", wanted)
-    if chosen is not None and chosen not in (FLOAT16, FLOAT32):
-        raise ValueError(f"from_torch: dtype must be None, 'float16' or 'float32', not {wanted!r}")
+    chosen = chosen_dtype("from_torch", wanted)
     refuse_in_capture("from_torch")
     engine = chosen_engine(engine, "from_torch: engine")
     engine.require_dtype(FLOAT32 if chosen is None else chosen)

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from pumice.engine.ir.dtypes import Format
-from pumice.engine.ir.spec import Array, DType, Shape
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType, Shape
+from pumice.engine.runtime.engine import Engine
+from pumice.ml.core import arguments
+from pumice.ml.core.matrix import Matrix
 
 
 @dataclass(frozen=True)
@@ -67,6 +70,14 @@ def described(value: NodeArg) -> str:
     return f"{value.dtype}[{sizes}]"
 
 
+def chosen_dtype(caller: str, dtype: Any) -> DType | None:
+    """The floats that a model is asked to run in."""
+    chosen = None if dtype is None else arguments.as_dtype(caller, dtype)
+    if chosen is not None and chosen not in (FLOAT16, FLOAT32):
+        raise ValueError(f"{caller}: dtype must be None, 'float16' or 'float32', not {dtype!r}")
+    return chosen
+
+
 def check_names(inputs: Sequence[NodeArg], given: Collection[str]) -> None:
     if len(given) == len(inputs) and all(value.name in given for value in inputs):
         return
@@ -93,6 +104,17 @@ def check_dtype(value: NodeArg, dtype: DType) -> None:
         raise TypeError(
             f"input {value.name!r} must be {described(value)}, but is {dtype}. Convert with astype('{value.dtype}')."
         )
+
+
+def as_matrix(name: str, given: Any, engine: Engine) -> Matrix:
+    if not isinstance(given, Matrix):
+        raise TypeError(
+            f"input {name!r} must be a Matrix, not {type(given).__name__}. "
+            "Make one with pm.matrix(...), or call run(None, {name: array})."
+        )
+    if given.engine is not engine:
+        raise ValueError(f"input {name!r} is on {given.engine}, but the model is on {engine}")
+    return given
 
 
 def as_array(value: NodeArg, given: Any) -> Array:

@@ -12,10 +12,10 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from pumice.engine.hooks.context import context
-from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array, DType
+from pumice.engine.ir.spec import FLOAT16, FLOAT32, Array
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.engine.runtime.executable import Executable
-from pumice.ml.core import arguments, autograd, guards
+from pumice.ml.core import autograd, guards
 from pumice.ml.core.matrix import Matrix
 from pumice.ml.models import feeds
 from pumice.ml.models.program import Out
@@ -31,16 +31,9 @@ from pumice.ml.onnx.reading import read_graph
 from pumice.ml.onnx.rewrites import with_whole_softmaxes
 from pumice.ml.onnx.saving import SourceFile, Template
 from pumice.ml.ops.copies import in_order
-from pumice.ml.ops.creation import widened
+from pumice.ml.ops.creation import chosen_engine, widened
 
 _NOT_PICKLED = "engine", "_programs", "_uploaded", "_padding_check", "_latest"
-
-
-def _chosen_dtype(dtype: DTypeLike | None) -> DType | None:
-    chosen = None if dtype is None else arguments.as_dtype("load_onnx", dtype)
-    if chosen is not None and chosen not in (FLOAT16, FLOAT32):
-        raise ValueError(f"load_onnx: dtype must be None, 'float16' or 'float32', not {dtype!r}")
-    return chosen
 
 
 class _Call(NamedTuple):
@@ -68,14 +61,12 @@ class OnnxModel(Module):
 
     def __init__(self, path: str | os.PathLike[str] | bytes, dtype: DTypeLike | None, engine: Engine | None) -> None:
         super().__init__()
-        if engine is not None and not isinstance(engine, Engine):
-            raise TypeError(f"load_onnx: engine must be a pm.Engine or None, not {engine!r}")
         if context.tracer is not None:
             raise RuntimeError(
                 "load_onnx cannot be called inside pm.capture. Load the model outside, and call it inside."
             )
-        chosen, file = _chosen_dtype(dtype), SourceFile(path)
-        self.engine = engine = engine or default_engine()
+        chosen, file = feeds.chosen_dtype("load_onnx", dtype), SourceFile(path)
+        self.engine = engine = chosen_engine(engine, "load_onnx: engine")
         engine.require_dtype(FLOAT32 if chosen is None else chosen)
         self._graph, self._dtype, self._training = read_graph(file), chosen, False
         self._inputs, self._outputs = self._graph.inputs, self._graph.outputs
@@ -286,13 +277,7 @@ class OnnxModel(Module):
     def _checked(self, value: NodeArg, x: Matrix | Array) -> Matrix:
         if isinstance(x, np.ndarray) and x.dtype.kind in "biu":
             return Matrix(self.engine.upload(feeds.as_array(value, x)))
-        if not isinstance(x, Matrix):
-            raise TypeError(
-                f"input {value.name!r} must be a Matrix, not {type(x).__name__}. "
-                "Make one with pm.matrix(...), or call run(None, {name: array})."
-            )
-        if x.engine is not self.engine:
-            raise ValueError(f"input {value.name!r} is on {x.engine}, but the model was loaded on {self.engine}")
+        x = feeds.as_matrix(value.name, x, self.engine)
         assert value.dtype is not None
         if x.dtype != (stored := self._context.stored(value.dtype)):
             feeds.check_dtype(value, x.dtype)

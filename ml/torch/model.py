@@ -263,13 +263,7 @@ class TorchModel(Part):
         layout = nests.flatten(named, _is_tensor, inputs)
         for i, x in enumerate(inputs):
             if not isinstance(x, Matrix) or x.engine is not self.engine:
-                name = "_".join(map(str, dict(nests.paths(layout))[i]))
-                if isinstance(x, Matrix):
-                    raise ValueError(f"input {name!r} is on {x.engine}, but the model is on {self.engine}")
-                raise TypeError(
-                    f"input {name!r} must be a Matrix, not {type(x).__name__}. "
-                    "Make one with pm.matrix(...), or call run(None, {name: array})."
-                )
+                feeds.as_matrix("_".join(map(str, dict(nests.paths(layout))[i])), x, self.engine)  # which raises
         modes, learns = self._state()
         variant = self._variant(modes, layout, len(args), inputs)
         learns = autograd.mode.enabled and (learns or any(x.requires_grad for x in inputs))
