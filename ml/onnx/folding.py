@@ -133,11 +133,12 @@ def fold_constants(graph: OnnxGraph, context: Context) -> OnnxGraph:
             same.update(zip(node.outputs, earlier.outputs, strict=True))
     graph.nodes = list(first_nodes.values())
     graph.results = [same.get(name, name) for name in graph.results]
-    _drop_unused(graph)
+    drop_unused(graph)
     return graph
 
 
-def _drop_unused(graph: OnnxGraph) -> None:
+def drop_unused(graph: OnnxGraph) -> set[str]:
+    """Returns the values that the results need."""
     needed, kept = set(graph.results), []
     for node in reversed(graph.nodes):
         if any(name and name in needed for name in node.outputs):
@@ -146,3 +147,4 @@ def _drop_unused(graph: OnnxGraph) -> None:
     graph.nodes = kept[::-1]
     graph.constants = {name: array for name, array in graph.constants.items() if name in needed}
     graph.weights = graph.weights & needed
+    return needed

@@ -17,7 +17,8 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.onnx import shape_arithmetic
 from pumice.ml.onnx.caches import GROUPED
 from pumice.ml.onnx.converters import CONVERTERS, Context, Step
-from pumice.ml.onnx.graph import OnnxGraph, OnnxNode
+from pumice.ml.onnx.folding import drop_unused
+from pumice.ml.onnx.graph import OnnxGraph
 from pumice.ml.onnx.shape_arithmetic import array_of, elements_of
 from pumice.ml.ops.creation import Fill
 
@@ -30,15 +31,11 @@ class PaddingCheck:
         self._lengths = {
             (node.inputs[5], node.inputs[6]) for node in grouped if node.inputs[6:] and all(node.inputs[3:7])
         }
-        needed, nodes = {name for pair in self._lengths for name in pair}, list[OnnxNode]()
-        for node in reversed(graph.nodes):
-            if not needed.isdisjoint(node.outputs):
-                nodes.insert(0, node)
-                needed.update(node.inputs)
-        self._known = {name: x for name, x in graph.constants.items() if name in needed} | {"": None}
+        needed = drop_unused(graph := replace(graph, results=[name for pair in self._lengths for name in pair]))
+        self._known = graph.constants | {"": None}
         self._inputs = {value.name: i for i, value in enumerate(graph.inputs) if value.name in needed}
         self._steps: list[Step] = []
-        for node in nodes:
+        for node in graph.nodes:
             converter = CONVERTERS[node.op]
             if converter.fold is None or len(node.outputs) > 1 or node.op.startswith("pumice."):
                 self._lengths.clear()

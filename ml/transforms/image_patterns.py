@@ -24,7 +24,7 @@ from pumice.ml.ops.group_norms import GroupMoments, GroupNorm
 from pumice.ml.ops.products import Linear, Matmul
 from pumice.ml.ops.reductions import Mean
 from pumice.ml.ops.standardize import Moments, Standardize, present
-from pumice.ml.transforms.composition import start_of
+from pumice.ml.transforms.matcher import is_reshaped
 from pumice.ml.transforms.rewriter import Rewriter
 
 # With this many elements, it pays to leave an image's scaling to a 1×1 convolution, which saves a trip through memory.
@@ -69,7 +69,7 @@ class _Uses:
         if len(reads := self._reads[y.storage]) != 1 or y.storage in self._kept:
             return None
         node, view = reads[0]
-        return (node, view) if len(node.results) == 1 and _is_reshape(view, y) else None
+        return (node, view) if len(node.results) == 1 and is_reshaped(view, y) else None
 
     def per_channel(self, y: View, shape: Sequence[int], names: Sequence[str]) -> tuple[SemanticDispatch, View] | None:
         """The add or mul that alone reads y, in that shape, and its other operand: a value for each channel."""
@@ -83,12 +83,6 @@ class _Uses:
             return None
         image, channel, *pixel = others[0].spec.broadcast_strides(view.shape)
         return (node, others[0].restride(shape[1:2], [channel])) if are_zero(image, *pixel) else None
-
-
-def _is_reshape(view: View, whole: View) -> bool:
-    is_all = view.dtype == whole.dtype and same(view.spec.size, whole.spec.size) and are_zero(start_of(view))
-    strides = whole.spec.reshaped_strides(view.shape) if is_all else None
-    return strides is not None and all_same(strides, view.strides)
 
 
 def _could_be_prologue(y: View, uses: _Uses) -> bool:
@@ -114,7 +108,7 @@ def _group_norm(moments: SemanticDispatch, uses: _Uses) -> _Match | None:
     shape, groups = views[0].shape, x.shape[1]
     if len(shape) < 3 or not (are_known([groups, shape[1]]) and hint(x.spec.size) and same(shape[0], x.shape[0])):
         return None
-    if not _is_reshape(views[0], y) or shape[1] % groups or (image := x.reshape(shape)) is None:
+    if not is_reshaped(views[0], y) or shape[1] % groups or (image := x.reshape(shape)) is None:
         return None
     split = groups, shape[1] // groups
     affine = [_by_channel(view, x, split) for view in node.inputs[3:]]

@@ -11,7 +11,7 @@ from __future__ import annotations
 import bisect
 import functools
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -116,9 +116,8 @@ class _Search:
         self.makers: dict[Storage, SemanticDispatch] = {}
         self._places: dict[SemanticDispatch, int] = {}
         self._writes: dict[Storage, list[int]] = defaultdict(list)
-        self._reads: dict[Storage, int] = defaultdict(int)
-        for view in (*graph.outputs, *(view for node in graph.nodes for view in node.inputs)):
-            self._reads[view.storage] += 1
+        read = (*graph.outputs, *(view for node in graph.nodes for view in node.inputs))
+        self._reads = Counter(view.storage for view in read)
         self._tolerance = 0.0
 
     @functools.cached_property
@@ -224,11 +223,12 @@ def _are_same(a: Any, b: Any) -> bool:
 
 def is_reshaped(view: View, other: View) -> bool:
     """Whether the two show the same elements in the same order."""
-    if view.storage is not other.storage or not same(view.spec.size, other.spec.size):
+    is_alike = view.storage is other.storage and view.dtype == other.dtype and same(view.spec.size, other.spec.size)
+    if not (is_alike and same(start_of(view), start_of(other))):
         return False
     if view.spec.is_contiguous and other.spec.is_contiguous:
-        return same(start_of(view), start_of(other))
-    return (reshaped := other.reshape(view.shape)) is not None and reshaped.same(view)
+        return True
+    return (strides := other.spec.reshaped_strides(view.shape)) is not None and all_same(strides, view.strides)
 
 
 def _shows(view: View, maker: SemanticDispatch) -> bool:

@@ -62,7 +62,7 @@ def is_module(value: Any) -> bool:
 
 
 class Place:
-    source: ClassVar[str]  # of an expression that does what `get` does
+    source: ClassVar[str] = "{place}.get({owner})"  # of an expression that does what `get` does
 
     def __init__(self, key: Any = None) -> None:
         self.key = key
@@ -128,8 +128,6 @@ class Flag(Slot):
 class Cell(Place):
     """A closure's variable. The key is its name."""
 
-    source = "{place}.get({owner})"
-
     def get(self, owner: types.CellType) -> Any:
         try:
             return owner.cell_contents
@@ -160,8 +158,6 @@ class Item(Place):
 
 class Element(Place):
     """Of a sequence or an array. The key is an index or, since slices have no hash, what `index_key` gives."""
-
-    source = "{place}.get({owner})"
 
     def get(self, owner: Any) -> Any:
         try:
@@ -201,8 +197,6 @@ class Membership(Place):
 class Answer(Place):
     """What a function gives that only looks something up. The key is its arguments, and its keywords' pairs."""
 
-    source = "{place}.get({owner})"
-
     def get(self, owner: Any) -> Any:
         try:
             return owner(*self.key[0], **dict(self.key[1]))
@@ -212,8 +206,6 @@ class Answer(Place):
 
 class Contents(Place):
     """All that a container holds: a copy of an array, and else a list, where a dict's keys and values alternate."""
-
-    source = "{place}.get({owner})"
 
     def get(self, owner: Any) -> Any:
         if is_a(owner, np.ndarray):
@@ -242,11 +234,8 @@ class Contents(Place):
         return len(before) == len(now) and all(map(is_same, before, now))
 
 
-class Tail(Place):
+class Tail(Length):
     """The end of a list that is appended to. Reading it gives the length, and writing it appends items."""
-
-    def get(self, owner: Any) -> int:
-        return len(owner)
 
     def set(self, owner: Any, value: Any) -> None:
         owner.extend(value)
