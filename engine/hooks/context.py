@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
-from pumice.engine.hooks.hook import Hook
+from pumice.engine.hooks.hook import Hook, Pending
 from pumice.engine.ir.dispatch import Origin, SourceLocation
 
 AnyHook = TypeVar("AnyHook", bound=Hook)
@@ -14,14 +14,16 @@ AnyHook = TypeVar("AnyHook", bound=Hook)
 class Scope:
     """A module or a node that is running. Scopes are made once and reused, so that entering one costs little."""
 
-    __slots__ = ("calls", "location", "modules", "owner", "path")
+    __slots__ = ("caller", "calls", "location", "modules", "owner", "path")
 
     def __init__(self, path: str, modules: "dict[int, Scope]", location: SourceLocation | None = None) -> None:
         self.path = path
         self.modules = modules  # the scope of each module of the running model, by id
-        self.owner: object = None  # a weak reference to the module, which takes this scope out of `modules`
+        self.owner: object = None  # a weak reference to the module, which takes this scope out of its table
         self.location = location  # of all its dispatches, if it is known in advance
-        self.calls: dict[tuple[int, int], Any] = {}  # the scopes entered from this one; see ml/core/module_paths.py
+        # The scopes entered from this one, by the module's id and the call's offset in its `caller`, a code object.
+        self.calls: dict[int, dict[int, Scope]] = {}
+        self.caller: object = None
 
 
 TOP = Scope("", {})
@@ -33,7 +35,7 @@ class Position:
     All that a traced launch needs is in this one object, because each thread-local attribute is slow to read.
     """
 
-    __slots__ = ("forward", "hooks", "origin", "scope", "stepwise")
+    __slots__ = ("batch", "forward", "hooks", "origin", "pending", "scope", "stepwise")
 
     def __init__(self) -> None:
         self.scope = TOP
@@ -42,6 +44,9 @@ class Position:
         self.set_hooks(_default_hooks)
 
     def set_hooks(self, hooks: Sequence[Hook]) -> None:
+        # While this list of programs is a queue's batch, eager launches go to `pending`. See Hook.launched_eagerly.
+        self.batch: Sequence[object] = ()
+        self.pending: Pending = []
         self.hooks, self.stepwise = tuple(hooks), tuple(hook for hook in hooks if hook.stepwise)
 
 

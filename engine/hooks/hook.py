@@ -1,17 +1,19 @@
 """The one interface through which traces, checkers and gauges watch what a thread launches."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from pumice.engine.ir.dispatch import Origin
 from pumice.engine.lowering.plan import Launch, Plan
 from pumice.engine.vulkan.queue import Program, Queue
 
-_UNKNOWN: Origin = (("", 0, "", ""), -1, -1)
+NO_ORIGIN: Origin = (("", 0, "", ""), -1, -1)
+# Eager launches, each with its origin, how many programs the batch held with it, its plan and its addresses.
+Pending: TypeAlias = list[tuple[Origin, int, Plan, Sequence[int]]]
 
 
 def origins_of(launch: Launch) -> list[Origin]:
-    return [dispatch.origin or _UNKNOWN for dispatch in launch.semantics]
+    return [dispatch.origin or NO_ORIGIN for dispatch in launch.semantics]
 
 
 class GraphPart(NamedTuple):
@@ -41,9 +43,13 @@ class Hook:
     def launched(self, queue: Queue, plan: Plan, addresses: Sequence[int], origins: Sequence[Origin]) -> None:
         """One launch has entered the batch. It has an origin for each SemanticDispatch, and none if it only packs."""
 
-    def launched_eagerly(self, queue: Queue, plan: Plan, addresses: Sequence[int], origin: Origin | None) -> None:
-        """`launched` for an eager call, of which there are many. Packing has no origin."""
-        self.launched(queue, plan, addresses, [origin] if origin else [])
+    def launched_eagerly(self, queue: Queue, plan: Plan, addresses: Sequence[int], origin: Origin) -> Pending | None:
+        """`launched` for an eager call, of which there are many. Packing has NO_ORIGIN.
+
+        If this returns a list, the engine may append the batch's later launches to that in place of calling this.
+        """
+        self.launched(queue, plan, addresses, [] if origin is NO_ORIGIN else [origin])
+        return None
 
     def graph_begins(self, queue: Queue, launches: int) -> None:
         """That many launches follow as one run of a graph, either singly or in parts."""

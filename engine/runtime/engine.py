@@ -17,7 +17,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from pumice.engine.hooks.context import Position, context, hooked, recordings
-from pumice.engine.hooks.hook import GraphPart, origins_of
+from pumice.engine.hooks.hook import NO_ORIGIN, GraphPart, origins_of
 from pumice.engine.hooks.locations import new_origin, serials, user_location
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.dispatch import SemanticDispatch
@@ -300,13 +300,18 @@ class Engine:
                 outputs.append(View(storage, spec))
                 addresses.append(storage.address)
             position = context.position if hooked else None
-            if contract.writes or (position and position.stepwise):
+            if contract.writes or (position is not None and position.stepwise):
                 self.launch(plan, inputs, outputs, None, addresses)
             else:  # This is all that `launch` would do.
-                _held = plan.extras and self._add_extras(plan, inputs, addresses)
+                _held = plan.extras and self._add_extras(plan, inputs, addresses, True)
                 self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
-                if position and position.hooks:
-                    _tell_hooks(position, self.queue, plan, addresses)
+                if position is not None:
+                    if position.batch is self.queue.programs:  # This is `_tell_hooks`, with no call.
+                        location = position.scope.location or user_location(position.scope.path, 3)
+                        origin = position.origin = location, next(serials), position.forward
+                        position.pending.append((origin, len(position.batch), plan, addresses))
+                    elif position.hooks:
+                        _tell_hooks(position, self.queue, plan, addresses)
         return outputs
 
     def launch(
@@ -330,8 +335,8 @@ class Engine:
                 addresses = None
         if addresses is None:
             addresses = [view.address for view in (*inputs, *outputs)]
-        if plan.extras:
-            _held = self._add_extras(plan, inputs, addresses)  # until the launch is in the batch
+        if plan.extras:  # They are held until the launch is in the batch.
+            _held = self._add_extras(plan, inputs, addresses, not (hooked and context.position.stepwise))
         try:
             if not (hooked and (position := context.position).hooks):
                 self.queue.launch(plan.program, addresses)  # type: ignore[arg-type]
@@ -344,10 +349,11 @@ class Engine:
             for i in writes:
                 inputs[i].storage.touch()
 
-    def _add_extras(self, plan: Plan, inputs: Sequence[View], addresses: list[int]) -> list[Storage]:
+    def _add_extras(self, plan: Plan, inputs: Sequence[View], addresses: list[int], borrows: bool) -> list[Storage]:
         """Append the addresses of the plan's scratch memory and prepacked weights.
 
-        They stay valid while the result is held, and only until something else is allocated.
+        They stay valid while the result is held, and only until something else is allocated. With `borrows`, scratch
+        memory is not taken from the pool, which is wrong if a hook may allocate or measure memory meanwhile.
         """
         held = []
         for prepack in plan.prepacks:
@@ -357,8 +363,7 @@ class Engine:
                 known = self.prepack(prepack, source)
             held.append(known.storage)
         size, starts = plan.scratch
-        # Scratch memory is only borrowed from the pool, unless a hook may allocate or measure memory meanwhile.
-        scratch = 0 if not size else None if hooked and context.position.stepwise else self.pool.lend(size)
+        scratch = 0 if not size else self.pool.lend(size) if borrows else None
         if scratch is None:
             prepacked, held = iter(held), []
             for extra in plan.extras:  # one by one, since each may be as large as the device's largest allocation
@@ -438,12 +443,14 @@ class Engine:
 def _tell_hooks(position: Position, queue: Queue, plan: Plan, addresses: Sequence[int]) -> None:
     """Of an eager launch that has entered the batch."""
     if plan.contract is None:
-        origin = None
+        origin = NO_ORIGIN
     else:  # This is `new_origin`, inlined for speed.
         location = position.scope.location or user_location(position.scope.path, 4)
         origin = position.origin = location, next(serials), position.forward
     for hook in position.hooks:
-        hook.launched_eagerly(queue, plan, addresses, origin)
+        pending = hook.launched_eagerly(queue, plan, addresses, origin)
+    if pending is not None and len(position.hooks) == 1:
+        position.batch, position.pending = queue.programs, pending
 
 
 def _describe(

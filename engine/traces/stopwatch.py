@@ -3,11 +3,10 @@
 import contextlib
 import json
 from collections import deque
-from typing import Any
 
 from pumice.engine.ir.errors import DeviceLostError
 from pumice.engine.traces.archive import encode
-from pumice.engine.traces.track import DeviceTrack, Offset
+from pumice.engine.traces.track import PER_DISPATCH, DeviceTrack
 from pumice.engine.vulkan.queue import Queue
 
 
@@ -19,7 +18,7 @@ class Stopwatch:
         self._queue = queue
         self._can_time = bool(queue.device.tick)
         # The timed submissions that have not been collected, each with the events that its times belong to.
-        self._running: deque[tuple[int, list[tuple[DeviceTrack, int, list[Offset]]]]] = deque()
+        self._running: deque[tuple[int, list[tuple[DeviceTrack, int, list[int]]]]] = deque()
 
     def submit(self) -> None:
         queue, timed = self._queue, []
@@ -44,10 +43,8 @@ class Stopwatch:
             submission, timed = running.popleft()
             if text := queue.times(submission):
                 programs, _, times = text.partition("\n")
-                starts: list[Any] = [None, *json.loads(programs)]  # Programs are numbered from 1.
                 for track, first, offsets in timed:
-                    own = [f"[{starts[i][0] + skipped},{starts[i][1] + skipped}]" for i, skipped in offsets]
-                    track.add(f'["times",{first},[{",".join(own)}],{times}]')
+                    track.add(f'["times",{first},{_starts_at(offsets, programs)},{times}]')
 
     def remove(self, track: DeviceTrack) -> None:
         """Wait for the track's work, and write the rest of its events."""
@@ -69,3 +66,11 @@ class Stopwatch:
     def close(self) -> None:
         for track in list(self.tracks):
             self.remove(track)
+
+
+def _starts_at(offsets: list[int], programs: str) -> str:
+    """The tick and the command at each offset, as JSON, given those at which each program starts."""
+    if offsets == list(range(1, programs.count("["))):  # Each program is one launch or run, as in eager work.
+        return programs
+    starts, places = json.loads(programs), [divmod(offset, PER_DISPATCH) for offset in offsets]
+    return encode([(starts[i - 1][0] + skipped, starts[i - 1][1] + skipped) for skipped, i in places])

@@ -4,9 +4,8 @@ import dataclasses
 import itertools
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
 
-from pumice.engine.hooks.hook import GraphPart, origins_of
+from pumice.engine.hooks.hook import GraphPart, Pending, origins_of
 from pumice.engine.ir.dispatch import Origin
 from pumice.engine.lowering.plan import Plan
 from pumice.engine.traces.archive import encode
@@ -20,9 +19,8 @@ _SHORT_SECONDS = 2e-3
 # So short work that repeats is timed on its first runs, and then once in so many.
 _FIRST_RUNS, _EVERY_RUN = 8, 32
 
-# Where a launch is in its batch: the number of its program, from 1, and the dispatches before it in that program.
-Offset = tuple[int, int]
-_NO_ORIGIN = None, 0, -1  # stands in for that of a launch that only packs
+# A launch's offset in its batch is the number of its program, from 1, plus this for each earlier dispatch in that.
+PER_DISPATCH = 1 << 32
 
 
 @dataclasses.dataclass(slots=True)
@@ -33,7 +31,7 @@ class _Repeated:
     is_long: bool
     base: int = 0  # the launches' highest serial
     pattern: object = None  # what launches at the same addresses must have in common with these to repeat them
-    offsets: Sequence[Offset] = ()
+    offsets: Sequence[int] = ()
     runs: int = 0
 
 
@@ -50,11 +48,9 @@ class DeviceTrack:
         self._events = [encode(("device", plain(describe_device(queue.device))))]
         self._definitions = Definitions(self._events)
         self._verdicts: Mapping[str, object] = {}  # those that are in the events
-        # Four items for each eager launch that has no event yet: how many programs the batch held with it, its plan,
-        # its addresses, and its Origin or None. A flat list is the quickest to fill and to compare.
-        self.pending: list[Any] = []
+        self.pending: Pending = []  # The launches that have no event yet. The engine may hold this very list.
         self._ended = 0  # the number of launch and run events in earlier batches
-        self._offsets: list[Offset] = []  # of those in this batch
+        self._offsets: list[int] = []  # of those in this batch
         self._wants_times = False
         self._known_launches: dict[Hashable, _Repeated] = {}  # by their addresses
         self._known_buffers: dict[object, _Repeated] = {}  # by weak references, which remove their own entries
@@ -72,7 +68,7 @@ class DeviceTrack:
         if self.pending:
             self._settle()
         events = self._launch_events([plan], [self._numbered(origins)], [addresses])
-        self._enter(_Repeated(0, True), events, [(len(self._queue.programs), 0)])
+        self._enter(_Repeated(0, True), events, [len(self._queue.programs)])
 
     def ran(self, part: GraphPart) -> None:
         """The part's program is the batch's last."""
@@ -83,16 +79,16 @@ class DeviceTrack:
             if (known := self._known_buffers.get(weakref.ref(program))) is None:
                 known = _Repeated(self._define_buffer(part), program.seconds > program.commands * _SHORT_SECONDS)
                 self._known_buffers[weakref.ref(program, self._known_buffers.pop)] = known
-            self._enter(known, [f'["run",{known.number}]'], [(number, 0)])
+            self._enter(known, [f'["run",{known.number}]'], [number])
         elif part.launches:  # The program may have been made for this one call, so only its launches are remembered.
             plans = [launch.plan for launch in part.launches]
             addresses = tuple([launch.addresses for launch in part.launches])
             origins = list(map(origins_of, part.launches))
             *starts, commands = itertools.accumulate([len(plan.dispatches) for plan in plans], initial=0)
-            offsets = [(number, start) for start in starts]
-            if not self._repeats(addresses, pattern := (offsets, plans, origins), 0):
+            offsets = [number + start * PER_DISPATCH for start in starts]
+            if not self._repeats(addresses, pattern := (offsets, plans, origins), 0, plans):
                 events = self._launch_events(plans, map(self._numbered, origins), addresses)
-                self._add_launches(addresses, pattern, 0, offsets, plans, events)
+                self._add_launches(addresses, pattern, 0, offsets, events)
             if commands != program.commands:  # The timestamps would not match the plans, so none are taken.
                 self._ended, self._offsets = self._ended + len(self._offsets), []
 
@@ -105,44 +101,45 @@ class DeviceTrack:
 
     def _settle(self) -> None:
         """Turn the pending launches into events."""
-        pending = self.pending
-        programs, plans, addresses, origins = pending[0::4], pending[1::4], pending[2::4], pending[3::4]
-        locations, serials, forwards = zip(*[origin or _NO_ORIGIN for origin in origins], strict=True)
-        base = max(serials)
-        backwards = max(forwards) >= 0 and [None if forward < 0 else forward - base for forward in forwards]
-        pattern = programs, plans, locations, [serial - base if serial else None for serial in serials], backwards
+        origins, offsets, plans, addresses = zip(*self.pending, strict=True)
+        locations, serials, forwards = zip(*origins, strict=True)
+        # Serials rise. So if there is no gap, no packing and no backward, the last of them gives all the numbers.
+        base, count, numbers = serials[-1], len(plans), None
+        if base - serials[0] != count - 1 or -1 in serials or forwards.count(-1) < count:
+            base = max(serials)
+            numbers = [None if number < 0 else number - base for number in serials + forwards]
         # The batch's bytes stand for the launches' addresses, and are much quicker to compare.
-        if not self._repeats(key := self._queue.stream(), pattern, base):
+        if not self._repeats(key := self._queue.stream(), pattern := (offsets, plans, locations, numbers), base, plans):
             sources = self._definitions.sources
-            numbered = [f"[{sources[one[0]]},{one[1]},{one[2]}]" if one else "" for one in origins]
-            offsets = [(program, 0) for program in programs]
-            self._add_launches(key, pattern, base, offsets, plans, self._launch_events(plans, numbered, addresses))
+            numbered = [f"[{sources[at]},{serial},{forward}]" if serial > 0 else "" for at, serial, forward in origins]
+            self._add_launches(key, pattern, base, offsets, self._launch_events(plans, numbered, addresses))
 
-    def _repeats(self, key: Hashable, pattern: object, base: int) -> bool:
+    def _repeats(self, key: Hashable, pattern: object, base: int, plans: Iterable[Plan]) -> bool:
         """If earlier launches had the same key and pattern, add the one event that stands for these."""
         if (known := self._known_launches.get(key)) is None or known.pattern != pattern:
             return False
+        if known.runs == _FIRST_RUNS:  # Until now they were timed in any case.
+            known.is_long = sum([plan.seconds - len(plan.dispatches) * _SHORT_SECONDS for plan in plans]) > 0
         self._enter(known, [f'["again",{known.number},{len(known.offsets)},{base - known.base}]'], known.offsets)
         return True
 
     def _add_launches(
-        self, key: Hashable, pattern: object, base: int, offsets: list[Offset], plans: list[Plan], events: list[str]
+        self, key: Hashable, pattern: object, base: int, offsets: Sequence[int], events: list[str]
     ) -> None:
         """Add the events of consecutive launches, and remember them for `_repeats`."""
-        excess = sum([plan.seconds - len(plan.dispatches) * _SHORT_SECONDS for plan in plans])
-        known = _Repeated(self._ended + len(self._offsets), excess > 0, base, pattern, offsets)
+        known = _Repeated(self._ended + len(self._offsets), False, base, pattern, offsets)
         self._enter(known, events, offsets)
         if len(self._known_launches) >= KEPT_BATCHES:
             self._known_launches.clear()
         self._known_launches[key] = known
 
-    def _enter(self, work: _Repeated, events: list[str], offsets: Sequence[Offset]) -> None:
+    def _enter(self, work: _Repeated, events: list[str], offsets: Sequence[int]) -> None:
         """Add the events of some work. Any pending launches are that work, since all other work settles them first."""
         work.runs += 1
         self._wants_times |= work.is_long or work.runs <= _FIRST_RUNS or not work.runs % _EVERY_RUN
         self._offsets += offsets
         self._events += events
-        self.pending = []
+        del self.pending[:]
 
     def _numbered(self, origins: Sequence[Origin]) -> str:
         sources = self._definitions.sources
@@ -154,7 +151,7 @@ class DeviceTrack:
         numbers, launches = self._definitions.plans, zip(plans, origins, addresses, strict=True)
         return [f'["launch",{numbers[plan]},[{numbered}],{list(slots)}]' for plan, numbered, slots in launches]
 
-    def end_batch(self) -> tuple[int, list[Offset]] | None:
+    def end_batch(self) -> tuple[int, list[int]] | None:
         """The batch is about to be sent. If it should be timed, returns its first event's number and their offsets."""
         if self.pending:
             self._settle()

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pumice.engine.hooks.hook import GraphPart, Hook
+from pumice.engine.hooks.hook import GraphPart, Hook, Pending
 from pumice.engine.ir.dispatch import Origin
 from pumice.engine.ir.spec import Array
 from pumice.engine.ir.storage import View
@@ -95,9 +95,10 @@ class Writer(Hook):
         if track := self._track(queue):
             track.launched(plan, addresses, origins)
 
-    def launched_eagerly(self, queue: Queue, plan: Plan, addresses: Sequence[int], origin: Origin | None) -> None:
+    def launched_eagerly(self, queue: Queue, plan: Plan, addresses: Sequence[int], origin: Origin) -> Pending | None:
         if track := self._tracks.get(queue) or self._track(queue):
-            track.pending += len(queue.programs), plan, addresses, origin
+            track.pending.append((origin, len(queue.programs), plan, addresses))
+        return track.pending if track else None
 
     def graph_begins(self, queue: Queue, launches: int) -> None:
         if track := self._track(queue):

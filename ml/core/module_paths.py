@@ -25,16 +25,18 @@ def forget_models() -> None:
 
 def scope_of(module: Any, outer: Scope, caller: FrameType) -> Scope:
     """The scope for a call from that frame. It is kept in `outer.calls`, where Module.__call__ looks first."""
-    scope = outer.modules.get(id(module)) or _scopes_in(module, outer.path)[id(module)]
-    code = caller.f_code
+    own = outer.modules.get(id(module)) or _scopes_in(module, outer.path)[id(module)]
+    scope, code = Scope(own.path, own.modules), caller.f_code
     # Pumice's own layers hold no line of the user's, so all their dispatches have the line that called them.
     if str(getattr(module.forward, "__module__", "")).startswith("pumice.ml.nn."):
         if outer.location is not None:
-            scope = Scope(scope.path, scope.modules, (*outer.location[:3], scope.path))
+            scope.location = *outer.location[:3], own.path
         elif not is_internal[code.co_filename]:
-            scope = Scope(scope.path, scope.modules, (code.co_filename, caller.f_lineno or 0, code.co_name, scope.path))
-    key = id(module), caller.f_lasti
-    outer.calls[key] = code, scope, _remove_on_death(module, outer.calls, key)
+            scope.location = code.co_filename, caller.f_lineno or 0, code.co_name, own.path
+    if scope.location is None:  # These are shared, or a module that calls itself would get ever more scopes.
+        scope.calls = own.calls
+    scope.caller, scope.owner = code, _remove_on_death(module, outer.calls, id(module))
+    outer.calls.setdefault(id(module), {})[caller.f_lasti] = scope
     return scope
 
 

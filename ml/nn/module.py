@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from numpy.typing import DTypeLike
 
-from pumice.engine.hooks.context import context, hooked, recordings
+from pumice.engine.hooks.context import TOP, context, hooked, recordings
 from pumice.engine.ir.errors import CaptureError
 from pumice.engine.ir.spec import DType
 from pumice.ml.core import arguments, guards
@@ -71,11 +71,13 @@ class Module:
         outer = position.scope
         try:
             caller = _getframe(1)
+            scope = outer.calls[id(self)][caller.f_lasti]
+        except KeyError:
+            scope = TOP  # which has no caller
         except ValueError:  # No Python code called the module.
-            caller = _getframe()
-        known = outer.calls.get((id(self), caller.f_lasti))
+            scope, caller = TOP, _getframe()
         try:
-            position.scope = known[1] if known and known[0] is caller.f_code else scope_of(self, outer, caller)
+            position.scope = scope if scope.caller is caller.f_code else scope_of(self, outer, caller)
             return self.forward(*args, **kwargs)
         finally:
             position.scope = outer

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 
 import pumice as pm
-from pumice.engine.hooks.context import hooked
+from pumice.engine.hooks.context import context, hooked
 
 pytestmark = pytest.mark.host
 
@@ -71,6 +71,19 @@ def test_a_module_that_takes_a_dead_ones_address_has_its_own_path(tmp_path, way)
     assert len(addresses) < len(kinds)
     paths = [one.module.removeprefix("Holder.") for one in pm.Trace.load(tmp_path / "t")]
     assert paths == [kind.__name__ for kind in kinds]
+
+
+def test_a_module_that_calls_itself_has_one_scope_for_each_call_in_its_code(tmp_path):
+    class Tree(pm.nn.Module):
+        def forward(self, x, depth):
+            scopes.add(context.position.scope)
+            return self(x, depth - 1) + self(x, depth - 1) if depth else x
+
+    scopes = set()
+    with pm.trace(tmp_path / "t", data=False):
+        Tree()(pm.matrix([1.0]), 5)
+    assert len(scopes) == 3
+    assert [one.module for one in pm.Trace.load(tmp_path / "t")] == ["Tree"] * 31
 
 
 def test_threads_that_take_turns_keep_their_own_lines(tmp_path):

@@ -15,10 +15,11 @@ import numpy as np
 import pytest
 
 import pumice as pm
-from pumice.engine.hooks.context import observe
+from pumice.engine.hooks.context import observe, only_hooks
 from pumice.engine.hooks.hook import GraphPart
-from pumice.engine.hooks.locations import named
+from pumice.engine.hooks.locations import named, serials
 from pumice.engine.lowering import encoding
+from pumice.engine.traces import track
 from pumice.engine.traces.archive import ArchiveWriter
 from pumice.engine.traces.writer import DataWriter, Writer
 from pumice.engine.vulkan import bridge
@@ -266,6 +267,55 @@ def test_the_same_batch_from_another_line_is_no_repeat(tmp_path):
                 float(x + 1)
     assert b'["again"' in (tmp_path / "t").read_bytes()
     assert [one.source.text for one in pm.Trace.load(tmp_path / "t")] == [*["(x + 1).item()"] * 3, "float(x + 1)"] * 2
+
+
+@pytest.mark.host
+def test_a_batch_whose_serials_skip_elsewhere_is_no_repeat(tmp_path):
+    skips = [None, None, None, 0, 1, None, 1, 0]
+    with pm.Engine() as engine:
+        x = pm.matrix([1.0])
+        with pm.trace(tmp_path / "t", data=False):
+            for skip in skips:
+                for step in range(3):
+                    x += x
+                    if step == skip:
+                        next(serials)  # as a capture in another thread does
+                engine.synchronize()
+    assert b'["again"' in (tmp_path / "t").read_bytes()
+    found = np.diff(np.reshape([one.serial for one in pm.Trace.load(tmp_path / "t")], (len(skips), -1)))
+    assert found.tolist() == [[1 + (step == skip) for step in range(2)] for skip in skips]
+
+
+@pytest.mark.host
+def test_one_batch_is_shared_out_among_traces_and_engines(tmp_path):
+    with pm.Engine(), pm.Engine() as other, pm.Engine():
+        x, y = pm.matrix([1.0]), pm.matrix([1.0], engine=other)
+        with pm.trace(tmp_path / "outer", data=False):
+            x + x, x * x, y - y, y / y, -x, abs(x)
+            with pm.trace(tmp_path / "inner", data=False):
+                pm.exp(x), pm.log(x)
+            pm.sin(x), pm.cos(x)
+            with only_hooks():
+                pm.tanh(x)
+            pm.erf(x)
+    outer, inner = (sorted(pm.Trace.load(tmp_path / name), key=lambda one: one.serial) for name in ("outer", "inner"))
+    assert " ".join(one.contract for one in outer) == "add mul sub div neg abs exp log sin cos erf"
+    assert [one.contract for one in inner] == ["exp", "log"]
+    assert all(one.group.measured for one in outer)
+    assert [one.group.device is outer[0].group.device for one in outer[:6]] == [True, True, False, False, True, True]
+
+
+@pytest.mark.host
+@pytest.mark.parametrize(("seconds", "timed"), [(0.0, 20), (1.0, 8)])
+def test_only_long_work_is_timed_on_every_run(tmp_path, monkeypatch, seconds, timed):
+    monkeypatch.setattr(track, "_SHORT_SECONDS", seconds)
+    with pm.Engine() as engine:
+        x = pm.matrix([1.0])
+        with pm.trace(tmp_path / "t", data=False):
+            for _ in range(20):
+                x.copy_(x + x)
+                engine.synchronize()
+    assert sum(one.group.measured for one in pm.Trace.load(tmp_path / "t") if one.contract == "add") == timed
 
 
 @pytest.mark.host
