@@ -44,6 +44,7 @@ const uint TWO_OVER_PI_BITS[] = {
 #define HALF_PI_3 3.1385570764541626e-7
 #define HALF_PI_4 6.0771006282767104e-11
 #include "reals.glsl"
+float op_round(float a) { return roundEven(a); }
 #undef R
 #undef SERIES_TERMS
 #undef TWO_OVER_PI
@@ -114,6 +115,8 @@ double erfc_of(double a) { return 1 - erf_of(a); }
 #define HALF_PI_3 2.02226624871116645580e-21lf
 #define HALF_PI_4 8.47842766036889956997e-32lf
 #include "reals.glsl"
+// Lavapipe's roundEven is wrong for doubles.
+double op_round(double a) { return fract(a) == 0.5 ? 2 * round(a / 2) : round(a); }
 #undef R
 
 float to_float32(double a) { return float(a); }

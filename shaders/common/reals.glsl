@@ -13,8 +13,6 @@ R op_max(R a, R b) { return mix(mix(max(a, b), b, isnan(b)), a, isnan(a)); }
 R op_min(R a, R b) { return mix(mix(min(a, b), b, isnan(b)), a, isnan(a)); }
 R op_sign(R a) { return isnan(a) ? R(0) : sign(a); }
 R op_floor(R a) { return floor(a); }
-// Lavapipe's roundEven is wrong for doubles.
-R op_round(R a) { return fract(a) == R(0.5) ? 2 * round(a / 2) : round(a); }
 
 // A device's division may be a unit off in the last place, but a whole quotient, such as 255 / 255, must be exact.
 R op_div(R a, R b) {
