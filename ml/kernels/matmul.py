@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from pumice.engine.ir.sizes import all_same, are_known, divides, hint
 from pumice.engine.ir.spec import FLOAT16, FLOAT64, Spec, ceil_divide, round_up, sum_dtype
 from pumice.engine.ir.storage import View
-from pumice.engine.lowering.binding_packing import MAX_TENSORS
+from pumice.engine.lowering.binding_packing import MAX_TENSORS, can_bind
 from pumice.engine.lowering.lowering import Lowering
 from pumice.ml.kernels import gemm, mapping, matmul_tiles, quantized
 from pumice.ml.kernels.codegen import Parameters, Walk, origin
@@ -130,8 +130,11 @@ def multiply_siblings(
     A weight is one matrix, or the parts of quantized weights.
     """
     widths, tensors = [y.shape[-1] for y in ys], [*(x for own in weights for x in own), *filter(None, biases), *ys]
+    some = next(filter(None, biases), None)
+    # Besides A and the record of an overflow, it binds a bias for each product if any has one.
+    bound = [a, *tensors, *[some for one in biases if some and not one]]
     is_usual = (
-        2 + len(ys) * (len(weights[0]) + 1 + any(biases)) <= MAX_TENSORS
+        (len(bound) < MAX_TENSORS or can_bind(on, bound))
         and all(x.spec.is_dense for x in tensors)
         and _are_usual(on, a, weights, tensors, widths)
     )
@@ -141,7 +144,7 @@ def multiply_siblings(
     if isinstance(way := matmul_tiles.choose(on, product), str):
         return False
     store = Store()
-    if some := next(filter(None, biases), None):
+    if some:
         zeros = Spec.dense((max(widths),), some.dtype)
         reads = [{"bias": one or on.constant("zeros", zeros, mapping.fill_zero)} for one in biases]
         store = replace(Epilogue().with_bias(on, some).generate(ys[0].spec, -1), reads=_numbered(reads))
@@ -377,6 +380,8 @@ def _dispatch(
     across = ceil_divide(result.columns, defines["BN"] // (2 if "GATED" in result.defines else 1))
     defines = {"WARMS": False, **result.defines, **defines, **left.defines, **right.defines}
     defines |= {"A_ALONG_DEPTH": a_axis == -1, "B_ALONG_DEPTH": product.b_along_depth}
+    if kernel == "matmul_tiled" and "PIECE" in defines:  # Longer pieces would leave most invocations without one.
+        defines["PIECE"] = math.gcd(defines["PIECE"], defines["BK" if product.b_along_depth else "BN"], 4 * run)
     defines["STACKED"] = hint(problem.rows) > _MOST_UNSTACKED_ROWS
     writes, own = result.writes, store
     if is_split:

@@ -40,9 +40,11 @@ def bound(on: Lowering, weights: Weights) -> tuple[dict[str, View], dict[str, An
     reads = {"codes": words, "scales": _in_order(on, weights.scales)}
     if zeros is not None:
         reads["zeros"] = _in_order(on, zeros)
+    # The most codes of one block that a kernel may fetch at once.
+    piece = min(weights.block_size, (128 if divides(16, codes.spec.offset) else 64) // weights.bits)
     return (
         reads,
-        {"BITS": weights.bits, "FLOAT_ZEROS": zeros is not None and zeros.dtype.kind == "f"},
+        {"BITS": weights.bits, "PIECE": piece, "FLOAT_ZEROS": zeros is not None and zeros.dtype.kind == "f"},
         {"blocks": codes.shape[1], "block_shift": weights.block_size.bit_length() - 1},
     )
 

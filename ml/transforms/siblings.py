@@ -18,7 +18,6 @@ from pumice.engine.ir.graph import Graph
 from pumice.engine.ir.sizes import all_same, are_known, are_zero, hint, same
 from pumice.engine.ir.spec import Spec
 from pumice.engine.ir.storage import View
-from pumice.engine.lowering.binding_packing import MAX_TENSORS
 from pumice.ml.kernels.matmul import MOST_SIBLINGS
 from pumice.ml.ops.products import Linear, Matmul
 from pumice.ml.ops.quantized import QuantizedLinear
@@ -94,7 +93,7 @@ def merge_gates(graph: Graph) -> Graph:
             continue
         pair, storages = (parts[0], parts[1]), {view.storage for view in views}
         is_private = sum(len(uses.readers[one]) for one in storages) == 2 and uses.fixed.isdisjoint(storages)
-        is_alike = _family(pair[0]) == _family(pair[1]) and _has_room(pair[:1], pair[1])
+        is_alike = _family(pair[0]) == _family(pair[1])
         if is_private and is_alike and all(uses.can_run_at(node, layer) for layer in pair):
             gone = [*pair[0].nodes, *pair[1].nodes, activation]
             biased, shape = tuple(layer.bias is not None for layer in pair), (*pair[0].x.shape[:-1], y.shape[-1])
@@ -144,7 +143,7 @@ def merge_siblings(graph: Graph) -> Graph:
         if epilogue and hint(layer.result.spec.size) > _LARGEST_UNFUSED:
             continue
         groups = families[_family(layer), epilogue]
-        if groups and _has_room(groups[-1], layer) and uses.can_run_at(groups[-1][0].nodes[0], layer):
+        if groups and len(groups[-1]) < MOST_SIBLINGS and uses.can_run_at(groups[-1][0].nodes[0], layer):
             groups[-1].append(layer)
         else:
             groups.append([layer])
@@ -173,12 +172,6 @@ def _as_layer(node: SemanticDispatch, uses: _Uses) -> _Layer | None:
             if is_vector and holds(y.dtype, term.dtype):
                 return _Layer((node, added), layer.weight, term.restride(y.shape[-1:], term.strides[-1:]))
     return layer
-
-
-def _has_room(group: Sequence[_Layer], layer: _Layer) -> bool:
-    """Besides x and the record of an overflow, each layer binds its weight, its result, and a bias if any has one."""
-    each = len(layer.weight) + 1 + any(one.bias for one in (*group, layer))
-    return len(group) < MOST_SIBLINGS and 2 + (len(group) + 1) * each <= MAX_TENSORS
 
 
 def _merged(group: Sequence[_Layer]) -> SemanticDispatch:

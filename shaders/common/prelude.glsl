@@ -12,7 +12,7 @@
 //
 //     x_load(i),  y_store(i, v)    element i
 //     x_load4(i), y_store4(i, v)   elements 4i to 4i + 3, as VALUE4(x); float dtypes, in a view aligned to 4 elements
-//     x_bits(i),  y_put_bits(i, v) bytes 16i to 16i + 15, as uvec4; float dtypes, in a view aligned to 16 bytes
+//     x_bits(i),  y_put_bits(i, v) bytes 16i to 16i + 15, as uvec4; float dtypes (x_bits also int32), in a view aligned to 16 bytes
 #extension GL_EXT_control_flow_attributes : require
 #if defined(FLOAT16) || defined(STORAGE16)
 #extension GL_EXT_shader_16bit_storage : require
@@ -118,7 +118,7 @@ void watch_half(vec4 v) {
 #define INPUT_float16(t) INPUT_float(t, float, vec4, float16_t, f16vec4, 2)
 #define INPUT_float32(t) INPUT_float(t, float, vec4, float, vec4, 4)
 #define INPUT_float64(t) INPUT_float(t, double, dvec4, double, dvec4, 8)
-#define INPUT_int32(t) LOADER(t, t##_load, int, int, 4)
+#define INPUT_int32(t) LOADER(t, t##_load, int, int, 4) LOADER(t, t##_bits, uvec4, uvec4, 16)
 #define INPUT_int64(t) LOADER(t, t##_load, uvec2, uvec2, 8)
 #define OUTPUT_float16(t) \
     WATCHED_STORER(t, t##_store, float, float16_t, 2, WATCH_HALF) WATCHED_STORER(t, t##_store4, vec4, f16vec4, 8, WATCH_HALF) \

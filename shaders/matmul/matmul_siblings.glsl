@@ -33,7 +33,7 @@ EACH_SIBLING(INPUT, b) OWN_LOADER(float, b_load) OWN_LOADER(vec4, b_load4) OWN_L
 #ifdef first_codes_DTYPE
 #define codes_DTYPE own
 #define scales_DTYPE own
-EACH_SIBLING(INPUT, codes) OWN_LOADER(int, codes_load)
+EACH_SIBLING(INPUT, codes) OWN_LOADER(int, codes_load) OWN_LOADER(uvec4, codes_bits)
 EACH_SIBLING(INPUT, scales) OWN_LOADER(float, scales_load)
 #endif
 #ifdef first_zeros_DTYPE

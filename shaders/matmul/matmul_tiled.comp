@@ -10,6 +10,21 @@
 layout(local_size_x = THREADS) in;
 #include "matmul_problem.glsl"
 #include "chunks.glsl"
+#ifdef BITS
+// A piece is PIECE codes of one block, as they are stored.
+#ifdef FM
+#define Scale float16_t
+#else
+#define Scale real
+#endif
+struct Codes { uvec4 words; Scale scale; StoredZero zero; uint position; };
+const uint PAST_THE_END = ~0u;  // as a position
+#define Piece Codes
+#define NO_PIECE Codes(uvec4(0), Scale(0), 0, 0)
+#define PIECE_CHUNKS (PIECE / V)
+#define b_kept(turn, chunk) unpacked(b_next[turn], chunk)
+Chunk unpacked(Codes codes, uint chunk);
+#endif
 #include "tiled.glsl"
 
 Chunk chunk_of(Run run) {
@@ -36,13 +51,23 @@ Chunk chunk_of(Run run) {
 CHUNK_READER(a, A_ALONG_DEPTH)
 
 #ifdef BITS
-Chunk b_chunk(uvec2 at, uvec2 size) {
+Codes b_chunk(uvec2 at, uvec2 size) {
     bool exists = all(lessThan(at, size));
     at = mix(uvec2(0), at, bvec2(exists));
-    Run run = b_run(at.x, at.y, V);
-    real scale = mix(real(0), b_scale(at.x, at.y), exists);
-    UNROLLED(i, V / 4) run.fours[i] *= scale;
-    return chunk_of(run);
+    uvec4 words = uvec4(0);
+#if PIECE * BITS == 128
+    words = codes_bits(word_at(at.x, at.y) / 4);
+#else
+    UNROLLED(i, PIECE / PER_WORD) words[i] = uint(codes_load(word_at(at.x, at.y) + i));
+#endif
+    return Codes(words, Scale(scale_at(at.x, at.y)), stored_zero_at(at.x, at.y), mix(PAST_THE_END, at.y, exists));
+}
+
+Chunk unpacked(Codes codes, uint chunk) {
+    real scale = mix(real(codes.scale), real(0), codes.position == PAST_THE_END), values[V];
+    real zero = zero_point(codes.zero, codes.position);
+    UNROLLED(i, V) values[i] = code_of(codes.words[(chunk * V + i) / PER_WORD], (chunk * V + i) % PER_WORD, zero) * scale;
+    return chunk_of(values);
 }
 #else
 CHUNK_READER(b, B_ALONG_DEPTH)
@@ -57,7 +82,8 @@ CHUNK_READER(b, B_ALONG_DEPTH)
 #endif
 
 void fetch_b(uint side, uvec2 first, uvec2 size) {
-    EACH_ITEM(B_CHUNKS) b_next[side * turns(B_CHUNKS) + turn] = b_chunk(first + uvec2(line_of(SIDE_LINE), place_of(SIDE_LINE) * V), size);
+    EACH_ITEM(B_PIECES)
+        b_next[side * turns(B_PIECES) + turn] = b_chunk(first + uvec2(line_of(LINE_PIECES), place_of(LINE_PIECES) * PIECE_CHUNKS * V), size);
 }
 
 void fetch(Tile tile, uint k) {

@@ -13,33 +13,54 @@ INPUT(zeros)
 
 real scale_at(uint line, uint position) { return real(LOAD(scales, line * p.blocks + (position >> p.block_shift))); }
 
-real zero_point_at(uint line, uint position) {
+// A zero point is read in two steps, so that a kernel can do other work while it loads.
+#if FLOAT_ZEROS
+#define StoredZero real
+#else
+#define StoredZero int
+#endif
+
+StoredZero stored_zero_at(uint line, uint position) {
     uint block = position >> p.block_shift;
+#ifndef zeros_DTYPE
+    return 0;
+#elif BITS == 4 && !FLOAT_ZEROS
+    return LOAD(zeros, line * ceil_divide(p.blocks, 2) + block / 2);
+#else
+    return StoredZero(LOAD(zeros, line * p.blocks + block));
+#endif
+}
+
+real zero_point(StoredZero stored, uint position) {
 #ifndef zeros_DTYPE
     return real(1 << BITS - 1);
 #elif BITS == 4 && !FLOAT_ZEROS
-    return real(LOAD(zeros, line * ceil_divide(p.blocks, 2) + block / 2) >> block % 2 * 4 & 15);
+    return real(stored >> (position >> p.block_shift) % 2 * 4 & 15);
 #else
-    return real(LOAD(zeros, line * p.blocks + block));
+    return real(stored);
+#endif
+}
+
+const uint PER_WORD = 32 / BITS;
+uint word_at(uint line, uint position) { return line * ((p.blocks << p.block_shift) / PER_WORD) + position / PER_WORD; }
+
+// Code i of a word, less its zero point. i must be a constant.
+real code_of(uint word, uint i, real zero) {
+    uint bit = i * BITS % 16, bits = word >> i * BITS / 16 * 16 & (1 << BITS) - 1 << bit;
+#if FLOAT_ZEROS
+    return real(bits >> bit) - zero;
+#else
+    // GPUs convert integers slowly. In the mantissa of the right power of two, a code counts in ones where it lies.
+    float power = float(1 << 23 - bit);
+    return real(uintBitsToFloat(floatBitsToUint(power) | bits) - (power + float(zero)));
 #endif
 }
 
 // The V codes from a position that is a multiple of V, less their zero point.
 void codes_at(uint line, uint position, out real4 fours[V / 4]) {
-    const uint PER_WORD = 32 / BITS, MASK = (1 << BITS) - 1;
-    uint first = line * ((p.blocks << p.block_shift) / PER_WORD) + position / PER_WORD;
     uint words[(V + PER_WORD - 1) / PER_WORD];
-    UNROLLED(i, words.length()) words[i] = uint(LOAD(codes, first + i));
+    UNROLLED(i, words.length()) words[i] = uint(LOAD(codes, word_at(line, position) + i));
     if (V < PER_WORD) words[0] >>= position % PER_WORD * BITS;
-    real zero = zero_point_at(line, position);
-    UNROLLED(i, V) {
-        uint bit = i * BITS % 16, bits = words[i / PER_WORD] >> i % PER_WORD * BITS / 16 * 16 & MASK << bit;
-#if FLOAT_ZEROS
-        fours[i / 4][i % 4] = real(bits >> bit) - zero;
-#else
-        // GPUs convert integers slowly. In the mantissa of the right power of two, a code counts in ones where it lies.
-        float power = float(1 << 23 - bit);
-        fours[i / 4][i % 4] = real(uintBitsToFloat(floatBitsToUint(power) | bits) - (power + float(zero)));
-#endif
-    }
+    real zero = zero_point(stored_zero_at(line, position), position);
+    UNROLLED(i, V) fours[i / 4][i % 4] = code_of(words[i / PER_WORD], i % PER_WORD, zero);
 }

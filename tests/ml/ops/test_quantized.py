@@ -88,6 +88,7 @@ def test_the_embedding_is_onnxruntimes_gatherblockquantized(bits, symmetric):
         ("shared", "float32", 4),
         ("shared", "float64", 8),
         ("cooperative", "float16", 4),
+        ("cooperative", "float16", 8),
     ],
 )
 def test_every_kernel_unpacks_in_registers(core, dtype, bits):

@@ -63,7 +63,9 @@ def test_quantized_layers(way, count, monkeypatch):
     def codes(*shape):
         return pm.matrix(random.integers(0, 256, shape, np.uint8))
 
-    layers = [(codes(n, 2, 16), pm.randn((n, 2)), codes(n, 1))[: 5 - count] for n in (32, 8, 8)[:count]]
+    layers = [
+        (codes(n, 2, 16), pm.randn((n, 2)), codes(n, 1), pm.randn(n))[: 2 * count - 2] for n in (32, 8, 8)[:count]
+    ]
     kernels = run_merged(lambda x: [quantized_linear(x, *one) for one in layers], pm.randn((5, 64)), way, monkeypatch)
     assert len(kernels) == 1
 
