@@ -1,60 +1,81 @@
 """Lowers exact products and convolutions of bytes to shaders/matmul/integer_product.comp, and dynamic quantization."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from pumice.engine.ir.sizes import divides, hint, smallest
-from pumice.engine.ir.spec import FLOAT32, INT32, UINT8, Shape, Spec, ceil_divide, channels_last
+from pumice.engine.ir.spec import FLOAT32, INT32, UINT8, Shape, Spec, ceil_divide, channels_last, round_up
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
 from pumice.engine.lowering.tuning import bucket
 from pumice.engine.vulkan.devices import Device
-from pumice.ml.kernels import mapping
+from pumice.ml.kernels import mapping, tiles
+from pumice.ml.kernels.codegen import Parameters, origin
 from pumice.ml.kernels.formula import Epilogue
+from pumice.ml.kernels.matmul_tiles import rounded
+from pumice.ml.kernels.tiles import GemmProblem, GemmTiling, SlicedTile, Tile, TileCosts, sliced
 
-_CHUNK = 16  # bytes that one load moves
-_MOST_SUMS = 32  # of one invocation
-_CORES = "plain", "dot", "cooperative"
+_CHUNK, _WORD = 16, 4  # bytes that one load moves
+# From benchmarks/sweep_integers.py, on an H200. Each is the tile of floats whose room in shared memory the bytes take,
+# so its depth counts pairs of bytes if it is cooperative, and otherwise words.
+TILES = {
+    sliced("cooperative", 128, 128, 64, 64, 64, 1): TileCosts(2, 7.77, 1.29, 2.83, 0, 0.184),
+    sliced("cooperative", 128, 64, 32, 64, 32, 1): TileCosts(3, 5.14, 0.362, 1.01, 0, 0.227),
+    sliced("cooperative", 128, 32, 32, 32, 32, 1): TileCosts(4, 4.03, 0.186, 0.291, 0.141, 0.0732),
+    sliced("cooperative", 64, 64, 64, 32, 32, 1): TileCosts(4, 3.88, 0.506, 0.748, 0, 0.175),
+    sliced("cooperative", 32, 64, 128, 32, 32, 4): TileCosts(2, 1.81, 0.523, 1.2, 0, 0.255),
+    sliced("cooperative", 32, 64, 64, 16, 32, 2): TileCosts(2, 2.31, 0.296, 0.00728, 0.0484, 0.0944),
+    sliced("cooperative", 32, 32, 256, 32, 32, 8): TileCosts(4, 0.703, 0.0972, 1.75, 0.685, 0.059),
+    sliced("cooperative", 32, 32, 128, 16, 32, 4): TileCosts(5, 1.27, 0.24, 0.918, 0.189, 0.0863),
+    sliced("cooperative", 32, 32, 64, 16, 16, 2): TileCosts(5, 1.6, 0.305, 0.241, 0, 0.0983),
+    sliced("cooperative", 32, 32, 32, 16, 16, 1): TileCosts(8, 2.12, 0.253, 0.0621, 0.00571, 0.0755),
+    sliced("cooperative", 16, 32, 256, 16, 16, 8): TileCosts(4, 0.664, 0, 1.32, 0.477, 0.0938),
+    sliced("cooperative", 16, 16, 256, 16, 16, 8): TileCosts(5, 2.03, 0.156, 0.0303, 0.196, 0.0766),
+    sliced("shared", 64, 64, 16, 8, 4, 1): TileCosts(6, 5.95, 0.308, 0.175, 0.504, 0.129),
+    sliced("shared", 32, 32, 64, 4, 4, 4): TileCosts(5, 2.32, 0.28, 0.507, 0.553, 0.151),
+    sliced("shared", 32, 32, 32, 4, 4, 2): TileCosts(5, 2.86, 0.281, 0, 0.278, 0.0146),
+    sliced("shared", 16, 16, 128, 4, 4, 16): TileCosts(5, 2.15, 0.143, 0.181, 0.415, 0.0599),
+    (_SMALLEST := sliced("shared", 32, 32, 16, 4, 4, 1)): TileCosts(8, 3.39, 0.439, 0, 0, 0.126),
+}
 
 
-class Tile(NamedTuple):
-    core: str
-    rows: int
-    columns: int
-    depth: int
-    threads: int
-
-    def fits(self, device: Device) -> bool:
-        shared = (self.rows + self.columns) * (self.depth + _CHUNK + 4)
-        if self.core == "cooperative":
-            shared += 4 * self.rows * (self.columns + 4)
-            own = self.rows // 2, self.columns // 2, self.depth  # of a subgroup
-            if any(n % side for n, side in zip(own, device.integer_fragment, strict=True)):
-                return False
-        has_work = 4 <= self.rows * self.columns // self.threads <= _MOST_SUMS
-        has_work &= self.rows * self.depth >= _CHUNK * self.threads
-        return has_work and shared <= device.limits.shared_memory and self.threads <= device.limits.invocations
-
-    def __str__(self) -> str:
-        return f"{self.core}/{self.rows}x{self.columns}/{self.depth}"
+def _run(tile: Tile, device: Device) -> int:
+    """The bytes of a chunk in shared memory."""
+    return min(_CHUNK, device.integer_fragment[2]) if tile.is_cooperative else _CHUNK
 
 
-def _tiles(on: Lowering, count: int, rows: int, columns: int, depth: int) -> list[Tile]:
-    """The best core comes first. Small tiles lead where large ones would leave compute units idle."""
-    device, tiles = on.device, list[Tile]()
-    is_small = count * ceil_divide(rows, 64) * ceil_divide(columns, 64) < device.units or columns <= 32
-    step = 32 if depth <= 32 else 64
-    if "cooperative_matrix_int8" in device.features and device.kind != "cpu":
-        threads = 4 * device.subgroup
-        deep = min(256 if depth > 512 else 128, 2 * threads)
-        sizes = [(64, 64, 128 if depth > 256 else 64), (32, 32, deep if depth > 64 else max(64, threads // 2))]
-        tiles += [Tile("cooperative", *size, threads) for size in (sizes[::-1] if is_small else sizes)]
-    for core in ("dot", "plain")["integer_dot_product" not in device.features :]:
-        both = [Tile(core, 64, 64, step, 128), Tile(core, 32, 32, step, 64)]
-        tiles += both[::-1] if is_small or core == "plain" else both
-    return [one for one in tiles if one.fits(device)]
+def _step(tile: Tile, device: Device) -> int:
+    """The bytes of a line in one step."""
+    return tile.depth * _run(tile, device) // (8 if tile.is_cooperative else 4)
+
+
+def _fits(tile: Tile, problem: GemmProblem, device: Device) -> bool:
+    if tile.is_cooperative:
+        if "cooperative_matrix_int8" not in device.features:
+            return False
+        own = tile.own_rows, tile.own_columns, _step(tile, device) // tile.slices
+        if any(n % side for n, side in zip(own, device.integer_fragment, strict=True)):
+            return False
+    totals = 4 * (tile.rows + tile.columns)
+    return tiles.fits(tile, problem, device) and tile.shared_bytes(4, None) + totals <= device.limits.shared_memory
+
+
+def estimate(way: GemmTiling, problem: GemmProblem, device: Device, costs: TileCosts) -> float:
+    depth = ceil_divide(problem.depth, 2 if way.tile.is_cooperative else 4)
+    return tiles.unit_estimate(way, replace(problem, depth=depth), device, costs)
+
+
+@functools.lru_cache(maxsize=1024)
+def rank(problem: GemmProblem, device: Device) -> list[Tile]:
+    """The tiles that fit the device, with the fastest estimate first. Those of cooperative matrices lead."""
+    if device.kind == "cpu":
+        return [_SMALLEST]
+    fitting = [GemmTiling(tile, 0) for tile in TILES if _fits(tile, problem, device)]
+    fitting.sort(key=lambda way: (not way.tile.is_cooperative, estimate(way, problem, device, TILES[way.tile])))
+    return [way.tile for way in fitting]
 
 
 def _forward(on: Lowering, x: View, order: Sequence[int] | None = None) -> View:
@@ -91,8 +112,18 @@ def multiply(on: Lowering, a: View, b: View, a_zero: View, b_zero: View, y: View
 
     reads = {"a": left(a, depth), "b": right(b, depth), "a_zero": left(a_zero, 1), "b_zero": right(b_zero, 1)}
     rows = reads["a"].shape[1]
-    push = {"rows": rows, "y_product": rows * columns, "y_pitch": columns, "channel_product": 0}
+    push = {"rows": rows, "y_pitch": columns}
     _dispatch(on, reads, push | _lines("a", reads["a"].strides), {"WINDOWS": 0}, y, epilogue, -1)
+
+
+def _widen(on: Lowering, x: View, wide: View, zero: View | None = None) -> None:
+    """Copy x into a tensor with more channels. Those hold its zero point, and so add nothing to a sum."""
+    parameters, reads = Parameters(), {"zero": zero} if zero else {}
+    body = f"y = channel < {int(x.shape[1])} ? x_load(at{origin(x, 'x', parameters)}) : {'zero' if zero else 0};"
+    indices = {"at": x.strides, "channel": (0, 1, 0, 0)}
+    mapping.map_elements(
+        on, body, reads=reads, writes={"y": wide}, parameters=parameters, indices=indices, tables={"x": x}
+    )
 
 
 def convolve(
@@ -101,7 +132,14 @@ def convolve(
     """y is channels-last. The window is the strides, the padding before each axis, and the dilations."""
     (outputs, channels, *kernel), (strides, (top, left), dilations) = w.shape, window
     groups = x.shape[1] // channels
-    x, columns = _forward(on, x, channels_last(4) if channels % _CHUNK == 0 else None), outputs // groups
+    if groups == 1 and channels % _WORD:  # A picture's three channels become four, which one load fetches.
+        channels = round_up(channels, _WORD)
+        wide_x, wide_w = (
+            Spec.dense((one.shape[0], channels, *one.shape[2:]), one.dtype, channels_last(4)) for one in (x, w)
+        )
+        _widen(on, x, copy := on.scratch(wide_x), x_zero)
+        x, w = copy, on.prepacked("widened", w, wide_w, _widen)
+    x, columns = _forward(on, x, channels_last(4) if channels % _WORD == 0 else None), outputs // groups
     image, step, down, across = x.strides
     reads = {
         "a": x.permute((0, 2, 3, 1)),
@@ -109,7 +147,7 @@ def convolve(
         "a_zero": x_zero.broadcast((1, 1, 1)),
         "b_zero": _reshaped(on, w_zero.broadcast((outputs,)), (groups, columns, 1)),
     }
-    push = {"rows": y.spec.size // outputs, "y_product": columns, "y_pitch": outputs, "channel_product": columns}
+    push = {"rows": y.spec.size // outputs, "y_pitch": outputs}
     push |= {"a_image": image, "a_down": down, "top": top, "left": left, **_lines("a", (channels * step, across, step))}
     push |= dict(zip(("height", "width", "out_height", "out_width"), (*x.shape[2:], *y.shape[2:]), strict=True))
     pairs = {name: f"{int(a)}, {int(b)}" for name, (a, b) in (("STRIDES", strides), ("DILATIONS", dilations))}
@@ -132,34 +170,35 @@ def _dispatch(
         if name != "a":
             push |= _lines(name, view.strides[: 2 if name.endswith("zero") else 3])
     for name in "ab":
-        is_chunked = reads[name].spec.is_aligned(_CHUNK, -1) and divides(_CHUNK, defines.get("CHANNELS", depth))
-        defines |= {f"{name}_CHUNKED": is_chunked, f"{name}_FLIP": "128u" if reads[name].dtype == UINT8 else "0u"}
-    sizes = hint((count, push["rows"], columns, depth))
-    tile = on.choose("integer_product", tuple(map(bucket, sizes)), _tiles(on, *sizes))
-    if tile.core == "cooperative":
-        defines |= dict(zip(("FM", "FN", "FK"), on.device.integer_fragment, strict=True))
+        line, spec = defines.get("CHANNELS", depth), reads[name].spec
+        run = next((n for n in (_CHUNK, _WORD) if spec.is_aligned(n, -1) and divides(n, line)), 1)
+        defines |= {f"{name}_RUN": run, f"{name}_FLIP": "128u" if reads[name].dtype == UINT8 else "0u"}
+    sizes = rounded(hint(push["rows"])), *hint((columns, depth, count))
+    device, problem = on.device, GemmProblem(*sizes, 4, True)
+    tile = on.choose("integer_product", tuple(map(bucket, sizes)), rank(problem, device))
+    assert isinstance(tile, SlicedTile)
+    for_bytes = replace(device, fragment=device.integer_fragment)
+    defines |= tile.defines(for_bytes, None) | {"ROUND": tile.round(for_bytes, True)}
+    down, across = ceil_divide(push["rows"], tile.rows), ceil_divide(columns, tile.columns)
     body = epilogue.body.replace("VALUE_int32(value)", "exact[at_lane]")
     store = replace(epilogue, body=body).generate(y.spec, axis)
     on.dispatch(
         "integer_product",
         reads={**reads, **store.reads},
         writes={"y": y},
-        push={**push, "columns": columns, "depth": depth},
-        groups=count * ceil_divide(push["rows"], tile.rows) * ceil_divide(columns, tile.columns),
+        push={**push, "columns": columns, "depth": depth, "down": down, "across": across},
+        groups=count * down * across,
         defines={
             **defines,
-            "CORE": _CORES.index(tile.core),
-            "DOT_PRODUCT": tile.core != "plain" and "integer_dot_product" in on.device.features,
-            "THREADS": tile.threads,
-            "BM": tile.rows,
-            "BN": tile.columns,
-            "BK": tile.depth,
+            "V": _run(tile, device),
+            "BK": _step(tile, device),
+            "DOT_PRODUCT": "integer_dot_product" in device.features,
             "IS_EXACT": y.dtype == INT32,
             "Y_BYTES": y.dtype.itemsize == 1,
             "Y_LANES": 4 if divides(4, columns) else 1,
         },
         generated=store.generated,
-        subgroup=on.device.subgroup if tile.core == "cooperative" else 0,
+        subgroup=device.subgroup if tile.is_cooperative else 0,
     )
 
 

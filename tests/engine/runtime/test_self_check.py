@@ -108,7 +108,7 @@ def test_wrong_matrices_are_left_out_with_what_builds_on_them(plant):
 
 def test_wrong_integer_products_fall_back_one_feature_at_a_time(plant):
     plant("integer_product.comp", "dotPacked4x8EXT(int(a), int(b))", "int(dotPacked4x8EXT(a, b))")  # as if unsigned
-    plant("integer_product.comp", "coopMatMulAdd(lefts[i], right, sums[i][j])", "sums[i][j]")
+    plant("integer_product.comp", "#define Sums ", "#define coopMatMulAdd(a, b, c) c\n#define Sums ")
     a, zero = (X[:64, :64] * 30).astype(np.int8), np.int8(0)
     with gpu("integer_dot_product") as engine:
         got = integer_matmul(*map(pm.matrix, (a, a, zero, zero))).numpy()

@@ -13,15 +13,17 @@ SAMPLES = [one for kind in (IntegerMatmul, IntegerConv2d) for one in kind.sample
 @pytest.mark.parametrize(
     ("tile", "sample"),
     [
-        ("dot/32x32", SAMPLES[0]),
-        ("dot/64x64", SAMPLES[3]),
-        ("dot/32x32", SAMPLES[5]),
-        ("cooperative/32x32", SAMPLES[5]),
+        ("shared/32x32x16-4x4-slices1", SAMPLES[0]),
+        ("shared/64x64x16-8x4-slices1", SAMPLES[3]),
+        ("shared/32x32x16-4x4-slices1", SAMPLES[5]),
+        ("shared/32x32x32-4x4-slices2", SAMPLES[6]),
+        ("cooperative/32x32x32-16x16-slices1", SAMPLES[5]),
+        ("cooperative/32x32x64-16x16-slices2", SAMPLES[2]),
     ],
     ids=str,
 )
 def test_sums_are_exact(tile, sample):
-    feature = "integer_dot_product" if "dot" in tile else "cooperative_matrix_int8"
+    feature = "integer_dot_product" if "shared" in tile else "cooperative_matrix_int8"
     engine = helpers.engine_like("discrete", emulating=(feature,))
     if feature not in engine.device.features:
         pytest.skip(f"the driver has no {feature}")
