@@ -150,6 +150,7 @@ TILES = {
     sliced("cooperative", 32, 64, 128, 32, 32, 2): TileCosts(2, 0, 0.344, 0.439, 0.303, 0),
     sliced("cooperative", 16, 48, 256, 16, 48, 8): TileCosts(2, 0.168, 0.36, 0.709, 0.454, 0),
     sliced("cooperative", 16, 32, 256, 16, 32, 8): TileCosts(2, 0.802, 0.311, 0, 0.375, 0.0793),
+    sliced("cooperative", 16, 16, 256, 16, 16, 8): TileCosts(3, 0, 0.173, 0.252, 0.12, 0.0836),
     sliced("cooperative", 128, 16, 32, 32, 16, 1): TileCosts(6, 0.5, 0.4, 0.3, 0.2, 0.05),
     sliced("cooperative", 32, 32, 16, 16, 16, 1): TileCosts(8, 0.5, 0.4, 0.2, 0.1, 0.05),
     sliced("shared", 144, 96, 32, 9, 12, 2): TileCosts(1, 5.76, 2.68, 0, 0, 0),
@@ -166,15 +167,19 @@ TILES = {
     sliced("shared", 40, 32, 128, 10, 4, 8): TileCosts(1, 2.06, 1.2, 0, 0, 0.206),
     sliced("shared", 32, 96, 64, 8, 4, 4): TileCosts(1, 0, 1.26, 2.18, 0, 0.0504),
     sliced("shared", 32, 64, 64, 8, 8, 8): TileCosts(1, 0, 0.859, 2.12, 0, 0.0304),
+    sliced("shared", 32, 48, 128, 4, 8, 8): TileCosts(1, 0.624, 1.58, 0, 0, 0.0401),
     sliced("shared", 32, 32, 32, 4, 4, 2): TileCosts(5, 0, 0.516, 0.439, 0.05, 0.102),
+    sliced("shared", 32, 16, 128, 4, 4, 8): TileCosts(1, 0.987, 0.622, 0, 0, 0.0684),
     sliced("shared", 24, 32, 128, 6, 4, 8): TileCosts(2, 0.207, 0.181, 0.64, 0.644, 0.082),
     sliced("shared", 16, 48, 128, 4, 8, 8): TileCosts(2, 1.31, 0.49, 0.0734, 0.615, 0.0333),
+    sliced("shared", 16, 16, 128, 4, 4, 16): TileCosts(2, 0, 0.184, 0.406, 0.259, 0.0245),
     sliced("shared", 128, 16, 16, 4, 4, 1): TileCosts(6, 0.5, 0.4, 0.4, 0.25, 0.05),
     sliced("shared", 256, 8, 8, 4, 4, 1): TileCosts(6, 0.5, 0.4, 0.4, 0.2, 0.05),
 }
 COOPERATIVE = [tile for tile in TILES if tile.is_cooperative]
 SHARED = [tile for tile in TILES if not tile.is_cooperative]
 _FINISH, _PARTIAL = 5.5, 2e-6  # microseconds for the second dispatch of a split, and for each sum that it reads
+_UNPACK = 0.01  # microseconds for each quantized value that an invocation unpacks, where up to 256 of them work at once
 _SPLIT_MARGIN = 1.07  # In float32, a split that was expected to gain less than this has mostly lost.
 
 
@@ -275,10 +280,15 @@ def tilings(product: Product, device: Device, offered: Iterable[Tile]) -> list[G
         can_read = not product.a_is_transposed or tile.takes_transposed(problem.itemsize, device)
         return can_read and tiles.fits(tile, problem, device)
 
+    def costs(tile: Tile) -> TileCosts:
+        """Unpacking shows only beside the short steps of cooperative matrices."""
+        unpacked = tile.columns * tile.depth / min(tile.threads(device), 256) * (product.b_bits < 16)
+        return TILES[tile]._replace(step=TILES[tile].step + _UNPACK * unpacked * tile.is_cooperative)
+
     fills = tiles.FILLS[::-1] if problem.depth >= _LEAST_SPLIT_DEPTH else (0,)
     every_fill = (GemmTiling(tile, fill) for tile in offered if fits(tile) for fill in fills)
     distinct = {(tiling.tile, tiling.splits(problem, device)): tiling for tiling in every_fill}
-    ranked = sorted(distinct.values(), key=lambda way: tiled_estimate(way, problem, device, TILES[way.tile]))
+    ranked = sorted(distinct.values(), key=lambda way: tiled_estimate(way, problem, device, costs(way.tile)))
     special = next((way for way in ranked if way.tile == _FOR_GRADIENTS), None)
     is_busy = special and 2 * special.tiles(problem) * special.splits(problem, device) >= device.units
     return sorted(ranked, key=lambda way: way.tile != _FOR_GRADIENTS) if is_busy else ranked
