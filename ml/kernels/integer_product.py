@@ -204,11 +204,14 @@ def _dispatch(
 
 def quantize(on: Lowering, x: View, codes: View, scale: View, zero: View) -> None:
     """`codes` is dense, and not empty."""
-    threads, turns, size = min(on.device.limits.invocations, 256), 4, x.spec.size
-    x, groups = _forward(on, x, codes.spec.order()), ceil_divide(size, threads * turns)
-    parts = smallest(groups, 2 * threads)
+    x, threads = _forward(on, x, codes.spec.order()), min(on.device.limits.invocations, 256)
+    lanes = 4 if all(divides(4, n) for n in (x.spec.size, x.spec.offset, codes.spec.offset)) else 1
+    runs = x.spec.size // lanes
+    turns = 4 if lanes == 1 or hint(runs) >= 8 * threads * on.device.units else 1
+    parts = smallest(groups := ceil_divide(runs, threads * turns), 2 * threads)
     ranges = on.scratch(Spec.dense((2 * parts,), FLOAT32))
-    common: dict[str, Any] = {"push": {"size": size, "parts": parts}, "defines": {"THREADS": threads, "TURNS": turns}}
+    defines = {"THREADS": threads, "TURNS": turns, "LANES": lanes}
+    common: dict[str, Any] = {"push": {"runs": runs, "parts": parts}, "defines": defines}
     on.dispatch("dynamic_quantize", reads={"x": x}, writes={"ranges": ranges}, groups=parts, **common)
     results = {"codes": codes, "scale": scale, "zero": zero}
     on.dispatch("dynamic_quantize", reads={"x": x, "ranges": ranges}, writes=results, groups=groups, **common)

@@ -216,4 +216,5 @@ class DynamicQuantize(Operator, name="dynamic_quantize"):
     def samples(cls) -> Iterator[Sample]:
         yield Sample(dynamic_quantize, constant(3, 700, dtype="float32", low=-1, order=(1, 0)))
         yield Sample(dynamic_quantize, constant(5, dtype="float32", values=(0,)))
+        yield Sample(dynamic_quantize, constant(1101, dtype="float32", low=-1))
         yield BadSample(ValueError, "not empty", dynamic_quantize, draw(0, dtype="float32"))

@@ -1,19 +1,25 @@
 #version 460
 // Turns x into bytes whose range is that of x and zero. The first pass finds the range of each of p.parts parts. In the
-// second, every workgroup joins those, which saves a dispatch between the two.
+// second, every workgroup joins those, which saves a dispatch between the two. Both read runs of LANES values.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
-layout(push_constant) uniform Push { HEADER; uint size, parts; } p;
+layout(push_constant) uniform Push { HEADER; uint runs, parts; } p;
 #include "math.glsl"
 INPUT(x)
 #ifdef codes_DTYPE
 INPUT(ranges)
-OUTPUT(codes)
+OUTPUT(codes) STORER(codes, codes_put_word, uint, uint, 4)
 OUTPUT(scale)
 OUTPUT(zero)
 #else
 OUTPUT(ranges)
 #endif
+
+// A run of one value has it in every lane.
+vec4 run_at(uint i) {
+    i = min(i, p.runs - 1);
+    return LANES == 4 ? x_load4(i) : vec4(x_load(i));
+}
 
 // A range is the negative of the lowest value, and the highest.
 const uint GROUPS = 16;
@@ -35,18 +41,24 @@ void main() {
     uint t = gl_LocalInvocationID.x, first = group_index() * THREADS * TURNS + t;
     vec2 range = vec2(0);
 #ifdef codes_DTYPE
-    float values[TURNS];
-    UNROLLED(i, TURNS) values[i] = x_load(min(first + i * THREADS, p.size - 1));
+    vec4 values[TURNS];
+    UNROLLED(i, TURNS) values[i] = run_at(first + i * THREADS);
     for (uint i = t; i < p.parts; i += THREADS) range = max(range, vec2(ranges_load(2 * i), ranges_load(2 * i + 1)));
     range = joined(range);
     float scale = range.x + range.y == 0 ? 1 : op_div(range.x + range.y, 255.0);
     float zero = clamp(roundEven(op_div(range.x, scale)), 0, 255);
-    UNROLLED(i, TURNS) if (first + i * THREADS < p.size)
-        codes_store(first + i * THREADS, int(clamp(roundEven(op_div(values[i], scale)) + zero, 0, 255)));
+    UNROLLED(i, TURNS) if (first + i * THREADS < p.runs) {
+        uint word = 0;
+        UNROLLED(lane, LANES) word |= (uint(clamp(roundEven(op_div(values[i][lane], scale)) + zero, 0, 255)) & 255) << 8 * lane;
+        if (LANES == 4) codes_put_word(first + i * THREADS, word);
+        else codes_store(first + i * THREADS, int(word));
+    }
     if (first == 0) scale_store(0, scale), zero_store(0, int(zero));
 #else
-    for (; first < p.size; first += p.groups * THREADS * TURNS)
-        UNROLLED(i, TURNS) range = max(range, vec2(-1, 1) * x_load(min(first + i * THREADS, p.size - 1)));
+    for (; first < p.runs; first += p.groups * THREADS * TURNS) UNROLLED(i, TURNS) {
+        vec4 values = run_at(first + i * THREADS);
+        UNROLLED(lane, LANES) range = max(range, vec2(-1, 1) * values[lane]);
+    }
     range = joined(range);
     if (t < 2) ranges_store(2 * group_index() + t, range[t]);
 #endif
