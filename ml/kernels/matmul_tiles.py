@@ -150,7 +150,7 @@ TILES = {
     sliced("cooperative", 32, 64, 128, 32, 32, 2): TileCosts(2, 0, 0.344, 0.439, 0.303, 0),
     sliced("cooperative", 16, 48, 256, 16, 48, 8): TileCosts(2, 0.168, 0.36, 0.709, 0.454, 0),
     sliced("cooperative", 16, 32, 256, 16, 32, 8): TileCosts(2, 0.802, 0.311, 0, 0.375, 0.0793),
-    sliced("cooperative", 16, 16, 256, 16, 16, 8): TileCosts(3, 0, 0.173, 0.252, 0.12, 0.0836),
+    sliced("cooperative", 16, 16, 256, 16, 16, 8): TileCosts(1, 0.6, 0.293, 0, 0, 0.0836),
     sliced("cooperative", 128, 16, 32, 32, 16, 1): TileCosts(6, 0.5, 0.4, 0.3, 0.2, 0.05),
     sliced("cooperative", 32, 32, 16, 16, 16, 1): TileCosts(8, 0.5, 0.4, 0.2, 0.1, 0.05),
     sliced("shared", 144, 96, 32, 9, 12, 2): TileCosts(1, 5.76, 2.68, 0, 0, 0),
