@@ -28,7 +28,7 @@ from pumice.ml.onnx.graph import NodeArg, OnnxGraph
 from pumice.ml.onnx.known_shapes import share_shapes
 from pumice.ml.onnx.program import Program
 from pumice.ml.onnx.reading import read_graph
-from pumice.ml.onnx.rewrites import with_whole_softmaxes
+from pumice.ml.onnx.rewrites import with_phases_of_zeros, with_whole_softmaxes
 from pumice.ml.onnx.saving import SourceFile, Template
 from pumice.ml.ops.copies import in_order
 from pumice.ml.ops.creation import chosen_engine, widened
@@ -91,7 +91,7 @@ class OnnxModel(Module):
         return Context(self.engine, self._graph.opset, 1, self._dtype)
 
     def _folded(self, graph: OnnxGraph) -> OnnxGraph:
-        graph = with_whole_softmaxes(caches.without_cache_casts(graph))
+        graph = with_phases_of_zeros(with_whole_softmaxes(caches.without_cache_casts(graph)))
         shared = share_shapes(graph := fold_constants(graph, self._context))
         return graph if shared is None else fold_constants(shared, self._context)
 

@@ -14,6 +14,7 @@ from pumice.ml.onnx.node import OnnxNode
 from pumice.ml.ops.noise import Generator
 
 _ONCE_BROADCAST_BY_AXIS = {"Add", "Sub", "Mul", "Div", "Pow", "And", "Or", "Xor", "Equal", "Greater", "Less"}
+_PICKING = {"Gather", "Slice", "Split", "Squeeze", "Unsqueeze", "Transpose", "Reshape", "Identity", "Cast"}
 _ROTARY = {"RotaryEmbedding": (3, 1, 2), "com.microsoft::RotaryEmbedding": (1, 2, 3)}  # the places, and the two tables
 
 
@@ -72,3 +73,17 @@ def with_whole_softmaxes(graph: OnnxGraph) -> OnnxGraph:
             flattens.add(flatten)
     nodes = [replace(node, op="pumice.FlattenFrom") if node in flattens else node for node in graph.nodes]
     return replace(graph, nodes=nodes)
+
+
+def with_phases_of_zeros(graph: OnnxGraph) -> OnnxGraph:
+    """Exporters write a spectrum's phase as Atan(imaginary / real), which is NaN where a frequency is absent.
+
+    Our transform gives exact zeros where onnxruntime's gives rounding errors, so only we would meet that NaN.
+    """
+    spectra = set[str]()
+    for node in graph.nodes:
+        if node.op in ("STFT", "DFT") or (node.op in _PICKING and node.inputs[0] in spectra):
+            spectra.update(node.outputs)
+    tangents = {node.inputs[0] for node in graph.nodes if node.op == "Atan"}
+    phases = {n for n in graph.nodes if n.op == "Div" and n.outputs[0] in tangents and spectra.issuperset(n.inputs)}
+    return replace(graph, nodes=[replace(n, op="pumice.PhaseTangent") if n in phases else n for n in graph.nodes])

@@ -67,6 +67,12 @@ def stft(
     return copies.stack(fourier.transform(*_parts(frames), n // 2 + 1 if onesided else None), -1)
 
 
+@converts("pumice.PhaseTangent")
+def phase_tangent(imaginary: Matrix, real: Matrix) -> Matrix:
+    """Their quotient, but the phase of zero is zero, as in PyTorch."""
+    return imaginary / logic.where((real == 0) & (imaginary == 0), 1, real)
+
+
 def _cosines(factors: Sequence[float], size: int | list[int], periodic: int, to: int, context: Context) -> Matrix:
     """The sum of factors[k] × cos(2πk × i / period)."""
     n, dtype = only(size), context.dtype(to)

@@ -150,6 +150,20 @@ def test_long_fourier_transforms_take_memory_in_proportion(n, how):
     assert max(spec.size for launch in checker.launches for spec in launch.plan.outputs) < 20 * n
 
 
+def test_the_phase_of_an_absent_frequency_is_zero():
+    body = f"""{ints("step", 3)} {ints("size", 6)} {ints("first", 0)} {ints("second", 1)}
+        spectrum = STFT (x, step, "", size)  turned = Transpose <perm = [0, 2, 1, 3]> (spectrum)
+        real = Gather <axis = 3> (turned, first)  imaginary = Gather <axis = 3> (turned, second)
+        tangent = Div (imaginary, real)  y = Atan (tangent)  plain = Div (x, x)  z = Atan (plain)"""
+    model = load(f"(float[1, 12, 1] x) => (float[1, 4, 3, 1] y, float[1, 12, 1] z) {{ {body} }}", 17)
+    x = np.float32([0, 0, 0, 0, 0, 0, 1, 3, 7, 4, -1, 0]).reshape(1, 12, 1)  # Its last frame has no highest frequency.
+    y, z = model.run(None, {"x": x})
+    spectrum = np.fft.rfft(np.lib.stride_tricks.sliding_window_view(x.ravel(), 6)[::3]).T.round(9)
+    assert spectrum[3, 2] == 0
+    helpers.assert_close(y[0, ..., 0], np.arctan(spectrum.imag / np.where(spectrum == 0, 1, spectrum.real)))
+    assert (np.isnan(z) == (x == 0)).all()
+
+
 def test_a_detector_keeps_the_boxes_that_onnxruntime_does_with_one_graph_for_many_sizes():
     limits = {"most": np.int64([40]), "overlap": np.float32([0.4]), "least": np.float32([-1])}
     feeds = [feed_of(boxes=(2, n, 4), scores=(2, 3, n)) for n in (300, 420, 333, 129, 450)]
