@@ -19,8 +19,9 @@ from pumice.ml.kernels.matmul_tiles import rounded
 from pumice.ml.kernels.tiles import GemmProblem, GemmTiling, SlicedTile, Tile, TileCosts, sliced
 
 _CHUNK, _WORD = 16, 4  # bytes that one load moves
+_FOR_CPUS = sliced("shared", 64, 64, 16, 8, 4, 1)  # A larger one takes too long to compile there.
 # From benchmarks/sweep_integers.py, on an H200. Each is the tile of floats whose room in shared memory the bytes take,
-# so its depth counts pairs of bytes if it is cooperative, and otherwise words.
+# so its depth counts float16 values if it is cooperative, and otherwise float32 ones. `_step` gives it in bytes.
 TILES = {
     sliced("cooperative", 128, 128, 64, 64, 64, 1): TileCosts(2, 7.77, 1.29, 2.83, 0, 0.184),
     sliced("cooperative", 128, 64, 32, 64, 32, 1): TileCosts(3, 5.14, 0.362, 1.01, 0, 0.227),
@@ -34,17 +35,19 @@ TILES = {
     sliced("cooperative", 32, 32, 32, 16, 16, 1): TileCosts(8, 2.12, 0.253, 0.0621, 0.00571, 0.0755),
     sliced("cooperative", 16, 32, 256, 16, 16, 8): TileCosts(4, 0.664, 0, 1.32, 0.477, 0.0938),
     sliced("cooperative", 16, 16, 256, 16, 16, 8): TileCosts(5, 2.03, 0.156, 0.0303, 0.196, 0.0766),
-    sliced("shared", 64, 64, 16, 8, 4, 1): TileCosts(6, 5.95, 0.308, 0.175, 0.504, 0.129),
+    _FOR_CPUS: TileCosts(6, 5.95, 0.308, 0.175, 0.504, 0.129),
     sliced("shared", 32, 32, 64, 4, 4, 4): TileCosts(5, 2.32, 0.28, 0.507, 0.553, 0.151),
     sliced("shared", 32, 32, 32, 4, 4, 2): TileCosts(5, 2.86, 0.281, 0, 0.278, 0.0146),
     sliced("shared", 16, 16, 128, 4, 4, 16): TileCosts(5, 2.15, 0.143, 0.181, 0.415, 0.0599),
-    (_SMALLEST := sliced("shared", 32, 32, 16, 4, 4, 1)): TileCosts(8, 3.39, 0.439, 0, 0, 0.126),
+    sliced("shared", 32, 32, 16, 4, 4, 1): TileCosts(8, 3.39, 0.439, 0, 0, 0.126),
 }
 
 
 def _run(tile: Tile, device: Device) -> int:
     """The bytes of a chunk in shared memory."""
-    return min(_CHUNK, device.integer_fragment[2]) if tile.is_cooperative else _CHUNK
+    if tile.is_cooperative:
+        return min(_CHUNK, device.integer_fragment[2])
+    return _CHUNK if "integer_dot_product" in device.features else _WORD
 
 
 def _step(tile: Tile, device: Device) -> int:
@@ -64,7 +67,7 @@ def _fits(tile: Tile, problem: GemmProblem, device: Device) -> bool:
 
 
 def estimate(way: GemmTiling, problem: GemmProblem, device: Device, costs: TileCosts) -> float:
-    depth = ceil_divide(problem.depth, 2 if way.tile.is_cooperative else 4)
+    depth = ceil_divide(problem.depth * way.tile.depth, _step(way.tile, device))
     return tiles.unit_estimate(way, replace(problem, depth=depth), device, costs)
 
 
@@ -72,7 +75,7 @@ def estimate(way: GemmTiling, problem: GemmProblem, device: Device, costs: TileC
 def rank(problem: GemmProblem, device: Device) -> list[Tile]:
     """The tiles that fit the device, with the fastest estimate first. Those of cooperative matrices lead."""
     if device.kind == "cpu":
-        return [_SMALLEST]
+        return [_FOR_CPUS]
     fitting = [GemmTiling(tile, 0) for tile in TILES if _fits(tile, problem, device)]
     fitting.sort(key=lambda way: (not way.tile.is_cooperative, estimate(way, problem, device, TILES[way.tile])))
     return [way.tile for way in fitting]

@@ -364,7 +364,7 @@ def spills(tile: Tile, product: GemmProblem, device: Device, more: int = 0) -> b
         return False
     fetched = tile.depth * (tile.rows + tile.columns) / threads
     if not tile.is_cooperative:
-        needed = (own + fetched) * product.itemsize / 4 + 64
+        needed = (own + fetched) * product.itemsize / 4 + 70
         needed += 20 * (product.residual and isinstance(tile, SlicedTile))  # It fetches the residual early.
     elif tile.core == "patch":  # It holds all of a step's fragments of the input, and RDNA3 stores each value twice.
         needed = (own + tile.own_rows * tile.depth / tile.slices) / device.subgroup + 72

@@ -2,7 +2,7 @@
 // Y = (A - a_zero) (B - b_zero), exactly, for batches of bytes. A's lines are its rows, and B's its columns. With
 // WINDOWS, a row of A is the window of an image under one output of a convolution, with its channels fastest.
 //
-// The tiles of tiled.glsl hold signed bytes, four to a word, so an unsigned code and its zero point are 128 less.
+// The tiles of tiled.glsl hold signed bytes, so an unsigned code and its zero point are 128 less.
 // The zero points come in last: the sum of (a - x)(b - y) is that of ab, less y times that of a and x times that of b - y.
 #ifdef FM
 #extension GL_KHR_cooperative_matrix : require
@@ -35,14 +35,17 @@ INPUT(a)
 INPUT(b)
 INPUT(a_zero)
 INPUT(b_zero)
-// A fragment must start on a chunk, so where fragments are 8 deep, only the first 8 bytes of a chunk are used.
-#if V == 8
+// A chunk holds V bytes. That is 16, or 8 where fragments are only so deep, since each must start on a chunk. With
+// neither fragments nor dot products it is 4, and shared memory has a word for each, so that they are unpacked only once.
+#if V == 16
+#define CHUNK_LOADER(t) LOADER(t, t##_bits, uvec4, uvec4, 16)
+#elif V == 8
 #define CHUNK_LOADER(t) LOADER(t, t##_pair, uvec2, uvec2, 8) uvec4 t##_bits(uint i) { return t##_pair(i).xyxy; }
 #else
-#define CHUNK_LOADER(t) LOADER(t, t##_bits, uvec4, uvec4, 16)
+#define CHUNK_LOADER(t) uvec4 t##_bits(uint i) { return uvec4(t##_four(i)); }
 #endif
-CHUNK_LOADER(a) LOADER(a, a_four, uint, uint, 4)
-CHUNK_LOADER(b) LOADER(b, b_four, uint, uint, 4)
+LOADER(a, a_four, uint, uint, 4) CHUNK_LOADER(a)
+LOADER(b, b_four, uint, uint, 4) CHUNK_LOADER(b)
 
 // An epilogue reads its sums here, since a float would round them.
 ivec4 exact;
@@ -57,11 +60,13 @@ STORER(y, y_store4, ivec4, ivec4, 16)
 #endif
 #include "epilogue.glsl"
 
+ivec4 bytes_of(uint word) { return ivec4(word) << ivec4(24, 16, 8, 0) >> 24; }
+
 int dot4(uint a, uint b) {
 #if DOT_PRODUCT
     return dotPacked4x8EXT(int(a), int(b));
 #else
-    ivec4 products = (ivec4(a) << ivec4(24, 16, 8, 0) >> 24) * (ivec4(b) << ivec4(24, 16, 8, 0) >> 24);
+    ivec4 products = bytes_of(a) * bytes_of(b);
     return products.x + products.y + products.z + products.w;
 #endif
 }
@@ -109,7 +114,7 @@ void store(Target target, ivec4 sums) {
 #define Chunk uvec4
 #define Sum4 ivec4
 #define sums_in ivec4
-#define with_term(a, b, sum) (dot4(a, b) + sum)
+#define with_term(a, b, sum) ((V == 4 ? int(a * b) : dot4(a, b)) + sum)
 #define a_kept a_signed
 #define b_kept(turn, chunk) b_signed(turn)
 #define after_last_step add_totals
@@ -168,7 +173,7 @@ uint own_depth, padding;
         Chunk codes = t##_RUN >= V && t##_is_padding[turn] ? Chunk(padding * ONES) : t##_next[turn]; \
         codes = mix(Chunk(0), codes ^ t##_FLIP * ONES, bvec4(own_depth < p.depth)); \
         UNROLLED(i, V / 4) t##_sums[turn] += dot4(codes[i], ONES); \
-        return codes; \
+        return V == 4 ? Chunk(bytes_of(codes.x)) : codes; \
     }
 OPERAND(a, ALine, A_CHUNKS)
 OPERAND(b, uint, B_CHUNKS)

@@ -29,3 +29,10 @@ def test_sums_are_exact(tile, sample):
         pytest.skip(f"the driver has no {feature}")
     with helpers.forced(f"integer_product/{tile}", engine=engine):
         helpers.check(sample, engine=engine)
+
+
+@pytest.mark.parametrize("sample", [SAMPLES[2], SAMPLES[5]], ids=str)
+def test_sums_are_exact_with_no_optional_feature(sample):
+    engine = helpers.engine_like("discrete", without=("integer_dot_product", "cooperative_matrix_int8"))
+    with helpers.forced("integer_product/shared/32x32x32-4x4-slices2", engine=engine):
+        helpers.check(sample, engine=engine)
