@@ -67,6 +67,7 @@ class _Bound(NamedTuple):
     program: TorchProgram
     copies: list[Resident]
     references: list[Any]  # to the weights. They drop this, with its memory, when one of those is freed.
+    glances: list[residents.Glance]  # the latest, if any
 
 
 class _Seeds(autograd.Rule):
@@ -214,7 +215,7 @@ class _Compiled:
                 dtypes = {place: host_dtype(x.dtype) for place, x in slots.items()}
                 program = TorchProgram(self._graph, self._others, slots.copy, dtypes, key[0], "")
                 references = [weakref.ref(x, functools.partial(self._programs.pop, key)) for x in weights]
-                known = self._programs[key] = _Bound(key, program, copies, references)
+                known = self._programs[key] = _Bound(key, program, copies, references, [])
         return known.program
 
     def __call__(self, *given: Any) -> list[Any]:
@@ -246,11 +247,21 @@ class _Compiled:
             return None
         results = known.program.run(others)
         weights, key = self._weights_of(engine, given)
-        if key == known.key and not residents.changed(known.copies, weights, self._hashing):
+        if key == known.key and self._are_unchanged(known, weights):
             return _tensors(results, self._dtypes)
         with contextlib.suppress(IndexError, ValueError):  # what the device has found wrong with the old weights
             engine.synchronize()
         return None
+
+    def _are_unchanged(self, known: _Bound, weights: list[Any]) -> bool:
+        with residents.lock:
+            if known.glances and known.glances[0].holds(weights):
+                return True
+            if residents.changed(known.copies, weights, self._hashing):
+                return False
+            if self._hashing is None:
+                known.glances[:] = [residents.Glance(known.copies, weights)]
+            return True
 
     def _run(self, engine: Engine, given: Sequence[Any], others: list[Any], learning: list[int]) -> list[Any]:
         """`learning` are the places of the inputs that need gradients."""

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import os
 import threading
 from collections.abc import Collection, Sequence
@@ -59,9 +60,11 @@ class Resident:
         """Note that the two may differ."""
         self.seen: tuple[Any, ...] | None = None
         self.watch: watching.Watch | None = None
+        watching.Epoch.count += 1
 
     def settle(self, tensor: Any, hashing: Hashing) -> None:
         """Note that the two are equal."""
+        watching.Epoch.count += 1
         self.seen, self.pieces = self.state(tensor), _pieces_of(tensor)
         self.watch = watching.watch(tensor) if hashing is None and self.suits_watch else None
         # A watch also ends when something only reads through a pointer. Where that happens, a hash saves sending.
@@ -117,6 +120,37 @@ def changed(copies: Sequence[Resident], tensors: Sequence[Any], hashing: Hashing
             elif one.suits_watch and hashing is None:
                 one.watch = watching.watch(tensor)
         return stale
+
+
+class Glance:
+    """Shows in a few passes, with no Python for each weight, that `changed` would again find nothing.
+
+    It is made just after that has found nothing, and is for the same tensors.
+    """
+
+    def __init__(self, copies: Sequence[Resident], tensors: Sequence[Any]) -> None:
+        hashed = [one for one in copies if one.watch is None]
+        self._watched, self._pieces = (
+            [one.watch is not None for one in copies],
+            [x for one in hashed for x in one.pieces],
+        )
+        self._places, self._hashes = _places_of(tensors), [n for one in hashed for n in one.hashes or ()]
+        # Large pieces are hashed sooner on several threads.
+        self._epoch = watching.Epoch.count if all(len(piece) <= _SMALL for piece in self._pieces) else None
+
+    def holds(self, tensors: Sequence[Any]) -> bool:
+        with lock:
+            return (
+                self._epoch == watching.Epoch.count
+                and self._places == _places_of(tensors)
+                and all(map(watching.is_copy_on_write, itertools.compress(tensors, self._watched)))
+                and self._hashes == list(map(xxhash.xxh3_64_intdigest, self._pieces))
+            )
+
+
+def _places_of(tensors: Sequence[Any]) -> list[list[Any]]:
+    parts = torch.Tensor.untyped_storage, address_of, torch.Tensor.storage_offset, torch.Tensor.stride
+    return [list(map(part, tensors)) for part in parts]
 
 
 def follow(tensors: Sequence[Any], engine: Engine, hashing: Hashing) -> list[Resident]:

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 address_of = torch._C._data_address  # of a tensor's storage. Unlike data_ptr(), it ends no watch.
-_is_copy_on_write = torch._C._is_cow_tensor
+is_copy_on_write = torch._C._is_cow_tensor
 _FOREIGN = object()  # marks a storage whose memory is not PyTorch's own
 
 
@@ -25,17 +25,22 @@ def _is_only_owner(tensor: Any) -> bool:
     return bool(torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) == 2 and tensor._use_count() == 1)
 
 
+class Epoch:
+    count = 0  # rises when a watch starts, or the device's copy of any weight changes
+
+
 class Watch:
     def __init__(self, tensor: Any) -> None:
         self._storage, self._stride, self._offset = tensor.untyped_storage(), tensor.stride(), tensor.storage_offset()
         # A later watch starts the state again, which hides the writes before it. So it takes the mark from this one.
         self._storage._pumice_mark = self._mark = object()
+        Epoch.count += 1
 
     def holds(self, tensor: Any) -> bool:
         """Whether the tensor surely has the values that it had."""
         return bool(
             tensor.untyped_storage() is self._storage
-            and _is_copy_on_write(tensor)
+            and is_copy_on_write(tensor)
             and self._storage._pumice_mark is self._mark
             and tensor.stride() == self._stride
             and tensor.storage_offset() == self._offset

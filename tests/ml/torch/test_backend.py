@@ -107,7 +107,8 @@ def compiled_layer(module, **options):
 
     @torch.no_grad()
     def check():
-        assert_close(compiled(x), x @ module.weight.T + module.bias, 1e-4)
+        for _ in range(2):  # The second call leaves a Glance, which must then see the next write.
+            assert_close(compiled(x), x @ module.weight.T + module.bias, 1e-4)
 
     return check
 
@@ -168,6 +169,18 @@ def test_weights_are_not_read_until_something_may_have_written_them(hashed):
         check(), change()
         check(), hashed.clear(), check()
         assert not hashed
+
+
+def test_a_glance_stands_for_the_search_until_a_small_buffer_is_written(monkeypatch):
+    module, x, searches, changed = nn.BatchNorm1d(2).eval(), torch.ones(3, 2), [], residents.changed
+    monkeypatch.setattr(residents, "changed", lambda *given: searches.append(1) or changed(*given))
+    compiled, mean = torch.compile(lambda x: module(x), backend=compile_graph), module.running_mean.numpy()
+    with torch.no_grad():
+        for value in (1, 2):
+            mean[0] = value
+            assert_close(compiled(x), module(x))
+            compiled(x), searches.clear(), compiled(x)
+            assert not searches
 
 
 def test_memory_that_is_not_the_weights_own_is_followed():
