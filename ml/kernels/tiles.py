@@ -220,6 +220,7 @@ FORWARD = {
     sliced("shared", 16, 32, 128, 4, 4, 8): TileCosts(2, 0.451, 0.752, 0.187, 0.41, 0.004),
     sliced("shared", 16, 16, 128, 4, 4, 16): TileCosts(2, 0.175, 0.767, 0.261, 0.117, 0.197),
 }
+_WIDE = Tile("shared", 64, 128, 16, 8, 8)  # On an H200 it beats those by 6 to 17% with many pixels and whole tiles.
 PATCH_PADDING = 128, 64  # packed weights serve every tile, so their columns and channels are padded for the largest
 
 
@@ -426,6 +427,8 @@ def rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
     if product.by_pixels:
         return _rank(replace(product, depth=_middle(product.depth)), device)
     unsliced = _is_unsliced(product)
+    if unsliced and not _is_unsliced(replace(product, rows=_middle(product.rows))):
+        unsliced = False  # The middle of its bucket would be sliced, so it is rounded as sliced sizes are.
     if patches := product.patches:
         usual = 49 / 64 if patches.taps == patches.height == 1 else 7 / 8  # A 1×1 filter has all pixels in one line.
         sizes = patches.images, patches.height, patches.width
@@ -455,6 +458,9 @@ def _rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
     if product.patches and product.patches.taps == 1:  # With no taps to share its loads, only a narrow patch gains.
         patches = [tile for tile in patches if tile.columns == 16 and tile.slices == 1]
     ranked = candidates(product, device, [*patches, *cooperative]) or candidates(product, device, shared)
+    is_wide = product.rows >= 1 << 14 and product.columns % _WIDE.columns == 0 and product.count == 1
+    if is_wide and not (product.halves or product.by_pixels or product.residual) and fits(_WIDE, product, device):
+        ranked = list(dict.fromkeys([GemmTiling(_WIDE, 0), *ranked]))
     return ranked[:SHORTLIST] or _direct(product, device)
 
 
