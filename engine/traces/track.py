@@ -17,7 +17,7 @@ _MAX_WAITING = 1024  # events that are not yet in the file
 # Timestamps slow down dispatches whose estimated time is below this. A fast GPU beats the estimate tenfold or more.
 _SHORT_SECONDS = 2e-3
 # So short work that repeats is timed on its first runs, and then once in so many.
-_FIRST_RUNS, _EVERY_RUN = 8, 32
+_FIRST_RUNS, _EVERY_RUN = 8, 128
 
 # A launch's offset in its batch is the number of its program, from 1, plus this for each earlier dispatch in that.
 PER_DISPATCH = 1 << 32
