@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from pumice.engine.ir.sizes import divides, hint, smallest
+from pumice.engine.ir.sizes import are_known, divides, hint, smallest
 from pumice.engine.ir.spec import FLOAT32, INT32, UINT8, Shape, Spec, ceil_divide, channels_last, round_up
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import Lowering
@@ -19,6 +19,7 @@ from pumice.ml.kernels.matmul_tiles import rounded
 from pumice.ml.kernels.tiles import GemmProblem, GemmTiling, SlicedTile, Tile, TileCosts, sliced
 
 _CHUNK, _WORD = 16, 4  # bytes that one load moves
+_ONE_PASS_RUNS, _ONE_PASS_THREADS, _ONE_PASS_LOADS = 1 << 14, 512, 8
 _FOR_CPUS = sliced("shared", 64, 64, 16, 8, 4, 1)  # A larger one takes too long to compile there.
 # From benchmarks/sweep_integers.py, on an H200. Each is the tile of floats whose room in shared memory the bytes take,
 # so its depth counts float16 values if it is cooperative, and otherwise float32 ones. `_step` gives it in bytes.
@@ -207,14 +208,18 @@ def _dispatch(
 
 def quantize(on: Lowering, x: View, codes: View, scale: View, zero: View) -> None:
     """`codes` is dense, and not empty."""
-    x, threads = _forward(on, x, codes.spec.order()), min(on.device.limits.invocations, 256)
+    x = _forward(on, x, codes.spec.order())
     lanes = 4 if all(divides(4, n) for n in (x.spec.size, x.spec.offset, codes.spec.offset)) else 1
     runs = x.spec.size // lanes
+    # A few workgroups that each read all of x take less time than a second dispatch.
+    is_small = are_known([runs]) and runs <= min(_ONE_PASS_RUNS, _ONE_PASS_THREADS * on.device.units)
+    threads = min(on.device.limits.invocations, _ONE_PASS_THREADS if is_small else 256)
     turns = 4 if lanes == 1 or hint(runs) >= 8 * threads * on.device.units else 1
     parts = smallest(groups := ceil_divide(runs, threads * turns), 2 * threads)
-    ranges = on.scratch(Spec.dense((2 * parts,), FLOAT32))
-    defines = {"THREADS": threads, "TURNS": turns, "LANES": lanes}
+    defines = {"THREADS": threads, "TURNS": turns, "LOADS": _ONE_PASS_LOADS if is_small else turns, "LANES": lanes}
     common: dict[str, Any] = {"push": {"runs": runs, "parts": parts}, "defines": defines}
-    on.dispatch("dynamic_quantize", reads={"x": x}, writes={"ranges": ranges}, groups=parts, **common)
+    ranges = {} if is_small else {"ranges": on.scratch(Spec.dense((2 * parts,), FLOAT32))}
+    if ranges:
+        on.dispatch("dynamic_quantize", reads={"x": x}, writes=ranges, groups=parts, **common)
     results = {"codes": codes, "scale": scale, "zero": zero}
-    on.dispatch("dynamic_quantize", reads={"x": x, "ranges": ranges}, writes=results, groups=groups, **common)
+    on.dispatch("dynamic_quantize", reads={"x": x, **ranges}, writes=results, groups=groups, **common)

@@ -217,4 +217,6 @@ class DynamicQuantize(Operator, name="dynamic_quantize"):
         yield Sample(dynamic_quantize, constant(3, 700, dtype="float32", low=-1, order=(1, 0)))
         yield Sample(dynamic_quantize, constant(5, dtype="float32", values=(0,)))
         yield Sample(dynamic_quantize, constant(1101, dtype="float32", low=-1))
+        for length in (66000, 17001):  # too long for one pass
+            yield Sample(dynamic_quantize, constant(length, dtype="float32", low=-1))
         yield BadSample(ValueError, "not empty", dynamic_quantize, draw(0, dtype="float32"))

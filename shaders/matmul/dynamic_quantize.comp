@@ -1,13 +1,16 @@
 #version 460
 // Turns x into bytes whose range is that of x and zero. The first pass finds the range of each of p.parts parts. In the
-// second, every workgroup joins those, which saves a dispatch between the two. Both read runs of LANES values.
+// second, every workgroup joins those, which saves a dispatch between the two. Where x is small there is no first
+// pass, and every workgroup finds the whole range. All read runs of LANES values.
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
 layout(push_constant) uniform Push { HEADER; uint runs, parts; } p;
 #include "math.glsl"
 INPUT(x)
 #ifdef codes_DTYPE
+#ifdef ranges_DTYPE
 INPUT(ranges)
+#endif
 OUTPUT(codes) STORER(codes, codes_put_word, uint, uint, 4)
 OUTPUT(scale)
 OUTPUT(zero)
@@ -22,15 +25,26 @@ vec4 run_at(uint i) {
 }
 
 // A range is the negative of the lowest value, and the highest.
+vec2 range_from(uint first, uint stride) {
+    vec2 range = vec2(0);
+    for (; first < p.runs; first += stride) UNROLLED(i, LOADS) {
+        vec4 values = run_at(first + i * THREADS);
+        UNROLLED(lane, LANES) range = max(range, vec2(-1, 1) * values[lane]);
+    }
+    return range;
+}
+
 const uint GROUPS = 16;
-shared vec2 handed_in[2 * THREADS];
+shared vec2 handed_in[THREADS + GROUPS];
 
 vec2 joined(vec2 range) {
     uint t = gl_LocalInvocationID.x;
     handed_in[t] = range;
     barrier();
-    UNROLLED(i, THREADS / GROUPS) range = max(range, handed_in[i * GROUPS + t % GROUPS]);
-    handed_in[THREADS + t] = range;
+    if (t < GROUPS) {
+        UNROLLED(i, THREADS / GROUPS) range = max(range, handed_in[i * GROUPS + t]);
+        handed_in[THREADS + t] = range;
+    }
     barrier();
     UNROLLED(i, GROUPS) range = max(range, handed_in[THREADS + i]);
     return range;
@@ -39,11 +53,15 @@ vec2 joined(vec2 range) {
 void main() {
     if (group_index() >= p.groups) return;
     uint t = gl_LocalInvocationID.x, first = group_index() * THREADS * TURNS + t;
-    vec2 range = vec2(0);
 #ifdef codes_DTYPE
     vec4 values[TURNS];
     UNROLLED(i, TURNS) values[i] = run_at(first + i * THREADS);
+#ifdef ranges_DTYPE
+    vec2 range = vec2(0);
     for (uint i = t; i < p.parts; i += THREADS) range = max(range, vec2(ranges_load(2 * i), ranges_load(2 * i + 1)));
+#else
+    vec2 range = range_from(t, THREADS * LOADS);
+#endif
     range = joined(range);
     float scale = range.x + range.y == 0 ? 1 : op_div(range.x + range.y, 255.0);
     float zero = clamp(roundEven(op_div(range.x, scale)), 0, 255);
@@ -55,11 +73,7 @@ void main() {
     }
     if (first == 0) scale_store(0, scale), zero_store(0, int(zero));
 #else
-    for (; first < p.runs; first += p.groups * THREADS * TURNS) UNROLLED(i, TURNS) {
-        vec4 values = run_at(first + i * THREADS);
-        UNROLLED(lane, LANES) range = max(range, vec2(-1, 1) * values[lane]);
-    }
-    range = joined(range);
+    vec2 range = joined(range_from(first, p.groups * THREADS * TURNS));
     if (t < 2) ranges_store(2 * group_index() + t, range[t]);
 #endif
 }
