@@ -25,6 +25,7 @@ from pumice.engine.ir.spec import DType
 from pumice.ml.models.feeds import NodeArg
 from pumice.ml.torch import attributes, kept_state, nests, tracing
 from pumice.ml.torch.conditions import Conditions, Formula
+from pumice.ml.torch.long_formulas import ShortFormulas
 from pumice.ml.torch.translate import TORCH_FOLDER, Translator, dtype_of, formula_of
 from pumice.ml.torch.variant import Variant
 
@@ -99,7 +100,7 @@ class _Caller:
             for path, _, _, x in weights:
                 for hook in self._hooks.get(path, ()):
                     tracing.add_hook(x, hook)
-            with call:
+            with call, ShortFormulas():
                 result = module(*(x for _, x in items[: self._positional]), **dict(items[self._positional :]))
         if _host_generators() != generators and any(one.training for one in module.modules()):
             raise RuntimeError(

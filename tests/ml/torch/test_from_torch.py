@@ -210,6 +210,19 @@ def test_recurrent_layers_attention_and_decomposed_operators_at_other_lengths():
     assert len(model._variants) == 1
 
 
+def test_a_size_whose_formula_keeps_doubling_is_fixed_and_the_batch_stays_free():
+    def forward(self, x):
+        for window in (3, 7, 5, 11, 13, 3, 7, 5):
+            x = F.pad(x, (0, (window - x.shape[1] % window) % window), value=window)
+        return x.flatten()
+
+    module = module_of(forward)
+    model = pm.from_torch(module, torch.rand(2, 20))
+    assert [type(n) for n in model.get_inputs()[0].shape] == [str, int]
+    for shape in ((3, 20), (2, 31)):
+        check(module, model, torch.rand(shape))
+
+
 def test_sizes_and_branches_that_depend_on_values():
     def forward(self, x):
         torch._check(x.lgamma().argmax().item() >= 0)  # An assertion alone is no reason to refuse.
