@@ -289,15 +289,8 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
             "SPREAD": run.spread,
             "THREADS": _ITEMS * slices if slices > 1 else _THREADS,
         }
-    on.dispatch(
-        kernel,
-        reads={"x": x, "w": packed, **store.reads},
-        writes={"y": y},
-        push=push,
-        threads=push["tiles"] * push["quads"] * slices,
-        defines=defines,
-        generated=store.generated,
-    )
+    threads = push["tiles"] * push["quads"] * slices
+    store.dispatch(on, kernel, {"x": x, "w": packed}, y, push=push, threads=threads, defines=defines)
 
 
 def suits_weight_gradient(dw: View, geometry: Geometry) -> bool:

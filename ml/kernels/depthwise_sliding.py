@@ -207,15 +207,8 @@ class Slide:
 
     def convolve(self, on: Lowering, x: View, packed: View, y: View, geometry: Geometry, store: Store) -> None:
         push, defines = self._describe(x, y, geometry, "result")
-        on.dispatch(
-            "depthwise_sliding",
-            reads={"x": x, "w": packed, **store.reads},
-            writes={"y": y},
-            push=push,
-            threads=push["items"] * push["channels"],
-            defines=defines,
-            generated=store.generated,
-        )
+        threads = push["items"] * push["channels"]
+        store.dispatch(on, "depthwise_sliding", {"x": x, "w": packed}, y, push=push, threads=threads, defines=defines)
 
     def gradient(
         self,

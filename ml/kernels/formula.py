@@ -70,6 +70,10 @@ class Store:
     generated: str = ""
     reads: dict[str, View] = field(default_factory=dict)
 
+    def dispatch(self, on: Lowering, kernel: str, reads: dict[str, View], y: View, **details: Any) -> None:
+        """Run a kernel that stores y through this epilogue. `details` are the other arguments of `on.dispatch`."""
+        on.dispatch(kernel, reads={**reads, **self.reads}, writes={"y": y}, generated=self.generated, **details)
+
 
 @dataclass(frozen=True)
 class Epilogue:

@@ -259,15 +259,8 @@ def _multiply(
     shape = splits, product.count, product.rows, round_up(product.columns, 4)
     partial = on.scratch(Spec.dense(shape, dtype))
     multiply(reads=reads, writes={"partial": partial})
-    on.dispatch(
-        "gemm_finish",
-        reads={"partial": partial, **store.reads},
-        writes={"y": y},
-        push=push,
-        threads=math.prod(shape[1:]) // 4,
-        defines={**defines, "ROWS_ADJOIN": scatters, "THREADS": 128},
-        generated=store.generated,
-    )
+    defines, threads = {**defines, "ROWS_ADJOIN": scatters, "THREADS": 128}, math.prod(shape[1:]) // 4
+    store.dispatch(on, "gemm_finish", {"partial": partial}, y, push=push, threads=threads, defines=defines)
 
 
 def _periods(geometry: Geometry) -> Pair:

@@ -86,12 +86,6 @@ def standardize(on: Lowering, x: View, group: int, eps: float, y: View, store: S
         parts = pixel_sums.parts_for(on, x, across, threads, per_unit // 2)
     push, defines, partial = _begin(on, x, group, eps, sum_dtype(x.dtype, y.dtype), across, threads, parts)
     more_push, more_defines = pixel_sums.scaling(on, x, across, threads, per_unit)
-    on.dispatch(
-        "moments",
-        reads={"x": x, **partial, **store.reads},
-        writes={"y": y},
-        push=push | more_push,
-        groups=x.shape[0] * push["blocks"] * more_push["pieces"],
-        defines=defines | more_defines,
-        generated=store.generated,
-    )
+    push, defines = push | more_push, defines | more_defines
+    groups = x.shape[0] * push["blocks"] * push["pieces"]
+    store.dispatch(on, "moments", {"x": x, **partial}, y, push=push, groups=groups, defines=defines)

@@ -71,12 +71,5 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
     shares = on.scratch(_shares(x, y, w, geometry))
     gemm.convolve(on, x, _by_taps(on, w), shares, Geometry(), Store())
     sizes = {"columns": y.shape[CHANNEL], "height": y.shape[HEIGHT], "width": y.shape[WIDTH], "size": y.spec.size}
-    on.dispatch(
-        "thin",
-        reads={"x": shares, **store.reads},
-        writes={"y": y},
-        push=image_push(shares, geometry) | sizes | {"y_pixel": pixel_stride(y)},
-        threads=y.spec.size,
-        defines=geometry.defines(),
-        generated=store.generated,
-    )
+    push = image_push(shares, geometry) | sizes | {"y_pixel": pixel_stride(y)}
+    store.dispatch(on, "thin", {"x": shares}, y, push=push, threads=y.spec.size, defines=geometry.defines())

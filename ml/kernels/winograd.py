@@ -217,18 +217,13 @@ def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store:
     source = pieces.apart(on, x, 3 + len(store.reads))
     grid, rounds = _rounds(on, x, y, dilation)
     fetches_late = 16 * len(store.reads) + 64 > on.device.registers_for(_THREADS)
+    defines = {"THREADS": _THREADS, **fallback.defines(), **source.defines, "FETCHES_LATE": fetches_late}
     for first, inputs, products in rounds:
         _to_planes(on, 6, source, inputs, grid, first, before, dilation)
         gemm.convolve(on, _as_image(inputs), _as_weights(weights), _as_image(products), Geometry(), Store())
-        on.dispatch(
-            "winograd_out",
-            reads={"products": products, **source.reads, "taps": w, **store.reads},
-            writes={"y": y},
-            push=_place(y, products.shape[1], grid, first) | fallback.push(source.x),
-            threads=products.shape[1] * y.shape[CHANNEL],
-            defines={"THREADS": _THREADS, **fallback.defines(), **source.defines, "FETCHES_LATE": fetches_late},
-            generated=store.generated,
-        )
+        push = _place(y, products.shape[1], grid, first) | fallback.push(source.x)
+        reads, threads = {"products": products, **source.reads, "taps": w}, products.shape[1] * y.shape[CHANNEL]
+        store.dispatch(on, "winograd_out", reads, y, push=push, threads=threads, defines=defines)
 
 
 def weight_gradient(on: Lowering, x: View, dy: View, dw: View, geometry: Geometry) -> None:

@@ -51,17 +51,6 @@ def convolve(on: Lowering, x: View, w: View, y: View, fallback: Fallback, store:
         "y_width": width,
         "y_pixel": pixel_stride(y),
     }
-    on.dispatch(
-        "winograd_fused",
-        reads={**reads, "w": w, "taps": fallback.w, **store.reads},
-        writes={"y": y},
-        push=push | fallback.push(x),
-        groups=workgroups(y.shape, fallback.dilation),
-        defines={
-            "THREADS": 128,
-            "ROLLED": tiles.compiles_slowly(on.device),
-            **fallback.defines(),
-            **defines,
-        },
-        generated=store.generated,
-    )
+    defines = {"THREADS": 128, "ROLLED": tiles.compiles_slowly(on.device), **fallback.defines(), **defines}
+    reads, groups = {**reads, "w": w, "taps": fallback.w}, workgroups(y.shape, fallback.dilation)
+    store.dispatch(on, "winograd_fused", reads, y, push=push | fallback.push(x), groups=groups, defines=defines)
