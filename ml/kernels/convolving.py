@@ -3,7 +3,9 @@
 Images are [batch, group, channel, height, width], and weights are [group, output, input, height, width].
 """
 
-from dataclasses import dataclass
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
 
 from pumice.engine.ir.sizes import smallest
 from pumice.engine.ir.spec import Shape, ceil_divide
@@ -28,6 +30,13 @@ class Geometry:
     @property
     def taps(self) -> int:
         return self.kernel[0] * self.kernel[1]
+
+    def flipped(self) -> Geometry:
+        """A transposed convolution with stride 1 as a plain one, for reversed taps. Its padding may be negative."""
+        if not self.transposed or self.stride != (1, 1):
+            return self
+        top, left = ((k - 1) * d - pad for k, d, pad in zip(self.kernel, self.dilation, self.before, strict=True))
+        return replace(self, before=(top, left), transposed=False)
 
     def defines(self) -> dict[str, int]:
         sizes = {"KERNEL": self.kernel, "STRIDE": self.stride, "DILATION": self.dilation}

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from pumice.engine.ir.sizes import hint
 from pumice.engine.ir.spec import FLOAT16, Spec, ceil_divide, round_up, sum_dtype
@@ -110,7 +110,7 @@ def _rows(on: Lowering, x: View, y: View, geometry: Geometry) -> list[Rows]:
 
 def prefers_rows(on: Lowering, x: View, y: View, geometry: Geometry) -> bool:
     """For the convolutions that `suits` refuses: whether depthwise_rows.comp is better than a GEMM."""
-    if not _rows(on, x, y, _flipped(geometry)):
+    if not _rows(on, x, y, geometry.flipped()):
         return False
     fans = x.shape[CHANNEL], y.shape[CHANNEL]
     cooperates = x.dtype == FLOAT16 and "cooperative_matrix" in on.device.features and fans[0] % 8 == 0
@@ -222,23 +222,12 @@ def _defines(x: View, y: View, geometry: Geometry, run: Run) -> dict[str, int]:
     )
 
 
-def _flipped(geometry: Geometry) -> Geometry:
-    """Turn a transposed convolution with stride 1 into a plain one, for reversed taps. Its padding may be negative."""
-    if not geometry.transposed or geometry.stride != (1, 1):
-        return geometry
-    y_pad, x_pad = (
-        (size - 1) * dilation - pad
-        for size, dilation, pad in zip(geometry.kernel, geometry.dilation, geometry.before, strict=True)
-    )
-    return replace(geometry, before=(y_pad, x_pad), transposed=False)
-
-
 def keeps_planes(x: Spec, channels: int, groups: int, geometry: Geometry) -> bool:
     """Whether the result keeps x's plain layout, because changing it would cost more than the convolution does."""
     if groups == 1 or x.strides[-1] != 1:
         return False
     fan_in, fan_out = x.shape[1] // groups, channels // groups
-    return _suits(groups, fan_in, fan_out, geometry) and depthwise_sliding.can_run(_flipped(geometry), fan_in)
+    return _suits(groups, fan_in, fan_out, geometry) and depthwise_sliding.can_run(geometry.flipped(), fan_in)
 
 
 def _packed(on: Lowering, w: View) -> View:
@@ -254,7 +243,7 @@ def _packed(on: Lowering, w: View) -> View:
 def _prepared(on: Lowering, x: View, w: View, y: View, geometry: Geometry) -> tuple[View, View, Geometry, bool]:
     """x, the packed weights and the geometry as the kernels take them, and whether y is plain."""
     groups, _, fan_in, height, width = w.shape
-    if (plain := _flipped(geometry)) is not geometry:
+    if (plain := geometry.flipped()) is not geometry:
         w = w.narrow(HEIGHT, height - 1, height, -1).narrow(WIDTH, width - 1, width, -1)
     planar = not y.spec.like().is_in_order(CHANNELS_LAST)
     return _forwards(on, x) if planar else readable(on, x, groups * fan_in), _packed(on, w), plain, planar
@@ -356,7 +345,7 @@ def both_gradients(on: Lowering, geometry: Geometry, dy: View, x: View, dx: View
 
     `geometry` is the transposed one that gives dx, and each group has one channel in and one out.
     """
-    planar, plain = not dx.spec.is_in_order(CHANNELS_LAST), _flipped(geometry)
+    planar, plain = not dx.spec.is_in_order(CHANNELS_LAST), geometry.flipped()
     if x.spec != dx.spec or dy.dtype != dx.dtype or min(dy.strides) < 0 or not suits(w, geometry):
         return False
     if (slide := depthwise_sliding.choose(on, dy, dx, plain, planar, "both")) is None:

@@ -10,7 +10,7 @@ from pumice.engine.ir.spec import ceil_divide
 from pumice.engine.ir.storage import View
 from pumice.engine.lowering.lowering import PUSH_WORDS, Lowering
 from pumice.ml.kernels.axes import AxisMap
-from pumice.ml.kernels.codegen import Parameters
+from pumice.ml.kernels.codegen import Parameters, longest_run
 
 Operation: TypeAlias = Literal["sum", "max", "min", "route"]
 CHANNEL, COLUMN = 1, 3
@@ -36,6 +36,12 @@ class WindowWork:
 
     def taps(self, tile: int = 1) -> tuple[int, int]:
         return self.rows.taps(self.transposed, tile), self.columns.taps(self.transposed)
+
+    def runs(self, lanes: int, x_columns: int, y_columns: int) -> tuple[int, int]:
+        """How many elements of x and of y one access moves, in tiles of that many channels and columns."""
+        if lanes > 1:
+            return lanes, lanes
+        return longest_run(self.x.spec, COLUMN, x_columns), longest_run(self.y.spec, COLUMN, y_columns)
 
 
 def as_planes(view: View, spatial: int) -> View:

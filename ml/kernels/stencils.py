@@ -169,12 +169,7 @@ class Stencil:
         return self.down.patch(self.rows) * self.down.reach * self.totals
 
     def runs(self, work: WindowWork) -> tuple[int, int]:
-        if self.lanes > 1:
-            return self.lanes, self.lanes
-        return (
-            longest_run(work.x.spec, COLUMN, self.columns * self.across.step),
-            longest_run(work.y.spec, COLUMN, self.columns * self.across.phases),
-        )
+        return work.runs(self.lanes, self.columns * self.across.step, self.columns * self.across.phases)
 
     def spills(self, device: Device, work: WindowWork) -> bool:
         """Whether its totals, their places and one row of x leave too few registers for the rest."""

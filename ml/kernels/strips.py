@@ -68,9 +68,7 @@ class Strips:
         return f"strips/{self.lanes}x{self.columns}x{self.planes}/{self.batch}x{self.threads}"
 
     def runs(self, work: WindowWork) -> tuple[int, int]:
-        if self.lanes > 1:
-            return self.lanes, self.lanes
-        return longest_run(work.x.spec, COLUMN), longest_run(work.y.spec, COLUMN, self.columns)
+        return work.runs(self.lanes, 8, self.columns)
 
     def window(self, work: WindowWork) -> int:
         """The columns of x, in whole cells, that a tile reads."""

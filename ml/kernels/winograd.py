@@ -71,14 +71,8 @@ def _can_run(x: View, y: View, w: View, geometry: Geometry) -> bool:
     if (tiles := _tiles(y, geometry)) < LEAST_TILES or 2 * hint(y.spec.size) < 16 * tiles * hint(columns):
         return False
     # Sums of padding alone must stay exactly zero.
-    axes = zip((HEIGHT, WIDTH), _padding(geometry), geometry.dilation, strict=True)
+    axes = zip((HEIGHT, WIDTH), geometry.flipped().before, geometry.dilation, strict=True)
     return all(max(before, y.shape[axis] - x.shape[axis] + 2 * d - before) <= 2 * d for axis, before, d in axes)
-
-
-def _padding(geometry: Geometry) -> Pair:
-    """The padding above and left of the image. A transposed convolution runs as a plain one, with its taps reversed."""
-    (top, left), (down, across) = geometry.before, geometry.dilation
-    return (2 * down - top, 2 * across - left) if geometry.transposed else (top, left)
 
 
 def _pays(device: Device, tiles: int, channels: int, columns: int) -> bool:
@@ -206,7 +200,7 @@ def _transformed(on: Lowering, w: View, in_blocks: bool) -> View:
 
 
 def convolve(on: Lowering, x: View, w: View, y: View, geometry: Geometry, store: Store, way: str) -> None:
-    x, before, dilation = readable(on, x, x.shape[CHANNEL]), _padding(geometry), geometry.dilation
+    x, before, dilation = readable(on, x, x.shape[CHANNEL]), geometry.flipped().before, geometry.dilation
     if geometry.transposed:
         w = w.narrow(HEIGHT, 2, 3, -1).narrow(WIDTH, 2, 3, -1)
     weights = _transformed(on, w, way == FUSED)
