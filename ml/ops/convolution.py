@@ -93,7 +93,8 @@ def conv_transpose1d(
     dilation: Sizes = 1,
 ) -> Matrix:
     """Like conv_transpose2d, for x [N, C, L] and w [C, C_out / groups, K]."""
-    return _transpose(ConvTranspose1d, x, w, bias, stride, padding, output_padding, groups, dilation)
+    operator = _transposed_operator(ConvTranspose1d, stride, padding, output_padding, groups, dilation)
+    return _transpose(operator, x, w, bias)
 
 
 def conv_transpose2d(
@@ -113,7 +114,8 @@ def conv_transpose2d(
     >>> pm.conv_transpose2d(pm.ones((1, 4, 8, 8)), pm.ones((4, 2, 2, 2)), stride=2).shape
     (1, 2, 16, 16)
     """
-    return _transpose(ConvTranspose2d, x, w, bias, stride, padding, output_padding, groups, dilation)
+    operator = _transposed_operator(ConvTranspose2d, stride, padding, output_padding, groups, dilation)
+    return _transpose(operator, x, w, bias)
 
 
 def _convolve(
@@ -153,19 +155,8 @@ def _operator(
     return kind(*checked_window(name, kernel, stride, padding, dilation), arguments.whole(name, "groups", groups, 1))
 
 
-def _transpose(
-    kind: type[ConvTranspose],
-    x: Matrix,
-    w: Matrix,
-    bias: Matrix | None,
-    stride: Sizes,
-    padding: Padding,
-    output_padding: Sizes,
-    groups: int,
-    dilation: Sizes,
-) -> Matrix:
-    unbatched = require_ranks(kind.name, kind.axes, x, w, bias)
-    operator = _transposed_operator(kind, stride, padding, output_padding, groups, dilation)
+def _transpose(operator: ConvTranspose, x: Matrix, w: Matrix, bias: Matrix | None) -> Matrix:
+    unbatched = require_ranks(operator.name, operator.axes, x, w, bias)
     y = apply(operator, x.unsqueeze(0) if unbatched else x, w, *([] if bias is None else [bias]))
     return y.squeeze(0) if unbatched else y
 

@@ -22,8 +22,26 @@ from pumice.ml.samples import SPECIAL, BadSample, Sample, constant, draw, image
 
 
 @dataclass(frozen=True)
-class Reduction(Operator):
+class AlongAxes(Operator):
     axes: Shape
+
+    def kept_shape(self, x: Spec) -> Shape:
+        return tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape))
+
+    def terms(self, *inputs: Spec) -> int:
+        return math.prod(inputs[0].shape[axis] for axis in self.axes)
+
+    def mean_of(self, x: Array, keepdims: bool = True) -> Array:
+        """For references. Unlike NumPy's own, it does not warn where there are no elements."""
+        return np.asarray(x.sum(self.axes, keepdims=keepdims) / math.prod(x.shape[axis] for axis in self.axes))
+
+    def statistic(self, x: Spec, *others: Spec) -> Spec:
+        """The Spec of a sum over x and the other operands, with the axes kept."""
+        return x.like(self.kept_shape(x), sum_dtype(*(spec.dtype for spec in (x, *others))))
+
+
+@dataclass(frozen=True)
+class Reduction(AlongAxes):
     keepdims: bool
 
     @classmethod
@@ -38,12 +56,6 @@ class Reduction(Operator):
 
     def dtype(self, x: Spec) -> DType:
         return x.dtype
-
-    def kept_shape(self, x: Spec) -> Shape:
-        return tuple(1 if axis in self.axes else n for axis, n in enumerate(x.shape))
-
-    def terms(self, *inputs: Spec) -> int:
-        return math.prod(inputs[0].shape[axis] for axis in self.axes)
 
     def infer(self, x: Spec) -> Spec:
         y = x.like(self.kept_shape(x), self.dtype(x))
@@ -117,7 +129,7 @@ class Mean(Reduction, name="mean"):
         return arguments.floats("mean", x=x)
 
     def reference(self, x: Array) -> Array:
-        return np.asarray(x.sum(self.axes, keepdims=self.keepdims) / math.prod(x.shape[axis] for axis in self.axes))
+        return self.mean_of(x, self.keepdims)
 
     def backward(self, node: Node) -> list[Matrix]:
         x = node.specs[0]

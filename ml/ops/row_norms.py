@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
@@ -20,7 +19,8 @@ from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.formula import Epilogue
 from pumice.ml.kernels.rows import RowProgram, Stage, can_follow_rows, map_rows
 from pumice.ml.operator import apply_all
-from pumice.ml.ops.standardize import AlongAxes, StandardizeSums, require_specs, weight_and_bias
+from pumice.ml.ops.reductions import AlongAxes
+from pumice.ml.ops.standardize import StandardizeSums, require_specs, weight_and_bias
 
 
 @dataclass(frozen=True)
@@ -41,13 +41,10 @@ class RowStatistics(AlongAxes):
             self.spread(x.shape), [next(strides) if a in self.axes else 0 for a in range(x.spec.rank)]
         )
 
-    def row_mean(self, x: Array) -> Array:
-        return np.asarray(x.sum(self.axes, keepdims=True) / math.prod(x.shape[axis] for axis in self.axes))
-
     def moments(self, x: Array) -> tuple[Array, Array]:
         """The mean, and 1 / sqrt(variance + eps)."""
-        mean = self.row_mean(x) if self.centred else np.zeros_like(self.row_mean(x))
-        return mean, 1 / np.sqrt(self.row_mean(np.square(x - mean)) + self.eps)
+        mean = self.mean_of(x) if self.centred else np.zeros_like(self.mean_of(x))
+        return mean, 1 / np.sqrt(self.mean_of(np.square(x - mean)) + self.eps)
 
     def standardized_size(self, x: Array) -> Array:
         """The magnitude of (x - mean) * rstd, with the rounding of the mean."""
@@ -148,12 +145,12 @@ class RowNormBackward(RowStatistics):
     def reference(self, x: Array, *others: Array) -> tuple[Array, ...]:
         (mean, rstd), grad = self.moments(x), self._weighted(*others)
         unit = (x - mean) * rstd
-        return (grad - self.centred * self.row_mean(grad) - unit * self.row_mean(grad * unit)) * rstd, mean, rstd
+        return (grad - self.centred * self.mean_of(grad) - unit * self.mean_of(grad * unit)) * rstd, mean, rstd
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:
         (_, mean, rstd), grad = expected, np.abs(self._weighted(*inputs[1:]))
         unit = self.standardized_size(inputs[0])
-        size = (grad + self.row_mean(grad) + unit * self.row_mean(grad * unit)) * rstd
+        size = (grad + self.mean_of(grad) + unit * self.mean_of(grad * unit)) * rstd
         return [size, self.centred * (np.abs(mean) + finite(1 / rstd)), rstd]
 
     def flops(self, inputs: Sequence[Spec], outputs: Sequence[Spec]) -> int:

@@ -22,7 +22,8 @@ from pumice.ml.kernels import moments
 from pumice.ml.kernels.codegen import Parameters, glsl_type
 from pumice.ml.kernels.formula import Formula, Value
 from pumice.ml.kernels.reducing import Total, average, reduce_elements
-from pumice.ml.operator import Operator, apply, apply_all
+from pumice.ml.operator import apply, apply_all
+from pumice.ml.ops.reductions import AlongAxes
 from pumice.ml.pointwise import Pointwise
 
 PILOT_TERMS = 64
@@ -66,18 +67,6 @@ def narrowed(code: str, dtype: DType) -> str:
 
 
 @dataclass(frozen=True)
-class AlongAxes(Operator):
-    axes: Shape
-
-    def terms(self, *inputs: Spec) -> int:
-        return math.prod(inputs[0].shape[axis] for axis in self.axes)
-
-    def statistic(self, x: Spec, *others: Spec) -> Spec:
-        shape = [1 if axis in self.axes else n for axis, n in enumerate(x.shape)]
-        return x.like(shape, sum_dtype(*(spec.dtype for spec in (x, *others))))
-
-
-@dataclass(frozen=True)
 class Moments(AlongAxes, name="moments"):
     """The mean, the variance, and 1 / sqrt(variance + eps), in float32 or float64."""
 
@@ -89,9 +78,8 @@ class Moments(AlongAxes, name="moments"):
         return (self.statistic(x),) * 3
 
     def reference(self, x: Array) -> tuple[Array, ...]:
-        count = math.prod(x.shape[axis] for axis in self.axes)
-        mean = x.sum(self.axes, keepdims=True) / count
-        variance = np.square(x - mean).sum(self.axes, keepdims=True) / count
+        mean = self.mean_of(x)
+        variance = self.mean_of(np.square(x - mean))
         return mean, variance, 1 / np.sqrt(variance + self.eps)
 
     def magnitudes(self, inputs: Sequence[Array], expected: Sequence[Array]) -> Sequence[Array]:

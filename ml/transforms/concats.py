@@ -22,12 +22,11 @@ from pumice.ml.kernels.codegen import longest_run
 from pumice.ml.ops.conv_settings import ConvSettings
 from pumice.ml.ops.copies import Concat, Convert
 from pumice.ml.ops.pooling import ExtremePooling
-from pumice.ml.ops.reductions import Reduction
+from pumice.ml.ops.reductions import AlongAxes
 from pumice.ml.ops.separable import Separable
-from pumice.ml.ops.standardize import AlongAxes
 from pumice.ml.transforms.composition import compose, start_of
 
-_READ_ANY_STRIDES = AlongAxes, ConvSettings, ExtremePooling, Reduction, Separable  # and so does all that can fuse
+_READ_ANY_STRIDES = AlongAxes, ConvSettings, ExtremePooling, Separable  # and so does all that can fuse
 _MAX_COPIES = 2  # With more pieces that must be copied, the concat's own kernel is better.
 # A convolution reads a concat of this many elements in pieces, which holds memory for a shorter time than a home does.
 _LARGE = 1 << 20
