@@ -1,117 +1,21 @@
-"""Modules, under PyTorch's names. docs/training.md shows their use."""
+"""Modules, under PyTorch's names. docs/training.md shows their use. Each file's `__all__` lists what is public."""
 
-from pumice.ml.nn import init, utils
-from pumice.ml.nn.activations import (
-    ELU,
-    GELU,
-    Dropout,
-    Hardsigmoid,
-    Hardswish,
-    LeakyReLU,
-    LogSoftmax,
-    PReLU,
-    ReLU,
-    ReLU6,
-    Sigmoid,
-    SiLU,
-    Softmax,
-    Softplus,
-    Tanh,
-)
-from pumice.ml.nn.attention import MultiheadAttention, TransformerEncoderLayer
-from pumice.ml.nn.containers import ModuleList, Sequential
-from pumice.ml.nn.embedding import Embedding
-from pumice.ml.nn.losses import CrossEntropyLoss, L1Loss, MSELoss
-from pumice.ml.nn.module import Module
-from pumice.ml.nn.norms import BatchNorm1d, BatchNorm2d, GroupNorm, InstanceNorm1d, InstanceNorm2d, LayerNorm, RMSNorm
-from pumice.ml.nn.parameter import Parameter
-from pumice.ml.nn.recurrent import GRU, LSTM
-from pumice.ml.nn.shapes import (
-    AdaptiveAvgPool1d,
-    AdaptiveAvgPool2d,
-    AvgPool1d,
-    AvgPool2d,
-    ConstantPad1d,
-    ConstantPad2d,
-    Flatten,
-    Identity,
-    MaxPool1d,
-    MaxPool2d,
-    MinPool1d,
-    MinPool2d,
-    PixelShuffle,
-    ReflectionPad1d,
-    ReflectionPad2d,
-    ReplicationPad1d,
-    ReplicationPad2d,
-    Upsample,
-    ZeroPad1d,
-    ZeroPad2d,
-)
-from pumice.ml.nn.weighted import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d, Linear
+# ruff: noqa: F403
+from typing import TYPE_CHECKING
 
-__all__ = [
-    "ELU",
-    "GELU",
-    "GRU",
-    "LSTM",
-    "AdaptiveAvgPool1d",
-    "AdaptiveAvgPool2d",
-    "AvgPool1d",
-    "AvgPool2d",
-    "BatchNorm1d",
-    "BatchNorm2d",
-    "ConstantPad1d",
-    "ConstantPad2d",
-    "Conv1d",
-    "Conv2d",
-    "Conv3d",
-    "ConvTranspose1d",
-    "ConvTranspose2d",
-    "ConvTranspose3d",
-    "CrossEntropyLoss",
-    "Dropout",
-    "Embedding",
-    "Flatten",
-    "GroupNorm",
-    "Hardsigmoid",
-    "Hardswish",
-    "Identity",
-    "InstanceNorm1d",
-    "InstanceNorm2d",
-    "L1Loss",
-    "LayerNorm",
-    "LeakyReLU",
-    "Linear",
-    "LogSoftmax",
-    "MSELoss",
-    "MaxPool1d",
-    "MaxPool2d",
-    "MinPool1d",
-    "MinPool2d",
-    "Module",
-    "ModuleList",
-    "MultiheadAttention",
-    "PReLU",
-    "Parameter",
-    "PixelShuffle",
-    "RMSNorm",
-    "ReLU",
-    "ReLU6",
-    "ReflectionPad1d",
-    "ReflectionPad2d",
-    "ReplicationPad1d",
-    "ReplicationPad2d",
-    "Sequential",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "Softplus",
-    "Tanh",
-    "TransformerEncoderLayer",
-    "Upsample",
-    "ZeroPad1d",
-    "ZeroPad2d",
-    "init",
-    "utils",
-]
+from pumice.ml.nn import init as init
+from pumice.ml.nn import utils as utils
+from pumice.ml.nn.activations import *
+from pumice.ml.nn.attention import *
+from pumice.ml.nn.containers import *
+from pumice.ml.nn.embedding import Embedding as Embedding
+from pumice.ml.nn.losses import *
+from pumice.ml.nn.module import Module as Module
+from pumice.ml.nn.norms import *
+from pumice.ml.nn.parameter import Parameter as Parameter
+from pumice.ml.nn.recurrent import *
+from pumice.ml.nn.shapes import *
+from pumice.ml.nn.weighted import *
+
+if not TYPE_CHECKING:  # A type checker follows the imports above.
+    __all__ = [*(name for name, value in globals().items() if isinstance(value, type)), "init", "utils"]

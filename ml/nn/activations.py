@@ -15,6 +15,24 @@ from pumice.ml.ops.creation import full
 from pumice.ml.ops.noise import dropout
 from pumice.ml.ops.softmax import log_softmax, softmax
 
+__all__ = [
+    "ELU",
+    "GELU",
+    "Dropout",
+    "Hardsigmoid",
+    "Hardswish",
+    "LeakyReLU",
+    "LogSoftmax",
+    "PReLU",
+    "ReLU",
+    "ReLU6",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Softplus",
+    "Tanh",
+]
+
 
 class InPlaceLayer(Layer):
     """A layer that can write its result into its input."""

@@ -29,6 +29,8 @@ from pumice.ml.ops.products import linear
 from pumice.ml.ops.sequences import arange
 from pumice.ml.ops.softmax import softmax
 
+__all__ = ["MultiheadAttention", "TransformerEncoderLayer"]
+
 _NAME = "MultiheadAttention"
 
 

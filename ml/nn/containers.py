@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 from pumice.ml.core.arguments import shown
 from pumice.ml.nn.module import Module
 
+__all__ = ["ModuleList", "Sequential"]
+
 Self = TypeVar("Self", bound="Ordered")
 
 

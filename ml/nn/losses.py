@@ -8,6 +8,8 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn.module import Layer
 from pumice.ml.ops.losses import REDUCTIONS, Reduction, cross_entropy, l1_loss, mse_loss
 
+__all__ = ["CrossEntropyLoss", "L1Loss", "MSELoss"]
+
 
 class Loss(Layer):
     def __init__(self, *, reduction: Reduction = "mean") -> None:

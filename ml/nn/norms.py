@@ -17,6 +17,8 @@ from pumice.ml.nn.parameter import Parameter
 from pumice.ml.ops.creation import ones, zeros
 from pumice.ml.ops.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
 
+__all__ = ["BatchNorm1d", "BatchNorm2d", "GroupNorm", "InstanceNorm1d", "InstanceNorm2d", "LayerNorm", "RMSNorm"]
+
 
 class Norm(Layer):
     weight: Parameter | None

@@ -19,6 +19,8 @@ from pumice.ml.ops.products import linear
 from pumice.ml.ops.recurrent import gru_cell
 from pumice.ml.transforms.recurrence import LSTMStep, recur
 
+__all__ = ["GRU", "LSTM"]
+
 
 class Recurrent(Layer):
     """Layers of cells, each run along the sequence in one direction or both."""

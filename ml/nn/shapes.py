@@ -11,6 +11,29 @@ from pumice.ml.nn.module import Layer
 from pumice.ml.ops import padding as pads
 from pumice.ml.ops import pooling, resize
 
+__all__ = [
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "ConstantPad1d",
+    "ConstantPad2d",
+    "Flatten",
+    "Identity",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MinPool1d",
+    "MinPool2d",
+    "PixelShuffle",
+    "ReflectionPad1d",
+    "ReflectionPad2d",
+    "ReplicationPad1d",
+    "ReplicationPad2d",
+    "Upsample",
+    "ZeroPad1d",
+    "ZeroPad2d",
+]
+
 Sizes = int | Sequence[int]
 
 

@@ -22,6 +22,8 @@ from pumice.ml.ops.padding import pad
 from pumice.ml.ops.products import linear
 from pumice.ml.ops.volumes import conv3d, conv_transpose3d
 
+__all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d", "Linear"]
+
 Sizes = int | Sequence[int]
 
 
