@@ -1,168 +1,32 @@
 """Pumice runs and trains neural networks on any GPU, through Vulkan. What `__all__` lists is public."""
 
+import ast as _ast
 import importlib as _importlib
 import os as _os
-import typing as _typing
 
 # In a checkout, pumice/engine, ml and shaders are symlinks. Without the right to make those, git writes text files.
 if _os.path.isfile(_os.path.join(__path__[0], "engine")):
     __path__.append(_os.path.dirname(__path__[0]))
 
-from pumice.engine.ir.errors import CaptureError, DeviceLostError, NoDriverError, OutOfMemoryError
-from pumice.engine.runtime.engine import Engine, default_engine
-from pumice.engine.vulkan.devices import devices
-from pumice.ml.core.autograd import no_grad
-from pumice.ml.core.matrix import Matrix
-from pumice.ml.ops.arithmetic import (
-    abs,
-    add,
-    ceil,
-    clamp,
-    cos,
-    div,
-    erf,
-    exp,
-    floor,
-    log,
-    maximum,
-    minimum,
-    mul,
-    neg,
-    pow,
-    round,
-    rsqrt,
-    sign,
-    sin,
-    sqrt,
-    sub,
-)
-from pumice.ml.ops.copies import concat, stack
-from pumice.ml.ops.creation import full, matrix, ones, ones_like, zeros, zeros_like
-from pumice.ml.ops.logic import isinf, isnan, where
-from pumice.ml.ops.products import linear, matmul
-from pumice.shaders.shaderc import ShaderError
-from pumice.version import __version__ as __version__
+_importlib.import_module("pumice.ml")  # Matrix and its methods, which every program uses
 
-if _typing.TYPE_CHECKING:
-    from pumice.ml import nn, optim
-    from pumice.ml.capture import capture
-    from pumice.ml.custom import Kernel
-    from pumice.ml.io.from_torch import from_torch
-    from pumice.ml.io.models import load_model, save_model
-    from pumice.ml.io.weights import load_weights, save_weights
-    from pumice.ml.onnx import load_onnx
-    from pumice.ml.ops.activations import (
-        elu,
-        gelu,
-        hardsigmoid,
-        hardswish,
-        leaky_relu,
-        prelu,
-        relu,
-        relu6,
-        sigmoid,
-        silu,
-        softplus,
-        tanh,
-    )
-    from pumice.ml.ops.attention import scaled_dot_product_attention
-    from pumice.ml.ops.contraction import einsum
-    from pumice.ml.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
-    from pumice.ml.ops.images import from_image, to_image
-    from pumice.ml.ops.indexing import embedding, gather, index_select
-    from pumice.ml.ops.losses import cross_entropy, l1_loss, mse_loss
-    from pumice.ml.ops.noise import dropout, manual_seed, rand, randn
-    from pumice.ml.ops.norms import batch_norm, group_norm, instance_norm, layer_norm, rms_norm
-    from pumice.ml.ops.ordering import sort, topk
-    from pumice.ml.ops.padding import pad, pixel_shuffle, pixel_unshuffle
-    from pumice.ml.ops.parts import arange, split, tril, triu
-    from pumice.ml.ops.pooling import (
-        adaptive_avg_pool1d,
-        adaptive_avg_pool2d,
-        avg_pool1d,
-        avg_pool2d,
-        max_pool1d,
-        max_pool2d,
-        min_pool1d,
-        min_pool2d,
-    )
-    from pumice.ml.ops.resize import interpolate, upsample2d
-    from pumice.ml.ops.sampling import multinomial
-    from pumice.ml.ops.sequences import cumsum
-    from pumice.ml.ops.softmax import log_softmax, softmax
-    from pumice.ml.ops.volumes import conv3d, conv_transpose3d
-    from pumice.ml.ops.warping import grid_sample
-    from pumice.tiling.tiled import tiled
-    from pumice.tracing import trace
-    from pumice.tracing.api import Trace
-    from pumice.tracing.selftest import selftest
+# Importing everything takes longer than opening a GPU does, so each name is imported when it is first asked for.
+with open(_os.path.join(__path__[0], "__init__.pyi"), "rb") as _stub:
+    _imports = [node for node in _ast.parse(_stub.read()).body if isinstance(node, _ast.ImportFrom)]
+_HOMES = {alias.name: node.module for node in _imports for alias in node.names}
+__all__ = sorted(_HOMES.keys() - {"__version__"})
 
-__all__ = [
-    "CaptureError", "DeviceLostError", "Engine", "Kernel", "Matrix", "NoDriverError", "OutOfMemoryError",
-    "ShaderError", "Trace", "abs", "adaptive_avg_pool1d", "adaptive_avg_pool2d", "add", "arange", "avg_pool1d",
-    "avg_pool2d", "batch_norm", "capture", "ceil", "clamp", "concat", "conv1d", "conv2d", "conv3d", "conv_transpose1d",
-    "conv_transpose2d", "conv_transpose3d", "cos", "cross_entropy", "cumsum", "default_engine", "devices", "div",
-    "dropout", "einsum", "elu", "embedding", "erf", "exp", "floor", "from_image", "from_torch", "full", "gather",
-    "gelu", "grid_sample", "group_norm", "hardsigmoid", "hardswish", "index_select", "instance_norm", "interpolate",
-    "isinf", "isnan", "l1_loss", "layer_norm", "leaky_relu", "linear", "load_model", "load_onnx", "load_weights", "log",
-    "log_softmax", "manual_seed", "matmul", "matrix", "max_pool1d", "max_pool2d", "maximum", "min_pool1d",
-    "min_pool2d", "minimum", "mse_loss", "mul", "multinomial", "neg", "nn", "no_grad", "ones", "ones_like", "optim",
-    "pad", "pixel_shuffle", "pixel_unshuffle", "pow", "prelu", "rand", "randn", "relu", "relu6", "rms_norm", "round",
-    "rsqrt", "save_model", "save_weights", "scaled_dot_product_attention", "selftest", "sigmoid", "sign", "silu",
-    "sin", "softmax",
-    "softplus", "sort", "split", "sqrt", "stack", "sub", "tanh", "tiled", "to_image", "topk", "trace", "tril", "triu",
-    "upsample2d", "where", "zeros", "zeros_like",
-]  # fmt: skip
 
-# Importing all of these takes longer than opening a GPU does, so each is imported when it is first asked for.
-_LATER = {
-    "ml.capture": "capture",
-    "ml.custom": "Kernel",
-    "ml.io.from_torch": "from_torch",
-    "ml.io.models": "load_model save_model",
-    "ml.onnx": "load_onnx",
-    "ml.ops.activations": "elu gelu hardsigmoid hardswish leaky_relu prelu relu relu6 sigmoid silu softplus tanh",
-    "ml.ops.attention": "scaled_dot_product_attention",
-    "ml.ops.contraction": "einsum",
-    "ml.ops.convolution": "conv1d conv2d conv_transpose1d conv_transpose2d",
-    "ml.ops.images": "from_image to_image",
-    "ml.ops.indexing": "embedding gather index_select",
-    "ml.ops.losses": "cross_entropy l1_loss mse_loss",
-    "ml.ops.noise": "dropout manual_seed rand randn",
-    "ml.ops.norms": "batch_norm group_norm instance_norm layer_norm rms_norm",
-    "ml.ops.ordering": "sort topk",
-    "ml.ops.padding": "pad pixel_shuffle pixel_unshuffle",
-    "ml.ops.parts": "arange split tril triu",
-    "ml.ops.pooling": "adaptive_avg_pool1d adaptive_avg_pool2d avg_pool1d avg_pool2d "
-    "max_pool1d max_pool2d min_pool1d min_pool2d",
-    "ml.ops.resize": "interpolate upsample2d",
-    "ml.ops.sampling": "multinomial",
-    "ml.ops.sequences": "cumsum",
-    "ml.ops.softmax": "log_softmax softmax",
-    "ml.ops.volumes": "conv3d conv_transpose3d",
-    "ml.ops.warping": "grid_sample",
-    "tiling.tiled": "tiled",
-    "ml.io.weights": "load_weights save_weights",
-    "tracing": "trace",
-    "tracing.api": "Trace",
-    "tracing.selftest": "selftest",
-}
-
-if not _typing.TYPE_CHECKING:  # or a type checker would take any name for one of ours
-
-    def __getattr__(name):
-        if name in ("nn", "optim"):
-            found = globals()[name] = _importlib.import_module(f"{__name__}.ml.{name}")
-            return found
-        for home, names in _LATER.items():
-            if name in names.split():
-                found = globals()[name] = getattr(_importlib.import_module(f"{__name__}.{home}"), name)
-                return found
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    found = globals()[name] = getattr(__import__(_HOMES[name], fromlist=[name]), name)
+    return found
 
-    def __dir__():
-        return sorted({*globals(), *__all__})
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})
 
 
 if _os.environ.get("PUMICE_TRACE"):
-    _importlib.import_module("pumice.tracing")
+    _importlib.import_module("pumice.tracing.environment").trace_from_environment()

@@ -23,7 +23,7 @@ from pumice.engine.ir.spec import Array
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.ml.io.files import atomic_write, why_unwritable
 from pumice.ml.io.models import load_model
-from pumice.tracing import trace
+from pumice.tracing.record import trace
 
 if TYPE_CHECKING:
     from pumice.ml.models.feeds import NodeArg

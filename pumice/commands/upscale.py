@@ -14,7 +14,7 @@ from pumice.commands import Commands
 from pumice.engine.runtime.engine import Engine, default_engine
 from pumice.engine.runtime.executable import Executable
 from pumice.ml.io.files import why_unwritable
-from pumice.tracing import trace
+from pumice.tracing.record import trace
 
 if TYPE_CHECKING:
     from pumice.photos import Photo

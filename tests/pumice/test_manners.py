@@ -1,5 +1,6 @@
 """The library is a guest in an app's process: it prints nothing, opens no socket, and loads little."""
 
+import ast
 import json
 import os
 import subprocess
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 import workers
+
+import pumice as pm
 
 pytestmark = pytest.mark.host
 
@@ -60,6 +63,11 @@ def test_a_session_prints_nothing_and_opens_no_socket(tmp_path):
 
 def test_the_package_says_that_it_is_typed():
     assert resources.files("pumice").joinpath("py.typed").is_file()
+
+
+def test_type_checkers_see_the_names_that_programs_do():
+    stub = ast.parse(resources.files("pumice").joinpath("__init__.pyi").read_bytes())
+    assert sorted(ast.literal_eval(stub.body[-1].value)) == pm.__all__
 
 
 def test_what_a_program_does_not_use_is_not_imported_and_comes_when_it_is_asked_for():
