@@ -28,7 +28,7 @@ from pumice.engine.hooks.context import observe
 from pumice.engine.ir.spec import channels_last
 from pumice.engine.lowering.plan import Launch, Plan, make_plan
 from pumice.engine.runtime import timing
-from pumice.engine.traces.checking import find_error
+from pumice.engine.traces.checking import bounds, describe_error
 from pumice.ml.ops.copies import in_order
 from pumice.ml.transforms.tracer import MatrixTracer
 
@@ -242,7 +242,7 @@ def _check(label: str, results: Sequence[pm.Matrix], expected: Sequence[np.ndarr
 def _check_with_reference(label: str, launches: Sequence[Launch]) -> None:
     for launch in launches:
         x, y = (pm.Matrix(view)[-1:, -1:].clone().numpy() for view in (*launch.inputs, *launch.outputs))
-        if error := find_error(launch.plan.contract, launch.plan.inputs, [x], [y]):
+        if error := describe_error([y], bounds(launch.plan.contract, launch.plan.inputs, [x], [y.dtype])):
             raise AssertionError(f"{label}: {error}")
 
 

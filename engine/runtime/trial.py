@@ -83,17 +83,27 @@ class Trial:
         return "slow", f"{ours * 1e3:.2f} ms, against {theirs * 1e3:.2f} on the portable path"
 
     def _run(self, engine: Any, plan: Plan) -> list[Array]:
-        assert plan.contract is not None
-        views = [View(engine.allocate(spec.extent), spec) for spec in (*plan.inputs, *plan.outputs)]
-        blanks = [np.zeros(spec.extent, np.uint8) for spec in plan.outputs]
-        for view, memory in zip(views, (*self.memories, *blanks), strict=True):
-            engine.transfers.upload(view.address, memory)
-        inputs, outputs = views[: len(plan.inputs)], views[len(plan.inputs) :]
-        engine.link([plan])
-        with engine.queue.lock:
-            engine.launch(plan, inputs, outputs)
-        results = [*outputs, *(inputs[i] for i in plan.contract.writes)]
+        inputs = [placed(engine, *one) for one in zip(plan.inputs, self.memories, strict=True)]
+        results = launch_once(engine, plan, inputs, 0)
         return [view.spec.as_array(engine.transfers.download(view.address, view.spec.extent)) for view in results]
+
+
+def placed(engine: Any, spec: Spec, memory: Array) -> View:
+    """A tensor with any strides, on a copy of these bytes."""
+    engine.require_dtype(spec.dtype)
+    storage = engine.allocate(spec.extent)
+    engine.transfers.upload(storage.address, memory)
+    return View(storage, spec)
+
+
+def launch_once(engine: Any, plan: Plan, inputs: Sequence[View], blank: int) -> list[View]:
+    """Run a plan into outputs that are filled with the byte `blank`. Returns those, and the inputs that it writes."""
+    assert plan.contract is not None
+    engine.link([plan])
+    outputs = [placed(engine, spec, np.full(spec.extent, blank, np.uint8)) for spec in plan.outputs]
+    with engine.queue.lock:
+        engine.launch(plan, inputs, outputs)
+    return [*outputs, *(inputs[i] for i in plan.contract.writes)]
 
 
 def _difference(got: Sequence[Array], wanted: Sequence[Array]) -> str:

@@ -52,20 +52,6 @@ def describe_error(outputs: Sequence[Array], limits: Sequence[tuple[Array, Array
     return None
 
 
-def find_error(
-    contract: Contract,
-    specs: Sequence[Spec],
-    inputs: Sequence[Array],
-    outputs: Sequence[Array],
-    dtypes: Sequence[DType] = (),
-) -> str | None:
-    """Says where the outputs lie further from the reference than the contract allows.
-
-    `dtypes` are the outputs' on the device, if the host holds them in others.
-    """
-    return describe_error(outputs, bounds(contract, specs, inputs, dtypes or [output.dtype for output in outputs]))
-
-
 def has_reference(contract: Contract) -> bool:
     """A user's own kernel has none."""
     return isinstance(contract, Fused) or hasattr(contract, "reference")
@@ -100,8 +86,8 @@ class Checker(Hook):
             self.findings.append((launch, "wrote outside its output"))
         if (contract := launch.plan.contract) is not None and has_reference(contract):
             outputs = [view.spec.as_array(memory[view.storage][view.base :]) for view in launch.outputs]
-            dtypes = [view.dtype for view in launch.outputs]
-            if error := find_error(contract, launch.plan.inputs, self._inputs, outputs, dtypes):
+            limits = bounds(contract, launch.plan.inputs, self._inputs, [view.dtype for view in launch.outputs])
+            if error := describe_error(outputs, limits):
                 self.findings.append((launch, error))
 
 

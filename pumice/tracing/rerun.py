@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-import numpy as np
-
 from pumice.engine.hooks.context import only_hooks
 from pumice.engine.ir.contract import Contract
 from pumice.engine.ir.fused import Fused, Part
 from pumice.engine.ir.spec import Array, Spec
 from pumice.engine.ir.storage import View
 from pumice.engine.runtime.engine import Engine
+from pumice.engine.runtime.trial import launch_once, placed
 from pumice.engine.traces.checking import POISON, bounds, describe_error
 from pumice.engine.traces.reader import Contents
 from pumice.engine.traces.work import Group
@@ -32,27 +31,16 @@ def force_variants(engine: Engine, group: Group) -> None:
         engine.forget_plans()
 
 
-def _placed(engine: Engine, spec: Spec, memory: Array) -> View:
-    engine.require_dtype(spec.dtype)
-    storage = engine.allocate(spec.extent)
-    engine.transfers.upload(storage.address, memory)
-    return View(storage, spec)
-
-
 def recorded_inputs(engine: Engine, contents: Contents, group: Group) -> list[View]:
     specs = [layout.spec() for layout in group.plan.inputs]
-    return [_placed(engine, *one) for one in zip(specs, contents.memories(specs, group.inputs or ()), strict=True)]
+    return [placed(engine, *one) for one in zip(specs, contents.memories(specs, group.inputs or ()), strict=True)]
 
 
 def run(engine: Engine, contents: Contents, contract: Contract, inputs: Sequence[View]) -> list[Array]:
     with judging.ceiling(contents):
         plan = engine.plan(contract, [view.spec for view in inputs])
-    engine.link([plan])
-    # Otherwise an element that a kernel leaves out might be right by luck.
-    outputs = [_placed(engine, spec, np.full(spec.extent, POISON, np.uint8)) for spec in plan.outputs]
-    with engine.queue.lock:
-        engine.launch(plan, inputs, outputs)
-    return [engine.download(view) for view in (*outputs, *(inputs[i] for i in contract.writes))]
+    # Without the poison, an element that a kernel leaves out might be right by luck.
+    return [engine.download(view) for view in launch_once(engine, plan, inputs, POISON)]
 
 
 def first_wrong_member(engine: Engine, contents: Contents, group: Group, fused: Fused) -> int | None:
