@@ -7,6 +7,7 @@ where each of them starts, and prelude.glsl's accessors look that up.
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping
+from itertools import accumulate
 from typing import Literal, NamedTuple, Protocol
 
 from pumice.engine.ir.sizes import are_zero, hint
@@ -75,9 +76,7 @@ class PackedBinding:
 
     def __init__(self, on: Dispatcher, members: list[Tensor]) -> None:
         self._on = on
-        starts = [ALIGNMENT]
-        for one in members:
-            starts.append(starts[-1] + round_up(one.size, ALIGNMENT))
+        starts = list(accumulate((round_up(one.size, ALIGNMENT) for one in members), initial=ALIGNMENT))
         whole = on.scratch(Spec.dense((starts[-1] // 4,), INT32))
         written = any(one.access == "write" for one in members)
         self.tensor = Tensor(NAME, whole, "write" if written else "read", starts[-1] + on.red_zone)
