@@ -6,10 +6,9 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pumice.engine.ir.errors import CaptureError
 from pumice.ml.core import arguments
 from pumice.ml.core.arguments import real
-from pumice.ml.core.matrix import current_tracer
+from pumice.ml.core.state import refuse_in_capture
 from pumice.ml.optim.optimizer import Optimizer
 
 __all__ = ["CosineAnnealingLR", "LambdaLR", "StepLR"]
@@ -21,7 +20,6 @@ class LRScheduler:
     def __init__(self, optimizer: Optimizer) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"{type(self).__name__}: optimizer must be one of pm.optim, not {type(optimizer).__name__}")
-        self._refuse_capture()
         self.optimizer = optimizer
         self.base_lrs: list[float] = []
         self._go_to(0)
@@ -30,15 +28,8 @@ class LRScheduler:
         """The rate for this epoch, given the rate before it."""
         raise NotImplementedError
 
-    def _refuse_capture(self) -> None:
-        if current_tracer() is not None:
-            raise CaptureError(
-                f"{type(self).__name__} runs in Python, so inside pm.capture it would stand still. "
-                "Call its step() outside the captured function."
-            )
-
     def _go_to(self, epoch: int) -> None:
-        self._refuse_capture()
+        refuse_in_capture(f"Making or stepping a {type(self).__name__}")
         self._adopt_new_groups()
         self._set(epoch, [self._next_rate(i, epoch, rate) for i, rate in enumerate(self.get_last_lr())])
 
@@ -64,7 +55,7 @@ class LRScheduler:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Continue from a saved state. This also sets the optimizer's rates to those that it had then."""
-        self._refuse_capture()
+        refuse_in_capture("load_state_dict")
         name, groups = type(self).__name__, len(self.optimizer.param_groups)
         if "last_epoch" not in state_dict or len(state_dict.get("base_lrs", ())) != groups:
             raise ValueError(f"{name}: the state must hold last_epoch and {groups} base_lrs")
