@@ -15,7 +15,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn import init
 from pumice.ml.nn.module import Layer
 from pumice.ml.nn.parameter import Parameter
-from pumice.ml.ops.conv_settings import Pads, checked_window
+from pumice.ml.ops.conv_settings import Pads, Sizes, checked_window
 from pumice.ml.ops.convolution import conv1d, conv2d, conv_transpose1d, conv_transpose2d
 from pumice.ml.ops.creation import zeros
 from pumice.ml.ops.padding import pad
@@ -23,8 +23,6 @@ from pumice.ml.ops.products import linear
 from pumice.ml.ops.volumes import conv3d, conv_transpose3d
 
 __all__ = ["Conv1d", "Conv2d", "Conv3d", "ConvTranspose1d", "ConvTranspose2d", "ConvTranspose3d", "Linear"]
-
-Sizes = int | Sequence[int]
 
 
 class Weighted(Layer):

@@ -21,12 +21,11 @@ from pumice.ml.kernels import axes, mapping
 from pumice.ml.kernels.axes import Resampling, Window, fraction
 from pumice.ml.kernels.codegen import Parameters
 from pumice.ml.operator import Operator, apply, apply_all
+from pumice.ml.ops.conv_settings import Padding, Sizes
 from pumice.ml.ops.reductions import Mean
 from pumice.ml.ops.separable import Separable, Transposed, gradient_spec, lower_planes, spatial_sizes
 from pumice.ml.samples import BadSample, Sample, draw, image
 
-Sizes: TypeAlias = int | Sequence[int]
-Padding: TypeAlias = int | Sequence[int | Sequence[int]]
 Geometry: TypeAlias = tuple[Shape, Shape, tuple[Shape, ...], Shape, bool]
 
 _BYTE_PLACES = 255  # the taps that a byte can tell apart, with one value left for a window of only padding
