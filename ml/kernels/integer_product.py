@@ -1,4 +1,4 @@
-"""Lowers exact products and convolutions of bytes to shaders/matmul/integer_product.comp, and dynamic quantization."""
+"""Lowers exact products and convolutions of bytes, and dynamic quantization, to the kernels of shaders/matmul."""
 
 import functools
 import math
@@ -20,7 +20,10 @@ from pumice.ml.kernels.tiles import GemmProblem, GemmTiling, SlicedTile, Tile, T
 
 _CHUNK, _WORD = 16, 4  # bytes that one load moves
 _ONE_PASS_RUNS, _ONE_PASS_THREADS, _ONE_PASS_LOADS = 1 << 14, 512, 8
-_FOR_CPUS = sliced("shared", 64, 64, 16, 8, 4, 1)  # A larger one takes too long to compile there.
+# For one row, a few and many. Each workgroup is one vector's worth of invocations.
+_FOR_CPUS = Tile("direct", 1, 32, 4, 1, 4), Tile("direct", 4, 32, 4, 4, 4), Tile("direct", 32, 16, 4, 4, 16)
+_DEEP = sliced("shared", 32, 32, 64, 4, 4, 4)
+_MAX_DIRECT_DEPTH = 1 << 17  # lavapipe may end an invocation's loops after 65,535 iterations, and each adds four terms.
 # From benchmarks/sweep_integers.py, on an H200. Each is the tile of floats whose room in shared memory the bytes take,
 # so its depth counts float16 values if it is cooperative, and otherwise float32 ones. `_step` gives it in bytes.
 TILES = {
@@ -36,8 +39,8 @@ TILES = {
     sliced("cooperative", 32, 32, 32, 16, 16, 1): TileCosts(8, 2.12, 0.253, 0.0621, 0.00571, 0.0755),
     sliced("cooperative", 16, 32, 256, 16, 16, 8): TileCosts(4, 0.664, 0, 1.32, 0.477, 0.0938),
     sliced("cooperative", 16, 16, 256, 16, 16, 8): TileCosts(5, 2.03, 0.156, 0.0303, 0.196, 0.0766),
-    _FOR_CPUS: TileCosts(6, 5.95, 0.308, 0.175, 0.504, 0.129),
-    sliced("shared", 32, 32, 64, 4, 4, 4): TileCosts(5, 2.32, 0.28, 0.507, 0.553, 0.151),
+    sliced("shared", 64, 64, 16, 8, 4, 1): TileCosts(6, 5.95, 0.308, 0.175, 0.504, 0.129),
+    _DEEP: TileCosts(5, 2.32, 0.28, 0.507, 0.553, 0.151),
     sliced("shared", 32, 32, 32, 4, 4, 2): TileCosts(5, 2.86, 0.281, 0, 0.278, 0.0146),
     sliced("shared", 16, 16, 128, 4, 4, 16): TileCosts(5, 2.15, 0.143, 0.181, 0.415, 0.0599),
     sliced("shared", 32, 32, 16, 4, 4, 1): TileCosts(8, 3.39, 0.439, 0, 0, 0.126),
@@ -76,7 +79,7 @@ def estimate(way: GemmTiling, problem: GemmProblem, device: Device, costs: TileC
 def rank(problem: GemmProblem, device: Device) -> list[Tile]:
     """The tiles that fit the device, with the fastest estimate first. Those of cooperative matrices lead."""
     if device.kind == "cpu":
-        return [_FOR_CPUS]
+        return [_FOR_CPUS[(problem.rows > 1) + (problem.rows > 12)], _DEEP]
     fitting = [GemmTiling(tile, 0) for tile in TILES if _fits(tile, problem, device)]
     fitting.sort(key=lambda way: (not way.tile.is_cooperative, estimate(way, problem, device, TILES[way.tile])))
     return [way.tile for way in fitting]
@@ -179,24 +182,24 @@ def _dispatch(
         defines |= {f"{name}_RUN": run, f"{name}_FLIP": "128u" if reads[name].dtype == UINT8 else "0u"}
     sizes = rounded(hint(push["rows"])), *hint((columns, depth, count))
     device, problem = on.device, GemmProblem(*sizes, 4, True)
-    tile = on.choose("integer_product", tuple(map(bucket, sizes)), rank(problem, device))
-    assert isinstance(tile, SlicedTile)
+    offered = [tile for tile in rank(problem, device) if tile.core != "direct" or depth <= _MAX_DIRECT_DEPTH]
+    tile = on.choose("integer_product", tuple(map(bucket, sizes)), offered)
     for_bytes = replace(device, fragment=device.integer_fragment)
-    defines |= tile.defines(for_bytes, None) | {"ROUND": tile.round(for_bytes, True)}
+    defines |= tile.defines(for_bytes, None)
+    if isinstance(tile, SlicedTile):
+        defines |= {"ROUND": tile.round(for_bytes, True), "V": _run(tile, device), "BK": _step(tile, device)}
+        defines["DOT_PRODUCT"] = "integer_dot_product" in device.features
     down, across = ceil_divide(push["rows"], tile.rows), ceil_divide(columns, tile.columns)
     body = epilogue.body.replace("VALUE_int32(value)", "exact[at_lane]")
     store = replace(epilogue, body=body).generate(y.spec, axis)
     on.dispatch(
-        "integer_product",
+        "integer_direct" if tile.core == "direct" else "integer_product",
         reads={**reads, **store.reads},
         writes={"y": y},
         push={**push, "columns": columns, "depth": depth, "down": down, "across": across},
         groups=count * down * across,
         defines={
             **defines,
-            "V": _run(tile, device),
-            "BK": _step(tile, device),
-            "DOT_PRODUCT": "integer_dot_product" in device.features,
             "IS_EXACT": y.dtype == INT32,
             "Y_BYTES": y.dtype.itemsize == 1,
             "Y_LANES": 4 if divides(4, columns) else 1,

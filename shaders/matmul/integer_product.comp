@@ -1,8 +1,5 @@
 #version 460
-// Y = (A - a_zero) (B - b_zero), exactly, for batches of bytes. A's lines are its rows, and B's its columns. With
-// WINDOWS, a row of A is the window of an image under one output of a convolution, with its channels fastest.
-//
-// The tiles of tiled.glsl hold signed bytes, so an unsigned code and its zero point are 128 less.
+// An exact product of bytes, in the tiles of tiled.glsl.
 // The zero points come in last: the sum of (a - x)(b - y) is that of ab, less y times that of a and x times that of b - y.
 #ifdef FM
 #extension GL_KHR_cooperative_matrix : require
@@ -20,21 +17,7 @@
 #endif
 #include "prelude.glsl"
 layout(local_size_x = THREADS) in;
-layout(push_constant) uniform Push {
-    HEADER;
-    Divisor down, across;  // tiles in one product
-    uint rows, columns, depth, y_pitch;
-    uint a_product, a_pitch, a_step, b_product, b_pitch, b_step;
-    uint a_zero_product, a_zero_pitch, b_zero_product, b_zero_pitch;
-#if WINDOWS
-    Divisor out_height, out_width;
-    uint height, width, a_image, a_down, top, left;
-#endif
-} p;
-INPUT(a)
-INPUT(b)
-INPUT(a_zero)
-INPUT(b_zero)
+#include "integer_problem.glsl"
 // A chunk holds V bytes. That is 16, or 8 where fragments are only so deep, since each must start on a chunk. With
 // neither fragments nor dot products it is 4, and shared memory has a word for each, so that they are unpacked only once.
 #if V == 16
@@ -44,23 +27,8 @@ INPUT(b_zero)
 #else
 #define CHUNK_LOADER(t) uvec4 t##_bits(uint i) { return uvec4(t##_four(i)); }
 #endif
-LOADER(a, a_four, uint, uint, 4) CHUNK_LOADER(a)
-LOADER(b, b_four, uint, uint, 4) CHUNK_LOADER(b)
-
-// An epilogue reads its sums here, since a float would round them.
-ivec4 exact;
-#define VALUE4_int8 ivec4
-#define VALUE4_uint8 ivec4
-#define VALUE4_int32 ivec4
-#if Y_BYTES && Y_LANES == 4
-STORER(y, y_put_word, uint, uint, 4)
-void y_store4(uint i, ivec4 v) { y_put_word(i, uint(v.x & 255 | (v.y & 255) << 8 | (v.z & 255) << 16 | v.w << 24)); }
-#elif IS_EXACT && Y_LANES == 4
-STORER(y, y_store4, ivec4, ivec4, 16)
-#endif
-#include "epilogue.glsl"
-
-ivec4 bytes_of(uint word) { return ivec4(word) << ivec4(24, 16, 8, 0) >> 24; }
+CHUNK_LOADER(a)
+CHUNK_LOADER(b)
 
 int dot4(uint a, uint b) {
 #if DOT_PRODUCT
@@ -72,24 +40,7 @@ int dot4(uint a, uint b) {
 }
 
 struct Tile { uint product, split, row, column, start, end; };
-uint product;
 shared int a_totals[BM], b_totals[BN];
-
-struct Target { uint row, column, at; int a_zero; ivec4 b_zeros; Operands operands; };
-#define all_rows p.rows
-// The products of a convolution are its groups, whose channels lie side by side.
-#define channel_of(column) (WINDOWS != 0 ? product * p.columns + (column) : (column))
-
-Target aim(uint split, uint product, uint row, uint column) {
-    Target target;
-    target.row = row, target.column = column;
-    row = min(row, p.rows - 1), column = column < p.columns ? column : 0;
-    target.at = (WINDOWS != 0 ? row : product * p.rows + row) * p.y_pitch + channel_of(column);
-    target.a_zero = a_zero_load(product * p.a_zero_product + row * p.a_zero_pitch) - int(a_FLIP);
-    UNROLLED(j, 4) target.b_zeros[j] = b_zero_load(product * p.b_zero_product + min(column + j, p.columns - 1) * p.b_zero_pitch) - int(b_FLIP);
-    if (Y_LANES == 4) target.operands = operands_at(target.at, channel_of(column));
-    return target;
-}
 
 void store(Target target, ivec4 sums) {
     if (target.row >= p.rows) return;
@@ -97,16 +48,7 @@ void store(Target target, ivec4 sums) {
         int b_rest = b_totals[target.column % BN + j] - int(p.depth) * target.b_zeros[j];
         sums[j] -= target.b_zeros[j] * a_totals[target.row % BM] + target.a_zero * b_rest;
     }
-    UNROLLED(j, 4 / Y_LANES) if (target.column + j < p.columns) {
-        exact = Y_LANES == 4 ? sums : ivec4(sums[j]);
-#if !IS_EXACT
-        finish_with(Y_LANES == 4 ? target.operands : operands_at(target.at + j, channel_of(target.column + j)), real4(0));
-#elif Y_LANES == 4
-        y_store4(target.at / 4, exact);
-#else
-        y_store(target.at + j, exact.x);
-#endif
-    }
+    store_exact(target, sums);
 }
 
 #define A_ALONG_DEPTH 1
@@ -123,32 +65,9 @@ Chunk b_signed(uint turn);
 void add_totals();
 #include "tiled.glsl"
 
-// Where a line's value k lies, or OUTSIDE if that is in the padding of an image.
-const uint OUTSIDE = ~0u;
-uint b_start(uint column) { return product * p.b_product + column * p.b_pitch; }
-uint b_at(uint line, uint k) { return line + k * p.b_step; }
-#if WINDOWS
-#define ALine uvec3  // the image's start, and the window's first row and column
-ALine a_start(uint row) {
-    uint across = peel(row, p.out_width), down = peel(row, p.out_height);
-    return uvec3(product * p.a_product + row * p.a_image, uvec2(down, across) * uvec2(STRIDES) - uvec2(p.top, p.left));
-}
-uint a_at(ALine line, uint k) {
-    uint tap = k / CHANNELS;
-    uvec2 place = line.yz + uvec2(tap / TAPS_ACROSS, tap % TAPS_ACROSS) * uvec2(DILATIONS);
-    uint at = line.x + place.x * p.a_down + place.y * p.a_pitch + k % CHANNELS * p.a_step;
-    return mix(OUTSIDE, at, all(lessThan(place, uvec2(p.height, p.width))));
-}
-#else
-#define ALine uint
-ALine a_start(uint row) { return product * p.a_product + row * p.a_pitch; }
-uint a_at(ALine line, uint k) { return line + k * p.a_step; }
-#endif
-
 // An operand's lines are read in aligned runs of a_RUN or b_RUN bytes: 16, 4 or 1.
 // A_LINE divides THREADS, so all of an invocation's chunks start at one depth. Past the depth, signed bytes are zero.
 // In an image's padding, codes are its zero point.
-const uint ONES = 0x01010101u;
 uint own_depth, padding;
 #define OPERAND(t, Line, CHUNKS) \
     Line t##_lines[turns(CHUNKS)]; \
