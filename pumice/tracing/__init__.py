@@ -1,0 +1,1 @@
+"""Traces: record a run, then show, check, replay, compare or view it anywhere. docs/traces.md is the manual."""
