@@ -6,6 +6,7 @@ them: processes load side by side, and are timed one at a time. The figures are 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
@@ -92,6 +93,8 @@ def profile(call: Callable[[], object]) -> dict[str, Any]:
         for dispatch, one in zip(plan.dispatches, times, strict=True):
             key = f"{dispatch.kernel.name} {plan.label[:60]} {[spec.shape for spec in plan.inputs[:3]]}"
             seconds[key], counts[key] = seconds[key] + one.seconds, counts[key] + 1
+    with contextlib.suppress(IndexError, OverflowError):  # The launches ran on whatever the arena held.
+        engine.synchronize()
     lines = [f"{1e6 * total:8.1f} µs in {counts[key]} × {key}" for key, total in seconds.most_common(30)]
     return {"dispatches": counts.total(), "GPU ms": 1e3 * seconds.total(), "profile": lines}
 
