@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_flatten, tree_leaves
 
 from pumice.ml.torch.attributes import Change, Snapshot, tensors_in
 
@@ -77,9 +77,17 @@ class Call(torch.overrides.TorchFunctionMode):  # type: ignore[misc]
         return any(_memories(new) & self.varying or _memories(old) & self.read for _, old, new in self.changes)
 
 
+def _geometry(x: Any) -> str:
+    """As text, since comparing symbolic sizes would add guards."""
+    return str((x.dtype, x.shape, x.stride(), x.storage_offset()) if x.layout == torch.strided else x.shape)
+
+
 def _is_same(old: Any, new: Any) -> bool:
     if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
-        return _memories(old) == _memories(new)
+        return _memories(old) == _memories(new) and _geometry(old) == _geometry(new)
+    if type(old) is type(new) and isinstance(old, list | tuple | dict):
+        (olds, old_form), (news, new_form) = tree_flatten(old), tree_flatten(new)
+        return old_form == new_form and all(a is b or _is_same(a, b) for a, b in zip(olds, news, strict=True))
     return type(old) is type(new) and type(old) in (int, float, str) and old == new
 
 

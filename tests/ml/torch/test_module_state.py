@@ -125,6 +125,11 @@ def _counting(self, x):
     return x * self.step
 
 
+def _advancing(self, x):
+    self.rest = self.rest[1:]
+    return x * self.rest[0]
+
+
 def _initializing(self, x):
     if not self.is_ready:
         self.shift.data.copy_(x)
@@ -137,6 +142,7 @@ def _initializing(self, x):
     [
         (_recurrent, {"state": None}, "keeps state between calls in 'state'"),
         (_appending, {"past": []}, "keeps state between calls in 'past.0'"),
+        (_advancing, {"rest": torch.arange(9.0)}, "keeps state between calls in 'rest'"),
         (_counting, {"step": 0}, "changes the Python number 'step'"),
         (_initializing, {"is_ready": False, "shift": nn.Parameter(torch.zeros(2))}, "Call it once first"),
         (
@@ -149,6 +155,18 @@ def _initializing(self, x):
 def test_state_that_a_graph_would_lose_is_refused(forward, parts, message):
     with pytest.raises(ValueError, match=message):
         pm.from_torch(module_of(forward, **parts), torch.ones(2))
+
+
+def test_containers_that_are_made_again_from_the_same_tensors_are_no_state():
+    def forward(self, x):  # as torchvision's detectors keep their anchors
+        self.anchors = [one.to(x.dtype) for one in self.anchors]
+        self.named = {name: (one.to(x.dtype), 2) for name, (one, _) in self.named.items()}
+        return x * self.anchors[0] + self.anchors[1] + self.named["a"][0]
+
+    module = module_of(forward, anchors=list(torch.rand(2, 4)), named={"a": (torch.rand(4), 2)})
+    model = pm.from_torch(module, torch.rand(3, 4))
+    for x in torch.rand(2, 3, 4):
+        assert_close(model(pm.matrix(x)), module(x))
 
 
 def test_merging_in_train_backward_hooks_and_lazy_layers_are_refused():
