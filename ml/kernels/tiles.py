@@ -427,7 +427,7 @@ def rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
     if product.by_pixels:
         return _rank(replace(product, depth=_middle(product.depth)), device)
     unsliced = _is_unsliced(product)
-    if unsliced and not _is_unsliced(replace(product, rows=_middle(product.rows))):
+    if unsliced and product.count == 1 and not _is_unsliced(replace(product, rows=_middle(product.rows))):
         unsliced = False  # The middle of its bucket would be sliced, so it is rounded as sliced sizes are.
     if patches := product.patches:
         usual = 49 / 64 if patches.taps == patches.height == 1 else 7 / 8  # A 1×1 filter has all pixels in one line.
