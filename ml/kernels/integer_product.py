@@ -19,6 +19,7 @@ from pumice.ml.kernels.matmul_tiles import rounded
 from pumice.ml.kernels.tiles import GemmProblem, GemmTiling, SlicedTile, Tile, TileCosts, sliced
 
 _CHUNK, _WORD = 16, 4  # bytes that one load moves
+# The most runs that one dispatch quantizes, its invocations in a workgroup, and the loads that each has under way.
 _ONE_PASS_RUNS, _ONE_PASS_THREADS, _ONE_PASS_LOADS = 1 << 14, 512, 8
 # For one row, a few and many. Each workgroup is one vector's worth of invocations.
 _FOR_CPUS = Tile("direct", 1, 32, 4, 1, 4), Tile("direct", 4, 32, 4, 4, 4), Tile("direct", 32, 16, 4, 4, 16)
