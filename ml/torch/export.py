@@ -8,6 +8,7 @@ import io
 import logging
 import pickle
 import random
+import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -19,6 +20,7 @@ import torch
 from torch.export.graph_signature import InputKind
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.fx.experimental.symbolic_shapes import DimConstraints
 
 from pumice.engine.hooks.locations import is_internal
 from pumice.engine.ir.spec import DType
@@ -184,7 +186,7 @@ class Source:
 
     def _program(self, call: Callable[[Sequence[Any]], Any], tensors: Sequence[Any], is_free: bool) -> Any:
         free = (tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in tensors),)
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), _without_solving():
             # An export that fails leaves the sizes of its examples marked as free.
             tensors = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
             shapes = free if is_free and tensors else None
@@ -345,6 +347,17 @@ def _conditions(fake_mode: Any, values: Sequence[Any], inputs: Sequence[NodeArg]
         return int(n.xreplace(hints))
 
     return Conditions([[size(n) for n in shape] for shape in shapes], list(guards.items()))
+
+
+@contextlib.contextmanager
+def _without_solving() -> Iterator[None]:
+    """The exporter solves its guards only to word its advice, and fails on some with nested divisions."""
+    solve, thread = DimConstraints.solve, threading.get_ident()
+    DimConstraints.solve = lambda self: None if threading.get_ident() == thread else solve(self)
+    try:
+        yield
+    finally:
+        DimConstraints.solve = solve
 
 
 @contextlib.contextmanager

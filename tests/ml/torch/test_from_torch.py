@@ -223,6 +223,14 @@ def test_a_size_whose_formula_keeps_doubling_is_fixed_and_the_batch_stays_free()
         check(module, model, torch.rand(shape))
 
 
+def test_a_guard_that_pytorch_cannot_solve_fixes_no_size():
+    module = module_of(lambda self, x: x.sum(1) if ((x.shape[1] - 1) // 16 - 1) // 2 == 6 else x.mean(1))  # as in S3D
+    model = pm.from_torch(module, torch.rand(2, 224))
+    check(module, model, torch.rand(5, 230))
+    assert len(model._variants) == 1
+    check(module, model, torch.rand(2, 100))
+
+
 def test_sizes_and_branches_that_depend_on_values():
     def forward(self, x):
         torch._check(x.lgamma().argmax().item() >= 0)  # An assertion alone is no reason to refuse.
