@@ -258,6 +258,14 @@ def _apply(thread: int, mode: _Substitutes, function: Any, *args: Any, **kwargs:
     return getattr(type(made), "_make", tuple)(results) if isinstance(made, tuple) else results[0]
 
 
+def _convert_module(self: Any, plain: Any, thread: int, convert: Any, *args: Any, **kwargs: Any) -> Any:
+    """The exporter fails on a `module.to(...)` in a forward, even on the usual one, which changes nothing."""
+    weights = *self.parameters(), *self.buffers()
+    if threading.get_ident() == thread and all(convert(x.detach()).dtype == x.dtype for x in weights):
+        return self
+    return plain(self, convert, *args, **kwargs)
+
+
 @contextlib.contextmanager
 def faithfully() -> Iterator[_Substitutes]:
     """For the traced call itself. The tracers record an autograd.Function's forward as if it had no backward."""
@@ -277,4 +285,6 @@ def faithfully() -> Iterator[_Substitutes]:
         undo.callback(setattr, torch._C, "_InferenceMode", real := torch._C._InferenceMode)
         thread = threading.get_ident()
         torch._C._InferenceMode = lambda on: torch.no_grad() if on and threading.get_ident() == thread else real(on)
+        undo.callback(setattr, torch.nn.Module, "_apply", convert := torch.nn.Module._apply)
+        torch.nn.Module._apply = functools.partialmethod(_convert_module, convert, thread)
         yield mode

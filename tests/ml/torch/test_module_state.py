@@ -169,6 +169,18 @@ def test_containers_that_are_made_again_from_the_same_tensors_are_no_state():
         assert_close(model(pm.matrix(x)), module(x))
 
 
+def test_a_forward_may_move_a_layer_to_where_it_is():
+    def forward(self, x):  # as Switch Transformers' router does
+        self.layer = self.layer.to(x.dtype).to(x.device)
+        return self.layer.float()(x)
+
+    module = module_of(forward, layer=nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))).eval()
+    model = pm.from_torch(module, torch.rand(3, 4))
+    follow(module, model, lambda x: model(pm.matrix(x)))
+    with pytest.raises(ValueError, match="cannot export"):
+        pm.from_torch(module_of(lambda self, x: self.layer.double()(x.double()), layer=nn.Linear(4, 4)), torch.rand(4))
+
+
 def test_merging_in_train_backward_hooks_and_lazy_layers_are_refused():
     class Merging(nn.Linear):
         def train(self, mode=True):
