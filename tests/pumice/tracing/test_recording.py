@@ -86,13 +86,13 @@ def test_without_data_a_graph_runs_recorded_and_no_value_is_stored(tmp_path, eng
     want = fast(x).item()
     monkeypatch.setattr(engine, "_step", None)
     with pm.trace(tmp_path / "t", data=False):
-        assert [fast(x).item() for _ in range(40)] == [want] * 40
+        assert [fast(x).item() for _ in range(130)] == [want] * 130
     content = (tmp_path / "t").read_bytes()
     assert secret.tobytes() not in content and not tensors(tmp_path / "t")
     assert content.count(b'["baked"') == 1
     sums = [one for one in pm.Trace.load(tmp_path / "t") if one.contract == "sum"]
-    assert [one.group.run for one in sums] == list(range(40))
-    assert 8 < sum(one.group.measured for one in sums) < 40
+    assert [one.group.run for one in sums] == list(range(130))
+    assert [one.group.run for one in sums if one.group.measured] == [*range(8), 127]
     assert all(one.dispatches[0].seconds is not None for one in sums)
     assert engine.queue.tap is None
 
