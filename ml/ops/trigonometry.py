@@ -120,7 +120,8 @@ class Angle(Unary):
         dtype = self.working_dtype([inputs[0].spec])
         kind = glsl_type(dtype)
         up, along = (f.let(side.format(f.cast(inputs[0], dtype), T=kind), dtype) for side in self.point)
-        angle = f.let(f"{kind}(atan(float({up}), float({along})))", dtype)
+        # SwiftShader's atan gives π for a height of -0, so it is given the height's magnitude.
+        angle = f.let(f"{kind}(atan(abs(float({up})), float({along}))) * ({up} < 0 ? -1 : 1)", dtype)
         for _ in range(2 if dtype == FLOAT64 else 1):  # each step cubes the error
             sine, cosine = f.let(f"op_sin({angle})", dtype), f.let(f"op_cos({angle})", dtype)
             error = f"({up} * {cosine} - {along} * {sine}) / ({along} * {cosine} + {up} * {sine})"

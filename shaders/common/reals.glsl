@@ -36,7 +36,10 @@ R op_floor_divide(R a, R b) {
 }
 
 R op_sqrt(R a) { return a < 0 ? R(NAN) : a == 0 || isinf(a) ? a : sqrt(a); }
-R op_rsqrt(R a) { return a < 0 ? R(NAN) : a == 0 ? R(INFINITY) : isinf(a) ? R(0) : inversesqrt(a); }
+R op_rsqrt(R a) {
+    R signed_infinity = R(uintBitsToFloat(floatBitsToUint(float(a)) & 0x80000000u | 0x7f800000u));
+    return a < 0 ? R(NAN) : a == 0 ? signed_infinity : isinf(a) ? R(0) : inversesqrt(a);
+}
 R op_exp(R a) { return isnan(a) ? a : exp_of(a); }
 R op_log(R a) { return a < 0 || isnan(a) ? R(NAN) : a == 0 ? -R(INFINITY) : isinf(a) ? a : log_of(a); }
 R op_sigmoid(R a) { return 1 / (1 + op_exp(-a)); }

@@ -117,11 +117,14 @@ def fmod(a: Matrix, b: Any) -> Matrix:
 def atan2(y: Matrix, x: Matrix) -> Matrix:
     """The smaller coordinate is divided by the larger, so that the quotient and its gradient stay finite."""
     y, x = (one.astype(FLOAT32) if one.dtype == BOOL else one for one in (y, x))
-    is_steep, below = abs(y) > abs(x), (y < 0) | (1 / y.detach() < 0)
+    is_diagonal = (abs(y) == math.inf) & (abs(x) == math.inf)
+    y, x = (where(is_diagonal, arithmetic.sign(one.detach()), one) for one in (y, x))
+    is_steep = abs(y) > abs(x)
+    below, is_left = ((one < 0) | (1 / one.detach() < 0) for one in (y, x))
     larger = where(is_steep, y, x)
     angle = trigonometry.atan(where(is_steep, x, y) / where(larger == 0, 1, larger))
     half_turn = (1 - 2 * below.astype(angle.dtype)) * math.pi
-    return where(is_steep, half_turn / 2 - angle, where(x < 0, angle + half_turn, angle))
+    return where(is_steep, half_turn / 2 - angle, where(is_left, angle + half_turn, angle))
 
 
 @implements("clamp clip")

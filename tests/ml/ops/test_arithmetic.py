@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 
 import pumice as pm
+from pumice.ml.ops import trigonometry
+from pumice.ml.torch.aten.elementwise import atan2
 
 
 def test_whole_quotients_are_exact():
@@ -25,6 +27,19 @@ def test_in_searches_every_element_and_plus_changes_nothing():
     x = pm.matrix([[1.0, 2.0], [3.0, float("nan")]])
     assert [value in x for value in (3, 2.5, float("nan"), pm.matrix(2.0))] == [True, False, False, True]
     assert 0 not in pm.zeros((0, 2)) and +x is x
+
+
+def test_angles_and_roots_of_signed_zeros_and_infinities():
+    x = np.float32([-0.0, 0.0, -1, 1, -np.inf, np.inf])
+    y, across = np.meshgrid(x, x)
+    np.testing.assert_allclose(atan2(pm.matrix(y), pm.matrix(across)).numpy(), np.arctan2(y, across), atol=1e-6)
+    for ours, theirs in (
+        (trigonometry.atan, np.arctan),
+        (trigonometry.asin, np.arcsin),
+        (trigonometry.acos, np.arccos),
+    ):
+        np.testing.assert_allclose(ours(pm.matrix(x[:4])).numpy(), theirs(x[:4]), atol=1e-6)
+    assert pm.rsqrt(pm.matrix(x[:2])).tolist() == [-np.inf, np.inf]
 
 
 def test_a_number_keeps_the_sign_of_its_zero():
