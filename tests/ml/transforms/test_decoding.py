@@ -76,7 +76,8 @@ def test_a_norm_that_does_not_fit_in_shared_memory_is_done_apart():
     x, w = (pm.matrix(floats(rows, 4096), engine=engine) for rows in (1, 3))
     with helpers.checked():
         (fast := pm.capture(lambda x: pm.linear(pm.rms_norm(x, 4096), w)))(x)
-    assert [one.kernel.name for one in next(fast.graphs()).launches[0].plan.dispatches] == ["rows", "vector_product"]
+    *norm, product = [one.kernel.name for one in next(fast.graphs()).launches[0].plan.dispatches]
+    assert product == "vector_product" and norm in (["rows"], ["reduce", "map"])  # Small workgroups hold no such row.
 
 
 def test_a_product_does_not_move_past_a_write_to_its_row():
