@@ -8,6 +8,7 @@ import inspect
 import logging
 import operator
 import sys
+import threading
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -52,6 +53,11 @@ class Follower(Notes):
         self.frames: dict[types.FrameType, Frame] = {}
         self._all_ours: dict[int, tuple[Any, bool]] = {}  # by a module's id
         self._enclosing: dict[int, Frame] = {}  # by the id of a nested function's code
+        self._collector: int | None = None  # the thread in which the garbage collector is running
+
+    def note_collection(self, phase: str, details: object) -> None:
+        """For `gc.callbacks`. What a collection calls, such as any library's finalizers, is no part of the function."""
+        self._collector = threading.get_ident() if phase == "start" else None
 
     def call_from_root(self, fn: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         self.is_complete &= self.root is not None  # or else the start of this very frame was not reported
@@ -89,6 +95,8 @@ class Follower(Notes):
         return known[1]
 
     def enter(self, frame: types.FrameType) -> bool:
+        if self._collector == threading.get_ident():
+            return False
         code, module = frame.f_code, str(frame.f_globals.get("__name__"))
         if (module, code.co_name) in _NOTICED:
             if (module, code.co_name) == _ROOT:

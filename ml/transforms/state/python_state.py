@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import sys
@@ -57,12 +58,15 @@ class PythonState:
                 self._references.append(held)
         result = None
         try:
+            gc.callbacks.append(follower.note_collection)
             follower.callee(fn, [], {})
             if is_module(fn) and follower.is_all_ours(fn):
                 result = fn(*args, **kwargs)
             else:
                 result = events.run(follower, functools.partial(follower.call_from_root, fn, args, kwargs))
         finally:
+            with contextlib.suppress(ValueError):  # Ctrl-C may have come before it was added.
+                gc.callbacks.remove(follower.note_collection)
             follower.close()
             self._accesses = journal.close((result, args, kwargs))
             self._changes = _changes(self._accesses)

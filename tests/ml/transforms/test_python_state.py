@@ -573,3 +573,24 @@ def test_state_that_is_read_after_a_layer_has_raised_is_followed():
             return x * box.k
 
     assert [fast(one()).item() for box.k in (2, 3, 2)] == [2, 3, 2]
+
+
+COLLECTED = {"count": 0}
+
+
+def test_a_callback_of_the_garbage_collector_is_no_part_of_the_function():
+    def note(_):
+        COLLECTED["count"] += 1
+        time.monotonic()
+
+    def fn(x):
+        gc.collect()  # as Python may at any moment
+        return x + 1
+
+    (fast, recordings), x, cycle = counted(fn), pm.ones(2), lambda: None
+    cycle.itself, before = cycle, COLLECTED["count"]
+    reference = weakref.ref(cycle, note)
+    gc.collect()  # so that it is in the oldest generation, and lives until the next full collection
+    del cycle
+    assert [fast(x).tolist() for _ in range(3)] == [[2, 2]] * 3
+    assert reference() is None and (len(recordings), COLLECTED["count"] - before) == (1, 1)
