@@ -31,7 +31,7 @@ def _is_plain_object(value: Any) -> bool:
     return type(value) is types.SimpleNamespace or home not in sys.stdlib_module_names
 
 
-def _items(container: Any) -> dict[Any, Any]:
+def items_of(container: Any) -> dict[Any, Any]:
     return dict(container if isinstance(container, dict) else enumerate(container))
 
 
@@ -44,7 +44,7 @@ def _walk(value: Any, name: str, seen: set[int], depth: int = _DEPTH) -> Iterato
         yield name, value
     elif isinstance(value, dict | list | tuple | set | collections.deque):
         yield name, value
-        for key, item in _items(value).items():
+        for key, item in items_of(value).items():
             yield from _walk(item, name if key in _TABLES else _joined(name, key), seen, depth)
     elif isinstance(value, torch.nn.Module):
         yield from _walk(vars(value), name, seen)
@@ -65,19 +65,19 @@ class Snapshot:
 
     def __init__(self, module: Any) -> None:
         found = _walk(module, "", set())
-        self._saved = [(name, one, _items(one)) for name, one in found if not isinstance(one, tuple | torch.Tensor)]
+        self._saved = [(name, one, items_of(one)) for name, one in found if not isinstance(one, tuple | torch.Tensor)]
 
     def _changed(self) -> Iterator[tuple[str, Any, dict[Any, Any], list[Any]]]:
         for name, container, old in self._saved:
             if old or container:
-                new = _items(container)
+                new = items_of(container)
                 if keys := [key for key in old | new if old.get(key, self) is not new.get(key, self)]:
                     yield name, container, old, keys
 
     def changes(self) -> list[Change]:
         found = []
         for name, container, old, keys in self._changed():
-            new = _items(container)
+            new = items_of(container)
             found += [Change(_joined(name, key), old.get(key), new.get(key)) for key in keys]
         return found
 

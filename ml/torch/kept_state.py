@@ -11,9 +11,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_flatten, tree_leaves
+from torch.utils._pytree import tree_leaves
 
-from pumice.ml.torch.attributes import Change, Snapshot, tensors_in
+from pumice.ml.torch.attributes import Change, Snapshot, items_of, tensors_in
 
 _READS_NO_VALUES = re.compile(r"new(_|$)|.*_like$")
 _READS_FIRST_ONLY = re.compile(r"to$|.*_as$")
@@ -86,8 +86,8 @@ def _is_same(old: Any, new: Any) -> bool:
     if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
         return _memories(old) == _memories(new) and _geometry(old) == _geometry(new)
     if type(old) is type(new) and isinstance(old, list | tuple | dict):
-        (olds, old_form), (news, new_form) = tree_flatten(old), tree_flatten(new)
-        return old_form == new_form and all(a is b or _is_same(a, b) for a, b in zip(olds, news, strict=True))
+        olds, news = items_of(old), items_of(new)
+        return list(olds) == list(news) and all(x is news[key] or _is_same(x, news[key]) for key, x in olds.items())
     return type(old) is type(new) and type(old) in (int, float, str) and old == new
 
 

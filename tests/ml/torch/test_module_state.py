@@ -169,6 +169,18 @@ def test_containers_that_are_made_again_from_the_same_tensors_are_no_state():
         assert_close(model(pm.matrix(x)), module(x))
 
 
+def test_a_container_of_the_users_own_class_may_be_made_again():
+    class Settings(dict):
+        pass
+
+    def forward(self, x):
+        self.settings = Settings(self.settings)
+        return x * self.settings["scale"]
+
+    model = pm.from_torch(module_of(forward, settings=Settings(scale=2.0)), torch.ones(2))
+    assert model(pm.ones(2)).tolist() == [2, 2]
+
+
 def test_a_forward_may_move_a_layer_to_where_it_is():
     def forward(self, x):  # as Switch Transformers' router does
         self.layer = self.layer.to(x.dtype).to(x.device)
