@@ -38,7 +38,6 @@ implements("log2 prims.log2")(lambda x: arithmetic.log(x) / math.log(2))
 implements("log10 prims.log10")(lambda x: arithmetic.log(x) / math.log(10))
 implements("exp2 prims.exp2")(lambda x: 2.0**x)
 implements("isfinite prims.isfinite")(lambda x: ~(logic.isnan(x) | logic.isinf(x)))
-implements("signbit prims.signbit")(lambda x: (x < 0) | (1 / x.detach() < 0))
 implements("logical_not")(lambda x: ~truth(x))
 implements("logical_and")(lambda a, b: truth(a) & truth(b))
 implements("logical_or")(lambda a, b: truth(a) | truth(b))
@@ -113,6 +112,11 @@ def fmod(a: Matrix, b: Any) -> Matrix:
     return where(a < 0, -size, size)
 
 
+@implements("signbit prims.signbit")
+def signbit(x: Matrix) -> Matrix:
+    return (x < 0) | (1 / x.detach() < 0)
+
+
 @implements("atan2 prims.atan2")
 def atan2(y: Matrix, x: Matrix) -> Matrix:
     """The smaller coordinate is divided by the larger, so that the quotient and its gradient stay finite."""
@@ -120,11 +124,10 @@ def atan2(y: Matrix, x: Matrix) -> Matrix:
     is_diagonal = (abs(y) == math.inf) & (abs(x) == math.inf)
     y, x = (where(is_diagonal, arithmetic.sign(one.detach()), one) for one in (y, x))
     is_steep = abs(y) > abs(x)
-    below, is_left = ((one < 0) | (1 / one.detach() < 0) for one in (y, x))
     larger = where(is_steep, y, x)
     angle = trigonometry.atan(where(is_steep, x, y) / where(larger == 0, 1, larger))
-    half_turn = (1 - 2 * below.astype(angle.dtype)) * math.pi
-    return where(is_steep, half_turn / 2 - angle, where(is_left, angle + half_turn, angle))
+    half_turn = (1 - 2 * signbit(y).astype(angle.dtype)) * math.pi
+    return where(is_steep, half_turn / 2 - angle, where(signbit(x), angle + half_turn, angle))
 
 
 @implements("clamp clip")
