@@ -51,7 +51,7 @@ def window_max(x: Matrix, *axes: Any, ceil: bool) -> Matrix:
 
 def window_mean(x: Matrix, *axes: Any, ceil: bool, counts_padding: bool) -> Matrix:
     kernel, strides, pairs, dilations = axes
-    geometry = pooling.geometry(pooling.pool_of("AveragePool", x, x.ndim - 2), kernel, strides, pairs, dilations, ceil)
+    geometry = pooling.geometry("AveragePool", x, x.ndim - 2, kernel, strides, pairs, dilations, ceil)
     return apply(pooling.AvgPool(*geometry, counts_padding), x)
 
 

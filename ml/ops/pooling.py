@@ -71,19 +71,32 @@ class Pooling(Operator):
         return found
 
 
-def pool_of(name: str, x: Matrix, spatial: int) -> tuple[str, int]:
-    """Check that x has that many spatial axes. The result says which pooling `geometry` is asked about."""
+def geometry(
+    name: str,
+    x: Matrix,
+    spatial: int,
+    kernel_size: Sizes,
+    stride: Sizes | None,
+    padding: Padding,
+    dilation: Sizes,
+    ceil_mode: bool,
+) -> Geometry:
+    """Check a pooling's settings. An axis's padding is one number, at most half the window, or any (before, after)."""
     arguments.matrices(name, x=x)
     spatial_sizes(name, x.shape, spatial)
-    return name, spatial
+    return _geometry(name, spatial, kernel_size, stride, padding, dilation, ceil_mode)
 
 
 @arguments.remembered
-def geometry(
-    pool: tuple[str, int], kernel_size: Sizes, stride: Sizes | None, padding: Padding, dilation: Sizes, ceil_mode: bool
+def _geometry(
+    name: str,
+    spatial: int,
+    kernel_size: Sizes,
+    stride: Sizes | None,
+    padding: Padding,
+    dilation: Sizes,
+    ceil_mode: bool,
 ) -> Geometry:
-    """Check a pooling's settings. An axis's padding is one number, at most half the window, or any (before, after)."""
-    name, spatial = pool
     kernel = arguments.per_axis(name, "kernel_size", kernel_size, spatial, 1)
     unset = stride is None or (isinstance(stride, list | tuple) and not stride)
     steps = kernel if unset else arguments.per_axis(name, "stride", stride, spatial, 1)
@@ -116,7 +129,7 @@ def avg_pool2d(
     >>> pm.avg_pool2d(pm.matrix([[[1.0, 2.0], [3.0, 6.0]]]), 2).tolist()
     [[[3.0]]]
     """
-    shape = geometry(pool_of("avg_pool2d", x, 2), kernel_size, stride, padding, 1, ceil_mode)
+    shape = geometry("avg_pool2d", x, 2, kernel_size, stride, padding, 1, ceil_mode)
     return apply(_pooling(AvgPool, *shape, bool(count_include_pad)), x)
 
 
@@ -129,7 +142,7 @@ def avg_pool1d(
     count_include_pad: bool = True,
 ) -> Matrix:
     """The mean of each window of [N, C, L] or [C, L]."""
-    shape = geometry(pool_of("avg_pool1d", x, 1), kernel_size, stride, padding, 1, ceil_mode)
+    shape = geometry("avg_pool1d", x, 1, kernel_size, stride, padding, 1, ceil_mode)
     return apply(_pooling(AvgPool, *shape, bool(count_include_pad)), x)
 
 
@@ -172,7 +185,7 @@ def max_pool2d(
     >>> pm.max_pool2d(pm.matrix([[[1.0, 2.0], [3.0, 6.0]]]), 2).tolist()
     [[[6.0]]]
     """
-    return _extreme(x, geometry(pool_of("max_pool2d", x, 2), kernel_size, stride, padding, dilation, ceil_mode), False)
+    return _extreme(x, geometry("max_pool2d", x, 2, kernel_size, stride, padding, dilation, ceil_mode), False)
 
 
 def max_pool1d(
@@ -184,7 +197,7 @@ def max_pool1d(
     ceil_mode: bool = False,
 ) -> Matrix:
     """The largest element of each window of [N, C, L] or [C, L]."""
-    return _extreme(x, geometry(pool_of("max_pool1d", x, 1), kernel_size, stride, padding, dilation, ceil_mode), False)
+    return _extreme(x, geometry("max_pool1d", x, 1, kernel_size, stride, padding, dilation, ceil_mode), False)
 
 
 def min_pool2d(
@@ -196,7 +209,7 @@ def min_pool2d(
     ceil_mode: bool = False,
 ) -> Matrix:
     """Like max_pool2d, with the smallest element."""
-    return _extreme(x, geometry(pool_of("min_pool2d", x, 2), kernel_size, stride, padding, dilation, ceil_mode), True)
+    return _extreme(x, geometry("min_pool2d", x, 2, kernel_size, stride, padding, dilation, ceil_mode), True)
 
 
 def min_pool1d(
@@ -208,7 +221,7 @@ def min_pool1d(
     ceil_mode: bool = False,
 ) -> Matrix:
     """Like max_pool1d, with the smallest element."""
-    return _extreme(x, geometry(pool_of("min_pool1d", x, 1), kernel_size, stride, padding, dilation, ceil_mode), True)
+    return _extreme(x, geometry("min_pool1d", x, 1, kernel_size, stride, padding, dilation, ceil_mode), True)
 
 
 def _extreme(x: Matrix, shape: Geometry, smallest: bool) -> Matrix:
@@ -347,8 +360,7 @@ def max_pool_indices(
     ceil_mode: bool = False,
 ) -> Matrix:
     """Where each maximum lies in its flattened plane. `kernel_size` has an item for each spatial axis."""
-    pool = pool_of("max_pool_indices", x, len(kernel_size))
-    shape = geometry(pool, kernel_size, stride, padding, dilation, ceil_mode)
+    shape = geometry("max_pool_indices", x, len(kernel_size), kernel_size, stride, padding, dilation, ceil_mode)
     return apply(MaxPoolIndices(*shape, False), x)
 
 
