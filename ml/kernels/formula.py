@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -70,7 +70,7 @@ class Store:
     generated: str = ""
     reads: dict[str, View] = field(default_factory=dict)
 
-    def dispatch(self, on: Lowering, kernel: str, reads: dict[str, View], y: View, **details: Any) -> None:
+    def dispatch(self, on: Lowering, kernel: str, reads: Mapping[str, View], y: View, **details: Any) -> None:
         """Run a kernel that stores y through this epilogue. `details` are the other arguments of `on.dispatch`."""
         on.dispatch(kernel, reads={**reads, **self.reads}, writes={"y": y}, generated=self.generated, **details)
 

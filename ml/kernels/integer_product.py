@@ -193,10 +193,11 @@ def _dispatch(
     down, across = ceil_divide(push["rows"], tile.rows), ceil_divide(columns, tile.columns)
     body = epilogue.body.replace("VALUE_int32(value)", "exact[at_lane]")
     store = replace(epilogue, body=body).generate(y.spec, axis)
-    on.dispatch(
+    store.dispatch(
+        on,
         "integer_direct" if tile.core == "direct" else "integer_product",
-        reads={**reads, **store.reads},
-        writes={"y": y},
+        reads,
+        y,
         push={**push, "columns": columns, "depth": depth, "down": down, "across": across},
         groups=count * down * across,
         defines={
@@ -205,7 +206,6 @@ def _dispatch(
             "Y_BYTES": y.dtype.itemsize == 1,
             "Y_LANES": 4 if divides(4, columns) else 1,
         },
-        generated=store.generated,
         subgroup=device.subgroup if tile.is_cooperative else 0,
     )
 

@@ -10,6 +10,7 @@ from pumice.ml.core.matrix import Matrix
 from pumice.ml.nn.module import Layer
 from pumice.ml.ops import padding as pads
 from pumice.ml.ops import pooling, resize
+from pumice.ml.ops.conv_settings import Sizes
 
 __all__ = [
     "AdaptiveAvgPool1d",
@@ -33,8 +34,6 @@ __all__ = [
     "ZeroPad1d",
     "ZeroPad2d",
 ]
-
-Sizes = int | Sequence[int]
 
 
 class Identity(Layer):
