@@ -11,8 +11,11 @@ import helpers
 import pumice as pm
 
 pytestmark = pytest.mark.host
-INTEGER_KERNELS = "integer_product", "integer_direct"
 LENGTHS = 2, 7, 9
+
+
+def integer_kernel():
+    return "integer_direct" if pm.default_engine().device.kind == "cpu" else "integer_product"
 
 
 @pytest.fixture(autouse=True)
@@ -197,7 +200,7 @@ def test_a_product_between_dequantizing_and_quantizing_is_one_dispatch_on_the_co
     with helpers.checked():
         model = compare(proto(text, 21, **weights, **numbers), {"x": codes(np.uint8, *shapes[0])}, tolerance=0)
     (launch,) = next(model.graphs()).launches
-    assert helpers.kernels_of(launch.plan)[-1] in INTEGER_KERNELS
+    assert helpers.kernels_of(launch.plan)[-1] == integer_kernel()
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int8])
@@ -223,7 +226,7 @@ def test_a_convolution_on_codes_takes_in_what_is_quantized_again_after_it(tail, 
     feeds = [{"x": codes(dtype, 2, 16, *sides)} for sides in ((5, 4), (3, 6))]
     model = compare(proto(text, 21, **weights), *feeds, tolerance=0)
     for graph in model.graphs():
-        assert [helpers.kernels_of(one.plan)[-1] in INTEGER_KERNELS for one in graph.launches] == [True] * 2
+        assert [helpers.kernels_of(one.plan)[-1] for one in graph.launches] == [integer_kernel()] * 2
 
 
 def test_an_epilogue_sees_sums_that_no_float_holds():
