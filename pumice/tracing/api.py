@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, overload
 
@@ -68,6 +68,9 @@ class Trace(Sequence[Dispatch]):
 
     def __len__(self) -> int:
         return len(self._contents.dispatches)
+
+    def __iter__(self) -> Iterator[Dispatch]:
+        return iter(self._contents.dispatches)
 
     @overload
     def __getitem__(self, index: int) -> Dispatch: ...
