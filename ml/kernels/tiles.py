@@ -427,6 +427,7 @@ def rank(product: GemmProblem, device: Device) -> list[GemmTiling]:
     if product.by_pixels:
         return _rank(replace(product, depth=_middle(product.depth)), device)
     unsliced = _is_unsliced(product)
+    # Batches are left out: a Winograd layer's, rounded as sliced, took a tile that was 12 to 21% slower on an H200.
     if unsliced and product.count == 1 and not _is_unsliced(replace(product, rows=_middle(product.rows))):
         unsliced = False  # The middle of its bucket would be sliced, so it is rounded as sliced sizes are.
     if patches := product.patches:
